@@ -1,0 +1,278 @@
+//! A cache of any resource that never hangs and never lies.
+//!
+//! ```no_run
+//! use std::time::Duration;
+//! use k8s_openapi::api::core::v1::Secret;
+//! use kube::runtime::reflector::ObjectRef;
+//! use kube_steady::{Cache, ReadinessGate};
+//!
+//! # async fn run(client: kube::Client) -> kube_steady::Result<()> {
+//! let secrets = Cache::<Secret>::builder(client).namespaces(["shop"]).start();
+//! secrets.ready(Duration::from_secs(30)).await?; // a 403 is an Err in milliseconds
+//!
+//! match secrets.get(&ObjectRef::new("tls").within("shop"))? { // never waits
+//!     Some(secret) => println!("type {:?}", secret.type_),
+//!     None => println!("not in a synced cache"),
+//! }
+//! # Ok(()) }
+//! ```
+//!
+//! A cache lags its server. It may justify doing nothing; it never justifies a delete.
+
+mod builder;
+mod change;
+mod listing;
+mod objects;
+
+use std::{any::TypeId, fmt, hash::Hash, sync::Arc};
+
+use futures::{Stream, StreamExt};
+use kube_client::{
+    Client, Resource,
+    core::{ClusterResourceScope, NamespaceResourceScope, NamespaceScope},
+};
+use kube_runtime::reflector::{ObjectRef, Store};
+use serde::de::DeserializeOwned;
+
+use self::objects::Objects;
+pub use self::{builder::CacheBuilder, change::Change, listing::Listing};
+pub use crate::informer::Timeouts;
+use crate::{
+    Access, Error, ReadinessGate, Result,
+    gate::{Readiness, delegate_gate},
+    informer::{Informer, Table},
+    names,
+};
+
+/// A kind that can be cached. Every kube resource is one: built-in, custom, `DynamicObject` and
+/// `PartialObjectMeta`. This trait only saves writing the bounds out.
+pub trait Object:
+    Resource<DynamicType: Clone + fmt::Debug + Eq + Hash + Unpin>
+    + Clone
+    + DeserializeOwned
+    + Send
+    + Sync
+    + 'static
+{
+}
+
+impl<K> Object for K where
+    K: Resource<DynamicType: Clone + fmt::Debug + Eq + Hash + Unpin>
+        + Clone
+        + DeserializeOwned
+        + Send
+        + Sync
+        + 'static
+{
+}
+
+/// The objects of one kind, kept up to date by a background task. It is a [`ReadinessGate`].
+///
+/// Reads never wait, so a webhook handler needs no timeout around them. They tell four things apart:
+///
+/// | Answer | Meaning |
+/// |---|---|
+/// | `Ok(Some(_))` | Found |
+/// | `Ok(None)` | A synced cache has no such object that matches its selectors |
+/// | `Err`, kind [`OutOfScope`](crate::ErrorKind::OutOfScope) | The namespace is not watched |
+/// | Any other `Err` | Cannot know: not synced, forbidden, too stale, or the object does not decode |
+///
+/// Each namespace of the scope has its own state. A forbidden one fails its own reads and the gate,
+/// the others keep answering, and it heals when the right is granted.
+///
+/// Clones share one task, which stops when the last is dropped.
+pub struct Cache<K: Object> {
+    informer: Informer<Objects<K>>,
+    dyntype: K::DynamicType,
+}
+
+impl<K: Object> Cache<K> {
+    /// Begins a cache of the whole cluster's objects of a static kind.
+    pub fn builder(client: Client) -> CacheBuilder<K>
+    where
+        K::DynamicType: Default,
+    {
+        Self::builder_with(client, K::DynamicType::default())
+    }
+
+    /// Begins a cache of a kind that is known only at run time, such as a `DynamicObject`.
+    pub fn builder_with(client: Client, dyntype: K::DynamicType) -> CacheBuilder<K> {
+        CacheBuilder::new(client, dyntype)
+    }
+
+    /// The object, or `None` if a synced cache does not have it.
+    ///
+    /// # Errors
+    ///
+    /// See the table on [`Cache`]. [`Invalid`](crate::ErrorKind::Invalid) if the reference has no
+    /// name, or lacks a namespace that the kind needs.
+    pub fn get(&self, reference: &ObjectRef<K>) -> Result<Option<Arc<K>>> {
+        names::segment(&reference.name)?;
+        let namespace = reference.namespace.as_deref().filter(|_| !is_cluster_scoped::<K>());
+        let table = self.read(namespace)?;
+        // The scope of a dynamic kind shows only in its objects.
+        let cluster_scoped = table.spaces.contains_key("");
+        if namespace.is_none()
+            && !cluster_scoped
+            && (has_scope::<K, NamespaceResourceScope>() || !table.spaces.is_empty())
+        {
+            return Err(Error::invalid(format!("invalid reference {reference}: it has no namespace")));
+        }
+        match table.get(namespace.filter(|_| !cluster_scoped).unwrap_or_default(), &reference.name) {
+            Some(Ok(stored)) => Ok(Some(stored.object.clone())),
+            Some(Err(error)) => Err(error.clone()),
+            None => Ok(None),
+        }
+    }
+
+    /// Every object in the scope.
+    ///
+    /// # Errors
+    ///
+    /// The gate's cause, if any namespace cannot be read.
+    pub fn list(&self) -> Result<Listing<K>> {
+        self.list_where(None)
+    }
+
+    /// Every object in one namespace.
+    ///
+    /// # Errors
+    ///
+    /// The cause, if that namespace cannot be read.
+    pub fn list_in(&self, namespace: &str) -> Result<Listing<K>> {
+        self.list_where(Some(namespace))
+    }
+
+    /// The objects that [the index](CacheBuilder::index) of this name files under `key`.
+    ///
+    /// # Errors
+    ///
+    /// As [`list`](Self::list); [`Invalid`](crate::ErrorKind::Invalid) if there is no such index.
+    pub fn by_index(&self, index: &str, key: &str) -> Result<Listing<K>> {
+        lookup(&*self.read(None)?, None, index, key)
+    }
+
+    /// As [`by_index`](Self::by_index), within one namespace.
+    ///
+    /// # Errors
+    ///
+    /// As [`list_in`](Self::list_in); [`Invalid`](crate::ErrorKind::Invalid) if there is no such index.
+    pub fn by_index_in(&self, namespace: &str, index: &str, key: &str) -> Result<Listing<K>> {
+        lookup(&*self.read(Some(namespace))?, Some(namespace), index, key)
+    }
+
+    /// Every object that is there now, and then each change, after the cache has applied it.
+    ///
+    /// A relist gives changes only for what differs, deletes included. For a slow reader the changes
+    /// of one object are merged, so at most one waits for each object that exists or that the reader
+    /// was told of, and 1,024 for objects that came and went unread. The stream does not keep the
+    /// cache alive, and ends when the cache stops.
+    pub fn changes(&self) -> impl Stream<Item = Change<K>> + Send + Unpin + use<K> {
+        let dyntype = self.dyntype.clone();
+        self.informer.subscribe(true).map(move |delta| Change::new(delta, dyntype.clone()))
+    }
+
+    /// The gate's state now, and then each change of state or of fatal cause. When the cache stops,
+    /// the last item says why. A slow reader sees only the latest.
+    pub fn states(&self) -> impl Stream<Item = Readiness> + Send + Unpin + use<K> {
+        self.informer.states()
+    }
+
+    /// The objects as kube's own `Store`, for code that already takes one.
+    ///
+    /// This is the unchecked way in: its `None` proves nothing, it goes on answering after the gate
+    /// has failed, and it omits objects that do not decode. It is empty, and not ready, until the
+    /// whole scope has synced once, so wait on [`ready`](ReadinessGate::ready), which reports a 403.
+    ///
+    /// The store shares the cache's objects. Filling it moves each of them once, and reads of the
+    /// cache wait for that: call this before the first sync ends, when they cannot be answered yet.
+    pub fn store(&self) -> Store<K> {
+        self.informer.edit(|table| {
+            let complete = table.is_complete();
+            table.keeper.store(complete.then_some(&mut table.spaces))
+        })
+    }
+
+    /// Changes the scope. Namespaces that stay are not listed again. The objects of those that
+    /// leave are dropped at once, as deletes in [`changes`](Self::changes), and the gate is syncing
+    /// until those that join are watched.
+    ///
+    /// # Errors
+    ///
+    /// [`Invalid`](crate::ErrorKind::Invalid) for an empty set or a bad name; the scope is then
+    /// unchanged. The gate's cause, if the cache has stopped or never started.
+    pub fn set_namespaces(&self, namespaces: impl IntoIterator<Item = impl Into<String>>) -> Result<()>
+    where
+        K::Scope: NamespaceScope,
+    {
+        self.informer.set_namespaces(namespaces)
+    }
+
+    /// The rights that the cache needs: `list` and `watch` in its scope.
+    pub fn required_access(&self) -> Vec<Access> {
+        self.informer.required_access()
+    }
+
+    pub(crate) fn informer(&self) -> &Informer<Objects<K>> {
+        &self.informer
+    }
+
+    pub(crate) fn dyntype(&self) -> &K::DynamicType {
+        &self.dyntype
+    }
+
+    /// What the healthy namespaces hold, and what the others held last. It only nominates.
+    pub(crate) fn peek_index(&self, index: &str, key: &str) -> Vec<Arc<K>> {
+        lookup(&self.informer.peek(), None, index, key).map(Listing::into_readable).unwrap_or_default()
+    }
+
+    fn read(&self, namespace: Option<&str>) -> Result<parking_lot::RwLockReadGuard<'_, Table<Objects<K>>>> {
+        namespace.map(names::namespace).transpose()?;
+        self.informer.read(namespace)
+    }
+
+    fn list_where(&self, namespace: Option<&str>) -> Result<Listing<K>> {
+        let table = self.read(namespace)?;
+        let objects = table.values(namespace).flatten().map(|stored| stored.object.clone());
+        Ok(Listing::new(objects.collect(), table.unreadable(namespace)))
+    }
+}
+
+fn lookup<K: Object>(
+    table: &Table<Objects<K>>,
+    namespace: Option<&str>,
+    index: &str,
+    key: &str,
+) -> Result<Listing<K>> {
+    let keys = table.keeper.lookup(index, key, namespace)?;
+    let objects =
+        keys.filter_map(|key| Some(table.get(&key.namespace, &key.name)?.as_ref().ok()?.object.clone()));
+    Ok(Listing::new(objects.collect(), table.unreadable(namespace)))
+}
+
+pub(crate) fn is_cluster_scoped<K: Object>() -> bool {
+    has_scope::<K, ClusterResourceScope>()
+}
+
+fn has_scope<K: Object, S: 'static>() -> bool {
+    TypeId::of::<K::Scope>() == TypeId::of::<S>()
+}
+
+impl<K: Object> ReadinessGate for Cache<K> {
+    delegate_gate!(self => self.informer);
+}
+
+impl<K: Object> Clone for Cache<K> {
+    fn clone(&self) -> Self {
+        Self { informer: self.informer.clone(), dyntype: self.dyntype.clone() }
+    }
+}
+
+impl<K: Object> fmt::Debug for Cache<K> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Cache")
+            .field("name", &self.informer.name())
+            .field("state", &self.readiness().state())
+            .finish()
+    }
+}

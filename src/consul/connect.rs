@@ -1,0 +1,71 @@
+//! Connections to the agent: TCP, TLS or a Unix socket.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::{Request, Response};
+use http_body_util::Full;
+use hyper::body::Incoming;
+use hyper_rustls::{FixedServerNameResolver, HttpsConnectorBuilder};
+use hyper_util::{
+    client::legacy::{
+        Client, Error as HttpError, ResponseFuture,
+        connect::{Connect, HttpConnector},
+    },
+    rt::{TokioExecutor, TokioTimer},
+};
+
+use super::{address::Address, tls::Tls};
+use crate::Result;
+
+/// A pooled HTTP client, whatever its transport.
+pub(super) struct Http(Box<dyn Fn(Request<Full<Bytes>>) -> ResponseFuture + Send + Sync>);
+
+impl Http {
+    fn over(connector: impl Connect + Clone + Send + Sync + 'static) -> Self {
+        let client = Client::builder(TokioExecutor::new())
+            .pool_timer(TokioTimer::new())
+            .pool_idle_timeout(Duration::from_secs(30))
+            .build(connector);
+        Self(Box::new(move |request| client.request(request)))
+    }
+
+    pub(super) async fn request(
+        &self,
+        request: Request<Full<Bytes>>,
+    ) -> Result<Response<Incoming>, HttpError> {
+        (self.0)(request).await
+    }
+}
+
+pub(super) fn client(address: &Address, tls: &Tls) -> Result<Http> {
+    if let Some(path) = &address.socket {
+        return unix(path.clone());
+    }
+    let mut tcp = HttpConnector::new();
+    tcp.set_nodelay(true);
+    if address.base.starts_with("http://") {
+        return Ok(Http::over(tcp));
+    }
+    tcp.enforce_http(false);
+    let mut builder = HttpsConnectorBuilder::new().with_tls_config(tls.config()?).https_only();
+    if let Some(name) = tls.server_name()? {
+        builder = builder.with_server_name_resolver(FixedServerNameResolver::new(name));
+    }
+    Ok(Http::over(builder.enable_http1().wrap_connector(tcp)))
+}
+
+#[cfg(unix)]
+fn unix(path: std::path::PathBuf) -> Result<Http> {
+    use futures::{FutureExt, TryFutureExt};
+    use hyper_util::rt::TokioIo;
+
+    Ok(Http::over(tower::service_fn(move |_: http::Uri| {
+        tokio::net::UnixStream::connect(path.clone()).map_ok(TokioIo::new).boxed()
+    })))
+}
+
+#[cfg(not(unix))]
+fn unix(_path: std::path::PathBuf) -> Result<Http> {
+    Err(crate::Error::invalid("invalid Consul address: this system has no Unix sockets"))
+}

@@ -1,0 +1,97 @@
+//! Finds the pod in the description that Consul gives a token at login.
+
+use std::borrow::Cow;
+
+use serde::Deserialize;
+
+use crate::pods::PodRef;
+
+pub(crate) const PREFIX: &str = "token created via login: ";
+
+/// A field that is there twice does not parse: whoever logs in chooses the meta.
+#[derive(Deserialize)]
+struct Meta<'a> {
+    #[serde(borrow)]
+    pod: Cow<'a, str>,
+    #[serde(borrow, default, rename = "pod-uid")]
+    uid: Cow<'a, str>,
+}
+
+pub(crate) fn pod(description: &str) -> Option<PodRef> {
+    // serde would also read a struct from an array.
+    let json = description.strip_prefix(PREFIX).filter(|json| json.starts_with('{'))?;
+    let meta: Meta<'_> = serde_json::from_str(json).ok()?;
+    let (namespace, name) = meta.pod.split_once('/')?;
+    let pod = PodRef::new(namespace, name).ok()?;
+    // Anything else, such as an unexpanded `$(POD_UID)` or a static pod's hash, would make a live
+    // pod look replaced. Without it the token is judged by name.
+    Some(if is_uuid(&meta.uid) { pod.with_uid(meta.uid.to_ascii_lowercase()) } else { pod })
+}
+
+pub(super) fn is_uuid(text: &str) -> bool {
+    let fits = |(at, byte): (usize, u8)| {
+        if matches!(at, 8 | 13 | 18 | 23) { byte == b'-' } else { byte.is_ascii_hexdigit() }
+    };
+    text.len() == 36 && text.bytes().enumerate().all(fits)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use serde_json::json;
+
+    use super::*;
+    use crate::properties::{check_description, seeded};
+
+    const UID: &str = "0b5e6c0e-3c1f-4f0a-9c55-6f1d2f0f7a11";
+
+    fn of(meta: serde_json::Value) -> Option<PodRef> {
+        pod(&format!("{PREFIX}{meta}"))
+    }
+
+    #[test]
+    fn reads_the_forms_of_consul_k8s() {
+        let web = PodRef::new("shop", "web-0").unwrap();
+        assert_eq!(of(json!({"pod": "shop/web-0"})), Some(web.clone()));
+        assert_eq!(of(json!({"pod": "shop/web-0", "pod-uid": UID})), Some(web.clone().with_uid(UID)));
+        assert_eq!(of(json!({"component": "mesh-gateway", "pod": "shop/web-0"})), Some(web));
+        assert_eq!(of(json!({"component": "connect-injector"})), None);
+        assert_eq!(of(json!({"gateway": "shop/edge"})), None);
+        assert_eq!(of(json!({"pod": "shop/"})), None);
+        assert_eq!(pod("token created via login"), None);
+    }
+
+    #[test]
+    fn a_doubtful_uid_leaves_only_the_name() {
+        for uid in [
+            "",
+            "$(POD_UID)",
+            "unknown",
+            "0b5e6c0e3c1f4f0a9c556f1d2f0f7a11",
+            &UID.replace('-', "0"),
+            &UID.replace('0', "g"),
+        ] {
+            assert_eq!(of(json!({"pod": "a/b", "pod-uid": uid})).unwrap().uid(), None, "{uid}");
+        }
+        assert_eq!(of(json!({"pod": "a/b", "pod-uid": UID.to_uppercase()})).unwrap().uid(), Some(UID));
+    }
+
+    #[test]
+    fn refuses_impossible_pods() {
+        for text in ["b", "/b", "a/b/c", "a/../b", "a/..", "a/b?watch=1", "A/b", "a/b "] {
+            assert_eq!(of(json!({"pod": text})), None, "{text}");
+        }
+        assert_eq!(of(json!(["a/b"])), None);
+        assert_eq!(pod(&format!(r#"{PREFIX}{{"pod":"a/b","pod":"c/d"}}"#)), None);
+        assert_eq!(pod(r#"my notes: {"pod":"a/b"}"#), None);
+    }
+
+    proptest! {
+        #![proptest_config(seeded(2000))]
+
+        #[test]
+        fn accepts_only_a_pod_that_the_meta_names(meta in r#"[\[{]("(pod|pod-uid|x)":"[ab/.?\\"-]{0,5}",?){0,3}[\]}].?"#) {
+            check_description(format!("{PREFIX}{meta}").as_bytes());
+        }
+    }
+}

@@ -1,0 +1,337 @@
+//! The one error type.
+
+pub(crate) mod classify;
+
+use std::{error::Error as StdError, fmt, sync::Arc, time::Duration};
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
+use kube_runtime::controller::Action;
+
+use crate::{Access, Manifest, Report, condition::condition};
+
+/// A result with this crate's [`Error`].
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong. A *fatal* kind needs a person; a *transient* one may pass by itself.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// Fatal: the authorizer said no. See [`Error::fix`].
+    Forbidden,
+    /// Fatal: the server does not accept the credentials.
+    Unauthenticated,
+    /// Fatal: refused by something other than the authorizer, such as a quota, an admission policy
+    /// or a proxy.
+    Rejected,
+    /// Fatal: the server does not serve this API, for instance because a CRD is not installed.
+    NotServed,
+    /// Fatal: bad input, or an object that does not decode.
+    Invalid,
+    /// Fatal: the question is about a namespace outside the configured scope.
+    OutOfScope,
+    /// Fatal: the object belongs to someone else, and was left alone.
+    NotOwned,
+    /// Fatal: a safety check stopped the pass. The message says how to override it.
+    Halted,
+    /// Fatal: the task behind a gate has ended. Only this kind fails a liveness probe.
+    Stopped,
+    /// Transient: a cache has not synced yet.
+    NotReady,
+    /// Transient: another replica holds the Lease.
+    NotLeader,
+    /// Transient: no answer in time.
+    Timeout,
+    /// Transient: the object changed in the meantime.
+    Conflict,
+    /// Transient: the server is down, overloaded, or answered nonsense.
+    Unavailable,
+}
+
+impl ErrorKind {
+    /// Whether a person must act. Trying again is still right, at a slow pace: nothing is sticky.
+    pub fn is_fatal(self) -> bool {
+        !matches!(self, Self::NotReady | Self::NotLeader | Self::Timeout | Self::Conflict | Self::Unavailable)
+    }
+
+    /// The kind in `snake_case`, as in metric labels and serialized reports.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Forbidden => "forbidden",
+            Self::Unauthenticated => "unauthenticated",
+            Self::Rejected => "rejected",
+            Self::NotServed => "not_served",
+            Self::Invalid => "invalid",
+            Self::OutOfScope => "out_of_scope",
+            Self::NotOwned => "not_owned",
+            Self::Halted => "halted",
+            Self::Stopped => "stopped",
+            Self::NotReady => "not_ready",
+            Self::NotLeader => "not_leader",
+            Self::Timeout => "timeout",
+            Self::Conflict => "conflict",
+            Self::Unavailable => "unavailable",
+        }
+    }
+}
+
+/// What a server's answer means beyond its kind, for the callers that act on it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Signal {
+    /// The API server itself says that this very object does not exist.
+    Absent,
+    /// The resource version is of no more use: list again.
+    Expired,
+    /// The server asks for less traffic.
+    Throttled,
+    /// The namespace is missing or terminating.
+    NamespaceClosed,
+    /// A create found the name taken.
+    Exists,
+}
+
+/// The error of every call in this crate. It is cheap to clone, and holds no secret.
+///
+/// `Display` gives the [`message`](Self::message), followed by the [`fix`](Self::fix) if there is one.
+///
+/// ```
+/// use kube_steady::{Error, ErrorKind};
+///
+/// let io = std::io::Error::other("connection refused");
+/// let error = Error::new(ErrorKind::Unavailable, "cannot reach Vault").with_source(io);
+/// assert_eq!(error.to_string(), "cannot reach Vault: connection refused");
+/// assert!(!error.is_fatal());
+/// ```
+#[derive(Clone)]
+pub struct Error(Arc<Inner>);
+
+#[derive(Clone)]
+struct Inner {
+    kind: ErrorKind,
+    message: String,
+    source: Option<Arc<dyn StdError + Send + Sync>>,
+    user: Option<String>,
+    missing: Vec<Access>,
+    signal: Option<Signal>,
+    retry_after: Option<Duration>,
+    report: Option<Report>,
+}
+
+impl Error {
+    /// An error of any kind, for implementers of this crate's traits. Keep secrets out of `message`.
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self(Arc::new(Inner {
+            kind,
+            message: message.into(),
+            source: None,
+            user: None,
+            missing: Vec::new(),
+            signal: None,
+            retry_after: None,
+            report: None,
+        }))
+    }
+
+    /// Adds the underlying error. Its root cause is appended to the message.
+    #[must_use]
+    pub fn with_source(self, source: impl Into<Box<dyn StdError + Send + Sync>>) -> Self {
+        let source: Arc<dyn StdError + Send + Sync> = source.into().into();
+        // Bounded, in case a chain of sources is a cycle.
+        let chain = std::iter::successors(Some(&*source as &dyn StdError), |it| (*it).source()).take(32);
+        let root = chain.last().map(ToString::to_string).unwrap_or_default();
+        self.edit(|inner| {
+            inner.message = format!("{}: {root}", inner.message);
+            inner.source = Some(source);
+        })
+    }
+
+    /// What went wrong.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// Whether a person must act. See [`ErrorKind`].
+    pub fn is_fatal(&self) -> bool {
+        self.kind().is_fatal()
+    }
+
+    /// The error without its manifest, for a log line or a status.
+    pub fn message(&self) -> &str {
+        &self.0.message
+    }
+
+    /// The rights to grant: the refused one, and those that the same component would be refused
+    /// next. Empty unless the Kubernetes authorizer said no.
+    pub fn missing_access(&self) -> &[Access] {
+        &self.0.missing
+    }
+
+    /// The user that the Kubernetes authorizer refused.
+    pub fn user(&self) -> Option<&str> {
+        self.0.user.as_deref()
+    }
+
+    /// The Roles and bindings that grant [`missing_access`](Self::missing_access) to the
+    /// [`user`](Self::user).
+    pub fn fix(&self) -> Option<Manifest> {
+        self.user().map(|user| Manifest::for_user(user, self.missing_access().to_vec()))
+    }
+
+    /// What the pass had done when it failed. Every error from a reconciler has one.
+    pub fn report(&self) -> Option<&Report> {
+        self.0.report.as_ref()
+    }
+
+    /// What an `error_policy` should return: try again in 30 s after a fatal error, in 1 s after a
+    /// conflict, and in 5 s otherwise; sooner if the [`report`](Self::report) has work due, and no
+    /// sooner than the server's `Retry-After`.
+    pub fn action(&self) -> Action {
+        let pace = Duration::from_secs(match self.kind() {
+            ErrorKind::Conflict => 1,
+            kind if kind.is_fatal() => 30,
+            _ => 5,
+        });
+        let due = self.report().and_then(Report::requeue_after).map_or(pace, |due| due.min(pace));
+        Action::requeue(due.max(self.retry_after().unwrap_or_default()))
+    }
+
+    /// A `False` status condition of this type, whose reason is the kind.
+    ///
+    /// Pass the object's current conditions: `lastTransitionTime` moves only when the status does,
+    /// so that writing the result does not trigger another reconcile.
+    pub fn condition(&self, type_: &str, generation: Option<i64>, current: &[Condition]) -> Condition {
+        condition(type_, false, self.kind().as_str(), self.message(), generation, current)
+    }
+
+    pub(crate) fn invalid(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Invalid, message)
+    }
+
+    pub(crate) fn denied(self, user: &str, missing: impl IntoIterator<Item = Access>) -> Self {
+        self.edit(|inner| {
+            inner.user = Some(user.to_owned());
+            inner.missing = Access::merge(inner.missing.drain(..).chain(missing));
+        })
+    }
+
+    /// Widens the fix of a refusal, so that applying it once is enough.
+    pub(crate) fn also_missing(self, more: impl IntoIterator<Item = Access>) -> Self {
+        match self.user().map(str::to_owned) {
+            Some(user) => self.denied(&user, more),
+            None => self,
+        }
+    }
+
+    /// Replaces the fix of a refusal, for a component that needs less than the whole resource.
+    pub(crate) fn only_missing(self, exact: Vec<Access>) -> Self {
+        self.edit(|inner| inner.missing.clear()).also_missing(exact)
+    }
+
+    pub(crate) fn signal(&self) -> Option<Signal> {
+        self.0.signal
+    }
+
+    pub(crate) fn with_signal(self, signal: Signal) -> Self {
+        self.edit(|inner| inner.signal = Some(signal))
+    }
+
+    pub(crate) fn retry_after(&self) -> Option<Duration> {
+        self.0.retry_after
+    }
+
+    pub(crate) fn with_retry_after(self, retry_after: Option<Duration>) -> Self {
+        self.edit(|inner| inner.retry_after = retry_after)
+    }
+
+    pub(crate) fn with_report(self, report: Report) -> Self {
+        self.edit(|inner| inner.report = Some(report))
+    }
+
+    /// Another kind and wording for the same cause.
+    pub(crate) fn recast(&self, kind: ErrorKind, prefix: &str) -> Self {
+        Self::new(kind, format!("{prefix}: {}", self.message())).with_retry_after(self.retry_after())
+    }
+
+    /// The one of `errors` that a person should see first, with the missing rights of them all.
+    pub(crate) fn worst<'a>(errors: impl IntoIterator<Item = &'a Self>) -> Option<Self> {
+        let errors: Vec<&Self> = errors.into_iter().collect();
+        let worst = *errors.iter().min_by_key(|it| (it.kind() != ErrorKind::Stopped, !it.is_fatal()))?;
+        let alike = errors.iter().filter(|it| it.user() == worst.user());
+        Some(worst.clone().also_missing(alike.flat_map(|it| it.missing_access().to_vec())))
+    }
+
+    fn edit(mut self, edit: impl FnOnce(&mut Inner)) -> Self {
+        edit(Arc::make_mut(&mut self.0));
+        self
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.message())?;
+        match self.fix() {
+            Some(fix) => write!(f, "\ngrant it with this manifest:\n{}", fix.to_string().trim_end()),
+            None => Ok(()),
+        }
+    }
+}
+
+/// Readable, because `main` and `unwrap` print it.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {self}", self.kind())
+    }
+}
+
+impl StdError for Error {
+    fn source(&self) -> Option<&(dyn StdError + 'static)> {
+        self.0.source.as_deref().map(|source| source as &dyn StdError)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn refused(resource: &str) -> Error {
+        Error::new(ErrorKind::Forbidden, resource).denied("u", [Access::new("", resource, ["list"])])
+    }
+
+    #[test]
+    fn the_worst_error_is_fatal_and_has_every_missing_right() {
+        let errors = [Error::new(ErrorKind::Timeout, "slow"), refused("pods"), refused("secrets")];
+        let worst = Error::worst(&errors).unwrap();
+        assert_eq!(worst.message(), "pods");
+        assert_eq!(worst.missing_access().len(), 2);
+        assert!(worst.to_string().contains(r#"resources: ["secrets"]"#));
+    }
+
+    #[test]
+    fn a_dead_task_is_never_hidden_by_another_failure() {
+        let errors = [refused("pods"), Error::new(ErrorKind::Stopped, "dead")];
+        assert_eq!(Error::worst(&errors).unwrap().kind(), ErrorKind::Stopped);
+    }
+
+    #[test]
+    fn the_action_follows_the_kind_the_report_and_the_server() {
+        let secs = |n| Action::requeue(Duration::from_secs(n));
+        let error = |kind| Error::new(kind, "");
+        assert_eq!(error(ErrorKind::Conflict).action(), secs(1));
+        assert_eq!(error(ErrorKind::Timeout).action(), secs(5));
+        assert_eq!(error(ErrorKind::Forbidden).action(), secs(30));
+
+        let mut report = Report::default();
+        report.due_in(Duration::from_secs(7));
+        assert_eq!(error(ErrorKind::Forbidden).with_report(report).action(), secs(7));
+        assert_eq!(
+            error(ErrorKind::Unavailable).with_retry_after(Some(Duration::from_secs(9))).action(),
+            secs(9)
+        );
+    }
+
+    #[test]
+    fn keeps_its_source() {
+        let error = Error::new(ErrorKind::Rejected, "no").with_source(std::io::Error::other("why"));
+        assert!(error.source().unwrap().is::<std::io::Error>());
+        assert_eq!(format!("{error:?}"), "Rejected: no: why");
+    }
+}

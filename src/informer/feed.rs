@@ -1,0 +1,183 @@
+//! Tells subscribers what changed. A slow one has its changes merged, and never holds up the cache.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    pin::Pin,
+    sync::{Arc, Weak},
+    task::{Context, Poll, Waker},
+};
+
+use futures::Stream;
+use parking_lot::Mutex;
+
+use super::Key;
+
+/// An object that came and went unread may still have been seen through a read, so its delete is
+/// worth telling. Only this many wait, or churn would grow the queue of a stalled reader for ever.
+const MAX_FLEETING: usize = 1024;
+
+/// One change, or several to one object, merged.
+pub(crate) struct Delta<V> {
+    pub key: Key,
+    pub before: Option<V>,
+    pub after: Option<V>,
+    pub deleted: bool,
+}
+
+struct Pending<V> {
+    delta: Delta<V>,
+    position: u64,
+    /// Whether the reader has been told of this object before.
+    known: bool,
+}
+
+impl<V> Pending<V> {
+    fn is_fleeting(&self) -> bool {
+        self.delta.deleted && !self.known
+    }
+}
+
+struct Queue<V> {
+    order: BTreeMap<u64, Key>,
+    pending: HashMap<Key, Pending<V>>,
+    next_position: u64,
+    fleeting: usize,
+    waker: Option<Waker>,
+    closed: bool,
+}
+
+impl<V> Queue<V> {
+    fn push(&mut self, existed: bool, mut delta: Delta<V>) {
+        self.next_position += 1;
+        let (mut position, mut known) = (self.next_position, existed);
+        if let Some(earlier) = self.take(&delta.key) {
+            (position, known) = (earlier.position, earlier.known);
+            delta.before = earlier.delta.before.or(delta.before);
+        }
+        let pending = Pending { delta, position, known };
+        if pending.is_fleeting() && self.fleeting == MAX_FLEETING {
+            return;
+        }
+        self.fleeting += usize::from(pending.is_fleeting());
+        self.order.insert(position, pending.delta.key.clone());
+        self.pending.insert(pending.delta.key.clone(), pending);
+        self.wake();
+    }
+
+    fn take(&mut self, key: &Key) -> Option<Pending<V>> {
+        let pending = self.pending.remove(key)?;
+        self.order.remove(&pending.position);
+        self.fleeting -= usize::from(pending.is_fleeting());
+        Some(pending)
+    }
+
+    fn wake(&mut self) {
+        self.waker.take().into_iter().for_each(Waker::wake);
+    }
+}
+
+pub(super) struct Feed<V> {
+    queues: Vec<Weak<Mutex<Queue<V>>>>,
+    closed: bool,
+}
+
+impl<V> Default for Feed<V> {
+    fn default() -> Self {
+        Self { queues: Vec::new(), closed: false }
+    }
+}
+
+impl<V> Feed<V> {
+    pub(super) fn subscribe(&mut self, present: impl Iterator<Item = Delta<V>>) -> Subscription<V> {
+        let (order, pending) = (BTreeMap::new(), HashMap::new());
+        let mut queue =
+            Queue { order, pending, next_position: 0, fleeting: 0, waker: None, closed: self.closed };
+        present.for_each(|delta| queue.push(false, delta));
+        let queue = Arc::new(Mutex::new(queue));
+        self.queues.retain(|queue| queue.strong_count() > 0);
+        self.queues.push(Arc::downgrade(&queue));
+        Subscription(queue)
+    }
+
+    pub(super) fn publish(&mut self, existed: bool, delta: impl Fn() -> Delta<V>) {
+        self.queues
+            .retain(|queue| queue.upgrade().inspect(|queue| queue.lock().push(existed, delta())).is_some());
+    }
+
+    pub(super) fn close(&mut self) {
+        self.closed = true;
+        for queue in self.queues.drain(..).filter_map(|queue| queue.upgrade()) {
+            let mut queue = queue.lock();
+            queue.closed = true;
+            queue.wake();
+        }
+    }
+}
+
+pub(crate) struct Subscription<V>(Arc<Mutex<Queue<V>>>);
+
+impl<V> Stream for Subscription<V> {
+    type Item = Delta<V>;
+
+    fn poll_next(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Delta<V>>> {
+        let mut queue = self.0.lock();
+        if let Some((_, key)) = queue.order.pop_first() {
+            return Poll::Ready(queue.take(&key).map(|pending| pending.delta));
+        }
+        if queue.closed {
+            return Poll::Ready(None);
+        }
+        // A first sync queues every object. That room is not needed again.
+        queue.pending.shrink_to(64);
+        queue.waker = Some(cx.waker().clone());
+        Poll::Pending
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures::{FutureExt, StreamExt};
+
+    use super::*;
+
+    fn change(feed: &mut Feed<u32>, name: &str, before: Option<u32>, after: Option<u32>) {
+        feed.publish(before.is_some(), || Delta {
+            key: Key::new("", name),
+            before,
+            after,
+            deleted: after.is_none(),
+        });
+    }
+
+    fn drain(subscription: &mut Subscription<u32>) -> Vec<(String, Option<u32>, Option<u32>)> {
+        std::iter::from_fn(|| subscription.next().now_or_never()?)
+            .map(|it| (it.key.to_string(), it.before, it.after))
+            .collect()
+    }
+
+    #[test]
+    fn merges_the_changes_of_one_object_and_keeps_its_place() {
+        let mut feed = Feed::default();
+        let mut subscription = feed.subscribe(std::iter::empty());
+        change(&mut feed, "a", Some(1), Some(2));
+        change(&mut feed, "b", Some(1), None);
+        change(&mut feed, "a", Some(2), Some(3));
+        assert_eq!(drain(&mut subscription), [("a".into(), Some(1), Some(3)), ("b".into(), Some(1), None)]);
+    }
+
+    #[test]
+    fn churn_cannot_grow_a_stalled_queue_nor_push_out_a_known_delete() {
+        let mut feed = Feed::default();
+        let mut subscription = feed.subscribe(std::iter::empty());
+        for _round in 0..2 {
+            for n in 0..3 * MAX_FLEETING {
+                change(&mut feed, &n.to_string(), None, Some(1));
+                change(&mut feed, &n.to_string(), Some(1), None);
+            }
+            change(&mut feed, "known", Some(1), None);
+            let told = drain(&mut subscription);
+            assert_eq!(told.len(), MAX_FLEETING + 1);
+            assert_eq!(told[MAX_FLEETING], ("known".into(), Some(1), None));
+        }
+    }
+}

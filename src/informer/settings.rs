@@ -1,0 +1,119 @@
+//! What every cache's builder has in common.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use crate::{
+    Error, Result,
+    live::{DEFAULT_TIMEOUT, Query},
+    names,
+};
+
+/// How long a cache waits before it calls something a fault.
+///
+/// ```
+/// # use std::time::Duration;
+/// let patient = kube_steady::cache::Timeouts::default().staleness(Duration::from_secs(600));
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Timeouts {
+    pub(crate) request: Duration,
+    pub(crate) watch: Duration,
+    pub(crate) staleness: Duration,
+}
+
+impl Default for Timeouts {
+    fn default() -> Self {
+        Self { request: DEFAULT_TIMEOUT, watch: Duration::from_secs(30), staleness: Duration::from_secs(120) }
+    }
+}
+
+impl Timeouts {
+    /// How long a request may go unanswered, retries included: 15 s by default. A page of a list
+    /// may take four times as long, provided that it keeps arriving.
+    #[must_use]
+    pub fn request(mut self, timeout: Duration) -> Self {
+        self.request = timeout;
+        self
+    }
+
+    /// The longest life of one watch request: 30 s by default, and from 1 s to an hour. A connection
+    /// that has gone silent is replaced a sixth later (2 s at least, 30 s at most), and rights that
+    /// were revoked are noticed at the next watch.
+    #[must_use]
+    pub fn watch(mut self, timeout: Duration) -> Self {
+        self.watch = timeout;
+        self
+    }
+
+    /// How long after its last contact with the server a cache in trouble keeps answering, or
+    /// keeps its waiters waiting, before it fails: 2 minutes by default.
+    #[must_use]
+    pub fn staleness(mut self, limit: Duration) -> Self {
+        self.staleness = limit;
+        self
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Settings {
+    pub namespaces: Option<Vec<String>>,
+    pub query: Query,
+    pub timeouts: Timeouts,
+    pub name: Option<String>,
+    /// Bad input that a builder has met. It fails the gate.
+    pub invalid: Option<Error>,
+}
+
+impl Settings {
+    /// The namespaces to watch. The empty name stands for the whole cluster, and cannot be input.
+    pub(super) fn scope(&self) -> Result<BTreeSet<String>> {
+        if let Some(error) = &self.invalid {
+            return Err(error.clone());
+        }
+        if self.timeouts.request.is_zero() {
+            return Err(Error::invalid("invalid request timeout: it must be above zero"));
+        }
+        self.namespaces.clone().map_or_else(|| Ok(BTreeSet::from([String::new()])), namespace_set)
+    }
+}
+
+pub(crate) fn namespace_set(namespaces: impl IntoIterator<Item = String>) -> Result<BTreeSet<String>> {
+    let set: BTreeSet<String> = namespaces.into_iter().collect();
+    if set.is_empty() {
+        return Err(Error::invalid("invalid scope: the set of namespaces is empty"));
+    }
+    set.iter().try_for_each(|namespace| names::namespace(namespace))?;
+    Ok(set)
+}
+
+/// The setters of a builder that has a field `settings`, and the bounds that `namespaces` needs.
+macro_rules! common_settings {
+    ($($bound:tt)*) => {
+        /// Watches only these namespaces, each with a watch of its own, so that Roles are enough.
+        /// The default is the whole cluster. An empty set or a bad name fails the gate with
+        /// [`Invalid`](crate::ErrorKind::Invalid).
+        #[must_use]
+        pub fn namespaces(mut self, namespaces: impl IntoIterator<Item = impl Into<String>>) -> Self
+        where
+            $($bound)*
+        {
+            self.settings.namespaces = Some(namespaces.into_iter().map(Into::into).collect());
+            self
+        }
+
+        /// Sets the timeouts.
+        #[must_use]
+        pub fn timeouts(mut self, timeouts: $crate::cache::Timeouts) -> Self {
+            self.settings.timeouts = timeouts;
+            self
+        }
+
+        /// Names the gate in logs and metrics. Set it where two would have the same default name.
+        #[must_use]
+        pub fn name(mut self, name: impl Into<String>) -> Self {
+            self.settings.name = Some(name.into());
+            self
+        }
+    };
+}
+pub(crate) use common_settings;

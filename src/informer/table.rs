@@ -1,0 +1,221 @@
+//! The objects of an informer, by namespace and name.
+
+use std::{
+    collections::{BTreeSet, HashMap},
+    fmt,
+    hash::{BuildHasher, RandomState},
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+};
+
+use super::feed::{Delta, Feed, Subscription};
+use crate::{Result, live::framing::Meta};
+
+/// An object's namespace (empty if it has none) and name.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct Key {
+    pub namespace: Arc<str>,
+    pub name: Arc<str>,
+}
+
+impl Key {
+    pub(crate) fn new(namespace: &str, name: &str) -> Self {
+        Self { namespace: namespace.into(), name: name.into() }
+    }
+}
+
+impl fmt::Display for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.namespace.is_empty() {
+            f.write_str(&self.name)
+        } else {
+            write!(f, "{}/{}", self.namespace, self.name)
+        }
+    }
+}
+
+/// Keeps whatever is derived from a table in step with it. It runs under the table's lock.
+pub(crate) trait Keeper: Send + Sync + Sized + 'static {
+    /// What is kept of each object.
+    type Value: Clone + Send + Sync + 'static;
+
+    /// An object changed. `None` is an object that is not there, or does not decode.
+    fn changed(&mut self, _key: &Key, _before: Option<&Self::Value>, _after: Option<&mut Self::Value>) {}
+
+    /// Every namespace of the scope has synced, for the first time. The gate opens after this.
+    fn completed(&mut self, _spaces: &mut Spaces<Self::Value>) {}
+
+    /// The informer has stopped.
+    fn closed(&mut self) {}
+}
+
+pub(crate) struct Entry<V> {
+    /// A hash of the UID and the resource version.
+    version: u64,
+    /// The latest list that had it.
+    epoch: AtomicU64,
+    pub value: Result<V>,
+}
+
+pub(crate) type Spaces<V> = HashMap<Arc<str>, HashMap<Arc<str>, Entry<V>>>;
+
+pub(crate) struct Table<S: Keeper> {
+    pub keeper: S,
+    pub spaces: Spaces<S::Value>,
+    /// The objects that do not decode.
+    unreadable: BTreeSet<Key>,
+    feed: Feed<S::Value>,
+    hasher: RandomState,
+    epoch: u64,
+    complete: bool,
+}
+
+impl<S: Keeper> Table<S> {
+    pub(super) fn new(keeper: S) -> Self {
+        Self {
+            keeper,
+            spaces: Spaces::new(),
+            unreadable: BTreeSet::new(),
+            feed: Feed::default(),
+            hasher: RandomState::new(),
+            epoch: 0,
+            complete: false,
+        }
+    }
+
+    pub(crate) fn get(&self, namespace: &str, name: &str) -> Option<&Result<S::Value>> {
+        Some(&self.spaces.get(namespace)?.get(name)?.value)
+    }
+
+    /// The values in `namespace`, or in all.
+    pub(crate) fn values(&self, namespace: Option<&str>) -> impl Iterator<Item = &Result<S::Value>> {
+        self.spaces_in(namespace).flat_map(|(_, space)| space.values().map(|entry| &entry.value))
+    }
+
+    pub(crate) fn len(&self, namespace: Option<&str>) -> usize {
+        self.spaces_in(namespace).map(|(_, space)| space.len()).sum()
+    }
+
+    /// Why each object in `namespace`, or in all, that does not decode does not.
+    pub(crate) fn unreadable(&self, namespace: Option<&str>) -> Vec<crate::Error> {
+        let keys = self.unreadable.iter().filter(|key| namespace.is_none_or(|it| it == &*key.namespace));
+        keys.filter_map(|key| self.get(&key.namespace, &key.name)?.as_ref().err().cloned()).collect()
+    }
+
+    pub(crate) fn is_complete(&self) -> bool {
+        self.complete
+    }
+
+    pub(super) fn next_epoch(&mut self) -> u64 {
+        self.epoch += 1;
+        self.epoch
+    }
+
+    /// If this very version is held, notes that list `epoch` has it.
+    pub(super) fn confirm(&self, meta: &Meta<'_>, epoch: u64) -> bool {
+        let entry = self.spaces.get(&*meta.namespace).and_then(|space| space.get(&*meta.name));
+        let held =
+            entry.filter(|entry| !meta.resource_version.is_empty() && entry.version == self.version(meta));
+        held.inspect(|entry| entry.epoch.store(epoch, Relaxed)).is_some()
+    }
+
+    pub(super) fn insert(&mut self, meta: &Meta<'_>, epoch: u64, mut value: Result<S::Value>) {
+        let version = self.version(meta);
+        let namespace = self.spaces.get_key_value(&*meta.namespace).map(|(key, _)| key.clone());
+        let namespace = namespace.unwrap_or_else(|| Arc::from(&*meta.namespace));
+        let space = self.spaces.entry(namespace.clone()).or_default();
+        let (name, before) = match space.remove_entry(&*meta.name) {
+            Some((name, entry)) => (name, Some(entry.value)),
+            None => (Arc::from(&*meta.name), None),
+        };
+        let key = Key { namespace, name };
+        let existed = before.is_some();
+        if matches!(before, Some(Err(_))) {
+            self.unreadable.remove(&key);
+        }
+        if value.is_err() {
+            self.unreadable.insert(key.clone());
+        }
+        let before = before.and_then(Result::ok);
+        self.keeper.changed(&key, before.as_ref(), value.as_mut().ok());
+        self.feed.publish(existed, || Delta {
+            key: key.clone(),
+            before: before.clone(),
+            after: value.as_ref().ok().cloned(),
+            deleted: false,
+        });
+        space.insert(key.name, Entry { version, epoch: AtomicU64::new(epoch), value });
+    }
+
+    pub(super) fn remove(&mut self, namespace: &str, name: &str) {
+        let Some(space) = self.spaces.get_mut(namespace) else { return };
+        let Some(entry) = space.remove(name) else { return };
+        if space.is_empty() {
+            self.spaces.remove(namespace);
+        }
+        let (key, before) = (Key::new(namespace, name), entry.value.ok());
+        self.unreadable.remove(&key);
+        self.keeper.changed(&key, before.as_ref(), None);
+        self.feed.publish(true, || Delta {
+            key: key.clone(),
+            before: before.clone(),
+            after: None,
+            deleted: true,
+        });
+    }
+
+    /// Removes what list `epoch` of `namespace`, or of all, did not have.
+    pub(super) fn remove_older(&mut self, namespace: Option<&str>, epoch: u64) {
+        self.remove_where(namespace, |_, entry| entry.epoch.load(Relaxed) != epoch);
+    }
+
+    pub(super) fn retain_namespaces(&mut self, scope: &BTreeSet<String>) {
+        self.remove_where(None, |namespace, _| !scope.contains(namespace));
+    }
+
+    pub(super) fn complete_if(&mut self, whole: bool) {
+        if whole && !std::mem::replace(&mut self.complete, true) {
+            self.keeper.completed(&mut self.spaces);
+        }
+    }
+
+    pub(super) fn subscribe(&mut self, replay: bool) -> Subscription<S::Value> {
+        let spaces = self.spaces.iter().filter(|_| replay);
+        self.feed.subscribe(spaces.flat_map(|(namespace, space)| {
+            space.iter().map(|(name, entry)| Delta {
+                key: Key { namespace: namespace.clone(), name: name.clone() },
+                before: None,
+                after: entry.value.as_ref().ok().cloned(),
+                deleted: false,
+            })
+        }))
+    }
+
+    pub(super) fn close(&mut self) {
+        self.keeper.closed();
+        self.feed.close();
+    }
+
+    fn remove_where(&mut self, namespace: Option<&str>, doomed: impl Fn(&str, &Entry<S::Value>) -> bool) {
+        let mut keys = Vec::new();
+        for (namespace, space) in self.spaces_in(namespace) {
+            let names = space.iter().filter(|(_, entry)| doomed(namespace, entry));
+            keys.extend(names.map(|(name, _)| Key { namespace: namespace.clone(), name: name.clone() }));
+        }
+        keys.iter().for_each(|key| self.remove(&key.namespace, &key.name));
+    }
+
+    fn spaces_in(
+        &self,
+        namespace: Option<&str>,
+    ) -> impl Iterator<Item = (&Arc<str>, &HashMap<Arc<str>, Entry<S::Value>>)> {
+        let one = namespace.and_then(|namespace| self.spaces.get_key_value(namespace));
+        one.into_iter().chain(namespace.is_none().then(|| self.spaces.iter()).into_iter().flatten())
+    }
+
+    fn version(&self, meta: &Meta<'_>) -> u64 {
+        self.hasher.hash_one((&meta.uid, &meta.resource_version))
+    }
+}

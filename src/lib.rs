@@ -1,0 +1,39 @@
+//! x
+#![forbid(unsafe_code)]
+#![deny(missing_docs)]
+
+mod access;
+pub mod cache;
+mod condition;
+#[cfg(feature = "consul")]
+pub mod consul;
+mod deadline;
+mod digest;
+pub mod driver;
+mod error;
+pub mod gate;
+mod informer;
+mod live;
+mod names;
+mod pass;
+pub mod pods;
+mod preflight;
+#[cfg(any(test, fuzzing))]
+#[doc(hidden)]
+pub mod properties;
+mod report;
+mod telemetry;
+#[cfg(feature = "testing")]
+pub mod testing;
+pub mod tokens;
+
+pub use async_trait::async_trait;
+
+pub use self::{
+    access::{Access, Manifest},
+    error::{Error, ErrorKind, Result},
+    preflight::preflight,
+    report::{Entry, Reason, Report},
+};
+#[doc(inline)]
+pub use self::{cache::Cache, driver::Driver, gate::ReadinessGate};

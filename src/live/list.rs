@@ -1,0 +1,81 @@
+//! Consistent lists, page by page.
+
+use http_body_util::BodyExt;
+use serde::de::DeserializeOwned;
+
+use super::{
+    Live, Outgoing, Query, broken,
+    framing::{Limits, ListMeta, OnItem, Page},
+    nonsense,
+    refusal::{self, Doubt},
+};
+use crate::{ErrorKind, Result, deadline, error::classify::Call};
+
+const PAGE_SIZE: &str = "500";
+
+/// A page may take this many request timeouts, so long as it never stalls for a whole one.
+const PAGE_TIMEOUTS: u32 = 4;
+
+/// Where the items of a list go.
+pub(crate) struct Items<'a> {
+    pub on_item: &'a mut OnItem<'a>,
+    pub doubt: Doubt<'a>,
+}
+
+impl Live {
+    /// Lists everything, as of a moment after the call began, and returns that resource version.
+    /// After an error, the items seen so far are only a part.
+    pub(crate) async fn list(
+        &self,
+        namespace: Option<&str>,
+        query: &Query,
+        mut items: Items<'_>,
+    ) -> Result<String> {
+        let call = self.endpoint.call("list", namespace, None);
+        let mut token = String::new();
+        loop {
+            let path =
+                self.endpoint.query_path(namespace, query, &[("limit", PAGE_SIZE), ("continue", &token)])?;
+            let request = Outgoing::get(path, query.shape.accept_list());
+            let limit = self.timeout.saturating_mul(PAGE_TIMEOUTS);
+            let page = deadline::before(deadline::after(limit), self.page(&call, &request, &mut items)).await;
+            let slow = || Err(call.error(ErrorKind::Timeout, &format!("a page took more than {limit:?}")));
+            let page = page.unwrap_or_else(slow).map_err(|error| query.blame(error))?;
+            match page.next.filter(|next| !next.is_empty()) {
+                None => return Ok(page.resource_version),
+                Some(next) if next == token => return Err(nonsense(&call, "the same page, over and over")),
+                Some(next) => token = next,
+            }
+        }
+    }
+
+    /// Lists everything, straight into a type that names only the fields it needs.
+    pub(crate) async fn list_each<T: DeserializeOwned>(
+        &self,
+        namespace: &str,
+        query: &Query,
+        mut each: impl FnMut(T) + Send,
+    ) -> Result<()> {
+        let items = Items {
+            on_item: &mut |cursor| cursor.value().map(|(item, _)| each(item)),
+            doubt: &refusal::ignore,
+        };
+        self.list(Some(namespace), query, items).await.map(drop)
+    }
+
+    async fn page(&self, call: &Call<'_>, request: &Outgoing, items: &mut Items<'_>) -> Result<ListMeta> {
+        let mut body = self.in_time(call, self.send(call, request, items.doubt)).await?.into_body();
+        let mut page = Page::new(Limits::DEFAULT);
+        loop {
+            let frame =
+                async { body.frame().await.transpose().map_err(|error| broken(call).with_source(error)) };
+            let Some(frame) = self.in_time(call, frame).await? else { break };
+            let Some(bytes) = frame.data_ref() else { continue };
+            if page.push(bytes, items.on_item).map_err(|why| nonsense(call, &why))? {
+                // Decoding is the costly part of a sync. In pieces, it starves no other task.
+                tokio::task::yield_now().await;
+            }
+        }
+        page.finish(items.on_item).map_err(|why| nonsense(call, &why))
+    }
+}

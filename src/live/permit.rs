@@ -1,0 +1,35 @@
+//! The check of a gate that comes just before every write.
+
+use tokio::time::Instant;
+
+use crate::{Error, ErrorKind, ReadinessGate, Result, deadline};
+
+/// Proof that a gate was open a moment ago. Every write takes one, and ends when it does.
+#[derive(Debug)]
+pub(crate) struct Permit {
+    until: Option<Instant>,
+}
+
+impl Permit {
+    pub(crate) fn from_gate(gate: &impl ReadinessGate, namespace: &str) -> Result<Self> {
+        let readiness = gate.readiness_in(namespace);
+        readiness.check()?;
+        Ok(Self { until: readiness.valid_until().map(Instant::from_std) })
+    }
+
+    /// For the Lease, which is what the other permits rest on.
+    pub(crate) fn unconditional() -> Self {
+        Self { until: None }
+    }
+
+    pub(super) fn until(&self) -> Option<Instant> {
+        self.until
+    }
+
+    pub(crate) async fn run<T>(self, write: impl Future<Output = Result<T>>) -> Result<T> {
+        let Some(until) = self.until else { return write.await };
+        let expired =
+            || Err(Error::new(ErrorKind::NotLeader, "the lease ran out before the write was answered"));
+        deadline::before(until, write).await.unwrap_or_else(expired)
+    }
+}

@@ -1,0 +1,79 @@
+//! What the passes of all reconcilers have in common: gates, a span, metrics, and one way to end.
+
+use std::{fmt, time::Duration};
+
+use tokio::time::Instant;
+use tracing::{Span, field::Empty};
+
+use crate::{Entry, Error, Report, Result, gate::Gates, live::Permit, telemetry};
+
+/// How long a pass waits for a first sync.
+pub(crate) const SYNC_WAIT: Duration = Duration::from_secs(30);
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Controls {
+    pub gate: Gates,
+    pub dry_run: bool,
+}
+
+impl Controls {
+    /// Call it just before the write, with no await in between.
+    pub(crate) fn permit(&self, namespace: &str) -> Result<Permit> {
+        Permit::from_gate(&self.gate, namespace)
+    }
+}
+
+/// The setters of a reconciler that has a field `controls`.
+macro_rules! common_controls {
+    () => {
+        /// Adds a gate, such as [`Leadership`](crate::leadership::Leadership) or a cache. A pass waits a
+        /// bounded time for it to sync, and checks it again just before every write.
+        #[must_use]
+        pub fn gate(mut self, gate: impl $crate::ReadinessGate + 'static) -> Self {
+            self.controls.gate = self.controls.gate.with(gate);
+            self
+        }
+
+        /// Reads everything and reports what would change, but sends no write.
+        #[must_use]
+        pub fn dry_run(mut self, dry_run: bool) -> Self {
+            self.controls.dry_run = dry_run;
+            self
+        }
+    };
+}
+pub(crate) use common_controls;
+
+pub(crate) struct Pass {
+    pub report: Report,
+    pub span: Span,
+    reconciler: &'static str,
+    started: Instant,
+}
+
+impl Pass {
+    pub(crate) fn begin(reconciler: &'static str, scope: impl fmt::Display, controls: &Controls) -> Self {
+        let dry_run = controls.dry_run;
+        let span = tracing::info_span!("pass", reconciler, %scope, dry_run, changed = Empty, kept = Empty, failed = Empty, result = Empty);
+        Self { report: Report::new(dry_run), span, reconciler, started: Instant::now() }
+    }
+
+    /// No failure is only listed in a report: the worst is returned, and carries the report.
+    pub(crate) fn end(self, result: Result<()>) -> Result<Report> {
+        let Self { report, span, reconciler, started } = self;
+        let error = Error::worst(
+            result.as_ref().err().into_iter().chain(report.entries().iter().filter_map(Entry::error)),
+        );
+        let result = error.as_ref().map_or("ok", |error| error.kind().as_str());
+        for outcome in ["changed", "kept", "failed"] {
+            span.record(outcome, report.total(outcome));
+        }
+        span.record("result", result);
+        tracing::debug!(parent: &span, "pass ended");
+        telemetry::pass(reconciler, result, started.elapsed(), &report);
+        match error {
+            Some(error) => Err(error.with_report(report)),
+            None => Ok(report),
+        }
+    }
+}

@@ -1,0 +1,85 @@
+//! Checks all rights at once, before they are needed.
+
+use futures::{StreamExt, TryStreamExt, stream};
+use kube_client::Client;
+use serde_json::{Value, json};
+
+use crate::{
+    Access, Error, ErrorKind, Result,
+    live::{Endpoint, Live, refusal},
+    names,
+};
+
+const CONCURRENCY: usize = 8;
+
+/// Asks the API server whether the client's user has all of `access`.
+///
+/// A cache or reconciler finds one missing right at a time, when it needs it. This finds them all
+/// at start-up, with one `SelfSubjectAccessReview` a verb, which every user may create.
+///
+/// ```no_run
+/// # use kube_steady::{Cache, preflight};
+/// # use k8s_openapi::api::core::v1::{ConfigMap, Secret};
+/// # async fn run(client: kube::Client) -> kube_steady::Result<()> {
+/// let secrets = Cache::<Secret>::builder(client.clone()).namespaces(["shop"]).start();
+/// let maps = Cache::<ConfigMap>::builder(client.clone()).start();
+/// preflight(&client, [secrets.required_access(), maps.required_access()].concat()).await?;
+/// # Ok(()) }
+/// ```
+///
+/// # Errors
+///
+/// One [`Forbidden`](ErrorKind::Forbidden) error with every missing right, whose
+/// [`fix`](Error::fix) grants them all. A server that is still starting is asked again.
+pub async fn preflight(client: &Client, access: impl IntoIterator<Item = Access>) -> Result<()> {
+    let access = Access::merge(access);
+    access.iter().filter_map(Access::namespace).try_for_each(names::namespace)?;
+    let endpoint =
+        Endpoint::new("authorization.k8s.io", "v1", "selfsubjectaccessreviews", "SelfSubjectAccessReview");
+    let reviews = Live::new(client.clone(), endpoint);
+    refusal::believe(&reviews, &refusal::ignore, || review_all(&reviews, &access)).await
+}
+
+async fn review_all(reviews: &Live, access: &[Access]) -> Result<()> {
+    let rights: Vec<Access> = access.iter().flat_map(Access::each_verb).collect();
+    let answers = stream::iter(rights).map(|right| review(reviews, right)).buffer_unordered(CONCURRENCY);
+    let missing = Access::merge(answers.try_collect::<Vec<_>>().await?.into_iter().flatten());
+    if missing.is_empty() {
+        return Ok(());
+    }
+    let user = user_name(&reviews.client).await?;
+    let list: Vec<String> = missing.iter().map(Access::to_string).collect();
+    Err(Error::new(ErrorKind::Forbidden, format!("{user} cannot {}", list.join("; "))).denied(&user, missing))
+}
+
+/// Gives the right back if it is missing.
+async fn review(reviews: &Live, right: Access) -> Result<Option<Access>> {
+    let (resource, subresource) = right.resource().split_once('/').unwrap_or((right.resource(), ""));
+    let attributes = json!({
+        "verb": right.verbs().next(),
+        "group": right.group(),
+        "resource": resource,
+        "subresource": subresource,
+        "namespace": right.namespace(),
+        "name": right.name(),
+    });
+    let answer: Value = reviews.review(&json!({"spec": {"resourceAttributes": attributes}})).await?;
+    match answer["status"]["allowed"].as_bool() {
+        Some(allowed) => Ok((!allowed).then_some(right)),
+        None => Err(Error::new(ErrorKind::Unavailable, format!("the review of \"{right}\" has no verdict"))),
+    }
+}
+
+async fn user_name(client: &Client) -> Result<String> {
+    let endpoint = Endpoint::new("authentication.k8s.io", "v1", "selfsubjectreviews", "SelfSubjectReview");
+    match Live::new(client.clone(), endpoint).review::<Value>(&json!({})).await {
+        Ok(answer) => {
+            Ok(answer["status"]["userInfo"]["username"].as_str().unwrap_or(UNKNOWN_USER).to_owned())
+        }
+        Err(error) if error.is_fatal() => Ok(error.user().unwrap_or(UNKNOWN_USER).to_owned()),
+        Err(error) => Err(error),
+    }
+}
+
+/// Servers before 1.28 do not say who we are. The rest of the manifest is still worth having.
+const UNKNOWN_USER: &str = "YOUR-USER";

@@ -1,0 +1,122 @@
+//! What each of our parsers must do with any input. Seeded property tests and the fuzzer share these.
+//! Each panics when its parser accepts something that it should not.
+#![allow(missing_docs)]
+
+use serde_json::{Value, value::RawValue};
+
+use crate::{
+    ErrorKind,
+    error::{
+        Signal,
+        classify::{Call, classify},
+    },
+    live::framing::{Cursor, Event, Limits, Lines, ListMeta, Page},
+};
+
+#[cfg(test)]
+pub(crate) fn seeded(cases: u32) -> proptest::test_runner::Config {
+    let rng_seed = proptest::test_runner::RngSeed::Fixed(0x5eed);
+    proptest::test_runner::Config { cases, rng_seed, failure_persistence: None, ..Default::default() }
+}
+
+#[cfg(feature = "consul")]
+pub fn check_address(bytes: &[u8]) {
+    let text = String::from_utf8_lossy(bytes);
+    let Ok(address) = crate::consul::address::Address::parse(&text, false) else { return };
+    let uri: http::Uri = format!("{}/v1/acl/tokens", address.base).parse().expect("a URL");
+    assert!(uri.path().ends_with("/v1/acl/tokens") && uri.query().is_none(), "{uri}");
+    let typed = text.trim().split_once("://").map_or(text.trim(), |(_, rest)| rest);
+    match address.socket {
+        Some(path) => assert_eq!(path.to_str(), Some(typed)),
+        None => assert_eq!(uri.authority().map(|it| it.as_str()), typed.split('/').next()),
+    }
+}
+
+#[cfg(feature = "consul")]
+pub fn check_description(bytes: &[u8]) {
+    use crate::consul::description::{PREFIX, pod};
+    let text = String::from_utf8_lossy(bytes);
+    let Some(pod) = pod(&text) else { return };
+    let meta = members(text.strip_prefix(PREFIX).expect("the prefix").as_bytes());
+    assert_eq!(string(&meta, "pod"), Some(pod.to_string()));
+    assert!(pod.to_string().bytes().all(|byte| byte.is_ascii_alphanumeric() || b"/-.".contains(&byte)));
+    assert!(!pod.name().contains('/') && !pod.name().starts_with('.'));
+    assert!(
+        pod.uid().is_none_or(|uid| string(&meta, "pod-uid").is_some_and(|it| it.eq_ignore_ascii_case(uid)))
+    );
+}
+
+/// "Absent" takes a `Status` that names the object; a suggested Role takes the authorizer's words.
+pub fn check_refusal(code: u16, body: &[u8]) {
+    let call = Call { verb: "get", group: "", resource: "pods", namespace: Some("a"), name: Some("b") };
+    let error = classify(&call, code, None, body);
+    let status: Value = serde_json::from_slice(body).unwrap_or_default();
+    if error.signal() == Some(Signal::Absent) {
+        assert!(code == 404 && status["kind"] == "Status" && status["reason"] == "NotFound");
+        assert!(status["details"]["kind"] == "pods" && status["details"]["name"] == "b");
+    }
+    if error.fix().is_some() {
+        assert!(code == 403 && error.kind() == ErrorKind::Forbidden);
+        let message = status["message"].as_str().expect("a message");
+        assert!(message.contains(" is forbidden: User ") && message.contains("\" cannot get resource "));
+    }
+}
+
+pub(crate) fn read_page(
+    bytes: &[u8],
+    chunk: usize,
+    limits: Limits,
+) -> Result<(ListMeta, Vec<Vec<u8>>), String> {
+    let (mut page, mut items) = (Page::new(limits), Vec::new());
+    let mut on_item = |cursor: &mut Cursor<'_>| cursor.object().map(|(_, json)| items.push(json.to_vec()));
+    for chunk in bytes.chunks(chunk.max(1)) {
+        page.push(chunk, &mut on_item)?;
+    }
+    let meta = page.finish(&mut on_item)?;
+    Ok((meta, items))
+}
+
+/// A page reads the same however it is cut, and only if it is JSON with those very items.
+pub fn check_page(bytes: &[u8], chunk: usize) {
+    let whole = read_page(bytes, bytes.len(), Limits::DEFAULT).ok();
+    assert_eq!(read_page(bytes, chunk, Limits { batch: 1, ..Limits::DEFAULT }).ok(), whole);
+    let Some((_, items)) = whole else { return };
+    let listed: Option<Vec<Box<RawValue>>> =
+        serde_json::from_str(members(bytes)["items"].get()).expect("a list");
+    let items: Vec<_> = items.iter().map(|item| String::from_utf8_lossy(item)).collect();
+    assert_eq!(listed.iter().flatten().map(|item| item.get()).collect::<Vec<_>>(), items);
+}
+
+/// A watch gives the same lines however it is cut, and an event only for a line that is that event.
+pub fn check_watch(bytes: &[u8], chunk: usize) {
+    let (mut lines, mut got) = (Lines::default(), Vec::new());
+    for chunk in bytes.chunks(chunk.max(1)) {
+        lines.push(chunk, usize::MAX).expect("no limit");
+        got.extend(std::iter::from_fn(|| lines.take().map(<[u8]>::to_vec)));
+    }
+    let mut expected: Vec<&[u8]> = bytes.split(|byte| *byte == b'\n').collect();
+    assert_eq!(lines.is_mid_line(), expected.pop().is_some_and(|rest| !rest.is_empty()));
+    assert_eq!(got, expected);
+    for line in expected {
+        let (kinds, meta): (&[&str], _) = match Event::parse(line) {
+            Ok(Event::Applied(meta, _)) => (&["ADDED", "MODIFIED"], meta),
+            Ok(Event::Deleted(meta)) => (&["DELETED"], meta),
+            _ => continue,
+        };
+        let event = members(line);
+        assert!(kinds.contains(&&*string(&event, "type").expect("a type")));
+        let metadata = members(members(event["object"].get().as_bytes())["metadata"].get().as_bytes());
+        assert_eq!(string(&metadata, "name").as_deref(), Some(&*meta.name));
+    }
+}
+
+type Members = std::collections::HashMap<String, Box<RawValue>>;
+
+/// The reference reading. It is as lenient as skipping is about what lies inside the values.
+fn members(json: &[u8]) -> Members {
+    serde_json::from_str(&String::from_utf8_lossy(json)).expect("a JSON object")
+}
+
+fn string(members: &Members, name: &str) -> Option<String> {
+    serde_json::from_str(members.get(name)?.get()).ok()
+}

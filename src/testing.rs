@@ -1,0 +1,72 @@
+//! Tools for testing an operator: a real control plane, faults, in-memory doubles, and an explorer.
+//!
+//! ```
+//! use std::time::Duration;
+//! use k8s_openapi::api::core::v1::Secret;
+//! use kube_steady::{Cache, ErrorKind, ReadinessGate, testing::{ControlPlane, Fault, Faults}};
+//!
+//! # #[tokio::main] async fn main() -> kube_steady::Result<()> {
+//! let plane = ControlPlane::start().await?; // etcd and kube-apiserver, on loopback
+//! let faults = Faults::new();
+//! let _denied = faults.inject(Fault::Forbidden, |request| request.is("watch", "secrets"));
+//!
+//! let secrets = Cache::<Secret>::builder(faults.client(plane.client()?)).start();
+//! let error = secrets.ready(Duration::from_secs(30)).await.unwrap_err();
+//! assert_eq!(error.kind(), ErrorKind::Forbidden);
+//! assert!(faults.writes().is_empty());
+//! # Ok(()) }
+//! ```
+//!
+//! Enable the feature `testing` under `[dev-dependencies]`. Starting servers takes a Unix system.
+
+mod account;
+mod conformance;
+mod control_plane;
+mod explorer;
+mod faults;
+mod memory;
+mod sandbox;
+
+use std::time::Duration;
+
+pub use self::{
+    account::Account,
+    conformance::{check_pod_inventory, check_token_store},
+    control_plane::ControlPlane,
+    explorer::{Counterexample, Disruption, Exploration, Explorer, Scenario},
+    faults::{Fault, FaultService, Faults, Injection, Request},
+    memory::{MemoryCache, MemoryGate, MemoryPods, MemoryTokens},
+    sandbox::{Process, Sandbox},
+};
+use crate::{Error, ErrorKind, Result, deadline};
+
+/// Generous, for a machine that runs many tests at once.
+const PATIENCE: Duration = Duration::from_secs(90);
+
+/// Tries `attempt` until it gives a value or fails.
+async fn wait_for<T, F: Future<Output = Result<Option<T>>>>(
+    what: &str,
+    attempt: impl Fn() -> F,
+) -> Result<T> {
+    let poll = async {
+        let mut pause = Duration::from_millis(5);
+        loop {
+            if let Some(value) = attempt().await? {
+                return Ok(value);
+            }
+            tokio::time::sleep(pause).await;
+            pause = (pause * 2).min(Duration::from_millis(100));
+        }
+    };
+    let late = || Err(Error::new(ErrorKind::Timeout, format!("waited {PATIENCE:?} for {what}")));
+    deadline::before(deadline::after(PATIENCE), poll).await.unwrap_or_else(late)
+}
+
+/// For `map_err`.
+fn failed_to<E: Into<Box<dyn std::error::Error + Send + Sync>>>(what: &str) -> impl FnOnce(E) -> Error {
+    move |error| Error::new(ErrorKind::Unavailable, format!("cannot {what}")).with_source(error)
+}
+
+fn random_name(prefix: &str) -> String {
+    format!("{prefix}-{:010x}", fastrand::u64(..1 << 40))
+}

@@ -1,0 +1,264 @@
+//! A real etcd and kube-apiserver.
+
+use std::{
+    fmt, fs,
+    path::{Path, PathBuf},
+};
+
+use k8s_openapi::api::core::v1::Namespace;
+use kube_client::{
+    Api, Client, Config,
+    api::{DynamicObject, GroupVersionKind, Patch, PatchParams},
+    config::Kubeconfig,
+    discovery::{Scope, pinned_kind},
+};
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+
+use super::{Account, Process, Sandbox, failed_to, random_name, wait_for};
+use crate::{Access, Error, Result};
+
+/// A real etcd and kube-apiserver with RBAC, on loopback, in a temporary folder. It never reads or
+/// writes the user's kubeconfig, and nothing of it outlives the test process.
+///
+/// There is no kubelet and no scheduler, so pods stay Pending, and they need no service account.
+/// See [`Sandbox::program`] for where the programs come from.
+pub struct ControlPlane {
+    api_server: Mutex<Option<Process>>,
+    etcd: Process,
+    sandbox: Sandbox,
+    port: u16,
+    etcd_url: String,
+    kubeconfig: PathBuf,
+}
+
+impl ControlPlane {
+    /// Starts a control plane, which takes a few seconds.
+    ///
+    /// # Errors
+    ///
+    /// If a program is missing, with the way to install it; or does not start, with its log.
+    pub async fn start() -> Result<Self> {
+        let sandbox = Sandbox::new()?;
+        let key = rcgen::KeyPair::generate().map_err(failed_to("make a signing key"))?;
+        let token = format!("{:032x}", fastrand::u128(..));
+        write(&sandbox.path().join("sa.key"), &key.serialize_pem())?;
+        write(&sandbox.path().join("sa.pub"), &key.public_key_pem())?;
+        write(&sandbox.path().join("tokens.csv"), &format!("{token},admin,admin,system:masters\n"))?;
+
+        let url = || Sandbox::free_port().map(|port| format!("http://127.0.0.1:{port}"));
+        let (etcd_url, peer_url, port) = (url()?, url()?, Sandbox::free_port()?);
+        let etcd = sandbox.spawn(
+            "etcd",
+            [
+                "--data-dir=etcd".to_owned(),
+                format!("--listen-client-urls={etcd_url}"),
+                format!("--advertise-client-urls={etcd_url}"),
+                format!("--listen-peer-urls={peer_url}"),
+                format!("--initial-advertise-peer-urls={peer_url}"),
+                format!("--initial-cluster=default={peer_url}"),
+            ],
+        )?;
+        let kubeconfig = sandbox.path().join("kubeconfig");
+        let plane = Self { api_server: Mutex::new(None), etcd, sandbox, port, etcd_url, kubeconfig };
+        plane.write_kubeconfig(&plane.kubeconfig, &token)?;
+        plane.restart().await?;
+        Ok(plane)
+    }
+
+    /// One control plane for all the tests of this process. Give each a [`namespace`](Self::namespace).
+    ///
+    /// # Errors
+    ///
+    /// As [`start`](Self::start).
+    pub async fn shared() -> Result<&'static Self> {
+        static SHARED: tokio::sync::OnceCell<ControlPlane> = tokio::sync::OnceCell::const_new();
+        SHARED.get_or_try_init(Self::start).await
+    }
+
+    /// A new client with every right. Like any kube client, it is tied to the current runtime.
+    ///
+    /// # Errors
+    ///
+    /// If the TLS set-up fails.
+    pub fn client(&self) -> Result<Client> {
+        client_from(&self.kubeconfig)
+    }
+
+    /// A kubeconfig file with every right, for a program under test.
+    pub fn kubeconfig(&self) -> &Path {
+        &self.kubeconfig
+    }
+
+    /// Creates a namespace with a name of its own.
+    ///
+    /// # Errors
+    ///
+    /// If the server refuses.
+    pub async fn namespace(&self) -> Result<String> {
+        let (name, mut namespace) = (random_name("test"), Namespace::default());
+        namespace.metadata.name = Some(name.clone());
+        Api::all(self.client()?)
+            .create(&Default::default(), &namespace)
+            .await
+            .map_err(failed_to("create a namespace"))?;
+        Ok(name)
+    }
+
+    /// Creates a service account with exactly these rights, beyond those of every user.
+    ///
+    /// # Errors
+    ///
+    /// If the server refuses, for instance because a namespace does not exist.
+    pub async fn account(&self, access: impl IntoIterator<Item = Access>) -> Result<Account> {
+        let account = Account::create(self).await?;
+        account.grant(access).await?;
+        Ok(account)
+    }
+
+    /// Creates or updates the objects in some YAML or JSON, and waits until its CRDs are served.
+    ///
+    /// # Errors
+    ///
+    /// If the text does not parse, or the server refuses an object.
+    pub async fn apply(&self, yaml: &str) -> Result<()> {
+        apply(&self.client()?, yaml).await
+    }
+
+    /// Kills the API server. etcd keeps its data.
+    pub fn stop(&self) {
+        self.api_server.lock().take();
+    }
+
+    /// Kills the API server if it runs, starts it again on the same port, and waits until it is ready.
+    ///
+    /// # Errors
+    ///
+    /// If it does not start, with its log.
+    pub async fn restart(&self) -> Result<()> {
+        self.stop();
+        let own = [format!("--etcd-servers={}", self.etcd_url), format!("--secure-port={}", self.port)];
+        let fixed = [
+            "--bind-address=127.0.0.1",
+            "--advertise-address=127.0.0.1",
+            "--endpoint-reconciler-type=none",
+            "--cert-dir=certs",
+            "--token-auth-file=tokens.csv",
+            "--authorization-mode=RBAC",
+            "--service-account-key-file=sa.pub",
+            "--service-account-signing-key-file=sa.key",
+            "--service-account-issuer=https://kubernetes.default.svc",
+            "--service-cluster-ip-range=127.77.0.0/16",
+            "--disable-admission-plugins=ServiceAccount",
+        ];
+        let process = self.sandbox.spawn("kube-apiserver", own.iter().map(String::as_str).chain(fixed))?;
+        *self.api_server.lock() = Some(process);
+        wait_for("kube-apiserver to become ready", || self.is_ready()).await
+    }
+
+    /// Starts kube-controller-manager, for workloads, garbage collection and the deletion of
+    /// namespaces. `flags` override the defaults. It runs until the result is dropped.
+    ///
+    /// # Errors
+    ///
+    /// If the program is missing.
+    pub fn controller_manager(&self, flags: &[&str]) -> Result<Process> {
+        let defaults = [
+            "--kubeconfig=kubeconfig",
+            "--secure-port=0",
+            "--leader-elect=false",
+            "--service-account-private-key-file=sa.key",
+            "--root-ca-file=certs/apiserver.crt",
+            "--flex-volume-plugin-dir=flex",
+            "--kube-api-qps=200",
+            "--kube-api-burst=200",
+        ];
+        self.sandbox.spawn("kube-controller-manager", defaults.iter().chain(flags))
+    }
+
+    pub(super) fn write_kubeconfig(&self, path: &Path, token: &str) -> Result<()> {
+        let (server, ca) =
+            (format!("https://127.0.0.1:{}", self.port), self.sandbox.path().join("certs/apiserver.crt"));
+        let config = json!({
+            "apiVersion": "v1",
+            "kind": "Config",
+            "current-context": "test",
+            "clusters": [{"name": "test", "cluster": {"server": server, "certificate-authority": ca.to_string_lossy()}}],
+            "users": [{"name": "test", "user": {"token": token}}],
+            "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
+        });
+        write(path, &config.to_string())
+    }
+
+    async fn is_ready(&self) -> Result<Option<()>> {
+        self.etcd.check()?;
+        self.api_server.lock().iter().try_for_each(Process::check)?;
+        // The server writes its own certificate, so at first there is none to trust.
+        let Ok(client) = self.client() else { return Ok(None) };
+        for path in ["/readyz", "/api/v1/namespaces/default", "/api/v1/namespaces/kube-system"] {
+            let request = http::Request::get(path).body(Vec::new()).map_err(failed_to("build a request"))?;
+            if client.request_text(request).await.is_err() {
+                return Ok(None);
+            }
+        }
+        Ok(Some(()))
+    }
+}
+
+fn write(path: &Path, text: &str) -> Result<()> {
+    fs::write(path, text).map_err(failed_to("write to the temporary folder"))
+}
+
+pub(super) fn client_from(path: &Path) -> Result<Client> {
+    let kubeconfig = Kubeconfig::read_from(path).map_err(failed_to("read the kubeconfig"))?;
+    let mut config = Config::try_from(kubeconfig).map_err(failed_to("load the kubeconfig"))?;
+    // Loopback needs no proxy, whatever the environment says.
+    config.proxy_url = None;
+    Client::try_from(config).map_err(failed_to("make a client"))
+}
+
+pub(super) async fn apply(client: &Client, yaml: &str) -> Result<()> {
+    let objects: Vec<Value> = serde_saphyr::from_multiple(yaml)
+        .map_err(|error| Error::invalid("invalid YAML").with_source(error))?;
+    for object in objects.iter().filter(|object| !object.is_null()) {
+        let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
+        let (api_version, name) = (text(&object["apiVersion"]), text(&object["metadata"]["name"]));
+        let (group, version) = api_version.split_once('/').unwrap_or(("", &api_version));
+        let found = pinned_kind(client, &GroupVersionKind::gvk(group, version, &text(&object["kind"]))).await;
+        let api: Api<DynamicObject> = match found.map_err(failed_to("find the kind of an object"))? {
+            (kind, it) if it.scope == Scope::Cluster => Api::all_with(client.clone(), &kind),
+            (kind, _) => Api::namespaced_with(
+                client.clone(),
+                object["metadata"]["namespace"].as_str().unwrap_or("default"),
+                &kind,
+            ),
+        };
+        let params = PatchParams::apply("kube-steady-testing").force();
+        api.patch(&name, &params, &Patch::Apply(object))
+            .await
+            .map_err(failed_to(&format!("apply {name:?}")))?;
+        if object["kind"] == "CustomResourceDefinition" {
+            let spec = &object["spec"];
+            for version in spec["versions"].as_array().into_iter().flatten().filter(|it| it["served"] == true)
+            {
+                let kind = GroupVersionKind::gvk(
+                    &text(&spec["group"]),
+                    &text(&version["name"]),
+                    &text(&spec["names"]["kind"]),
+                );
+                wait_for("a CRD to be served", || async { Ok(pinned_kind(client, &kind).await.ok()) })
+                    .await?;
+            }
+        }
+    }
+    Ok(())
+}
+
+impl fmt::Debug for ControlPlane {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ControlPlane")
+            .field("port", &self.port)
+            .field("kubeconfig", &self.kubeconfig)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,154 @@
+//! The reaper: its settings, and the three ways to call it.
+
+mod run;
+
+use std::{fmt, time::Duration};
+
+use tokio::sync::Semaphore;
+use tracing::Instrument;
+
+use self::run::Run;
+use super::{TokenStore, ledger::Ledger, lister::Lister, plan::Scope};
+use crate::{
+    Access, Report, Result,
+    pass::{Controls, Pass, common_controls},
+    pods::PodInventory,
+};
+
+/// Revokes the tokens of pods that are gone. See the [module](super) for an example.
+///
+/// A token is revoked only when a live read, begun after the token was listed, shows that no pod has
+/// its pod's name, or that the pod of that name has another UID. On any doubt it is kept.
+///
+/// Build one and share it: it remembers grace periods, and calls that overlap share their work.
+/// No call acts on a token list that began before the call did. Every call is cancel-safe.
+pub struct TokenReaper<S, P> {
+    store: S,
+    pods: P,
+    controls: Controls,
+    grace: Duration,
+    budget: Duration,
+    concurrency: usize,
+    max_revokes: usize,
+    trust_cluster: bool,
+    slots: Semaphore,
+    lister: Lister,
+    ledger: Ledger,
+}
+
+impl<S: TokenStore, P: PodInventory> TokenReaper<S, P> {
+    /// A reaper of the tokens in `store`, whose pods `pods` knows about.
+    pub fn new(store: S, pods: P) -> Self {
+        const CONCURRENCY: usize = 16;
+        Self {
+            store,
+            pods,
+            controls: Controls::default(),
+            grace: Duration::from_secs(30),
+            budget: Duration::from_secs(60),
+            concurrency: CONCURRENCY,
+            max_revokes: usize::MAX,
+            trust_cluster: false,
+            slots: Semaphore::new(CONCURRENCY),
+            lister: Lister::default(),
+            ledger: Ledger::default(),
+        }
+    }
+
+    common_controls!();
+
+    /// How long a token outlives its pod: 30 s by default, since a force-deleted pod may still run.
+    /// It counts on the monotonic clock from when the pod was first confirmed gone, and starts over
+    /// if the process does.
+    #[must_use]
+    pub fn grace(mut self, grace: Duration) -> Self {
+        self.grace = grace;
+        self
+    }
+
+    /// How long one call may take: a minute by default. What it does not reach is
+    /// [deferred](crate::Reason::Deferred), and comes first in the next.
+    #[must_use]
+    pub fn budget(mut self, budget: Duration) -> Self {
+        self.budget = budget;
+        self
+    }
+
+    /// How many reads and revokes may be in flight, over all calls: 16 by default, and at least 1.
+    #[must_use]
+    pub fn concurrency(mut self, limit: usize) -> Self {
+        self.concurrency = limit.clamp(1, Semaphore::MAX_PERMITS);
+        self.slots = Semaphore::new(self.concurrency);
+        self
+    }
+
+    /// How many tokens one call may revoke. There is no cap by default.
+    #[must_use]
+    pub fn max_revokes(mut self, cap: usize) -> Self {
+        self.max_revokes = cap;
+        self
+    }
+
+    /// Turns off the check for the wrong cluster.
+    ///
+    /// With another cluster's kubeconfig every pod looks gone. So when tokens name ten pods or more,
+    /// and the inventory has or has seen fewer than one in twenty of them, calls return
+    /// [`Halted`](crate::ErrorKind::Halted) and revoke nothing. That is a heuristic: it also stops a
+    /// reaper that was down while everything was scaled to zero, and it misses a small mistake.
+    /// [`PodsBuilder::cluster_uid`](crate::pods::PodsBuilder::cluster_uid) is exact.
+    #[must_use]
+    pub fn trust_cluster(mut self, trust: bool) -> Self {
+        self.trust_cluster = trust;
+        self
+    }
+
+    /// Judges every token. Sweep at start-up and then regularly, as [`Report::action`] asks: a pod
+    /// can go while nobody watches, and can log in for some seconds after its deletion.
+    ///
+    /// # Errors
+    ///
+    /// The worst failure of the pass, which first does all it can in the healthy namespaces. The
+    /// tokens that a failure concerns are kept, and [`Error::report`](crate::Error::report) lists them.
+    pub async fn sweep(&self) -> Result<Report> {
+        self.pass(Scope::All).await
+    }
+
+    /// Judges the tokens of one namespace.
+    ///
+    /// # Errors
+    ///
+    /// As [`sweep`](Self::sweep); [`Invalid`](crate::ErrorKind::Invalid) for a bad name.
+    pub async fn reconcile_namespace(&self, namespace: &str) -> Result<Report> {
+        self.pass(Scope::Namespace(namespace)).await
+    }
+
+    /// Judges the tokens of the pods that have or had this name. It is cheap enough for every pod
+    /// event: however many calls there are, tokens are listed at most eight times a second.
+    ///
+    /// # Errors
+    ///
+    /// As [`sweep`](Self::sweep); [`Invalid`](crate::ErrorKind::Invalid) for a bad name.
+    pub async fn reconcile(&self, namespace: &str, name: &str) -> Result<Report> {
+        self.pass(Scope::Pod(namespace, name)).await
+    }
+
+    /// The Kubernetes rights that the reaper needs: those of its inventory.
+    pub fn required_access(&self) -> Vec<Access> {
+        self.pods.required_access()
+    }
+
+    async fn pass(&self, scope: Scope<'_>) -> Result<Report> {
+        let mut pass = Pass::begin("tokens", scope, &self.controls);
+        let result = Run::new(self, scope, &mut pass.report).run().instrument(pass.span.clone()).await;
+        pass.end(result)
+    }
+}
+
+impl<S, P> fmt::Debug for TokenReaper<S, P> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("TokenReaper")
+            .field("controls", &self.controls)
+            .field("grace", &self.grace)
+            .finish_non_exhaustive()
+    }
+}
