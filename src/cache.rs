@@ -40,7 +40,8 @@ pub use crate::informer::Timeouts;
 use crate::{
     Access, Error, ReadinessGate, Result,
     gate::{Readiness, delegate_gate},
-    informer::{Informer, Table},
+    informer::{Informer, Key, Table},
+    live::{Live, Shape},
     names,
 };
 
@@ -83,6 +84,8 @@ impl<K> Object for K where
 /// Clones share one task, which stops when the last is dropped.
 pub struct Cache<K: Object> {
     informer: Informer<Objects<K>>,
+    /// `None` for a test double.
+    live: Option<Live>,
     dyntype: K::DynamicType,
 }
 
@@ -107,22 +110,30 @@ impl<K: Object> Cache<K> {
     /// See the table on [`Cache`]. [`Invalid`](crate::ErrorKind::Invalid) if the reference has no
     /// name, or lacks a namespace that the kind needs.
     pub fn get(&self, reference: &ObjectRef<K>) -> Result<Option<Arc<K>>> {
-        names::segment(&reference.name)?;
-        let namespace = reference.namespace.as_deref().filter(|_| !is_cluster_scoped::<K>());
+        let namespace = namespace_of(reference)?;
         let table = self.read(namespace)?;
         // The scope of a dynamic kind shows only in its objects.
         let cluster_scoped = table.spaces.contains_key("");
-        if namespace.is_none()
-            && !cluster_scoped
-            && (has_scope::<K, NamespaceResourceScope>() || !table.spaces.is_empty())
-        {
-            return Err(Error::invalid(format!("invalid reference {reference}: it has no namespace")));
+        if namespace.is_none() && !cluster_scoped && !table.spaces.is_empty() {
+            return Err(no_namespace(reference));
         }
-        match table.get(namespace.filter(|_| !cluster_scoped).unwrap_or_default(), &reference.name) {
-            Some(Ok(stored)) => Ok(Some(stored.object.clone())),
-            Some(Err(error)) => Err(error.clone()),
-            None => Ok(None),
-        }
+        find(&table, namespace.filter(|_| !cluster_scoped).unwrap_or_default(), &reference.name)
+    }
+
+    /// Reads the object from the API server, past the cache: the read that can justify a delete.
+    ///
+    /// It is consistent, has a deadline, and is `None` only when the API server itself says that this
+    /// object does not exist; `Api::get_opt` also says so for a proxy's 404 or a missing CRD. It ignores
+    /// the cache's state, scope, selectors and transforms, and needs the verb `get`, which is not
+    /// in [`required_access`](Self::required_access).
+    ///
+    /// # Errors
+    ///
+    /// Whatever keeps it from knowing.
+    pub async fn get_live(&self, reference: &ObjectRef<K>) -> Result<Option<Arc<K>>> {
+        let Some(live) = &self.live else { return self.get(reference) };
+        let found = live.get(namespace_of(reference)?, &reference.name, Shape::of::<K>()).await?;
+        Ok(found.map(Arc::new))
     }
 
     /// Every object in the scope.
@@ -217,11 +228,26 @@ impl<K: Object> Cache<K> {
         &self.informer
     }
 
+    pub(crate) fn live(&self) -> Result<&Live> {
+        self.live.as_ref().ok_or_else(|| Error::invalid("invalid cache: it has no server"))
+    }
+
     pub(crate) fn dyntype(&self) -> &K::DynamicType {
         &self.dyntype
     }
 
-    /// What the healthy namespaces hold, and what the others held last. It only nominates.
+    /// The objects, and the errors of those that do not decode, whatever the gate says. Like the
+    /// other peeks, it can only nominate.
+    pub(crate) fn peek(&self, namespace: Option<&str>) -> (Vec<Arc<K>>, Vec<Error>) {
+        let table = self.informer.peek();
+        let objects = table.values(namespace).flatten().map(|stored| stored.object.clone());
+        (objects.collect(), table.unreadable(namespace))
+    }
+
+    pub(crate) fn peek_one(&self, key: &Key) -> Result<Option<Arc<K>>> {
+        find(&self.informer.peek(), &key.namespace, &key.name)
+    }
+
     pub(crate) fn peek_index(&self, index: &str, key: &str) -> Vec<Arc<K>> {
         lookup(&self.informer.peek(), None, index, key).map(Listing::into_readable).unwrap_or_default()
     }
@@ -236,6 +262,25 @@ impl<K: Object> Cache<K> {
         let objects = table.values(namespace).flatten().map(|stored| stored.object.clone());
         Ok(Listing::new(objects.collect(), table.unreadable(namespace)))
     }
+}
+
+fn namespace_of<K: Object>(reference: &ObjectRef<K>) -> Result<Option<&str>> {
+    names::segment(&reference.name)?;
+    match reference.namespace.as_deref() {
+        None if has_scope::<K, NamespaceResourceScope>() => Err(no_namespace(reference)),
+        namespace => Ok(namespace.filter(|_| !is_cluster_scoped::<K>())),
+    }
+}
+
+fn no_namespace<K: Object>(reference: &ObjectRef<K>) -> Error {
+    Error::invalid(format!("invalid reference {reference}: it has no namespace"))
+}
+
+fn find<K: Object>(table: &Table<Objects<K>>, namespace: &str, name: &str) -> Result<Option<Arc<K>>> {
+    table
+        .get(namespace, name)
+        .map(|found| found.as_ref().map(|it| it.object.clone()).map_err(Error::clone))
+        .transpose()
 }
 
 fn lookup<K: Object>(
@@ -264,7 +309,7 @@ impl<K: Object> ReadinessGate for Cache<K> {
 
 impl<K: Object> Clone for Cache<K> {
     fn clone(&self) -> Self {
-        Self { informer: self.informer.clone(), dyntype: self.dyntype.clone() }
+        Self { informer: self.informer.clone(), live: self.live.clone(), dyntype: self.dyntype.clone() }
     }
 }
 

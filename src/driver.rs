@@ -78,6 +78,9 @@ pub struct Driver<Key, T> {
     shutdown: Vec<BoxFuture<'static, ()>>,
 }
 
+/// An item of a [`Driver`]'s stream.
+pub type Outcome<Key, E> = Result<(Key, Action), Failure<Key, E>>;
+
 /// An item of a [`Driver`]'s stream that is not a success. The driver carries on after each.
 #[derive(Debug)]
 #[non_exhaustive]
@@ -160,12 +163,11 @@ where
     /// Also reconciles the keys that `keys` gives for an object in `cache` that changes. It is
     /// asked about the old version and the new, so whoever loses an object hears of it too.
     pub fn watches<Other: Object, I: IntoIterator<Item = Key>>(
-        mut self,
+        self,
         cache: &Cache<Other>,
         keys: impl Fn(&Other) -> I + Send + 'static,
     ) -> Self {
-        self.secondaries = self.secondaries.with(cache.clone());
-        self.trigger(cache.changes().flat_map(move |change: Change<Other>| {
+        self.depends_on(cache.clone()).trigger(cache.changes().flat_map(move |change: Change<Other>| {
             let versions = change.before().into_iter().chain(change.after());
             stream::iter(versions.flat_map(|object| keys(object)).collect::<Vec<_>>())
         }))
@@ -174,6 +176,13 @@ where
     /// Also reconciles each key that `keys` yields.
     pub fn trigger(mut self, keys: impl Stream<Item = Key> + Send + 'static) -> Self {
         self.triggers.push(keys.boxed());
+        self
+    }
+
+    /// Treats `gate` as a secondary cache that triggers nothing: reconciles wait for its first
+    /// sync, its failures are items of the stream, and when it heals, what failed is tried again.
+    pub fn depends_on(mut self, gate: impl ReadinessGate + 'static) -> Self {
+        self.secondaries = self.secondaries.with(gate);
         self
     }
 
@@ -203,7 +212,7 @@ where
         mut reconcile: impl FnMut(T, Arc<Ctx>) -> Fut + Send + 'static,
         error_policy: impl Fn(T, &Fut::Error, Arc<Ctx>) -> Action + Send + Sync + 'static,
         context: Arc<Ctx>,
-    ) -> BoxStream<'static, Result<(Key, Action), Failure<Key, Fut::Error>>>
+    ) -> BoxStream<'static, Outcome<Key, Fut::Error>>
     where
         Fut: TryFuture<Ok = Action> + Send + 'static,
         Fut::Error: Send + 'static,
@@ -245,6 +254,7 @@ where
                         ),
                     },
                 };
+                board.lock().set_failed(&key, matches!(item, Some(Err(_))));
                 if action == Action::await_change() {
                     board.lock().retire(&key, turn);
                 }
@@ -281,7 +291,8 @@ impl Holds {
     }
 }
 
-/// The parked keys whose gates have opened, and each new failure.
+/// Each new failure of a gate; the parked keys whose gates have opened; and the failed keys, when a
+/// cause has gone.
 fn watch_gates<Key>(
     holds: Arc<Holds>,
     board: Arc<Mutex<Board<Key>>>,
@@ -296,7 +307,10 @@ where
             changed.await;
             let (changed, now) = (all.changed(), all.readiness());
             let news = now.cause().filter(|_| now.state() == State::Failed && !now.same_as(&last)).cloned();
-            let released = board.lock().unpark(|namespace| holds.allow(namespace));
+            let mut released = board.lock().unpark(|namespace| holds.allow(namespace));
+            if last.state() == State::Failed && !now.same_as(&last) {
+                released.extend(board.lock().take_failed());
+            }
             Some((
                 stream::iter(news.map(Err).into_iter().chain(released.into_iter().map(Ok))),
                 (changed, now),

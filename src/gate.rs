@@ -26,6 +26,7 @@
 //! # }
 //! ```
 
+mod permit;
 mod readiness;
 
 use std::{fmt, sync::Arc, time::Duration};
@@ -34,7 +35,8 @@ use async_trait::async_trait;
 use futures::future::{self, BoxFuture, FutureExt};
 use tokio::sync::watch;
 
-pub use readiness::{Readiness, State};
+pub(crate) use self::permit::Permit;
+pub use self::readiness::{Readiness, State};
 
 use crate::Result;
 
@@ -84,13 +86,13 @@ pub trait ReadinessGate: Send + Sync {
 
 /// Implements a trait for `&T`, `Box<T>` and `Arc<T>`.
 macro_rules! for_pointers {
-    ($trait:ident $body:tt) => {
+    ($trait:ident $(<$param:ident>)? { $($body:tt)* }) => {
         #[async_trait::async_trait]
-        impl<T: $trait + ?Sized> $trait for &T $body
+        impl<$($param: Sync,)? T: $trait$(<$param>)? + ?Sized> $trait$(<$param>)? for &T { $($body)* }
         #[async_trait::async_trait]
-        impl<T: $trait + ?Sized> $trait for Box<T> $body
+        impl<$($param: Sync,)? T: $trait$(<$param>)? + ?Sized> $trait$(<$param>)? for Box<T> { $($body)* }
         #[async_trait::async_trait]
-        impl<T: $trait + ?Sized> $trait for std::sync::Arc<T> $body
+        impl<$($param: Sync,)? T: $trait$(<$param>)? + ?Sized> $trait$(<$param>)? for std::sync::Arc<T> { $($body)* }
     };
 }
 pub(crate) use for_pointers;
@@ -166,6 +168,23 @@ impl fmt::Debug for Gates {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_list().entries(self.0.iter().map(|gate| gate.readiness().state())).finish()
     }
+}
+
+/// Runs one of your own writes as the reconcilers run theirs: only if `gate` is open now, and no
+/// longer than it is sure to stay so.
+///
+/// ```no_run
+/// # use k8s_openapi::api::core::v1::Pod;
+/// # async fn run(leadership: kube_steady::leadership::Leadership, pods: kube::Api<Pod>, pod: Pod) -> anyhow::Result<()> {
+/// kube_steady::gate::guarded(&leadership, pods.create(&Default::default(), &pod)).await??;
+/// # Ok(()) }
+/// ```
+///
+/// # Errors
+///
+/// As [`Readiness::check`]; [`NotLeader`](crate::ErrorKind::NotLeader) if the lease runs out first.
+pub async fn guarded<T>(gate: &(impl ReadinessGate + ?Sized), write: impl Future<Output = T>) -> Result<T> {
+    Permit::of(&gate.readiness())?.run(write.map(Ok)).await
 }
 
 /// [`ReadinessGate::changed`], for a gate that announces its changes on a channel.

@@ -92,8 +92,7 @@ impl<S: Keeper> Informer<S> {
             (Err(error), ..) => shared.refuse(error),
             (_, None, _) => None,
             (_, _, Err(_)) => shared.refuse(Error::invalid("a cache must be started inside a tokio runtime")),
-            (_, Some(mut live), Ok(runtime)) => {
-                live.timeout = settings.timeouts.request;
+            (_, Some(live), Ok(runtime)) => {
                 let source = Source { live, query: settings.query, timeouts: settings.timeouts, needs };
                 Some(runtime.spawn(sync::run(source, shared.clone())).abort_handle())
             }

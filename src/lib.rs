@@ -13,11 +13,17 @@ pub mod driver;
 mod error;
 pub mod gate;
 mod informer;
+pub mod leadership;
 mod live;
+mod marks;
 mod names;
 mod pass;
 pub mod pods;
 mod preflight;
+#[cfg(feature = "probes")]
+pub mod probes;
+pub mod projection;
+pub mod propagation;
 #[cfg(any(test, fuzzing))]
 #[doc(hidden)]
 pub mod properties;
@@ -32,7 +38,7 @@ pub use async_trait::async_trait;
 pub use self::{
     access::{Access, Manifest},
     error::{Error, ErrorKind, Result},
-    preflight::preflight,
+    preflight::{offline_client, preflight},
     report::{Entry, Reason, Report},
 };
 #[doc(inline)]

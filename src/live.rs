@@ -3,7 +3,6 @@
 mod endpoint;
 pub(crate) mod framing;
 mod list;
-mod permit;
 pub(crate) mod refusal;
 mod watch;
 mod write;
@@ -19,7 +18,6 @@ use serde::de::DeserializeOwned;
 pub(crate) use self::{
     endpoint::{Endpoint, Query, Shape, with_params},
     list::Items,
-    permit::Permit,
     watch::{Watch, WatchEnd},
 };
 use self::{framing::Head, refusal::Doubt};

@@ -5,7 +5,11 @@ use std::{fmt, time::Duration};
 use tokio::time::Instant;
 use tracing::{Span, field::Empty};
 
-use crate::{Entry, Error, Report, Result, gate::Gates, live::Permit, telemetry};
+use crate::{
+    Entry, Error, ReadinessGate, Report, Result,
+    gate::{Gates, Permit},
+    telemetry,
+};
 
 /// How long a pass waits for a first sync.
 pub(crate) const SYNC_WAIT: Duration = Duration::from_secs(30);
@@ -19,7 +23,7 @@ pub(crate) struct Controls {
 impl Controls {
     /// Call it just before the write, with no await in between.
     pub(crate) fn permit(&self, namespace: &str) -> Result<Permit> {
-        Permit::from_gate(&self.gate, namespace)
+        Permit::of(&self.gate.readiness_in(namespace))
     }
 }
 

@@ -101,19 +101,13 @@ impl<K: Object> CacheBuilder<K> {
     /// Starts the cache's task on the current tokio runtime, and returns at once. Bad input fails
     /// the gate and every read with [`Invalid`](crate::ErrorKind::Invalid).
     pub fn start(self) -> Cache<K> {
-        let live = self.live();
-        let needs = Endpoint::of::<K>(&self.dyntype).access(&["list", "watch"]);
-        let (objects, decoder) = (Objects::new(self.dyntype.clone(), self.index_names), self.decoder);
+        let Self { client, dyntype, settings, decoder, index_names } = self;
+        let endpoint = Endpoint::of::<K>(&dyntype);
+        let needs = endpoint.access(&["list", "watch"]);
+        let live = client.map(|client| Live { client, endpoint, timeout: settings.timeouts.request });
+        let objects = Objects::new(dyntype.clone(), index_names);
         let decode = Box::new(move |meta: &Meta<'_>, json: &[u8]| decoder.decode(meta, json));
-        Cache {
-            informer: Informer::start(live, needs, self.settings, objects, decode),
-            dyntype: self.dyntype,
-        }
-    }
-
-    pub(crate) fn live(&self) -> Option<Live> {
-        let (client, endpoint) = (self.client.clone()?, Endpoint::of::<K>(&self.dyntype));
-        Some(Live { client, endpoint, timeout: self.settings.timeouts.request })
+        Cache { informer: Informer::start(live.clone(), needs, settings, objects, decode), live, dyntype }
     }
 }
 

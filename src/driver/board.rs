@@ -58,6 +58,7 @@ pub(super) struct Board<Key: Clone + 'static> {
     tickets: HashMap<Key, (ObjectRef<Ticket<Key>>, u64)>,
     turns: u64,
     parked: HashMap<Option<String>, HashSet<Key>>,
+    failed: HashSet<Key>,
 }
 
 impl<Key: Clone + Eq + Hash + fmt::Debug + 'static> Board<Key> {
@@ -65,7 +66,18 @@ impl<Key: Clone + Eq + Hash + fmt::Debug + 'static> Board<Key> {
         let mut writer = Writer::new(kind.clone());
         writer.apply_watcher_event(&Event::InitDone);
         let store = writer.as_reader();
-        (Self { kind, describe, writer, tickets: HashMap::new(), turns: 0, parked: HashMap::new() }, store)
+        (
+            Self {
+                kind,
+                describe,
+                writer,
+                tickets: HashMap::new(),
+                turns: 0,
+                parked: HashMap::new(),
+                failed: HashSet::new(),
+            },
+            store,
+        )
     }
 
     pub(super) fn issue(&mut self, key: Key) -> ObjectRef<Ticket<Key>> {
@@ -105,6 +117,18 @@ impl<Key: Clone + Eq + Hash + fmt::Debug + 'static> Board<Key> {
             };
             self.writer.apply_watcher_event(&Event::Delete(Ticket { key, meta }));
         }
+    }
+
+    pub(super) fn set_failed(&mut self, key: &Key, failed: bool) {
+        if failed {
+            self.failed.insert(key.clone());
+        } else {
+            self.failed.remove(key);
+        }
+    }
+
+    pub(super) fn take_failed(&mut self) -> HashSet<Key> {
+        std::mem::take(&mut self.failed)
     }
 
     pub(super) fn park(&mut self, namespace: Option<&str>, key: Key) {

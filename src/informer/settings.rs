@@ -92,7 +92,6 @@ macro_rules! common_settings {
         /// Watches only these namespaces, each with a watch of its own, so that Roles are enough.
         /// The default is the whole cluster. An empty set or a bad name fails the gate with
         /// [`Invalid`](crate::ErrorKind::Invalid).
-        #[must_use]
         pub fn namespaces(mut self, namespaces: impl IntoIterator<Item = impl Into<String>>) -> Self
         where
             $($bound)*
@@ -102,14 +101,12 @@ macro_rules! common_settings {
         }
 
         /// Sets the timeouts.
-        #[must_use]
         pub fn timeouts(mut self, timeouts: $crate::cache::Timeouts) -> Self {
             self.settings.timeouts = timeouts;
             self
         }
 
         /// Names the gate in logs and metrics. Set it where two would have the same default name.
-        #[must_use]
         pub fn name(mut self, name: impl Into<String>) -> Self {
             self.settings.name = Some(name.into());
             self

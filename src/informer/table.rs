@@ -59,7 +59,9 @@ pub(crate) struct Entry<V> {
     pub value: Result<V>,
 }
 
-pub(crate) type Spaces<V> = HashMap<Arc<str>, HashMap<Arc<str>, Entry<V>>>;
+type Space<V> = HashMap<Arc<str>, Entry<V>>;
+
+pub(crate) type Spaces<V> = HashMap<Arc<str>, Space<V>>;
 
 pub(crate) struct Table<S: Keeper> {
     pub keeper: S,
@@ -210,7 +212,7 @@ impl<S: Keeper> Table<S> {
     fn spaces_in(
         &self,
         namespace: Option<&str>,
-    ) -> impl Iterator<Item = (&Arc<str>, &HashMap<Arc<str>, Entry<S::Value>>)> {
+    ) -> impl Iterator<Item = (&Arc<str>, &Space<S::Value>)> {
         let one = namespace.and_then(|namespace| self.spaces.get_key_value(namespace));
         one.into_iter().chain(namespace.is_none().then(|| self.spaces.iter()).into_iter().flatten())
     }

@@ -8,12 +8,13 @@ use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
 use super::{
-    Live, Outgoing, Permit, decode, decode_named,
+    Live, Outgoing, decode, decode_named,
     endpoint::{JSON, with_params},
 };
 use crate::{
     Error, Result, deadline,
     error::{Signal, classify::Call},
+    gate::Permit,
 };
 
 impl Live {

@@ -252,9 +252,12 @@ impl TokenStore for MemoryTokens {
 #[derive(Clone)]
 pub struct MemoryCache<K: Object> {
     cache: Cache<K>,
-    /// The events that wait while it lags: an object's JSON, and whether it was deleted.
-    held: Arc<Mutex<Option<Vec<(String, bool)>>>>,
+    /// The events that wait while it lags.
+    held: Arc<Mutex<Option<Vec<Event>>>>,
 }
+
+/// An object's JSON, and whether it was deleted.
+type Event = (String, bool);
 
 impl<K: Object + Serialize> MemoryCache<K> {
     /// A cache that `configure` sets up.

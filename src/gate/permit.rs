@@ -2,7 +2,8 @@
 
 use tokio::time::Instant;
 
-use crate::{Error, ErrorKind, ReadinessGate, Result, deadline};
+use super::Readiness;
+use crate::{Error, ErrorKind, Result, deadline};
 
 /// Proof that a gate was open a moment ago. Every write takes one, and ends when it does.
 #[derive(Debug)]
@@ -11,8 +12,7 @@ pub(crate) struct Permit {
 }
 
 impl Permit {
-    pub(crate) fn from_gate(gate: &impl ReadinessGate, namespace: &str) -> Result<Self> {
-        let readiness = gate.readiness_in(namespace);
+    pub(crate) fn of(readiness: &Readiness) -> Result<Self> {
         readiness.check()?;
         Ok(Self { until: readiness.valid_until().map(Instant::from_std) })
     }
@@ -22,7 +22,7 @@ impl Permit {
         Self { until: None }
     }
 
-    pub(super) fn until(&self) -> Option<Instant> {
+    pub(crate) fn until(&self) -> Option<Instant> {
         self.until
     }
 

@@ -1,0 +1,232 @@
+//! One writer among replicas, on a `coordination.k8s.io` Lease.
+//!
+//! ```no_run
+//! use kube_steady::{leadership::Leadership, pods::Pods, tokens::{TokenReaper, TokenStore}};
+//!
+//! # async fn run(client: kube::Client, store: impl TokenStore) -> kube_steady::Result<()> {
+//! let leadership = Leadership::builder(client.clone(), "ops", "my-operator").start();
+//! let pods = Pods::builder(client).start(); // a standby keeps it warm
+//! let reaper = TokenReaper::new(store, pods).gate(leadership.clone());
+//! // ... reconcile until SIGTERM, and then hand over at once:
+//! leadership.release().await
+//! # }
+//! ```
+//!
+//! # What a Lease cannot promise
+//!
+//! It is not a lock on the data. A leader can pass its check, be paused, and send the write after
+//! another has taken over; and a write that was sent in time can be applied late. The reconcilers
+//! stay safe then because each write is conditional, not because of the Lease. The timing also
+//! assumes that the replicas' monotonic clocks run at nearly the same rate, and keep running: that
+//! of a suspended machine may not.
+
+mod campaign;
+
+use std::{fmt, sync::Arc, time::Duration};
+
+use futures::future::BoxFuture;
+use k8s_openapi::api::coordination::v1::Lease;
+use kube_client::Client;
+use tokio::{
+    sync::{mpsc, oneshot},
+    task::AbortHandle,
+};
+
+use self::campaign::{Campaign, Standing};
+use crate::{
+    Access, Error, ReadinessGate, Result,
+    gate::Readiness,
+    live::{Endpoint, Live},
+    names,
+};
+
+/// A [`ReadinessGate`] that is open while this replica holds a Lease, and
+/// [`Standby`](crate::gate::State::Standby) while another does.
+///
+/// It follows client-go's rules, so a Go replica can share the Lease. A leader stops counting as one
+/// when its last renewal is older than the renew deadline, by its own monotonic clock and whether or
+/// not its task gets to run. It then campaigns again, where client-go would exit.
+///
+/// Clones share one task, which stops when the last is dropped. That does not release the Lease.
+#[derive(Clone)]
+pub struct Leadership(Arc<Inner>);
+
+struct Inner {
+    standing: Arc<Standing>,
+    identity: String,
+    access: Vec<Access>,
+    releases: mpsc::UnboundedSender<oneshot::Sender<Result<()>>>,
+    task: Option<AbortHandle>,
+}
+
+impl Drop for Inner {
+    fn drop(&mut self) {
+        self.task.iter().for_each(AbortHandle::abort);
+    }
+}
+
+/// Sets up [`Leadership`].
+#[must_use = "there is no campaign until start()"]
+pub struct LeadershipBuilder {
+    client: Client,
+    terms: Terms,
+}
+
+#[derive(Clone, Debug)]
+struct Terms {
+    namespace: String,
+    name: String,
+    identity: String,
+    lease_duration: Duration,
+    renew_deadline: Duration,
+    retry_period: Duration,
+}
+
+impl Terms {
+    fn check(&self) -> Result<()> {
+        names::namespace(&self.namespace)?;
+        names::subdomain("Lease name", &self.name)?;
+        if self.identity.is_empty() {
+            return Err(Error::invalid("invalid identity: it is empty, which in a Lease means nobody"));
+        }
+        let Self { lease_duration, renew_deadline, retry_period, .. } = *self;
+        let ordered =
+            lease_duration > renew_deadline && renew_deadline > retry_period.saturating_add(retry_period / 5);
+        if !ordered || retry_period.is_zero() || lease_duration > Duration::from_secs(86_400) {
+            return Err(Error::invalid(format!(
+                "invalid Lease timing: it takes a day >= lease duration ({lease_duration:?}) > renew deadline \
+                 ({renew_deadline:?}) > 1.2 x retry period ({retry_period:?}) > 0"
+            )));
+        }
+        Ok(())
+    }
+
+    /// What it takes to hold a Lease that exists.
+    fn holding_access(&self) -> Access {
+        Access::to::<Lease>(["get", "update"]).within(&self.namespace).named(&self.name)
+    }
+
+    /// RBAC cannot limit `create` to a name.
+    fn access(&self) -> Vec<Access> {
+        vec![Access::to::<Lease>(["create"]).within(&self.namespace), self.holding_access()]
+    }
+}
+
+impl LeadershipBuilder {
+    /// The name under which this replica holds the Lease. No two may share one. The default is
+    /// `HOSTNAME`, which in a pod is the pod's name, and a random suffix.
+    pub fn identity(mut self, identity: impl Into<String>) -> Self {
+        self.terms.identity = identity.into();
+        self
+    }
+
+    /// How long others wait after the last renewal that they saw: 15 s by default. It is stored in
+    /// whole seconds, rounded up.
+    pub fn lease_duration(mut self, duration: Duration) -> Self {
+        self.terms.lease_duration = duration;
+        self
+    }
+
+    /// How long after sending its last successful renewal a leader counts as one: 10 s by default.
+    pub fn renew_deadline(mut self, deadline: Duration) -> Self {
+        self.terms.renew_deadline = deadline;
+        self
+    }
+
+    /// The time between tries to renew or acquire: 2 s by default, with jitter for a standby.
+    pub fn retry_period(mut self, period: Duration) -> Self {
+        self.terms.retry_period = period;
+        self
+    }
+
+    /// Starts the campaign on the current tokio runtime, and returns at once. Bad input fails the
+    /// gate with [`Invalid`](crate::ErrorKind::Invalid).
+    pub fn start(self) -> Leadership {
+        let Self { client, terms } = self;
+        let standing = Arc::new(Standing::new(format!("lease/{}", terms.name)));
+        let (releases, requests) = mpsc::unbounded_channel();
+        let (identity, access) = (terms.identity.clone(), terms.access());
+        let outside = |_| Error::invalid("leadership must be started inside a tokio runtime");
+        let task = terms.check().and(tokio::runtime::Handle::try_current().map_err(outside)).map(|runtime| {
+            // One request that hangs must leave time for another.
+            let live =
+                Live { client, endpoint: Endpoint::of::<Lease>(&()), timeout: terms.renew_deadline / 2 };
+            runtime.spawn(Campaign::new(live, terms, standing.clone()).run(requests)).abort_handle()
+        });
+        let task = task.map_err(|error| standing.set(Readiness::failed(error))).ok();
+        Leadership(Arc::new(Inner { standing, identity, access, releases, task }))
+    }
+}
+
+impl Leadership {
+    /// Begins a campaign for the Lease of this namespace and name, which is created if need be.
+    pub fn builder(
+        client: Client,
+        namespace: impl Into<String>,
+        name: impl Into<String>,
+    ) -> LeadershipBuilder {
+        let host = std::env::var("HOSTNAME").unwrap_or_else(|_| "replica".into());
+        let terms = Terms {
+            namespace: namespace.into(),
+            name: name.into(),
+            // Not `fastrand`: it seeds from the clock and the thread, which two replicas can share.
+            identity: format!(
+                "{host}_{:016x}",
+                std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), ())
+            ),
+            lease_duration: Duration::from_secs(15),
+            renew_deadline: Duration::from_secs(10),
+            retry_period: Duration::from_secs(2),
+        };
+        LeadershipBuilder { client, terms }
+    }
+
+    /// The name under which this replica holds the Lease.
+    pub fn identity(&self) -> &str {
+        &self.0.identity
+    }
+
+    /// Closes the gate for good, and gives up the Lease if this replica holds it, so that a standby
+    /// need not wait for it to run out. Stop your reconcilers first. It takes 2 s at most.
+    ///
+    /// # Errors
+    ///
+    /// If the Lease could not be written. The gate is closed all the same, and the Lease runs out.
+    pub async fn release(&self) -> Result<()> {
+        let (reply, outcome) = oneshot::channel();
+        // With no task to hear this, there is nothing to release.
+        drop(self.0.releases.send(reply));
+        outcome.await.unwrap_or(Ok(()))
+    }
+
+    /// The rights that it needs: `create` on Leases in the namespace (unless the Lease exists), and
+    /// `get` and `update` on this one.
+    pub fn required_access(&self) -> Vec<Access> {
+        self.0.access.clone()
+    }
+}
+
+impl ReadinessGate for Leadership {
+    fn readiness(&self) -> Readiness {
+        self.0.standing.get()
+    }
+
+    fn changed(&self) -> BoxFuture<'static, ()> {
+        self.0.standing.changed()
+    }
+}
+
+impl fmt::Debug for Leadership {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Leadership")
+            .field("identity", &self.identity())
+            .field("state", &self.readiness().state())
+            .finish()
+    }
+}
+
+impl fmt::Debug for LeadershipBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("LeadershipBuilder").field("terms", &self.terms).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,42 @@
+//! The JSON annotations that reconcilers store in clusters.
+
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+
+/// What every label and annotation of ours starts with.
+pub(crate) const PREFIX: &str = "kube-steady/";
+
+/// The format's number. It reads only as 1: marks from a later release are not ours to act on.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "u32", into = "u32")]
+pub(crate) struct Format;
+
+impl TryFrom<u32> for Format {
+    type Error = String;
+
+    fn try_from(number: u32) -> Result<Self, String> {
+        if number == 1 {
+            Ok(Self)
+        } else {
+            Err(format!("it has format {number}, and this release reads format 1"))
+        }
+    }
+}
+
+impl From<Format> for u32 {
+    fn from(_: Format) -> Self {
+        1
+    }
+}
+
+pub(crate) fn parse<T: DeserializeOwned>(text: &str) -> Result<T, String> {
+    // serde would also read a struct from an array.
+    if !text.trim_start().starts_with('{') {
+        return Err("it is not a JSON object".into());
+    }
+    serde_json::from_str(text).map_err(|error| crate::error::classify::excerpt(&error.to_string(), 200))
+}
+
+/// Our marks are plain structs with string keys, which always serialize.
+pub(crate) fn print(marks: &impl Serialize) -> String {
+    serde_json::to_string(marks).unwrap_or_default()
+}

@@ -1,0 +1,190 @@
+//! `/readyz` and `/livez` over named gates, in the API server's style.
+//!
+//! ```no_run
+//! use kube_steady::{pods::Pods, probes::Probes};
+//!
+//! # async fn run(client: kube::Client) -> kube_steady::Result<()> {
+//! let pods = Pods::builder(client).start();
+//! let _listener = Probes::new().gate("pods", pods.clone()).listen("0.0.0.0:8081")?;
+//! # Ok(()) }
+//! ```
+//!
+//! | Path | Fails when |
+//! |---|---|
+//! | `/readyz` | A gate is syncing or has failed. A standby is ready |
+//! | `/livez`, `/healthz` | A gate's task has died, or the runtime has been stuck for a minute |
+//!
+//! Liveness never depends on RBAC, the API server or a slow first sync, since a restart cures none of
+//! them. `?verbose` lists each check, `?exclude=NAME` skips one, and `/readyz/NAME` asks only one.
+//! A failure is a 500 that lists each check, and gives the cause with any missing RBAC rule.
+
+mod heartbeat;
+mod listener;
+
+use std::{
+    convert::Infallible,
+    fmt,
+    future::{Ready, ready},
+    net::ToSocketAddrs,
+    sync::Arc,
+    task::{Context, Poll},
+    time::Duration,
+};
+
+use http::{HeaderValue, Method, Request, Response, StatusCode, header};
+use percent_encoding::percent_decode_str;
+
+use self::heartbeat::Heartbeat;
+pub use self::listener::Listener;
+use crate::{ErrorKind, ReadinessGate, Result, gate::State};
+
+/// The health endpoints of a process. It is a tower `Service` for any request, to mount in a server
+/// that you already have; or call [`listen`](Self::listen).
+#[derive(Clone)]
+#[must_use]
+pub struct Probes {
+    gates: Vec<(String, Arc<dyn ReadinessGate>)>,
+    heartbeat: Heartbeat,
+    stuck_after: Duration,
+}
+
+impl Probes {
+    /// Probes with no gates. Liveness watches the tokio runtime on which this is called, if any.
+    pub fn new() -> Self {
+        Self {
+            gates: Vec::new(),
+            heartbeat: Heartbeat::of_current_runtime(),
+            stuck_after: Duration::from_secs(60),
+        }
+    }
+
+    /// Adds a check.
+    pub fn gate(mut self, name: impl Into<String>, gate: impl ReadinessGate + 'static) -> Self {
+        self.gates.push((name.into(), Arc::new(gate)));
+        self
+    }
+
+    /// How long the runtime may fail to run a task before liveness fails: a minute by default. It
+    /// is counted from the first liveness probe that finds it so.
+    pub fn stuck_after(mut self, limit: Duration) -> Self {
+        self.stuck_after = limit;
+        self
+    }
+
+    /// Serves the probes on a thread of their own, which answers while every worker of the
+    /// application's runtime is busy. A request gets 2 s and 16 KiB for its head.
+    ///
+    /// # Errors
+    ///
+    /// [`Invalid`](ErrorKind::Invalid) if the address cannot be bound.
+    pub fn listen(self, address: impl ToSocketAddrs + fmt::Debug) -> Result<Listener> {
+        Listener::start(self, address)
+    }
+
+    fn respond<B>(&self, request: &Request<B>) -> Response<String> {
+        let path = request.uri().path().trim_matches('/');
+        let (probe, only) =
+            path.split_once('/').map_or((path, None), |(probe, name)| (probe, Some(decoded(name))));
+        let mut checks = match probe {
+            "readyz" => self.checks(readiness),
+            "livez" | "healthz" => {
+                [self.checks(liveness), vec![("runtime", self.heartbeat.check(self.stuck_after))]].concat()
+            }
+            _ => return text(StatusCode::NOT_FOUND, "try /readyz or /livez\n".into()),
+        };
+        if request.method() != Method::GET && request.method() != Method::HEAD {
+            return text(StatusCode::METHOD_NOT_ALLOWED, "only GET\n".into());
+        }
+        if let Some(only) = only {
+            checks.retain(|(name, _)| *name == only);
+            if checks.is_empty() {
+                return text(StatusCode::NOT_FOUND, "no such check\n".into());
+            }
+        }
+        let params = || {
+            request
+                .uri()
+                .query()
+                .unwrap_or_default()
+                .split('&')
+                .map(|it| it.split_once('=').unwrap_or((it, "")))
+        };
+        checks.retain(|(name, _)| !params().any(|(key, value)| key == "exclude" && decoded(value) == *name));
+
+        let passed = checks.iter().all(|(_, outcome)| outcome.is_ok());
+        if passed && !params().any(|(key, _)| key == "verbose") {
+            return text(StatusCode::OK, "ok".into());
+        }
+        let lines = checks.iter().map(|(name, outcome)| match outcome {
+            Ok(note) => format!("[+]{name} ok{note}\n"),
+            Err(cause) => format!("[-]{name} failed: {cause}\n"),
+        });
+        let (code, verdict) =
+            if passed { (StatusCode::OK, "passed") } else { (StatusCode::INTERNAL_SERVER_ERROR, "failed") };
+        text(code, format!("{}{probe} check {verdict}\n", lines.collect::<String>()))
+    }
+
+    fn checks(&self, check: fn(&dyn ReadinessGate) -> Outcome) -> Vec<(&str, Outcome)> {
+        self.gates.iter().map(|(name, gate)| (&**name, check(&**gate))).collect()
+    }
+}
+
+/// A note on a check that passed, or why it failed.
+type Outcome = Result<String, String>;
+
+fn readiness(gate: &dyn ReadinessGate) -> Outcome {
+    let readiness = gate.readiness();
+    match readiness.state() {
+        State::Ready => Ok(String::new()),
+        State::Degraded | State::Standby => Ok(format!(" ({readiness})")),
+        State::Syncing => Err(readiness.to_string()),
+        State::Failed => Err(readiness.cause().map(ToString::to_string).unwrap_or_default()),
+    }
+}
+
+fn liveness(gate: &dyn ReadinessGate) -> Outcome {
+    match gate.readiness().cause() {
+        Some(cause) if cause.kind() == ErrorKind::Stopped => Err(cause.to_string()),
+        _ => Ok(String::new()),
+    }
+}
+
+fn decoded(text: &str) -> String {
+    percent_decode_str(text).decode_utf8_lossy().into_owned()
+}
+
+fn text(code: StatusCode, body: String) -> Response<String> {
+    let mut response = Response::new(body);
+    *response.status_mut() = code;
+    response
+        .headers_mut()
+        .insert(header::CONTENT_TYPE, HeaderValue::from_static("text/plain; charset=utf-8"));
+    response.headers_mut().insert(header::X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
+    response
+}
+
+impl Default for Probes {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl<B> tower::Service<Request<B>> for Probes {
+    type Response = Response<String>;
+    type Error = Infallible;
+    type Future = Ready<Result<Response<String>, Infallible>>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, request: Request<B>) -> Self::Future {
+        ready(Ok(self.respond(&request)))
+    }
+}
+
+impl fmt::Debug for Probes {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_list().entries(self.gates.iter().map(|(name, _)| name)).finish()
+    }
+}

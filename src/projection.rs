@@ -1,0 +1,62 @@
+//! Keeps a ConfigMap or Secret up to date, and never removes a key that a pod still needs.
+//!
+//! When a key that a pod lists in a volume's `items` goes missing, the kubelet stops updating that
+//! whole volume. The pod stays Ready, and only an event tells.
+//!
+//! ```no_run
+//! use k8s_openapi::api::core::v1::ConfigMap;
+//! use kube::runtime::controller::Action;
+//! use kube_steady::projection::{Desired, Projector, Workloads};
+//!
+//! # async fn run(client: kube::Client, wanted: ConfigMap, cluster: ConfigMap) -> kube_steady::Result<Action> {
+//! let usage = Workloads::builder(client.clone()).namespaces(["shop"]).start();
+//! let projector = Projector::<ConfigMap, _>::new(client, "my-operator", usage);
+//!
+//! // In your reconcile function. A key that `wanted` no longer has stays while it is in use.
+//! let report = projector.reconcile(Desired::new(wanted).owned_by(&cluster)).await?;
+//! Ok(report.action())
+//! # }
+//! ```
+
+mod content;
+mod desired;
+pub(crate) mod marks;
+mod plan;
+mod projector;
+mod spec;
+mod usage;
+mod workloads;
+
+use k8s_openapi::api::core::v1::Pod;
+
+pub use self::{
+    content::Projectable,
+    desired::Desired,
+    projector::Projector,
+    usage::{KeySource, KeyUsage, KeyUse, Need},
+    workloads::{Workloads, WorkloadsBuilder},
+};
+
+/// Those of `pods` that do not have `key` of the ConfigMap or Secret `name` as a file in any
+/// container, so that an operator can hold a step back until a rollout is complete.
+///
+/// This is about pod specs. Where a running pod mounts a whole object, a new key or value reaches
+/// its files up to a minute or so later, and through a `subPath` only when the container restarts.
+///
+/// ```
+/// # use k8s_openapi::api::core::v1::{ConfigMap, Pod};
+/// # let pods = [Pod::default()];
+/// let behind = kube_steady::projection::not_mounting::<ConfigMap>(&pods, "db-config", "ca-file");
+/// assert_eq!(behind.len(), 1);
+/// ```
+pub fn not_mounting<'a, K: Projectable>(
+    pods: impl IntoIterator<Item = &'a Pod>,
+    name: &str,
+    key: &str,
+) -> Vec<&'a Pod> {
+    let mounts = |pod: &Pod| {
+        let spec = serde_json::to_vec(&pod.spec).and_then(|json| serde_json::from_slice::<spec::Spec>(&json));
+        spec.is_ok_and(|spec| spec.mounts(K::KIND_NAME, name, key))
+    };
+    pods.into_iter().filter(|pod| !mounts(pod)).collect()
+}

@@ -1,0 +1,139 @@
+//! The trait that says who uses which keys.
+
+use std::fmt;
+
+use async_trait::async_trait;
+
+use super::Projectable;
+use crate::{Access, ReadinessGate, Result, gate::for_pointers, names};
+
+/// One ConfigMap or Secret. Its names are always valid.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct KeySource {
+    kind: &'static str,
+    namespace: String,
+    name: String,
+}
+
+impl KeySource {
+    /// The object of kind `K` with this namespace and name.
+    ///
+    /// # Errors
+    ///
+    /// [`Invalid`](crate::ErrorKind::Invalid) for an impossible namespace or name.
+    pub fn new<K: Projectable>(namespace: impl Into<String>, name: impl Into<String>) -> Result<Self> {
+        let (namespace, name) = (namespace.into(), name.into());
+        names::namespace(&namespace)?;
+        names::subdomain("name", &name)?;
+        Ok(Self { kind: K::KIND_NAME, namespace, name })
+    }
+
+    /// `ConfigMap` or `Secret`.
+    pub fn kind(&self) -> &str {
+        self.kind
+    }
+
+    /// The namespace.
+    pub fn namespace(&self) -> &str {
+        &self.namespace
+    }
+
+    /// The name.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+}
+
+impl fmt::Display for KeySource {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}/{}", self.kind, self.namespace, self.name)
+    }
+}
+
+/// How a key is used, and so what breaks without it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
+pub enum Need {
+    /// A required entry in a volume's `items`. Without the key, the whole volume freezes.
+    Volume,
+    /// A required `valueFrom`. Without the key, the container cannot start again.
+    Env,
+    /// A `subPath` that names, or may name, the key's file. Without the key, the container gets an
+    /// empty directory. It holds a key that is there, and is not reported when the key is missing.
+    SubPath,
+}
+
+/// One thing that would break without a key.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct KeyUse {
+    holder: String,
+    key: String,
+    need: Need,
+}
+
+impl KeyUse {
+    /// `holder` names the user for a person, as in `Pod/web-0`. The key `*` stands for every key.
+    pub fn new(holder: impl Into<String>, key: impl Into<String>, need: Need) -> Self {
+        Self { holder: holder.into(), key: key.into(), need }
+    }
+
+    /// Who uses the key.
+    pub fn holder(&self) -> &str {
+        &self.holder
+    }
+
+    /// The key, or `*`.
+    pub fn key(&self) -> &str {
+        &self.key
+    }
+
+    /// How it is used.
+    pub fn need(&self) -> Need {
+        self.need
+    }
+
+    pub(super) fn holds(&self, key: &str) -> bool {
+        self.key == key || self.key == ANY_KEY
+    }
+}
+
+pub(super) const ANY_KEY: &str = "*";
+
+/// Knows who uses the keys of a ConfigMap or Secret. [`Workloads`](super::Workloads) knows the
+/// built-in kinds; wrap it to add the templates in your own custom resources.
+///
+/// # Contract
+///
+/// - `live` is *live and consistent*: it sees every user whose creation had been acknowledged when
+///   the call began. It reads whatever makes pods before the pods, so that a use which passes from
+///   a template to a pod is seen in one or the other.
+/// - Any doubt is an `Err`, never a short list.
+/// - `cached` may be stale or empty. It can hold a key; it never releases one.
+/// - Every future may be dropped at any await.
+#[async_trait]
+pub trait KeyUsage: ReadinessGate {
+    /// Every use of the keys of `source`, read now.
+    async fn live(&self, source: &KeySource) -> Result<Vec<KeyUse>>;
+
+    /// Every use that a cache knows of, without waiting or sending a request.
+    fn cached(&self, source: &KeySource) -> Result<Vec<KeyUse>>;
+
+    /// The Kubernetes rights that it needs. A projector asks for its own in the same namespaces.
+    fn required_access(&self) -> Vec<Access> {
+        Vec::new()
+    }
+}
+
+for_pointers!(KeyUsage {
+    async fn live(&self, source: &KeySource) -> Result<Vec<KeyUse>> {
+        (**self).live(source).await
+    }
+
+    fn cached(&self, source: &KeySource) -> Result<Vec<KeyUse>> {
+        (**self).cached(source)
+    }
+
+    fn required_access(&self) -> Vec<Access> {
+        (**self).required_access()
+    }
+});

@@ -1,0 +1,135 @@
+//! Copies objects into other namespaces, and restarts without touching a copy that is right.
+//!
+//! ```no_run
+//! use k8s_openapi::api::core::v1::Secret;
+//! use kube::ResourceExt;
+//! use kube_steady::{Cache, Result, async_trait, propagation::{Propagator, Rule, Verdict}};
+//!
+//! /// A Secret in `ops` lists the namespaces that it belongs in.
+//! struct Annotated;
+//!
+//! #[async_trait]
+//! impl Rule<Secret> for Annotated {
+//!     fn targets(&self, source: &Secret) -> Result<Vec<String>> {
+//!         let list = source.annotations().get("example.com/copy-to");
+//!         let list = list.filter(|_| source.namespace().as_deref() == Some("ops"));
+//!         Ok(list.iter().flat_map(|list| list.split(',')).map(String::from).collect())
+//!     }
+//!
+//!     // The source was read live, and this rule depends on nothing else.
+//!     async fn belongs(&self, source: &Secret, namespace: &str) -> Result<Verdict> {
+//!         Ok(self.expects(source, namespace)?.into())
+//!     }
+//! }
+//!
+//! # async fn run(client: kube::Client) -> Result<()> {
+//! let propagator = Propagator::new(Cache::<Secret>::builder(client), "my-operator", Annotated);
+//! println!("{}", propagator.sweep().await?);
+//! # Ok(()) }
+//! ```
+
+mod blueprint;
+pub(crate) mod marks;
+mod plan;
+mod propagator;
+
+use async_trait::async_trait;
+
+pub use self::propagator::Propagator;
+use crate::{Access, Result, gate::for_pointers};
+
+/// Whether a source belongs in a namespace.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Verdict {
+    /// It does: a copy is made, or brought up to date.
+    Belongs,
+    /// It does not: its copy is deleted.
+    DoesNotBelong,
+    /// The rule cannot tell: nothing is made, changed or deleted.
+    CannotTell,
+}
+
+impl From<bool> for Verdict {
+    fn from(belongs: bool) -> Self {
+        if belongs { Self::Belongs } else { Self::DoesNotBelong }
+    }
+}
+
+/// Says which namespaces a source belongs in. Only `targets` and `belongs` are required.
+///
+/// # Contract
+///
+/// - The plain methods answer from caches, and do not wait. They only nominate work: a stale or empty
+///   answer costs requests or delays a copy, and never deletes one.
+/// - The async methods decide, so they read *live* whatever they depend on beside the source.
+///   Any doubt is [`Verdict::CannotTell`] or an `Err`; both keep the copy.
+/// - The rule is never asked about a copy as if it were a source.
+/// - Every future may be dropped at any await.
+#[async_trait]
+pub trait Rule<K: Sync>: Send + Sync {
+    /// The namespaces that `source` probably belongs in. Its own is ignored.
+    fn targets(&self, source: &K) -> Result<Vec<String>>;
+
+    /// Whether `source`, which has just been read live, belongs in `namespace`. This is asked before
+    /// every write.
+    async fn belongs(&self, source: &K, namespace: &str) -> Result<Verdict>;
+
+    /// Whether the copies in `namespace` must stay although their source in `origin` is gone, as
+    /// when a whole subtree is frozen. By default such a copy is deleted.
+    async fn is_frozen(&self, _origin: &str, _namespace: &str) -> Result<bool> {
+        Ok(false)
+    }
+
+    /// Chooses among sources of one name that belong in `namespace`: the lowest rank wins, and then
+    /// the namespace that sorts first.
+    fn rank(&self, _source: &K, _namespace: &str) -> i64 {
+        0
+    }
+
+    /// Whether `namespace` is among the [`targets`](Self::targets). Override it where that list is long.
+    fn expects(&self, source: &K, namespace: &str) -> Result<bool> {
+        Ok(self.targets(source)?.iter().any(|target| target == namespace))
+    }
+
+    /// The only namespaces whose sources can belong in `namespace`. With the default, `None`, work on
+    /// one namespace asks [`expects`](Self::expects) about every source.
+    fn origins(&self, _namespace: &str) -> Result<Option<Vec<String>>> {
+        Ok(None)
+    }
+
+    /// The Kubernetes rights that the rule needs.
+    fn required_access(&self) -> Vec<Access> {
+        Vec::new()
+    }
+}
+
+for_pointers!(Rule<K> {
+    fn targets(&self, source: &K) -> Result<Vec<String>> {
+        (**self).targets(source)
+    }
+
+    async fn belongs(&self, source: &K, namespace: &str) -> Result<Verdict> {
+        (**self).belongs(source, namespace).await
+    }
+
+    async fn is_frozen(&self, origin: &str, namespace: &str) -> Result<bool> {
+        (**self).is_frozen(origin, namespace).await
+    }
+
+    fn rank(&self, source: &K, namespace: &str) -> i64 {
+        (**self).rank(source, namespace)
+    }
+
+    fn expects(&self, source: &K, namespace: &str) -> Result<bool> {
+        (**self).expects(source, namespace)
+    }
+
+    fn origins(&self, namespace: &str) -> Result<Option<Vec<String>>> {
+        (**self).origins(namespace)
+    }
+
+    fn required_access(&self) -> Vec<Access> {
+        (**self).required_access()
+    }
+});

@@ -1,0 +1,76 @@
+//! The propagator's judgement of one name in one namespace: live facts in, a decision out.
+
+use super::Verdict;
+
+/// What live reads say about one source that may want the name.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct Claim {
+    pub origin: String,
+    /// `None` if the source is gone.
+    pub rank: Option<i64>,
+    pub verdict: Verdict,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Decision<'a> {
+    /// The name is for a copy from this origin.
+    Copy(&'a str),
+    /// No source wants the name.
+    Vacate,
+    /// The rule cannot tell for this origin, and the outcome depends on it.
+    Freeze(&'a str),
+}
+
+/// `incumbent` is the origin of the copy that is there now.
+pub(super) fn decide<'a>(claims: &'a [Claim], incumbent: Option<&str>) -> Decision<'a> {
+    let frozen = claims.iter().find(|it| it.verdict == Verdict::CannotTell && Some(&*it.origin) == incumbent);
+    let best = claims
+        .iter()
+        .filter(|it| it.verdict != Verdict::DoesNotBelong)
+        .min_by_key(|it| (it.rank, &it.origin));
+    match frozen.or(best) {
+        Some(claim) if claim.verdict == Verdict::Belongs => Decision::Copy(&claim.origin),
+        Some(claim) => Decision::Freeze(&claim.origin),
+        None => Decision::Vacate,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{Verdict::*, *};
+
+    fn claim(origin: &str, rank: i64, verdict: Verdict) -> Claim {
+        Claim { origin: origin.into(), rank: Some(rank), verdict }
+    }
+
+    #[test]
+    fn the_lowest_rank_wins_and_then_the_first_namespace_whoever_is_there() {
+        let claims = [
+            claim("c", 1, Belongs),
+            claim("b", 1, Belongs),
+            claim("a", 2, Belongs),
+            claim("d", 0, DoesNotBelong),
+        ];
+        for incumbent in [None, Some("a"), Some("c"), Some("d")] {
+            assert_eq!(decide(&claims, incumbent), Decision::Copy("b"));
+        }
+    }
+
+    #[test]
+    fn only_a_clear_no_from_all_vacates_the_name() {
+        assert_eq!(decide(&[claim("a", 0, DoesNotBelong)], Some("a")), Decision::Vacate);
+        assert_eq!(
+            decide(&[claim("a", 0, DoesNotBelong), claim("b", 1, CannotTell)], Some("a")),
+            Decision::Freeze("b")
+        );
+    }
+
+    #[test]
+    fn doubt_freezes_the_incumbent_and_whatever_it_might_outrank() {
+        let claims = [claim("a", 0, Belongs), claim("b", 1, CannotTell), claim("c", 2, Belongs)];
+        assert_eq!(decide(&claims, None), Decision::Copy("a"));
+        assert_eq!(decide(&claims, Some("c")), Decision::Copy("a"));
+        assert_eq!(decide(&claims, Some("b")), Decision::Freeze("b"));
+        assert_eq!(decide(&claims[1..], Some("c")), Decision::Freeze("b"));
+    }
+}
