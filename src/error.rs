@@ -144,6 +144,14 @@ impl Error {
         })
     }
 
+    /// Classifies the error of one of your own kube calls; `what` is what it did, as in `create pod`.
+    ///
+    /// A single answer cannot show that a 403 is true rather than a starting server's, and it gives no
+    /// [`fix`](Self::fix). Only a `Status`'s words are passed on, since other errors may quote a body.
+    pub fn from_kube(what: &str, error: kube_client::Error) -> Self {
+        classify::from_kube(what, error)
+    }
+
     /// What went wrong.
     pub fn kind(&self) -> ErrorKind {
         self.0.kind

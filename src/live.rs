@@ -25,7 +25,7 @@ use crate::{
     Error, ErrorKind, Result, deadline,
     error::{
         Signal,
-        classify::{Call, classify, decode_failure},
+        classify::{Call, classify, decode_failure, unsent},
     },
 };
 
@@ -121,7 +121,11 @@ impl Live {
         let built = builder.body(Body::from(request.body.clone()));
         let built =
             built.map_err(|error| call.error(ErrorKind::Invalid, "bad request").with_source(error))?;
-        let response = self.client.send(built).await.map_err(|error| unsent(call, error))?;
+        let response = self
+            .client
+            .send(built)
+            .await
+            .map_err(|error| unsent(|kind, why| call.error(kind, why), error))?;
         if response.status().is_success() {
             return Ok(response);
         }
@@ -132,18 +136,6 @@ impl Live {
         let body = read(call, response, 1 << 20).await?;
         Err(classify(call, code, retry_after.map(Duration::from_secs), &body))
     }
-}
-
-fn unsent(call: &Call<'_>, error: kube_client::Error) -> Error {
-    let chain = std::iter::successors(Some(&error as &dyn std::error::Error), |it| (*it).source());
-    // A credential plugin's error quotes the plugin's output, so it is not passed on.
-    if chain.take(32).any(<dyn std::error::Error>::is::<kube_client::client::AuthError>) {
-        return call.error(
-            ErrorKind::Unauthenticated,
-            "the client cannot get credentials from its token file or plugin",
-        );
-    }
-    call.error(ErrorKind::Unavailable, "the connection failed").with_source(error)
 }
 
 async fn read(call: &Call<'_>, response: Response<Body>, limit: usize) -> Result<Bytes> {

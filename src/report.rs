@@ -6,7 +6,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use kube_runtime::controller::Action;
 use serde::{Serialize, Serializer, ser::SerializeMap};
 
-use crate::{Error, condition::condition};
+use crate::{Error, Result, condition::condition};
 
 /// What happened to one token, key or copy, and why.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -206,8 +206,25 @@ impl Report {
         condition(type_, worst.is_none(), reason, &lines.join("; "), generation, current)
     }
 
-    /// Adds the report of another pass, for a `reconcile` function that makes several.
-    pub fn merge(&mut self, other: Self) {
+    /// Makes one outcome of several passes, for a `reconcile` function that makes more than one.
+    ///
+    /// # Errors
+    ///
+    /// The worst of their errors, with every missing right, and with all the reports as its own.
+    pub fn combine(passes: impl IntoIterator<Item = Result<Self>>) -> Result<Self> {
+        let (mut all, mut errors) = (Self::default(), Vec::new());
+        for pass in passes {
+            all.merge(
+                pass.unwrap_or_else(|error| errors.push_mut(error).report().cloned().unwrap_or_default()),
+            );
+        }
+        match Error::worst(&errors) {
+            Some(error) => Err(error.with_report(all)),
+            None => Ok(all),
+        }
+    }
+
+    pub(crate) fn merge(&mut self, other: Self) {
         for (reason, count) in other.counts {
             self.tally(reason, count);
         }
@@ -335,6 +352,15 @@ mod tests {
         let expected = "dry run: 1 changed, 2 kept, 1 failed (1 removed, 2 current, 1 failed); come back in 9.0s\n  \
                         removed t1: pod a/b is gone\n  failed t2: slow";
         assert_eq!(sample().to_string(), expected);
+    }
+
+    #[test]
+    fn several_passes_combine_into_the_worst_error_with_all_that_was_done() {
+        assert_eq!(Report::combine([Ok(sample()), Ok(sample())]).unwrap().changed(), 2);
+        let failed = |kind| Err(Error::new(kind, "").with_report(sample()));
+        let error = Report::combine([failed(ErrorKind::Timeout), Ok(sample()), failed(ErrorKind::Halted)])
+            .unwrap_err();
+        assert_eq!((error.kind(), error.report().unwrap().changed()), (ErrorKind::Halted, 3));
     }
 
     #[test]

@@ -9,6 +9,8 @@ use crate::Access;
 
 const RBAC: &str = "rbac.authorization.k8s.io";
 
+const NO_STATUS: &str = "the body is no Kubernetes Status";
+
 /// A longer `Retry-After` is a mistake, and would keep a cache from healing.
 const MAX_RETRY_AFTER: Duration = Duration::from_secs(300);
 
@@ -65,6 +67,47 @@ pub(crate) fn classify_event(call: &Call<'_>, object: &[u8]) -> Error {
     classify(call, parse_status(object).map_or(500, |status| status.code), None, object)
 }
 
+pub(super) fn from_kube(what: &str, error: kube_client::Error) -> Error {
+    let failed = |kind: ErrorKind, why: &str| Error::new(kind, format!("cannot {what}: {why}"));
+    match error {
+        kube_client::Error::Api(status) => {
+            // kube wraps a proxy's page in a `Status` of its own, with a reason that is a sentence.
+            let words =
+                if status.reason.contains(' ') { NO_STATUS.into() } else { excerpt(&status.message, 1000) };
+            let verb = words
+                .split_once("\" cannot ")
+                .and_then(|(_, rest)| rest.split(' ').next())
+                .unwrap_or_default();
+            let call = Call { verb, group: "", resource: "", namespace: None, name: None };
+            let kind = if status.code == 404 && status.details.as_ref().is_some_and(|it| !it.name.is_empty())
+            {
+                ErrorKind::Conflict
+            } else {
+                from_api_server(&call, status.code, &status).kind()
+            };
+            failed(kind, &format!("{} {words}", status.code))
+        }
+        kube_client::Error::SerdeError(error) => failed(ErrorKind::Invalid, &decode_failure(&error)),
+        kube_client::Error::BuildRequest(error) => {
+            failed(ErrorKind::Invalid, "bad request").with_source(error)
+        }
+        other => unsent(failed, other),
+    }
+}
+
+/// Classifies a request that got no answer.
+pub(crate) fn unsent(failed: impl Fn(ErrorKind, &str) -> Error, error: kube_client::Error) -> Error {
+    let chain = std::iter::successors(Some(&error as &dyn std::error::Error), |it| (*it).source());
+    // A credential plugin's error quotes the plugin's output, so it is not passed on.
+    if chain.take(32).any(<dyn std::error::Error>::is::<kube_client::client::AuthError>) {
+        return failed(
+            ErrorKind::Unauthenticated,
+            "the client cannot get credentials from its token file or plugin",
+        );
+    }
+    failed(ErrorKind::Unavailable, "the connection failed").with_source(error)
+}
+
 /// Every field of a `Status` is optional, so any JSON object would pass for one without its `kind`.
 fn parse_status(body: &[u8]) -> Option<Status> {
     let value: serde_json::Value = serde_json::from_slice(body).ok()?;
@@ -100,11 +143,7 @@ fn from_api_server(call: &Call<'_>, code: u16, status: &Status) -> Error {
 /// A proxy's page, or the API server's plain-text 404 for a group that it does not know.
 fn from_elsewhere(call: &Call<'_>, code: u16, body: &[u8]) -> Error {
     // A proxy's page may quote the request, and with it a credential or a Secret.
-    let text = if body.trim_ascii() == b"404 page not found" {
-        "page not found"
-    } else {
-        "the body is no Kubernetes Status"
-    };
+    let text = if body.trim_ascii() == b"404 page not found" { "page not found" } else { NO_STATUS };
     by_code(call, code, text)
 }
 

@@ -209,10 +209,7 @@ impl<S: Keeper> Table<S> {
         keys.iter().for_each(|key| self.remove(&key.namespace, &key.name));
     }
 
-    fn spaces_in(
-        &self,
-        namespace: Option<&str>,
-    ) -> impl Iterator<Item = (&Arc<str>, &Space<S::Value>)> {
+    fn spaces_in(&self, namespace: Option<&str>) -> impl Iterator<Item = (&Arc<str>, &Space<S::Value>)> {
         let one = namespace.and_then(|namespace| self.spaces.get_key_value(namespace));
         one.into_iter().chain(namespace.is_none().then(|| self.spaces.iter()).into_iter().flatten())
     }

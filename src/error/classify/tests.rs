@@ -183,6 +183,34 @@ fn retry_after_comes_from_the_header_or_the_status_and_is_capped() {
 }
 
 #[test]
+fn a_users_own_kube_error_gets_the_same_kinds() {
+    let of = |status: Status| Error::from_kube("act", kube_client::Error::Api(status.boxed()));
+    let kind = |code, reason, message| of(Status::failure(message, reason).with_code(code)).kind();
+    assert_eq!(kind(403, "Forbidden", DENIAL), ErrorKind::Forbidden);
+    assert_eq!(kind(403, "Forbidden", "exceeded quota"), ErrorKind::Rejected);
+    assert_eq!(kind(409, "Conflict", ""), ErrorKind::Conflict);
+    assert_eq!(kind(404, "NotFound", ""), ErrorKind::NotServed);
+    let gone = |code| {
+        of(serde_json::from_slice(&status(code, "NotFound", "", json!({"name": "web"}))).unwrap()).kind()
+    };
+    assert_eq!((gone(404), gone(500)), (ErrorKind::Conflict, ErrorKind::Unavailable));
+    let page = of(Status::failure("<html>hunter2", "Failed to parse error data").with_code(502));
+    assert_eq!(page.message(), format!("cannot act: 502 {NO_STATUS}"));
+
+    let undecodable = kube_client::Error::SerdeError(serde_json::from_str::<u8>("\"hunter2\"").unwrap_err());
+    let unbuilt =
+        kube_client::Error::BuildRequest(kube_client::core::request::Error::Validation("no name".into()));
+    let plugin = kube_client::Error::Auth(kube_client::client::AuthError::AuthExec("printed hunter2".into()));
+    let errors = [undecodable, unbuilt, plugin, kube_client::Error::Service("reset".into())]
+        .map(|it| Error::from_kube("act", it));
+    assert!(errors.iter().all(|error| !format!("{error:?}").contains("hunter2")));
+    assert_eq!(
+        errors.map(|it| it.kind()),
+        [ErrorKind::Invalid, ErrorKind::Invalid, ErrorKind::Unauthenticated, ErrorKind::Unavailable]
+    );
+}
+
+#[test]
 fn a_servers_words_are_cut_short_and_kept_on_one_line() {
     assert_eq!((excerpt(" a\nb ", 3), excerpt("éééé", 3)), ("a b".into(), "ééé…".into()));
 }

@@ -1,0 +1,91 @@
+//! Logs a pod in to Consul, and writes a token that its agent already accepts.
+
+mod common;
+
+use std::{
+    io::Write,
+    path::{Path, PathBuf},
+    process::ExitCode,
+    time::Duration,
+};
+
+use anyhow::Context;
+use clap::Parser;
+use futures::FutureExt;
+use kube_steady::{
+    consul::{Consul, Login},
+    pods::PodRef,
+};
+use tempfile::NamedTempFile;
+
+/// Logs a pod in to Consul, and writes the token only once the local agent accepts it. Fit for an
+/// init container.
+///
+/// It finds the agent as the consul command does (CONSUL_HTTP_ADDR and so on).
+#[derive(Parser)]
+struct Args {
+    /// The auth method to log in with
+    #[arg(long, value_name = "NAME")]
+    auth_method: String,
+    /// The service account's token
+    #[arg(long, value_name = "F")]
+    jwt_file: PathBuf,
+    /// This pod, so that its token can be revoked when it is gone
+    #[arg(long, value_name = "NS/NAME", value_parser = common::namespaced)]
+    pod: (String, String),
+    /// This pod's metadata.uid, which tells it from a later pod of the same name
+    #[arg(long, value_name = "UID")]
+    pod_uid: Option<String>,
+    /// Where to write the token: atomically, with mode 0600
+    #[arg(long, value_name = "OUT")]
+    token_file: PathBuf,
+    /// When to give up
+    #[arg(long, value_name = "SECONDS", value_parser = common::seconds, default_value = "60")]
+    timeout: Duration,
+}
+
+fn main() -> ExitCode {
+    common::main(log_in(Args::parse()))
+}
+
+async fn log_in(args: Args) -> anyhow::Result<()> {
+    let terminated = common::termination()?.boxed().shared();
+    let consul = Consul::from_env()?;
+    let pod = PodRef::new(args.pod.0, args.pod.1)?.with_uid(args.pod_uid.unwrap_or_default());
+    let jwt = std::fs::read_to_string(&args.jwt_file)
+        .with_context(|| format!("cannot read {}", args.jwt_file.display()))?;
+    // Made first, so that a bad path costs no token.
+    let unwritable = || format!("cannot write {}", args.token_file.display());
+    let file = private_file_beside(&args.token_file).with_context(unwritable)?;
+
+    let login =
+        Login::new(args.auth_method, jwt).pod(&pod).timeout(args.timeout).abort_on(terminated.clone());
+    let token = match consul.login(login).await {
+        Err(error) if terminated.peek().is_some() => {
+            tracing::warn!("{error}");
+            return Ok(());
+        }
+        token => token?,
+    };
+
+    if let Err(error) = publish(file, token.expose_secret(), &args.token_file) {
+        consul.logout(token.expose_secret()).await.unwrap_or_else(|error| tracing::warn!("{error}"));
+        return Err(error.context(unwritable()));
+    }
+    tracing::info!(accessor_id = token.accessor_id(), %pod, "logged in");
+    Ok(())
+}
+
+/// It has mode 0600, and is in the same folder, since a rename is atomic only within a file system.
+fn private_file_beside(path: &Path) -> std::io::Result<NamedTempFile> {
+    NamedTempFile::new_in(
+        path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new(".")),
+    )
+}
+
+fn publish(mut file: NamedTempFile, secret: &str, path: &Path) -> anyhow::Result<()> {
+    file.write_all(secret.as_bytes())?;
+    file.as_file().sync_all()?;
+    file.persist(path).map_err(|failure| failure.error)?;
+    Ok(())
+}
