@@ -1,0 +1,63 @@
+mod faults;
+mod reads;
+mod refusals;
+
+use std::time::Duration;
+
+use futures::{FutureExt, Stream, StreamExt};
+use k8s_openapi::api::core::v1::ConfigMap;
+use kube::{Client, ResourceExt};
+use kube_steady::{
+    Cache, Error, ReadinessGate,
+    cache::{CacheBuilder, Change, Listing, Object, Timeouts},
+    gate::State,
+};
+
+use crate::support::{Cluster, LONG, eventually};
+
+/// Watches of a second, so that what shows "at the next watch" shows soon.
+pub fn brisk() -> Timeouts {
+    Timeouts::default().watch(Duration::from_secs(1))
+}
+
+fn maps(client: Client, cluster: &Cluster<'_>) -> CacheBuilder<ConfigMap> {
+    Cache::builder(client).namespaces([&cluster.ns])
+}
+
+async fn synced<K: Object>(builder: CacheBuilder<K>) -> Cache<K> {
+    let cache = builder.start();
+    cache.ready(LONG).await.unwrap();
+    cache
+}
+
+pub async fn reaches(gate: &impl ReadinessGate, state: State) {
+    eventually(&format!("the gate is {state:?}"), async || gate.readiness().state() == state).await;
+}
+
+pub async fn failure(gate: &impl ReadinessGate) -> Error {
+    reaches(gate, State::Failed).await;
+    gate.readiness().check().unwrap_err()
+}
+
+fn names<K: Object>(listing: kube_steady::Result<Listing<K>>) -> Vec<String> {
+    let mut names: Vec<String> = listing.unwrap().iter().map(|it| it.name_any()).collect();
+    names.sort();
+    names
+}
+
+async fn holds<K: Object>(cache: &Cache<K>, expected: &[&str]) {
+    eventually(&format!("the cache holds {expected:?}"), async || {
+        cache.list().is_ok_and(|it| names(Ok(it)) == expected)
+    })
+    .await;
+}
+
+/// The changes that wait, sorted, with a `-` before each delete.
+fn drain<K: Object>(changes: &mut (impl Stream<Item = Change<K>> + Unpin)) -> Vec<String> {
+    let waiting = std::iter::from_fn(|| changes.next().now_or_never()?);
+    let mut told: Vec<String> = waiting
+        .map(|it| format!("{}{}", if it.is_deleted() { "-" } else { "" }, it.reference().name))
+        .collect();
+    told.sort();
+    told
+}

@@ -1,0 +1,50 @@
+use k8s_openapi::api::core::v1::{ConfigMap, Node, Pod, Secret};
+use kube_steady::{Access, ErrorKind, preflight, testing::Fault};
+
+use crate::support::{Cluster, eventually, programs::kubectl_apply};
+
+#[tokio::test]
+async fn gives_every_missing_right_in_one_manifest_that_fixes_them() {
+    let (first, second) = (Cluster::shared().await, Cluster::shared().await);
+    let account = first.account::<ConfigMap>(&["list"]).await;
+    let client = account.client().unwrap();
+    let missing = [
+        Access::to::<Node>(["get"]).named("one"),
+        first.access::<ConfigMap>(&["watch"]),
+        Access::new("", "pods/status", ["patch"]).within(&first.ns),
+        second.access::<Secret>(&["get", "list"]),
+    ];
+    let all = [&missing[..], &[first.access::<ConfigMap>(&["list"])]].concat();
+
+    let error = preflight(&client, all.clone()).await.unwrap_err();
+    assert_eq!((error.kind(), error.user()), (ErrorKind::Forbidden, Some(&*account.user())));
+    assert!(
+        error.missing_access().len() == 4 && missing.iter().all(|it| error.missing_access().contains(it)),
+        "{error}"
+    );
+
+    kubectl_apply(first.kubeconfig(), &error.fix().unwrap().to_string()).await;
+    eventually("the manifest works", async || preflight(&client, all.clone()).await.is_ok()).await;
+    for wider in
+        [Access::to::<Node>(["get"]), first.access::<Pod>(&["patch"]), first.access::<Secret>(&["get"])]
+    {
+        assert!(preflight(&client, [wider]).await.is_err(), "it grants no more than was asked");
+    }
+}
+
+#[tokio::test]
+async fn a_failed_review_is_no_verdict() {
+    let cluster = Cluster::shared().await;
+    let (faults, client) = cluster.faulty();
+    for fault in [Fault::Status(500), Fault::respond(201, "{}")] {
+        let _broken = faults.inject(fault, |_| true);
+        assert_eq!(
+            preflight(&client, [cluster.access::<Pod>(&["get"])]).await.unwrap_err().kind(),
+            ErrorKind::Unavailable
+        );
+    }
+    assert_eq!(
+        preflight(&client, [Access::to::<Pod>(["get"]).within("")]).await.unwrap_err().kind(),
+        ErrorKind::Invalid
+    );
+}

@@ -1,0 +1,284 @@
+//! Real Consul agents, and pods that really log in to them.
+
+use std::{
+    collections::HashSet,
+    sync::atomic::{AtomicUsize, Ordering::Relaxed},
+};
+
+use http::{Request, Response};
+use k8s_openapi::api::{authentication::v1::TokenRequest, core::v1::ServiceAccount};
+use kube_steady::{
+    Access,
+    consul::{Consul, ConsulTokens},
+    pods::PodRef,
+    testing::{Process, Sandbox},
+};
+use serde_json::{Value, json};
+use tokio::sync::OnceCell;
+
+use super::{Cluster, eventually, net::Http, programs::Example, unique};
+
+/// The management token of every agent here. They listen on loopback only.
+pub const ROOT: &str = "5c0a7e57-0000-4000-8000-00000000ffff";
+
+pub struct Agent {
+    pub address: String,
+    pub serf: String,
+    pub sandbox: Sandbox,
+    args: Vec<&'static str>,
+    process: parking_lot::Mutex<Option<Process>>,
+}
+
+fn merge(base: &mut Value, extra: Value) {
+    match extra {
+        Value::Object(fields) => fields.into_iter().for_each(|(name, value)| merge(&mut base[name], value)),
+        value => *base = value,
+    }
+}
+
+impl Agent {
+    /// The one-server agent that tests share.
+    pub async fn shared() -> &'static Self {
+        static SHARED: OnceCell<Agent> = OnceCell::const_new();
+        SHARED.get_or_init(|| Self::dev(json!({}))).await
+    }
+
+    /// A one-server agent that keeps everything in memory.
+    pub async fn dev(config: Value) -> Self {
+        let agent = Self::spawn(&["-dev", "-log-level=warn"], config);
+        agent.ready().await;
+        agent
+    }
+
+    pub fn spawn(flags: &[&'static str], extra: Value) -> Self {
+        let (sandbox, [http, serf, server]) =
+            (Sandbox::new().unwrap(), [(); 3].map(|()| Sandbox::free_port().unwrap()));
+        let mut config = json!({
+            "node_name": unique("node"),
+            "bind_addr": "127.0.0.1",
+            "client_addr": "127.0.0.1",
+            "disable_update_check": true,
+            "disable_host_node_id": true,
+            "primary_datacenter": "dc1",
+            "limits": {"http_max_conns_per_client": 1000},
+            "ports": {"http": http, "serf_lan": serf, "server": server, "dns": -1, "grpc": -1, "serf_wan": -1},
+            "acl": {"enabled": true, "default_policy": "deny", "tokens": {"master": ROOT, "agent": ROOT}},
+        });
+        merge(&mut config, extra);
+        std::fs::write(sandbox.path().join("config.json"), config.to_string()).unwrap();
+        let args = [&["agent", "-config-file=config.json"], flags].concat();
+        let agent = Self {
+            address: format!("127.0.0.1:{http}"),
+            serf: format!("127.0.0.1:{serf}"),
+            sandbox,
+            args,
+            process: Default::default(),
+        };
+        agent.restart();
+        agent
+    }
+
+    pub fn restart(&self) {
+        let mut process = self.process.lock();
+        process.take();
+        *process = Some(self.sandbox.spawn("consul", &self.args).unwrap());
+    }
+
+    /// Until then, ACL calls fail with "legacy mode".
+    pub async fn ready(&self) {
+        eventually("Consul's ACLs are ready", async || {
+            self.process.lock().as_ref().unwrap().check().unwrap();
+            let own = self.send("GET", "/v1/agent/self", ROOT, None).await.filter(|it| it.status() == 200);
+            own.is_some_and(|it| {
+                serde_json::from_str::<Value>(it.body()).unwrap()["Stats"]["consul"]["acl"] == "enabled"
+            }) && self
+                .send("GET", "/v1/acl/token/self", ROOT, None)
+                .await
+                .is_some_and(|it| it.status() == 200)
+        })
+        .await;
+    }
+
+    pub async fn send(
+        &self,
+        method: &str,
+        path: &str,
+        token: &str,
+        body: Option<Value>,
+    ) -> Option<Response<String>> {
+        let request = Request::builder()
+            .method(method)
+            .uri(format!("http://{}{path}", self.address))
+            .header("x-consul-token", token);
+        Http::new().send(request.body(body.map(|it| it.to_string()).unwrap_or_default()).unwrap()).await
+    }
+
+    /// A call with the management token that must succeed.
+    pub async fn call(&self, method: &str, path: &str, body: Option<Value>) -> Value {
+        let response = self.send(method, path, ROOT, body).await.expect("Consul answers");
+        assert_eq!(response.status(), 200, "{method} {path}: {}", response.body());
+        serde_json::from_str(response.body()).unwrap_or_default()
+    }
+
+    /// The call that makes an agent resolve a token, and remember a miss.
+    pub async fn accepts(&self, secret: &str) -> bool {
+        self.send("GET", "/v1/agent/services", secret, None).await.unwrap().status() == 200
+    }
+
+    pub fn client(&self) -> Consul {
+        Consul::builder(&self.address).token(ROOT).build().unwrap()
+    }
+
+    /// The secret of a new token with these policy rules.
+    pub async fn token_with(&self, rules: &str) -> String {
+        let policy =
+            self.call("PUT", "/v1/acl/policy", Some(json!({"Name": unique("policy"), "Rules": rules}))).await;
+        self.call("PUT", "/v1/acl/token", Some(json!({"Policies": [{"ID": policy["ID"]}]}))).await["SecretID"]
+            .as_str()
+            .unwrap()
+            .into()
+    }
+
+    /// The accessor of every token.
+    pub async fn accessors(&self) -> HashSet<String> {
+        let listed = self.call("GET", "/v1/acl/tokens", None).await;
+        listed.as_array().unwrap().iter().map(|token| token["AccessorID"].as_str().unwrap().into()).collect()
+    }
+
+    /// How many of these tokens are still valid.
+    pub async fn surviving(&self, accessors: &[String]) -> usize {
+        let valid = self.accessors().await;
+        accessors.iter().filter(|accessor| valid.contains(*accessor)).count()
+    }
+}
+
+/// Three servers, and a client agent that talks to a follower. A follower applies a write only when
+/// the leader's next message says that it is committed, so it lags by some tens of milliseconds.
+pub struct Datacenter {
+    pub servers: Vec<Agent>,
+    pub client: Agent,
+}
+
+impl Datacenter {
+    pub async fn start() -> Self {
+        let config = |join: Option<&Agent>| json!({"data_dir": "data", "retry_join": Vec::from_iter(join.map(|it| &it.serf)), "retry_interval": "1s"});
+        let mut servers: Vec<Agent> = Vec::new();
+        for _ in 0..3 {
+            servers.push(Agent::spawn(&["-server", "-bootstrap-expect=3"], config(servers.first())));
+        }
+        for server in &servers {
+            server.ready().await;
+        }
+        // An agent picks its server at random, and stays with it for minutes.
+        loop {
+            let client = Agent::spawn(&[], config(servers.first()));
+            client.ready().await;
+            for _ in 0..10 {
+                let answer = client.send("GET", "/v1/acl/token/self?stale", ROOT, None).await.unwrap();
+                // The leader's last contact with the leader is always now.
+                if answer.headers().get("x-consul-lastcontact").is_some_and(|it| it != "0") {
+                    return Self { servers, client };
+                }
+            }
+            client.call("PUT", "/v1/agent/leave", None).await;
+        }
+    }
+}
+
+/// Auth methods that trust one control plane.
+pub struct Mesh<'a> {
+    pub agent: &'a Agent,
+    pub methods: Vec<String>,
+    config: Value,
+    logins: AtomicUsize,
+}
+
+impl<'a> Mesh<'a> {
+    /// Each method allows a burst of only ten logins, so many logins take several.
+    pub async fn new(agent: &'a Agent, cluster: &Cluster<'_>, methods: usize) -> Self {
+        let review = [
+            Access::new("authentication.k8s.io", "tokenreviews", ["create"]),
+            Access::to::<ServiceAccount>(["get"]),
+        ];
+        let reviewer = cluster.plane.account(review).await.unwrap();
+        let kubeconfig: Value =
+            serde_json::from_slice(&std::fs::read(reviewer.kubeconfig()).unwrap()).unwrap();
+        let server = &kubeconfig["clusters"][0]["cluster"];
+        let ca = std::fs::read_to_string(server["certificate-authority"].as_str().unwrap()).unwrap();
+        let config = json!({"Host": server["server"], "CACert": ca, "ServiceAccountJWT": kubeconfig["users"][0]["user"]["token"]});
+        let methods: Vec<String> = (0..methods).map(|_| unique("k8s")).collect();
+        for name in &methods {
+            agent
+                .call(
+                    "PUT",
+                    "/v1/acl/auth-method",
+                    Some(json!({"Name": name, "Type": "kubernetes", "Config": config})),
+                )
+                .await;
+            let rule =
+                json!({"AuthMethod": name, "BindType": "service", "BindName": "${serviceaccount.name}"});
+            agent.call("PUT", "/v1/acl/binding-rule", Some(rule)).await;
+        }
+        Self { agent, methods, config, logins: AtomicUsize::new(0) }
+    }
+
+    pub fn store(&self) -> ConsulTokens {
+        self.agent.client().tokens(&self.methods)
+    }
+
+    /// The method whose turn it is.
+    pub fn method(&self) -> &str {
+        &self.methods[self.logins.fetch_add(1, Relaxed) % self.methods.len()]
+    }
+
+    /// Gives a method a new burst of logins, by saving it again.
+    pub async fn refill(&self, method: &str) {
+        let body = json!({"Name": method, "Type": "kubernetes", "Config": self.config});
+        self.agent.call("PUT", &format!("/v1/acl/auth-method/{method}"), Some(body)).await;
+    }
+
+    /// A plain login, with no barrier: the new token's accessor and secret.
+    pub async fn login(&self, jwt: &str, meta: Value) -> (String, String) {
+        let token = self
+            .agent
+            .call(
+                "POST",
+                "/v1/acl/login",
+                Some(json!({"AuthMethod": self.method(), "BearerToken": jwt, "Meta": meta})),
+            )
+            .await;
+        (token["AccessorID"].as_str().unwrap().into(), token["SecretID"].as_str().unwrap().into())
+    }
+
+    /// Starts a pod that logs in with a JWT bound to it, and returns the token's accessor.
+    pub async fn start_pod(&self, cluster: &Cluster<'_>, name: &str) -> String {
+        let pod = cluster.pod_with(name, json!({"spec": {"serviceAccountName": "app"}})).await;
+        self.login(&jwt(cluster, Some(&pod)).await, json!({"pod": pod.to_string(), "pod-uid": pod.uid()}))
+            .await
+            .0
+    }
+
+    /// The example `consul_tokens`, for these methods and one namespace.
+    pub fn reaper(&self, cluster: &Cluster<'_>) -> Example {
+        let example = Example::new("consul_tokens")
+            .kubeconfig(cluster.kubeconfig())
+            .args(&["--namespace", &cluster.ns]);
+        let example = example.var("CONSUL_HTTP_ADDR", &self.agent.address).var("CONSUL_HTTP_TOKEN", ROOT);
+        self.methods.iter().fold(example, |example, method| example.args(&["--auth-method", method]))
+    }
+}
+
+/// A JWT of the service account `app`, which is created if need be.
+pub async fn jwt(cluster: &Cluster<'_>, pod: Option<&PodRef>) -> String {
+    let bound =
+        pod.map(|pod| json!({"apiVersion": "v1", "kind": "Pod", "name": pod.name(), "uid": pod.uid()}));
+    let request: TokenRequest =
+        serde_json::from_value(json!({"spec": {"audiences": [], "boundObjectRef": bound}})).unwrap();
+    let (accounts, options) = (cluster.api::<ServiceAccount>(), Default::default());
+    let mut issued = accounts.create_token_request("app", &options, &request).await;
+    if issued.is_err() {
+        drop(accounts.create(&options, &cluster.object("app", json!({}))).await);
+        issued = accounts.create_token_request("app", &options, &request).await;
+    }
+    json!(issued.unwrap())["status"]["token"].as_str().unwrap().into()
+}

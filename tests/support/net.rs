@@ -1,0 +1,148 @@
+//! Loopback helpers: a plain HTTP client, a stand-in server, and a TCP proxy that can go silent.
+
+use std::{convert::Infallible, net::SocketAddr, sync::Arc};
+
+use bytes::Bytes;
+use http::{Request, Response};
+use http_body_util::{BodyExt, Full};
+use hyper_util::{
+    client::legacy::{Client, connect::HttpConnector},
+    rt::{TokioExecutor, TokioIo},
+};
+use tokio::{
+    net::{TcpListener, TcpStream},
+    sync::watch,
+    task::{JoinHandle, JoinSet},
+};
+
+#[derive(Clone)]
+pub struct Http(Client<HttpConnector, Full<Bytes>>);
+
+impl Http {
+    pub fn new() -> Self {
+        Self(Client::builder(TokioExecutor::new()).build_http())
+    }
+
+    /// `None` if there was no answer.
+    pub async fn send(&self, request: Request<String>) -> Option<Response<String>> {
+        let (head, body) = self.0.request(request.map(Full::from)).await.ok()?.into_parts();
+        Some(Response::from_parts(
+            head,
+            String::from_utf8(body.collect().await.ok()?.to_bytes().into()).unwrap(),
+        ))
+    }
+
+    pub async fn get(&self, url: &str) -> Option<(u16, String)> {
+        self.send(Request::get(url).body(String::new()).unwrap())
+            .await
+            .map(|it| (it.status().as_u16(), it.into_body()))
+    }
+}
+
+/// Serves until it is dropped.
+pub struct Server {
+    pub address: SocketAddr,
+    task: JoinHandle<()>,
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        self.task.abort();
+    }
+}
+
+async fn accept<F: Future<Output = ()> + Send + 'static>(
+    on: &str,
+    serve: impl Fn(TcpStream) -> F + Send + 'static,
+) -> Server {
+    let listener = TcpListener::bind(on).await.unwrap();
+    let address = listener.local_addr().unwrap();
+    let task = tokio::spawn(async move {
+        let mut connections = JoinSet::new();
+        while let Ok((stream, _)) = listener.accept().await {
+            stream.set_nodelay(true).unwrap();
+            connections.spawn(serve(stream));
+        }
+    });
+    Server { address, task }
+}
+
+/// An HTTP server that answers with a status code and a body.
+pub async fn stand_in<F>(answer: impl Fn(Request<String>) -> F + Send + Sync + 'static) -> Server
+where
+    F: Future<Output = (u16, String)> + Send + 'static,
+{
+    let answer = Arc::new(answer);
+    accept("127.0.0.1:0", move |stream| {
+        let answer = answer.clone();
+        let service = hyper::service::service_fn(move |request: Request<hyper::body::Incoming>| {
+            let answer = answer.clone();
+            async move {
+                let (head, body) = request.into_parts();
+                let body = String::from_utf8(body.collect().await.unwrap().to_bytes().into()).unwrap();
+                let (code, text) = answer(Request::from_parts(head, body)).await;
+                Ok::<_, Infallible>(Response::builder().status(code).body(text).unwrap())
+            }
+        });
+        async move {
+            drop(
+                hyper::server::conn::http1::Builder::new()
+                    .serve_connection(TokioIo::new(stream), service)
+                    .await,
+            )
+        }
+    })
+    .await
+}
+
+pub struct Proxy {
+    pub server: Server,
+    silent: watch::Sender<bool>,
+    /// Each open connection holds a clone.
+    open: Arc<()>,
+}
+
+impl Proxy {
+    pub async fn to(target: String) -> Self {
+        let (silent, open) = (watch::Sender::new(false), Arc::new(()));
+        let (silence, counter) = (silent.subscribe(), Arc::downgrade(&open));
+        let server = accept("127.0.0.1:0", move |mut near| {
+            let (target, mut silence, counted) = (target.clone(), silence.clone(), counter.upgrade());
+            async move {
+                let (_counted, Ok(mut far)) = (counted, TcpStream::connect(target).await) else { return };
+                far.set_nodelay(true).unwrap();
+                tokio::select! {
+                    biased;
+                    _ = silence.wait_for(|silent| *silent) => {}
+                    _ = tokio::io::copy_bidirectional(&mut near, &mut far) => return,
+                }
+                drop(tokio::io::copy(&mut near, &mut tokio::io::sink()).await);
+            }
+        });
+        Self { server: server.await, silent, open }
+    }
+
+    /// While it is silent, every connection becomes a black hole, and stays one.
+    pub fn set_silent(&self, silent: bool) {
+        self.silent.send_replace(silent);
+    }
+
+    pub fn connections(&self) -> usize {
+        Arc::strong_count(&self.open) - 1
+    }
+
+    /// A proxy to the API server of a kubeconfig, and a kubeconfig that goes through it.
+    pub async fn for_kubeconfig(path: &std::path::Path) -> (Self, std::path::PathBuf) {
+        let mut config: serde_json::Value = serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap();
+        let server = &mut config["clusters"][0]["cluster"]["server"];
+        let proxy = Self::to(server.as_str().unwrap().trim_start_matches("https://").into()).await;
+        *server = format!("https://{}", proxy.server.address).into();
+        let path = path.with_file_name(super::unique("proxied"));
+        std::fs::write(&path, config.to_string()).unwrap();
+        (proxy, path)
+    }
+}
+
+pub fn client_from(kubeconfig: &std::path::Path) -> kube::Client {
+    kube::config::Kubeconfig::read_from(kubeconfig).unwrap().try_into().unwrap()
+}
