@@ -106,7 +106,7 @@ impl Live {
         refusal::believe(self, doubt, || self.send_once(call, request)).await
     }
 
-    async fn send_once(&self, call: &Call<'_>, request: &Outgoing) -> Result<Response<Body>> {
+    async fn transmit(&self, call: &Call<'_>, request: &Outgoing) -> Result<Response<Body>> {
         let mut builder = Request::builder()
             .method(&request.method)
             .uri(&request.path)
@@ -121,11 +121,11 @@ impl Live {
         let built = builder.body(Body::from(request.body.clone()));
         let built =
             built.map_err(|error| call.error(ErrorKind::Invalid, "bad request").with_source(error))?;
-        let response = self
-            .client
-            .send(built)
-            .await
-            .map_err(|error| unsent(|kind, why| call.error(kind, why), error))?;
+        self.client.send(built).await.map_err(|error| unsent(|kind, why| call.error(kind, why), error))
+    }
+
+    async fn send_once(&self, call: &Call<'_>, request: &Outgoing) -> Result<Response<Body>> {
+        let response = self.transmit(call, request).await?;
         if response.status().is_success() {
             return Ok(response);
         }

@@ -26,7 +26,7 @@ where
     F: Future<Output = Result<T>>,
 {
     let started = Instant::now();
-    let mut pause = Duration::from_millis(100);
+    let (mut pause, mut loading) = (Duration::from_millis(100), false);
     loop {
         let refusal = match attempt().await {
             Err(error) if matches!(error.kind(), ErrorKind::Forbidden | ErrorKind::NotServed) => error,
@@ -34,12 +34,14 @@ where
             Err(error) if error.kind() == ErrorKind::Unauthenticated => return attempt().await,
             other => return other,
         };
-        if server_is_ready(live).await {
+        let server = ask_readyz(live).await;
+        if server == Server::Ready {
             return attempt().await;
         }
+        loading |= server == Server::Loading;
         // End before the request's own deadline, which would turn a true refusal into a timeout.
         if started.elapsed() + pause >= MAX_DOUBT.min(live.timeout / 2) {
-            return Err(refusal);
+            return Err(if loading { refusal.recast(ErrorKind::Unavailable, "the API server is starting") } else { refusal });
         }
         doubt(&refusal);
         tokio::time::sleep(pause).await;
@@ -47,15 +49,23 @@ where
     }
 }
 
-async fn server_is_ready(live: &Live) -> bool {
+#[derive(PartialEq)]
+enum Server {
+    Ready,
+    /// It says itself that it has not loaded its Roles yet. With many, that takes longer than we doubt.
+    Loading,
+    Unknown,
+}
+
+async fn ask_readyz(live: &Live) -> Server {
     let call = live.endpoint.call("get", None, None);
     let probe = async {
-        let response = live.send_once(&call, &Outgoing::get("/readyz", "*/*")).await?;
-        // Read to the end, so that the connection serves the retry.
-        super::read(&call, response, 1 << 20).await
+        let response = live.transmit(&call, &Outgoing::get("/readyz", "*/*")).await.ok()?;
+        let passed = response.status().is_success();
+        // Read to the end in any case, so that the connection serves the retry.
+        let body = super::read(&call, response, 1 << 20).await.ok()?;
+        let loading = memchr::memmem::find(&body, b"[-]informer-sync failed").is_some();
+        passed.then_some(Server::Ready).or(loading.then_some(Server::Loading))
     };
-    matches!(
-        deadline::before(deadline::after(READYZ_TIMEOUT.min(live.timeout / 4)), probe).await,
-        Some(Ok(_))
-    )
+    deadline::before(deadline::after(READYZ_TIMEOUT.min(live.timeout / 4)), probe).await.flatten().unwrap_or(Server::Unknown)
 }

@@ -157,15 +157,30 @@ async fn a_refusal_is_doubted_while_readyz_fails_but_not_for_ever() {
     drop(starting);
     cache.ready(LONG).await.unwrap();
 
+    let impatient = || maps(client.clone(), &cluster).timeouts(Timeouts::default().request(Duration::from_secs(2))).start();
+    let loading = faults.inject(Fault::respond(500, "[+]ping ok\n[-]informer-sync failed: reason withheld"), |it| it.resource() == "/readyz");
     let _hardened = faults.inject(Fault::Forbidden, |_| true);
-    let cache = maps(client, &cluster).timeouts(Timeouts::default().request(Duration::from_secs(2))).start();
-    assert_eq!(cache.ready(LONG).await.unwrap_err().kind(), ErrorKind::Forbidden);
+    let cache = impatient();
+    eventually("a try has ended", async || cache.readiness().to_string().contains("is starting")).await;
+    assert_eq!(cache.readiness().state(), State::Syncing);
+    drop(loading);
+    assert_eq!(impatient().ready(LONG).await.unwrap_err().kind(), ErrorKind::Forbidden);
 }
 
 #[tokio::test]
 async fn a_restarting_api_server_is_never_a_fatal_error() {
     let plane = ControlPlane::start().await.unwrap();
     let cluster = Cluster::on(&plane).await;
+    // The server lies until it has loaded every Role, so large ones make it lie for longer.
+    let rule = json!({"apiGroups": [""], "resources": ["pods"], "verbs": ["get"]});
+    for n in 0..20 {
+        cluster
+            .create::<k8s_openapi::api::rbac::v1::Role>(
+                &format!("large-{n}"),
+                json!({"rules": vec![&rule; 5000]}),
+            )
+            .await;
+    }
     let access =
         [cluster.access::<ConfigMap>(&["list", "watch"]), cluster.access::<Pod>(&["get", "list", "watch"])];
     let client = plane.account(access.clone()).await.unwrap().client().unwrap();
