@@ -121,7 +121,9 @@ impl Consul {
             let why = format!("no answer within {:?}", self.0.timeout);
             Err(Failure::new(self.error(ErrorKind::Timeout, call.what, &why), Fate::Unknown))
         };
-        deadline::before(deadline::after(self.0.timeout), self.exchange(&call)).await.unwrap_or_else(slow)
+        deadline::before(deadline::after(self.0.timeout), Box::pin(self.exchange(&call)))
+            .await
+            .unwrap_or_else(slow)
     }
 
     async fn exchange(&self, call: &Call<'_>) -> Result<Bytes, Failure> {

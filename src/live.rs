@@ -92,7 +92,8 @@ impl Live {
     async fn exchange(&self, call: &Call<'_>, request: &Outgoing) -> Result<Bytes> {
         let exchange =
             async { read(call, self.send(call, request, &refusal::ignore).await?, MAX_OBJECT).await };
-        self.in_time(call, exchange).await
+        // Boxed, as is `send`: inlined at every call they would make our users' futures huge.
+        Box::pin(self.in_time(call, exchange)).await
     }
 
     async fn in_time<T>(&self, call: &Call<'_>, work: impl Future<Output = Result<T>>) -> Result<T> {
@@ -103,7 +104,7 @@ impl Live {
 
     /// Sends a request, and returns a refusal only once it can be believed.
     async fn send(&self, call: &Call<'_>, request: &Outgoing, doubt: Doubt<'_>) -> Result<Response<Body>> {
-        refusal::believe(self, doubt, || self.send_once(call, request)).await
+        Box::pin(refusal::believe(self, doubt, || self.send_once(call, request))).await
     }
 
     async fn transmit(&self, call: &Call<'_>, request: &Outgoing) -> Result<Response<Body>> {

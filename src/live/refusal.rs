@@ -41,7 +41,11 @@ where
         loading |= server == Server::Loading;
         // End before the request's own deadline, which would turn a true refusal into a timeout.
         if started.elapsed() + pause >= MAX_DOUBT.min(live.timeout / 2) {
-            return Err(if loading { refusal.recast(ErrorKind::Unavailable, "the API server is starting") } else { refusal });
+            return Err(if loading {
+                refusal.recast(ErrorKind::Unavailable, "the API server is starting")
+            } else {
+                refusal
+            });
         }
         doubt(&refusal);
         tokio::time::sleep(pause).await;
@@ -67,5 +71,8 @@ async fn ask_readyz(live: &Live) -> Server {
         let loading = memchr::memmem::find(&body, b"[-]informer-sync failed").is_some();
         passed.then_some(Server::Ready).or(loading.then_some(Server::Loading))
     };
-    deadline::before(deadline::after(READYZ_TIMEOUT.min(live.timeout / 4)), probe).await.flatten().unwrap_or(Server::Unknown)
+    deadline::before(deadline::after(READYZ_TIMEOUT.min(live.timeout / 4)), probe)
+        .await
+        .flatten()
+        .unwrap_or(Server::Unknown)
 }

@@ -99,7 +99,9 @@ impl<K: Projectable, U: KeyUsage> Projector<K, U> {
             .unwrap_or_default();
         let mut pass = Pass::begin("projection", scope, &self.controls);
         let result = match &wish {
-            Ok(wish) => Run::new(self, wish, &mut pass.report).run().instrument(pass.span.clone()).await,
+            Ok(wish) => {
+                Box::pin(Run::new(self, wish, &mut pass.report).run()).instrument(pass.span.clone()).await
+            }
             Err(error) => Err(error.clone()),
         };
         pass.end(result)

@@ -195,7 +195,7 @@ impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Propagator<K, R> 
 
     async fn pass(&self, scope: Scope<'_>) -> Result<Report> {
         let mut pass = Pass::begin("propagation", scope, &self.controls);
-        let result = self.run(scope, &mut pass.report).instrument(pass.span.clone()).await;
+        let result = Box::pin(self.run(scope, &mut pass.report)).instrument(pass.span.clone()).await;
         let verbs = Endpoint::of::<K>(self.cache.dyntype()).access(VERBS);
         pass.end(result).map_err(|error| {
             let refused = error
@@ -222,8 +222,8 @@ impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Propagator<K, R> 
             _ => gates.clone()?,
         }
         let jobs = Survey::new(self, report).take(scope).await?;
-        let work: Vec<_> = jobs.iter().map(|job| self.put_in_order(job)).collect();
-        let mut reports = stream::iter(work).buffer_unordered(self.concurrency);
+        let work = stream::iter(0..jobs.len()).map(|at| self.put_in_order(&jobs[at]));
+        let mut reports = work.buffer_unordered(self.concurrency);
         while let Some(done) = reports.next().await {
             report.merge(done);
         }

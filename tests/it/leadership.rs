@@ -17,7 +17,8 @@ use crate::{
 const NAME: &str = "kube-controller-manager";
 
 fn candidate(client: &Client, cluster: &Cluster<'_>) -> LeadershipBuilder {
-    let builder = Leadership::builder(client.clone(), &cluster.ns, NAME).lease_duration(Duration::from_millis(3500));
+    let builder =
+        Leadership::builder(client.clone(), &cluster.ns, NAME).lease_duration(Duration::from_millis(3500));
     builder.renew_deadline(Duration::from_secs(3)).retry_period(Duration::from_millis(200))
 }
 
@@ -49,7 +50,10 @@ async fn one_leads_renews_and_hands_over_on_release() {
     reaches(&second, State::Standby).await;
     assert_eq!(guarded(&second, async {}).await.unwrap_err().kind(), ErrorKind::NotLeader);
     let acquired = record(&cluster).await;
-    assert_eq!((acquired.holder_identity.as_deref(), acquired.lease_duration_seconds, acquired.lease_transitions), (Some(first.identity()), Some(15), Some(0)));
+    assert_eq!(
+        (acquired.holder_identity.as_deref(), acquired.lease_duration_seconds, acquired.lease_transitions),
+        (Some(first.identity()), Some(15), Some(0))
+    );
     eventually("it renews", async || record(&cluster).await.renew_time > acquired.renew_time).await;
     assert_eq!(record(&cluster).await.acquire_time, acquired.acquire_time);
 
@@ -59,7 +63,10 @@ async fn one_leads_renews_and_hands_over_on_release() {
     assert_eq!(record(&cluster).await.holder_identity.as_deref(), Some(first.identity()));
 
     first.release().await.unwrap();
-    assert!(first.readiness().state() == State::Standby && record(&cluster).await.holder_identity.as_deref() != Some(first.identity()));
+    assert!(
+        first.readiness().state() == State::Standby
+            && record(&cluster).await.holder_identity.as_deref() != Some(first.identity())
+    );
     first.release().await.unwrap();
     takes_over(&second, &first).await;
     let taken = record(&cluster).await;
@@ -74,7 +81,10 @@ async fn a_leader_that_cannot_renew_stops_before_another_starts() {
         let first = leader(candidate(&client, &cluster)).await;
         let second = candidate(&cluster.client, &cluster).start();
         let cut_off = faults.inject(fault, |_| true);
-        assert_eq!(guarded(&first, std::future::pending::<()>()).await.unwrap_err().kind(), ErrorKind::NotLeader);
+        assert_eq!(
+            guarded(&first, std::future::pending::<()>()).await.unwrap_err().kind(),
+            ErrorKind::NotLeader
+        );
         takes_over(&second, &first).await;
 
         drop(cut_off);
@@ -110,7 +120,8 @@ async fn a_deleted_lease_or_a_lost_reply_makes_no_second_leader() {
 #[tokio::test]
 async fn missing_rights_are_fatal_at_once_even_for_a_standby_and_heal() {
     let cluster = Cluster::shared().await;
-    let rights = |cluster: &Cluster<'_>| candidate(&kube_steady::offline_client(), cluster).start().required_access();
+    let rights =
+        |cluster: &Cluster<'_>| candidate(&kube_steady::offline_client(), cluster).start().required_access();
     for n in 0..3 {
         let cluster = cluster.sibling().await;
         let (left_out, rest) = all_but_one(&rights(&cluster)).swap_remove(n);
@@ -118,9 +129,14 @@ async fn missing_rights_are_fatal_at_once_even_for_a_standby_and_heal() {
             Some(_) => Some(leader(candidate(&cluster.client, &cluster)).await),
             None => None,
         };
-        let leadership = candidate(&cluster.plane.account(rest).await.unwrap().client().unwrap(), &cluster).start();
+        let leadership =
+            candidate(&cluster.plane.account(rest).await.unwrap().client().unwrap(), &cluster).start();
         let error = leadership.ready(LONG).await.unwrap_err();
-        assert_eq!((error.kind(), error.missing_access()), (ErrorKind::Forbidden, &*rights(&cluster)), "without {left_out}");
+        assert_eq!(
+            (error.kind(), error.missing_access()),
+            (ErrorKind::Forbidden, &*rights(&cluster)),
+            "without {left_out}"
+        );
     }
     let account = cluster.plane.account(rights(&cluster)).await.unwrap();
     let leadership = leader(candidate(&account.client().unwrap(), &cluster)).await;
@@ -132,7 +148,8 @@ async fn missing_rights_are_fatal_at_once_even_for_a_standby_and_heal() {
 
 #[tokio::test]
 async fn bad_input_is_invalid() {
-    let builder = |namespace: &str, name: &str| Leadership::builder(kube_steady::offline_client(), namespace, name);
+    let builder =
+        |namespace: &str, name: &str| Leadership::builder(kube_steady::offline_client(), namespace, name);
     let seconds = Duration::from_secs;
     for builder in [
         builder("", "a"),
@@ -153,13 +170,26 @@ async fn shares_a_lease_with_client_go() {
     let cluster = Cluster::on(plane).await;
     let ours = leader(candidate(&cluster.client, &cluster)).await;
     let namespace = format!("--leader-elect-resource-namespace={}", cluster.ns);
-    let timing = ["--leader-elect-lease-duration=4s", "--leader-elect-renew-deadline=3s", "--leader-elect-retry-period=200ms"];
-    let go = plane.controller_manager(&[&["--leader-elect=true", "--controllers=ttl-controller", "-v=4", &namespace], &timing[..]].concat()).unwrap();
-    eventually("Go has seen that we hold it", async || go.check().map(|()| go.log().contains(ours.identity())).unwrap()).await;
+    let timing = [
+        "--leader-elect-lease-duration=4s",
+        "--leader-elect-renew-deadline=3s",
+        "--leader-elect-retry-period=200ms",
+    ];
+    let go = plane
+        .controller_manager(
+            &[&["--leader-elect=true", "--controllers=ttl-controller", "-v=4", &namespace], &timing[..]]
+                .concat(),
+        )
+        .unwrap();
+    eventually("Go has seen that we hold it", async || {
+        go.check().map(|()| go.log().contains(ours.identity())).unwrap()
+    })
+    .await;
     assert_eq!(record(&cluster).await.holder_identity.as_deref(), Some(ours.identity()));
 
     ours.release().await.unwrap();
-    eventually("Go leads", async || record(&cluster).await.holder_identity.is_some_and(|it| !it.is_empty())).await;
+    eventually("Go leads", async || record(&cluster).await.holder_identity.is_some_and(|it| !it.is_empty()))
+        .await;
     let next = candidate(&cluster.client, &cluster).start();
     reaches(&next, State::Standby).await;
     drop(go);

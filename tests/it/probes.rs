@@ -38,10 +38,23 @@ async fn readiness_follows_the_gates_and_liveness_only_their_tasks() {
         (Readiness::failed(cause(ErrorKind::Forbidden)), 500, 200),
     ] {
         gate.set_readiness(readiness);
-        assert_eq!([ask(&probes, "/readyz").await.0, ask(&probes, "/livez").await.0, ask(&probes, "/healthz").await.0], [ready, live, live]);
+        assert_eq!(
+            [
+                ask(&probes, "/readyz").await.0,
+                ask(&probes, "/livez").await.0,
+                ask(&probes, "/healthz").await.0
+            ],
+            [ready, live, live]
+        );
     }
-    assert_eq!(ask(&probes, "/readyz").await.1, "[-]pods failed: the cause\n[+]other one ok\nreadyz check failed\n");
-    assert_eq!(ask(&probes, "/livez?verbose").await.1, "[+]pods ok\n[+]other one ok\n[+]runtime ok\nlivez check passed\n");
+    assert_eq!(
+        ask(&probes, "/readyz").await.1,
+        "[-]pods failed: the cause\n[+]other one ok\nreadyz check failed\n"
+    );
+    assert_eq!(
+        ask(&probes, "/livez?verbose").await.1,
+        "[+]pods ok\n[+]other one ok\n[+]runtime ok\nlivez check passed\n"
+    );
     for uri in ["/livez", "/readyz?exclude=pods", "/readyz/other%20one"] {
         assert_eq!(ask(&probes, uri).await, (200, "ok".into()));
     }
@@ -53,7 +66,8 @@ async fn readiness_follows_the_gates_and_liveness_only_their_tasks() {
 fn the_listener_answers_while_every_worker_is_blocked_and_fails_only_when_that_lasts() {
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).build().unwrap();
     let listen = |probes: fn() -> Probes| runtime.block_on(async { probes().listen("127.0.0.1:0").unwrap() });
-    let (patient, strict) = (listen(Probes::new), listen(|| Probes::new().stuck_after(Duration::from_secs(1))));
+    let (patient, strict) =
+        (listen(Probes::new), listen(|| Probes::new().stuck_after(Duration::from_secs(1))));
     let barrier = Arc::new(Barrier::new(3));
     for barrier in [barrier.clone(), barrier.clone()] {
         runtime.spawn(async move { [barrier.wait(), barrier.wait()].len() });
@@ -89,7 +103,9 @@ fn slow_and_oversized_requests_cannot_hold_it_up() {
     assert_eq!(blocking_probe(address, "/livez"), 200);
     for mut hog in hogs {
         let mut answer = String::new();
-        let closed = hog.read_to_string(&mut answer).map_or_else(|error| error.kind() == std::io::ErrorKind::ConnectionReset, |_| true);
+        let closed = hog
+            .read_to_string(&mut answer)
+            .map_or_else(|error| error.kind() == std::io::ErrorKind::ConnectionReset, |_| true);
         assert!(closed && !answer.contains("200 OK"));
     }
 

@@ -28,7 +28,10 @@ pub async fn account_for(plane: &ControlPlane, print_rbac: &Example) -> Account 
 }
 
 pub async fn probe_until(url: &str, path: &str, code: u16) {
-    eventually(&format!("{path} is {code}"), async || Http::new().get(&format!("{url}{path}")).await.unwrap().0 == code).await;
+    eventually(&format!("{path} is {code}"), async || {
+        Http::new().get(&format!("{url}{path}")).await.unwrap().0 == code
+    })
+    .await;
 }
 
 fn writes(replica: &Running) -> usize {
@@ -40,13 +43,24 @@ async fn a_standby_takes_over_from_a_leader_that_is_killed_paused_or_cut_off() {
     let fate = async |how: &str| {
         let fdb = Fdb::new(Cluster::shared().await, spec(false, false)).await;
         let cluster = &fdb.0;
-        let operator = fdb.operator("0").args(&["--lease", &format!("{}/fdb", cluster.ns), "--lease-duration", "5", "--probes", "127.0.0.1:0"]);
+        let operator = fdb.operator("0").args(&[
+            "--lease",
+            &format!("{}/fdb", cluster.ns),
+            "--lease-duration",
+            "5",
+            "--probes",
+            "127.0.0.1:0",
+        ]);
         let account = account_for(cluster.plane, &operator.clone().args(&["--print-rbac"])).await;
         let (proxy, through_proxy) = Proxy::for_kubeconfig(account.kubeconfig()).await;
-        let holder = async || cluster.get::<Lease>("fdb").await.unwrap().spec.unwrap().holder_identity.unwrap();
+        let holder =
+            async || cluster.get::<Lease>("fdb").await.unwrap().spec.unwrap().holder_identity.unwrap();
         let repaired = async || {
             cluster.patch::<ConfigMap>(CONFIG, json!({"data": {"running-version": "vandalized"}})).await;
-            eventually("the leader repairs it", async || cluster.data(CONFIG).await["running-version"] != "vandalized").await;
+            eventually("the leader repairs it", async || {
+                cluster.data(CONFIG).await["running-version"] != "vandalized"
+            })
+            .await;
         };
 
         let old = operator.clone().kubeconfig(&through_proxy).var("HOSTNAME", "old").spawn();
@@ -55,7 +69,10 @@ async fn a_standby_takes_over_from_a_leader_that_is_killed_paused_or_cut_off() {
         probe_until(&new.probes().await, "/readyz", 200).await;
         repaired().await;
         eventually("the leader has logged it", async || old.0.log().contains(r#"reason="updated""#)).await;
-        assert!(holder().await.starts_with("old") && writes(&new) == 0, "a standby is ready, and does not write");
+        assert!(
+            holder().await.starts_with("old") && writes(&new) == 0,
+            "a standby is ready, and does not write"
+        );
 
         let before = writes(&old);
         match how {
@@ -72,7 +89,11 @@ async fn a_standby_takes_over_from_a_leader_that_is_killed_paused_or_cut_off() {
             old.signal("CONT");
             old.logs(r#"gate="lease/fdb" state="standby""#).await;
             old.terminate().await;
-            assert_eq!((writes(&old), &*cluster.data(CONFIG).await["running-version"]), (before, "bait"), "{how}");
+            assert_eq!(
+                (writes(&old), &*cluster.data(CONFIG).await["running-version"]),
+                (before, "bait"),
+                "{how}"
+            );
             new.signal("CONT");
         }
         new.terminate().await;
@@ -88,7 +109,11 @@ async fn it_is_live_through_a_large_first_sync_and_with_its_rights_revoked() {
     let access = [cluster.access::<Pod>(&["get", "list", "watch"])];
     let account = cluster.plane.account(access.clone()).await.unwrap();
     let reaper = Mesh::new(agent, &cluster, 1).await.reaper(&cluster);
-    let running = reaper.kubeconfig(account.kubeconfig()).var("TOKIO_WORKER_THREADS", "1").args(&["--probes", "127.0.0.1:0"]).spawn();
+    let running = reaper
+        .kubeconfig(account.kubeconfig())
+        .var("TOKIO_WORKER_THREADS", "1")
+        .args(&["--probes", "127.0.0.1:0"])
+        .spawn();
     let (url, http) = (running.probes().await, Http::new());
     let ready_is = async |code| {
         eventually(&format!("/readyz is {code}"), async || {
@@ -102,7 +127,11 @@ async fn it_is_live_through_a_large_first_sync_and_with_its_rights_revoked() {
     account.revoke().await.unwrap();
     ready_is(500).await;
     let body = http.get(&format!("{url}/readyz")).await.unwrap().1;
-    assert!(body.starts_with("[-]pods failed: cannot watch pods") && body.contains(r#"verbs: ["get", "list", "watch"]"#), "{body}");
+    assert!(
+        body.starts_with("[-]pods failed: cannot watch pods")
+            && body.contains(r#"verbs: ["get", "list", "watch"]"#),
+        "{body}"
+    );
     account.grant(access).await.unwrap();
     ready_is(200).await;
     running.terminate().await;
@@ -118,7 +147,11 @@ async fn sigterm_ends_every_example_cleanly_while_its_requests_hang() {
     let ends = async |name: &str, args: &[&str]| {
         let (proxy, kubeconfig) = Proxy::for_kubeconfig(cluster.kubeconfig()).await;
         proxy.set_silent(true);
-        let running = Example::new(name).kubeconfig(&kubeconfig).var("CONSUL_HTTP_ADDR", &proxy.server.address.to_string()).args(args).spawn();
+        let running = Example::new(name)
+            .kubeconfig(&kubeconfig)
+            .var("CONSUL_HTTP_ADDR", &proxy.server.address.to_string())
+            .args(args)
+            .spawn();
         eventually("a request hangs", async || proxy.connections() > 0).await;
         // Far below every deadline of a request, so it is not those that end it.
         tokio::time::timeout(Duration::from_secs(10), running.terminate()).await.unwrap();
@@ -129,7 +162,8 @@ async fn sigterm_ends_every_example_cleanly_while_its_requests_hang() {
         ends("propagate_rbac", mode).await;
     }
     ends("rbac_fail_fast", &["--namespace", "a", "--secret", "b", "--wait"]).await;
-    ends("consul_login", &["--auth-method", "k8s", "--jwt-file", jwt, "--pod", "a/b", "--token-file", "out"]).await;
+    ends("consul_login", &["--auth-method", "k8s", "--jwt-file", jwt, "--pod", "a/b", "--token-file", "out"])
+        .await;
 }
 
 #[tokio::test]
@@ -138,13 +172,27 @@ async fn every_example_has_help_and_refuses_bad_flags_without_a_panic() {
         assert!(Example::new(name).args(&["--help"]).output().await.expect_code(0).stdout.contains("Usage:"));
     }
     let fdb = || Example::new("fdb_config");
-    for args in [&["--grace", "-1"][..], &["--grace", "NaN"], &["--lease", "no-slash"], &["--lease", "a/b", "--dry-run"]] {
+    for args in [
+        &["--grace", "-1"][..],
+        &["--grace", "NaN"],
+        &["--lease", "no-slash"],
+        &["--lease", "a/b", "--dry-run"],
+    ] {
         fdb().args(args).output().await.expect_code(2);
     }
-    for args in [&["--print-rbac", "--namespace", ""][..], &["--print-rbac", "--lease", "a/b", "--lease-duration", "0"], &["--once"]] {
+    for args in [
+        &["--print-rbac", "--namespace", ""][..],
+        &["--print-rbac", "--lease", "a/b", "--lease-duration", "0"],
+        &["--once"],
+    ] {
         assert!(fdb().args(args).output().await.expect_code(1).stdout.is_empty());
     }
-    let manifest = Example::new("consul_tokens").args(&["--print-rbac", "--namespace", "a", "--lease", "b/c"]).output().await.expect_code(0).stdout;
+    let manifest = Example::new("consul_tokens")
+        .args(&["--print-rbac", "--namespace", "a", "--lease", "b/c"])
+        .output()
+        .await
+        .expect_code(0)
+        .stdout;
     assert_eq!(manifest.matches("verbs:").count(), 3);
     assert!(manifest.contains(r#"resourceNames: ["c"]"#) && !manifest.contains("ClusterRole"), "{manifest}");
 }

@@ -31,7 +31,8 @@ async fn eager<K: Projectable>(client: &Client, cluster: &Cluster<'_>) -> Projec
 
 /// A ConfigMap in which each key has a value that only it has.
 fn wanted(cluster: &Cluster<'_>, keys: &[&str]) -> ConfigMap {
-    let data: serde_json::Map<_, _> = keys.iter().map(|key| (key.to_string(), format!("value of {key}").into())).collect();
+    let data: serde_json::Map<_, _> =
+        keys.iter().map(|key| (key.to_string(), format!("value of {key}").into())).collect();
     cluster.object(NAME, json!({"data": data}))
 }
 

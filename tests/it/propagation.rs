@@ -50,12 +50,21 @@ impl Routes {
 impl<K: Resource + Sync> Rule<K> for Routes {
     fn targets(&self, source: &K) -> Result<Vec<String>> {
         let view = self.stale.lock().clone().unwrap_or_else(|| self.live.lock().clone());
-        let from_here = view.into_iter().filter(|((origin, _), _)| Some(origin) == source.meta().namespace.as_ref());
-        from_here.filter_map(|((_, target), verdict)| verdict.map(|it| (it == Verdict::Belongs).then_some(target)).transpose()).collect()
+        let from_here =
+            view.into_iter().filter(|((origin, _), _)| Some(origin) == source.meta().namespace.as_ref());
+        from_here
+            .filter_map(|((_, target), verdict)| {
+                verdict.map(|it| (it == Verdict::Belongs).then_some(target)).transpose()
+            })
+            .collect()
     }
 
     async fn belongs(&self, source: &K, namespace: &str) -> Result<Verdict> {
-        self.live.lock().get(&(source.namespace().unwrap(), namespace.into())).cloned().unwrap_or(Ok(Verdict::DoesNotBelong))
+        self.live
+            .lock()
+            .get(&(source.namespace().unwrap(), namespace.into()))
+            .cloned()
+            .unwrap_or(Ok(Verdict::DoesNotBelong))
     }
 
     fn rank(&self, source: &K, _: &str) -> i64 {
@@ -64,8 +73,16 @@ impl<K: Resource + Sync> Rule<K> for Routes {
 }
 
 /// A new propagator of these namespaces, as after a restart.
-fn start<K: Kind + Object>(client: &Client, scope: &[&Cluster<'_>], routes: &Routes) -> Propagator<K, Routes> {
-    Propagator::new(Cache::builder(client.clone()).namespaces(scope.iter().map(|it| &it.ns)), "test", routes.clone())
+fn start<K: Kind + Object>(
+    client: &Client,
+    scope: &[&Cluster<'_>],
+    routes: &Routes,
+) -> Propagator<K, Routes> {
+    Propagator::new(
+        Cache::builder(client.clone()).namespaces(scope.iter().map(|it| &it.ns)),
+        "test",
+        routes.clone(),
+    )
 }
 
 /// A parent and a child, and a rule between them.

@@ -44,7 +44,7 @@ impl<'a> Fdb<'a> {
     }
 
     pub async fn set_spec(&self, spec: Value) {
-        let object = json!({"apiVersion": "apps.foundationdb.org/v1beta2", "kind": "FoundationDBCluster", "spec": spec});
+        let object = json!({"apiVersion": "apps.foundationdb.org/v1beta2", "kind": "FoundationDBCluster", "metadata": {"name": "db"}, "spec": spec});
         self.api().patch("db", &PatchParams::apply("test").force(), &Patch::Apply(object)).await.unwrap();
     }
 

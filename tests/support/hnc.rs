@@ -36,7 +36,7 @@ pub fn configurations(namespace: &Cluster<'_>) -> Api<DynamicObject> {
 }
 
 pub async fn set_parent(child: &Cluster<'_>, parent: &str) {
-    let object = json!({"apiVersion": "hnc.x-k8s.io/v1alpha2", "kind": "HierarchyConfiguration", "spec": {"parent": parent}});
+    let object = json!({"apiVersion": "hnc.x-k8s.io/v1alpha2", "kind": "HierarchyConfiguration", "metadata": {"name": "hierarchy"}, "spec": {"parent": parent}});
     configurations(child)
         .patch("hierarchy", &PatchParams::apply("test").force(), &Patch::Apply(object))
         .await

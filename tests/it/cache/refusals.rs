@@ -157,8 +157,13 @@ async fn a_refusal_is_doubted_while_readyz_fails_but_not_for_ever() {
     drop(starting);
     cache.ready(LONG).await.unwrap();
 
-    let impatient = || maps(client.clone(), &cluster).timeouts(Timeouts::default().request(Duration::from_secs(2))).start();
-    let loading = faults.inject(Fault::respond(500, "[+]ping ok\n[-]informer-sync failed: reason withheld"), |it| it.resource() == "/readyz");
+    let impatient = || {
+        maps(client.clone(), &cluster).timeouts(Timeouts::default().request(Duration::from_secs(2))).start()
+    };
+    let loading = faults
+        .inject(Fault::respond(500, "[+]ping ok\n[-]informer-sync failed: reason withheld"), |it| {
+            it.resource() == "/readyz"
+        });
     let _hardened = faults.inject(Fault::Forbidden, |_| true);
     let cache = impatient();
     eventually("a try has ended", async || cache.readiness().to_string().contains("is starting")).await;

@@ -14,7 +14,10 @@ async fn stage(fdb: &Fdb<'_>) -> &'static str {
     let (data, status) = (fdb.0.data(CONFIG).await, fdb.object().await.data["status"].take());
     let monitor = &data["fdbmonitor-conf-storage"];
     let (tls, plain) = (monitor.contains(":4500:tls"), monitor.contains(":4501"));
-    assert_eq!((&status["requiredAddresses"], &status["connectionString"]), (&json!({"tls": tls, "nonTLS": plain}), &json!(data["cluster-file"])));
+    assert_eq!(
+        (&status["requiredAddresses"], &status["connectionString"]),
+        (&json!({"tls": tls, "nonTLS": plain}), &json!(data["cluster-file"]))
+    );
     assert_eq!(status["generations"]["hasExtraListeners"].is_number(), tls && plain);
     match (tls, plain, data["cluster-file"].contains(":4500:tls")) {
         (false, true, false) if monitor.contains("tls_ca_file") => "certificates",
@@ -43,7 +46,11 @@ async fn walk(fdb: &Fdb<'_>) -> Vec<&'static str> {
         if stages.last() != Some(&now) {
             stages.push(now);
             once.output().await.expect_code(0);
-            assert_eq!((uids(fdb).await, stage(fdb).await), (after, now), "nothing moves while a pod is not Ready");
+            assert_eq!(
+                (uids(fdb).await, stage(fdb).await),
+                (after, now),
+                "nothing moves while a pod is not Ready"
+            );
         }
         fdb.make_pods_ready().await;
     }
@@ -56,10 +63,17 @@ async fn tls_goes_on_and_off_through_every_stage_with_a_restart_at_every_step() 
     fdb.operator("0").args(&["--once", "--dry-run"]).output().await.expect_code(0);
     assert!(fdb.0.data(CONFIG).await.is_empty() && uids(&fdb).await.is_empty());
     assert_eq!(walk(&fdb).await, ["plain"]);
-    assert!(fdb.0.data(CONFIG).await.keys().eq(["cluster-file", "fdbmonitor-conf-storage", "running-version"]));
+    assert!(fdb.0.data(CONFIG).await.keys().eq([
+        "cluster-file",
+        "fdbmonitor-conf-storage",
+        "running-version"
+    ]));
     let pod = fdb.0.get::<Pod>("db-storage-2").await.unwrap();
     let label = |name: &str| &*pod.labels()[&format!("foundationdb.org/fdb-{name}")];
-    assert_eq!([label("cluster-name"), label("process-class"), label("process-group-id")], ["db", "storage", "storage-2"]);
+    assert_eq!(
+        [label("cluster-name"), label("process-class"), label("process-group-id")],
+        ["db", "storage", "storage-2"]
+    );
 
     fdb.set_spec(spec(true, true)).await;
     assert_eq!(walk(&fdb).await, ["certificates", "both listeners", "tls coordinators", "tls only"]);
@@ -90,7 +104,10 @@ async fn leaves_alone_a_cluster_whose_config_map_or_pods_it_did_not_create() {
         let state = async || (fdb.0.list::<ConfigMap>().await, fdb.0.list::<Pod>().await, fdb.object().await);
         let before = state().await;
         let output = fdb.operator("0").args(&["--once"]).output().await.expect_code(0);
-        assert!(output.stderr.contains("leaving this cluster alone") && state().await == before, "{foreign}: {output:?}");
+        assert!(
+            output.stderr.contains("leaving this cluster alone") && state().await == before,
+            "{foreign}: {output:?}"
+        );
     }
 }
 
@@ -103,19 +120,38 @@ async fn over_random_edits_and_restarts_no_pod_ever_requires_a_missing_key() {
     let operator = fdb.operator("0").kubeconfig(account.kubeconfig());
 
     // Both kinds are in one etcd, so here their resource versions give one order of all changes.
-    let history = std::cell::RefCell::new(std::collections::BTreeMap::<u64, (bool, String, Vec<String>)>::new());
+    let history =
+        std::cell::RefCell::new(std::collections::BTreeMap::<u64, (bool, String, Vec<String>)>::new());
     let record = |object: &kube::api::ObjectMeta, is_pod, keys| {
-        history.borrow_mut().insert(object.resource_version.as_ref().unwrap().parse().unwrap(), (is_pod, object.name.clone().unwrap(), keys));
+        history.borrow_mut().insert(
+            object.resource_version.as_ref().unwrap().parse().unwrap(),
+            (is_pod, object.name.clone().unwrap(), keys),
+        );
     };
-    let pods = watcher(cluster.api::<Pod>(), Default::default()).default_backoff().for_each(async |event| match event.unwrap() {
-        watcher::Event::Apply(pod) | watcher::Event::InitApply(pod) => record(&pod.metadata, true, required_keys(&pod)),
-        watcher::Event::Delete(pod) => record(&pod.metadata, true, Vec::new()),
-        _ => {}
-    });
-    let maps = watcher(cluster.api::<ConfigMap>(), Default::default()).applied_objects().for_each(async |map| {
-        let map = map.unwrap();
-        record(&map.metadata, false, map.data.iter().flatten().filter(|(_, value)| !value.is_empty()).map(|(key, _)| key.clone()).collect());
-    });
+    let pods =
+        watcher(cluster.api::<Pod>(), Default::default()).default_backoff().for_each(
+            async |event| match event.unwrap() {
+                watcher::Event::Apply(pod) | watcher::Event::InitApply(pod) => {
+                    record(&pod.metadata, true, required_keys(&pod))
+                }
+                watcher::Event::Delete(pod) => record(&pod.metadata, true, Vec::new()),
+                _ => {}
+            },
+        );
+    let maps =
+        watcher(cluster.api::<ConfigMap>(), Default::default()).applied_objects().for_each(async |map| {
+            let map = map.unwrap();
+            record(
+                &map.metadata,
+                false,
+                map.data
+                    .iter()
+                    .flatten()
+                    .filter(|(_, value)| !value.is_empty())
+                    .map(|(key, _)| key.clone())
+                    .collect(),
+            );
+        });
     let edits = async {
         let (mut random, mut running) = (fastrand::Rng::with_seed(5), operator.spawn());
         for _ in 0..25 {
@@ -124,7 +160,12 @@ async fn over_random_edits_and_restarts_no_pod_ever_requires_a_missing_key() {
             fdb.set_spec(next).await;
             for _ in 0..random.u8(0..6) {
                 fdb.make_pods_ready().await;
-                let all_ready = async { eventually("a pod is replaced", async || !cluster.list::<Pod>().await.iter().all(is_ready)).await };
+                let all_ready = async {
+                    eventually("a pod is replaced", async || {
+                        !cluster.list::<Pod>().await.iter().all(is_ready)
+                    })
+                    .await
+                };
                 // The operator may have nothing to do; this only paces the edits.
                 drop(tokio::time::timeout(Duration::from_millis(300), all_ready).await);
             }
@@ -136,7 +177,8 @@ async fn over_random_edits_and_restarts_no_pod_ever_requires_a_missing_key() {
         fdb.set_spec(spec(false, false)).await;
         fdb.settle().await;
         eventually("only the wanted keys are left", async || cluster.data(CONFIG).await.len() == 3).await;
-        let last: u64 = cluster.get::<ConfigMap>(CONFIG).await.unwrap().resource_version().unwrap().parse().unwrap();
+        let last: u64 =
+            cluster.get::<ConfigMap>(CONFIG).await.unwrap().resource_version().unwrap().parse().unwrap();
         eventually("the history is whole", async || history.borrow().contains_key(&last)).await;
         running.terminate().await;
     };
@@ -150,7 +192,10 @@ async fn over_random_edits_and_restarts_no_pod_ever_requires_a_missing_key() {
             removals += present.iter().filter(|key| !keys.contains(key)).count();
             present = keys;
         }
-        assert!(required.values().flatten().all(|key| present.contains(key)), "at {version}: {required:?} but only {present:?}");
+        assert!(
+            required.values().flatten().all(|key| present.contains(key)),
+            "at {version}: {required:?} but only {present:?}"
+        );
     }
     assert!(removals >= 2, "too little happened to prove anything");
 }

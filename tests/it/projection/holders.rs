@@ -13,13 +13,20 @@ use crate::support::cluster::pod_spec;
 
 /// Who uses which key, once the cache agrees with a live read.
 async fn holders<K: Projectable>(cluster: &Cluster<'_>) -> Vec<String> {
-    let (usage, source) = (usage(&cluster.client, cluster).await, KeySource::new::<K>(&cluster.ns, NAME).unwrap());
+    let (usage, source) =
+        (usage(&cluster.client, cluster).await, KeySource::new::<K>(&cluster.ns, NAME).unwrap());
     let sorted = |mut uses: Vec<_>| {
         uses.sort();
         uses
     };
-    eventually("the cache agrees", async || sorted(usage.cached(&source).unwrap()) == sorted(usage.live(&source).await.unwrap())).await;
-    sorted(usage.live(&source).await.unwrap()).iter().map(|it| format!("{} {}", it.holder(), it.key())).collect()
+    eventually("the cache agrees", async || {
+        sorted(usage.cached(&source).unwrap()) == sorted(usage.live(&source).await.unwrap())
+    })
+    .await;
+    sorted(usage.live(&source).await.unwrap())
+        .iter()
+        .map(|it| format!("{} {}", it.holder(), it.key()))
+        .collect()
 }
 
 /// A pod for each way to refer to a key, named as the key is. `files` and `env` say how to name the kind.
@@ -39,7 +46,10 @@ async fn every_way(cluster: &Cluster<'_>, files: &str, env: &str) {
         ("sub-path", volume(json!({files: {field: NAME}}), "sub-path")),
         ("optional-sub-path", volume(source("optional-sub-path", true, field), "file")),
         ("env", json!({"containers": [{"env": variable("env", false)}]})),
-        ("init", json!({"initContainers": [{"name": "init", "image": "app", "env": variable("init", false)}]})),
+        (
+            "init",
+            json!({"initContainers": [{"name": "init", "image": "app", "env": variable("init", false)}]}),
+        ),
         ("optional", volume(source("optional", true, field), "")),
         ("whole", volume(json!({files: {field: NAME}}), "")),
         ("optional-env", json!({"containers": [{"env": variable("optional-env", true)}]})),
@@ -54,7 +64,11 @@ async fn every_way(cluster: &Cluster<'_>, files: &str, env: &str) {
     cluster.set_pod_status("succeeded", json!({"phase": "Succeeded"})).await.unwrap();
     cluster.set_pod_status("failed", json!({"phase": "Failed"})).await.unwrap();
     let debug = json!({"spec": {"ephemeralContainers": [{"name": "debug", "image": "app", "env": variable("ephemeral", false)}]}});
-    cluster.api::<Pod>().patch_ephemeral_containers("ephemeral", &Default::default(), &Patch::Strategic(debug)).await.unwrap();
+    cluster
+        .api::<Pod>()
+        .patch_ephemeral_containers("ephemeral", &Default::default(), &Patch::Strategic(debug))
+        .await
+        .unwrap();
 }
 
 const HELD: [&str; 7] = ["env", "ephemeral", "init", "item", "optional-sub-path", "projected", "sub-path"];
@@ -71,11 +85,18 @@ async fn a_config_map_key_stays_exactly_where_its_loss_would_break_a_pod() {
     let projector = eager(&cluster.client, &cluster).await;
     drop(projector.reconcile(wanted(&cluster, &[HELD, FREE].concat())).await.unwrap());
     let report = projector.reconcile(wanted(&cluster, &[])).await.unwrap();
-    assert_eq!((keys(&cluster).await, detail(&report, "item")), (HELD.map(String::from).into(), "held by Pod/item"));
+    assert_eq!(
+        (keys(&cluster).await, detail(&report, "item")),
+        (HELD.map(String::from).into(), "held by Pod/item")
+    );
 
     let pods = cluster.list::<Pod>().await;
     let behind = not_mounting::<ConfigMap>(&pods, NAME, "item");
-    let mounting: Vec<_> = pods.iter().filter(|pod| !behind.contains(pod)).map(|pod| pod.metadata.name.as_deref().unwrap()).collect();
+    let mounting: Vec<_> = pods
+        .iter()
+        .filter(|pod| !behind.contains(pod))
+        .map(|pod| pod.metadata.name.as_deref().unwrap())
+        .collect();
     assert_eq!(mounting, ["item", "whole"]);
 }
 
@@ -89,7 +110,8 @@ async fn so_does_a_secrets_key_and_no_value_is_ever_shown() {
     };
     let projector = eager(&cluster.client, &cluster).await;
     let desired = Desired::new(secret(&[HELD, FREE].concat())).fallback("x", "hunter2");
-    let mut shown = format!("{desired:?} {projector:?} {:?}", projector.reconcile(desired.clone()).await.unwrap());
+    let mut shown =
+        format!("{desired:?} {projector:?} {:?}", projector.reconcile(desired.clone()).await.unwrap());
     assert_eq!(projector.reconcile(desired).await.unwrap().changed(), 0);
     shown += &format!("{:?} {}", projector.reconcile(secret(&[])).await.unwrap(), logs.text());
 
@@ -124,18 +146,39 @@ async fn every_kind_that_can_still_make_a_pod_holds_its_keys() {
     cluster.create::<ReplicaSet>("old", workload("old", json!({"replicas": 0}))).await;
     cluster.create::<StatefulSet>("x", workload("stateful", json!({}))).await;
     cluster.create::<DaemonSet>("x", workload("daemon", json!({}))).await;
-    cluster.create::<ReplicationController>("x", json!({"spec": {"replicas": 0, "template": template("legacy")}})).await;
-    cluster.create::<CronJob>("x", json!({"spec": {"schedule": "0 0 * * *", "jobTemplate": job("cron")}})).await;
-    for (name, conditions, status) in [("running", ["Suspended", "Failed"], "False"), ("done", ["SuccessCriteriaMet", "Complete"], "True"), ("lost", ["FailureTarget", "Failed"], "True")] {
+    cluster
+        .create::<ReplicationController>(
+            "x",
+            json!({"spec": {"replicas": 0, "template": template("legacy")}}),
+        )
+        .await;
+    cluster
+        .create::<CronJob>("x", json!({"spec": {"schedule": "0 0 * * *", "jobTemplate": job("cron")}}))
+        .await;
+    for (name, conditions, status) in [
+        ("running", ["Suspended", "Failed"], "False"),
+        ("done", ["SuccessCriteriaMet", "Complete"], "True"),
+        ("lost", ["FailureTarget", "Failed"], "True"),
+    ] {
         cluster.create::<Job>(name, job(name)).await;
-        let (conditions, time) = (conditions.map(|it| json!({"type": it, "status": status})), "2026-01-01T00:00:00Z");
+        let (conditions, time) =
+            (conditions.map(|it| json!({"type": it, "status": status})), "2026-01-01T00:00:00Z");
         let status = json!({"status": {"conditions": conditions, "startTime": time, "completionTime": (name == "done").then_some(time)}});
         cluster.api::<Job>().patch_status(name, &Default::default(), &Patch::Merge(status)).await.unwrap();
     }
-    let foreign = json!({"revision": 1, "data": {"spec": {"template": {"spec": {"volumes": "another controller's"}}}}});
+    let foreign =
+        json!({"revision": 1, "data": {"spec": {"template": {"spec": {"volumes": "another controller's"}}}}});
     cluster.create::<k8s_openapi::api::apps::v1::ControllerRevision>("foreign", foreign).await;
 
-    let expected = ["CronJob/x cron", "DaemonSet/x daemon", "Deployment/x scaled-to-zero", "Job/running running", "ReplicaSet/x set", "ReplicationController/x legacy", "StatefulSet/x stateful"];
+    let expected = [
+        "CronJob/x cron",
+        "DaemonSet/x daemon",
+        "Deployment/x scaled-to-zero",
+        "Job/running running",
+        "ReplicaSet/x set",
+        "ReplicationController/x legacy",
+        "StatefulSet/x stateful",
+    ];
     assert_eq!(holders::<ConfigMap>(&cluster).await, expected);
 }
 
@@ -143,12 +186,29 @@ async fn every_kind_that_can_still_make_a_pod_holds_its_keys() {
 async fn a_paused_deployment_a_partitioned_stateful_set_and_a_suspended_cron_job_each_hold_a_key() {
     let cluster = Cluster::with_controllers().await;
     let projector = eager(&cluster.client, &cluster).await;
-    drop(projector.reconcile(wanted(&cluster, &["paused", "partitioned", "suspended", "free", "new"])).await.unwrap());
+    drop(
+        projector
+            .reconcile(wanted(&cluster, &["paused", "partitioned", "suspended", "free", "new"]))
+            .await
+            .unwrap(),
+    );
     cluster.create::<Deployment>("web", workload("paused", json!({"paused": true}))).await;
-    cluster.create::<CronJob>("backup", json!({"spec": {"schedule": "* * * * *", "suspend": true, "jobTemplate": job("suspended")}})).await;
-    cluster.create::<StatefulSet>("db", workload("partitioned", json!({"updateStrategy": {"rollingUpdate": {"partition": 1}}}))).await;
+    cluster
+        .create::<CronJob>(
+            "backup",
+            json!({"spec": {"schedule": "* * * * *", "suspend": true, "jobTemplate": job("suspended")}}),
+        )
+        .await;
+    cluster
+        .create::<StatefulSet>(
+            "db",
+            workload("partitioned", json!({"updateStrategy": {"rollingUpdate": {"partition": 1}}})),
+        )
+        .await;
     eventually("its pod exists", async || cluster.get::<Pod>("db-0").await.is_some()).await;
-    cluster.patch::<StatefulSet>("db", json!({"spec": {"template": {"spec": mounting(NAME, &["new"])}}})).await;
+    cluster
+        .patch::<StatefulSet>("db", json!({"spec": {"template": {"spec": mounting(NAME, &["new"])}}}))
+        .await;
     eventually("it has two revisions", async || {
         let status = cluster.get::<StatefulSet>("db").await.unwrap().status.unwrap();
         status.current_revision != status.update_revision
@@ -160,13 +220,20 @@ async fn a_paused_deployment_a_partitioned_stateful_set_and_a_suspended_cron_job
 
     let report = eager(&cluster.client, &cluster).await.reconcile(wanted(&cluster, &["new"])).await.unwrap();
     assert_eq!(keys(&cluster).await, ["new", "partitioned", "paused", "suspended"]);
-    assert_eq!((detail(&report, "paused"), detail(&report, "suspended")), ("held by Deployment/web", "held by CronJob/backup"));
+    assert_eq!(
+        (detail(&report, "paused"), detail(&report, "suspended")),
+        ("held by Deployment/web", "held by CronJob/backup")
+    );
     assert!(detail(&report, "partitioned").starts_with("held by StatefulSet/db (revision db-"), "{report}");
     assert!(holders::<ConfigMap>(&cluster).await.iter().any(|it| it.ends_with(") partitioned")));
 
     cluster.patch::<Pod>("db-0", json!({"metadata": {"finalizers": null}})).await;
-    let needs_the_key = |pod: Pod| pod.metadata.finalizers.is_none() && json!(pod.spec).to_string().contains("partitioned");
-    eventually("the controller makes a pod from the old revision", async || cluster.get("db-0").await.is_some_and(needs_the_key)).await;
+    let needs_the_key =
+        |pod: Pod| pod.metadata.finalizers.is_none() && json!(pod.spec).to_string().contains("partitioned");
+    eventually("the controller makes a pod from the old revision", async || {
+        cluster.get("db-0").await.is_some_and(needs_the_key)
+    })
+    .await;
 }
 
 #[tokio::test]
@@ -175,14 +242,21 @@ async fn reports_a_frozen_volume_and_thaws_it_with_a_fallback() {
     cluster.pod_with("frozen", json!({"spec": mounting(NAME, &["a", "ca"])})).await;
     let projector = eager(&cluster.client, &cluster).await;
     let report = projector.reconcile(wanted(&cluster, &["a"])).await.unwrap();
-    assert_eq!((subjects(&report, Reason::Missing), detail(&report, "ca")), (vec!["ca"], "required by Pod/frozen"));
+    assert_eq!(
+        (subjects(&report, Reason::Missing), detail(&report, "ca")),
+        (vec!["ca"], "required by Pod/frozen")
+    );
     assert_eq!(report.condition("Projected", None, &[]).status, "False");
 
-    let desired = || Desired::new(wanted(&cluster, &["a"])).fallback("ca", "value of ca").fallback("unneeded", "x");
+    let desired =
+        || Desired::new(wanted(&cluster, &["a"])).fallback("ca", "value of ca").fallback("unneeded", "x");
     assert_eq!(subjects(&projector.reconcile(desired()).await.unwrap(), Reason::Restored), ["ca"]);
     assert_eq!(keys(&cluster).await, ["a", "ca"]);
     cluster.delete::<Pod>("frozen").await;
-    eventually("it goes after its last pod", async || projector.reconcile(desired()).await.unwrap().changed() == 1).await;
+    eventually("it goes after its last pod", async || {
+        projector.reconcile(desired()).await.unwrap().changed() == 1
+    })
+    .await;
     assert_eq!(keys(&cluster).await, ["a"]);
 }
 
@@ -190,13 +264,23 @@ async fn reports_a_frozen_volume_and_thaws_it_with_a_fallback() {
 async fn binary_keys_are_kept_too_and_a_key_that_a_variable_reads_does_not_become_one() {
     let cluster = Cluster::shared().await;
     let projector = eager(&cluster.client, &cluster).await;
-    let reconcile = async |fields| projector.reconcile(cluster.object::<ConfigMap>(NAME, fields)).await.unwrap();
-    drop(reconcile(json!({"data": {"env": "text", "file": "text"}, "binaryData": {"blob": "/wA=", "free": "/wA="}})).await);
+    let reconcile =
+        async |fields| projector.reconcile(cluster.object::<ConfigMap>(NAME, fields)).await.unwrap();
+    drop(
+        reconcile(
+            json!({"data": {"env": "text", "file": "text"}, "binaryData": {"blob": "/wA=", "free": "/wA="}}),
+        )
+        .await,
+    );
     let mut spec = mounting(NAME, &["blob", "file"]);
-    spec["containers"][0]["env"] = json!([{"name": "X", "valueFrom": {"configMapKeyRef": {"name": NAME, "key": "env"}}}]);
+    spec["containers"][0]["env"] =
+        json!([{"name": "X", "valueFrom": {"configMapKeyRef": {"name": NAME, "key": "env"}}}]);
     cluster.pod_with("user", json!({"spec": pod_spec(spec)})).await;
 
     drop(reconcile(json!({"binaryData": {"env": "AQ==", "file": "AQ=="}})).await);
     let stored = json!(cluster.get::<ConfigMap>(NAME).await);
-    assert_eq!((&stored["data"], &stored["binaryData"]), (&json!({"env": "text"}), &json!({"blob": "/wA=", "file": "AQ=="})));
+    assert_eq!(
+        (&stored["data"], &stored["binaryData"]),
+        (&json!({"env": "text"}), &json!({"blob": "/wA=", "file": "AQ=="}))
+    );
 }

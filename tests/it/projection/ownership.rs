@@ -22,13 +22,22 @@ async fn touches_only_what_it_manages() {
     let report = projector.reconcile(desired).await.unwrap();
     assert_eq!(subjects(&report, Reason::Updated), [&*format!("ConfigMap {}/{NAME}", cluster.ns), "a"]);
     let stored = cluster.get::<ConfigMap>(NAME).await.unwrap();
-    assert!(keys(&cluster).await == ["a", "theirs"] && stored.labels().contains_key("theirs") && stored.annotations().contains_key("ours"));
+    assert!(
+        keys(&cluster).await == ["a", "theirs"]
+            && stored.labels().contains_key("theirs")
+            && stored.annotations().contains_key("ours")
+    );
 }
 
 #[tokio::test]
 async fn adopts_only_on_request_and_never_from_another_owner() {
     let cluster = Cluster::shared().await;
-    let uid = cluster.api().create(&Default::default(), &wanted(&cluster, &["a", "old", "theirs"])).await.unwrap().uid();
+    let uid = cluster
+        .api()
+        .create(&Default::default(), &wanted(&cluster, &["a", "old", "theirs"]))
+        .await
+        .unwrap()
+        .uid();
     let (before, desired) = (version(&cluster).await, || wanted(&cluster, &["a"]));
     let projector = eager(&cluster.client, &cluster).await;
     assert_eq!(projector.reconcile(desired()).await.unwrap_err().kind(), ErrorKind::NotOwned);
@@ -36,8 +45,12 @@ async fn adopts_only_on_request_and_never_from_another_owner() {
 
     let projector = projector.adopt(|key| key != "theirs");
     assert_eq!(projector.reconcile(desired()).await.unwrap().count(Reason::Adopted), 1);
-    assert_eq!((keys(&cluster).await, cluster.uid::<ConfigMap>(NAME).await), (vec!["a".into(), "theirs".into()], uid));
-    let rival = Projector::new(cluster.client.clone(), "rival", usage(&cluster.client, &cluster).await).adopt(|_| true);
+    assert_eq!(
+        (keys(&cluster).await, cluster.uid::<ConfigMap>(NAME).await),
+        (vec!["a".into(), "theirs".into()], uid)
+    );
+    let rival = Projector::new(cluster.client.clone(), "rival", usage(&cluster.client, &cluster).await)
+        .adopt(|_| true);
     assert!(rival.reconcile(desired()).await.unwrap_err().message().contains(r#"projector of "test""#));
 
     let controller = cluster.config_map("controller", json!({})).await.controller_owner_ref(&());
@@ -60,7 +73,10 @@ async fn an_older_generation_cannot_remove_what_a_newer_one_wants() {
     }
     assert_eq!(reconcile(&owner, 2, &["a"]).await.unwrap_err().kind(), ErrorKind::Conflict);
     assert_eq!(keys(&cluster).await, ["a", "ca"]);
-    assert_eq!(cluster.get::<ConfigMap>(NAME).await.unwrap().owner_references(), [owner.controller_owner_ref(&()).unwrap()]);
+    assert_eq!(
+        cluster.get::<ConfigMap>(NAME).await.unwrap().owner_references(),
+        [owner.controller_owner_ref(&()).unwrap()]
+    );
 
     // The owner is deleted with its dependents orphaned, and made again.
     let successor = cluster.config_map("successor", json!({})).await;
@@ -75,7 +91,8 @@ async fn bad_input_is_a_clear_error_and_nothing_is_lost() {
     let cluster = Cluster::shared().await;
     let projector = eager(&cluster.client, &cluster).await;
     drop(projector.reconcile(wanted(&cluster, &["a"])).await.unwrap());
-    let (before, map) = (version(&cluster).await, |fields| Desired::new(cluster.object::<ConfigMap>(NAME, fields)));
+    let (before, map) =
+        (version(&cluster).await, |fields| Desired::new(cluster.object::<ConfigMap>(NAME, fields)));
     for (desired, words) in [
         (map(json!({"data": {"a/b": ""}})), r#"invalid key "a/b""#),
         (map(json!({})).fallback("..data", ""), r#"invalid key "..data""#),
@@ -96,17 +113,40 @@ async fn bad_input_is_a_clear_error_and_nothing_is_lost() {
     cluster.patch::<ConfigMap>(NAME, json!({"immutable": true})).await;
     assert_eq!(projector.reconcile(wanted(&cluster, &["a"])).await.unwrap().changed(), 0);
     for keys in [&["a", "b"][..], &[]] {
-        assert!(projector.reconcile(wanted(&cluster, keys)).await.unwrap_err().message().ends_with("it is immutable"));
+        assert!(
+            projector
+                .reconcile(wanted(&cluster, keys))
+                .await
+                .unwrap_err()
+                .message()
+                .ends_with("it is immutable")
+        );
     }
     for marks in ["{", r#"{"format":2,"keys":["a"]}"#] {
-        cluster.patch::<ConfigMap>(NAME, json!({"metadata": {"annotations": {"kube-steady/projection": marks}}})).await;
-        assert!(projector.reconcile(wanted(&cluster, &[])).await.unwrap_err().message().contains("cannot read the annotation"));
+        cluster
+            .patch::<ConfigMap>(NAME, json!({"metadata": {"annotations": {"kube-steady/projection": marks}}}))
+            .await;
+        assert!(
+            projector
+                .reconcile(wanted(&cluster, &[]))
+                .await
+                .unwrap_err()
+                .message()
+                .contains("cannot read the annotation")
+        );
     }
     assert_eq!(keys(&cluster).await, ["a"]);
 
     let secrets = eager(&cluster.client, &cluster).await;
     drop(secrets.reconcile(cluster.object::<Secret>(NAME, json!({"type": "example.test/a"}))).await.unwrap());
-    assert_eq!(secrets.reconcile(cluster.object::<Secret>(NAME, json!({"type": "example.test/b"}))).await.unwrap_err().kind(), ErrorKind::Invalid);
+    assert_eq!(
+        secrets
+            .reconcile(cluster.object::<Secret>(NAME, json!({"type": "example.test/b"})))
+            .await
+            .unwrap_err()
+            .kind(),
+        ErrorKind::Invalid
+    );
 }
 
 #[tokio::test]

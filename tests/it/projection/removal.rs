@@ -25,7 +25,12 @@ async fn start_user(cluster: &Cluster<'_>) {
 }
 
 /// Runs `work`, with `rival` just before the first request that matches.
-async fn racing<T>(faults: &Faults, at: fn(&Request) -> bool, rival: impl Future<Output = ()>, work: impl Future<Output = T>) -> T {
+async fn racing<T>(
+    faults: &Faults,
+    at: fn(&Request) -> bool,
+    rival: impl Future<Output = ()>,
+    work: impl Future<Output = T>,
+) -> T {
     let pause = faults.inject_once(Fault::Pause, at);
     let interfere = async move {
         pause.reached().await;
@@ -40,12 +45,16 @@ async fn a_converged_pass_is_one_read_even_while_a_key_is_held() {
     start_user(&cluster).await;
     let (faults, client) = cluster.faulty();
     let projector = eager(&client, &cluster).await;
-    assert_eq!(subjects(&projector.reconcile(wanted(&cluster, &["a", "old"])).await.unwrap(), Reason::Created), ["a", "old"]);
+    assert_eq!(
+        subjects(&projector.reconcile(wanted(&cluster, &["a", "old"])).await.unwrap(), Reason::Created),
+        ["a", "old"]
+    );
     faults.clear();
     let report = projector.reconcile(wanted(&cluster, &["a"])).await.unwrap();
     assert_eq!((report.count(Reason::Current), report.count(Reason::InUse)), (1, 1));
     assert_eq!((report.requeue_after(), report.action()), (None, Action::requeue(Duration::from_secs(60))));
-    let sent: Vec<String> = faults.requests().iter().filter(|it| it.verb() != "watch").map(|it| it.to_string()).collect();
+    let sent: Vec<String> =
+        faults.requests().iter().filter(|it| it.verb() != "watch").map(|it| it.to_string()).collect();
     assert_eq!(sent, [format!("get configmaps {NAME} in {}", cluster.ns)]);
 }
 
@@ -63,7 +72,10 @@ async fn the_mark_survives_a_restart_and_wanting_the_key_again_clears_it() {
     let report = restarted.reconcile(without()).await.unwrap();
     assert!(report.count(Reason::Grace) == 1 && report.changed() == 0 && report.requeue_after() < Some(hour));
     let restarted = restarted.grace(Duration::from_millis(200));
-    eventually("its grace period ends", async || restarted.reconcile(without()).await.unwrap().count(Reason::Removed) == 1).await;
+    eventually("its grace period ends", async || {
+        restarted.reconcile(without()).await.unwrap().count(Reason::Removed) == 1
+    })
+    .await;
     assert_eq!(keys(&cluster).await, ["a"]);
 }
 
@@ -74,9 +86,13 @@ async fn a_pod_that_starts_between_the_mark_and_the_removal_keeps_the_key() {
     assert_eq!(projector.reconcile(wanted(&cluster, &["a"])).await.unwrap().count(Reason::Marked), 1);
     start_user(&cluster).await;
     let report = projector.reconcile(wanted(&cluster, &["a"])).await.unwrap();
-    assert_eq!((detail(&report, "old"), report.changed(), keys(&cluster).await.len()), ("held by Pod/user", 0, 2));
+    assert_eq!(
+        (detail(&report, "old"), report.changed(), keys(&cluster).await.len()),
+        ("held by Pod/user", 0, 2)
+    );
 
-    let lists: Vec<String> = faults.requests().iter().filter(|it| it.verb() == "list").map(|it| it.resource().into()).collect();
+    let lists: Vec<String> =
+        faults.requests().iter().filter(|it| it.verb() == "list").map(|it| it.resource().into()).collect();
     assert_eq!(lists[5..], ["replicasets", "jobs", "pods"], "templates first, pods last");
 }
 
@@ -86,9 +102,19 @@ async fn a_pod_that_slips_in_before_the_write_gets_the_value_back_which_the_naiv
     for reply_is_lost in [false, true] {
         let (cluster, faults, projector, _blind) = arrange().await;
         let outer = Faults::new();
-        let projector = if reply_is_lost { eager(&outer.client(faults.client(cluster.client.clone())), &cluster).await } else { projector };
+        let projector = if reply_is_lost {
+            eager(&outer.client(faults.client(cluster.client.clone())), &cluster).await
+        } else {
+            projector
+        };
         let _lost = outer.inject_once(Fault::LoseReply, is_the_write);
-        let result = racing(&faults, is_the_write, start_user(&cluster), projector.reconcile(wanted(&cluster, &["a"]))).await;
+        let result = racing(
+            &faults,
+            is_the_write,
+            start_user(&cluster),
+            projector.reconcile(wanted(&cluster, &["a"])),
+        )
+        .await;
         assert_eq!(result.is_err(), reply_is_lost);
         let report = result.unwrap_or_else(|error| error.report().unwrap().clone());
         assert_eq!((subjects(&report, Reason::Restored), keys(&cluster).await.len()), (vec!["old"], 2));
@@ -109,19 +135,32 @@ async fn a_last_look_that_fails_puts_the_value_back_even_at_the_second_try() {
     };
     let _faults = (nth(2, "list", "pods"), nth(2, "update", "configmaps"));
     let error = projector.reconcile(wanted(&cluster, &["a"])).await.unwrap_err();
-    assert_eq!((error.kind(), subjects(error.report().unwrap(), Reason::Restored)), (ErrorKind::Unavailable, vec!["old"]));
+    assert_eq!(
+        (error.kind(), subjects(error.report().unwrap(), Reason::Restored)),
+        (ErrorKind::Unavailable, vec!["old"])
+    );
     assert_eq!(keys(&cluster).await, ["a", "old"]);
 }
 
 #[tokio::test]
 async fn a_removal_does_not_overwrite_a_change_made_during_the_check() {
     let (cluster, faults, projector, _blind) = arrange().await;
-    let rival = async { drop(cluster.patch::<ConfigMap>(NAME, json!({"data": {"theirs": "value of theirs"}})).await) };
-    let report = racing(&faults, |it| it.is("list", "pods"), rival, projector.reconcile(wanted(&cluster, &["a"]))).await.unwrap();
+    let rival = async {
+        drop(cluster.patch::<ConfigMap>(NAME, json!({"data": {"theirs": "value of theirs"}})).await)
+    };
+    let report =
+        racing(&faults, |it| it.is("list", "pods"), rival, projector.reconcile(wanted(&cluster, &["a"])))
+            .await
+            .unwrap();
     assert_eq!((subjects(&report, Reason::Deferred), keys(&cluster).await.len()), (vec!["old"], 3));
 
-    let rival = async { drop(cluster.patch::<ConfigMap>(NAME, json!({"metadata": {"labels": {"x": "y"}}})).await) };
-    drop(racing(&faults, Request::is_write, rival, projector.reconcile(wanted(&cluster, &["a", "b"]))).await.unwrap());
+    let rival =
+        async { drop(cluster.patch::<ConfigMap>(NAME, json!({"metadata": {"labels": {"x": "y"}}})).await) };
+    drop(
+        racing(&faults, Request::is_write, rival, projector.reconcile(wanted(&cluster, &["a", "b"])))
+            .await
+            .unwrap(),
+    );
     assert_eq!(keys(&cluster).await, ["a", "b", "theirs"], "an add is tried again");
 }
 
@@ -130,11 +169,17 @@ async fn if_usage_cannot_be_read_adds_are_made_and_nothing_is_removed() {
     let (cluster, faults, projector, _blind) = arrange().await;
     let _down = faults.inject(Fault::Status(500), |it| it.is("list", "cronjobs"));
     let error = projector.reconcile(wanted(&cluster, &["a", "b"])).await.unwrap_err();
-    assert_eq!((error.kind(), subjects(error.report().unwrap(), Reason::Created)), (ErrorKind::Unavailable, vec!["b"]));
+    assert_eq!(
+        (error.kind(), subjects(error.report().unwrap(), Reason::Created)),
+        (ErrorKind::Unavailable, vec!["b"])
+    );
 
     let elsewhere = Workloads::builder(cluster.client.clone()).namespaces(["elsewhere"]).start();
     let projector = Projector::new(cluster.client.clone(), "test", elsewhere.clone()).grace(Duration::ZERO);
-    assert_eq!(projector.reconcile(wanted(&cluster, &["c"])).await.unwrap_err().kind(), ErrorKind::OutOfScope);
+    assert_eq!(
+        projector.reconcile(wanted(&cluster, &["c"])).await.unwrap_err().kind(),
+        ErrorKind::OutOfScope
+    );
     assert_eq!(keys(&cluster).await, ["a", "b", "c", "old"]);
     elsewhere.set_namespaces([&cluster.ns]).unwrap();
     assert_eq!(projector.reconcile(wanted(&cluster, &["c"])).await.unwrap().count(Reason::Removed), 3);
@@ -149,14 +194,23 @@ async fn required_access_is_exact() {
         let usage = Workloads::builder(client.clone()).namespaces([&cluster.ns]).start();
         let projector = Projector::new(client, "test", usage).grace(Duration::ZERO);
         let map = |data| cluster.object::<ConfigMap>(name, json!({"data": data}));
-        Report::combine([projector.reconcile(map(json!({"a": ""}))).await, projector.reconcile(map(json!({}))).await])
+        Report::combine([
+            projector.reconcile(map(json!({"a": ""}))).await,
+            projector.reconcile(map(json!({}))).await,
+        ])
     };
     assert_eq!(life_cycle(access.clone(), "all").await.unwrap().count(Reason::Removed), 1);
     for (n, (left_out, rest)) in all_but_one(&access).into_iter().enumerate() {
         let error = life_cycle(rest, &format!("m{n}")).await.unwrap_err();
-        assert!(error.missing_access().iter().flat_map(|it| it.each_verb()).any(|it| it == left_out), "without {left_out}: {error}");
+        assert!(
+            error.missing_access().iter().flat_map(|it| it.each_verb()).any(|it| it == left_out),
+            "without {left_out}: {error}"
+        );
         assert_eq!(error.report().unwrap().count(Reason::Removed), 0);
-        assert!(left_out.resource() == "configmaps" || cluster.data(&format!("m{n}")).await.len() == 1, "the add is made all the same");
+        assert!(
+            left_out.resource() == "configmaps" || cluster.data(&format!("m{n}")).await.len() == 1,
+            "the add is made all the same"
+        );
     }
 }
 
@@ -166,9 +220,14 @@ async fn a_dry_run_or_a_gate_that_closes_writes_nothing() {
     let (gate, desired) = (MemoryGate::default(), || wanted(&cluster, &["a", "b"]));
     let projector = projector.gate(gate.clone()).dry_run(true);
     let report = projector.reconcile(desired()).await.unwrap();
-    assert_eq!((subjects(&report, Reason::Created), subjects(&report, Reason::Removed)), (vec!["b"], vec!["old"]));
+    assert_eq!(
+        (subjects(&report, Reason::Created), subjects(&report, Reason::Removed)),
+        (vec!["b"], vec!["old"])
+    );
 
     let (projector, lose) = (projector.dry_run(false), async { gate.set_readiness(Readiness::standby()) });
-    let error = racing(&faults, |it| it.is("get", "configmaps"), lose, projector.reconcile(desired())).await.unwrap_err();
+    let error = racing(&faults, |it| it.is("get", "configmaps"), lose, projector.reconcile(desired()))
+        .await
+        .unwrap_err();
     assert!(error.kind() == ErrorKind::NotLeader && faults.writes().is_empty());
 }

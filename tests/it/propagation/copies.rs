@@ -20,12 +20,26 @@ async fn a_copy_has_the_content_and_follows_it_but_keeps_what_others_add() {
     parent.create::<Secret>("s", json!({"metadata": metadata, "stringData": {"k": "v"}})).await;
     assert_eq!(family.sweep::<Secret>().await, [Created]);
     let copy = child.get::<Secret>("s").await.unwrap();
-    assert!(copy.owner_references().is_empty() && copy.finalizers().is_empty() && copy.data.as_ref().unwrap()["k"].0 == b"v");
+    assert!(
+        copy.owner_references().is_empty()
+            && copy.finalizers().is_empty()
+            && copy.data.as_ref().unwrap()["k"].0 == b"v"
+    );
     assert!(copy.annotations().keys().eq(["kube-steady/propagation", "note"]));
 
-    child.patch::<Secret>("s", json!({"metadata": {"labels": {"theirs": "b"}, "annotations": {"theirs": "b"}}})).await;
+    child
+        .patch::<Secret>(
+            "s",
+            json!({"metadata": {"labels": {"theirs": "b"}, "annotations": {"theirs": "b"}}}),
+        )
+        .await;
     assert_eq!(family.sweep::<Secret>().await, []);
-    for edit in [json!({"stringData": {"extra": "x"}}), json!({"data": null}), json!({"metadata": {"labels": {"team": "b"}}}), json!({"metadata": {"annotations": {"note": null}}})] {
+    for edit in [
+        json!({"stringData": {"extra": "x"}}),
+        json!({"data": null}),
+        json!({"metadata": {"labels": {"team": "b"}}}),
+        json!({"metadata": {"annotations": {"note": null}}}),
+    ] {
         child.patch::<Secret>("s", edit.clone()).await;
         assert_eq!(family.sweep::<Secret>().await, [Updated], "{edit}");
     }
@@ -44,7 +58,11 @@ async fn server_defaults_cause_no_write_loop_and_hide_no_edit() {
     let family @ Family { parent, child, .. } = &Family::new().await;
     parent.create::<Service>("web", json!({"spec": {"ports": [{"port": 80}]}})).await;
     let (faults, client) = parent.faulty();
-    let propagator = || family.through::<Service>(&client).transform(|it| it.spec.iter_mut().for_each(|it| (it.cluster_ip, it.cluster_ips) = (None, None)));
+    let propagator = || {
+        family
+            .through::<Service>(&client)
+            .transform(|it| it.spec.iter_mut().for_each(|it| (it.cluster_ip, it.cluster_ips) = (None, None)))
+    };
     assert_eq!(reasons(propagator().sweep().await), [Created]);
     faults.clear();
     assert_eq!(reasons(propagator().sweep().await), []);
@@ -83,13 +101,26 @@ async fn a_webhook_that_changes_every_write_causes_no_write_loop() {
 async fn copies_a_custom_kind_that_is_known_only_at_run_time_without_its_status() {
     let Family { parent, child, routes } = Family::new().await;
     let group = format!("{}.example.test", unique("g"));
-    parent.plane.apply(&crd(&group, "v1", "Widget").replace(r#","subresources":{"status":{}}"#, "")).await.unwrap();
+    parent
+        .plane
+        .apply(&crd(&group, "v1", "Widget").replace(r#","subresources":{"status":{}}"#, ""))
+        .await
+        .unwrap();
     let kind = ApiResource::from_gvk(&GroupVersionKind::gvk(&group, "v1", "Widget"));
     let api = |it: &Cluster<'_>| Api::<DynamicObject>::namespaced_with(it.client.clone(), &it.ns, &kind);
-    let source = DynamicObject::new("w", &kind).data(json!({"spec": {"size": [1, 2.5]}, "status": {"seen": true}}));
+    let source =
+        DynamicObject::new("w", &kind).data(json!({"spec": {"size": [1, 2.5]}, "status": {"seen": true}}));
     assert_eq!(api(&parent).create(&Default::default(), &source).await.unwrap().data["status"]["seen"], true);
 
-    let sweep = async || Propagator::new(Cache::<DynamicObject>::builder_with(parent.client.clone(), kind.clone()), "test", routes.clone()).sweep().await;
+    let sweep = async || {
+        Propagator::new(
+            Cache::<DynamicObject>::builder_with(parent.client.clone(), kind.clone()),
+            "test",
+            routes.clone(),
+        )
+        .sweep()
+        .await
+    };
     assert_eq!((reasons(sweep().await), reasons(sweep().await)), (vec![Created], vec![]));
     assert_eq!(api(&child).get("w").await.unwrap().data, json!({"spec": {"size": [1, 2.5]}}));
 }
@@ -105,13 +136,21 @@ async fn only_live_reads_delete_a_copy_and_doubt_keeps_it() {
     routes.lag(Table::new());
     assert_eq!(family.sweep::<Role>().await, [], "a rule whose cache is empty");
     let (faults, client) = parent.faulty();
-    let (ns, empty) = (parent.ns.clone(), json!({"kind": "RoleList", "metadata": {"resourceVersion": before[0].resource_version()}, "items": []}));
-    let _lie = faults.inject(Fault::respond(200, empty.to_string()), move |it| it.is("list", "roles") && it.namespace() == Some(&ns));
+    let (ns, empty) = (
+        parent.ns.clone(),
+        json!({"kind": "RoleList", "metadata": {"resourceVersion": before[0].resource_version()}, "items": []}),
+    );
+    let _lie = faults.inject(Fault::respond(200, empty.to_string()), move |it| {
+        it.is("list", "roles") && it.namespace() == Some(&ns)
+    });
     assert_eq!(reasons(family.through::<Role>(&client).sweep().await), [], "a cache that is ready and empty");
     for fault in [Fault::Status(500), Fault::respond(404, "<html>")] {
         let ns = parent.ns.clone();
         let _broken = faults.inject(fault, move |it| it.is("get", "roles") && it.namespace() == Some(&ns));
-        assert_eq!(family.through::<Role>(&client).sweep().await.unwrap_err().report().unwrap().count(Failed), 1);
+        assert_eq!(
+            family.through::<Role>(&client).sweep().await.unwrap_err().report().unwrap().count(Failed),
+            1
+        );
     }
     assert_eq!(reasons(start::<Role>(&parent.client, &[child], routes).sweep().await), [OutOfScope]);
     routes.set(parent, child, Ok(Verdict::CannotTell));
@@ -140,12 +179,19 @@ async fn a_stale_cache_never_supplies_the_content_of_a_copy() {
     parent.delete::<RoleBinding>("revoked").await;
     parent.patch::<RoleBinding>("edited", hnc::binding("r", "ann")).await;
 
-    assert_eq!((reasons(propagator.sweep().await), reasons(propagator.sweep().await)), (vec![Created], vec![]));
+    assert_eq!(
+        (reasons(propagator.sweep().await), reasons(propagator.sweep().await)),
+        (vec![Created], vec![])
+    );
     let copies = child.list::<RoleBinding>().await;
     assert_eq!((copies.len(), &*copies[0].subjects.as_ref().unwrap()[0].name), (1, "ann"));
 
     parent.create::<RoleBinding>("unseen", hnc::binding("r", "ann")).await;
-    assert_eq!(reasons(propagator.reconcile(&parent.ns, "unseen").await), [Created], "by name, it needs no event");
+    assert_eq!(
+        reasons(propagator.reconcile(&parent.ns, "unseen").await),
+        [Created],
+        "by name, it needs no event"
+    );
 }
 
 #[tokio::test]
@@ -156,22 +202,31 @@ async fn a_delete_spares_a_copy_that_changed_and_is_undone_if_the_source_came_ba
         family.sweep::<ConfigMap>().await;
         parent.delete::<ConfigMap>("a").await;
         let (faults, client) = parent.faulty();
-        let (propagator, pause) = (family.through::<ConfigMap>(&client), faults.inject(Fault::Pause, |it| it.verb() == "delete"));
+        let (propagator, pause) =
+            (family.through::<ConfigMap>(&client), faults.inject(Fault::Pause, |it| it.verb() == "delete"));
         let interfere = async move {
             pause.reached().await;
             match rival {
-                "takes the name" => drop(child.patch::<ConfigMap>("a", json!({"metadata": {"labels": null, "annotations": null}})).await),
+                "takes the name" => drop(
+                    child
+                        .patch::<ConfigMap>("a", json!({"metadata": {"labels": null, "annotations": null}}))
+                        .await,
+                ),
                 "restores the source" => drop(parent.config_map("a", json!({})).await),
                 _ => {}
             }
         };
-        let (result, ()) = soon(async { tokio::join!(propagator.reconcile(&parent.ns, "a"), interfere) }).await;
+        let (result, ()) =
+            soon(async { tokio::join!(propagator.reconcile(&parent.ns, "a"), interfere) }).await;
         let expected = match rival {
             "takes the name" => vec![],
             "restores the source" => vec![Removed, Restored],
             _ => vec![Removed],
         };
-        assert_eq!((reasons(result), child.get::<ConfigMap>("a").await.is_some()), (expected, rival != "is idle"));
+        assert_eq!(
+            (reasons(result), child.get::<ConfigMap>("a").await.is_some()),
+            (expected, rival != "is idle")
+        );
     }
 }
 
@@ -182,18 +237,35 @@ async fn what_is_not_its_own_copy_stays_as_it_is() {
         parent.config_map(name, json!({"from": "parent"})).await;
     }
     child.config_map("namesake", json!({"from": "user"})).await;
-    let rival = || Propagator::new(Cache::<ConfigMap>::builder(parent.client.clone()).namespaces([&parent.ns, &child.ns]), "rival", routes.clone());
+    let rival = || {
+        Propagator::new(
+            Cache::<ConfigMap>::builder(parent.client.clone()).namespaces([&parent.ns, &child.ns]),
+            "rival",
+            routes.clone(),
+        )
+    };
     assert_eq!(reasons(rival().reconcile(&parent.ns, "theirs").await), [Created]);
     assert_eq!(family.sweep::<ConfigMap>().await, [Created, Conflict, Conflict]);
 
     let marks = child.get::<ConfigMap>("ours").await.unwrap().metadata;
-    child.create::<ConfigMap>("clone", json!({"metadata": {"labels": marks.labels, "annotations": marks.annotations}})).await;
+    child
+        .create::<ConfigMap>(
+            "clone",
+            json!({"metadata": {"labels": marks.labels, "annotations": marks.annotations}}),
+        )
+        .await;
     let before = child.list::<ConfigMap>().await;
     routes.set(child, parent, Ok(Verdict::Belongs));
-    assert!(family.sweep::<ConfigMap>().await.iter().all(|it| *it == Conflict) && parent.get::<ConfigMap>("clone").await.is_none());
+    assert!(
+        family.sweep::<ConfigMap>().await.iter().all(|it| *it == Conflict)
+            && parent.get::<ConfigMap>("clone").await.is_none()
+    );
     routes.live.lock().clear();
     assert_eq!(family.sweep::<ConfigMap>().await, [Removed]);
-    assert_eq!(child.list::<ConfigMap>().await, before.into_iter().filter(|it| it.name_any() != "ours").collect::<Vec<_>>());
+    assert_eq!(
+        child.list::<ConfigMap>().await,
+        before.into_iter().filter(|it| it.name_any() != "ours").collect::<Vec<_>>()
+    );
 
     routes.set(parent, child, Ok(Verdict::Belongs));
     child.delete::<ConfigMap>("namesake").await;
@@ -204,7 +276,9 @@ async fn what_is_not_its_own_copy_stays_as_it_is() {
 async fn adopts_an_earlier_controllers_copies_in_place_on_request() {
     let family @ Family { parent, child, .. } = &Family::new().await;
     parent.config_map("a", json!({})).await;
-    let legacy = async |name, origin: &str| child.create::<ConfigMap>(name, json!({"metadata": {"labels": {"from": origin}}})).await;
+    let legacy = async |name, origin: &str| {
+        child.create::<ConfigMap>(name, json!({"metadata": {"labels": {"from": origin}}})).await
+    };
     let uid = legacy("a", &parent.ns).await.uid();
     legacy("orphan", &parent.ns).await;
     legacy("odd", "Not_A_Namespace").await;
@@ -229,12 +303,21 @@ async fn two_sources_of_one_name_have_a_stable_winner_that_the_user_can_choose()
     let propagator = || start::<ConfigMap>(&parent.client, &[parent, other, child], routes);
     assert_eq!(reasons(propagator().reconcile(&child.ns, "a").await), [Created, Conflict]);
     let uid = child.uid::<ConfigMap>("a").await;
-    assert_eq!((reasons(propagator().reconcile(&second.ns, "a").await), &child.data("a").await["from"]), (vec![Conflict], &first.ns));
+    assert_eq!(
+        (reasons(propagator().reconcile(&second.ns, "a").await), &child.data("a").await["from"]),
+        (vec![Conflict], &first.ns)
+    );
 
     second.patch::<ConfigMap>("a", json!({"metadata": {"annotations": {"rank": "-1"}}})).await;
-    assert_eq!((reasons(propagator().sweep().await), &child.data("a").await["from"]), (vec![Updated, Conflict], &second.ns));
+    assert_eq!(
+        (reasons(propagator().sweep().await), &child.data("a").await["from"]),
+        (vec![Updated, Conflict], &second.ns)
+    );
     second.delete::<ConfigMap>("a").await;
-    assert_eq!((reasons(propagator().reconcile(&second.ns, "a").await), &child.data("a").await["from"]), (vec![Updated], &first.ns));
+    assert_eq!(
+        (reasons(propagator().reconcile(&second.ns, "a").await), &child.data("a").await["from"]),
+        (vec![Updated], &first.ns)
+    );
     assert_eq!(child.uid::<ConfigMap>("a").await, uid);
 }
 
@@ -248,7 +331,10 @@ async fn an_immutable_field_is_reported_and_recreated_only_on_request_and_if_val
     parent.create::<RoleBinding>("b", hnc::binding("new", "ann")).await;
 
     assert_eq!(family.sweep::<RoleBinding>().await, [Immutable]);
-    let breaking = family.propagator::<RoleBinding>().recreate(true).transform(|it| it.role_ref.kind = "Nonsense".into());
+    let breaking = family
+        .propagator::<RoleBinding>()
+        .recreate(true)
+        .transform(|it| it.role_ref.kind = "Nonsense".into());
     assert_eq!(breaking.sweep().await.unwrap_err().kind(), ErrorKind::Invalid);
     assert_eq!(child.uid::<RoleBinding>("b").await, uid);
     assert_eq!(reasons(family.propagator::<RoleBinding>().recreate(true).sweep().await), [Recreated]);
@@ -272,7 +358,11 @@ async fn a_narrow_call_looks_only_at_what_changed() {
     assert_eq!(looked_at(propagator.reconcile_namespace(&children[0].ns).await), 6);
     assert_eq!(looked_at(propagator.reconcile(&parent.ns, "m0").await), 5);
     assert_eq!(looked_at(propagator.sweep().await), 30);
-    assert_eq!(faults.requests().iter().filter(|it| it.verb() != "watch").count(), 1, "only the source that was named is read");
+    assert_eq!(
+        faults.requests().iter().filter(|it| it.verb() != "watch").count(),
+        1,
+        "only the source that was named is read"
+    );
 }
 
 #[tokio::test]
@@ -287,7 +377,9 @@ async fn bad_input_is_invalid() {
         propagator.reconcile_namespace("a/b").await,
         propagator.sweep().await,
         Propagator::new(Cache::<ConfigMap>::builder(client()), "no spaces", routes.clone()).sweep().await,
-        Propagator::new(Cache::<PartialObjectMeta<ConfigMap>>::builder(client()), "test", routes.clone()).sweep().await,
+        Propagator::new(Cache::<PartialObjectMeta<ConfigMap>>::builder(client()), "test", routes.clone())
+            .sweep()
+            .await,
     ] {
         assert_eq!(result.unwrap_err().kind(), ErrorKind::Invalid);
     }

@@ -14,12 +14,18 @@ async fn roles(namespace: &Cluster<'_>) -> Vec<String> {
 }
 
 async fn gets(namespace: &Cluster<'_>, expected: &[&str]) {
-    eventually(&format!("{} has {expected:?}", namespace.ns), async || roles(namespace).await == expected).await;
+    eventually(&format!("{} has {expected:?}", namespace.ns), async || roles(namespace).await == expected)
+        .await;
 }
 
 async fn tree_labels(namespace: &Cluster<'_>) -> Vec<String> {
     let labels = namespace.namespace().await.unwrap().metadata.labels.unwrap();
-    labels.iter().filter_map(|(name, depth)| Some(format!("{}={depth}", name.strip_suffix(".tree.hnc.x-k8s.io/depth")?))).collect()
+    labels
+        .iter()
+        .filter_map(|(name, depth)| {
+            Some(format!("{}={depth}", name.strip_suffix(".tree.hnc.x-k8s.io/depth")?))
+        })
+        .collect()
 }
 
 async fn once(plane: &ControlPlane) -> String {
@@ -43,10 +49,14 @@ async fn a_running_operator_follows_the_tree_the_sources_and_their_selectors() {
     let plane = hnc::plane().await;
     let _controllers = plane.controller_manager(&["--controllers=namespace-controller"]).unwrap();
     let [org, a, b, leaf] = &org(&plane).await;
-    let account = crate::production::account_for(&plane, &hnc::operator(&plane).args(&["--print-rbac"])).await;
+    let account =
+        crate::production::account_for(&plane, &hnc::operator(&plane).args(&["--print-rbac"])).await;
     let running = hnc::operator(&plane).kubeconfig(account.kubeconfig()).spawn();
     gets(leaf, &["of-a", "of-org"]).await;
-    eventually("it has labels", async || tree_labels(leaf).await == ["a=1", "leaf=0", "org=2"] && tree_labels(org).await == ["org=0"]).await;
+    eventually("it has labels", async || {
+        tree_labels(leaf).await == ["a=1", "leaf=0", "org=2"] && tree_labels(org).await == ["org=0"]
+    })
+    .await;
     let common = leaf.get::<Role>("of-org").await.unwrap();
     assert_eq!(common.labels()["hnc.x-k8s.io/inherited-from"], "org");
 
@@ -55,24 +65,33 @@ async fn a_running_operator_follows_the_tree_the_sources_and_their_selectors() {
     eventually("its labels follow", async || tree_labels(leaf).await == ["b=1", "leaf=0", "org=2"]).await;
     assert_eq!(leaf.uid::<Role>("of-org").await, common.uid());
     leaf.patch::<Role>("of-org", role("secrets")).await;
-    eventually("an edit is undone", async || leaf.get::<Role>("of-org").await.unwrap().rules == common.rules).await;
+    eventually("an edit is undone", async || leaf.get::<Role>("of-org").await.unwrap().rules == common.rules)
+        .await;
 
     b.create::<Role>("both", role("secrets")).await;
     gets(leaf, &["both", "of-b", "of-org"]).await;
     org.create::<Role>("both", role("pods")).await;
-    eventually("the highest ancestor wins", async || leaf.get::<Role>("both").await.unwrap().rules == common.rules).await;
+    eventually("the highest ancestor wins", async || {
+        leaf.get::<Role>("both").await.unwrap().rules == common.rules
+    })
+    .await;
     assert_ne!(b.get::<Role>("both").await.unwrap().rules, common.rules, "a user's namesake stays");
     for namespace in [org, b] {
         namespace.delete::<Role>("both").await;
     }
 
     let annotate = async |annotations: serde_json::Value| {
-        let all = ["select", "treeSelect", "none"].map(|name| (format!("propagate.hnc.x-k8s.io/{name}"), annotations[name].clone()));
-        org.patch::<Role>("of-org", json!({"metadata": {"annotations": serde_json::Map::from_iter(all)}})).await;
+        let all = ["select", "treeSelect", "none"]
+            .map(|name| (format!("propagate.hnc.x-k8s.io/{name}"), annotations[name].clone()));
+        org.patch::<Role>("of-org", json!({"metadata": {"annotations": serde_json::Map::from_iter(all)}}))
+            .await;
     };
     let reach = async |expected: [bool; 3]| {
         let has = async |it: &Cluster<'_>| it.get::<Role>("of-org").await.is_some();
-        eventually(&format!("its reach is {expected:?}"), async || [has(a).await, has(b).await, has(leaf).await] == expected).await;
+        eventually(&format!("its reach is {expected:?}"), async || {
+            [has(a).await, has(b).await, has(leaf).await] == expected
+        })
+        .await;
     };
     annotate(json!({"treeSelect": "b, !leaf"})).await;
     reach([false, true, false]).await;
@@ -80,7 +99,10 @@ async fn a_running_operator_follows_the_tree_the_sources_and_their_selectors() {
     reach([false; 3]).await;
     annotate(json!({"select": "env in (prod), org.tree.hnc.x-k8s.io/depth"})).await;
     let namespaces: Api<k8s_openapi::api::core::v1::Namespace> = Api::all(org.client.clone());
-    namespaces.patch("a", &Default::default(), &Patch::Merge(json!({"metadata": {"labels": {"env": "prod"}}}))).await.unwrap();
+    namespaces
+        .patch("a", &Default::default(), &Patch::Merge(json!({"metadata": {"labels": {"env": "prod"}}})))
+        .await
+        .unwrap();
     reach([true, false, false]).await;
     let uid = a.uid::<Role>("of-org").await;
     for bad in [json!({"select": "env in (("}), json!({"treeSelect": "a, b"}), json!({"none": "maybe"})] {
@@ -105,7 +127,15 @@ async fn it_catches_up_on_what_happened_while_it_was_down_and_freezes_on_doubt()
     let [org, a, b, leaf] = &org(&plane).await;
     org.create::<Role>("finalized", json!({"metadata": {"finalizers": ["example.test/x"]}})).await;
     let writes = hnc::writes_served(&plane).await;
-    assert!(hnc::operator(&plane).args(&["--once", "--dry-run"]).output().await.expect_code(0).stdout.starts_with("dry run: 7 changed"));
+    assert!(
+        hnc::operator(&plane)
+            .args(&["--once", "--dry-run"])
+            .output()
+            .await
+            .expect_code(0)
+            .stdout
+            .starts_with("dry run: 7 changed")
+    );
     assert_eq!(hnc::writes_served(&plane).await, writes);
     assert!(once(&plane).await.starts_with("7 changed"));
     let writes = hnc::writes_served(&plane).await;
@@ -115,17 +145,26 @@ async fn it_catches_up_on_what_happened_while_it_was_down_and_freezes_on_doubt()
     org.delete::<RoleBinding>("admins").await;
     org.create::<RoleBinding>("admins", binding("another", "ann")).await;
     assert!(once(&plane).await.contains("3 recreated, 1 removed"));
-    assert_eq!((roles(leaf).await, leaf.get::<RoleBinding>("admins").await.unwrap().role_ref.name), (vec!["of-org".into()], "another".into()));
+    assert_eq!(
+        (roles(leaf).await, leaf.get::<RoleBinding>("admins").await.unwrap().role_ref.name),
+        (vec!["of-org".into()], "another".into())
+    );
 
     org.delete::<Role>("of-org").await;
     org.create::<Role>("newer", role("pods")).await;
     for broken in ["missing", "Not A Name", "leaf", "a", "vanished"] {
         match broken {
-            "vanished" => drop(hnc::configurations(a).delete("hierarchy", &Default::default()).await.unwrap()),
+            "vanished" => {
+                drop(hnc::configurations(a).delete("hierarchy", &Default::default()).await.unwrap())
+            }
             parent => set_parent(a, parent).await,
         }
         once(&plane).await;
-        assert_eq!((roles(a).await, roles(leaf).await), (vec!["of-org".into()], vec!["of-org".into()]), "{broken}");
+        assert_eq!(
+            (roles(a).await, roles(leaf).await),
+            (vec!["of-org".into()], vec!["of-org".into()]),
+            "{broken}"
+        );
         assert_eq!(tree_labels(leaf).await, ["a=1", "leaf=0", "org=2"]);
     }
     assert_eq!(roles(b).await, ["newer", "of-b"]);
@@ -138,14 +177,25 @@ async fn it_catches_up_on_what_happened_while_it_was_down_and_freezes_on_doubt()
     let uid = a.create::<Role>("legacy", hncs).await.uid();
     assert!(once(&plane).await.starts_with("0 changed"), "a copy is never a source");
     org.create::<Role>("legacy", role("pods")).await;
-    assert!(hnc::operator(&plane).args(&["--once", "--adopt"]).output().await.expect_code(0).stdout.contains("adopted a/legacy"));
+    assert!(
+        hnc::operator(&plane)
+            .args(&["--once", "--adopt"])
+            .output()
+            .await
+            .expect_code(0)
+            .stdout
+            .contains("adopted a/legacy")
+    );
     assert_eq!(a.uid::<Role>("legacy").await, uid);
 
-    let (before, running) = (hnc::copies(&plane).await, hnc::operator(&plane).args(&["--probes", "127.0.0.1:0"]).spawn());
+    let (before, running) =
+        (hnc::copies(&plane).await, hnc::operator(&plane).args(&["--probes", "127.0.0.1:0"]).spawn());
     crate::production::probe_until(&running.probes().await, "/readyz", 200).await;
     delete_crd(&org.client, hnc::CRD).await;
     running.logs("not served").await;
-    assert!(hnc::operator(&plane).args(&["--once"]).output().await.expect_code(1).stderr.contains("not served"));
+    assert!(
+        hnc::operator(&plane).args(&["--once"]).output().await.expect_code(1).stderr.contains("not served")
+    );
     running.logs("is its CRD installed").await;
     hnc::install(&plane).await;
     assert!(once(&plane).await.starts_with("0 changed"));
@@ -157,18 +207,23 @@ async fn it_catches_up_on_what_happened_while_it_was_down_and_freezes_on_doubt()
 async fn two_replicas_with_no_leader_converge_and_fall_silent() {
     let plane = hnc::plane().await;
     let [org, a, _, leaf] = &org(&plane).await;
-    let replicas = [(); 2].map(|()| hnc::operator(&plane).var("RUST_LOG", "info,kube_steady::pass=debug").spawn());
+    let replicas =
+        [(); 2].map(|()| hnc::operator(&plane).var("RUST_LOG", "info,kube_steady::pass=debug").spawn());
     gets(leaf, &["of-a", "of-org"]).await;
     org.delete::<RoleBinding>("admins").await;
     org.create::<RoleBinding>("admins", binding("another", "ann")).await;
     set_parent(leaf, "b").await;
     org.patch::<Role>("of-org", role("secrets")).await;
-    eventually("they converge", async || hnc::operator(&plane).args(&["--once", "--dry-run"]).output().await.stdout.contains(": 0 changed")).await;
+    eventually("they converge", async || {
+        hnc::operator(&plane).args(&["--once", "--dry-run"]).output().await.stdout.contains(": 0 changed")
+    })
+    .await;
 
     // Each is made to look at every copy again. A fight would go on all the while.
     let rounds = std::cell::Cell::new(0);
     eventually("a whole round passes with no write but ours", async || {
-        let (writes, round) = (hnc::writes_served(&plane).await, format!("round-{}", rounds.replace(rounds.get() + 1)));
+        let (writes, round) =
+            (hnc::writes_served(&plane).await, format!("round-{}", rounds.replace(rounds.get() + 1)));
         for namespace in [a, leaf] {
             let touch = Patch::Merge(json!({"metadata": {"labels": {"round": round}}}));
             hnc::configurations(namespace).patch("hierarchy", &Default::default(), &touch).await.unwrap();

@@ -10,32 +10,63 @@ use crate::support::cluster::all_but_one;
 #[tokio::test]
 async fn a_forbidden_terminating_missing_or_full_namespace_stops_no_other() {
     let parent = &Cluster::shared().await;
-    let [healthy, unlisted, read_only, terminating, full] = &[(); 5].map(|()| Cluster { ns: crate::support::unique("test"), ..parent.clone() });
+    let [healthy, unlisted, read_only, terminating, full] =
+        &[(); 5].map(|()| Cluster { ns: crate::support::unique("test"), ..parent.clone() });
     for namespace in [healthy, unlisted, read_only, terminating, full] {
         parent.sibling_named(&namespace.ns).await;
     }
     parent.config_map("a", json!({})).await;
     let none = json!({"count/configmaps": "0"});
     full.create::<ResourceQuota>("q", json!({"spec": {"hard": none}})).await;
-    full.api::<ResourceQuota>().patch_status("q", &Default::default(), &Patch::Merge(json!({"status": {"hard": none, "used": none}}))).await.unwrap();
+    full.api::<ResourceQuota>()
+        .patch_status(
+            "q",
+            &Default::default(),
+            &Patch::Merge(json!({"status": {"hard": none, "used": none}})),
+        )
+        .await
+        .unwrap();
     let all = ["get", "list", "watch", "create"];
     let access = [parent, healthy, terminating, full].map(|it| it.access::<ConfigMap>(&all));
-    let account = parent.plane.account(access.into_iter().chain([read_only.access::<ConfigMap>(&all[..3])])).await.unwrap();
+    let account = parent
+        .plane
+        .account(access.into_iter().chain([read_only.access::<ConfigMap>(&all[..3])]))
+        .await
+        .unwrap();
     terminating.delete_namespace().await;
 
     let scope = [parent, healthy, unlisted, read_only, terminating, full];
-    let error = start::<ConfigMap>(&account.client().unwrap(), &scope, &Routes::from(parent, &scope)).sweep().await.unwrap_err();
+    let error = start::<ConfigMap>(&account.client().unwrap(), &scope, &Routes::from(parent, &scope))
+        .sweep()
+        .await
+        .unwrap_err();
     let outcome = |it: &Cluster<'_>| {
-        let entry = error.report().unwrap().entries().iter().find(|entry| entry.subject().starts_with(&it.ns)).unwrap();
+        let entry = error
+            .report()
+            .unwrap()
+            .entries()
+            .iter()
+            .find(|entry| entry.subject().starts_with(&it.ns))
+            .unwrap();
         entry.error().map_or(entry.reason().as_str(), |error| error.kind().as_str())
     };
-    assert_eq!([healthy, unlisted, read_only, terminating, full].map(outcome), ["created", "forbidden", "forbidden", "namespace_closed", "rejected"]);
+    assert_eq!(
+        [healthy, unlisted, read_only, terminating, full].map(outcome),
+        ["created", "forbidden", "forbidden", "namespace_closed", "rejected"]
+    );
     let mut fixed: Vec<&str> = error.missing_access().iter().map(|it| it.namespace().unwrap()).collect();
     fixed.sort_by_key(|it| *it != unlisted.ns);
     assert_eq!(fixed, [&unlisted.ns, &read_only.ns], "a quota is no reason to suggest a Role");
 
     let missing = &Cluster { ns: "never-made".into(), ..parent.clone() };
-    assert_eq!(reasons(start::<ConfigMap>(&parent.client, &[parent, missing], &Routes::from(parent, &[missing])).sweep().await), [NamespaceClosed]);
+    assert_eq!(
+        reasons(
+            start::<ConfigMap>(&parent.client, &[parent, missing], &Routes::from(parent, &[missing]))
+                .sweep()
+                .await
+        ),
+        [NamespaceClosed]
+    );
 }
 
 #[tokio::test]
@@ -46,18 +77,29 @@ async fn an_admission_policy_is_no_rbac_error_and_no_reason_to_recreate() {
     let rule = json!({"apiGroups": [""], "apiVersions": ["v1"], "operations": ["UPDATE"], "resources": ["configmaps"]});
     let selector = json!({"matchLabels": {"kubernetes.io/metadata.name": child.ns}});
     for (kind, spec) in [
-        ("ValidatingAdmissionPolicy", json!({"matchConstraints": {"resourceRules": [rule], "namespaceSelector": selector}, "validations": [{"expression": "false"}]})),
+        (
+            "ValidatingAdmissionPolicy",
+            json!({"matchConstraints": {"resourceRules": [rule], "namespaceSelector": selector}, "validations": [{"expression": "false"}]}),
+        ),
         ("ValidatingAdmissionPolicyBinding", json!({"policyName": child.ns, "validationActions": ["Deny"]})),
     ] {
         let object = json!({"apiVersion": "admissionregistration.k8s.io/v1", "kind": kind, "metadata": {"name": child.ns}, "spec": spec});
         parent.plane.apply(&object.to_string()).await.unwrap();
     }
-    eventually("the policy is in force", async || child.api::<ConfigMap>().patch("a", &Default::default(), &Patch::Merge(json!({}))).await.is_err()).await;
+    eventually("the policy is in force", async || {
+        child.api::<ConfigMap>().patch("a", &Default::default(), &Patch::Merge(json!({}))).await.is_err()
+    })
+    .await;
 
     let uid = child.uid::<ConfigMap>("a").await;
     parent.patch::<ConfigMap>("a", json!({"data": {"k": "v"}})).await;
     let error = family.propagator::<ConfigMap>().recreate(true).sweep().await.unwrap_err();
-    assert!(error.kind() == ErrorKind::Rejected && error.fix().is_none() && child.uid::<ConfigMap>("a").await == uid, "{error}");
+    assert!(
+        error.kind() == ErrorKind::Rejected
+            && error.fix().is_none()
+            && child.uid::<ConfigMap>("a").await == uid,
+        "{error}"
+    );
 }
 
 #[tokio::test]
@@ -65,14 +107,22 @@ async fn a_missing_escalate_or_bind_is_named_and_its_fix_works() {
     let family @ Family { parent, child, .. } = &Family::new().await;
     parent.create::<Role>("r", hnc::role("secrets")).await;
     parent.create::<RoleBinding>("b", hnc::binding("r", "ann")).await;
-    let access = [family.propagator::<Role>().required_access(), family.propagator::<RoleBinding>().required_access()].concat();
-    let plain = access.iter().flat_map(|it| it.each_verb()).filter(|it| !it.verbs().any(|verb| verb == "escalate" || verb == "bind"));
+    let access =
+        [family.propagator::<Role>().required_access(), family.propagator::<RoleBinding>().required_access()]
+            .concat();
+    let plain = access
+        .iter()
+        .flat_map(|it| it.each_verb())
+        .filter(|it| !it.verbs().any(|verb| verb == "escalate" || verb == "bind"));
     let account = parent.plane.account(plain).await.unwrap();
     let client = account.client().unwrap();
     let (roles, bindings) = (family.through::<Role>(&client), family.through::<RoleBinding>(&client));
 
     let no_role_yet = bindings.sweep().await.unwrap_err();
-    assert!(no_role_yet.kind() == ErrorKind::Forbidden && no_role_yet.message().contains(r#"the verb "bind""#), "{no_role_yet}");
+    assert!(
+        no_role_yet.kind() == ErrorKind::Forbidden && no_role_yet.message().contains(r#"the verb "bind""#),
+        "{no_role_yet}"
+    );
     let error = roles.sweep().await.unwrap_err();
     assert_eq!(error.missing_access(), [child.access::<Role>(&["escalate"])], "{error}");
     account.grant(error.missing_access().to_vec()).await.unwrap();
@@ -87,11 +137,20 @@ async fn a_missing_escalate_or_bind_is_named_and_its_fix_works() {
 async fn required_access_is_exact() {
     async fn check<K: Kind + Object>(fields: [serde_json::Value; 2]) {
         let probe = Family::new().await;
-        let rights = probe.propagator::<K>().required_access().into_iter().filter(|it| it.namespace() == Some(&probe.child.ns));
+        let rights = probe
+            .propagator::<K>()
+            .required_access()
+            .into_iter()
+            .filter(|it| it.namespace() == Some(&probe.child.ns));
         let rights: Vec<_> = rights.collect();
-        for (left_out, rest) in all_but_one(&rights).into_iter().map(|(it, rest)| (Some(it), rest)).chain([(None, rights.clone())]) {
+        for (left_out, rest) in all_but_one(&rights)
+            .into_iter()
+            .map(|(it, rest)| (Some(it), rest))
+            .chain([(None, rights.clone())])
+        {
             let family @ Family { parent, child, .. } = &Family::new().await;
-            let access = rest.iter().flat_map(|it| [it.clone().within(&parent.ns), it.clone().within(&child.ns)]);
+            let access =
+                rest.iter().flat_map(|it| [it.clone().within(&parent.ns), it.clone().within(&child.ns)]);
             let client = parent.plane.account(access).await.unwrap().client().unwrap();
             let sweep = async || family.through::<K>(&client).sweep().await;
             parent.create::<K>("a", fields[0].clone()).await;
@@ -101,7 +160,11 @@ async fn required_access_is_exact() {
             parent.delete::<K>("b").await;
             match (Report::combine([created, sweep().await]), left_out) {
                 (result, None) => assert_eq!(reasons(result), [Created, Created, Updated, Removed]),
-                (result, Some(left_out)) => assert_eq!(result.map(drop).map_err(|it| it.kind()), Err(ErrorKind::Forbidden), "without {left_out}"),
+                (result, Some(left_out)) => assert_eq!(
+                    result.map(drop).map_err(|it| it.kind()),
+                    Err(ErrorKind::Forbidden),
+                    "without {left_out}"
+                ),
             }
         }
     }
@@ -117,7 +180,9 @@ async fn the_gate_is_checked_just_before_the_write() {
     parent.config_map("a", json!({})).await;
     let ((faults, client), gate) = (parent.faulty(), MemoryGate::default());
     let propagator = family.through::<ConfigMap>(&client).gate(gate.clone());
-    let _deposed = faults.inject(Fault::Delay(Default::default()), move |it| it.is("get", "configmaps").then(|| gate.set_readiness(Readiness::standby())).is_some());
+    let _deposed = faults.inject(Fault::Delay(Default::default()), move |it| {
+        it.is("get", "configmaps").then(|| gate.set_readiness(Readiness::standby())).is_some()
+    });
     for _ in 0..2 {
         assert_eq!(propagator.sweep().await.unwrap_err().kind(), ErrorKind::NotLeader);
     }
