@@ -5,7 +5,7 @@
 
 use std::{collections::BTreeMap, fmt, pin::pin, time::Duration};
 
-use futures::future::{self, BoxFuture, FutureExt};
+use futures::future::{self, BoxFuture, FutureExt, Shared};
 use http::Method;
 use secrecy::{ExposeSecret, SecretString};
 use serde::Deserialize;
@@ -34,13 +34,13 @@ pub struct Login {
     jwt: SecretString,
     meta: BTreeMap<String, String>,
     timeout: Duration,
-    abort: BoxFuture<'static, ()>,
+    abort: Shared<BoxFuture<'static, ()>>,
 }
 
 impl Login {
     /// A login with a service account's JWT. White space around it is ignored.
     pub fn new(auth_method: impl Into<String>, jwt: impl AsRef<str>) -> Self {
-        let (jwt, abort) = (trimmed(jwt.as_ref()).into(), future::pending().boxed());
+        let (jwt, abort) = (trimmed(jwt.as_ref()).into(), future::pending().boxed().shared());
         Self {
             auth_method: auth_method.into(),
             jwt,
@@ -69,7 +69,7 @@ impl Login {
 
     /// Also gives up, and cleans up, when `signal` completes: for a process that is told to end.
     pub fn abort_on(mut self, signal: impl Future<Output = ()> + Send + 'static) -> Self {
-        self.abort = signal.boxed();
+        self.abort = signal.boxed().shared();
         self
     }
 }
@@ -107,13 +107,12 @@ impl Consul {
     ///
     /// Dropping the future while it waits for the agent spawns a task that logs out. To be sure
     /// that nothing is left, use [`Login::abort_on`] and await the result.
-    pub async fn login(&self, mut login: Login) -> Result<AclToken> {
+    pub async fn login(&self, login: Login) -> Result<AclToken> {
         check_auth_method(&login.auth_method)?;
         if login.jwt.expose_secret().is_empty() {
             return Err(Error::invalid("invalid JWT: it is empty"));
         }
-        let (abort, end) =
-            (std::mem::replace(&mut login.abort, future::pending().boxed()), deadline::after(login.timeout));
+        let (abort, end) = (login.abort.clone(), deadline::after(login.timeout));
         let give_up = future::select(abort, tokio::time::sleep_until(end).boxed()).map(drop).boxed().shared();
         let token = self.obtain(&login, give_up.clone()).await?;
 

@@ -20,6 +20,7 @@ use super::{
 use crate::{
     Access, Cache, Error, Report, Result,
     cache::{CacheBuilder, Object},
+    deadline,
     gate::{State, settle},
     informer::Key,
     live::Endpoint,
@@ -211,17 +212,19 @@ impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Propagator<K, R> 
 
     async fn run(&self, scope: Scope<'_>, report: &mut Report) -> Result<()> {
         scope.check()?;
+        let sync_end = deadline::after(SYNC_WAIT);
         let gate = settle(&self.controls.gate, scope.namespace(), SYNC_WAIT).await;
         if gate.state() == State::Standby {
             return gate.check();
         }
-        let gates = gate.check().and(settle(&self.cache, scope.namespace(), SYNC_WAIT).await.check());
+        let gates =
+            gate.check().and(settle(&self.cache, scope.namespace(), deadline::left(sync_end)).await.check());
         match scope {
             // A sweep may still find healthy namespaces.
             Scope::All => report.resync(),
             _ => gates.clone()?,
         }
-        let jobs = Survey::new(self, report).take(scope).await?;
+        let jobs = Survey::new(self, report, sync_end).take(scope).await?;
         let work = stream::iter(0..jobs.len()).map(|at| self.put_in_order(&jobs[at]));
         let mut reports = work.buffer_unordered(self.concurrency);
         while let Some(done) = reports.next().await {

@@ -4,13 +4,19 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod api;
 mod cache;
+mod compatibility;
 mod consul;
 mod driver;
+mod explorer;
+mod harness;
+mod installer;
 mod leadership;
 mod preflight;
 mod probes;
 mod production;
 mod projection;
 mod propagation;
+mod telemetry;
 mod tokens;

@@ -1,9 +1,6 @@
 //! Real Consul agents, and pods that really log in to them.
 
-use std::{
-    collections::HashSet,
-    sync::atomic::{AtomicUsize, Ordering::Relaxed},
-};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use http::{Request, Response};
 use k8s_openapi::api::{authentication::v1::TokenRequest, core::v1::ServiceAccount};
@@ -22,7 +19,7 @@ use super::{Cluster, eventually, net::Http, programs::Example, unique};
 pub const ROOT: &str = "5c0a7e57-0000-4000-8000-00000000ffff";
 
 pub struct Agent {
-    pub address: String,
+    admin: Admin,
     pub serf: String,
     pub sandbox: Sandbox,
     args: Vec<&'static str>,
@@ -68,7 +65,7 @@ impl Agent {
         std::fs::write(sandbox.path().join("config.json"), config.to_string()).unwrap();
         let args = [&["agent", "-config-file=config.json"], flags].concat();
         let agent = Self {
-            address: format!("127.0.0.1:{http}"),
+            admin: Admin { address: format!("127.0.0.1:{http}") },
             serf: format!("127.0.0.1:{serf}"),
             sandbox,
             args,
@@ -98,7 +95,23 @@ impl Agent {
         })
         .await;
     }
+}
 
+impl std::ops::Deref for Agent {
+    type Target = Admin;
+
+    fn deref(&self) -> &Admin {
+        &self.admin
+    }
+}
+
+/// The HTTP API of an agent.
+#[derive(Clone)]
+pub struct Admin {
+    pub address: String,
+}
+
+impl Admin {
     pub async fn send(
         &self,
         method: &str,
@@ -138,18 +151,6 @@ impl Agent {
             .unwrap()
             .into()
     }
-
-    /// The accessor of every token.
-    pub async fn accessors(&self) -> HashSet<String> {
-        let listed = self.call("GET", "/v1/acl/tokens", None).await;
-        listed.as_array().unwrap().iter().map(|token| token["AccessorID"].as_str().unwrap().into()).collect()
-    }
-
-    /// How many of these tokens are still valid.
-    pub async fn surviving(&self, accessors: &[String]) -> usize {
-        let valid = self.accessors().await;
-        accessors.iter().filter(|accessor| valid.contains(*accessor)).count()
-    }
 }
 
 /// Three servers, and a client agent that talks to a follower. A follower applies a write only when
@@ -186,16 +187,16 @@ impl Datacenter {
 }
 
 /// Auth methods that trust one control plane.
-pub struct Mesh<'a> {
-    pub agent: &'a Agent,
+pub struct Mesh {
+    pub agent: Admin,
     pub methods: Vec<String>,
     config: Value,
     logins: AtomicUsize,
 }
 
-impl<'a> Mesh<'a> {
+impl Mesh {
     /// Each method allows a burst of only ten logins, so many logins take several.
-    pub async fn new(agent: &'a Agent, cluster: &Cluster<'_>, methods: usize) -> Self {
+    pub async fn new(agent: &Admin, cluster: &Cluster<'_>, methods: usize) -> Self {
         let review = [
             Access::new("authentication.k8s.io", "tokenreviews", ["create"]),
             Access::to::<ServiceAccount>(["get"]),
@@ -219,11 +220,26 @@ impl<'a> Mesh<'a> {
                 json!({"AuthMethod": name, "BindType": "service", "BindName": "${serviceaccount.name}"});
             agent.call("PUT", "/v1/acl/binding-rule", Some(rule)).await;
         }
-        Self { agent, methods, config, logins: AtomicUsize::new(0) }
+        Self { agent: agent.clone(), methods, config, logins: AtomicUsize::new(0) }
     }
 
     pub fn store(&self) -> ConsulTokens {
         self.agent.client().tokens(&self.methods)
+    }
+
+    /// How many of these tokens are still valid, by Consul's own list.
+    pub async fn surviving(&self, accessors: &[String]) -> usize {
+        let mut count = 0;
+        for method in &self.methods {
+            let listed = self.agent.call("GET", &format!("/v1/acl/tokens?authmethod={method}"), None).await;
+            count += listed
+                .as_array()
+                .unwrap()
+                .iter()
+                .filter(|token| accessors.iter().any(|it| token["AccessorID"] == *it))
+                .count();
+        }
+        count
     }
 
     /// The method whose turn it is.

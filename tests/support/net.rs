@@ -3,6 +3,7 @@
 use std::{convert::Infallible, net::SocketAddr, sync::Arc};
 
 use bytes::Bytes;
+use futures::FutureExt;
 use http::{Request, Response};
 use http_body_util::{BodyExt, Full};
 use hyper_util::{
@@ -72,6 +73,20 @@ pub async fn stand_in<F>(answer: impl Fn(Request<String>) -> F + Send + Sync + '
 where
     F: Future<Output = (u16, String)> + Send + 'static,
 {
+    serve(move |request| answer(request).map(|(code, text)| (code, text.into()))).await
+}
+
+pub async fn file_server(root: std::path::PathBuf) -> Server {
+    let read = move |path: &str| {
+        std::fs::read(root.join(&path[1..])).map_or((404, Bytes::new()), |it| (200, it.into()))
+    };
+    serve(move |request| std::future::ready(read(request.uri().path()))).await
+}
+
+pub async fn serve<F>(answer: impl Fn(Request<String>) -> F + Send + Sync + 'static) -> Server
+where
+    F: Future<Output = (u16, Bytes)> + Send + 'static,
+{
     let answer = Arc::new(answer);
     accept("127.0.0.1:0", move |stream| {
         let answer = answer.clone();
@@ -80,8 +95,8 @@ where
             async move {
                 let (head, body) = request.into_parts();
                 let body = String::from_utf8(body.collect().await.unwrap().to_bytes().into()).unwrap();
-                let (code, text) = answer(Request::from_parts(head, body)).await;
-                Ok::<_, Infallible>(Response::builder().status(code).body(text).unwrap())
+                let (code, bytes) = answer(Request::from_parts(head, body)).await;
+                Ok::<_, Infallible>(Response::builder().status(code).body(Full::new(bytes)).unwrap())
             }
         });
         async move {

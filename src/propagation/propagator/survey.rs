@@ -19,7 +19,6 @@ use crate::{
     informer::Key,
     live::Shape,
     names,
-    pass::SYNC_WAIT,
     propagation::{Rule, blueprint::Blueprint},
 };
 
@@ -82,22 +81,21 @@ pub(super) struct Survey<'a, K: Object, R> {
 }
 
 impl<'a, K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Survey<'a, K, R> {
-    pub(super) fn new(propagator: &'a Propagator<K, R>, report: &'a mut Report) -> Self {
+    pub(super) fn new(propagator: &'a Propagator<K, R>, report: &'a mut Report, sync_end: Instant) -> Self {
         let (undecided, blueprints, namespaces) = Default::default();
-        Self {
-            propagator,
-            report,
-            fresh: None,
-            undecided,
-            blueprints,
-            namespaces,
-            sync_end: deadline::after(SYNC_WAIT),
-        }
+        Self { propagator, report, fresh: None, undecided, blueprints, namespaces, sync_end }
     }
 
     pub(super) async fn take(mut self, scope: Scope<'_>) -> Result<Vec<Job>> {
+        // Sources and copies may be in any namespace, and one that has failed hides that others still sync.
+        let informer = self.propagator.cache.informer();
+        if informer.read(None).is_err() {
+            for access in informer.required_access() {
+                settle(informer, access.namespace(), deadline::left(self.sync_end)).await;
+            }
+        }
         let places = match scope {
-            Scope::All => self.everywhere().await,
+            Scope::All => self.everywhere(),
             Scope::Namespace(namespace) => self.in_namespace(namespace)?,
             Scope::Object(namespace, name) => self.around(Key::new(namespace, name)).await?,
         };
@@ -117,12 +115,9 @@ impl<'a, K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Survey<'a, K,
         Ok(jobs)
     }
 
-    async fn everywhere(&mut self) -> Places<K> {
+    fn everywhere(&mut self) -> Places<K> {
         let cache = &self.propagator.cache;
-        // The gate has failed, or waited: either way some namespaces may only now be about to sync.
-        for access in cache.required_access() {
-            drop(self.open(access.namespace().unwrap_or("default")).await);
-        }
+
         let (objects, unreadable) = cache.peek(None);
         unreadable.into_iter().for_each(|error| self.report.fail("an object", error));
         let mut places = Places::new();

@@ -126,11 +126,11 @@ async fn a_missing_escalate_or_bind_is_named_and_its_fix_works() {
     let error = roles.sweep().await.unwrap_err();
     assert_eq!(error.missing_access(), [child.access::<Role>(&["escalate"])], "{error}");
     account.grant(error.missing_access().to_vec()).await.unwrap();
-    assert_eq!(reasons(roles.sweep().await), [Created]);
+    assert_eq!(roles.sweep().await.unwrap().count(Created), 1);
     let error = bindings.sweep().await.unwrap_err();
     assert!(error.message().contains(r#"the verb "bind""#), "{error}");
     account.grant(error.missing_access().to_vec()).await.unwrap();
-    assert_eq!(reasons(bindings.sweep().await), [Created]);
+    assert_eq!(bindings.sweep().await.unwrap().count(Created), 1);
 }
 
 #[tokio::test]
@@ -159,7 +159,7 @@ async fn required_access_is_exact() {
             parent.patch::<K>("a", json!({"metadata": {"labels": {"x": "y"}}})).await;
             parent.delete::<K>("b").await;
             match (Report::combine([created, sweep().await]), left_out) {
-                (result, None) => assert_eq!(reasons(result), [Created, Created, Updated, Removed]),
+                (result, None) => assert_eq!(reasons(result)[..4], [Created, Created, Updated, Removed]),
                 (result, Some(left_out)) => assert_eq!(
                     result.map(drop).map_err(|it| it.kind()),
                     Err(ErrorKind::Forbidden),

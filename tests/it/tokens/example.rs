@@ -19,13 +19,13 @@ async fn once_makes_a_second_pass_after_the_grace_period_and_a_dry_run_revokes_n
     let once = mesh.reaper(&cluster).args(&["--once", "--grace", "0.5"]);
 
     let dry = once.clone().args(&["--dry-run"]).output().await.expect_code(0);
-    assert!(dry.stdout.contains("dry run: 1 changed") && agent.surviving(&gone).await == 1, "{dry:?}");
+    assert!(dry.stdout.contains("dry run: 1 changed") && mesh.surviving(&gone).await == 1, "{dry:?}");
     let real = once.output().await.expect_code(0);
     assert!(
         real.stdout.contains(&format!("removed {}: pod {}/gone is gone", gone[0], cluster.ns)),
         "{real:?}"
     );
-    assert_eq!((agent.surviving(&live).await, agent.surviving(&gone).await), (1, 0));
+    assert_eq!((mesh.surviving(&live).await, mesh.surviving(&gone).await), (1, 0));
 
     for (args, words) in [
         (["--auth-method", "misspelt"], "no such auth method"),
@@ -48,11 +48,11 @@ async fn the_loop_logs_a_fatal_error_lives_on_heals_and_follows_departures() {
     running.logs("cannot list pods").await;
 
     account.grant([cluster.access::<Pod>(&["get", "list", "watch"])]).await.unwrap();
-    eventually("the first orphan goes", async || agent.surviving(&early).await == 0).await;
-    assert_eq!(agent.surviving(&late).await, 1);
+    eventually("the first orphan goes", async || mesh.surviving(&early).await == 0).await;
+    assert_eq!(mesh.surviving(&late).await, 1);
     cluster.delete::<Pod>("late").await;
     running.logs(&format!("scope={}/late", cluster.ns)).await;
-    eventually("the second orphan goes", async || agent.surviving(&late).await == 0).await;
+    eventually("the second orphan goes", async || mesh.surviving(&late).await == 0).await;
     running.terminate().await;
 }
 

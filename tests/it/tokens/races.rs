@@ -18,7 +18,7 @@ use crate::support::{
     soon,
 };
 
-async fn orphans(mesh: &Mesh<'_>, cluster: &Cluster<'_>, count: usize) -> Vec<String> {
+async fn orphans(mesh: &Mesh, cluster: &Cluster<'_>, count: usize) -> Vec<String> {
     each(0..count, async |n| {
         let token = mesh.start_pod(cluster, &format!("gone-{n}")).await;
         cluster.delete::<Pod>(&format!("gone-{n}")).await;
@@ -53,11 +53,11 @@ async fn keeps_the_tokens_of_pods_that_the_cache_has_not_seen_where_the_naive_or
     let logins = each(0..200, async |n| mesh.start_pod(&cluster, &format!("live-{n}")).await);
     let live = tokio::select! { live = logins => live, never = sweeps => never };
     assert_eq!(reaper.sweep().await.unwrap().count(Reason::Current), 200);
-    assert_eq!((agent.surviving(&live).await, agent.surviving(&gone).await), (200, 0));
+    assert_eq!((mesh.surviving(&live).await, mesh.surviving(&gone).await), (200, 0));
 
     drop(between_its_lists);
     naive.await.unwrap();
-    assert_eq!(agent.surviving(&live).await, 0);
+    assert_eq!(mesh.surviving(&live).await, 0);
 }
 
 #[tokio::test]
@@ -72,7 +72,7 @@ async fn a_namesake_does_not_keep_its_predecessors_token() {
         .reconcile(&cluster.ns, "web-0")
         .await
         .unwrap();
-    assert_eq!((agent.surviving(&[old]).await, agent.surviving(&[new]).await), (0, 1));
+    assert_eq!((mesh.surviving(&[old]).await, mesh.surviving(&[new]).await), (0, 1));
     assert!(report.entries()[0].detail().contains("namesake"), "{report}");
 }
 
@@ -108,7 +108,7 @@ async fn a_gate_that_lies_ready_over_an_empty_cache_costs_no_token() {
         "an empty cache is no reason to halt"
     );
     assert_eq!(reaper.sweep().await.unwrap().changed(), 1);
-    assert_eq!((agent.surviving(&live).await, agent.surviving(&gone).await), (20, 0));
+    assert_eq!((mesh.surviving(&live).await, mesh.surviving(&gone).await), (20, 0));
 }
 
 #[tokio::test]
@@ -141,11 +141,11 @@ async fn required_access_is_exact_and_each_refusal_is_fatal_within_a_few_round_t
             "{:?}",
             faults.requests()
         );
-        assert_eq!(agent.surviving(&gone).await, 5, "without {left_out}");
+        assert_eq!(mesh.surviving(&gone).await, 5, "without {left_out}");
     }
     let report =
         reaper(cluster.plane.account(access).await.unwrap().client().unwrap()).sweep().await.unwrap();
-    assert_eq!((report.changed(), agent.surviving(&gone).await), (5, 0));
+    assert_eq!((report.changed(), mesh.surviving(&gone).await), (5, 0));
 }
 
 #[tokio::test]
@@ -180,5 +180,5 @@ async fn bad_credentials_on_either_side_are_fatal_and_revoke_nothing() {
             "{error}"
         );
     }
-    assert_eq!(agent.surviving(&gone).await, 3);
+    assert_eq!(mesh.surviving(&gone).await, 3);
 }

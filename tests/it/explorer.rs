@@ -1,0 +1,127 @@
+//! Every reconciler under every fault, and the naive ones under the same.
+
+mod controller;
+mod keys;
+mod roles;
+mod tokens;
+
+use std::time::Duration;
+
+use kube_steady::{
+    async_trait,
+    cache::Timeouts,
+    testing::{Counterexample, Disruption, Explorer, Faults, Scenario},
+};
+
+use crate::support::{Cluster, LONG, consul::Agent};
+
+/// How long a request may take, and so what each hang costs.
+const TIMEOUT: Duration = Duration::from_secs(3);
+
+fn timeouts() -> Timeouts {
+    Timeouts::default().request(TIMEOUT)
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum By {
+    Us,
+    Hand,
+}
+
+/// Reconciles as an operator's loop would, until it is dropped.
+async fn for_ever<T, F: Future<Output = kube_steady::Result<T>>>(pass: impl Fn() -> F) {
+    loop {
+        drop(pass().await);
+        tokio::time::sleep(Duration::from_millis(400)).await;
+    }
+}
+
+fn require(holds: bool, otherwise: &str) -> Result<(), String> {
+    if holds { Ok(()) } else { Err(otherwise.into()) }
+}
+
+/// Finds a bug, and then finds it again from its id alone.
+async fn counterexample<S: Scenario>(scenario: impl Fn() -> S) -> Counterexample {
+    let found = Explorer::new(scenario()).run().await.unwrap_err();
+    let id = found.id().unwrap_or_else(|| panic!("it fails with no fault at all: {found}"));
+    assert!(
+        ["request:", "fault:", &format!("KUBE_STEADY_REPLAY='{id}'")]
+            .iter()
+            .all(|it| found.to_string().contains(it)),
+        "{found}"
+    );
+    assert_eq!(Explorer::new(scenario()).replay(&id).run().await.unwrap_err().problem(), found.problem());
+    found
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn all_three_reconcilers_pass_at_least_500_schedules() {
+    let explored = [
+        Explorer::new(tokens::Tokens(By::Us, Agent::shared().await)).patience(LONG).run().await.unwrap(),
+        Explorer::new(keys::Keys(By::Us)).patience(LONG).run().await.unwrap(),
+        Explorer::new(roles::Roles(By::Us)).patience(LONG).run().await.unwrap(),
+    ];
+    explored.iter().for_each(|it| eprintln!("{it}"));
+    assert!(explored.iter().map(|it| it.schedules()).sum::<usize>() >= 500, "{explored:?}");
+}
+
+#[tokio::test]
+async fn it_finds_the_bug_in_each_naive_version() {
+    let agent = Agent::shared().await;
+    let found = counterexample(|| tokens::Tokens(By::Hand, agent)).await;
+    assert!(
+        found.id().unwrap().ends_with("at list tokens #1") && found.problem().contains("live pod"),
+        "{found}"
+    );
+    let found = counterexample(|| keys::Keys(By::Hand)).await;
+    assert!(found.problem().contains("lost the key"), "{found}");
+    let found = counterexample(|| roles::Roles(By::Hand)).await;
+    assert!(found.problem().contains("was deleted") || found.problem().contains("converge"), "{found}");
+}
+
+#[tokio::test]
+async fn it_finds_the_bug_in_an_ordinary_controller() {
+    let found = counterexample(|| controller::Leases).await;
+    assert!(found.problem().contains("live pod"), "{found}");
+}
+
+#[tokio::test]
+async fn it_reports_an_operator_that_never_recovers_and_a_scenario_that_tests_nothing() {
+    /// Reads once, with no deadline.
+    struct Reader {
+        through_faults: bool,
+    }
+    #[async_trait]
+    impl Scenario for Reader {
+        type World = (Cluster<'static>, std::sync::OnceLock<()>);
+
+        async fn arrange(&self) -> Self::World {
+            (Cluster::shared().await, Default::default())
+        }
+        async fn run(&self, (cluster, done): &Self::World, faults: Faults) {
+            let client = if self.through_faults {
+                faults.client(cluster.client.clone())
+            } else {
+                cluster.client.clone()
+            };
+            drop(client.apiserver_version().await.map(|_| done.set(())));
+        }
+        async fn rival(&self, _: &Self::World) {}
+        async fn converged(&self, (_, done): &Self::World) -> bool {
+            done.get().is_some()
+        }
+        async fn check(&self, _: &Self::World) -> Result<(), String> {
+            Ok(())
+        }
+    }
+    let explorer = |through_faults| Explorer::new(Reader { through_faults }).patience(Duration::from_secs(6));
+    explorer(true).disruptions([Disruption::Crash, Disruption::ServerError]).run().await.unwrap();
+    let stuck = explorer(true).disruptions([Disruption::Hang]).run().await.unwrap_err();
+    assert!(
+        stuck.problem().contains("did not converge")
+            && stuck.id().unwrap().starts_with("Hang at get /version"),
+        "{stuck}"
+    );
+    assert!(explorer(false).run().await.unwrap_err().problem().contains("no fault was injected"));
+    assert!(explorer(true).replay("nonsense").run().await.unwrap_err().problem().contains("not the id"));
+}

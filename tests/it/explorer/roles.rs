@@ -1,0 +1,88 @@
+//! Copies that are right, missing, edited and orphaned, one that must be recreated, and a user's
+//! namesake. The rival brings an orphan's source back.
+
+use k8s_openapi::api::rbac::v1::{Role, RoleBinding};
+use kube::{Client, ResourceExt};
+use kube_steady::{Cache, cache::Object, propagation::Propagator};
+use serde_json::json;
+
+use super::*;
+use crate::{
+    propagation::Routes,
+    support::{cluster::Kind, hnc::{binding, role}, naive},
+};
+
+pub struct Roles(pub By);
+
+pub struct World {
+    parent: Cluster<'static>,
+    child: Cluster<'static>,
+    /// The objects that must stay, as they were.
+    keep: Vec<Role>,
+}
+
+fn propagator<K: Kind + Object>(client: &Client, parent: &Cluster<'_>, child: &Cluster<'_>) -> Propagator<K, Routes> {
+    let cache = Cache::builder(client.clone()).namespaces([&parent.ns, &child.ns]).timeouts(timeouts());
+    Propagator::new(cache, "test", Routes::from(parent, &[child])).recreate(true)
+}
+
+#[async_trait]
+impl Scenario for Roles {
+    type World = World;
+
+    async fn arrange(&self) -> World {
+        let parent = Cluster::shared().await;
+        let child = parent.sibling().await;
+        let namesake = child.create("namesake", role("secrets")).await;
+        for name in ["right", "edited", "orphan", "orphan-2", "namesake"] {
+            parent.create::<Role>(name, role("pods")).await;
+        }
+        drop(propagator::<Role>(&parent.client, &parent, &child).sweep().await.unwrap());
+        if self.0 == By::Us {
+            parent.create::<RoleBinding>("moved", binding("old", "ann")).await;
+            drop(propagator::<RoleBinding>(&parent.client, &parent, &child).sweep().await.unwrap());
+            parent.delete::<RoleBinding>("moved").await;
+            parent.create::<RoleBinding>("moved", binding("new", "ann")).await;
+        }
+        parent.delete::<Role>("orphan").await;
+        parent.delete::<Role>("orphan-2").await;
+        parent.create::<Role>("missing", role("pods")).await;
+        parent.create::<Role>("missing-2", role("pods")).await;
+        let edited = child.patch("edited", if self.0 == By::Us { role("secrets") } else { json!({}) }).await;
+        World { keep: vec![namesake, child.get("right").await.unwrap(), edited], parent, child }
+    }
+
+    async fn run(&self, World { parent, child, .. }: &World, faults: Faults) {
+        let client = faults.client(parent.client.clone());
+        if self.0 == By::Hand {
+            return drop(naive::propagate(&client, &parent.ns, std::slice::from_ref(&child.ns)).await);
+        }
+        let (roles, bindings) = (propagator::<Role>(&client, parent, child), propagator::<RoleBinding>(&client, parent, child));
+        for_ever(|| async { roles.sweep().await.and(bindings.sweep().await) }).await;
+    }
+
+    async fn rival(&self, world: &World) {
+        world.parent.create::<Role>("orphan", role("pods")).await;
+    }
+
+    async fn converged(&self, World { parent, child, .. }: &World) -> bool {
+        let content = |roles: Vec<Role>| {
+            roles
+                .into_iter()
+                .filter(|it| it.name_any() != "namesake")
+                .map(|it| (it.name_any(), it.rules))
+                .collect::<Vec<_>>()
+        };
+        let role_ref = |binding: Option<RoleBinding>| binding.map(|it| it.role_ref);
+        content(parent.list().await) == content(child.list().await) && role_ref(parent.get("moved").await) == role_ref(child.get("moved").await)
+    }
+
+    async fn check(&self, World { child, keep, .. }: &World) -> Result<(), String> {
+        let now = child.list::<Role>().await;
+        require(
+            keep.iter().all(|kept| now.iter().any(|it| it.uid() == kept.uid())),
+            "a Role that had to stay was deleted",
+        )?;
+        require(now.contains(&keep[0]) && now.contains(&keep[1]), "a Role that was right was written to")
+    }
+}
