@@ -9,7 +9,11 @@ use serde_json::json;
 use super::*;
 use crate::{
     propagation::Routes,
-    support::{cluster::Kind, hnc::{binding, role}, naive},
+    support::{
+        cluster::Kind,
+        hnc::{binding, role},
+        naive,
+    },
 };
 
 pub struct Roles(pub By);
@@ -21,7 +25,11 @@ pub struct World {
     keep: Vec<Role>,
 }
 
-fn propagator<K: Kind + Object>(client: &Client, parent: &Cluster<'_>, child: &Cluster<'_>) -> Propagator<K, Routes> {
+fn propagator<K: Kind + Object>(
+    client: &Client,
+    parent: &Cluster<'_>,
+    child: &Cluster<'_>,
+) -> Propagator<K, Routes> {
     let cache = Cache::builder(client.clone()).namespaces([&parent.ns, &child.ns]).timeouts(timeouts());
     Propagator::new(cache, "test", Routes::from(parent, &[child])).recreate(true)
 }
@@ -57,7 +65,8 @@ impl Scenario for Roles {
         if self.0 == By::Hand {
             return drop(naive::propagate(&client, &parent.ns, std::slice::from_ref(&child.ns)).await);
         }
-        let (roles, bindings) = (propagator::<Role>(&client, parent, child), propagator::<RoleBinding>(&client, parent, child));
+        let (roles, bindings) =
+            (propagator::<Role>(&client, parent, child), propagator::<RoleBinding>(&client, parent, child));
         for_ever(|| async { roles.sweep().await.and(bindings.sweep().await) }).await;
     }
 
@@ -74,7 +83,8 @@ impl Scenario for Roles {
                 .collect::<Vec<_>>()
         };
         let role_ref = |binding: Option<RoleBinding>| binding.map(|it| it.role_ref);
-        content(parent.list().await) == content(child.list().await) && role_ref(parent.get("moved").await) == role_ref(child.get("moved").await)
+        content(parent.list().await) == content(child.list().await)
+            && role_ref(parent.get("moved").await) == role_ref(child.get("moved").await)
     }
 
     async fn check(&self, World { child, keep, .. }: &World) -> Result<(), String> {
