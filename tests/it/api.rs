@@ -63,7 +63,7 @@ shareable!(
 /// Inside a spawned task, as a `Controller` runs them: some futures are `Send` alone, and not there.
 macro_rules! spawnable {
     ($(fn $name:ident($($arg:ident: $type:ty),*) $body:block)*) => {$(
-        #[expect(dead_code, unused_must_use)]
+        #[allow(dead_code, unused_must_use, clippy::unnecessary_operation)]
         fn $name($($arg: $type),*) {
             tokio::spawn(async move $body);
         }
