@@ -1,4 +1,4 @@
-//! x
+//! Reconciliation primitives for kube-runtime operators.
 #![forbid(unsafe_code)]
 #![deny(missing_docs)]
 

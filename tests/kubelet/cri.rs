@@ -99,8 +99,13 @@ fn answer(things: &mut BTreeMap<Vec<u8>, Thing>, method: &str, request: &Message
             1,
             new().with_all(1, ["RuntimeReady", "NetworkReady"].map(|it| new().with(1, it).with_number(2, 1))),
         ),
+        "PullImage" => new().with(1, "image"),
         "ImageStatus" => new().with(1, new().with(1, "image").with_number(4, 1)),
-        "ImageFsInfo" => new().with(1, new().with_number(1, now).with(2, new().with(1, "/run"))),
+        "ImageFsInfo" => {
+            let usage =
+                new().with_number(1, now).with(2, new().with(1, "/run")).with(3, new()).with(4, new());
+            new().with(1, &usage).with(2, &usage)
+        }
         "RunPodSandbox" | "CreateContainer" => {
             let (sandbox, config) =
                 if method == "RunPodSandbox" { (None, first) } else { (Some(first), request.one(2)) };

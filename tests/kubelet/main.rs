@@ -57,10 +57,10 @@ async fn run_pod(cluster: &Cluster<'_>, kubelet: &Process, name: &str, keys: &[&
     spec["enableServiceLinks"] = false.into();
     spec["volumes"][0]["configMap"]["items"][0]["path"] = "fdb.cluster".into();
     let pod = cluster.pod_with(name, json!({"spec": spec})).await;
-    eventually("the pod is Ready", async || {
-        kubelet.check().map(|()| cluster.get::<Pod>(name)).unwrap().await.is_some_and(|it| is_ready(&it))
-    })
-    .await;
+    let runs =
+        async || kubelet.check().is_ok() && cluster.get::<Pod>(name).await.is_some_and(|it| is_ready(&it));
+    let started = tokio::time::timeout(Duration::from_secs(80), eventually("the pod is Ready", runs)).await;
+    assert!(started.is_ok(), "the kubelet does not start the pod:\n{}", kubelet.log());
     format!("{ROOT}/pods/{}/volumes/kubernetes.io~configmap/config", pod.uid().unwrap()).into()
 }
 
