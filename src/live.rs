@@ -15,8 +15,10 @@ use http_body_util::{BodyExt, Limited};
 use kube_client::{Client, client::Body};
 use serde::de::DeserializeOwned;
 
+#[cfg(feature = "consul")]
+pub(crate) use self::endpoint::with_params;
 pub(crate) use self::{
-    endpoint::{Endpoint, Query, Shape, with_params},
+    endpoint::{Endpoint, Query, Shape},
     list::Items,
     watch::{Watch, WatchEnd},
 };

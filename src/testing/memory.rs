@@ -247,7 +247,7 @@ impl TokenStore for MemoryTokens {
 ///
 /// server.set_readiness(Readiness::failed(Error::new(ErrorKind::Forbidden, "no")));
 /// assert!(cache.get(&reference).is_err());
-/// # kube_steady::Result::Ok(())
+/// # Ok::<(), Error>(())
 /// ```
 #[derive(Clone)]
 pub struct MemoryCache<K: Object> {

@@ -3,7 +3,7 @@
 use k8s_openapi::api::core::v1::Pod;
 use kube::{
     Api, ResourceExt,
-    api::{ApiResource, DynamicObject, GroupVersionKind, Patch, PatchParams},
+    api::{ApiResource, DeleteParams, DynamicObject, GroupVersionKind, Patch, PatchParams, Preconditions},
 };
 use serde_json::{Value, json};
 
@@ -62,7 +62,18 @@ impl<'a> Fdb<'a> {
     }
 
     pub async fn make_pods_ready(&self) {
-        for pod in self.0.list::<Pod>().await.iter().filter(|pod| !is_ready(pod)) {
+        let pods = self.0.list::<Pod>().await;
+        // A delete whose client was killed half-way leaves the pod for a kubelet to finish.
+        for pod in pods.iter().filter(|pod| pod.metadata.deletion_timestamp.is_some()) {
+            let same = Preconditions { uid: pod.uid(), resource_version: None };
+            drop(
+                self.0
+                    .api::<Pod>()
+                    .delete(&pod.name_any(), &DeleteParams::default().preconditions(same))
+                    .await,
+            );
+        }
+        for pod in pods.iter().filter(|pod| !is_ready(pod)) {
             // It may have been replaced since the list.
             drop(
                 self.0

@@ -25,6 +25,9 @@ const STAGE: Duration = Duration::from_secs(2);
 /// How long a request may hang before the run moves on to recovery.
 const HANG: Duration = Duration::from_secs(5);
 
+/// The rival's change may reach the operator as an event, and no request shows that one is on its way.
+const EVENT_DELAY: Duration = Duration::from_millis(600);
+
 const POLL: Duration = Duration::from_millis(25);
 
 pub(super) struct Outcome {
@@ -56,10 +59,10 @@ impl<'a, S: Scenario> Run<'a, S> {
     }
 
     pub(super) async fn play(&self, schedule: Option<&Schedule>) -> Outcome {
-        let armed = schedule.map(|schedule| (schedule.disruption, self.arm(schedule)));
+        let armed = schedule.map(|schedule| (schedule, self.arm(schedule)));
         let direct = async {
             let reached = match armed {
-                Some((disruption, injection)) => self.disrupt(disruption, injection).await,
+                Some((schedule, injection)) => self.disrupt(schedule, injection).await,
                 None => true,
             };
             (reached, deadline::before(deadline::after(self.patience), self.at_rest()).await.is_some())
@@ -98,18 +101,20 @@ impl<'a, S: Scenario> Run<'a, S> {
     }
 
     /// Lets the fault do its work, and lifts it. False if its request never came.
-    async fn disrupt(&self, disruption: Disruption, injection: Injection) -> bool {
+    async fn disrupt(&self, schedule: &Schedule, injection: Injection) -> bool {
+        let disruption = schedule.disruption;
         tokio::select! {
             biased;
             () = injection.reached() => {}
             _ = deadline::before(deadline::after(self.patience), self.at_rest()) => return false,
         }
         let _stale = (disruption == Disruption::StaleCache)
-            .then(|| self.faults.inject(Fault::HoldEvents, |it| it.verb() == "watch"));
+            .then(|| self.faults.inject(Fault::HoldEvents, schedule.point.stale_watches()));
         match disruption {
             Disruption::Rival | Disruption::StaleCache => {
                 self.scenario.rival(self.world).await;
                 drop(injection);
+                sleep(EVENT_DELAY).await;
             }
             Disruption::Crash => {
                 self.crash.notify_one();

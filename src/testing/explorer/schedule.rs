@@ -8,10 +8,11 @@ use crate::testing::Request;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Disruption {
+    /// As [`Rival`](Self::Rival), and until recovery no watch delivers anything. If the request is a
+    /// watch, only the watches of its resource lag, so that the operator's caches disagree.
+    StaleCache,
     /// The rival makes its change just before the request is sent.
     Rival,
-    /// The same, and from then on no watch delivers anything until recovery.
-    StaleCache,
     /// The operator dies just before it sends the request, and is started again.
     Crash,
     /// This request is refused by RBAC, as is every later one of its verb and resource until recovery.
@@ -26,8 +27,8 @@ pub enum Disruption {
 
 impl Disruption {
     pub(super) const ALL: [Self; 7] = [
-        Self::Rival,
         Self::StaleCache,
+        Self::Rival,
         Self::Crash,
         Self::Forbidden,
         Self::ServerError,
@@ -38,7 +39,7 @@ impl Disruption {
     pub(super) fn describe(self) -> &'static str {
         match self {
             Self::Rival => "a rival's change just before it",
-            Self::StaleCache => "a rival's change just before it, which no watch delivers",
+            Self::StaleCache => "a rival's change just before it, while watches lag",
             Self::Crash => "a crash just before it",
             Self::Forbidden => "403 Forbidden",
             Self::ServerError => "500 Internal Server Error",
@@ -74,6 +75,12 @@ impl Point {
             hit = (seen == point.number).then(|| request.clone());
             hit.is_some()
         }
+    }
+
+    /// Matches the watches that lag when the cache is stale from this request on.
+    pub(super) fn stale_watches(&self) -> impl FnMut(&Request) -> bool + Send + use<> {
+        let only = self.label.strip_prefix("watch ").map(str::to_owned);
+        move |request| request.verb() == "watch" && only.as_ref().is_none_or(|it| it == request.resource())
     }
 
     pub(super) fn describe(&self) -> String {
