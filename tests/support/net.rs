@@ -5,7 +5,7 @@ use std::{convert::Infallible, net::SocketAddr, sync::Arc};
 use bytes::Bytes;
 use futures::FutureExt;
 use http::{Request, Response};
-use http_body_util::{BodyExt, Full};
+use http_body_util::{BodyExt, Full, StreamBody};
 use hyper_util::{
     client::legacy::{Client, connect::HttpConnector},
     rt::{TokioExecutor, TokioIo},
@@ -73,19 +73,20 @@ pub async fn stand_in<F>(answer: impl Fn(Request<String>) -> F + Send + Sync + '
 where
     F: Future<Output = (u16, String)> + Send + 'static,
 {
-    serve(move |request| answer(request).map(|(code, text)| (code, text.into()))).await
+    serve(move |request| answer(request).map(|(code, text)| (code, Some(text.into())))).await
 }
 
 pub async fn file_server(root: std::path::PathBuf) -> Server {
     let read = move |path: &str| {
-        std::fs::read(root.join(&path[1..])).map_or((404, Bytes::new()), |it| (200, it.into()))
+        std::fs::read(root.join(&path[1..])).map_or((404, Some(Bytes::new())), |it| (200, Some(it.into())))
     };
     serve(move |request| std::future::ready(read(request.uri().path()))).await
 }
 
+/// As `stand_in`, where a body of `None` never arrives, as on a quiet watch.
 pub async fn serve<F>(answer: impl Fn(Request<String>) -> F + Send + Sync + 'static) -> Server
 where
-    F: Future<Output = (u16, Bytes)> + Send + 'static,
+    F: Future<Output = (u16, Option<Bytes>)> + Send + 'static,
 {
     let answer = Arc::new(answer);
     accept("127.0.0.1:0", move |stream| {
@@ -96,7 +97,9 @@ where
                 let (head, body) = request.into_parts();
                 let body = String::from_utf8(body.collect().await.unwrap().to_bytes().into()).unwrap();
                 let (code, bytes) = answer(Request::from_parts(head, body)).await;
-                Ok::<_, Infallible>(Response::builder().status(code).body(Full::new(bytes)).unwrap())
+                let silence = || StreamBody::new(futures::stream::pending()).boxed();
+                let body = bytes.map_or_else(silence, |bytes| Full::new(bytes).boxed());
+                Ok::<_, Infallible>(Response::builder().status(code).body(body).unwrap())
             }
         });
         async move {
