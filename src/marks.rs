@@ -40,3 +40,31 @@ pub(crate) fn parse<T: DeserializeOwned>(text: &str) -> Result<T, String> {
 pub(crate) fn print(marks: &impl Serialize) -> String {
     serde_json::to_string(marks).unwrap_or_default()
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use crate::properties::{check_marks, seeded};
+
+    proptest! {
+        #![proptest_config(seeded(2000))]
+
+        #[test]
+        fn no_mark_is_taken_for_more_than_it_says(
+            format in r#"("format":(1|1|1|2|"1"|1\.0|null),)?"#,
+            keys in r#"("keys":(\[\]|\["a","b"\]|\["a",1\]|null),)?"#,
+            unused in r#"("unused":\{"a":"(2026|-009999|9999)-(01|13)-02T03:04:(05|60)(\.6)?(Z|\+01:00|)"\},)?"#,
+            origin in r#""origin":"(org|org|a/b|\.\.|)","copy":"a/b""#,
+            cut in prop::option::weighted(0.1, 0usize..40),
+        ) {
+            let text = format!("{{{format}{keys}{unused}{origin}}}");
+            check_marks(&text.as_bytes()[..cut.unwrap_or(usize::MAX).min(text.len())]);
+        }
+    }
+
+    #[test]
+    fn an_array_is_no_mark() {
+        assert!(crate::projection::marks::Marks::parse(r#"[1, ["a"]]"#).is_err());
+    }
+}

@@ -110,6 +110,27 @@ pub fn check_watch(bytes: &[u8], chunk: usize) {
     }
 }
 
+/// Marks are accepted only in format 1 and as they are written, and they survive being stored again.
+pub fn check_marks(bytes: &[u8]) {
+    use crate::{marks::print, projection, propagation};
+    let Ok(text) = str::from_utf8(bytes) else { return };
+    let format = || assert_eq!(members(bytes)["format"].get(), "1");
+    if let Ok(marks) = projection::marks::Marks::parse(text) {
+        format();
+        assert_eq!(serde_json::from_str(members(bytes)["keys"].get()).ok().as_ref(), Some(&marks.keys));
+        assert_eq!(projection::marks::Marks::parse(&print(&marks)), Ok(marks));
+    }
+    if let Ok(marks) = propagation::marks::Marks::parse(text) {
+        format();
+        assert_eq!(string(&members(bytes), "origin").as_ref(), Some(&marks.origin));
+        assert!(
+            !marks.origin.is_empty()
+                && marks.origin.bytes().all(|it| it.is_ascii_alphanumeric() || it == b'-')
+        );
+        assert_eq!(propagation::marks::Marks::parse(&print(&marks)), Ok(marks));
+    }
+}
+
 type Members = std::collections::HashMap<String, Box<RawValue>>;
 
 /// The reference reading. It is as lenient as skipping is about what lies inside the values.

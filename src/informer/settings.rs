@@ -101,7 +101,7 @@ macro_rules! common_settings {
         }
 
         /// Sets the timeouts.
-        pub fn timeouts(mut self, timeouts: $crate::cache::Timeouts) -> Self {
+        pub fn timeouts(mut self, timeouts: $crate::informer::Timeouts) -> Self {
             self.settings.timeouts = timeouts;
             self
         }

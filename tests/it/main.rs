@@ -12,6 +12,7 @@ mod driver;
 mod explorer;
 mod harness;
 mod installer;
+mod layers;
 mod leadership;
 mod preflight;
 mod probes;

@@ -29,7 +29,11 @@ struct ApiKeys(Api<Secret>);
 #[async_trait]
 impl TokenStore for ApiKeys {
     async fn list(&self) -> Result<Vec<Token>> {
-        let keys = self.0.list_metadata(&Default::default()).await.map_err(|it| Error::from_kube("list API keys", it))?;
+        let keys = self
+            .0
+            .list_metadata(&Default::default())
+            .await
+            .map_err(|it| Error::from_kube("list API keys", it))?;
         let tokens = keys.iter().map(|key| {
             let note = |name: &str| key.annotations().get(name).cloned().unwrap_or_default();
             let pod = PodRef::new(note("namespace"), note("name")).ok().map(|pod| pod.with_uid(note("uid")));
@@ -49,8 +53,11 @@ impl TokenStore for ApiKeys {
 
 impl ApiKeys {
     async fn issue(&self, pod: PodRef) -> String {
-        let annotations = json!({"namespace": pod.namespace(), "name": pod.name(), "uid": pod.uid().unwrap_or_default()});
-        let key = serde_json::from_value(json!({"metadata": {"generateName": "key-", "annotations": annotations}})).unwrap();
+        let annotations =
+            json!({"namespace": pod.namespace(), "name": pod.name(), "uid": pod.uid().unwrap_or_default()});
+        let key =
+            serde_json::from_value(json!({"metadata": {"generateName": "key-", "annotations": annotations}}))
+                .unwrap();
         self.0.create(&Default::default(), &key).await.unwrap().name_any()
     }
 }
@@ -86,18 +93,26 @@ struct Operator {
 
 impl Operator {
     fn start(client: Client) -> Self {
-        let (keys, namespaces) = (ApiKeys(Api::namespaced(client.clone(), "ops")), Cache::builder(client.clone()).start());
+        let (keys, namespaces) =
+            (ApiKeys(Api::namespaced(client.clone(), "ops")), Cache::builder(client.clone()).start());
         let usage = Workloads::builder(client.clone()).namespaces(["ops"]).start();
         Self {
             reaper: TokenReaper::new(keys, Pods::builder(client.clone()).start()).grace(Duration::ZERO),
             projector: Projector::new(client.clone(), OWNER, usage),
-            propagator: Propagator::new(Cache::builder(client), OWNER, ToTenants(namespaces.clone())).gate(namespaces),
+            propagator: Propagator::new(Cache::builder(client), OWNER, ToTenants(namespaces.clone()))
+                .gate(namespaces),
         }
     }
 
     fn required_access(&self) -> Vec<Access> {
         let keys = vec![Access::to::<Secret>(["list", "delete"]).within("ops")];
-        [self.reaper.required_access(), self.projector.required_access(), self.propagator.required_access(), keys].concat()
+        [
+            self.reaper.required_access(),
+            self.projector.required_access(),
+            self.propagator.required_access(),
+            keys,
+        ]
+        .concat()
     }
 
     async fn reconcile(&self, settings: ConfigMap) -> Result<Report> {
@@ -132,7 +147,9 @@ async fn main() -> anyhow::Result<()> {
     preflight(&client, access).await?;
     let operator = Operator::start(client);
     operator.propagator.cache().ready(Duration::from_secs(60)).await?;
-    let settings = serde_json::from_value(json!({"metadata": {"name": "settings", "namespace": "ops"}, "data": {"mode": "steady"}}))?;
+    let settings = serde_json::from_value(
+        json!({"metadata": {"name": "settings", "namespace": "ops"}, "data": {"mode": "steady"}}),
+    )?;
     let report = operator.reconcile(settings).await?;
     println!("{report}");
 
