@@ -6,10 +6,10 @@ use std::{process::ExitCode, sync::Arc, time::Duration};
 
 use clap::Parser;
 use common::{Host, Mode};
-use futures::{StreamExt, stream};
+use futures::{StreamExt, future, stream};
 use kube::runtime::controller::Action;
 use kube_steady::{
-    Driver, Error, ErrorKind, Report,
+    Driver, Error, ErrorKind, ReadinessGate, Report,
     consul::{Consul, ConsulTokens},
     pods::{PodInventory, PodRef, Pods},
     tokens::TokenReaper,
@@ -84,8 +84,10 @@ async fn operator(host: &mut Host<'_>, args: &Args) -> anyhow::Result<()> {
         return common::once(args.grace, async || hinted(reaper.sweep().await)).await;
     }
 
-    // The sweep requeues itself. Departures only make it prompt.
-    let work = stream::iter([Work::Sweep]).chain(pods.departures().map(Work::Pod));
+    // The sweep requeues itself. Departures only make it prompt, so a standby need not remember them.
+    let leadership = host.leadership();
+    let departures = pods.departures().filter(move |_| future::ready(leadership.readiness().check().is_ok()));
+    let work = stream::iter([Work::Sweep]).chain(departures.map(Work::Pod));
     let driver = Driver::for_keys(work).depends_on(pods).gate(host.leadership());
     common::drive(driver.run(reconcile, |_, error, _| error.action(), Arc::new(reaper))).await
 }
@@ -93,7 +95,14 @@ async fn operator(host: &mut Host<'_>, args: &Args) -> anyhow::Result<()> {
 async fn reconcile(work: Work, reaper: Arc<Reaper>) -> Result<Action, Error> {
     let report = match work {
         Work::Sweep => reaper.sweep().await,
-        Work::Pod(pod) => reaper.reconcile(pod.namespace(), pod.name()).await,
+        Work::Pod(pod) => match reaper.reconcile(pod.namespace(), pod.name()).await {
+            // The sweep tries again. A retry for each pod that ever left would have no end.
+            Err(error) if error.is_fatal() => {
+                tracing::error!(%pod, "{error}");
+                return Ok(Action::await_change());
+            }
+            report => report,
+        },
     };
     Ok(hinted(report)?.action())
 }

@@ -77,6 +77,8 @@ struct Call<'a> {
     path: &'a str,
     params: &'a [(&'a str, &'a str)],
     caller: Caller<'a>,
+    /// For the agent's own datacenter, whichever is configured.
+    local: bool,
     body: Option<(serde_json::Value, &'a SecretString)>,
 }
 
@@ -90,7 +92,7 @@ enum Caller<'a> {
 
 impl<'a> Call<'a> {
     fn new(what: &'a str, method: Method, path: &'a str, caller: Caller<'a>) -> Self {
-        Self { what, method, path, params: &[], caller, body: None }
+        Self { what, method, path, params: &[], caller, local: false, body: None }
     }
 }
 
@@ -156,7 +158,11 @@ impl Consul {
 
     fn request(&self, call: &Call<'_>, token: Option<&SecretString>) -> Result<Request<Full<Bytes>>> {
         let Inner { base, datacenter, namespace, partition, .. } = &*self.0;
-        let place = [("dc", &**datacenter), ("ns", &**namespace), ("partition", &**partition)];
+        let place = [
+            ("dc", if call.local { "" } else { &**datacenter }),
+            ("ns", &**namespace),
+            ("partition", &**partition),
+        ];
         let uri = with_params(format!("{base}{}", call.path), call.params.iter().chain(&place));
         let mut request = Request::builder().method(&call.method).uri(uri);
         if let Some(token) = token {

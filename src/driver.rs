@@ -187,6 +187,8 @@ where
     }
 
     /// Starts no reconcile while `gate` is closed; what was triggered meanwhile runs when it opens.
+    /// With [`for_keys`](Driver::for_keys) every distinct key waits, so on a standby drop those that a
+    /// sweep makes up for.
     pub fn gate(mut self, gate: impl ReadinessGate + 'static) -> Self {
         self.gates = self.gates.with(gate);
         self
@@ -233,12 +235,12 @@ where
             let key = ticket.key.clone();
             let turn = board.lock().turn(&key);
             let namespace = describe.namespace(&key);
-            let input = if holds.allow(namespace) {
-                resolve(&key)
-            } else {
-                board.lock().park(namespace, key.clone());
-                Ok(None)
-            };
+            let (allowed, mut input) = (holds.allow(namespace), resolve(&key));
+            if !allowed {
+                // A standby may wait for months, and must not remember every object that came and went.
+                board.lock().set_parked(namespace, &key, !matches!(input, Ok(None)));
+                input = Ok(None);
+            }
             let started =
                 input.map(|input| input.map(|input| (reconcile(input.clone(), context.clone()), input)));
             let (board, error_policy) = (board.clone(), error_policy.clone());

@@ -7,7 +7,7 @@ pub(crate) mod refusal;
 mod watch;
 mod write;
 
-use std::time::Duration;
+use std::{convert::Infallible, time::Duration};
 
 use bytes::Bytes;
 use http::{Method, Request, Response, header};
@@ -55,11 +55,13 @@ struct Outgoing {
     path: String,
     accept: &'static str,
     body: Bytes,
+    /// Whether the caller backs off by itself, and wants to hear of a 429 at once.
+    own_backoff: bool,
 }
 
 impl Outgoing {
     fn get(path: impl Into<String>, accept: &'static str) -> Self {
-        Self { method: Method::GET, path: path.into(), accept, body: Bytes::new() }
+        Self { method: Method::GET, path: path.into(), accept, body: Bytes::new(), own_backoff: false }
     }
 }
 
@@ -121,7 +123,11 @@ impl Live {
             // A compressed watch is one gzip member an event, and kube's decoder stops at the first.
             builder = builder.header(header::ACCEPT_ENCODING, "identity");
         }
-        let built = builder.body(Body::from(request.body.clone()));
+        let built = builder.body(if request.own_backoff {
+            unrepeatable_body().await
+        } else {
+            Body::from(request.body.clone())
+        });
         let built =
             built.map_err(|error| call.error(ErrorKind::Invalid, "bad request").with_source(error))?;
         self.client.send(built).await.map_err(|error| unsent(|kind, why| call.error(kind, why), error))
@@ -139,6 +145,14 @@ impl Live {
         let body = read(call, response, 1 << 20).await?;
         Err(classify(call, code, retry_after.map(Duration::from_secs), &body))
     }
+}
+
+/// An empty body that kube's retry layer cannot clone, so that it passes a 429 on. Otherwise it sleeps
+/// where we cannot see it, and our deadline cuts a long `Retry-After` short. Only a `Client` makes one.
+async fn unrepeatable_body() -> Body {
+    let empty = tower::service_fn(|_| std::future::ready(Ok::<_, Infallible>(Response::new(Body::empty()))));
+    let answer = Client::new(empty, "").send(Request::new(Body::empty())).await;
+    answer.map_or_else(|_| Body::empty(), Response::into_body)
 }
 
 async fn read(call: &Call<'_>, response: Response<Body>, limit: usize) -> Result<Bytes> {

@@ -256,6 +256,10 @@ impl Report {
     /// Leaves `subject` to the next pass, which is then due soon.
     pub(crate) fn defer(&mut self, subject: impl Into<String>, why: &str) {
         self.push(Reason::Deferred, subject, why);
+        self.due_soon();
+    }
+
+    pub(crate) fn due_soon(&mut self) {
         self.due_in(Duration::from_secs(1));
     }
 

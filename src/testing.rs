@@ -27,7 +27,10 @@ mod faults;
 mod memory;
 mod sandbox;
 
-use std::time::Duration;
+use std::{
+    hash::{BuildHasher, RandomState},
+    time::Duration,
+};
 
 pub use self::{
     account::Account,
@@ -68,5 +71,6 @@ fn failed_to<E: Into<Box<dyn std::error::Error + Send + Sync>>>(what: &str) -> i
 }
 
 fn random_name(prefix: &str) -> String {
-    format!("{prefix}-{:010x}", fastrand::u64(..1 << 40))
+    // Not from fastrand, which two tests may seed alike.
+    format!("{prefix}-{:010x}", RandomState::new().hash_one(()) >> 24)
 }

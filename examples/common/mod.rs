@@ -199,6 +199,12 @@ impl Host<'_> {
         }
         if *once {
             self.leadership().ready(lease_duration.saturating_mul(2)).await?;
+        } else if !self.flags.dry_run {
+            // A right that only a rare write needs would otherwise show as missing months from now.
+            let client = self.client.clone();
+            tokio::spawn(async move {
+                kube_steady::preflight(&client, access).await.inspect_err(|error| tracing::warn!("{error}"))
+            });
         }
         Ok(if *once { Mode::Once } else { Mode::Loop })
     }
@@ -210,10 +216,11 @@ pub async fn once(
     pass: impl AsyncFn() -> kube_steady::Result<Report>,
 ) -> anyhow::Result<()> {
     let mut result = pass().await;
-    if let Some(first) =
-        result.as_ref().ok().filter(|it| it.count(Reason::Grace) + it.count(Reason::Marked) > 0)
-    {
-        print(first)?;
+    // One namespace that fails must not keep the others from their second pass.
+    let first = result.as_ref().map_or_else(kube_steady::Error::report, Some);
+    if first.is_some_and(|it| it.count(Reason::Grace) + it.count(Reason::Marked) > 0) {
+        result.iter().try_for_each(print)?;
+
         tracing::info!("waiting out a grace period of {grace:?}");
         tokio::time::sleep(grace).await;
         result = pass().await;

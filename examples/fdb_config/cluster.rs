@@ -24,13 +24,14 @@ pub struct Container {
     pub enable_tls: bool,
 }
 
-/// Only fields that the real CRD has: it prunes the rest.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Status {
     pub required_addresses: RequiredAddresses,
     pub connection_string: String,
     pub generations: Generations,
+    /// The real CRD has only the fields above, and prunes this one.
+    pub stage: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]

@@ -182,9 +182,9 @@ impl Operator {
             reconciled: if done { generation } else { old.generations.reconciled },
             has_extra_listeners: generation.filter(|_| required_addresses.tls && required_addresses.non_tls),
         };
-        let status =
-            Status { required_addresses, connection_string: stage.connection_string(cluster), generations };
-        if status == old {
+        let (connection_string, name) = (stage.connection_string(cluster), Some(format!("{stage:?}")));
+        let status = Status { required_addresses, connection_string, generations, stage: name.clone() };
+        if status == (Status { stage: old.stage.or(name), ..old }) {
             return Ok(());
         }
         let api: Api<FoundationDBCluster> =

@@ -42,6 +42,11 @@ pub fn is_ready(pod: &Pod) -> bool {
         && conditions.any(|it| it.type_ == "Ready" && it.status == "True")
 }
 
+/// An evicted pod never runs again.
+fn has_finished(pod: &Pod) -> bool {
+    pod.status.as_ref().is_some_and(|it| matches!(it.phase.as_deref(), Some("Failed" | "Succeeded")))
+}
+
 pub fn build(cluster: &FoundationDBCluster, process: &Process, stage: Stage) -> serde_json::Result<Pod> {
     let mut labels = labels(cluster);
     labels.insert("foundationdb.org/fdb-process-class".into(), process.class.clone());
@@ -91,7 +96,7 @@ pub fn build(cluster: &FoundationDBCluster, process: &Process, stage: Stage) -> 
 pub struct Rollout<'a> {
     pub missing: Vec<&'a Pod>,
     current: Vec<&'a Pod>,
-    /// Outdated, or one too many.
+    /// Outdated, finished, or one too many.
     unwanted: Vec<&'a Pod>,
 }
 
@@ -101,9 +106,9 @@ impl<'a> Rollout<'a> {
         let same_make = |a: &Pod, b: &Pod| {
             [STAGE, INPUTS].iter().all(|name| a.annotations().get(*name) == b.annotations().get(*name))
         };
-        let (current, unwanted) = existing
-            .iter()
-            .partition(|pod| expected.iter().any(|it| same_name(it, pod) && same_make(it, pod)));
+        let (current, unwanted) = existing.iter().partition(|pod| {
+            !has_finished(pod) && expected.iter().any(|it| same_name(it, pod) && same_make(it, pod))
+        });
         let missing = expected.iter().filter(|pod| !existing.iter().any(|it| same_name(it, pod))).collect();
         Self { missing, current, unwanted }
     }

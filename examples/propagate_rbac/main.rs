@@ -121,15 +121,19 @@ where
     K: Object<DynamicType = (), Scope: NamespaceScope> + Serialize,
 {
     let adopt = args.adopt;
-    Propagator::new(Cache::<K>::builder(host.client.clone()), OWNER, Inherit(tree.clone()))
-        .transform(|copy| {
-            let origin = copy.namespace().unwrap_or_default();
-            copy.labels_mut().insert(INHERITED_FROM.into(), origin);
-        })
-        .adopt(move |object| object.labels().get(INHERITED_FROM).filter(|_| adopt).cloned())
-        .dry_run(args.flags.dry_run)
-        .gate(tree.gate())
-        .gate(host.leadership())
+    Propagator::new(
+        Cache::<K>::builder(host.client.clone()),
+        OWNER,
+        Inherit { tree: tree.clone(), dry_run: args.flags.dry_run },
+    )
+    .transform(|copy| {
+        let origin = copy.namespace().unwrap_or_default();
+        copy.labels_mut().insert(INHERITED_FROM.into(), origin);
+    })
+    .adopt(move |object| object.labels().get(INHERITED_FROM).filter(|_| adopt).cloned())
+    .dry_run(args.flags.dry_run)
+    .gate(tree.gate())
+    .gate(host.leadership())
 }
 
 async fn reconcile(work: Work, operator: Arc<Operator>) -> Result<Action, Error> {

@@ -13,7 +13,11 @@ use crate::{
 
 pub const INHERITED_FROM: &str = "hnc.x-k8s.io/inherited-from";
 
-pub struct Inherit(pub Tree);
+pub struct Inherit {
+    pub tree: Tree,
+    /// A dry run sets no labels, and plans as if it had.
+    pub dry_run: bool,
+}
 
 #[async_trait]
 impl<K: Resource + Sync> Rule<K> for Inherit {
@@ -26,24 +30,30 @@ impl<K: Resource + Sync> Rule<K> for Inherit {
             );
         }
         let mut targets = Vec::new();
-        for namespace in self.0.subtree(&source.namespace().unwrap_or_default()) {
+        for namespace in self.tree.subtree(&source.namespace().unwrap_or_default()) {
             targets.extend(self.expects(source, &namespace)?.then_some(namespace));
         }
         Ok(targets)
     }
 
     async fn belongs(&self, source: &K, namespace: &str) -> Result<Verdict> {
-        Ok(verdict(source, self.0.live_lineage(namespace).await?))
+        let lineage = self.tree.live_lineage(namespace).await?;
+        let labelled = self.dry_run || lineage.as_ref().is_some_and(|it| it.labelled);
+        Ok(match verdict(source, lineage) {
+            // Without the labels, a configuration that vanished later would look like a root's.
+            Verdict::Belongs if !labelled => Verdict::CannotTell,
+            verdict => verdict,
+        })
     }
 
     async fn is_frozen(&self, _origin: &str, namespace: &str) -> Result<bool> {
-        Ok(self.0.live_lineage(namespace).await?.is_none_or(|lineage| !lineage.configured))
+        Ok(self.tree.live_lineage(namespace).await?.is_none_or(|lineage| !lineage.configured))
     }
 
     /// The highest ancestor wins.
     fn rank(&self, source: &K, namespace: &str) -> i64 {
         let ancestors =
-            self.0.cached_lineage(namespace).ok().flatten().map(|it| it.ancestors).unwrap_or_default();
+            self.tree.cached_lineage(namespace).ok().flatten().map(|it| it.ancestors).unwrap_or_default();
         (0..)
             .zip(ancestors.iter().rev())
             .find(|(_, it)| Some(*it) == source.meta().namespace.as_ref())
@@ -51,15 +61,15 @@ impl<K: Resource + Sync> Rule<K> for Inherit {
     }
 
     fn expects(&self, source: &K, namespace: &str) -> Result<bool> {
-        Ok(verdict(source, self.0.cached_lineage(namespace)?) == Verdict::Belongs)
+        Ok(verdict(source, self.tree.cached_lineage(namespace)?) == Verdict::Belongs)
     }
 
     fn origins(&self, namespace: &str) -> Result<Option<Vec<String>>> {
-        Ok(Some(self.0.cached_lineage(namespace)?.map(|it| it.ancestors).unwrap_or_default()))
+        Ok(Some(self.tree.cached_lineage(namespace)?.map(|it| it.ancestors).unwrap_or_default()))
     }
 
     fn required_access(&self) -> Vec<Access> {
-        self.0.required_access()
+        self.tree.required_access()
     }
 }
 

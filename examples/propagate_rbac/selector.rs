@@ -53,7 +53,11 @@ fn term(text: &str, labels: &BTreeMap<String, String>) -> Option<bool> {
 
 fn checked_key(key: &str) -> Option<&str> {
     let valid = match key.split_once('/') {
-        Some((prefix, name)) => prefix.split('.').all(is_name) && is_name(name),
+        Some((prefix, name)) => {
+            let is_domain =
+                prefix.split('.').all(is_name) && !prefix.contains(|it: char| it == '_' || it.is_uppercase());
+            is_domain && is_name(name)
+        }
         None => is_name(key),
     };
     valid.then_some(key)
@@ -111,6 +115,7 @@ mod tests {
             "env,",
             "!",
             "a/b/c",
+            "Example.com/env=prod",
             "env=pr od",
             "env>x",
             "é",

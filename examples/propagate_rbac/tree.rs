@@ -44,6 +44,8 @@ pub struct Lineage {
     pub ancestors: Vec<String>,
     /// False for a root that has no configuration.
     pub configured: bool,
+    /// Whether each namespace below the root has the labels that show it to have a parent.
+    pub labelled: bool,
 }
 
 impl Lineage {
@@ -138,8 +140,7 @@ impl Tree {
             if line.iter().any(|seen| seen.name_any() == name) {
                 return Ok(None);
             }
-            let had_a_parent =
-                namespace.labels().keys().any(|label| label.strip_suffix(DEPTH).is_some_and(|it| it != name));
+            let had_a_parent = shows_a_parent(&namespace);
             line.push(namespace);
             match read(&self.configurations, ObjectRef::new(CONFIGURATION).within(&name), live).await? {
                 Some(configuration) if configuration.spec.parent.is_empty() => break true,
@@ -150,8 +151,14 @@ impl Tree {
             }
         };
         let ancestors = line.iter().skip(1).map(|it| it.name_any()).collect();
-        Ok(line.into_iter().next().map(|namespace| Lineage { namespace, ancestors, configured }))
+        let labelled = line.iter().rev().skip(1).all(|it| shows_a_parent(it));
+        Ok(line.into_iter().next().map(|namespace| Lineage { namespace, ancestors, configured, labelled }))
     }
+}
+
+fn shows_a_parent(namespace: &PartialObjectMeta<Namespace>) -> bool {
+    let own = namespace.name_any();
+    namespace.labels().keys().any(|label| label.strip_suffix(DEPTH).is_some_and(|it| it != own))
 }
 
 async fn read<K: Object>(cache: &Cache<K>, reference: ObjectRef<K>, live: bool) -> Result<Option<Arc<K>>> {

@@ -40,6 +40,11 @@ impl<K: Object> CacheBuilder<K> {
         Self { client: client.into(), dyntype, settings, decoder, index_names: Vec::new() }
     }
 
+    /// Whether the cache would hold less of an object's content than the server does.
+    pub(crate) fn shrinks(&self) -> bool {
+        K::metadata_api() || !self.decoder.transforms.is_empty()
+    }
+
     common_settings!(K::Scope: NamespaceScope);
 
     /// Keeps only objects that match a label selector, such as `app=web,tier!=db`. An object that

@@ -241,8 +241,14 @@ impl Consul {
     }
 
     async fn progress(&self, secret: &SecretString) -> Result<Progress> {
-        if !self.knows(secret, "/v1/acl/token/self", &[("stale", "true")]).await? {
-            let on_leader = self.knows(secret, "/v1/acl/token/self", &[("consistent", "true")]).await?;
+        let ask = |path, params, local| Call {
+            params,
+            local,
+            ..Call::new("check the token", Method::GET, path, Caller::Token(secret))
+        };
+        // The agent resolves tokens in its own datacenter, wherever they were made.
+        if !self.knows(ask("/v1/acl/token/self", &[("stale", "true")], true)).await? {
+            let on_leader = self.knows(ask("/v1/acl/token/self", &[("consistent", "true")], false)).await?;
             return Ok(if on_leader {
                 Progress::Lagging("not replicated yet to the server that this agent asks")
             } else {
@@ -250,17 +256,14 @@ impl Consul {
             });
         }
         // Now that it is safe, put the token in the agent's cache, where it survives a change of server.
-        Ok(match self.knows(secret, "/v1/agent/services", &[]).await? {
+        Ok(match self.knows(ask("/v1/agent/services", &[], true)).await? {
             true => Progress::Resolved,
             false => Progress::Lagging("the agent has cached a miss, which lasts for its token TTL"),
         })
     }
 
-    async fn knows(&self, secret: &SecretString, path: &str, params: &[(&str, &str)]) -> Result<bool> {
-        match self
-            .send(Call { params, ..Call::new("check the token", Method::GET, path, Caller::Token(secret)) })
-            .await
-        {
+    async fn knows(&self, call: Call<'_>) -> Result<bool> {
+        match self.send(call).await {
             Ok(_) => Ok(true),
             Err(failure) if failure.is_acl_not_found() => Ok(false),
             // Only a token that was resolved can be found wanting.

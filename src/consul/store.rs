@@ -107,7 +107,20 @@ impl ConsulTokens {
     async fn check_exists(&self, method: &str) -> Result<()> {
         let (what, path) = (format!("read auth method {method:?}"), format!("/v1/acl/auth-method/{method}"));
         match self.consul.send(Call::new(&what, Method::GET, &path, Caller::Configured)).await {
-            Ok(_) => Ok(()),
+            // Consul finds a method in any case of letters, but its tokens only in the right one.
+            Ok(body) => match serde_json::from_slice::<serde_json::Value>(&body).unwrap_or_default()["Name"]
+                .as_str()
+            {
+                Some(name) if name == method => Ok(()),
+                Some(name) if name.eq_ignore_ascii_case(method) => {
+                    Err(self.consul.error(ErrorKind::Invalid, &what, &format!("it is spelt {name:?}")))
+                }
+                _ => Err(self.consul.error(
+                    ErrorKind::Unavailable,
+                    &what,
+                    "the answer is not that auth method",
+                )),
+            },
             Err(failure) if failure.code() == Some(404) => {
                 Err(self.consul.error(ErrorKind::Invalid, &what, "there is no such auth method"))
             }

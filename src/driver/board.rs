@@ -131,8 +131,17 @@ impl<Key: Clone + Eq + Hash + fmt::Debug + 'static> Board<Key> {
         std::mem::take(&mut self.failed)
     }
 
-    pub(super) fn park(&mut self, namespace: Option<&str>, key: Key) {
-        self.parked.entry(namespace.map(str::to_owned)).or_default().insert(key);
+    pub(super) fn set_parked(&mut self, namespace: Option<&str>, key: &Key, parked: bool) {
+        let namespace = namespace.map(str::to_owned);
+        let keys = self.parked.entry(namespace.clone()).or_default();
+        if parked {
+            keys.insert(key.clone());
+        } else {
+            keys.remove(key);
+        }
+        if keys.is_empty() {
+            self.parked.remove(&namespace);
+        }
     }
 
     pub(super) fn unpark(&mut self, open: impl Fn(Option<&str>) -> bool) -> Vec<Key> {
@@ -166,5 +175,22 @@ impl<Key> Resource for Ticket<Key> {
 
     fn meta_mut(&mut self) -> &mut ObjectMeta {
         &mut self.meta
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn nothing_stays_parked_for_an_object_that_has_gone() {
+        let (mut board, _) =
+            Board::new(ApiResource::erase::<k8s_openapi::api::core::v1::Pod>(&()), Describe::Key);
+        for (namespace, key, parked) in
+            [("a", 1, true), ("a", 2, true), ("b", 3, true), ("a", 2, false), ("b", 3, false)]
+        {
+            board.set_parked(Some(namespace), &key, parked);
+        }
+        assert_eq!((board.parked.len(), board.unpark(|_| true)), (1, vec![1]));
     }
 }

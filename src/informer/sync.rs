@@ -111,6 +111,14 @@ enum Next {
     Probe(String),
 }
 
+/// What discovery says of the resource.
+#[derive(PartialEq)]
+enum Served {
+    Presumably,
+    Leaving,
+    Unlisted,
+}
+
 struct Syncer<'a> {
     source: &'a Source,
     mirror: &'a dyn Mirror,
@@ -180,10 +188,11 @@ impl<'a> Syncer<'a> {
                 Ok(())
             },
             doubt: &|refusal| mirror.health().doubt(shard, refusal),
+            own_backoff: true,
         };
         let version = self.source.live.list(shard.namespace(), &self.source.query, items).await?;
-        if empty {
-            self.check_served().await?;
+        if empty && self.served().await == Served::Leaving {
+            return Err(self.leaving());
         }
         mirror.end_list(shard, epoch);
         self.epoch = epoch;
@@ -218,10 +227,17 @@ impl<'a> Syncer<'a> {
                     meta
                 }
                 Ok(Event::Deleted(meta)) => {
-                    if self.mirror.holds_one(&self.shard)
-                        && let Err(error) = self.check_served().await
-                    {
-                        return WatchEnd::Failed(error);
+                    if self.mirror.holds_one(&self.shard) {
+                        match self.served().await {
+                            Served::Presumably => {}
+                            Served::Leaving => return WatchEnd::Failed(self.leaving()),
+                            // A list will tell whether it is gone, or only hidden from us.
+                            Served::Unlisted => {
+                                return WatchEnd::Failed(
+                                    self.error(ErrorKind::Unavailable, "discovery does not have it"),
+                                );
+                            }
+                        }
                     }
                     self.mirror.delete(&self.shard, &meta);
                     meta
@@ -257,22 +273,31 @@ impl<'a> Syncer<'a> {
 
     /// While a CRD is being deleted its objects go one by one, and lists answer "none" for a while.
     /// Only discovery tells that from a kind that has no objects: it withdraws the verb `create`.
-    async fn check_served(&self) -> Result<()> {
+    async fn served(&self) -> Served {
         let live = &self.source.live;
         // A CRD's group has a dot.
-        if !live.endpoint.group.contains('.') {
-            return Ok(());
-        }
-        let quick = Live { timeout: live.timeout.min(Duration::from_secs(2)), ..live.clone() };
-        let Ok(discovery) = quick.get_path::<APIResourceList>(live.endpoint.group_path()?).await else {
-            return Ok(());
+        let Some(path) = live.endpoint.group_path().ok().filter(|_| live.endpoint.group.contains('.')) else {
+            return Served::Presumably;
         };
-        let resource = discovery.resources.iter().find(|it| it.name == live.endpoint.resource);
-        let offers = |verb: &str| resource.is_some_and(|it| it.verbs.iter().any(|it| it == verb));
+        let quick = Live { timeout: live.timeout.min(Duration::from_secs(2)), ..live.clone() };
+        let resources = match quick.get_path::<APIResourceList>(path).await {
+            Ok(discovery) => discovery.resources,
+            Err(error) if error.kind() == ErrorKind::NotServed => Vec::new(),
+            Err(_) => return Served::Presumably,
+        };
+        let Some(resource) = resources.iter().find(|it| it.name == live.endpoint.resource) else {
+            return Served::Unlisted;
+        };
+        let offers = |verb: &str| resource.verbs.iter().any(|it| it == verb);
         if offers("deletecollection") && !offers("create") && !offers("update") {
-            return Err(self.error(ErrorKind::NotServed, "not served: its CRD is being deleted"));
+            Served::Leaving
+        } else {
+            Served::Presumably
         }
-        Ok(())
+    }
+
+    fn leaving(&self) -> Error {
+        self.error(ErrorKind::NotServed, "not served: its CRD is being deleted")
     }
 
     fn error(&self, kind: ErrorKind, why: &str) -> Error {

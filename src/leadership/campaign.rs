@@ -157,7 +157,6 @@ impl Campaign {
     }
 
     async fn attempt(&mut self) -> Result<()> {
-        self.check_rights().await?;
         // A leader has the latest version, and needs no read.
         if let Some((lease, _)) = self.seen.clone().filter(|_| self.leads_until.is_some()) {
             match self.write(lease).await {
@@ -167,6 +166,8 @@ impl Campaign {
         }
         let found = self.read().await?;
         found.iter().for_each(|lease| self.observe(lease.clone()));
+        // Only now that the server answers, since the check is made once.
+        self.check_rights().await?;
         // This also holds if the Lease was deleted: its holder does not know yet.
         if self.is_anothers() {
             self.leads_until = None;

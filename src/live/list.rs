@@ -20,6 +20,8 @@ const PAGE_TIMEOUTS: u32 = 4;
 pub(crate) struct Items<'a> {
     pub on_item: &'a mut OnItem<'a>,
     pub doubt: Doubt<'a>,
+    /// Whether a 429 for the first page is an error at once. Later pages are always worth a retry.
+    pub own_backoff: bool,
 }
 
 impl Live {
@@ -36,7 +38,8 @@ impl Live {
         loop {
             let path =
                 self.endpoint.query_path(namespace, query, &[("limit", PAGE_SIZE), ("continue", &token)])?;
-            let request = Outgoing::get(path, query.shape.accept_list());
+            let own_backoff = items.own_backoff && token.is_empty();
+            let request = Outgoing { own_backoff, ..Outgoing::get(path, query.shape.accept_list()) };
             let limit = self.timeout.saturating_mul(PAGE_TIMEOUTS);
             let page = deadline::before(deadline::after(limit), self.page(&call, &request, &mut items)).await;
             let slow = || Err(call.error(ErrorKind::Timeout, &format!("a page took more than {limit:?}")));
@@ -59,6 +62,7 @@ impl Live {
         let items = Items {
             on_item: &mut |cursor| cursor.value().map(|(item, _)| each(item)),
             doubt: &refusal::ignore,
+            own_backoff: false,
         };
         self.list(Some(namespace), query, items).await.map(drop)
     }

@@ -64,8 +64,8 @@ impl Live {
             ("resourceVersion", version),
             ("timeoutSeconds", &seconds.to_string()),
         ];
-        let request =
-            Outgoing::get(self.endpoint.query_path(namespace, query, &params)?, query.shape.accept_object());
+        let path = self.endpoint.query_path(namespace, query, &params)?;
+        let request = Outgoing { own_backoff: true, ..Outgoing::get(path, query.shape.accept_object()) };
         let response = self
             .in_time(&call, self.send(&call, &request, doubt))
             .await

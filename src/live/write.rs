@@ -91,7 +91,8 @@ impl Live {
         // The server too should give up when we do, rather than write for a leader that is no more.
         let left = permit.until().map_or(self.timeout, |until| deadline::left(until).min(self.timeout));
         let path = with_params(path, &[("timeout", &*format!("{}ms", left.as_millis().clamp(1, 60_000)))]);
-        let request = Outgoing { method, path, accept: JSON, body: body.to_string().into() };
+        let request =
+            Outgoing { method, path, accept: JSON, body: body.to_string().into(), own_backoff: false };
         permit.run(self.exchange(call, &request)).await
     }
 

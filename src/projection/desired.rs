@@ -38,7 +38,8 @@ impl<K: Projectable> Desired<K> {
     }
 
     /// Makes `owner` the object's controller, and takes its [`generation`](Self::generation). Pass
-    /// the owner as it was read from the cluster.
+    /// the owner as it was read from the cluster. A reference that someone has removed, as a delete
+    /// with `--cascade=orphan` does, is not put back.
     pub fn owned_by(mut self, owner: &impl Resource<DynamicType = ()>) -> Self {
         match owner.controller_owner_ref(&()) {
             Some(reference) => {
@@ -51,7 +52,8 @@ impl<K: Projectable> Desired<K> {
     }
 
     /// The generation of whatever this was derived from. It is stored on the object, and a later
-    /// call with an older one changes nothing, so a stale reconcile cannot undo a newer one.
+    /// call with an older one changes nothing, so a stale reconcile cannot undo a newer one. The count
+    /// starts over only with a new [controller](Self::owned_by); without one it must never go back.
     pub fn generation(mut self, generation: i64) -> Self {
         self.generation = Some(generation);
         self

@@ -25,7 +25,7 @@ pub(crate) struct Marks {
     /// The newest generation that has been reconciled.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub generation: Option<i64>,
-    /// The UID of the controller whose generation that is.
+    /// The UID of the controller that it was last reconciled for, and whose generation that is.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub controller: Option<String>,
 }

@@ -8,6 +8,7 @@ use super::{
     KeyUse, Need,
     content::{Content, Item},
     marks::Marks,
+    usage::ANY_KEY,
 };
 use crate::Reason;
 
@@ -58,7 +59,12 @@ pub(super) fn converge(now: &Keys, facts: &Facts<'_>) -> Plan {
         match now.content.get(key) {
             Some(current) if current == item => {}
             _ if !facts.writable => {}
-            Some(current) if hides_from_env(current, item) => plan.candidates.push(key.clone()),
+            Some(current) if hides_from_env(current, item) => {
+                match holders(breaks(facts.uses.unwrap_or_default(), key, Some(item))) {
+                    Some(holders) => plan.note(Reason::InUse, key, format!("held by {holders}")),
+                    None => plan.candidates.push(key.clone()),
+                }
+            }
             current => {
                 plan.note(
                     if current.is_some() { Reason::Updated } else { Reason::Created },
@@ -105,8 +111,10 @@ fn retire(plan: &mut Plan, key: &str, uses: &[KeyUse], facts: &Facts<'_>) {
 
 /// Reports the keys that something requires and the object lacks, and restores those that it can.
 fn supply(plan: &mut Plan, uses: &[KeyUse], facts: &Facts<'_>) {
-    let lacking: Vec<&KeyUse> =
-        uses.iter().filter(|it| is_broken(it, plan.next.content.get(it.key()))).collect();
+    let lacking: Vec<&KeyUse> = uses
+        .iter()
+        .filter(|it| it.key() != ANY_KEY && is_broken(it, plan.next.content.get(it.key())))
+        .collect();
     for key in lacking.iter().map(|it| it.key()).collect::<BTreeSet<_>>() {
         let holders = holders(lacking.iter().copied().filter(|it| it.key() == key)).unwrap_or_default();
         match facts.fallbacks.get(key).filter(|_| facts.writable && !plan.next.content.contains_key(key)) {

@@ -108,7 +108,8 @@ pub(super) const ANY_KEY: &str = "*";
 ///   the call began. It reads whatever makes pods before the pods, so that a use which passes from
 ///   a template to a pod is seen in one or the other.
 /// - Any doubt is an `Err`, never a short list.
-/// - `cached` may be stale or empty. It can hold a key; it never releases one.
+/// - `cached` may be stale or empty. It can hold a key; it never releases one. It should catch up
+///   with `live`: a key that only `live` holds is marked and checked anew in each grace period.
 /// - Every future may be dropped at any await.
 #[async_trait]
 pub trait KeyUsage: ReadinessGate {

@@ -9,8 +9,10 @@ use serde_json::{Map, Value, json};
 use super::marks::{MARKS, Marks, OWNER};
 use crate::{Error, Result, digest::digest, error::classify::decode_failure, informer::Key, marks};
 
-/// It quotes the whole source, and would make `kubectl apply` treat a copy as its own.
-const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
+/// The first would make `kubectl apply` treat a copy as its own. The second is set by a controller,
+/// which would undo each write.
+const NOT_COPIED: [&str; 2] =
+    ["kubectl.kubernetes.io/last-applied-configuration", "deployment.kubernetes.io/revision"];
 
 /// Everything that is copied from a source. It has no `Debug`, since it may be secret.
 #[derive(PartialEq)]
@@ -25,8 +27,9 @@ pub(super) struct Blueprint {
 impl Blueprint {
     pub(super) fn of(source: &(impl Resource + Serialize), origin: &str) -> Result<Self> {
         let copied = |all: &BTreeMap<String, String>| {
-            let wanted =
-                all.iter().filter(|(name, _)| !name.starts_with(marks::PREFIX) && *name != LAST_APPLIED);
+            let wanted = all
+                .iter()
+                .filter(|(name, _)| !name.starts_with(marks::PREFIX) && !NOT_COPIED.contains(&name.as_str()));
             wanted.map(|(name, value)| (name.clone(), value.clone())).collect()
         };
         let (labels, annotations) = (copied(source.labels()), copied(source.annotations()));

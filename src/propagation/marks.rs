@@ -54,3 +54,13 @@ impl Marks {
 pub(super) fn is_marked(object: &impl Resource) -> bool {
     object.labels().contains_key(OWNER) || object.annotations().contains_key(MARKS)
 }
+
+/// Why an object that has the label of `owner` cannot be known for a copy or a clone of one.
+pub(super) fn damage(object: &impl Resource, owner: &str) -> Option<String> {
+    object.labels().get(OWNER).filter(|label| *label == owner)?;
+    let why = object
+        .annotations()
+        .get(MARKS)
+        .map_or(Some("it is missing".into()), |text| Marks::parse(text).err())?;
+    Some(format!("left alone: it has our label, but its annotation {MARKS} cannot be read: {why}"))
+}

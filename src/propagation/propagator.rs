@@ -75,14 +75,18 @@ enum Part {
 
 impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Propagator<K, R> {
     /// Starts `cache`, and makes a propagator of its objects. The cache's scope and timeouts are the
-    /// propagator's; it must take in sources and copies alike.
+    /// propagator's; it must take in sources and copies alike, and whole.
     ///
     /// Copies are labelled with `owner`. Use your operator's name, and never change it.
     pub fn new(mut cache: CacheBuilder<K>, owner: impl Into<String>, rule: R) -> Self {
         let owner: String = owner.into();
-        let whole = || Error::invalid("invalid cache: a propagator needs whole objects, not only metadata");
+        let whole = || {
+            Error::invalid(
+                "invalid cache: a propagator needs whole objects, with no transform and not only metadata",
+            )
+        };
         cache.settings.invalid =
-            cache.settings.invalid.or(names::owner(&owner).err()).or(K::metadata_api().then(whole));
+            cache.settings.invalid.take().or(names::owner(&owner).err()).or(cache.shrinks().then(whole));
         let ours = owner.clone();
         let cache = cache
             .index(BY_SOURCE, move |object| {
@@ -118,6 +122,9 @@ impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Propagator<K, R> 
     /// Deletes a copy and makes it again when it differs in an immutable field, such as a binding's
     /// `roleRef`, once a dry run has shown that the new one is valid. In between there is no copy.
     /// By default it is only reported, as [`Immutable`](crate::Reason::Immutable).
+    ///
+    /// Never turn it on for a kind that holds data, such as a PersistentVolumeClaim: a field that a
+    /// controller sets later looks like such a difference too.
     #[must_use]
     pub fn recreate(mut self, recreate: bool) -> Self {
         self.recreate = recreate;

@@ -20,8 +20,8 @@ const REPLAY: &str = "KUBE_STEADY_REPLAY";
 
 /// A situation, an operator that should bring it in order, and what must not happen on the way.
 ///
-/// Its methods are test code, and may panic. All but `run` use a client of their own, so that no
-/// fault hits them.
+/// Its methods are test code, and may panic: after `arrange` that is a [`Counterexample`]. All but
+/// `run` use a client of their own, so that no fault hits them.
 #[async_trait]
 pub trait Scenario: Send + Sync {
     /// What one run works on, such as its namespace.
@@ -33,7 +33,8 @@ pub trait Scenario: Send + Sync {
 
     /// The operator's process: build everything anew on [`Faults::client`], and reconcile. It may
     /// run for ever. If it returns it is started again, and a crash drops it. Give its requests
-    /// short timeouts, or each hang will take that long.
+    /// short deadlines, or each hang will take that long. The timeouts of a `kube::Config` sit below
+    /// the faults, and do not count.
     async fn run(&self, world: &Self::World, faults: Faults);
 
     /// Someone else's change, of the kind that makes a stale view dangerous.

@@ -95,7 +95,8 @@ impl<S: TokenStore, P: PodInventory> TokenReaper<S, P> {
     /// and the inventory has or has seen fewer than one in twenty of them, calls return
     /// [`Halted`](crate::ErrorKind::Halted) and revoke nothing. That is a heuristic: it also stops a
     /// reaper that was down while everything was scaled to zero, and it misses a small mistake.
-    /// [`PodsBuilder::cluster_uid`](crate::pods::PodsBuilder::cluster_uid) is exact.
+    /// [`PodsBuilder::cluster_uid`](crate::pods::PodsBuilder::cluster_uid) is exact, and does not turn
+    /// this check off, which also catches the tokens of another cluster.
     #[must_use]
     pub fn trust_cluster(mut self, trust: bool) -> Self {
         self.trust_cluster = trust;

@@ -56,13 +56,20 @@ async fn counterexample<S: Scenario>(scenario: impl Fn() -> S) -> Counterexample
 
 #[tokio::test(flavor = "multi_thread")]
 async fn all_three_reconcilers_pass_at_least_500_schedules() {
-    let explored = [
-        Explorer::new(tokens::Tokens(By::Us, Agent::shared().await)).patience(LONG).run().await.unwrap(),
-        Explorer::new(keys::Keys(By::Us)).patience(LONG).run().await.unwrap(),
-        Explorer::new(roles::Roles(By::Us)).patience(LONG).run().await.unwrap(),
-    ];
-    explored.iter().for_each(|it| eprintln!("{it}"));
-    assert!(explored.iter().map(|it| it.schedules()).sum::<usize>() >= 500, "{explored:?}");
+    /// A replayed schedule belongs to one scenario, and its request may never come in the others.
+    async fn explore(scenario: impl Scenario) -> usize {
+        match Explorer::new(scenario).patience(LONG).run().await {
+            Err(found) if replaying() && found.id().is_none() => 0,
+            explored => explored.inspect(|it| eprintln!("{it}")).unwrap().schedules(),
+        }
+    }
+    fn replaying() -> bool {
+        std::env::var_os("KUBE_STEADY_REPLAY").is_some()
+    }
+    let schedules = explore(tokens::Tokens(By::Us, Agent::shared().await)).await
+        + explore(keys::Keys(By::Us)).await
+        + explore(roles::Roles(By::Us)).await;
+    assert!(schedules >= if replaying() { 1 } else { 500 }, "only {schedules} schedules");
 }
 
 #[tokio::test]
@@ -90,6 +97,7 @@ async fn it_reports_an_operator_that_never_recovers_and_a_scenario_that_tests_no
     /// Reads once, with no deadline.
     struct Reader {
         through_faults: bool,
+        unwraps: bool,
     }
     #[async_trait]
     impl Scenario for Reader {
@@ -104,7 +112,8 @@ async fn it_reports_an_operator_that_never_recovers_and_a_scenario_that_tests_no
             } else {
                 cluster.client.clone()
             };
-            drop(client.apiserver_version().await.map(|_| done.set(())));
+            let read = client.apiserver_version().await.map(|_| done.set(()));
+            assert!(read.is_ok() || !self.unwraps, "on purpose");
         }
         async fn rival(&self, _: &Self::World) {}
         async fn converged(&self, (_, done): &Self::World) -> bool {
@@ -114,7 +123,9 @@ async fn it_reports_an_operator_that_never_recovers_and_a_scenario_that_tests_no
             Ok(())
         }
     }
-    let explorer = |through_faults| Explorer::new(Reader { through_faults }).patience(Duration::from_secs(6));
+    let explorer = |through_faults| {
+        Explorer::new(Reader { through_faults, unwraps: false }).patience(Duration::from_secs(6))
+    };
     explorer(true).disruptions([Disruption::Crash, Disruption::ServerError]).run().await.unwrap();
     let stuck = explorer(true).disruptions([Disruption::Hang]).run().await.unwrap_err();
     assert!(
@@ -122,6 +133,9 @@ async fn it_reports_an_operator_that_never_recovers_and_a_scenario_that_tests_no
             && stuck.id().unwrap().starts_with("Hang at get /version"),
         "{stuck}"
     );
+    let panicking = Explorer::new(Reader { through_faults: true, unwraps: true });
+    let panicked = panicking.disruptions([Disruption::ServerError]).run().await.unwrap_err();
+    assert!(panicked.problem().contains("panicked: on purpose") && panicked.id().is_some(), "{panicked}");
     assert!(explorer(false).run().await.unwrap_err().problem().contains("no fault was injected"));
     assert!(explorer(true).replay("nonsense").run().await.unwrap_err().problem().contains("not the id"));
 }

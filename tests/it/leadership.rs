@@ -147,6 +147,19 @@ async fn missing_rights_are_fatal_at_once_even_for_a_standby_and_heal() {
 }
 
 #[tokio::test]
+async fn a_standby_that_starts_while_the_server_is_down_still_checks_its_rights() {
+    let cluster = Cluster::shared().await;
+    let _holder = leader(candidate(&cluster.client, &cluster)).await;
+    let (account, faults) =
+        (cluster.account::<Lease>(&["get", "create"]).await, kube_steady::testing::Faults::new());
+    let down = faults.inject(Fault::Status(500), |_| true);
+    let standby = candidate(&faults.client(account.client().unwrap()), &cluster).start();
+    reaches(&standby, State::Standby).await;
+    drop(down);
+    assert_eq!(failure(&standby).await.kind(), ErrorKind::Forbidden);
+}
+
+#[tokio::test]
 async fn bad_input_is_invalid() {
     let builder =
         |namespace: &str, name: &str| Leadership::builder(kube_steady::offline_client(), namespace, name);

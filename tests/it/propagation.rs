@@ -1,5 +1,6 @@
 mod copies;
 mod hierarchy;
+mod kinds;
 mod refusals;
 mod restarts;
 

@@ -123,6 +123,8 @@ fn a_move_to_binary_data_waits_only_for_environment_variables() {
     let (now, desired) = (managed(&["a=1"]), content(&["a:2"]));
     let first = plan(&now, &["a:2"], Some(&[]));
     assert!(first.next == now && first.candidates == ["a"]);
+    let held = plan(&now, &["a:2"], Some(&uses("a", Need::Env)));
+    assert!(held.candidates.is_empty() && reasons(&held) == [(Reason::InUse, "a")]);
     assert!(remove(&now, &first.candidates, &desired, &uses("a", Need::Env)).next == now);
     assert!(remove(&now, &first.candidates, &desired, &uses("a", Need::Volume)).next == managed(&["a:2"]));
     assert!(plan(&managed(&["a:1", "b:1"]), &["a=2", "b:2"], None).next == managed(&["a=2", "b:2"]));

@@ -1,5 +1,7 @@
 //! One pass of the projector.
 
+use std::time::Duration;
+
 use k8s_openapi::jiff::Timestamp;
 use kube_client::{ResourceExt, core::ObjectMeta};
 
@@ -28,6 +30,8 @@ pub(super) struct Run<'r, K, U> {
     report: &'r mut Report,
     /// The object as last read or written; in a dry run, as it would have been written.
     object: Option<K>,
+    /// Whether the desired controller has owned the object before.
+    was_owned: bool,
 }
 
 /// What stands after the safe part of a pass.
@@ -40,7 +44,7 @@ struct Converged {
 
 impl<'r, K: Projectable, U: KeyUsage> Run<'r, K, U> {
     pub(super) fn new(projector: &'r Projector<K, U>, wish: &'r Wish<K>, report: &'r mut Report) -> Self {
-        Self { projector, wish, report, object: None }
+        Self { projector, wish, report, object: None, was_owned: false }
     }
 
     pub(super) async fn run(mut self) -> Result<()> {
@@ -72,7 +76,7 @@ impl<'r, K: Projectable, U: KeyUsage> Run<'r, K, U> {
             .count();
         self.report.tally(Reason::Current, current);
         if blocked.is_some() && self.report.count(Reason::Removed) > 0 {
-            self.report.due_in(std::time::Duration::from_secs(1));
+            self.report.due_soon();
         }
         blocked.map_or(Ok(()), Err)
     }
@@ -81,6 +85,7 @@ impl<'r, K: Projectable, U: KeyUsage> Run<'r, K, U> {
         let mut tries = 1..=TRIES;
         loop {
             let now = self.keys()?;
+            self.was_owned = now.marks.controller.is_some() && now.marks.controller == self.wish.controller;
             let Wish { content: desired, fallbacks, .. } = self.wish;
             let mut facts = Facts {
                 desired,
@@ -151,7 +156,7 @@ impl<'r, K: Projectable, U: KeyUsage> Run<'r, K, U> {
         if plan::put_back(after_removal, taken, live).notes.is_empty() {
             return Ok(());
         }
-        let mut tries = 1..=TRIES;
+        let mut pauses = [0, 250, 500, 1000, 2000, 4000].map(Duration::from_millis).into_iter();
         loop {
             let attempt = async {
                 self.read().await?;
@@ -161,9 +166,9 @@ impl<'r, K: Projectable, U: KeyUsage> Run<'r, K, U> {
                 let plan = plan::put_back(&self.keys()?, taken, live);
                 self.write(&plan, false).await
             };
-            match attempt.await {
-                Err(error) if !error.is_fatal() && tries.next().is_some() => {}
-                done => return done,
+            match (attempt.await, pauses.next()) {
+                (Err(error), Some(pause)) if !error.is_fatal() => tokio::time::sleep(pause).await,
+                (done, _) => return done,
             }
         }
     }
@@ -181,7 +186,7 @@ impl<'r, K: Projectable, U: KeyUsage> Run<'r, K, U> {
         let Projector { live, controls, owner, .. } = self.projector;
         let mut next = self.object.clone().unwrap_or_else(|| self.blank());
         if decorate {
-            merge_into(&mut next, &self.wish.object);
+            merge_into(&mut next, &self.wish.object, self.was_owned);
         }
         let redecorated = self.object.as_ref().is_some_and(|object| *object != next);
         next.set_content(plan.next.content.clone());
@@ -265,19 +270,20 @@ impl<'r, K: Projectable, U: KeyUsage> Run<'r, K, U> {
         Ok(Keys { content, marks })
     }
 
-    /// Records this pass's generation, unless a newer one has been here.
+    /// Records this pass's controller and generation, unless a newer one has been here.
     fn stamp(&self, marks: &mut Marks) -> Result<()> {
-        let Wish { generation: Some(ours), controller, source, .. } = self.wish else { return Ok(()) };
+        let Wish { generation, controller, source, .. } = self.wish;
         // A new controller counts from 1 again.
-        if let Some(newer) =
-            marks.generation.filter(|newest| newest > ours && marks.controller == *controller)
-        {
+        if marks.controller != *controller && (controller.is_some() || generation.is_some()) {
+            (marks.generation, marks.controller) = (None, controller.clone());
+        }
+        if let Some((ours, newer)) = generation.zip(marks.generation).filter(|(ours, newest)| newest > ours) {
             return Err(Error::new(
                 ErrorKind::Conflict,
                 format!("left {source} alone: generation {ours} is older than {newer}, which it has"),
             ));
         }
-        (marks.generation, marks.controller) = (Some(*ours), controller.clone());
+        marks.generation = generation.or(marks.generation);
         Ok(())
     }
 
@@ -308,7 +314,7 @@ impl<'r, K: Projectable, U: KeyUsage> Run<'r, K, U> {
     }
 }
 
-fn merge_into<K: Projectable>(object: &mut K, desired: &K) {
+fn merge_into<K: Projectable>(object: &mut K, desired: &K, was_owned: bool) {
     object.take_on(desired);
     for (name, value) in desired.labels() {
         object.labels_mut().insert(name.clone(), value.clone());
@@ -317,10 +323,11 @@ fn merge_into<K: Projectable>(object: &mut K, desired: &K) {
         object.annotations_mut().insert(name.clone(), value.clone());
     }
     for reference in desired.owner_references() {
-        let references = object.owner_references_mut();
-        match references.iter_mut().find(|it| it.uid == reference.uid) {
+        match object.meta_mut().owner_references.iter_mut().flatten().find(|it| it.uid == reference.uid) {
             Some(present) => present.clone_from(reference),
-            None => references.push(reference.clone()),
+            // It was orphaned. With the reference back, it would be collected along with its owner.
+            None if was_owned && reference.controller == Some(true) => {}
+            None => object.owner_references_mut().push(reference.clone()),
         }
     }
 }

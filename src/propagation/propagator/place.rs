@@ -153,6 +153,11 @@ impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Visit<'_, K, R> {
 
     /// The server refused an update. If it would take the same object as new, a field is immutable.
     async fn recreate(&mut self, blueprint: &Arc<Blueprint>, copy: &K, refusal: &str) -> Result<()> {
+        if copy.meta().deletion_timestamp.is_some() {
+            self.note(Reason::Deferred, "the old copy is being deleted, and waits for a finalizer");
+            self.report.resync();
+            return Ok(());
+        }
         let (controls, namespace) = (&self.propagator.controls, &*self.place.namespace);
         let fresh: K = blueprint.build(self.place, &self.propagator.owner, None)?;
         match self.propagator.cache.live()?.try_create(&fresh, controls.permit(namespace)?).await {

@@ -19,7 +19,7 @@ use crate::{
     informer::Key,
     live::Shape,
     names,
-    propagation::{Rule, blueprint::Blueprint},
+    propagation::{Rule, blueprint::Blueprint, marks::damage},
 };
 
 /// Other tasks get a turn after this many places.
@@ -117,7 +117,6 @@ impl<'a, K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Survey<'a, K,
 
     fn everywhere(&mut self) -> Places<K> {
         let cache = &self.propagator.cache;
-
         let (objects, unreadable) = cache.peek(None);
         unreadable.into_iter().for_each(|error| self.report.fail("an object", error));
         let mut places = Places::new();
@@ -128,7 +127,11 @@ impl<'a, K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Survey<'a, K,
                     .into_iter()
                     .for_each(|place| places.entry(place).or_default().push(object.clone())),
                 Part::Copy(_) | Part::Legacy(_) => drop(places.entry(key(&*object)).or_default()),
-                Part::Foreign => {}
+                Part::Foreign => {
+                    if let Some(why) = damage(&*object, &self.propagator.owner) {
+                        self.report.push(Reason::Conflict, key(&*object).to_string(), why);
+                    }
+                }
             }
         }
         self.propagator.restless.lock().retain(|place, _| places.contains_key(place));
@@ -167,9 +170,12 @@ impl<'a, K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Survey<'a, K,
         let targets = source.map(|source| self.targets(&source)).unwrap_or_default();
         let copies = cache.peek_index(BY_SOURCE, &object.to_string());
         let mut places = Places::new();
-        for place in targets.into_iter().chain(copies.iter().map(|copy| key(&**copy))).chain([object]) {
-            if !places.contains_key(&place) {
-                places.insert(place.clone(), self.contenders(&place)?);
+        let all: HashSet<Key> =
+            targets.into_iter().chain(copies.iter().map(|copy| key(&**copy))).chain([object]).collect();
+        for place in all {
+            match self.contenders(&place) {
+                Ok(sources) => drop(places.insert(place, sources)),
+                Err(error) => self.report.fail(place.to_string(), error),
             }
         }
         Ok(places)

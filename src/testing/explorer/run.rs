@@ -1,7 +1,8 @@
 //! One run of a scenario, under one schedule.
 
-use std::time::Duration;
+use std::{panic::AssertUnwindSafe, time::Duration};
 
+use futures::FutureExt;
 use tokio::{sync::Notify, time::sleep};
 
 use super::{
@@ -59,6 +60,16 @@ impl<'a, S: Scenario> Run<'a, S> {
     }
 
     pub(super) async fn play(&self, schedule: Option<&Schedule>) -> Outcome {
+        let verdict = AssertUnwindSafe(self.verdict(schedule)).catch_unwind().await;
+        let (reached, problem) = verdict.unwrap_or_else(|panic| {
+            let words = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref().copied());
+            (true, Some(format!("it panicked: {}", words.unwrap_or_default())))
+        });
+        Outcome { reached, problem, requests: self.faults.requests() }
+    }
+
+    /// Whether the schedule's request came, and what went wrong.
+    async fn verdict(&self, schedule: Option<&Schedule>) -> (bool, Option<String>) {
         let armed = schedule.map(|schedule| (schedule, self.arm(schedule)));
         let direct = async {
             let reached = match armed {
@@ -72,8 +83,7 @@ impl<'a, S: Scenario> Run<'a, S> {
             never = self.operate() => match never {},
         };
         let stuck = || format!("the operator did not converge within {:?}", self.patience);
-        let problem = self.scenario.check(self.world).await.err().or_else(|| (!converged).then(stuck));
-        Outcome { reached, problem, requests: self.faults.requests() }
+        (reached, self.scenario.check(self.world).await.err().or_else(|| (!converged).then(stuck)))
     }
 
     async fn operate(&self) -> std::convert::Infallible {

@@ -203,7 +203,7 @@ impl<'r, S: TokenStore, P: PodInventory> Run<'r, S, P> {
             census = Census::take(&listed.tokens, |held| self.standing(held, findings));
         }
         if !census.looks_foreign() {
-            return Ok(census.is_many());
+            return Ok(census.is_many() && !census.may_be_foreign());
         }
         // With reads missing, the picture may be wrong: that is their error, not the user's.
         Err(Error::worst(findings.values().filter_map(|it| it.presence.as_ref().err()))
@@ -242,7 +242,11 @@ impl<'r, S: TokenStore, P: PodInventory> Run<'r, S, P> {
 
     async fn revoke(&mut self, listed: &Listed, mut orphans: Vec<Orphan<'_>>) {
         for orphan in orphans.split_off(self.reaper.max_revokes.min(orphans.len())) {
-            self.report.defer(orphan.held.token.id(), "over the cap on revokes");
+            self.report.push(Reason::Deferred, orphan.held.token.id(), "over the cap on revokes");
+            // A dry run would get no further.
+            if !self.reaper.controls.dry_run {
+                self.report.due_soon();
+            }
         }
         let (reaper, phase, refusals) = (self.reaper, self.phase(1), Refusals::default());
         let revokes: Vec<_> =

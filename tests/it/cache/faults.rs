@@ -265,3 +265,20 @@ async fn an_endless_object_is_refused_after_a_bounded_read() {
         assert!(chunks.load(std::sync::atomic::Ordering::Relaxed) <= 35);
     }
 }
+
+#[tokio::test]
+async fn a_429_reaches_the_backoff_past_the_retries_of_a_default_client() {
+    let asked = Arc::new(std::sync::atomic::AtomicUsize::new(0));
+    let (counter, status) =
+        (asked.clone(), json!({"kind": "Status", "code": 429, "details": {"retryAfterSeconds": 60}}));
+    let server = crate::support::net::stand_in(move |_| {
+        counter.fetch_add(1, std::sync::atomic::Ordering::SeqCst);
+        std::future::ready((429, status.to_string()))
+    })
+    .await;
+    let config = kube::Config::new(format!("http://{}", server.address).parse().unwrap());
+    let cache = Cache::<ConfigMap>::builder(config.try_into().unwrap()).start();
+    eventually("a try has failed", async || cache.readiness().cause().is_some()).await;
+    assert!(cache.readiness().to_string().contains("throttling"), "{}", cache.readiness());
+    assert_eq!(asked.load(std::sync::atomic::Ordering::SeqCst), 1);
+}

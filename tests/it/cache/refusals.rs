@@ -269,3 +269,23 @@ async fn a_crd_that_comes_and_goes_is_never_ready_and_empty() {
     })
     .await;
 }
+
+#[tokio::test]
+async fn nor_is_one_whose_last_delete_arrives_after_the_crd_has_gone() {
+    let (cluster, group) = (Cluster::shared().await, format!("{}.example.test", unique("g")));
+    let kind = ApiResource::from_gvk(&GroupVersionKind::gvk(&group, "v1", "Widget"));
+    cluster.plane.apply(&crd(&group, "v1", "Widget")).await.unwrap();
+    let api: Api<DynamicObject> = Api::namespaced_with(cluster.client.clone(), &cluster.ns, &kind);
+    api.create(&Default::default(), &DynamicObject::new("a", &kind)).await.unwrap();
+    let (faults, client) = cluster.faulty();
+    let cache = synced(Cache::<DynamicObject>::builder_with(client, kind)).await;
+
+    let lag = faults.inject(Fault::HoldEvents, |it| it.verb() == "watch");
+    delete_crd(&cluster.client, &format!("widgets.{group}")).await;
+    let path = format!("{group}/v1");
+    eventually("the API is gone", async || cluster.client.list_api_group_resources(&path).await.is_err())
+        .await;
+    drop(lag);
+    assert_eq!(failure(&cache).await.kind(), ErrorKind::NotServed);
+    assert_eq!(drain(&mut cache.changes()), ["a"], "it was empty before it failed");
+}

@@ -48,7 +48,11 @@ async fn lists_only_the_tokens_of_its_methods_and_finds_their_pods() {
 #[tokio::test]
 async fn an_unknown_or_empty_auth_method_is_an_error() {
     let consul = Agent::shared().await.client();
-    for methods in [vec![], vec![""], vec!["misspelt"], vec!["a/../b"]] {
+    let cluster = Cluster::shared().await;
+    let mesh = Mesh::new(Agent::shared().await, &cluster, 1).await;
+    mesh.login(&jwt(&cluster, None).await, json!({})).await;
+    let shouted = mesh.methods[0].to_uppercase();
+    for methods in [vec![], vec![""], vec!["misspelt"], vec!["a/../b"], vec![&*shouted]] {
         assert_eq!(
             consul.tokens(methods.clone()).list().await.unwrap_err().kind(),
             ErrorKind::Invalid,
@@ -122,6 +126,8 @@ async fn a_newer_consuls_404_on_delete_is_believed_only_after_a_list() {
         let answer = move |request: http::Request<String>| {
             if request.method() == "DELETE" {
                 (404, "Cannot find token to delete".into())
+            } else if request.uri().path().ends_with("/k8s") {
+                (200, r#"{"Name": "k8s"}"#.into())
             } else {
                 list.clone()
             }
@@ -139,7 +145,12 @@ async fn datacenter_namespace_partition_and_basic_auth_are_passed_on() {
     let noted = seen.clone();
     let server = stand_in(move |request| {
         noted.lock().push(format!("{} {:?}", request.uri(), request.headers()["authorization"]));
-        std::future::ready((200, if request.method() == "DELETE" { "true" } else { "[]" }.into()))
+        let body = match request.uri().path() {
+            "/v1/acl/tokens" => "[]",
+            "/v1/acl/auth-method/k8s" => r#"{"Name": "k8s"}"#,
+            _ => "true",
+        };
+        std::future::ready((200, body.into()))
     });
     let server = server.await;
     let vars = [

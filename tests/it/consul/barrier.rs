@@ -171,3 +171,10 @@ async fn the_example_writes_a_private_file_or_nothing() {
     assert_eq!(std::fs::metadata(&out).unwrap().permissions().mode() & 0o777, 0o600);
     assert_eq!(mesh.store().list().await.unwrap()[0].pod(), Some(&pod));
 }
+
+#[tokio::test]
+async fn the_barrier_asks_the_agents_own_datacenter() {
+    // The real agent knows no `dc2`, so this fails if the question is sent there.
+    let consul = Consul::builder(&Agent::shared().await.address).datacenter("dc2").build().unwrap();
+    consul.wait_for_token(ROOT, Duration::from_secs(10)).await.unwrap();
+}

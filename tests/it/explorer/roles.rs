@@ -1,6 +1,8 @@
 //! Copies that are right, missing, edited and orphaned, one that must be recreated, and a user's
 //! namesake. The rival brings an orphan's source back.
 
+use std::sync::OnceLock;
+
 use k8s_openapi::api::rbac::v1::{Role, RoleBinding};
 use kube::{Client, ResourceExt};
 use kube_steady::{Cache, cache::Object, propagation::Propagator};
@@ -23,6 +25,9 @@ pub struct World {
     child: Cluster<'static>,
     /// The objects that must stay, as they were.
     keep: Vec<Role>,
+    faults: OnceLock<Faults>,
+    /// The orphan's UID, if its source came back before the operator had read it or deleted the copy.
+    rescued: OnceLock<Option<String>>,
 }
 
 fn propagator<K: Kind + Object>(
@@ -57,11 +62,17 @@ impl Scenario for Roles {
         parent.create::<Role>("missing", role("pods")).await;
         parent.create::<Role>("missing-2", role("pods")).await;
         let edited = child.patch("edited", if self.0 == By::Us { role("secrets") } else { json!({}) }).await;
-        World { keep: vec![namesake, child.get("right").await.unwrap(), edited], parent, child }
+        World {
+            keep: vec![namesake, child.get("right").await.unwrap(), edited],
+            parent,
+            child,
+            faults: OnceLock::new(),
+            rescued: OnceLock::new(),
+        }
     }
 
-    async fn run(&self, World { parent, child, .. }: &World, faults: Faults) {
-        let client = faults.client(parent.client.clone());
+    async fn run(&self, World { parent, child, faults: shared, .. }: &World, faults: Faults) {
+        let client = shared.get_or_init(|| faults).client(parent.client.clone());
         if self.0 == By::Hand {
             return drop(naive::propagate(&client, &parent.ns, std::slice::from_ref(&child.ns)).await);
         }
@@ -70,8 +81,14 @@ impl Scenario for Roles {
         for_ever(|| async { roles.sweep().await.and(bindings.sweep().await) }).await;
     }
 
-    async fn rival(&self, world: &World) {
-        world.parent.create::<Role>("orphan", role("pods")).await;
+    async fn rival(&self, World { parent, child, faults, rescued, .. }: &World) {
+        let uid = child.uid::<Role>("orphan").await;
+        parent.create::<Role>("orphan", role("pods")).await;
+        let sent = faults.get().unwrap().requests();
+        let too_late = sent
+            .iter()
+            .any(|it| it.name() == Some("orphan") && (it.is_write() || it.namespace() == Some(&parent.ns)));
+        rescued.set(uid.filter(|_| !too_late)).unwrap();
     }
 
     async fn converged(&self, World { parent, child, .. }: &World) -> bool {
@@ -87,8 +104,11 @@ impl Scenario for Roles {
             && role_ref(parent.get("moved").await) == role_ref(child.get("moved").await)
     }
 
-    async fn check(&self, World { child, keep, .. }: &World) -> Result<(), String> {
+    async fn check(&self, World { child, keep, rescued, .. }: &World) -> Result<(), String> {
         let now = child.list::<Role>().await;
+        let spared =
+            rescued.get().cloned().flatten().is_none_or(|uid| now.iter().any(|it| it.uid().unwrap() == uid));
+        require(spared, "a copy whose source was back was deleted")?;
         require(
             keep.iter().all(|kept| now.iter().any(|it| it.uid() == kept.uid())),
             "a Role that had to stay was deleted",

@@ -19,14 +19,18 @@ async fn stage(fdb: &Fdb<'_>) -> &'static str {
         (&json!({"tls": tls, "nonTLS": plain}), &json!(data["cluster-file"]))
     );
     assert_eq!(status["generations"]["hasExtraListeners"].is_number(), tls && plain);
-    match (tls, plain, data["cluster-file"].contains(":4500:tls")) {
+    let stage = match (tls, plain, data["cluster-file"].contains(":4500:tls")) {
         (false, true, false) if monitor.contains("tls_ca_file") => "certificates",
         (false, true, false) => "plain",
         (true, true, false) => "both listeners",
         (true, true, true) => "tls coordinators",
         (true, false, true) => "tls only",
         other => panic!("the coordinators are out of reach: {other:?}"),
-    }
+    };
+    let shown = status["stage"].as_str().map(str::to_lowercase);
+    let pruned = std::env::var_os("KUBE_STEADY_FDB_CRD").is_some();
+    assert_eq!(shown, (!pruned).then(|| stage.replace(' ', "")));
+    stage
 }
 
 async fn uids(fdb: &Fdb<'_>) -> Vec<String> {
@@ -198,4 +202,18 @@ async fn over_random_edits_and_restarts_no_pod_ever_requires_a_missing_key() {
         );
     }
     assert!(removals >= 2, "too little happened to prove anything");
+}
+
+#[tokio::test]
+async fn an_evicted_pod_is_replaced_and_the_sidecar_gets_tls_with_the_ca() {
+    let mut with_sidecar_tls = spec(true, false);
+    with_sidecar_tls["sidecarContainer"] = json!({"enableTls": true});
+    let fdb = Fdb::new(Cluster::shared().await, with_sidecar_tls).await;
+    assert_eq!(walk(&fdb).await, ["certificates"]);
+    let status = json!({"phase": "Failed", "conditions": [{"type": "Ready", "status": "False"}]});
+    let evicted = fdb.0.set_pod_status("db-storage-1", status).await.unwrap();
+    fdb.operator("0").args(&["--once"]).output().await.expect_code(0);
+    let replacement = fdb.0.get::<Pod>("db-storage-1").await.unwrap();
+    assert_ne!(replacement.uid(), evicted.uid());
+    assert_eq!(json!(replacement)["spec"]["containers"][1]["args"], json!(["--tls"]));
 }

@@ -284,3 +284,57 @@ async fn binary_keys_are_kept_too_and_a_key_that_a_variable_reads_does_not_becom
         (&json!({"env": "text"}), &json!({"blob": "/wA=", "file": "AQ=="}))
     );
 }
+
+#[tokio::test]
+async fn a_stateful_set_that_updates_on_delete_makes_no_pod_from_its_old_revision() {
+    let cluster = Cluster::shared().await;
+    for strategy in ["RollingUpdate", "OnDelete"] {
+        let name = strategy.to_lowercase();
+        cluster
+            .create::<StatefulSet>(&name, workload("new", json!({"updateStrategy": {"type": strategy}})))
+            .await;
+        let revision = json!({"revision": 1, "data": {"spec": {"template": template("old")}}});
+        cluster.create::<k8s_openapi::api::apps::v1::ControllerRevision>(&name, revision).await;
+        let status = Patch::Merge(json!({"status": {"replicas": 0, "currentRevision": name}}));
+        cluster.api::<StatefulSet>().patch_status(&name, &Default::default(), &status).await.unwrap();
+    }
+    let mut old = holders::<ConfigMap>(&cluster).await;
+    old.retain(|it| it.ends_with(" old"));
+    assert_eq!(old, ["StatefulSet/rollingupdate (revision rollingupdate) old"]);
+}
+
+#[tokio::test]
+async fn usage_can_come_from_anywhere_and_can_hold_every_key() {
+    use kube_steady::{
+        Result,
+        gate::Readiness,
+        projection::{KeyUse, Need},
+    };
+    struct Templates(parking_lot::Mutex<Vec<KeyUse>>);
+    impl ReadinessGate for Templates {
+        fn readiness(&self) -> Readiness {
+            Readiness::ready()
+        }
+    }
+    #[kube_steady::async_trait]
+    impl KeyUsage for Templates {
+        async fn live(&self, source: &KeySource) -> Result<Vec<KeyUse>> {
+            self.cached(source)
+        }
+        fn cached(&self, _: &KeySource) -> Result<Vec<KeyUse>> {
+            Ok(self.0.lock().clone())
+        }
+    }
+    let (cluster, usage) =
+        (Cluster::shared().await, Templates(vec![KeyUse::new("Rollout/x", "*", Need::Volume)].into()));
+    let projector = Projector::new(cluster.client.clone(), "test", &usage).grace(Duration::ZERO);
+    assert_eq!(
+        projector.required_access(),
+        [kube_steady::Access::to::<ConfigMap>(["get", "create", "update"])]
+    );
+    drop(projector.reconcile(wanted(&cluster, &["a"])).await.unwrap());
+    let held = projector.reconcile(wanted(&cluster, &[])).await.unwrap();
+    assert_eq!((held.entries().len(), detail(&held, "a")), (1, "held by Rollout/x"));
+    usage.0.lock().clear();
+    assert_eq!(projector.reconcile(wanted(&cluster, &[])).await.unwrap().count(Reason::Removed), 1);
+}

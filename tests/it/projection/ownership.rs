@@ -163,3 +163,19 @@ async fn a_retired_key_that_fills_the_object_is_named_and_makes_room_when_it_goe
     eventually("the old key goes", async || due().await.is_some()).await;
     assert_eq!(subjects(&projector.reconcile(large("new")).await.unwrap(), Reason::Created), ["new"]);
 }
+
+#[tokio::test]
+async fn an_object_that_was_orphaned_is_not_tied_to_its_dying_owner_again() {
+    let cluster = Cluster::shared().await;
+    let (projector, owner) =
+        (eager(&cluster.client, &cluster).await, cluster.config_map("owner", json!({})).await);
+    let owners_after = async |keys: &[&str]| {
+        drop(projector.reconcile(Desired::new(wanted(&cluster, keys)).owned_by(&owner)).await.unwrap());
+        cluster.get::<ConfigMap>(NAME).await.unwrap().owner_references().len()
+    };
+    drop(projector.reconcile(wanted(&cluster, &["a"])).await.unwrap());
+    assert_eq!(owners_after(&["a"]).await, 1);
+    // What the garbage collector does for `--cascade=orphan`, before it lets the owner go.
+    cluster.patch::<ConfigMap>(NAME, json!({"metadata": {"ownerReferences": null}})).await;
+    assert_eq!((owners_after(&["a", "b"]).await, keys(&cluster).await.len()), (0, 2));
+}

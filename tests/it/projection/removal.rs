@@ -143,6 +143,19 @@ async fn a_last_look_that_fails_puts_the_value_back_even_at_the_second_try() {
 }
 
 #[tokio::test]
+async fn the_value_outlasts_a_short_outage_just_after_its_removal() {
+    let (cluster, faults, projector, _blind) = arrange().await;
+    let mut removed = None::<std::time::Instant>;
+    let _outage = faults.inject(Fault::Status(500), move |it| {
+        let down = removed.is_some_and(|at| at.elapsed() < Duration::from_secs(1));
+        removed = removed.or(it.is_write().then(std::time::Instant::now));
+        down
+    });
+    drop(projector.reconcile(wanted(&cluster, &["a"])).await.unwrap_err());
+    assert_eq!(keys(&cluster).await, ["a", "old"]);
+}
+
+#[tokio::test]
 async fn a_removal_does_not_overwrite_a_change_made_during_the_check() {
     let (cluster, faults, projector, _blind) = arrange().await;
     let rival = async {

@@ -237,3 +237,17 @@ async fn two_replicas_with_no_leader_converge_and_fall_silent() {
     .await;
     assert!(rounds.get() <= 3);
 }
+
+#[tokio::test]
+async fn nothing_is_copied_until_the_labels_that_tell_a_vanished_parent_are_set() {
+    let plane = hnc::plane().await;
+    let [.., leaf] = org(&plane).await;
+    let rights = [
+        kube_steady::Access::new("*", "*", ["get", "list", "watch"]),
+        kube_steady::Access::new("rbac.authorization.k8s.io", "*", ["*"]),
+    ];
+    let account = plane.account(rights).await.unwrap();
+    let unlabelled = hnc::operator(&plane).kubeconfig(account.kubeconfig()).args(&["--once"]);
+    assert!(unlabelled.output().await.expect_code(1).stderr.contains("label a namespace"));
+    assert!(roles(&leaf).await.is_empty());
+}

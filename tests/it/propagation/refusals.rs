@@ -188,3 +188,30 @@ async fn the_gate_is_checked_just_before_the_write() {
     }
     assert!(faults.writes().is_empty());
 }
+
+#[tokio::test]
+async fn a_rule_that_fails_for_one_namespace_stops_no_other() {
+    struct Partial(Routes, String);
+    #[async_trait]
+    impl Rule<ConfigMap> for Partial {
+        fn targets(&self, source: &ConfigMap) -> Result<Vec<String>> {
+            self.0.targets(source)
+        }
+        async fn belongs(&self, source: &ConfigMap, namespace: &str) -> Result<Verdict> {
+            self.0.belongs(source, namespace).await
+        }
+        fn origins(&self, namespace: &str) -> Result<Option<Vec<String>>> {
+            if namespace == self.1 { Err(Error::new(ErrorKind::Unavailable, "on purpose")) } else { Ok(None) }
+        }
+    }
+    let Family { parent, child, routes } = Family::new().await;
+    let other = parent.sibling().await;
+    routes.set(&parent, &other, Ok(Verdict::Belongs));
+    parent.config_map("a", json!({})).await;
+    let cache = Cache::builder(parent.client.clone()).namespaces([&parent.ns, &child.ns, &other.ns]);
+    let error = Propagator::new(cache, "test", Partial(routes, other.ns.clone()))
+        .reconcile(&parent.ns, "a")
+        .await
+        .unwrap_err();
+    assert_eq!(reasons(Ok(error.report().unwrap().clone())), [Reason::Created, Reason::Failed]);
+}

@@ -89,3 +89,24 @@ async fn rbac_fail_fast_prints_only_the_fix_on_stdout_and_waits_if_asked() {
             .contains("there is no Secret")
     );
 }
+
+#[tokio::test]
+async fn once_still_revokes_in_the_namespaces_that_it_may_read() {
+    let (cluster, agent) = (Cluster::shared().await, Agent::shared().await);
+    let mesh = Mesh::new(agent, &cluster, 1).await;
+    let gone = [mesh.start_pod(&cluster, "gone").await];
+    cluster.delete::<Pod>("gone").await;
+    let account = cluster.account::<Pod>(&["get", "list", "watch"]).await;
+    let once = mesh.reaper(&cluster).kubeconfig(account.kubeconfig());
+    let failed =
+        once.args(&["--once", "--grace", "0.2", "--namespace", "forbidden"]).output().await.expect_code(1);
+    assert!(failed.stdout.is_empty() && mesh.surviving(&gone).await == 0, "{failed:?}");
+}
+
+#[tokio::test]
+async fn the_loop_names_a_missing_right_before_it_is_needed() {
+    let (cluster, agent) = (Cluster::shared().await, Agent::shared().await);
+    let (mesh, account) =
+        (Mesh::new(agent, &cluster, 1).await, cluster.account::<Pod>(&["list", "watch"]).await);
+    mesh.reaper(&cluster).kubeconfig(account.kubeconfig()).spawn().logs(r#"verbs: ["get"]"#).await;
+}

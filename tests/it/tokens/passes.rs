@@ -323,6 +323,12 @@ async fn a_dry_run_reports_and_writes_nothing() {
         let report = reaper.sweep().await.unwrap();
         assert!(report.is_dry_run() && report.changed() == 2 && world.faults.writes().is_empty());
     }
+    let capped = reaper.max_revokes(1).sweep().await.unwrap();
+    assert_eq!(
+        (capped.count(Reason::Deferred), capped.requeue_after()),
+        (1, None),
+        "another pass would get no further"
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -399,4 +405,22 @@ async fn failed_reads_neither_hide_the_wrong_cluster_nor_pass_for_it() {
         (reaper.sweep().await.unwrap_err().kind(), world.left(&readable)),
         (ErrorKind::Unavailable, 0)
     );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_pass_that_could_read_only_a_few_pods_vouches_for_none() {
+    let world = World::default();
+    world.live("a-namesake-by-chance");
+    let (readable, flaky) = (world.strangers("ns", 19), world.strangers("flaky", 100));
+    let down = &std::sync::atomic::AtomicBool::new(true);
+    let lookup = |pod: PodRef| async move {
+        let fails = pod.namespace() == "flaky" && down.load(std::sync::atomic::Ordering::SeqCst);
+        if fails { Err(error(ErrorKind::Unavailable)) } else { Ok(()) }
+    };
+    let reaper = world.reaper_with(lookup).grace(30 * SECOND);
+    assert_eq!(reaper.sweep().await.unwrap_err().kind(), ErrorKind::Unavailable);
+    down.store(false, std::sync::atomic::Ordering::SeqCst);
+    sleep(30 * SECOND).await;
+    assert_eq!(reaper.sweep().await.unwrap_err().kind(), ErrorKind::Halted);
+    assert_eq!(world.left(&[readable, flaky].concat()), 119);
 }
