@@ -67,7 +67,7 @@ impl<K> Object for K where
 {
 }
 
-/// The objects of one kind, kept up to date by a background task. It is a [`ReadinessGate`].
+/// The objects of one kind, kept up to date in the background. It is a [`ReadinessGate`].
 ///
 /// Reads never wait, so a webhook handler needs no timeout around them. They tell four things apart:
 ///
@@ -81,7 +81,7 @@ impl<K> Object for K where
 /// Each namespace of the scope has its own state. A forbidden one fails its own reads and the gate,
 /// the others keep answering, and it heals when the right is granted.
 ///
-/// Clones share one task, which stops when the last is dropped.
+/// Clones share the watches, which stop when the last is dropped.
 pub struct Cache<K: Object> {
     informer: Informer<Objects<K>>,
     /// `None` for a test double.
@@ -289,10 +289,7 @@ fn lookup<K: Object>(
     index: &str,
     key: &str,
 ) -> Result<Listing<K>> {
-    let keys = table.keeper.lookup(index, key, namespace)?;
-    let objects =
-        keys.filter_map(|key| Some(table.get(&key.namespace, &key.name)?.as_ref().ok()?.object.clone()));
-    Ok(Listing::new(objects.collect(), table.unreadable(namespace)))
+    Ok(Listing::new(table.keeper.lookup(index, key, namespace)?, table.unreadable(namespace)))
 }
 
 pub(crate) fn is_cluster_scoped<K: Object>() -> bool {

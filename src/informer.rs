@@ -29,7 +29,7 @@ use self::{
 use crate::{
     Access, Error, ErrorKind, ReadinessGate, Result,
     gate::{Readiness, next_change},
-    live::{Live, framing::Meta},
+    live::{Live, cursor::Meta},
 };
 
 /// Turns an object's bytes into what is kept of it. It runs outside every lock.

@@ -1,5 +1,6 @@
 //! Every request to the API server: strict reads, conditional writes, deadlines.
 
+pub(crate) mod cursor;
 mod endpoint;
 pub(crate) mod framing;
 mod list;
@@ -17,12 +18,12 @@ use serde::de::DeserializeOwned;
 
 #[cfg(feature = "consul")]
 pub(crate) use self::endpoint::with_params;
+use self::{cursor::Meta, refusal::Doubt};
 pub(crate) use self::{
     endpoint::{Endpoint, Query, Shape},
     list::Items,
     watch::{Watch, WatchEnd},
 };
-use self::{framing::Head, refusal::Doubt};
 use crate::{
     Error, ErrorKind, Result, deadline,
     error::{
@@ -101,9 +102,13 @@ impl Live {
     }
 
     async fn in_time<T>(&self, call: &Call<'_>, work: impl Future<Output = Result<T>>) -> Result<T> {
-        let timed_out =
-            || Err(call.error(ErrorKind::Timeout, &format!("no answer within {:?}", self.timeout)));
-        deadline::before(deadline::after(self.timeout), work).await.unwrap_or_else(timed_out)
+        deadline::before(deadline::after(self.timeout), work)
+            .await
+            .unwrap_or_else(|| Err(self.timed_out(call)))
+    }
+
+    fn timed_out(&self, call: &Call<'_>) -> Error {
+        call.error(ErrorKind::Timeout, &format!("no answer within {:?}", self.timeout))
     }
 
     /// Sends a request, and returns a refusal only once it can be believed.
@@ -177,9 +182,7 @@ fn decode<T: DeserializeOwned>(call: &Call<'_>, body: &[u8]) -> Result<T> {
 
 /// Decodes an answer that must be the object that was asked for.
 fn decode_named<T: DeserializeOwned>(call: &Call<'_>, body: &[u8]) -> Result<T> {
-    let head: Head<'_> =
-        serde_json::from_slice(body).map_err(|error| nonsense(call, &decode_failure(&error)))?;
-    let meta = &head.metadata;
+    let meta = Meta::parse(body).map_err(|why| nonsense(call, &why))?;
     if Some(&*meta.name) != call.name
         || meta.namespace != call.namespace.unwrap_or_default()
         || meta.resource_version.is_empty()

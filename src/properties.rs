@@ -2,6 +2,7 @@
 //! Each panics when its parser accepts something that it should not.
 #![allow(missing_docs)]
 
+use serde::de::IgnoredAny;
 use serde_json::{Value, value::RawValue};
 
 use crate::{
@@ -10,7 +11,10 @@ use crate::{
         Signal,
         classify::{Call, classify},
     },
-    live::framing::{Cursor, Event, Limits, Lines, ListMeta, Page},
+    live::{
+        cursor::{Cursor, Meta},
+        framing::{Event, Limits, Lines, ListMeta, Page},
+    },
 };
 
 #[cfg(test)]
@@ -81,10 +85,35 @@ pub fn check_page(bytes: &[u8], chunk: usize) {
     let whole = read_page(bytes, bytes.len(), Limits::DEFAULT).ok();
     assert_eq!(read_page(bytes, chunk, Limits { batch: 1, ..Limits::DEFAULT }).ok(), whole);
     let Some((_, items)) = whole else { return };
+    let mut heads = Vec::new();
+    let mut page = Page::new(Limits { batch: usize::MAX, ..Limits::DEFAULT });
+    // Each item's place in the page follows from how much is left after it.
+    let mut on_item =
+        |cursor: &mut Cursor<'_>| cursor.object().map(|(_, json)| heads.push(cursor.left() + json.len()));
+    let end = Cursor::partial(bytes).left();
+    page.push(bytes, &mut on_item).and_then(|_| page.finish(&mut on_item)).expect("as before");
+    let mut checked = bytes.to_vec();
+    for (item, left) in items.iter().zip(heads).rev() {
+        checked.splice(end - left..end - left + item.len(), checked_part(item));
+    }
     let listed: Option<Vec<Box<RawValue>>> =
-        serde_json::from_str(members(bytes)["items"].get()).expect("a list");
-    let items: Vec<_> = items.iter().map(|item| String::from_utf8_lossy(item)).collect();
+        serde_json::from_str(members(&checked)["items"].get()).expect("a list");
+    let items: Vec<_> =
+        items.iter().map(|item| String::from_utf8_lossy(&checked_part(item)).into_owned()).collect();
     assert_eq!(listed.iter().flatten().map(|item| item.get()).collect::<Vec<_>>(), items);
+}
+
+/// An object without its `managedFields`, which is skipped unchecked. Where that is JSON, it must
+/// have been skipped exactly.
+fn checked_part(object: &[u8]) -> Vec<u8> {
+    let meta = Meta::parse(object).expect("an object");
+    if let Some(start) = meta.managed_fields.first().and_then(|first| object.element_offset(first)) {
+        let mut values = serde_json::Deserializer::from_slice(&object[start..]).into_iter::<IgnoredAny>();
+        assert!(
+            values.next().is_some_and(|it| it.is_err()) || values.byte_offset() == meta.managed_fields.len()
+        );
+    }
+    meta.without_managed_fields(object).into_owned()
 }
 
 /// A watch gives the same lines however it is cut, and an event only for a line that is that event.
@@ -103,7 +132,7 @@ pub fn check_watch(bytes: &[u8], chunk: usize) {
             Ok(Event::Deleted(meta)) => (&["DELETED"], meta),
             _ => continue,
         };
-        let event = members(line);
+        let event = members(&meta.without_managed_fields(line));
         assert!(kinds.contains(&&*string(&event, "type").expect("a type")));
         let metadata = members(members(event["object"].get().as_bytes())["metadata"].get().as_bytes());
         assert_eq!(string(&metadata, "name").as_deref(), Some(&*meta.name));

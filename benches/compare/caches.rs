@@ -82,8 +82,14 @@ pub async fn compare(fixture: &Fixture, chart: Option<&String>) {
     }
     relist.print("A relist in which 1% changed", &[&columns[..], &[("Events", "events", 1.0)]].concat());
     ratios(&relist, &["cpu", "peak"]);
-    index
-        .print("The ten pods that use a ConfigMap", &[("Index µs", "lookup", 1e6), ("Scan µs", "scan", 1e6)]);
+    index.print(
+        "The ten pods that use a ConfigMap",
+        &[
+            ("Index µs", "lookup", 1e6),
+            ("Index µs, first use of a key", "cold", 1e6),
+            ("Scan µs", "scan", 1e6),
+        ],
+    );
     println!(
         "- scan / index = {:.0}",
         index.median("Cache<Pod>", "scan") / index.median("Cache<Pod>", "lookup")

@@ -10,7 +10,7 @@ use crate::{
     Error,
     error::classify::decode_failure,
     informer::{Informer, Settings, common_settings},
-    live::{Endpoint, Live, Shape, framing::Meta},
+    live::{Endpoint, Live, Shape, cursor::Meta},
 };
 
 type Transform<K> = Box<dyn Fn(&mut K) + Send + Sync>;
@@ -119,7 +119,7 @@ impl<K: Object> CacheBuilder<K> {
 impl<K: Object> Decoder<K> {
     fn decode(&self, meta: &Meta<'_>, json: &[u8]) -> Result<Stored<K>, String> {
         let json =
-            if self.keep_managed_fields { Cow::Borrowed(json) } else { without_managed_fields(meta, json) };
+            if self.keep_managed_fields { Cow::Borrowed(json) } else { meta.without_managed_fields(json) };
         // Checking UTF-8 once is faster than for each string.
         let text = std::str::from_utf8(&json).map_err(|error| error.to_string())?;
         let mut object: K = serde_json::from_str(text).map_err(|error| decode_failure(&error))?;
@@ -139,17 +139,9 @@ impl<K: Object> Decoder<K> {
             .enumerate()
             .flat_map(|(at, keys)| keys(&object).into_iter().map(move |key| (at, key)));
         let keys: Vec<(usize, Arc<str>)> = keys.map(|(at, key)| (at, key.into())).collect();
-        Ok(Stored { object: Arc::new(object), keys: keys.into() })
+        // Decoding leaves spare room in every vector, and a clone has none.
+        Ok(Stored { object: Arc::new(object.clone()), keys: keys.into() })
     }
-}
-
-/// Cutting the bytes out saves building a tree of several hundred maps only to drop it.
-fn without_managed_fields<'a>(meta: &Meta<'_>, json: &'a [u8]) -> Cow<'a, [u8]> {
-    let cut = meta.managed_fields.and_then(|raw| {
-        let start = json.element_offset(raw.get().as_bytes().first()?)?;
-        Some([json.get(..start)?, b"null", json.get(start + raw.get().len()..)?].concat())
-    });
-    cut.map_or(Cow::Borrowed(json), Cow::Owned)
 }
 
 impl<K: Object> fmt::Debug for CacheBuilder<K> {

@@ -1,7 +1,7 @@
 //! What a [`Cache`](super::Cache) keeps in step with its objects: its indexes, and kube's `Store`.
 
 use std::{
-    collections::{BTreeSet, HashMap},
+    collections::{BTreeMap, HashMap},
     sync::Arc,
 };
 
@@ -23,14 +23,15 @@ pub(crate) struct Stored<K> {
     pub(super) keys: Box<[(usize, Arc<str>)]>,
 }
 
-struct Index {
+struct Index<K> {
     name: String,
-    files: HashMap<Arc<str>, BTreeSet<Key>>,
+    /// It holds the objects themselves: looking each up in the table would take ten times as long.
+    files: HashMap<Arc<str>, BTreeMap<Key, Arc<K>>>,
 }
 
 pub(crate) struct Objects<K: Object> {
     dyntype: K::DynamicType,
-    indexes: Vec<Index>,
+    indexes: Vec<Index<K>>,
     /// Made when it is first asked for: a `Writer` clones each object that it is given.
     store: Option<Store<K>>,
     writer: Option<Writer<K>>,
@@ -45,19 +46,18 @@ impl<K: Object> Objects<K> {
         Self { dyntype, indexes, store: None, writer: None, filled: false, closed: false }
     }
 
-    pub(super) fn lookup<'a>(
-        &'a self,
-        index: &str,
-        key: &str,
-        namespace: Option<&'a str>,
-    ) -> Result<impl Iterator<Item = &'a Key> + use<'a, K>> {
+    pub(super) fn lookup(&self, index: &str, key: &str, namespace: Option<&str>) -> Result<Vec<Arc<K>>> {
         let unknown = || Error::invalid(format!("invalid index {index:?}: the cache was built without it"));
         let file = self.indexes.iter().find(|it| it.name == index).ok_or_else(unknown)?.files.get(key);
-        let keys = file.map(|file| match namespace {
-            Some(namespace) => file.range(Key::new(namespace, "")..),
-            None => file.range(..),
-        });
-        Ok(keys.into_iter().flatten().take_while(move |key| namespace.is_none_or(|it| it == &*key.namespace)))
+        Ok(match (file, namespace) {
+            (None, _) => Vec::new(),
+            (Some(file), None) => file.values().cloned().collect(),
+            (Some(file), Some(namespace)) => {
+                let within =
+                    file.range(Key::new(namespace, "")..).take_while(|(key, _)| *key.namespace == *namespace);
+                within.map(|(_, object)| object.clone()).collect()
+            }
+        })
     }
 
     /// The store, filled from `complete` if the first sync is over.
@@ -77,18 +77,16 @@ impl<K: Object> Objects<K> {
         store
     }
 
-    fn file(&mut self, key: &Key, before: &[(usize, Arc<str>)], after: &[(usize, Arc<str>)]) {
-        if before == after {
-            return;
-        }
-        for (at, index_key) in before {
+    fn file(&mut self, key: &Key, before: Option<&Stored<K>>, after: Option<&Stored<K>>) {
+        for (at, index_key) in before.iter().flat_map(|it| &it.keys) {
             let files = &mut self.indexes[*at].files;
-            if files.get_mut(index_key).is_some_and(|file| file.remove(key) && file.is_empty()) {
+            if files.get_mut(index_key).is_some_and(|file| file.remove(key).is_some() && file.is_empty()) {
                 files.remove(index_key);
             }
         }
-        for (at, index_key) in after {
-            self.indexes[*at].files.entry(index_key.clone()).or_default().insert(key.clone());
+        let Some(Stored { object, keys }) = after else { return };
+        for (at, index_key) in keys {
+            self.indexes[*at].files.entry(index_key.clone()).or_default().insert(key.clone(), object.clone());
         }
     }
 
@@ -105,22 +103,24 @@ impl<K: Object> Objects<K> {
 impl<K: Object> Keeper for Objects<K> {
     type Value = Stored<K>;
 
-    fn changed(&mut self, key: &Key, before: Option<&Stored<K>>, after: Option<&mut Stored<K>>) {
-        self.file(key, before.map_or(&[], |it| &it.keys), after.as_ref().map_or(&[], |it| &it.keys));
-        let Some(writer) = self.writer.as_mut().filter(|_| self.filled) else { return };
-        match (before, after) {
-            (_, Some(after)) => {
+    fn changed(&mut self, key: &Key, before: Option<&Stored<K>>, mut after: Option<&mut Stored<K>>) {
+        match (self.writer.as_mut().filter(|_| self.filled), before, &mut after) {
+            (Some(writer), _, Some(after)) => {
                 writer.apply_watcher_event(&Event::Apply(K::clone(&after.object)));
                 self.share(key, &mut after.object);
             }
-            (Some(before), None) => writer.apply_watcher_event(&Event::Delete(K::clone(&before.object))),
-            (None, None) => {}
+            (Some(writer), Some(before), None) => {
+                writer.apply_watcher_event(&Event::Delete(K::clone(&before.object)))
+            }
+            _ => {}
         }
+        self.file(key, before, after.as_deref());
     }
 
     /// A store becomes ready only by swapping in a whole new set of objects.
     fn completed(&mut self, spaces: &mut Spaces<Stored<K>>) {
         let Some(writer) = &mut self.writer else { return };
+        self.indexes.iter_mut().for_each(|index| index.files.clear());
         let mut stand_in: Option<Arc<K>> = None;
         for stored in
             spaces.values_mut().flat_map(HashMap::values_mut).filter_map(|entry| entry.value.as_mut().ok())
@@ -137,7 +137,9 @@ impl<K: Object> Keeper for Objects<K> {
             for (name, stored) in
                 space.iter_mut().filter_map(|(name, entry)| Some((name, entry.value.as_mut().ok()?)))
             {
-                self.share(&Key { namespace: namespace.clone(), name: name.clone() }, &mut stored.object);
+                let key = Key { namespace: namespace.clone(), name: name.clone() };
+                self.share(&key, &mut stored.object);
+                self.file(&key, None, Some(stored));
             }
         }
     }

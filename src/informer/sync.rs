@@ -1,15 +1,14 @@
-//! The task: for each namespace of the scope, list, watch, and list again when the watch is lost.
+//! The tasks: for each namespace of the scope, list, watch, and list again when the watch is lost.
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
-use futures::{
-    StreamExt,
-    future::{AbortHandle, abortable},
-    stream::FuturesUnordered,
-};
+
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::APIResourceList;
-use tokio::time::{Instant, MissedTickBehavior};
+use tokio::{
+    task::{AbortHandle, JoinSet},
+    time::{Instant, MissedTickBehavior},
+};
 
 use super::{
     Timeouts,
@@ -19,10 +18,7 @@ use crate::{
     Access, Error, ErrorKind, Result,
     error::Signal,
     gate::{Readiness, State},
-    live::{
-        Items, Live, Query, Watch, WatchEnd,
-        framing::{Event, Meta},
-    },
+    live::{Items, Live, Query, Watch, WatchEnd, cursor::Meta, framing::Event},
     telemetry,
 };
 
@@ -67,29 +63,33 @@ pub(super) fn run(source: Source, mirror: Arc<dyn Mirror>) -> impl Future<Output
     let guard = StopOnDrop(mirror);
     async move {
         let guard = guard;
-        supervise(&source, &*guard.0).await;
+        supervise(&Arc::new(source), &guard.0).await;
     }
 }
 
-async fn supervise(source: &Source, mirror: &dyn Mirror) {
+async fn supervise(source: &Arc<Source>, mirror: &Arc<dyn Mirror>) {
     let health = mirror.health();
     let mut scope_changes = health.scope_changes();
     scope_changes.mark_changed();
     let mut running: HashMap<Option<String>, (Arc<Shard>, AbortHandle)> = HashMap::new();
-    let mut loops = FuturesUnordered::new();
+    // A task each: a `FuturesUnordered` wakes itself after every event, which doubles its cost.
+    let mut loops = JoinSet::new();
     let period = (source.timeouts.staleness / 4).clamp(Duration::from_millis(50), Duration::from_secs(1));
     let mut ticks = tokio::time::interval(period);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
         tokio::select! {
-            Some(_) = loops.next() => {}
+            Some(Err(ended)) = loops.join_next() => {
+                if ended.is_panic() {
+                    return mirror.stop("its task panicked", true);
+                }
+            }
             _ = scope_changes.changed() => {
                 running.extract_if(|_, (shard, _)| !shard.is_active()).for_each(|(_, (_, task))| task.abort());
                 for shard in health.shards() {
                     running.entry(shard.namespace().map(str::to_owned)).or_insert_with(|| {
-                        let (task, handle) = abortable(Syncer::new(source, mirror, shard.clone()).run());
-                        loops.push(task);
-                        (shard, handle)
+                        let (source, mirror, own) = (source.clone(), mirror.clone(), shard.clone());
+                        (shard, loops.spawn(async move { Syncer::new(&source, &*mirror, own).run().await }))
                     });
                 }
             }

@@ -1,97 +1,12 @@
 //! Splits list pages and watch streams into objects as the bytes arrive, so that memory holds a
 //! few objects and never a page.
 
-use std::borrow::Cow;
+use serde::Deserialize;
 
-use serde::{Deserialize, de::IgnoredAny};
-use serde_json::value::RawValue;
-
-use super::MAX_OBJECT;
-use crate::error::classify::decode_failure;
-
-/// The fields that identify an object. Reading them skips the rest, and allocates nothing.
-#[derive(Debug, Default, Deserialize)]
-pub(crate) struct Head<'a> {
-    #[serde(borrow, default)]
-    pub metadata: Meta<'a>,
-}
-
-#[derive(Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub(crate) struct Meta<'a> {
-    #[serde(borrow)]
-    pub name: Cow<'a, str>,
-    #[serde(borrow)]
-    pub namespace: Cow<'a, str>,
-    #[serde(borrow)]
-    pub uid: Cow<'a, str>,
-    #[serde(borrow)]
-    pub resource_version: Cow<'a, str>,
-    #[serde(borrow)]
-    pub managed_fields: Option<&'a RawValue>,
-}
-
-/// Why parsing stopped.
-#[derive(Debug, PartialEq, Eq)]
-pub(crate) enum Stop {
-    /// More bytes are needed.
-    Short,
-    /// No further byte can mend it.
-    Bad(String),
-}
-
-/// A position in JSON that may be cut off anywhere.
-pub(crate) struct Cursor<'a> {
-    rest: &'a [u8],
-}
-
-impl<'a> Cursor<'a> {
-    fn new(bytes: &'a [u8]) -> Self {
-        // A number at the very end may go on, and serde calls a cut one invalid rather than short.
-        let end =
-            bytes.iter().rposition(|byte| !matches!(byte, b'0'..=b'9' | b'-' | b'+' | b'.' | b'e' | b'E'));
-        Self { rest: &bytes[..end.map_or(0, |at| at + 1)] }
-    }
-
-    /// The next value, and the bytes that it was read from.
-    pub(crate) fn value<T: Deserialize<'a>>(&mut self) -> Result<(T, &'a [u8]), Stop> {
-        self.peek()?;
-        let mut values = serde_json::Deserializer::from_slice(self.rest).into_iter::<T>();
-        match values.next() {
-            Some(Ok(value)) => {
-                let (json, rest) = self.rest.split_at(values.byte_offset());
-                self.rest = rest;
-                Ok((value, json))
-            }
-            Some(Err(error)) if !error.is_eof() => Err(Stop::Bad(decode_failure(&error))),
-            _ => Err(Stop::Short),
-        }
-    }
-
-    /// The next object's head, and all its bytes.
-    pub(crate) fn object(&mut self) -> Result<(Meta<'a>, &'a [u8]), Stop> {
-        let (head, json) = self.value::<Head<'a>>()?;
-        if head.metadata.name.is_empty() {
-            return Err(Stop::Bad("an object has no name".into()));
-        }
-        Ok((head.metadata, json))
-    }
-
-    fn peek(&mut self) -> Result<u8, Stop> {
-        self.rest = self.rest.trim_ascii_start();
-        self.rest.first().copied().ok_or(Stop::Short)
-    }
-
-    fn eat(&mut self, byte: u8) -> Result<bool, Stop> {
-        let found = self.peek()? == byte;
-        self.rest = &self.rest[usize::from(found)..];
-        Ok(found)
-    }
-
-    fn expect(&mut self, byte: u8) -> Result<(), Stop> {
-        if self.eat(byte)? { Ok(()) } else { Err(Stop::Bad(format!("expected {:?}", char::from(byte)))) }
-    }
-}
+use super::{
+    MAX_OBJECT,
+    cursor::{Cursor, Meta, Stop},
+};
 
 /// Reads one item of a list from the cursor. It must have no effect unless it succeeds.
 pub(crate) type OnItem<'a> = dyn FnMut(&mut Cursor<'_>) -> Result<(), Stop> + Send + 'a;
@@ -184,7 +99,7 @@ impl Page {
     /// An answer that is not a whole list must never pass for an empty one.
     pub(crate) fn finish(mut self, on_item: &mut OnItem<'_>) -> Result<ListMeta, String> {
         self.parse(on_item)?;
-        if self.expect != Expect::Nothing || !self.buffer.trim_ascii().is_empty() {
+        if self.expect != Expect::Nothing || Cursor::whole(&self.buffer).peek().is_ok() {
             return Err("the page is cut off, or has trailing bytes".into());
         }
         if !self.is_list || !self.has_items || self.meta.resource_version.is_empty() {
@@ -195,11 +110,11 @@ impl Page {
 
     fn parse(&mut self, on_item: &mut OnItem<'_>) -> Result<(), String> {
         let mut buffer = std::mem::take(&mut self.buffer);
-        let mut cursor = Cursor::new(&buffer);
-        let (total, mut done) = (cursor.rest.len(), 0);
+        let mut cursor = Cursor::partial(&buffer);
+        let (total, mut done) = (cursor.left(), 0);
         loop {
             match self.step(&mut cursor, on_item) {
-                Ok(expect) => (self.expect, done) = (expect, total - cursor.rest.len()),
+                Ok(expect) => (self.expect, done) = (expect, total - cursor.left()),
                 Err(Stop::Short) => break,
                 Err(Stop::Bad(why)) => return Err(why),
             }
@@ -230,7 +145,7 @@ impl Page {
     }
 
     fn member(&mut self, cursor: &mut Cursor<'_>) -> Result<Expect, Stop> {
-        let (name, _) = cursor.value::<String>()?;
+        let name = cursor.text()?;
         cursor.expect(b':')?;
         match &*name {
             "items" if self.has_items => return Err(Stop::Bad("a page has two sets of items".into())),
@@ -239,10 +154,10 @@ impl Page {
                 return Ok(Expect::FirstItem);
             }
             // Go writes an empty slice as `null`.
-            "items" => self.has_items = cursor.value::<()>().map(|_| true)?,
-            "kind" => self.is_list = cursor.value::<String>()?.0 != "Status",
-            "metadata" => self.meta = cursor.value()?.0,
-            _ => cursor.value::<IgnoredAny>().map(drop)?,
+            "items" => self.has_items = cursor.value().map(|()| true)?,
+            "kind" => self.is_list = cursor.text()? != "Status",
+            "metadata" => self.meta = cursor.value()?,
+            _ => cursor.skip()?,
         }
         Ok(Expect::AfterMember)
     }
@@ -259,31 +174,20 @@ pub(crate) enum Event<'a> {
 
 impl<'a> Event<'a> {
     pub(crate) fn parse(line: &'a [u8]) -> Result<Self, String> {
-        Self::read(&mut Cursor { rest: line }).map_err(|stop| match stop {
-            Stop::Short => "a watch event is cut off".into(),
-            Stop::Bad(why) => why,
-        })
+        Self::read(&mut Cursor::whole(line)).map_err(|stop| stop.why("a watch event is cut off"))
     }
 
     fn read(cursor: &mut Cursor<'a>) -> Result<Self, Stop> {
         let (mut kind, mut object) = (None, None);
-        cursor.expect(b'{')?;
-        loop {
-            let (name, _) = cursor.value::<&str>()?;
-            cursor.expect(b':')?;
-            match name {
-                "type" => kind = Some(cursor.value::<&str>()?.0),
-                "object" => object = Some(cursor.value::<Head<'a>>()?),
-                _ => cursor.value::<IgnoredAny>().map(drop)?,
-            }
-            if cursor.eat(b'}')? {
-                break;
-            }
-            cursor.expect(b',')?;
-        }
+        cursor.members(|cursor, name| match name {
+            "type" => cursor.text().map(|text| kind = Some(text)),
+            "object" if object.is_some() => Err(Stop::Bad("a watch event has two objects".into())),
+            "object" => cursor.head().map(|head| object = Some(head)),
+            _ => cursor.skip(),
+        })?;
         let bad = || Stop::Bad("a watch event lacks a known type, a name or a resource version".into());
-        let (Head { metadata }, json) = object.filter(|_| cursor.peek().is_err()).ok_or_else(bad)?;
-        match kind {
+        let (metadata, json) = object.filter(|_| cursor.peek().is_err()).ok_or_else(bad)?;
+        match kind.as_deref() {
             Some("ERROR") => Ok(Self::Error(json)),
             _ if metadata.resource_version.is_empty() => Err(bad()),
             Some("BOOKMARK") => Ok(Self::Bookmark(metadata)),

@@ -1,10 +1,12 @@
 //! Consistent lists, page by page.
 
+use std::pin::pin;
+
 use http_body_util::BodyExt;
-use serde::de::DeserializeOwned;
 
 use super::{
     Live, Outgoing, Query, broken,
+    cursor::{Cursor, Stop},
     framing::{Limits, ListMeta, OnItem, Page},
     nonsense,
     refusal::{self, Doubt},
@@ -52,28 +54,40 @@ impl Live {
         }
     }
 
-    /// Lists everything, straight into a type that names only the fields it needs.
-    pub(crate) async fn list_each<T: DeserializeOwned>(
+    /// Lists a namespace, and gives what `read` makes of each object.
+    pub(crate) async fn list_as<T: Send>(
         &self,
         namespace: &str,
         query: &Query,
-        mut each: impl FnMut(T) + Send,
-    ) -> Result<()> {
-        let items = Items {
-            on_item: &mut |cursor| cursor.value().map(|(item, _)| each(item)),
-            doubt: &refusal::ignore,
-            own_backoff: false,
-        };
-        self.list(Some(namespace), query, items).await.map(drop)
+        read: impl Fn(&mut Cursor<'_>) -> Result<T, Stop> + Sync,
+    ) -> Result<Vec<T>> {
+        let mut all = Vec::new();
+        let on_item: &mut OnItem<'_> = &mut |cursor| read(cursor).map(|item| all.push(item));
+        self.list(Some(namespace), query, Items { on_item, doubt: &refusal::ignore, own_backoff: false })
+            .await?;
+        Ok(all)
     }
 
     async fn page(&self, call: &Call<'_>, request: &Outgoing, items: &mut Items<'_>) -> Result<ListMeta> {
         let mut body = self.in_time(call, self.send(call, request, items.doubt)).await?.into_body();
         let mut page = Page::new(Limits::DEFAULT);
+        // One timer for the page: setting one for each of its thousand frames is a cost that shows.
+        let mut stalls_at = deadline::after(self.timeout);
+        let mut alarm = pin!(tokio::time::sleep_until(stalls_at));
         loop {
-            let frame =
-                async { body.frame().await.transpose().map_err(|error| broken(call).with_source(error)) };
-            let Some(frame) = self.in_time(call, frame).await? else { break };
+            let frame = tokio::select! {
+                biased;
+                frame = body.frame() => frame.transpose().map_err(|error| broken(call).with_source(error))?,
+                () = &mut alarm => {
+                    if deadline::left(stalls_at).is_zero() {
+                        return Err(self.timed_out(call));
+                    }
+                    alarm.as_mut().reset(stalls_at);
+                    continue;
+                }
+            };
+            let Some(frame) = frame else { break };
+            stalls_at = deadline::after(self.timeout);
             let Some(bytes) = frame.data_ref() else { continue };
             if page.push(bytes, items.on_item).map_err(|why| nonsense(call, &why))? {
                 // Decoding is the costly part of a sync. In pieces, it starves no other task.

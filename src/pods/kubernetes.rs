@@ -15,7 +15,7 @@ use crate::{
     Access, Error, ErrorKind, ReadinessGate, Result,
     gate::delegate_gate,
     informer::{Informer, Settings, common_settings},
-    live::{Endpoint, Live, Query, Shape, UNFINISHED, framing::Meta},
+    live::{Endpoint, Live, Query, Shape, UNFINISHED, cursor::Meta},
 };
 
 const VERBS: &[&str] = &["get", "list", "watch"];
@@ -25,8 +25,8 @@ const PIN_LIFETIME: Duration = Duration::from_secs(10);
 
 /// The pods of a cluster, or of some namespaces. It is a [`PodInventory`] and a [`ReadinessGate`].
 ///
-/// It watches only metadata, and keeps only each pod's name and UID. Clones share one task, which
-/// stops when the last is dropped.
+/// It watches only metadata, and keeps only each pod's name and UID. Clones share the watches, which
+/// stop when the last is dropped.
 #[derive(Clone)]
 pub struct Pods {
     informer: Informer<Roster>,
@@ -58,7 +58,6 @@ struct Slim {
 
 #[derive(Deserialize)]
 struct SlimMeta {
-    name: String,
     uid: String,
 }
 
@@ -193,13 +192,13 @@ impl PodInventory for Pods {
     async fn list(&self, namespace: &str) -> Result<Vec<PodRef>> {
         self.informer.check_scope(namespace)?;
         self.check_pin().await?;
-        let mut pods = Vec::new();
-        let add = |it: Slim| {
-            pods.push(PodRef::new(namespace, it.metadata.name).map(|pod| pod.with_uid(it.metadata.uid)))
-        };
-        let listed = self.live.list_each(namespace, &query(self.finished_is_gone), add).await;
-        listed.map_err(|error| self.with_full_fix(error, namespace))?;
-        pods.into_iter().collect()
+        let query = query(self.finished_is_gone);
+        let listed = self.live.list_as(namespace, &query, |cursor| {
+            cursor
+                .object()
+                .map(|(meta, _)| PodRef::new(namespace, meta.name).map(|pod| pod.with_uid(meta.uid)))
+        });
+        listed.await.map_err(|error| self.with_full_fix(error, namespace))?.into_iter().collect()
     }
 
     fn cached(&self, pod: &PodRef) -> Sighting {

@@ -14,10 +14,12 @@ use super::{
 };
 use crate::{
     Access, Error, ReadinessGate, Result,
-    error::classify::decode_failure,
     gate::{Gates, delegate_gate},
     informer::{Informer, Keeper, Settings, common_settings, namespace_set},
-    live::{Endpoint, Live, Query, UNFINISHED, framing::Meta},
+    live::{
+        Endpoint, Live, Query, UNFINISHED,
+        cursor::{Cursor, Meta, Stop},
+    },
 };
 
 /// Group, resource, kind and round. Live reads go round by round, in the order in which one kind
@@ -43,7 +45,7 @@ const REVISION: &str = "ControllerRevision";
 /// ReplicaSets with replicas, StatefulSets and the revisions that they still make pods from,
 /// DaemonSets, unfinished Jobs, CronJobs (also suspended) and ReplicationControllers.
 ///
-/// Clones share one task for each kind, which stops when the last is dropped.
+/// Clones share the watches, which stop when the last is dropped.
 #[derive(Clone)]
 pub struct Workloads {
     kinds: Arc<[Watched]>,
@@ -79,19 +81,11 @@ struct Summary {
     opaque: bool,
 }
 
-#[derive(Deserialize)]
-struct Workload {
-    metadata: Named,
-    #[serde(default)]
+#[derive(Default)]
+struct Workload<'a> {
     spec: Spec,
-    #[serde(default)]
     status: Status,
-    data: Option<Box<RawValue>>,
-}
-
-#[derive(Deserialize)]
-struct Named {
-    name: String,
+    data: Option<&'a RawValue>,
 }
 
 #[derive(Default, Deserialize)]
@@ -118,9 +112,21 @@ enum Word {
     Other,
 }
 
-impl Workload {
+impl<'a> Workload<'a> {
+    /// The name and the summary of the next object, in one pass over its bytes.
+    fn read(cursor: &mut Cursor<'a>, kind: &str) -> Result<(String, Summary), Stop> {
+        let mut workload = Self::default();
+        let (meta, _) = cursor.object_with(|cursor, member| match member {
+            "spec" => cursor.value().map(|spec| workload.spec = spec),
+            "status" if kind != "Pod" => cursor.value().map(|status| workload.status = status),
+            "data" => cursor.value().map(|data| workload.data = data),
+            _ => cursor.skip(),
+        })?;
+        Ok((meta.name.into(), workload.summary(kind)))
+    }
+
     fn summary(self, kind: &str) -> Summary {
-        let Self { spec, status, data, .. } = self;
+        let Self { spec, status, data } = self;
         let ended =
             |it: &Condition| matches!(it.r#type, Word::Complete | Word::Failed) && it.status == Word::True;
         match kind {
@@ -208,11 +214,10 @@ impl WorkloadsBuilder {
                 name: Some(format!("{prefix}/{resource}")),
                 ..self.settings.clone()
             };
-            let decode =
-                Box::new(move |_: &Meta<'_>, json: &[u8]| match serde_json::from_slice::<Workload>(json) {
-                    Ok(workload) => Ok(Arc::new(workload.summary(kind))),
-                    Err(error) => Err(decode_failure(&error)),
-                });
+            let decode = Box::new(move |_: &Meta<'_>, json: &[u8]| {
+                let read = Workload::read(&mut Cursor::whole(json), kind);
+                read.map(|(_, summary)| Arc::new(summary)).map_err(|stop| stop.why("it is cut off"))
+            });
             let informer = Informer::start(
                 Some(live.clone()),
                 live.endpoint.access(&["list", "watch"]),
@@ -247,12 +252,8 @@ impl Workloads {
 impl Watched {
     async fn list(&self, namespace: &str) -> Result<(&str, Vec<(String, Summary)>)> {
         self.informer.check_scope(namespace)?;
-        let (kind, mut found) = (&*self.live.endpoint.kind, Vec::new());
-        let add = |mut workload: Workload| {
-            found.push((std::mem::take(&mut workload.metadata.name), workload.summary(kind)))
-        };
-        self.live.list_each(namespace, &self.query, add).await?;
-        Ok((kind, found))
+        let kind = &*self.live.endpoint.kind;
+        Ok((kind, self.live.list_as(namespace, &self.query, |cursor| Workload::read(cursor, kind)).await?))
     }
 }
 

@@ -17,7 +17,7 @@ use crate::{
     Cache, Error, ReadinessGate, Result,
     cache::{CacheBuilder, Object},
     gate::{Readiness, delegate_gate, next_change},
-    live::framing::{Head, Meta},
+    live::cursor::Meta,
     pods::{PodInventory, PodRef, Presence, Sighting},
     tokens::{Token, TokenStore},
 };
@@ -329,7 +329,7 @@ impl<K: Object + Serialize> MemoryCache<K> {
     }
 
     fn deliver(&self, json: &str, deleted: bool) {
-        if let Ok(Head { metadata }) = serde_json::from_str(json) {
+        if let Ok(metadata) = Meta::parse(json.as_bytes()) {
             // A test need not bump the resource version for its edit to count.
             self.cache.informer().inject(
                 &Meta { resource_version: "".into(), ..metadata },

@@ -44,20 +44,19 @@ impl Passes {
                 let usage = Workloads::builder(client.clone()).namespaces([argument]).start();
                 let source = KeySource::new::<ConfigMap>(argument, "app-0").unwrap();
                 usage.ready(LONG).await.unwrap();
-                usage.live(&source).await.unwrap();
-                measure(inside, async { assert!(!usage.live(&source).await.unwrap().is_empty()) }).await
+                repeat(inside, move || {
+                    let (usage, source) = (usage.clone(), source.clone());
+                    async move { assert!(!usage.live(&source).await.unwrap().is_empty()) }
+                })
+                .await
             }
             "list" => {
-                let list = async || {
-                    drop(
-                        Api::<Pod>::namespaced(client.clone(), argument)
-                            .list(&Default::default())
-                            .await
-                            .unwrap(),
-                    )
-                };
-                list().await;
-                measure(inside, list()).await
+                let api = Api::<Pod>::namespaced(client.clone(), argument);
+                repeat(inside, move || {
+                    let api = api.clone();
+                    async move { drop(api.list(&Default::default()).await.unwrap()) }
+                })
+                .await
             }
             "propagate" => {
                 let (meter, rule) = (Meter::start(faults), ToChildren(argument.parse().unwrap()));
@@ -159,6 +158,19 @@ async fn measure<T>(inside: &Inside, work: impl Future<Output = T>) -> Reading {
     meter.stop()
 }
 
+/// The mean of ten calls over warm connections, each in a task as a `Controller` would make it.
+async fn repeat<F: Future<Output = ()> + Send + 'static>(inside: &Inside, call: impl Fn() -> F) -> Reading {
+    call().await;
+    let calls = async {
+        for _ in 0..10 {
+            tokio::spawn(call()).await.unwrap();
+        }
+    };
+    let mut reading = measure(inside, calls).await;
+    ["cpu", "wall", "requests"].iter().for_each(|figure| *reading.get_mut(*figure).unwrap() /= 10.0);
+    reading
+}
+
 /// Seconds to find the ten pods that use one ConfigMap, by the index and by a scan of the store.
 async fn index(inside: &Inside) -> Reading {
     fn config_maps(pod: &Pod) -> impl Iterator<Item = &String> {
@@ -179,7 +191,9 @@ async fn index(inside: &Inside) -> Reading {
         started.elapsed().as_secs_f64() / keys.len() as f64
     };
     let scan = time(&|key| store.state_filter(|pod| config_maps(pod).any(|it| it == key)).len());
-    [("scan".into(), scan), ("lookup".into(), time(&|key| cache.by_index("map", key).unwrap().len()))].into()
+    let lookup = || time(&|key| cache.by_index("map", key).unwrap().len());
+    // Each scan but the first finds the processor's caches warm. The first round of lookups does not.
+    [("scan".into(), scan), ("cold".into(), lookup()), ("lookup".into(), lookup())].into()
 }
 
 /// The Roles in `org` belong in this many children.

@@ -10,6 +10,11 @@ fn object(name: &str, payload: impl Into<Value>) -> Value {
     json!({"metadata": {"name": name, "resourceVersion": "1"}, "data": payload.into()})
 }
 
+/// An object that has the payload in its `managedFields` too, and under a name that needs escapes.
+fn managed(payload: Value) -> Value {
+    json!({"metadata": {"managedFields": [payload], "name": "a", "resourceVersion": "1"}, "\"": payload})
+}
+
 fn list(items: impl Into<Value>) -> String {
     json!({"kind": "PodList", "metadata": {"resourceVersion": "7", "continue": "next"}, "items": items.into()}).to_string()
 }
@@ -42,6 +47,7 @@ fn nothing_but_a_whole_list_passes_for_one() {
         r#"{"kind":"Pod","metadata":{"resourceVersion":"1"}}"#,
         r#"{"kind":"Status","metadata":{"resourceVersion":"1"},"items":[]}"#,
         &list([json!({"metadata": {}})]),
+        &page.replace(r#""data":1"#, r#""metadata":{"name":"b"}"#),
         &format!("{page}x"),
     ] {
         assert!(read(body).is_err(), "{body}");
@@ -80,7 +86,7 @@ fn any_json() -> impl Strategy<Value = Value> {
     let leaf = prop_oneof![
         Just(Value::Null),
         any::<f32>().prop_map(Value::from),
-        r#"[\]}"\\\né,]{0,4}"#.prop_map(Value::from)
+        r#"[\[\]}"\\\né,]{0,4}"#.prop_map(Value::from)
     ];
     leaf.prop_recursive(3, 8, 3, |inner| {
         let map =
@@ -106,14 +112,14 @@ proptest! {
 
     #[test]
     fn a_page_reads_alike_however_it_is_cut(payloads in prop::collection::vec(any_json(), 0..4), chunk in 1..40usize, damage in any_damage()) {
-        let page = list(payloads.iter().map(|it| object("a", it.clone())).collect::<Vec<_>>());
+        let page = list(payloads.iter().cloned().map(managed).collect::<Vec<_>>());
         prop_assert_eq!(read_page(page.as_bytes(), chunk, Limits { batch: 1, ..Limits::DEFAULT }).unwrap().1.len(), payloads.len());
         check_page(&damaged(page, damage), chunk);
     }
 
     #[test]
     fn a_watch_reads_alike_however_it_is_cut(payloads in prop::collection::vec(any_json(), 1..4), chunk in 1..40usize, damage in any_damage()) {
-        let lines = payloads.into_iter().map(|it| format!("{}\n", json!({"type": "DELETED", "object": object("a", it)})));
+        let lines = payloads.into_iter().map(|it| format!("{}\n", json!({"type": "DELETED", "object": managed(it)})));
         check_watch(&damaged(lines.collect(), damage), chunk);
     }
 }

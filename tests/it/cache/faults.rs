@@ -282,3 +282,26 @@ async fn a_429_reaches_the_backoff_past_the_retries_of_a_default_client() {
     assert!(cache.readiness().to_string().contains("throttling"), "{}", cache.readiness());
     assert_eq!(asked.load(std::sync::atomic::Ordering::SeqCst), 1);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_page_may_be_slow_so_long_as_it_never_stalls() {
+    for (seconds_a_chunk, chunks, failure) in
+        [(14, 4, None), (16, 2, Some("no answer within 15s")), (14, 5, Some("a page took"))]
+    {
+        let server = tower::service_fn(move |request: http::Request<_>| {
+            let list =
+                Bytes::from(r#"{"kind":"ConfigMapList","metadata":{"resourceVersion":"1"},"items":[]}"#);
+            let slow = futures::stream::iter(std::iter::repeat_n(Bytes::from(" "), chunks - 1).chain([list]))
+                .then(move |chunk| tokio::time::sleep(Duration::from_secs(seconds_a_chunk)).map(|()| chunk));
+            let is_watch = request.uri().to_string().contains("watch=true");
+            std::future::ready(Ok::<_, Infallible>(streamed(if is_watch {
+                futures::stream::pending().boxed()
+            } else {
+                slow.boxed()
+            })))
+        });
+        let cache = Cache::<ConfigMap>::builder(Client::new(server, "default")).start();
+        let outcome = cache.states().skip(1).next().await.unwrap().to_string();
+        assert!(outcome.contains(failure.unwrap_or("ready")), "{outcome}");
+    }
+}
