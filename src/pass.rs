@@ -14,6 +14,34 @@ use crate::{
 /// How long a pass waits for a first sync.
 pub(crate) const SYNC_WAIT: Duration = Duration::from_secs(30);
 
+/// What a pass is about.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Scope<'a> {
+    All,
+    Namespace(&'a str),
+    /// A namespace and a name.
+    Object(&'a str, &'a str),
+}
+
+impl<'a> Scope<'a> {
+    pub(crate) fn namespace(self) -> Option<&'a str> {
+        match self {
+            Self::All => None,
+            Self::Namespace(namespace) | Self::Object(namespace, _) => Some(namespace),
+        }
+    }
+}
+
+impl fmt::Display for Scope<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::All => f.write_str("*"),
+            Self::Namespace(namespace) => write!(f, "{namespace}/*"),
+            Self::Object(namespace, name) => write!(f, "{namespace}/{name}"),
+        }
+    }
+}
+
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Controls {
     pub gate: Gates,

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use serde::Serialize;
 use tracing::Instrument;
 
-use self::survey::{Scope, Survey};
+use self::survey::Survey;
 use super::{
     Rule,
     blueprint::Blueprint,
@@ -25,7 +25,7 @@ use crate::{
     informer::Key,
     live::Endpoint,
     names,
-    pass::{Controls, Pass, SYNC_WAIT, common_controls},
+    pass::{Controls, Pass, SYNC_WAIT, Scope, common_controls},
 };
 
 const VERBS: &[&str] = &["get", "list", "watch", "create", "update", "delete"];
@@ -218,7 +218,10 @@ impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Propagator<K, R> 
     }
 
     async fn run(&self, scope: Scope<'_>, report: &mut Report) -> Result<()> {
-        scope.check()?;
+        scope.namespace().map(names::namespace).transpose()?;
+        if let Scope::Object(_, name) = scope {
+            names::segment(name)?;
+        }
         let sync_end = deadline::after(SYNC_WAIT);
         let gate = settle(&self.controls.gate, scope.namespace(), SYNC_WAIT).await;
         if gate.state() == State::Standby {

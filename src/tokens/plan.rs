@@ -1,9 +1,12 @@
 //! The reaper's judgement: facts in, decisions out.
 
-use std::{collections::HashSet, fmt};
+use std::collections::HashSet;
 
 use super::Token;
-use crate::pods::{PodRef, Presence, Sighting};
+use crate::{
+    pass::Scope,
+    pods::{PodRef, Presence, Sighting},
+};
 
 /// With fewer pods than this, a list of strangers is no sign of the wrong cluster.
 const MANY_PODS: usize = 10;
@@ -14,39 +17,12 @@ const NEXT_TO_NONE: usize = 20;
 /// One read of a pod costs the server about as much as this many pods in a list.
 const PODS_PER_LOOKUP: usize = 10;
 
-/// Which tokens a pass is about.
-#[derive(Clone, Copy, Debug)]
-pub(super) enum Scope<'a> {
-    All,
-    Namespace(&'a str),
-    Pod(&'a str, &'a str),
-}
-
-impl<'a> Scope<'a> {
-    pub(super) fn namespace(self) -> Option<&'a str> {
-        match self {
-            Self::All => None,
-            Self::Namespace(namespace) | Self::Pod(namespace, _) => Some(namespace),
-        }
-    }
-
-    pub(super) fn covers(self, pod: Option<&PodRef>) -> bool {
-        match self {
-            Self::All => true,
-            Self::Namespace(namespace) => pod.is_some_and(|pod| pod.namespace() == namespace),
-            Self::Pod(namespace, name) => {
-                pod.is_some_and(|pod| pod.name() == name && pod.namespace() == namespace)
-            }
-        }
-    }
-}
-
-impl fmt::Display for Scope<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::All => f.write_str("*"),
-            Self::Namespace(namespace) => write!(f, "{namespace}/*"),
-            Self::Pod(namespace, name) => write!(f, "{namespace}/{name}"),
+pub(super) fn covers(scope: Scope<'_>, pod: Option<&PodRef>) -> bool {
+    match scope {
+        Scope::All => true,
+        Scope::Namespace(namespace) => pod.is_some_and(|pod| pod.namespace() == namespace),
+        Scope::Object(namespace, name) => {
+            pod.is_some_and(|pod| pod.name() == name && pod.namespace() == namespace)
         }
     }
 }
@@ -73,7 +49,7 @@ pub(super) fn triage<'a>(
     cached: impl Fn(&PodRef) -> Sighting,
 ) -> Triage<'a> {
     let mut triage = Triage::default();
-    for token in tokens.iter().filter(|token| scope.covers(token.pod())) {
+    for token in tokens.iter().filter(|token| covers(scope, token.pod())) {
         match token.pod().map(|pod| (Held { token, pod }, cached(pod))) {
             None => triage.no_pod += 1,
             Some((_, Sighting::OutOfScope)) => triage.out_of_scope += 1,

@@ -8,10 +8,10 @@ use tokio::sync::Semaphore;
 use tracing::Instrument;
 
 use self::run::Run;
-use super::{TokenStore, ledger::Ledger, lister::Lister, plan::Scope};
+use super::{TokenStore, ledger::Ledger, lister::Lister};
 use crate::{
     Access, Report, Result,
-    pass::{Controls, Pass, common_controls},
+    pass::{Controls, Pass, Scope, common_controls},
     pods::PodInventory,
 };
 
@@ -130,7 +130,7 @@ impl<S: TokenStore, P: PodInventory> TokenReaper<S, P> {
     ///
     /// As [`sweep`](Self::sweep); [`Invalid`](crate::ErrorKind::Invalid) for a bad name.
     pub async fn reconcile(&self, namespace: &str, name: &str) -> Result<Report> {
-        self.pass(Scope::Pod(namespace, name)).await
+        self.pass(Scope::Object(namespace, name)).await
     }
 
     /// The Kubernetes rights that the reaper needs: those of its inventory.

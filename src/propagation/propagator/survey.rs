@@ -2,7 +2,6 @@
 
 use std::{
     collections::{BTreeMap, HashMap, HashSet},
-    fmt,
     sync::Arc,
 };
 
@@ -19,42 +18,12 @@ use crate::{
     informer::Key,
     live::Shape,
     names,
+    pass::Scope,
     propagation::{Rule, blueprint::Blueprint, marks::damage},
 };
 
 /// Other tasks get a turn after this many places.
 const PLACES_PER_TURN: usize = 200;
-
-#[derive(Clone, Copy)]
-pub(super) enum Scope<'a> {
-    All,
-    Namespace(&'a str),
-    Object(&'a str, &'a str),
-}
-
-impl<'a> Scope<'a> {
-    pub(super) fn namespace(self) -> Option<&'a str> {
-        match self {
-            Self::All => None,
-            Self::Namespace(namespace) | Self::Object(namespace, _) => Some(namespace),
-        }
-    }
-
-    pub(super) fn check(self) -> Result<()> {
-        self.namespace().map(names::namespace).transpose()?;
-        if let Self::Object(_, name) = self { names::segment(name) } else { Ok(()) }
-    }
-}
-
-impl fmt::Display for Scope<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::All => f.write_str("*"),
-            Self::Namespace(namespace) => write!(f, "{namespace}/*"),
-            Self::Object(namespace, name) => write!(f, "{namespace}/{name}"),
-        }
-    }
-}
 
 /// A name in a namespace that looks wrong.
 pub(super) struct Job {

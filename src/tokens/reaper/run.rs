@@ -11,14 +11,14 @@ use crate::{
     Error, ErrorKind, ReadinessGate, Reason, Report, Result, deadline,
     gate::{State, readiness_of, settle},
     names,
-    pass::SYNC_WAIT,
+    pass::{SYNC_WAIT, Scope},
     pods::{PodInventory, PodRef, Sighting},
     tokens::{
         TokenStore,
         confirm::{Findings, Phase, confirm, name_of},
         ledger::{Claim, Gone, Turn},
         lister::Listed,
-        plan::{self, Census, Held, Scope, Standing, Verdict},
+        plan::{self, Census, Held, Standing, Verdict},
     },
 };
 
@@ -49,7 +49,7 @@ impl<'r, S: TokenStore, P: PodInventory> Run<'r, S, P> {
         match self.scope {
             Scope::All => self.report.resync(),
             Scope::Namespace(namespace) => names::namespace(namespace)?,
-            Scope::Pod(namespace, name) => PodRef::new(namespace, name).map(drop)?,
+            Scope::Object(namespace, name) => PodRef::new(namespace, name).map(drop)?,
         }
         let gates = self.open(self.scope.namespace()).await;
         // A sweep may still find healthy namespaces. A standby has none.
@@ -142,7 +142,7 @@ impl<'r, S: TokenStore, P: PodInventory> Run<'r, S, P> {
                 .tokens
                 .iter()
                 .filter_map(|token| token.pod())
-                .filter(|pod| self.scope.covers(Some(pod)));
+                .filter(|pod| plan::covers(self.scope, Some(pod)));
             let namespaces: HashSet<&str> = pods.map(PodRef::namespace).collect();
             for namespace in namespaces {
                 closed.extend(self.open(Some(namespace)).await.err().map(|error| (namespace, error)));
