@@ -54,8 +54,11 @@ pub async fn tokens(fixture: &Fixture) {
     }
 
     for _ in 0..fixture.size.rounds {
-        quiet.add("download the list", theirs.ask("download").await);
-        quiet.add("sweep", ours.ask("sweep").await);
+        // Whether Consul collects garbage during a list decides its time, so these take more rounds.
+        for _ in 0..fixture.size.rounds {
+            quiet.add("download the list", theirs.ask("download").await);
+            quiet.add("sweep", ours.ask("sweep").await);
+        }
         quiet.add("1,000 narrow calls in a second", ours.ask("storm").await);
     }
     quiet.print("No orphan", &[WALL_MS, CPU_MS, ("Token lists", "token lists", 1.0), REQUESTS]);
