@@ -307,7 +307,7 @@ where
         let (all, holds, board) = (all.clone(), holds.clone(), board.clone());
         async move {
             changed.await;
-            let (changed, now) = (all.changed(), all.readiness());
+            let (changed, now) = (all.readiness_changed(), all.readiness());
             let news = now.cause().filter(|_| now.state() == State::Failed && !now.same_as(&last)).cloned();
             let mut released = board.lock().unpark(|namespace| holds.allow(namespace));
             if last.state() == State::Failed && !now.same_as(&last) {

@@ -63,7 +63,7 @@ pub trait ReadinessGate: Send + Sync {
 
     /// Completes when any state may have changed since this *call*; it may also complete for no
     /// reason. The default completes after 100 ms, which makes waiters poll.
-    fn changed(&self) -> BoxFuture<'static, ()> {
+    fn readiness_changed(&self) -> BoxFuture<'static, ()> {
         async { tokio::time::sleep(Duration::from_millis(100)).await }.boxed()
     }
 
@@ -108,8 +108,8 @@ macro_rules! delegate_gate {
             $inner.readiness_in(namespace)
         }
 
-        fn changed(&$self) -> futures::future::BoxFuture<'static, ()> {
-            $inner.changed()
+        fn readiness_changed(&$self) -> futures::future::BoxFuture<'static, ()> {
+            $inner.readiness_changed()
         }
     };
 }
@@ -156,11 +156,11 @@ impl ReadinessGate for Gates {
         Readiness::all(self.0.iter().map(|gate| gate.readiness_in(namespace)))
     }
 
-    fn changed(&self) -> BoxFuture<'static, ()> {
+    fn readiness_changed(&self) -> BoxFuture<'static, ()> {
         if self.0.is_empty() {
             return future::pending().boxed();
         }
-        future::select_all(self.0.iter().map(|gate| gate.changed())).map(drop).boxed()
+        future::select_all(self.0.iter().map(|gate| gate.readiness_changed())).map(drop).boxed()
     }
 }
 
@@ -187,7 +187,7 @@ pub async fn guarded<T>(gate: &(impl ReadinessGate + ?Sized), write: impl Future
     Permit::of(&gate.readiness())?.run(write.map(Ok)).await
 }
 
-/// [`ReadinessGate::changed`], for a gate that announces its changes on a channel.
+/// [`ReadinessGate::readiness_changed`], for a gate that announces its changes on a channel.
 pub(crate) fn next_change<T: Send + Sync + 'static>(sender: &watch::Sender<T>) -> BoxFuture<'static, ()> {
     let mut receiver = sender.subscribe();
     // A dropped sender is a change too.
@@ -217,7 +217,7 @@ async fn wait_while<G: ReadinessGate + ?Sized>(
     let wait = async {
         loop {
             // Subscribe before looking, or a change in between would be missed.
-            let changed = gate.changed();
+            let changed = gate.readiness_changed();
             let readiness = readiness_of(gate, namespace);
             if !waiting(readiness.state()) {
                 return readiness;

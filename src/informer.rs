@@ -215,7 +215,7 @@ impl<S: Keeper> ReadinessGate for Informer<S> {
         self.shared.health.readiness(Some(namespace))
     }
 
-    fn changed(&self) -> BoxFuture<'static, ()> {
+    fn readiness_changed(&self) -> BoxFuture<'static, ()> {
         next_change(self.shared.health.changes())
     }
 }
@@ -245,10 +245,13 @@ impl<S: Keeper> Mirror for Shared<S> {
     }
 
     fn apply(&self, shard: &Shard, epoch: u64, meta: &Meta<'_>, json: &[u8]) {
-        // This is what makes a relist cheap: an unchanged object is not decoded again.
-        if self.table.read().confirm(meta, epoch) {
+        let table = self.table.read();
+        // A shard that has left may still be running, and must not mark its successor's objects. The
+        // rest is what makes a relist cheap: an unchanged object is not decoded again.
+        if !shard.is_active() || table.confirm(meta, epoch) {
             return;
         }
+        drop(table);
         let value = self.value(meta, json);
         if let Err(error) = &value {
             tracing::warn!(gate = self.health.name(), error = error.message(), "an object cannot be read");

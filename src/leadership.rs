@@ -211,7 +211,7 @@ impl ReadinessGate for Leadership {
         self.0.standing.get()
     }
 
-    fn changed(&self) -> BoxFuture<'static, ()> {
+    fn readiness_changed(&self) -> BoxFuture<'static, ()> {
         self.0.standing.changed()
     }
 }

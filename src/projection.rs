@@ -55,8 +55,7 @@ pub fn not_mounting<'a, K: Projectable>(
     key: &str,
 ) -> Vec<&'a Pod> {
     let mounts = |pod: &Pod| {
-        let spec = serde_json::to_vec(&pod.spec).and_then(|json| serde_json::from_slice::<spec::Spec>(&json));
-        spec.is_ok_and(|spec| spec.mounts(K::KIND_NAME, name, key))
+        pod.spec.as_ref().and_then(spec::Spec::of).is_some_and(|spec| spec.mounts(K::KIND_NAME, name, key))
     };
     pods.into_iter().filter(|pod| !mounts(pod)).collect()
 }

@@ -43,7 +43,7 @@ pub enum Reason {
     /// Kept: the namespace is terminating or gone, so nothing can be created in it.
     NamespaceClosed,
     /// Kept, and needs a person: the name is taken by another object or another source.
-    Conflict,
+    NameTaken,
     /// Kept, and needs a person: the copy differs in a field that cannot change.
     Immutable,
     /// Kept, and needs a person: pods require a key that the object lacks.
@@ -76,7 +76,7 @@ impl Reason {
             Self::OutOfScope => "out_of_scope",
             Self::CannotTell => "cannot_tell",
             Self::NamespaceClosed => "namespace_closed",
-            Self::Conflict => "conflict",
+            Self::NameTaken => "name_taken",
             Self::Immutable => "immutable",
             Self::Missing => "missing",
             Self::Failed => "failed",
@@ -92,7 +92,7 @@ impl Reason {
     }
 
     fn needs_attention(self) -> bool {
-        self >= Self::Conflict
+        self >= Self::NameTaken
     }
 }
 
@@ -399,9 +399,9 @@ mod tests {
         let mut report = Report::default();
         report.push(Reason::NamespaceClosed, "a/x", "terminating");
         assert_eq!(report.condition("Synced", None, &[]).status, "True");
-        report.push(Reason::Conflict, "b/x", "taken");
+        report.push(Reason::NameTaken, "b/x", "taken");
         let condition = report.condition("Synced", None, &[]);
-        assert_eq!((&*condition.status, &*condition.reason), ("False", "Conflict"));
-        assert_eq!(condition.message, "conflict b/x: taken");
+        assert_eq!((&*condition.status, &*condition.reason), ("False", "NameTaken"));
+        assert_eq!(condition.message, "name_taken b/x: taken");
     }
 }

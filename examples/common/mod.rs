@@ -252,7 +252,7 @@ pub fn warn_of_problems(report: &Report) {
     let problems = report
         .entries()
         .iter()
-        .filter(|it| matches!(it.reason(), Reason::Conflict | Reason::Immutable | Reason::Missing));
+        .filter(|it| matches!(it.reason(), Reason::NameTaken | Reason::Immutable | Reason::Missing));
     problems.for_each(|entry| tracing::warn!("{entry}"));
 }
 

@@ -23,8 +23,11 @@ type KeyFilter = dyn Fn(&str) -> bool + Send + Sync;
 /// Keeps ConfigMaps or Secrets as desired, and never removes a key that a pod still needs. See the
 /// [module](super) for an example.
 ///
-/// Desired keys are added and updated at once. A key that is no longer desired keeps its value while
-/// anything uses it. Then it is marked, waits out a grace period, is checked live, and is removed by
+/// Desired keys are added and updated at once, but for a move to `binaryData`, which waits for the last
+/// `valueFrom` that reads the key.
+///
+/// A key that is no longer desired keeps its value while anything uses it.
+/// Then it is marked, waits out a grace period, is checked live, and is removed by
 /// a conditional write; one more look puts it back if a user slipped in. Keys that were never
 /// desired are left alone.
 ///
@@ -43,7 +46,8 @@ pub struct Projector<K, U> {
 
 impl<K: Projectable, U: KeyUsage> Projector<K, U> {
     /// A projector that labels its objects with `owner`, and touches no others. Use your operator's
-    /// name, and never change it.
+    /// name, and never change it. If it is no valid label value, each pass is
+    /// [`Invalid`](crate::ErrorKind::Invalid).
     pub fn new(client: Client, owner: impl Into<String>, usage: U) -> Self {
         let (live, grace) = (Live::new(client, Endpoint::of::<K>(&())), Duration::from_secs(30));
         Self {

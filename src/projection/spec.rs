@@ -1,5 +1,6 @@
 //! Reads which keys a pod spec refers to, and skips the rest of it.
 
+use k8s_openapi::api::core::v1::PodSpec;
 use serde::Deserialize;
 
 use super::{Need, usage::ANY_KEY};
@@ -162,6 +163,10 @@ fn by_kind<'a, T>(
 }
 
 impl Spec {
+    pub(super) fn of(spec: &PodSpec) -> Option<Self> {
+        serde_json::from_slice(&serde_json::to_vec(spec).ok()?).ok()
+    }
+
     /// The uses that would break without their key.
     pub(super) fn references(&self) -> Vec<Reference> {
         if let Some(template) = self.template.as_ref().or(self.job_template.as_ref()) {

@@ -3,8 +3,12 @@
 use std::fmt;
 
 use async_trait::async_trait;
+use k8s_openapi::api::core::v1::PodSpec;
 
-use super::Projectable;
+use super::{
+    Projectable,
+    spec::{Reference, Spec},
+};
 use crate::{Access, ReadinessGate, Result, gate::for_pointers, names};
 
 /// One ConfigMap or Secret. Its names are always valid.
@@ -41,6 +45,20 @@ impl KeySource {
     /// The name.
     pub fn name(&self) -> &str {
         &self.name
+    }
+
+    /// The uses of this object's keys by a pod spec in its namespace, by the rules that
+    /// [`Workloads`](super::Workloads) follows. It is for a [`KeyUsage`] of your own templates.
+    pub fn uses_by(&self, holder: &str, spec: &PodSpec) -> Vec<KeyUse> {
+        match Spec::of(spec) {
+            Some(spec) => self.among(&spec.references(), holder).collect(),
+            None => vec![KeyUse::new(holder, ANY_KEY, Need::Volume)],
+        }
+    }
+
+    pub(super) fn among(&self, references: &[Reference], holder: &str) -> impl Iterator<Item = KeyUse> {
+        let ours = references.iter().filter(|it| it.kind == self.kind && *it.name == *self.name);
+        ours.map(move |it| KeyUse::new(holder, &*it.key, it.need))
     }
 }
 
@@ -100,7 +118,7 @@ impl KeyUse {
 pub(super) const ANY_KEY: &str = "*";
 
 /// Knows who uses the keys of a ConfigMap or Secret. [`Workloads`](super::Workloads) knows the
-/// built-in kinds; wrap it to add the templates in your own custom resources.
+/// built-in kinds; wrap it to add the templates in your own custom resources, with [`KeySource::uses_by`].
 ///
 /// # Contract
 ///

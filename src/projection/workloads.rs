@@ -181,14 +181,13 @@ impl<'a> Uses<'a> {
                 self.source.namespace()
             )));
         }
-        let holder = || {
-            set.map_or_else(|| format!("{kind}/{name}"), |set| format!("StatefulSet/{set} (revision {name})"))
-        };
-        let ours = summary
-            .references
-            .iter()
-            .filter(|it| it.kind == self.source.kind() && &*it.name == self.source.name());
-        self.uses.extend(ours.map(|it| KeyUse::new(holder(), &*it.key, it.need)));
+        if summary.references.iter().any(|it| *it.name == *self.source.name()) {
+            let holder = set.map_or_else(
+                || format!("{kind}/{name}"),
+                |set| format!("StatefulSet/{set} (revision {name})"),
+            );
+            self.uses.extend(self.source.among(&summary.references, &holder));
+        }
         self.revisions.extend(summary.revisions.iter().map(|revision| (revision.clone(), name.to_owned())));
         Ok(())
     }

@@ -77,7 +77,8 @@ impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Propagator<K, R> 
     /// Starts `cache`, and makes a propagator of its objects. The cache's scope and timeouts are the
     /// propagator's; it must take in sources and copies alike, and whole.
     ///
-    /// Copies are labelled with `owner`. Use your operator's name, and never change it.
+    /// Copies are labelled with `owner`. Use your operator's name, and never change it. If it is no
+    /// valid label value, each pass is [`Invalid`](crate::ErrorKind::Invalid).
     pub fn new(mut cache: CacheBuilder<K>, owner: impl Into<String>, rule: R) -> Self {
         let owner: String = owner.into();
         let whole = || {

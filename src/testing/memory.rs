@@ -50,7 +50,7 @@ impl ReadinessGate for MemoryGate {
         self.0.borrow().clone()
     }
 
-    fn changed(&self) -> BoxFuture<'static, ()> {
+    fn readiness_changed(&self) -> BoxFuture<'static, ()> {
         next_change(&self.0)
     }
 }

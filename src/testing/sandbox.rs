@@ -90,7 +90,7 @@ impl Sandbox {
         let found = folders.map(|folder| folder.join(name)).find(|program| program.is_file());
         found.and_then(|program| std::path::absolute(program).ok()).ok_or_else(|| {
             Error::invalid(format!(
-                "{name} is not installed: run scripts/install-servers in a checkout of kube-steady, \
+                "{name} is not installed: run scripts/install-servers from the source of kube-steady, \
                  or put it on PATH or in KUBEBUILDER_ASSETS"
             ))
         })

@@ -40,7 +40,7 @@ async fn downloads_what_is_missing_and_refuses_a_bad_checksum() {
         .chunks(2)
         .map(|it| format!("{}_RELEASES=http://{}/{} ", it[0], server.address, it[1]));
     let script = format!(
-        "env -i HOME=$PWD PATH=$PWD/path KUBEBUILDER_ASSETS=$PWD/assets {} {}/scripts/install-servers",
+        "env -i HOME=$PWD PATH=$PWD/path KUBEBUILDER_ASSETS=$PWD/assets {} '{}/scripts/install-servers'",
         mirrors.collect::<String>(),
         env!("CARGO_MANIFEST_DIR")
     );

@@ -70,7 +70,7 @@ impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Visit<'_, K, R> {
             None => None,
             Some((object, Part::Copy(marks) | Part::Legacy(marks))) => Some((object, marks)),
             Some((_, Part::Source | Part::Foreign)) => {
-                origins.iter().for_each(|origin| self.note(Reason::Conflict, taken(origin)));
+                origins.iter().for_each(|origin| self.note(Reason::NameTaken, taken(origin)));
                 return Ok(());
             }
         };
@@ -103,7 +103,7 @@ impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Visit<'_, K, R> {
                 }
                 let losers =
                     claims.iter().filter(|claim| claim.verdict == Verdict::Belongs && claim.origin != origin);
-                losers.for_each(|loser| self.note(Reason::Conflict, outranked(&loser.origin, origin)));
+                losers.for_each(|loser| self.note(Reason::NameTaken, outranked(&loser.origin, origin)));
             }
         }
         Ok(())

@@ -98,7 +98,7 @@ impl<'a, K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Survey<'a, K,
                 Part::Copy(_) | Part::Legacy(_) => drop(places.entry(key(&*object)).or_default()),
                 Part::Foreign => {
                     if let Some(why) = damage(&*object, &self.propagator.owner) {
-                        self.report.push(Reason::Conflict, key(&*object).to_string(), why);
+                        self.report.push(Reason::NameTaken, key(&*object).to_string(), why);
                     }
                 }
             }
@@ -209,7 +209,7 @@ impl<'a, K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Survey<'a, K,
             Some((_, Part::Source | Part::Foreign)) => {
                 origins
                     .iter()
-                    .for_each(|origin| self.report.push(Reason::Conflict, place.to_string(), taken(origin)));
+                    .for_each(|origin| self.report.push(Reason::NameTaken, place.to_string(), taken(origin)));
                 return Ok(None);
             }
             Some((copy, Part::Copy(marks) | Part::Legacy(marks))) => {
@@ -229,7 +229,11 @@ impl<'a, K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Survey<'a, K,
                 if current {
                     self.report.tally(Reason::Current, 1);
                     origins.iter().skip(1).for_each(|loser| {
-                        self.report.push(Reason::Conflict, place.to_string(), outranked(loser, &marks.origin))
+                        self.report.push(
+                            Reason::NameTaken,
+                            place.to_string(),
+                            outranked(loser, &marks.origin),
+                        )
                     });
                     return Ok(None);
                 }

@@ -332,3 +332,33 @@ async fn one_object_that_does_not_decode_is_an_error_and_hides_no_other() {
             && !said.contains("hunter2")
     );
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_list_of_the_old_scope_that_is_still_running_cannot_cost_the_new_one_an_object() {
+    use std::sync::{
+        Barrier,
+        atomic::{AtomicUsize, Ordering::SeqCst},
+    };
+    let cluster = Cluster::shared().await;
+    let label = json!({"metadata": {"labels": {"test": cluster.ns}}});
+    crate::support::each(["a", "b", "c"], |name| cluster.create::<ConfigMap>(name, label.clone())).await;
+    let (calls, meeting) = (Arc::new(AtomicUsize::new(0)), Barrier::new(2));
+    let counter = calls.clone();
+    // The old list stands at `a` until the new one is at `c`, and then runs on for a moment.
+    let interleave = move |_: &mut ConfigMap| {
+        tokio::task::block_in_place(|| match counter.fetch_add(1, SeqCst) {
+            0 => _ = meeting.wait(),
+            3 => {
+                meeting.wait();
+                std::thread::sleep(Duration::from_millis(200));
+            }
+            _ => {}
+        })
+    };
+    let builder = Cache::builder(cluster.client.clone()).labels(format!("test={}", cluster.ns));
+    let cache = builder.transform(interleave).start();
+    eventually("the old list has begun", async || calls.load(SeqCst) == 1).await;
+    cache.set_namespaces([&cluster.ns]).unwrap();
+    cache.ready(LONG).await.unwrap();
+    assert_eq!(names(cache.list()), ["a", "b", "c"]);
+}

@@ -335,6 +335,12 @@ async fn usage_can_come_from_anywhere_and_can_hold_every_key() {
     drop(projector.reconcile(wanted(&cluster, &["a"])).await.unwrap());
     let held = projector.reconcile(wanted(&cluster, &[])).await.unwrap();
     assert_eq!((held.entries().len(), detail(&held, "a")), (1, "held by Rollout/x"));
-    usage.0.lock().clear();
+    let source = KeySource::new::<ConfigMap>(&cluster.ns, NAME).unwrap();
+    let uses_by = |name, keys: &[&str]| {
+        source.uses_by("Rollout/y", &serde_json::from_value(mounting(name, keys)).unwrap())
+    };
+    *usage.0.lock() = uses_by(NAME, &["a"]);
+    assert_eq!(detail(&projector.reconcile(wanted(&cluster, &[])).await.unwrap(), "a"), "held by Rollout/y");
+    *usage.0.lock() = uses_by("another", &["a"]);
     assert_eq!(projector.reconcile(wanted(&cluster, &[])).await.unwrap().count(Reason::Removed), 1);
 }

@@ -245,7 +245,7 @@ async fn what_is_not_its_own_copy_stays_as_it_is() {
         )
     };
     assert_eq!(reasons(rival().reconcile(&parent.ns, "theirs").await), [Created]);
-    assert_eq!(family.sweep::<ConfigMap>().await, [Created, Conflict, Conflict]);
+    assert_eq!(family.sweep::<ConfigMap>().await, [Created, NameTaken, NameTaken]);
 
     let marks = child.get::<ConfigMap>("ours").await.unwrap().metadata;
     child
@@ -257,7 +257,7 @@ async fn what_is_not_its_own_copy_stays_as_it_is() {
     let before = child.list::<ConfigMap>().await;
     routes.set(child, parent, Ok(Verdict::Belongs));
     assert!(
-        family.sweep::<ConfigMap>().await.iter().all(|it| *it == Conflict)
+        family.sweep::<ConfigMap>().await.iter().all(|it| *it == NameTaken)
             && parent.get::<ConfigMap>("clone").await.is_none()
     );
     routes.live.lock().clear();
@@ -283,7 +283,7 @@ async fn adopts_an_earlier_controllers_copies_in_place_on_request() {
     legacy("orphan", &parent.ns).await;
     legacy("odd", "Not_A_Namespace").await;
     legacy("own", &child.ns).await;
-    assert_eq!(family.sweep::<ConfigMap>().await, [Conflict]);
+    assert_eq!(family.sweep::<ConfigMap>().await, [NameTaken]);
 
     let adopting = family.propagator::<ConfigMap>().adopt(|it| it.labels().get("from").cloned());
     assert_eq!(reasons(adopting.sweep().await), [Adopted, Removed]);
@@ -301,17 +301,17 @@ async fn two_sources_of_one_name_have_a_stable_winner_that_the_user_can_choose()
         origin.config_map("a", json!({"from": origin.ns})).await;
     }
     let propagator = || start::<ConfigMap>(&parent.client, &[parent, other, child], routes);
-    assert_eq!(reasons(propagator().reconcile(&child.ns, "a").await), [Created, Conflict]);
+    assert_eq!(reasons(propagator().reconcile(&child.ns, "a").await), [Created, NameTaken]);
     let uid = child.uid::<ConfigMap>("a").await;
     assert_eq!(
         (reasons(propagator().reconcile(&second.ns, "a").await), &child.data("a").await["from"]),
-        (vec![Conflict], &first.ns)
+        (vec![NameTaken], &first.ns)
     );
 
     second.patch::<ConfigMap>("a", json!({"metadata": {"annotations": {"rank": "-1"}}})).await;
     assert_eq!(
         (reasons(propagator().sweep().await), &child.data("a").await["from"]),
-        (vec![Updated, Conflict], &second.ns)
+        (vec![Updated, NameTaken], &second.ns)
     );
     second.delete::<ConfigMap>("a").await;
     assert_eq!(

@@ -81,7 +81,7 @@ async fn a_copy_whose_marks_cannot_be_read_is_kept_and_reported() {
         let copy = child
             .patch::<ConfigMap>("a", json!({"metadata": {"annotations": {"kube-steady/propagation": marks}}}))
             .await;
-        assert_eq!((family.sweep::<ConfigMap>().await, child.get("a").await), (vec![Conflict], Some(copy)));
+        assert_eq!((family.sweep::<ConfigMap>().await, child.get("a").await), (vec![NameTaken], Some(copy)));
     }
 }
 
