@@ -160,6 +160,26 @@ mod tests {
     }
 
     #[test]
+    fn triage_sorts_the_tokens_in_scope_by_what_the_cache_says() {
+        let names = [("ns", "present"), ("ns", "departed"), ("ns", "unknown"), ("far", "present")];
+        let pods = names.map(|(namespace, name)| PodRef::new(namespace, name).ok());
+        let tokens: Vec<Token> = pods.into_iter().chain([None]).map(|pod| Token::new("id", pod)).collect();
+        let sorted = |scope| {
+            let it = triage(&tokens, scope, |pod| match (pod.namespace(), pod.name()) {
+                ("far", _) => Sighting::OutOfScope,
+                (_, "present") => Sighting::Present,
+                (_, "departed") => Sighting::Departed,
+                _ => Sighting::Unknown,
+            });
+            [it.spared.len(), it.suspects.len(), it.out_of_scope, it.no_pod]
+        };
+        assert_eq!(sorted(Scope::All), [1, 2, 1, 1]);
+        assert_eq!(sorted(Scope::Namespace("ns")), [1, 2, 0, 0]);
+        assert_eq!(sorted(Scope::Object("ns", "present")), [1, 0, 0, 0]);
+        assert_eq!(Census::take(&tokens, |_| Standing::Unchecked).unchecked, 4);
+    }
+
+    #[test]
     fn lists_only_when_it_is_cheaper() {
         assert!(!prefers_list(1, 0) && prefers_list(2, 0));
         assert!(!prefers_list(51, 500) && prefers_list(52, 500));
@@ -173,6 +193,7 @@ mod tests {
         assert!(census(0, 1, 9).looks_foreign(), "failed reads must not make a sample look small");
         assert!(!census(1, 3, 1000).looks_foreign(), "one unreadable namespace must not halt the rest");
         assert!(!census(5, 45, 50).may_be_foreign() && census(5, 45, 51).may_be_foreign());
+        assert!(!census(0, 0, 9).may_be_foreign() && census(0, 0, 10).may_be_foreign());
     }
 
     #[test]

@@ -94,6 +94,8 @@ fn only_a_required_key_is_missing_and_a_fallback_overwrites_nothing() {
         reasons(&plan(&Keys::default(), &[], Some(&uses("a", Need::Volume)))),
         [(Reason::Missing, "a")]
     );
+    let two = [KeyUse::new("Pod/p", "a", Need::Env), KeyUse::new("Pod/q", "b", Need::Env)];
+    assert_eq!(plan(&Keys::default(), &[], Some(&two)).notes[0].2, "required by Pod/p");
     assert_eq!(reasons(&plan(&Keys::default(), &[], Some(&uses("f", Need::SubPath)))), []);
     assert!(plan(&Keys::default(), &[], Some(&uses("f", Need::Env))).next == managed(&["f=fallback"]));
     let binary = plan(&managed(&["f:1"]), &["f:1"], Some(&uses("f", Need::Env)));

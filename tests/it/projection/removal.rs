@@ -244,3 +244,18 @@ async fn a_dry_run_or_a_gate_that_closes_writes_nothing() {
         .unwrap_err();
     assert!(error.kind() == ErrorKind::NotLeader && faults.writes().is_empty());
 }
+
+#[tokio::test]
+async fn the_server_is_told_to_give_up_a_write_when_the_lease_ends() {
+    let (cluster, faults, projector, _blind) = arrange().await;
+    let lease = Readiness::ready().until(std::time::Instant::now() + Duration::from_secs(14));
+    drop(
+        projector
+            .gate(MemoryGate::new(lease))
+            .reconcile(wanted(&cluster, &["a", "old", "new"]))
+            .await
+            .unwrap(),
+    );
+    let timeout = faults.writes()[0].param("timeout").unwrap();
+    assert!(timeout.trim_end_matches("ms").parse::<u32>().unwrap() <= 14_000, "{timeout}");
+}
