@@ -3,10 +3,14 @@
 mod run;
 mod schedule;
 
-use std::{collections::BTreeSet, fmt, time::Duration};
+use std::{
+    collections::{BTreeSet, HashMap},
+    fmt,
+    time::Duration,
+};
 
 use async_trait::async_trait;
-use futures::{StreamExt, stream};
+use futures::{FutureExt, StreamExt, stream};
 
 pub use self::schedule::Disruption;
 use self::{
@@ -132,10 +136,18 @@ impl<S: Scenario> Explorer<S> {
             None => Schedule::all(&self.try_schedule(None).await?.requests, &self.disruptions),
         };
         let requests = schedules.iter().map(|schedule| &schedule.point).collect::<BTreeSet<_>>().len();
-        let runs: Vec<_> = schedules.iter().map(|schedule| self.try_schedule(Some(schedule))).collect();
+        let runs: Vec<_> = (0..)
+            .zip(&schedules)
+            .map(|(at, it)| self.try_schedule(Some(it)).map(move |it| (at, it)))
+            .collect();
         let (mut outcomes, mut reached) = (stream::iter(runs).buffer_unordered(self.concurrency), 0);
-        while let Some(outcome) = outcomes.next().await {
-            reached += usize::from(outcome?.reached);
+        // Outcomes count in the order of the schedules, so that every run reports the same failure.
+        let (mut early, mut next) = (HashMap::new(), 0_usize);
+        while let Some((at, outcome)) = outcomes.next().await {
+            early.insert(at, outcome.map(|it| it.reached));
+            while let Some(outcome) = early.remove(&next) {
+                (reached, next) = (reached + usize::from(outcome?), next + 1);
+            }
         }
         if reached == 0 {
             return Err(nothing(

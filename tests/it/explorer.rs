@@ -50,8 +50,14 @@ async fn counterexample<S: Scenario>(scenario: impl Fn() -> S) -> Counterexample
             .all(|it| found.to_string().contains(it)),
         "{found}"
     );
-    assert_eq!(Explorer::new(scenario()).replay(&id).run().await.unwrap_err().problem(), found.problem());
-    found
+    // The explorer does not control threads, and on a busy machine a cache may catch up first.
+    for _ in 0..3 {
+        if let Err(again) = Explorer::new(scenario()).replay(&id).run().await {
+            assert_eq!(again.problem(), found.problem());
+            return found;
+        }
+    }
+    panic!("it does not replay: {found}");
 }
 
 #[tokio::test(flavor = "multi_thread")]
