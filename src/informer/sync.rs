@@ -72,7 +72,7 @@ async fn supervise(source: &Arc<Source>, mirror: &Arc<dyn Mirror>) {
     let mut scope_changes = health.scope_changes();
     scope_changes.mark_changed();
     let mut running: HashMap<Option<String>, (Arc<Shard>, AbortHandle)> = HashMap::new();
-    // A task each: a `FuturesUnordered` wakes itself after every event, which doubles its cost.
+    // A task each: a `FuturesUnordered` wakes itself after every event, and so is polled twice.
     let mut loops = JoinSet::new();
     let period = (source.timeouts.staleness / 4).clamp(Duration::from_millis(50), Duration::from_secs(1));
     let mut ticks = tokio::time::interval(period);

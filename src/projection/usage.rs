@@ -51,14 +51,18 @@ impl KeySource {
     /// [`Workloads`](super::Workloads) follows. It is for a [`KeyUsage`] of your own templates.
     pub fn uses_by(&self, holder: &str, spec: &PodSpec) -> Vec<KeyUse> {
         match Spec::of(spec) {
-            Some(spec) => self.among(&spec.references(), holder).collect(),
+            Some(spec) => self.among(&spec.references(), || holder.into()).collect(),
             None => vec![KeyUse::new(holder, ANY_KEY, Need::Volume)],
         }
     }
 
-    pub(super) fn among(&self, references: &[Reference], holder: &str) -> impl Iterator<Item = KeyUse> {
+    pub(super) fn among(
+        &self,
+        references: &[Reference],
+        holder: impl Fn() -> String,
+    ) -> impl Iterator<Item = KeyUse> {
         let ours = references.iter().filter(|it| it.kind == self.kind && *it.name == *self.name);
-        ours.map(move |it| KeyUse::new(holder, &*it.key, it.need))
+        ours.map(move |it| KeyUse::new(holder(), &*it.key, it.need))
     }
 }
 

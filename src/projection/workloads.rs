@@ -181,13 +181,10 @@ impl<'a> Uses<'a> {
                 self.source.namespace()
             )));
         }
-        if summary.references.iter().any(|it| *it.name == *self.source.name()) {
-            let holder = set.map_or_else(
-                || format!("{kind}/{name}"),
-                |set| format!("StatefulSet/{set} (revision {name})"),
-            );
-            self.uses.extend(self.source.among(&summary.references, &holder));
-        }
+        let holder = || {
+            set.map_or_else(|| format!("{kind}/{name}"), |set| format!("StatefulSet/{set} (revision {name})"))
+        };
+        self.uses.extend(self.source.among(&summary.references, holder));
         self.revisions.extend(summary.revisions.iter().map(|revision| (revision.clone(), name.to_owned())));
         Ok(())
     }
