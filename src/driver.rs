@@ -362,3 +362,6 @@ impl<Key, T> fmt::Debug for Driver<Key, T> {
             .finish_non_exhaustive()
     }
 }
+
+#[cfg(test)]
+mod tests;

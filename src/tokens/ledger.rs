@@ -127,3 +127,60 @@ impl Ledger {
         suspects.sort_by_cached_key(|held| inner.tried.get(held.token.id()).copied());
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::tokens::Token;
+
+    fn token(id: &str, uid: &str) -> Token {
+        Token::new(id, Some(PodRef::new("ns", id).unwrap().with_uid(uid)))
+    }
+
+    fn held(token: &Token) -> Held<'_> {
+        Held { token, pod: token.pod().unwrap() }
+    }
+
+    fn list(number: u64, tokens: &[Token]) -> Listed {
+        Listed { number, tokens: tokens.into() }
+    }
+
+    fn gone(vouched: bool) -> Gone {
+        Gone { since: Instant::now(), vouched }
+    }
+
+    #[test]
+    fn a_departure_is_forgotten_only_on_the_word_of_a_newer_list() {
+        for token in [token("a", "uid"), token("a", "")] {
+            let ledger = Ledger::default();
+            ledger.note_gone(held(&token), gone(false));
+            ledger.prune(&list(2, std::slice::from_ref(&token)));
+            ledger.prune(&list(1, &[]));
+            assert!(ledger.gone(held(&token)).is_some());
+            ledger.prune(&list(3, &[]));
+            assert!(ledger.gone(held(&token)).is_none());
+        }
+    }
+
+    #[test]
+    fn a_revoke_and_a_try_are_remembered_while_a_list_may_show_the_token() {
+        let ledger = Ledger::default();
+        ledger.note_revoked("revoked", 2);
+        ledger.note_tried("tried", 1);
+        ledger.prune(&list(2, &[token("tried", "")]));
+        assert!(matches!(ledger.claim("revoked", 2), Turn::Revoked) && ledger.0.lock().tried.len() == 1);
+        assert!(matches!(ledger.claim("revoked", 3), Turn::Ours(_)), "it is listed again");
+        ledger.prune(&list(3, &[]));
+        let inner = ledger.0.lock();
+        assert!(inner.revoked.is_empty() && inner.tried.is_empty() && inner.busy.is_empty());
+    }
+
+    #[test]
+    fn a_departure_that_was_once_vouched_for_stays_so() {
+        let (ledger, token) = (Ledger::default(), token("a", "uid"));
+        for (vouched, expected) in [(false, false), (true, true), (true, true), (false, true)] {
+            ledger.note_gone(held(&token), gone(vouched));
+            assert_eq!(ledger.gone(held(&token)).unwrap().vouched, expected);
+        }
+    }
+}

@@ -1,0 +1,42 @@
+use std::{
+    sync::atomic::{AtomicBool, Ordering::SeqCst},
+    time::Duration,
+};
+
+use futures::channel::mpsc;
+use k8s_openapi::api::apps::v1::Deployment;
+
+use super::*;
+use crate::testing::MemoryGate;
+
+fn kind() -> ApiResource {
+    ApiResource::erase::<Deployment>(&())
+}
+
+#[tokio::test(start_paused = true)]
+async fn remembers_a_key_only_while_it_has_work_outstanding() {
+    let (key, exists) = (Arc::new(1), Arc::new(AtomicBool::new(true)));
+    let ((trigger, keys), gate, seen) = (mpsc::unbounded(), MemoryGate::default(), exists.clone());
+    let resolve = Box::new(move |_: &Arc<u8>| Ok(seen.load(SeqCst).then_some(())));
+    let mut outcomes = Driver::build(kind(), Describe::Key, resolve).trigger(keys).gate(gate.clone()).run(
+        |(), _| future::ok::<_, Error>(Action::await_change()),
+        |(), _, _| Action::await_change(),
+        Arc::new(()),
+    );
+    let mut is_remembered = async || {
+        trigger.unbounded_send(key.clone()).unwrap();
+        (&mut outcomes).take_until(tokio::time::sleep(Duration::from_secs(60))).count().await;
+        Arc::strong_count(&key) > 1
+    };
+    assert!(!is_remembered().await, "it has been reconciled");
+    gate.set_readiness(Readiness::standby());
+    assert!(is_remembered().await, "it waits for the gate");
+    exists.store(false, SeqCst);
+    assert!(!is_remembered().await, "its object went while it waited");
+}
+
+#[test]
+fn the_appliers_spans_name_the_object() {
+    let (mut board, _) = Board::new(kind(), Describe::Object(|name: &&str| (Some("ns"), name)));
+    assert_eq!(board.issue("web").to_string(), "Deployment.v1.apps/web.ns");
+}
