@@ -2,6 +2,7 @@ mod fdb;
 mod holders;
 mod ownership;
 mod removal;
+mod writes;
 
 use std::time::Duration;
 

@@ -1,3 +1,4 @@
+mod attempts;
 mod copies;
 mod hierarchy;
 mod kinds;

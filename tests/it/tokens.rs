@@ -3,6 +3,7 @@ mod judgement;
 mod model;
 mod passes;
 mod races;
+mod reads;
 
 use std::time::Duration;
 

@@ -10,7 +10,7 @@ use super::*;
 use crate::support::{cluster::all_but_one, naive, soon};
 
 /// A namespace whose ConfigMap has `a` and `old`, and a projector whose caches see nothing new.
-async fn arrange() -> (Cluster<'static>, Faults, Projector<ConfigMap, Workloads>, impl Drop) {
+pub async fn arrange() -> (Cluster<'static>, Faults, Projector<ConfigMap, Workloads>, impl Drop) {
     let cluster = Cluster::shared().await;
     let (faults, client) = cluster.faulty();
     let projector = eager(&client, &cluster).await;
