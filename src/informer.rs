@@ -27,8 +27,8 @@ use self::{
     sync::{Mirror, Source},
 };
 use crate::{
-    Access, Error, ErrorKind, ReadinessGate, Result,
-    gate::{Readiness, next_change},
+    Access, Error, ErrorKind, ReadinessGate, Result, deadline,
+    gate::{Readiness, next_change, settle},
     live::{Live, cursor::Meta},
 };
 
@@ -140,6 +140,16 @@ impl<S: Keeper> Informer<S> {
     /// `access`, in each namespace of the scope.
     pub(crate) fn scoped(&self, access: &Access) -> Vec<Access> {
         self.shared.health.shards().iter().map(|shard| access.clone().in_scope(shard.namespace())).collect()
+    }
+
+    /// Waits until `end` for every namespace to sync or fail. One that has failed hides from the
+    /// gate as a whole that others still sync.
+    pub(crate) async fn settle_each(&self, end: tokio::time::Instant) {
+        if self.shared.health.check(None).is_err() {
+            for shard in self.shared.health.shards() {
+                settle(self, shard.namespace(), deadline::left(end)).await;
+            }
+        }
     }
 
     /// `access`, where the scope needs it for `namespace`: there, or cluster-wide.

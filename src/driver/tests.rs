@@ -40,3 +40,9 @@ fn the_appliers_spans_name_the_object() {
     let (mut board, _) = Board::new(kind(), Describe::Object(|name: &&str| (Some("ns"), name)));
     assert_eq!(board.issue("web").to_string(), "Deployment.v1.apps/web.ns");
 }
+
+#[test]
+fn the_appliers_logs_show_what_comes_next() {
+    let action = Action::requeue(Duration::from_secs(1));
+    assert_eq!(Done::<()> { action: action.clone(), item: None }.to_string(), format!("{action:?}"));
+}

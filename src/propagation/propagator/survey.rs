@@ -56,13 +56,8 @@ impl<'a, K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Survey<'a, K,
     }
 
     pub(super) async fn take(mut self, scope: Scope<'_>) -> Result<Vec<Job>> {
-        // Sources and copies may be in any namespace, and one that has failed hides that others still sync.
-        let informer = self.propagator.cache.informer();
-        if informer.read(None).is_err() {
-            for access in informer.required_access() {
-                settle(informer, access.namespace(), deadline::left(self.sync_end)).await;
-            }
-        }
+        // Sources and copies may be in any namespace.
+        self.propagator.cache.informer().settle_each(self.sync_end).await;
         let places = match scope {
             Scope::All => self.everywhere(),
             Scope::Namespace(namespace) => self.in_namespace(namespace)?,

@@ -1,6 +1,9 @@
 //! Missing rights, bad credentials, missing CRDs, and a server that lies as it starts.
 
-use k8s_openapi::api::core::v1::{Pod, ServiceAccount};
+use k8s_openapi::api::{
+    coordination::v1::Lease,
+    core::v1::{Pod, ServiceAccount},
+};
 use kube::{
     Api,
     api::{ApiResource, DynamicObject, GroupVersionKind},
@@ -8,6 +11,7 @@ use kube::{
 };
 use kube_steady::{
     ErrorKind,
+    leadership::Leadership,
     pods::{PodInventory, Pods},
     preflight,
     testing::{ControlPlane, Fault, Faults, MemoryTokens},
@@ -186,10 +190,14 @@ async fn a_restarting_api_server_is_never_a_fatal_error() {
             )
             .await;
     }
-    let access =
-        [cluster.access::<ConfigMap>(&["list", "watch"]), cluster.access::<Pod>(&["get", "list", "watch"])];
+    let access = [
+        cluster.access::<ConfigMap>(&["list", "watch"]),
+        cluster.access::<Pod>(&["get", "list", "watch"]),
+        cluster.access::<Lease>(&["get", "create", "update"]),
+    ];
     let client = plane.account(access.clone()).await.unwrap().client().unwrap();
     let running = synced(maps(client.clone(), &cluster)).await;
+    let campaign = || Leadership::builder(client.clone(), &cluster.ns, unique("lease")).start();
     let reaper = || {
         TokenReaper::new(
             MemoryTokens::default(),
@@ -209,14 +217,15 @@ async fn a_restarting_api_server_is_never_a_fatal_error() {
         let bare = Api::<ConfigMap>::namespaced(client.clone(), &cluster.ns).list(&Default::default()).await;
         if matches!(&bare, Err(kube::Error::Api(status)) if status.code == 403) {
             lies.set(lies.get() + 1);
-            let (cache, reaper) = (maps(client.clone(), &cluster).start(), reaper());
+            let (cache, reaper, leadership) = (maps(client.clone(), &cluster).start(), reaper(), campaign());
             let all = tokio::join!(
                 cache.ready(LONG),
                 preflight(&client, access.clone()),
                 reaper.sweep(),
-                pods.lookup(&absent)
+                pods.lookup(&absent),
+                leadership.ready(LONG)
             );
-            [all.0, all.1, all.2.map(drop), all.3.map(drop)].into_iter().for_each(note);
+            [all.0, all.1, all.2.map(drop), all.3.map(drop), all.4].into_iter().for_each(note);
         }
     });
     let observer = running.states().for_each(async |it| note(it.check()));
