@@ -36,9 +36,11 @@ async fn remembers_a_key_only_while_it_has_work_outstanding() {
 }
 
 #[test]
-fn the_appliers_spans_name_the_object() {
-    let (mut board, _) = Board::new(kind(), Describe::Object(|name: &&str| (Some("ns"), name)));
-    assert_eq!(board.issue("web").to_string(), "Deployment.v1.apps/web.ns");
+fn the_applier_knows_a_ticket_by_its_objects_name_until_it_is_retired() {
+    let (mut board, store) = Board::new(kind(), Describe::Object(|name: &&str| (Some("ns"), name)));
+    assert_eq!((&*board.issue("web").to_string(), store.len()), ("Deployment.v1.apps/web.ns", 1));
+    board.retire(&"web", board.turn(&"web"));
+    assert!(store.is_empty());
 }
 
 #[test]

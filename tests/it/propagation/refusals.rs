@@ -57,6 +57,8 @@ async fn a_forbidden_terminating_missing_or_full_namespace_stops_no_other() {
     let mut fixed: Vec<&str> = error.missing_access().iter().map(|it| it.namespace().unwrap()).collect();
     fixed.sort_by_key(|it| *it != unlisted.ns);
     assert_eq!(fixed, [&unlisted.ns, &read_only.ns], "a quota is no reason to suggest a Role");
+    let covers_later_needs = |it: &kube_steady::Access| it.verbs().any(|verb| verb == "delete");
+    assert!(error.missing_access().iter().all(covers_later_needs), "{error}");
 
     let missing = &Cluster { ns: "never-made".into(), ..parent.clone() };
     assert_eq!(

@@ -233,6 +233,19 @@ async fn one_failed_revoke_stops_no_other_and_cannot_use_up_the_cap_for_ever() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_revoke_that_hangs_goes_behind_those_that_it_held_up() {
+    let world = World::default();
+    let (orphans, reaper) = (world.orphans(3), world.reaper().concurrency(1));
+    let _stuck = world.faults.inject(Fault::Hang, |it| it.name() == Some("gone-0"));
+    for left in [3, 1] {
+        assert_eq!(
+            (reaper.sweep().await.unwrap_err().kind(), world.left(&orphans)),
+            (ErrorKind::Timeout, left)
+        );
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_store_that_refuses_every_revoke_is_not_sent_them_all() {
     for (code, sent) in [(403, 8), (401, 8), (500, 100)] {
         let world = World::default();
