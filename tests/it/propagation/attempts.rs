@@ -146,3 +146,14 @@ async fn a_large_survey_gives_other_tasks_a_turn_now_and_then() {
     }
     assert!((2..20).contains(&turns), "{turns}");
 }
+
+#[tokio::test]
+async fn a_name_that_nothing_has_or_wants_costs_one_read() {
+    let family @ Family { parent, .. } = &Family::new().await;
+    for dry_run in [false, true] {
+        let (faults, client) = parent.faulty();
+        let propagator = family.through::<ConfigMap>(&client).dry_run(dry_run);
+        assert_eq!(reasons(propagator.reconcile(&parent.ns, "nothing").await), []);
+        assert_eq!(sent(&faults, parent), ["get"]);
+    }
+}
