@@ -65,7 +65,7 @@ impl From<bool> for Verdict {
 /// - The async methods decide, so they read *live* whatever they depend on beside the source.
 ///   Any doubt is [`Verdict::CannotTell`] or an `Err`; both keep the copy.
 /// - The rule is never asked about a copy as if it were a source.
-/// - Every future may be dropped at any await.
+/// - Every future ends: give its requests a deadline, for the pass sets none. It may be dropped at any await.
 #[async_trait]
 pub trait Rule<K: Sync>: Send + Sync {
     /// The namespaces that `source` probably belongs in. Its own is ignored.

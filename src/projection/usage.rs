@@ -132,7 +132,7 @@ pub(super) const ANY_KEY: &str = "*";
 /// - Any doubt is an `Err`, never a short list.
 /// - `cached` may be stale or empty. It can hold a key; it never releases one. It should catch up
 ///   with `live`: a key that only `live` holds is marked and checked anew in each grace period.
-/// - Every future may be dropped at any await.
+/// - Every future ends: give its requests a deadline, for the pass sets none. It may be dropped at any await.
 #[async_trait]
 pub trait KeyUsage: ReadinessGate {
     /// Every use of the keys of `source`, read now.

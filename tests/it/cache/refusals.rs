@@ -210,6 +210,7 @@ async fn a_restarting_api_server_is_never_a_fatal_error() {
     );
 
     let (lies, fatal) = (std::cell::Cell::new(0), std::cell::RefCell::new(Vec::new()));
+    let answered = std::cell::Cell::new(0);
     let note =
         |result: kube_steady::Result<()>| fatal.borrow_mut().extend(result.err().filter(Error::is_fatal));
     let every_50_ms = || futures::stream::repeat(()).then(|()| tokio::time::sleep(Duration::from_millis(50)));
@@ -226,6 +227,7 @@ async fn a_restarting_api_server_is_never_a_fatal_error() {
                 leadership.ready(LONG)
             );
             [all.0, all.1, all.2.map(drop), all.3.map(drop), all.4].into_iter().for_each(note);
+            answered.set(answered.get() + 1);
         }
     });
     let observer = running.states().for_each(async |it| note(it.check()));
@@ -234,7 +236,7 @@ async fn a_restarting_api_server_is_never_a_fatal_error() {
             plane.restart().await.unwrap();
             reaches(&running, State::Ready).await;
             if lies.get() > 0 {
-                return;
+                return eventually("every newcomer has its answers", async || answered == lies).await;
             }
         }
     };

@@ -1,7 +1,5 @@
 //! What a pass sends and reports for one place, and when it stops trying.
 
-use std::task::Poll;
-
 use futures::FutureExt;
 use kube_steady::{
     Reason::*,
@@ -140,11 +138,10 @@ async fn a_large_survey_gives_other_tasks_a_turn_now_and_then() {
     }
     let propagator = start::<ConfigMap>(&parent.client, &[parent], routes);
     propagator.cache().ready(LONG).await.unwrap();
-    let (mut sweep, mut turns) = (propagator.sweep().boxed(), 0);
-    while let Poll::Pending = futures::poll!(&mut sweep) {
-        turns += 1;
-    }
-    assert!((2..20).contains(&turns), "{turns}");
+    let mut sweep = propagator.sweep().boxed();
+    let (turns, result) =
+        (0..20).find_map(|turn| Some((turn, (&mut sweep).now_or_never()?))).expect("it ends");
+    assert_eq!((turns > 1, result.unwrap().count(OutOfScope)), (true, 1001));
 }
 
 #[tokio::test]
