@@ -104,7 +104,9 @@ async fn a_standby_takes_over_from_a_leader_that_is_killed_paused_or_cut_off() {
 
 #[tokio::test]
 async fn it_is_live_through_a_large_first_sync_and_with_its_rights_revoked() {
-    let (cluster, agent) = (Cluster::shared().await, Agent::shared().await);
+    // On a shared server these pods would slow other tests, and to delete them can outlast a request.
+    let plane = ControlPlane::start().await.unwrap();
+    let (cluster, agent) = (Cluster::on(&plane).await, Agent::shared().await);
     each(0..2000, async |n| cluster.pod(&format!("p{n}")).await).await;
     let access = [cluster.access::<Pod>(&["get", "list", "watch"])];
     let account = cluster.plane.account(access.clone()).await.unwrap();
@@ -135,7 +137,6 @@ async fn it_is_live_through_a_large_first_sync_and_with_its_rights_revoked() {
     account.grant(access).await.unwrap();
     ready_is(200).await;
     running.terminate().await;
-    cluster.api::<Pod>().delete_collection(&Default::default(), &Default::default()).await.unwrap();
 }
 
 #[tokio::test]
