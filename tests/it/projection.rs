@@ -11,7 +11,7 @@ use kube::Client;
 use kube_steady::{
     ErrorKind, ReadinessGate, Reason, Report,
     projection::{Desired, Projectable, Projector, Workloads},
-    testing::Fault,
+    testing::{Fault, Faults},
 };
 use serde_json::{Value, json};
 
@@ -35,6 +35,21 @@ fn wanted(cluster: &Cluster<'_>, keys: &[&str]) -> ConfigMap {
     let data: serde_json::Map<_, _> =
         keys.iter().map(|key| (key.to_string(), format!("value of {key}").into())).collect();
     cluster.object(NAME, json!({"data": data}))
+}
+
+/// A namespace whose ConfigMap has `a` and `old`, and a projector whose caches see nothing new.
+async fn arrange() -> (Cluster<'static>, Faults, Projector<ConfigMap, Workloads>, impl Drop) {
+    let cluster = Cluster::shared().await;
+    let (faults, client) = cluster.faulty();
+    let projector = eager(&client, &cluster).await;
+    drop(projector.reconcile(wanted(&cluster, &["a", "old"])).await.unwrap());
+    let blind = faults.inject(Fault::HoldEvents, |it| it.verb() == "watch");
+    faults.clear();
+    (cluster, faults, projector, blind)
+}
+
+async fn start_user(cluster: &Cluster<'_>) {
+    cluster.pod_with("user", json!({"spec": mounting(NAME, &["old"])})).await;
 }
 
 /// The keys, having checked that none has lost its value.

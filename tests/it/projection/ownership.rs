@@ -152,7 +152,7 @@ async fn bad_input_is_a_clear_error_and_nothing_is_lost() {
 #[tokio::test]
 async fn a_retired_key_that_fills_the_object_is_named_and_makes_room_when_it_goes() {
     let cluster = Cluster::shared().await;
-    cluster.pod_with("user", json!({"spec": mounting(NAME, &["old"])})).await;
+    start_user(&cluster).await;
     let projector = eager(&cluster.client, &cluster).await;
     let large = |key: &str| cluster.object::<ConfigMap>(NAME, json!({"data": {key: "x".repeat(1 << 20)}}));
     drop(projector.reconcile(large("old")).await.unwrap());

@@ -3,26 +3,11 @@
 use kube::runtime::controller::Action;
 use kube_steady::{
     gate::Readiness,
-    testing::{Faults, MemoryGate, Request},
+    testing::{MemoryGate, Request},
 };
 
 use super::*;
 use crate::support::{cluster::all_but_one, naive, soon};
-
-/// A namespace whose ConfigMap has `a` and `old`, and a projector whose caches see nothing new.
-pub async fn arrange() -> (Cluster<'static>, Faults, Projector<ConfigMap, Workloads>, impl Drop) {
-    let cluster = Cluster::shared().await;
-    let (faults, client) = cluster.faulty();
-    let projector = eager(&client, &cluster).await;
-    drop(projector.reconcile(wanted(&cluster, &["a", "old"])).await.unwrap());
-    let blind = faults.inject(Fault::HoldEvents, |it| it.verb() == "watch");
-    faults.clear();
-    (cluster, faults, projector, blind)
-}
-
-async fn start_user(cluster: &Cluster<'_>) {
-    cluster.pod_with("user", json!({"spec": mounting(NAME, &["old"])})).await;
-}
 
 /// Runs `work`, with `rival` just before the first request that matches.
 async fn racing<T>(

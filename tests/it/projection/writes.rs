@@ -1,9 +1,8 @@
 //! What a pass sends and reports, and when it stops trying.
 
 use kube::{Resource, ResourceExt};
-use kube_steady::testing::Faults;
 
-use super::{removal::arrange, *};
+use super::*;
 use crate::support::soon;
 
 fn live_looks(faults: &Faults) -> usize {
@@ -48,7 +47,7 @@ async fn the_last_look_is_taken_only_if_a_value_may_have_gone() {
         (projector.dry_run(false), faults.inject(Fault::Status(422), |it| it.is_write()));
     assert_eq!(looks(&projector, &["a"]).await, 1, "a clear refusal");
     drop(refused);
-    cluster.pod_with("user", json!({"spec": mounting(NAME, &["old"])})).await;
+    start_user(&cluster).await;
     assert_eq!(looks(&projector, &["a"]).await, 1, "the key is held");
     assert_eq!(looks(&projector, &["old"]).await, 2);
 }

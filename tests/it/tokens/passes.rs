@@ -40,9 +40,7 @@ impl World {
     }
 
     fn strangers(&self, namespace: &str, count: usize) -> Vec<Token> {
-        (0..count)
-            .map(|n| self.tokens.issue(Some(PodRef::new(namespace, format!("stranger-{n}")).unwrap())))
-            .collect()
+        strangers(&self.tokens, namespace, count)
     }
 
     fn reaper(&self) -> TokenReaper<impl TokenStore + use<>, MemoryPods> {

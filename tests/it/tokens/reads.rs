@@ -51,10 +51,6 @@ impl PodInventory for Recorded {
     }
 }
 
-fn strangers(tokens: &MemoryTokens, namespace: &str, count: usize) {
-    (0..count).for_each(|n| drop(tokens.issue(PodRef::new(namespace, format!("p{n}")).ok())));
-}
-
 #[tokio::test(start_paused = true)]
 async fn many_suspects_cost_one_lookup_and_one_list() {
     let (pods, tokens) = (Recorded::default(), MemoryTokens::default());
