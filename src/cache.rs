@@ -36,13 +36,15 @@ use serde::de::DeserializeOwned;
 
 use self::objects::Objects;
 pub use self::{builder::CacheBuilder, change::Change, listing::Listing};
-pub use crate::informer::Timeouts;
+pub use crate::internal::informer::Timeouts;
 use crate::{
     Access, Error, ReadinessGate, Result,
     gate::{Readiness, delegate_gate},
-    informer::{Informer, Key, Table},
-    live::{Live, Shape},
-    names,
+    internal::{
+        client::{Live, Shape},
+        informer::{Informer, Key, Table},
+        names,
+    },
 };
 
 /// A kind that can be cached. Every kube resource is one: built-in, custom, `DynamicObject` and

@@ -38,7 +38,10 @@ pub use self::{
     login::{AclToken, Login},
     store::{ConsulTokens, TokenInfo},
 };
-use crate::{Error, ErrorKind, Result, deadline, live::with_params};
+use crate::{
+    Error, ErrorKind, Result,
+    internal::{client::with_params, deadline},
+};
 
 /// A token list has no pages. This is about two million tokens.
 const MAX_ANSWER: usize = 1 << 30;

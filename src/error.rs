@@ -1,13 +1,11 @@
 //! The one error type.
 
-pub(crate) mod classify;
-
 use std::{error::Error as StdError, fmt, sync::Arc, time::Duration};
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use kube_runtime::controller::Action;
 
-use crate::{Access, Manifest, Report, condition::condition};
+use crate::{Access, Manifest, Report, internal::condition::condition};
 
 /// A result with this crate's [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -149,7 +147,7 @@ impl Error {
     /// A single answer cannot show that a 403 is true rather than a starting server's, and it gives no
     /// [`fix`](Self::fix). Only a `Status`'s words are passed on, since other errors may quote a body.
     pub fn from_kube(what: &str, error: kube_client::Error) -> Self {
-        classify::from_kube(what, error)
+        crate::internal::client::classify::from_kube(what, error)
     }
 
     /// What went wrong.

@@ -36,8 +36,10 @@ use self::campaign::{Campaign, Standing};
 use crate::{
     Access, Error, ReadinessGate, Result,
     gate::Readiness,
-    live::{Endpoint, Live},
-    names,
+    internal::{
+        client::{Endpoint, Live},
+        names,
+    },
 };
 
 /// A [`ReadinessGate`] that is open while this replica holds a Lease, and

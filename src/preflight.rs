@@ -6,8 +6,10 @@ use serde_json::{Value, json};
 
 use crate::{
     Access, Error, ErrorKind, Result,
-    live::{Endpoint, Live, refusal},
-    names,
+    internal::{
+        client::{Endpoint, Live, refusal},
+        names,
+    },
 };
 
 const CONCURRENCY: usize = 8;

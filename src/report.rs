@@ -6,7 +6,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use kube_runtime::controller::Action;
 use serde::{Serialize, Serializer, ser::SerializeMap};
 
-use crate::{Error, Result, condition::condition};
+use crate::{Error, Result, internal::condition::condition};
 
 /// What happened to one token, key or copy, and why.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]

@@ -41,7 +41,7 @@ pub use self::{
     memory::{MemoryCache, MemoryGate, MemoryPods, MemoryTokens},
     sandbox::{Process, Sandbox},
 };
-use crate::{Error, ErrorKind, Result, deadline};
+use crate::{Error, ErrorKind, Result, internal::deadline};
 
 /// Generous, for a machine that runs many tests at once.
 const PATIENCE: Duration = Duration::from_secs(90);

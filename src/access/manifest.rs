@@ -1,7 +1,7 @@
 use std::fmt;
 
 use super::Access;
-use crate::digest::digest;
+use crate::internal::digest::digest;
 
 const RBAC: &str = "rbac.authorization.k8s.io";
 

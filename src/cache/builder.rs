@@ -8,9 +8,11 @@ use super::{
 };
 use crate::{
     Error,
-    error::classify::decode_failure,
-    informer::{Informer, Settings, common_settings},
-    live::{Endpoint, Live, Shape, cursor::Meta},
+    internal::{
+        client::{Endpoint, Live, Shape, classify::decode_failure},
+        informer::{Informer, Settings, common_settings},
+        json::cursor::Meta,
+    },
 };
 
 type Transform<K> = Box<dyn Fn(&mut K) + Send + Sync>;

@@ -6,7 +6,7 @@ use super::{
     Object,
     objects::{Stored, reference},
 };
-use crate::informer::Delta;
+use crate::internal::informer::Delta;
 
 /// A change to one object of a [`Cache`](super::Cache), or several, merged.
 #[derive(Clone)]

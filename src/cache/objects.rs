@@ -13,7 +13,7 @@ use kube_runtime::{
 use super::Object;
 use crate::{
     Error, Result,
-    informer::{Keeper, Key, Spaces},
+    internal::informer::{Keeper, Key, Spaces},
 };
 
 #[derive(Clone)]

@@ -74,7 +74,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::properties::{check_address, seeded};
+    use crate::internal::properties::{check_address, seeded};
 
     #[test]
     fn reads_what_people_type() {

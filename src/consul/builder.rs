@@ -4,7 +4,7 @@ use base64::{Engine, engine::general_purpose::STANDARD};
 use secrecy::{ExposeSecret, SecretString};
 
 use super::{Consul, Credential, Inner, address::Address, connect, secret_header, tls::Tls, trimmed};
-use crate::{Error, Result, live::DEFAULT_TIMEOUT};
+use crate::{Error, Result, internal::client::DEFAULT_TIMEOUT};
 
 /// Sets up a [`Consul`] client. Its `Debug` shows no secret.
 #[derive(Clone, Debug)]

@@ -41,7 +41,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::properties::{check_description, seeded};
+    use crate::internal::properties::{check_description, seeded};
 
     const UID: &str = "0b5e6c0e-3c1f-4f0a-9c55-6f1d2f0f7a11";
 

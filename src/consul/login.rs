@@ -18,7 +18,7 @@ use super::{
     store::check_auth_method,
     trimmed,
 };
-use crate::{Error, ErrorKind, Result, deadline, pods::PodRef};
+use crate::{Error, ErrorKind, Result, internal::deadline, pods::PodRef};
 
 /// How long giving up may take: to hear of a token that is on its way, and then to log it out.
 const CLEAN_UP: Duration = Duration::from_secs(2);

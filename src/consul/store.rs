@@ -10,7 +10,7 @@ use serde::Deserialize;
 use super::{Call, Caller, Consul, answer::Failure, description};
 use crate::{
     Error, ErrorKind, Result,
-    error::classify::decode_failure,
+    internal::client::classify::decode_failure,
     pods::PodRef,
     tokens::{Token, TokenStore},
 };

@@ -3,7 +3,7 @@
 use tokio::time::Instant;
 
 use super::Readiness;
-use crate::{Error, ErrorKind, Result, deadline};
+use crate::{Error, ErrorKind, Result, internal::deadline};
 
 /// Proof that a gate was open a moment ago. Every write takes one, and ends when it does.
 #[derive(Debug)]

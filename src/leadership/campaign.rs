@@ -18,10 +18,13 @@ use tokio::{
 
 use super::Terms;
 use crate::{
-    Error, ErrorKind, Result, deadline,
+    Error, ErrorKind, Result,
     gate::{Permit, Readiness, State, next_change},
-    live::{Live, Shape},
-    preflight, telemetry,
+    internal::{
+        client::{Live, Shape},
+        deadline, telemetry,
+    },
+    preflight,
 };
 
 const RELEASE_TIMEOUT: Duration = Duration::from_secs(2);

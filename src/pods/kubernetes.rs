@@ -14,8 +14,11 @@ use super::{PodInventory, PodRef, Presence, Sighting, roster::Roster};
 use crate::{
     Access, Error, ErrorKind, ReadinessGate, Result,
     gate::delegate_gate,
-    informer::{Informer, Settings, common_settings},
-    live::{Endpoint, Live, Query, Shape, UNFINISHED, cursor::Meta},
+    internal::{
+        client::{Endpoint, Live, Query, Shape, UNFINISHED},
+        informer::{Informer, Settings, common_settings},
+        json::cursor::Meta,
+    },
 };
 
 const VERBS: &[&str] = &["get", "list", "watch"];

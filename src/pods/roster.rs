@@ -7,7 +7,7 @@ use std::{
 };
 
 use super::PodRef;
-use crate::informer::{Keeper, Key};
+use crate::internal::informer::{Keeper, Key};
 
 /// Two hashes a pod, and two generations: the last 25,000 pods at least, in about 1 MiB.
 const GENERATION: usize = 50_000;

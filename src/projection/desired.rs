@@ -7,7 +7,7 @@ use super::{
     content::{Content, Item, MAX_SIZE, size},
     marks::{MARKS, OWNER},
 };
-use crate::{Error, Result, names};
+use crate::{Error, Result, internal::names};
 
 /// What a ConfigMap or Secret should hold, and on whose behalf. A bare object converts into one.
 #[derive(Clone)]

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use k8s_openapi::jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::marks::{self, Format};
+use crate::internal::marks::{self, Format};
 
 /// The label that names the projector's owner.
 pub(crate) const OWNER: &str = "kube-steady/projector";

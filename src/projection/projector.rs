@@ -11,9 +11,11 @@ use self::run::Run;
 use super::{Desired, KeyUsage, Projectable};
 use crate::{
     Access, Report, Result,
-    live::{Endpoint, Live},
-    names,
-    pass::{Controls, Pass, common_controls},
+    internal::{
+        client::{Endpoint, Live},
+        names,
+        pass::{Controls, Pass, common_controls},
+    },
 };
 
 const VERBS: &[&str] = &["get", "create", "update"];

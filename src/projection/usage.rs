@@ -9,7 +9,7 @@ use super::{
     Projectable,
     spec::{Reference, Spec},
 };
-use crate::{Access, ReadinessGate, Result, gate::for_pointers, names};
+use crate::{Access, ReadinessGate, Result, gate::for_pointers, internal::names};
 
 /// One ConfigMap or Secret. Its names are always valid.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]

@@ -15,10 +15,10 @@ use super::{
 use crate::{
     Access, Error, ReadinessGate, Result,
     gate::{Gates, delegate_gate},
-    informer::{Informer, Keeper, Settings, common_settings, namespace_set},
-    live::{
-        Endpoint, Live, Query, UNFINISHED,
-        cursor::{Cursor, Meta, Stop},
+    internal::{
+        client::{Endpoint, Live, Query, UNFINISHED},
+        informer::{Informer, Keeper, Settings, common_settings, namespace_set},
+        json::cursor::{Cursor, Meta, Stop},
     },
 };
 

@@ -7,7 +7,10 @@ use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Map, Value, json};
 
 use super::marks::{MARKS, Marks, OWNER};
-use crate::{Error, Result, digest::digest, error::classify::decode_failure, informer::Key, marks};
+use crate::{
+    Error, Result,
+    internal::{client::classify::decode_failure, digest::digest, informer::Key, marks},
+};
 
 /// The first would make `kubectl apply` treat a copy as its own. The second is set by a controller,
 /// which would undo each write.

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use kube_client::{Resource, ResourceExt};
 use serde::{Deserialize, Serialize};
 
-use crate::{
+use crate::internal::{
     marks::{self, Format},
     names,
 };

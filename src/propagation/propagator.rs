@@ -20,12 +20,14 @@ use super::{
 use crate::{
     Access, Cache, Error, Report, Result,
     cache::{CacheBuilder, Object},
-    deadline,
     gate::{State, settle},
-    informer::Key,
-    live::Endpoint,
-    names,
-    pass::{Controls, Pass, SYNC_WAIT, Scope, common_controls},
+    internal::{
+        client::Endpoint,
+        deadline,
+        informer::Key,
+        names,
+        pass::{Controls, Pass, SYNC_WAIT, Scope, common_controls},
+    },
 };
 
 const VERBS: &[&str] = &["get", "list", "watch", "create", "update", "delete"];

@@ -17,7 +17,7 @@ use crate::{
     Cache, Error, ReadinessGate, Result,
     cache::{CacheBuilder, Object},
     gate::{Readiness, delegate_gate, next_change},
-    live::cursor::Meta,
+    internal::json::cursor::Meta,
     pods::{PodInventory, PodRef, Presence, Sighting},
     tokens::{Token, TokenStore},
 };
@@ -318,7 +318,7 @@ impl<K: Object + Serialize> MemoryCache<K> {
     }
 
     fn event(&self, object: &K, deleted: bool) -> Result<()> {
-        crate::names::segment(object.meta().name.as_deref().unwrap_or_default())?;
+        crate::internal::names::segment(object.meta().name.as_deref().unwrap_or_default())?;
         let json = serde_json::to_string(object)
             .map_err(|error| Error::invalid("invalid object").with_source(error))?;
         match &mut *self.held.lock() {

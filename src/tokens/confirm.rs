@@ -10,7 +10,8 @@ use tokio::{sync::Semaphore, time::Instant};
 
 use super::plan;
 use crate::{
-    Error, ErrorKind, Result, deadline,
+    Error, ErrorKind, Result,
+    internal::deadline,
     pods::{PodInventory, PodRef, Presence},
 };
 

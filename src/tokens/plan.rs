@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use super::Token;
 use crate::{
-    pass::Scope,
+    internal::pass::Scope,
     pods::{PodRef, Presence, Sighting},
 };
 

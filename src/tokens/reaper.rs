@@ -11,7 +11,7 @@ use self::run::Run;
 use super::{TokenStore, ledger::Ledger, lister::Lister};
 use crate::{
     Access, Report, Result,
-    pass::{Controls, Pass, Scope, common_controls},
+    internal::pass::{Controls, Pass, Scope, common_controls},
     pods::PodInventory,
 };
 

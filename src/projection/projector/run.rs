@@ -9,9 +9,7 @@ use super::{Projector, VERBS};
 use crate::{
     Error, ErrorKind, Reason, Report, Result,
     gate::settle,
-    live::Shape,
-    marks,
-    pass::SYNC_WAIT,
+    internal::{client::Shape, marks, pass::SYNC_WAIT},
     projection::{
         KeyUsage, KeyUse, Projectable,
         content::{Content, MAX_SIZE, size},

@@ -14,9 +14,7 @@ use crate::{
     cache::Object,
     error::Signal,
     gate::Permit,
-    informer::Key,
-    live::Shape,
-    marks,
+    internal::{client::Shape, informer::Key, marks},
     propagation::{
         Rule, Verdict,
         blueprint::Blueprint,

@@ -13,12 +13,8 @@ use super::{BY_NAME, BY_SOURCE, Part, Propagator};
 use crate::{
     ErrorKind, Reason, Report, Result,
     cache::Object,
-    deadline,
     gate::settle,
-    informer::Key,
-    live::Shape,
-    names,
-    pass::Scope,
+    internal::{client::Shape, deadline, informer::Key, names, pass::Scope},
     propagation::{Rule, blueprint::Blueprint, marks::damage},
 };
 

@@ -10,7 +10,7 @@ use super::{
     schedule::{Disruption, Schedule},
 };
 use crate::{
-    deadline,
+    internal::deadline,
     testing::{Fault, Faults, Injection, Request},
 };
 

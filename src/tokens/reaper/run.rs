@@ -8,10 +8,12 @@ use tokio::time::Instant;
 
 use super::TokenReaper;
 use crate::{
-    Error, ErrorKind, ReadinessGate, Reason, Report, Result, deadline,
+    Error, ErrorKind, ReadinessGate, Reason, Report, Result,
     gate::{State, readiness_of, settle},
-    names,
-    pass::{SYNC_WAIT, Scope},
+    internal::{
+        deadline, names,
+        pass::{SYNC_WAIT, Scope},
+    },
     pods::{PodInventory, PodRef, Sighting},
     tokens::{
         TokenStore,

@@ -2,7 +2,7 @@ use proptest::prelude::*;
 use serde_json::{Value, json};
 
 use super::*;
-use crate::properties::{check_page, check_watch, read_page, seeded};
+use crate::internal::properties::{check_page, check_watch, read_page, seeded};
 
 const SMALL: Limits = Limits { object: 200, page: 2000, items: 5, batch: 1 };
 

@@ -4,8 +4,10 @@ use std::{collections::BTreeSet, time::Duration};
 
 use crate::{
     Error, Result,
-    live::{DEFAULT_TIMEOUT, Query},
-    names,
+    internal::{
+        client::{DEFAULT_TIMEOUT, Query},
+        names,
+    },
 };
 
 /// How long a cache waits before it calls something a fault.
@@ -101,7 +103,7 @@ macro_rules! common_settings {
         }
 
         /// Sets the timeouts.
-        pub fn timeouts(mut self, timeouts: $crate::informer::Timeouts) -> Self {
+        pub fn timeouts(mut self, timeouts: $crate::internal::informer::Timeouts) -> Self {
             self.settings.timeouts = timeouts;
             self
         }

@@ -5,13 +5,17 @@ use std::pin::pin;
 use http_body_util::BodyExt;
 
 use super::{
-    Live, Outgoing, Query, broken,
-    cursor::{Cursor, Stop},
-    framing::{Limits, ListMeta, OnItem, Page},
-    nonsense,
+    Live, Outgoing, Query, broken, nonsense,
     refusal::{self, Doubt},
 };
-use crate::{ErrorKind, Result, deadline, error::classify::Call};
+use crate::internal::json::{
+    cursor::{Cursor, Stop},
+    framing::{Limits, ListMeta, OnItem, Page},
+};
+use crate::{
+    ErrorKind, Result,
+    internal::{client::classify::Call, deadline},
+};
 
 const PAGE_SIZE: &str = "500";
 

@@ -2,7 +2,7 @@ use proptest::prelude::*;
 use serde_json::{Value, json};
 
 use super::*;
-use crate::properties::{check_refusal, seeded};
+use crate::internal::properties::{check_refusal, seeded};
 
 const GET_POD: Call<'_> =
     Call { verb: "get", group: "", resource: "pods", namespace: Some("shop"), name: Some("web") };

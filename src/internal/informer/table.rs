@@ -11,7 +11,7 @@ use std::{
 };
 
 use super::feed::{Delta, Feed, Subscription};
-use crate::{Result, live::cursor::Meta};
+use crate::{Result, internal::json::cursor::Meta};
 
 /// An object's namespace (empty if it has none) and name.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]

@@ -8,7 +8,7 @@ use tracing::{Span, field::Empty};
 use crate::{
     Entry, Error, ReadinessGate, Report, Result,
     gate::{Gates, Permit},
-    telemetry,
+    internal::telemetry,
 };
 
 /// How long a pass waits for a first sync.

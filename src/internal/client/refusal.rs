@@ -8,7 +8,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::{Live, Outgoing};
-use crate::{Error, ErrorKind, Result, deadline};
+use crate::{Error, ErrorKind, Result, internal::deadline};
 
 /// A proxy or a hardened cluster may never let us read `/readyz`, so doubt has to end.
 const MAX_DOUBT: Duration = Duration::from_secs(6);

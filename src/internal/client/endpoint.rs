@@ -5,7 +5,10 @@ use std::fmt::{self, Write};
 use kube_client::Resource;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
-use crate::{Access, Error, Result, error::classify::Call, names};
+use crate::{
+    Access, Error, Result,
+    internal::{client::classify::Call, names},
+};
 
 pub(super) const JSON: &str = "application/json";
 

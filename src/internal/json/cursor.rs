@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use serde::{Deserialize, de::IgnoredAny};
 
-use crate::error::classify::decode_failure;
+use crate::internal::client::classify::decode_failure;
 
 /// The fields that identify an object. Reading them skips the rest, and allocates nothing.
 #[derive(Debug, Default)]
@@ -92,7 +92,7 @@ impl<'a> Cursor<'a> {
     }
 
     /// As [`object`](Self::object), which may have no name.
-    pub(super) fn head(&mut self) -> Result<(Meta<'a>, &'a [u8]), Stop> {
+    pub(crate) fn head(&mut self) -> Result<(Meta<'a>, &'a [u8]), Stop> {
         self.head_with(|cursor, _| cursor.skip())
     }
 
@@ -130,7 +130,7 @@ impl<'a> Cursor<'a> {
     }
 
     /// Reads a JSON object. `each` gets the name of a member, and must read its value.
-    pub(super) fn members(
+    pub(crate) fn members(
         &mut self,
         mut each: impl FnMut(&mut Self, &str) -> Result<(), Stop>,
     ) -> Result<(), Stop> {
@@ -161,7 +161,7 @@ impl<'a> Cursor<'a> {
         }
     }
 
-    pub(super) fn text(&mut self) -> Result<Cow<'a, str>, Stop> {
+    pub(crate) fn text(&mut self) -> Result<Cow<'a, str>, Stop> {
         #[derive(Deserialize)]
         #[serde(transparent)]
         struct Text<'a>(#[serde(borrow)] Cow<'a, str>);
@@ -172,19 +172,19 @@ impl<'a> Cursor<'a> {
         self.value().map(|IgnoredAny| ())
     }
 
-    pub(super) fn peek(&mut self) -> Result<u8, Stop> {
+    pub(crate) fn peek(&mut self) -> Result<u8, Stop> {
         let blank = self.rest.iter().take_while(|byte| matches!(byte, b' ' | b'\t' | b'\r' | b'\n')).count();
         self.rest = &self.rest[blank..];
         self.rest.first().copied().ok_or(Stop::Short)
     }
 
-    pub(super) fn eat(&mut self, byte: u8) -> Result<bool, Stop> {
+    pub(crate) fn eat(&mut self, byte: u8) -> Result<bool, Stop> {
         let found = self.peek()? == byte;
         self.rest = &self.rest[usize::from(found)..];
         Ok(found)
     }
 
-    pub(super) fn expect(&mut self, byte: u8) -> Result<(), Stop> {
+    pub(crate) fn expect(&mut self, byte: u8) -> Result<(), Stop> {
         if self.eat(byte)? { Ok(()) } else { Err(Stop::Bad(format!("expected {:?}", char::from(byte)))) }
     }
 }

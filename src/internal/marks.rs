@@ -33,7 +33,8 @@ pub(crate) fn parse<T: DeserializeOwned>(text: &str) -> Result<T, String> {
     if !text.trim_start().starts_with('{') {
         return Err("it is not a JSON object".into());
     }
-    serde_json::from_str(text).map_err(|error| crate::error::classify::excerpt(&error.to_string(), 200))
+    serde_json::from_str(text)
+        .map_err(|error| crate::internal::client::classify::excerpt(&error.to_string(), 200))
 }
 
 /// Our marks are plain structs with string keys, which always serialize.
@@ -45,7 +46,7 @@ pub(crate) fn print(marks: &impl Serialize) -> String {
 mod tests {
     use proptest::prelude::*;
 
-    use crate::properties::{check_marks, seeded};
+    use crate::internal::properties::{check_marks, seeded};
 
     proptest! {
         #![proptest_config(seeded(2000))]

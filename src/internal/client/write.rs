@@ -12,9 +12,10 @@ use super::{
     endpoint::{JSON, with_params},
 };
 use crate::{
-    Error, Result, deadline,
-    error::{Signal, classify::Call},
+    Error, Result,
+    error::Signal,
     gate::Permit,
+    internal::{client::classify::Call, deadline},
 };
 
 impl Live {

@@ -27,9 +27,9 @@ use self::{
     sync::{Mirror, Source},
 };
 use crate::{
-    Access, Error, ErrorKind, ReadinessGate, Result, deadline,
+    Access, Error, ErrorKind, ReadinessGate, Result,
     gate::{Readiness, next_change, settle},
-    live::{Live, cursor::Meta},
+    internal::{client::Live, deadline, json::cursor::Meta},
 };
 
 /// Turns an object's bytes into what is kept of it. It runs outside every lock.

@@ -7,13 +7,13 @@ use serde_json::{Value, value::RawValue};
 
 use crate::{
     ErrorKind,
-    error::{
-        Signal,
-        classify::{Call, classify},
-    },
-    live::{
-        cursor::{Cursor, Meta},
-        framing::{Event, Limits, Lines, ListMeta, Page},
+    error::Signal,
+    internal::{
+        client::classify::{Call, classify},
+        json::{
+            cursor::{Cursor, Meta},
+            framing::{Event, Limits, Lines, ListMeta, Page},
+        },
     },
 };
 
@@ -141,7 +141,7 @@ pub fn check_watch(bytes: &[u8], chunk: usize) {
 
 /// Marks are accepted only in format 1 and as they are written, and they survive being stored again.
 pub fn check_marks(bytes: &[u8]) {
-    use crate::{marks::print, projection, propagation};
+    use crate::{internal::marks::print, projection, propagation};
     let Ok(text) = str::from_utf8(bytes) else { return };
     let format = || assert_eq!(members(bytes)["format"].get(), "1");
     if let Ok(marks) = projection::marks::Marks::parse(text) {

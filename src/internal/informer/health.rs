@@ -15,7 +15,7 @@ use tokio::{sync::watch, time::Instant};
 use crate::{
     Error, ErrorKind, Result,
     gate::{Readiness, State},
-    telemetry,
+    internal::telemetry,
 };
 
 /// One list/watch loop: a namespace, or the whole cluster.

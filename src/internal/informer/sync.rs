@@ -18,8 +18,11 @@ use crate::{
     Access, Error, ErrorKind, Result,
     error::Signal,
     gate::{Readiness, State},
-    live::{Items, Live, Query, Watch, WatchEnd, cursor::Meta, framing::Event},
-    telemetry,
+    internal::{
+        client::{Items, Live, Query, Watch, WatchEnd},
+        json::{cursor::Meta, framing::Event},
+        telemetry,
+    },
 };
 
 /// A watch that ends sooner than this has not shown that it works.

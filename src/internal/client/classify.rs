@@ -4,8 +4,7 @@ use std::time::Duration;
 
 use kube_client::core::{Status, response::StatusDetails};
 
-use super::{Error, ErrorKind, Signal};
-use crate::Access;
+use crate::{Access, Error, ErrorKind, error::Signal};
 
 const RBAC: &str = "rbac.authorization.k8s.io";
 
@@ -67,7 +66,7 @@ pub(crate) fn classify_event(call: &Call<'_>, object: &[u8]) -> Error {
     classify(call, parse_status(object).map_or(500, |status| status.code), None, object)
 }
 
-pub(super) fn from_kube(what: &str, error: kube_client::Error) -> Error {
+pub(crate) fn from_kube(what: &str, error: kube_client::Error) -> Error {
     let failed = |kind: ErrorKind, why: &str| Error::new(kind, format!("cannot {what}: {why}"));
     match error {
         kube_client::Error::Api(status) => {

@@ -1,8 +1,7 @@
 //! Every request to the API server: strict reads, conditional writes, deadlines.
 
-pub(crate) mod cursor;
+pub(crate) mod classify;
 mod endpoint;
-pub(crate) mod framing;
 mod list;
 pub(crate) mod refusal;
 mod watch;
@@ -18,26 +17,24 @@ use serde::de::DeserializeOwned;
 
 #[cfg(feature = "consul")]
 pub(crate) use self::endpoint::with_params;
-use self::{cursor::Meta, refusal::Doubt};
+use self::refusal::Doubt;
 pub(crate) use self::{
     endpoint::{Endpoint, Query, Shape},
     list::Items,
     watch::{Watch, WatchEnd},
 };
+use crate::internal::json::{MAX_OBJECT, cursor::Meta};
 use crate::{
-    Error, ErrorKind, Result, deadline,
-    error::{
-        Signal,
-        classify::{Call, classify, decode_failure, unsent},
+    Error, ErrorKind, Result,
+    error::Signal,
+    internal::{
+        client::classify::{Call, classify, decode_failure, unsent},
+        deadline,
     },
 };
 
 /// How long a request may take unless the user says otherwise.
 pub(crate) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(15);
-
-/// The limit on one object, and so on a watch line. etcd stores 1.5 MiB by default, and JSON
-/// escapes can make that six times longer.
-pub(crate) const MAX_OBJECT: usize = 32 << 20;
 
 /// The field selector for pods that may still run.
 pub(crate) const UNFINISHED: &str = "status.phase!=Succeeded,status.phase!=Failed";

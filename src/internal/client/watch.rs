@@ -6,15 +6,17 @@ use http_body_util::BodyExt;
 use kube_client::client::Body;
 use tokio::time::{Instant, Sleep};
 
-use super::{
-    Live, MAX_OBJECT, Outgoing, Query, broken,
+use super::{Live, Outgoing, Query, broken, nonsense, refusal::Doubt};
+use crate::internal::json::{
+    MAX_OBJECT,
     framing::{Event, Lines},
-    nonsense,
-    refusal::Doubt,
 };
 use crate::{
-    Error, ErrorKind, Result, deadline,
-    error::classify::{Call, classify_event},
+    Error, ErrorKind, Result,
+    internal::{
+        client::classify::{Call, classify_event},
+        deadline,
+    },
 };
 
 /// Other tasks get a turn after this many bytes of events.

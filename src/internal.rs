@@ -1,0 +1,14 @@
+//! The machinery that the public modules share. Nothing in here is reachable by its own path.
+
+pub(crate) mod client;
+pub(crate) mod condition;
+pub(crate) mod deadline;
+pub(crate) mod digest;
+pub(crate) mod informer;
+pub(crate) mod json;
+pub(crate) mod marks;
+pub(crate) mod names;
+pub(crate) mod pass;
+#[cfg(any(test, fuzzing))]
+pub mod properties;
+pub(crate) mod telemetry;

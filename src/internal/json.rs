@@ -1,0 +1,8 @@
+//! Reads the API server's JSON as it arrives, without decoding more of it than is needed.
+
+pub(crate) mod cursor;
+pub(crate) mod framing;
+
+/// The limit on one object, and so on a watch line. etcd stores 1.5 MiB by default, and JSON
+/// escapes can make that six times longer.
+pub(crate) const MAX_OBJECT: usize = 32 << 20;
