@@ -2,8 +2,9 @@
 
 use k8s_openapi::api::core::v1::Pod;
 use rustix::process::Signal;
+use support::unique;
 
-use crate::{chart, fixture::Fixture, meter::Table, subject::Subject, support::unique};
+use crate::{chart, fixture::Fixture, meter::Table, subject::Subject};
 
 /// Ours first: the others' relists are long, and a deafened watch may expire by itself meanwhile.
 const ROLES: [&str; 7] =

@@ -4,8 +4,7 @@ use k8s_openapi::api::core::v1::Pod;
 use kube::api::{Patch, PatchParams};
 use kube_steady::{pods::PodRef, testing::ControlPlane};
 use serde_json::{Value, json};
-
-use crate::support::{Cluster, each};
+use support::{Cluster, each};
 
 #[derive(Clone, Copy)]
 pub struct Size {
@@ -50,7 +49,7 @@ impl Fixture {
 
     /// Changes the first `count` pods.
     pub async fn touch(&self, count: usize) {
-        let patch = json!({"metadata": {"annotations": {"touched": crate::support::unique("at")}}});
+        let patch = json!({"metadata": {"annotations": {"touched": support::unique("at")}}});
         let (options, patch) = (PatchParams::default(), Patch::Merge(patch));
         let api = |n: usize| self.namespaces[n % self.size.namespaces].api::<Pod>();
         each(0..count, async |n| api(n).patch_metadata(self.pods[n].name(), &options, &patch).await.unwrap())

@@ -10,8 +10,6 @@ mod meter;
 mod passes;
 mod scale;
 mod subject;
-#[path = "../../tests/support/mod.rs"]
-mod support;
 
 use fixture::{Fixture, Size};
 

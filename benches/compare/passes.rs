@@ -4,16 +4,16 @@ use std::time::{Duration, Instant};
 
 use k8s_openapi::api::rbac::v1::Role;
 use serde_json::{Value, json};
+use support::{
+    consul::{Agent, Mesh, jwt},
+    each, hnc,
+    net::Http,
+};
 
 use crate::{
     fixture::Fixture,
     meter::{Reading, Table},
     subject::Subject,
-    support::{
-        consul::{Agent, Mesh, jwt},
-        each, hnc,
-        net::Http,
-    },
 };
 
 const WALL_MS: (&str, &str, f64) = ("Wall ms", "wall", 1e3);

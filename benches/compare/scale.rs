@@ -3,16 +3,12 @@
 use bytes::Bytes;
 use k8s_openapi::api::core::v1::Pod;
 use serde_json::{Value, json};
-
-use crate::{
-    fixture::Fixture,
-    meter::Table,
-    subject::Subject,
-    support::{
-        consul::{Agent, Mesh, jwt},
-        net::{Server, serve},
-    },
+use support::{
+    consul::{Agent, Mesh, jwt},
+    net::{Server, serve},
 };
+
+use crate::{fixture::Fixture, meter::Table, subject::Subject};
 
 pub async fn compare(fixture: &Fixture) {
     let (agent, home, pod) = (Agent::dev(json!({})).await, &fixture.namespaces[0], &fixture.pods[0]);

@@ -12,8 +12,7 @@ use kube_steady::{
     cache::{CacheBuilder, Change, Listing, Object, Timeouts},
     gate::State,
 };
-
-use crate::support::{Cluster, LONG, eventually};
+use support::{Cluster, LONG, eventually};
 
 /// Watches of a second, so that what shows "at the next watch" shows soon.
 pub fn brisk() -> Timeouts {

@@ -12,12 +12,9 @@ use kube_steady::{
     propagation::Propagator,
 };
 use serde_json::json;
+use support::{Cluster, LONG};
 
-use crate::{
-    cache::reaches,
-    propagation::Routes,
-    support::{Cluster, LONG},
-};
+use crate::{cache::reaches, propagation::Routes};
 
 async fn stored(sample: &str) -> (Cluster<'static>, Cluster<'static>) {
     let (cluster, origin) = (Cluster::shared().await, Cluster::shared().await);

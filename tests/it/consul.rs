@@ -8,8 +8,7 @@ use kube_steady::{
     tokens::TokenStore,
 };
 use serde_json::json;
-
-use crate::support::{
+use support::{
     Cluster,
     consul::{Agent, Mesh, ROOT, jwt},
     net::{Http, Server, stand_in},

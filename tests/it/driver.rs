@@ -22,8 +22,7 @@ use kube_steady::{
     testing::{MemoryCache, MemoryGate},
 };
 use serde_json::json;
-
-use crate::support::{Cluster, soon};
+use support::{Cluster, soon};
 
 async fn idle<T>(_: T, _: Arc<()>) -> Result<Action, Error> {
     Ok(Action::await_change())

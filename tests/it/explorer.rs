@@ -12,8 +12,7 @@ use kube_steady::{
     cache::Timeouts,
     testing::{Counterexample, Disruption, Explorer, Faults, Scenario},
 };
-
-use crate::support::{Cluster, LONG, consul::Agent};
+use support::{Cluster, LONG, consul::Agent};
 
 /// How long a request may take, and so what each hang costs.
 const TIMEOUT: Duration = Duration::from_secs(3);

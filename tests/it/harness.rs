@@ -16,13 +16,12 @@ use kube_steady::{
     tokens::{Token, TokenStore},
 };
 use serde_json::json;
-use tokio::io::{AsyncBufReadExt, BufReader};
-
-use crate::support::{
+use support::{
     Cluster,
     consul::{Agent, Mesh, jwt},
     eventually, soon,
 };
+use tokio::io::{AsyncBufReadExt, BufReader};
 
 async fn check_memory_pods(truth: &MemoryPods, inventory: &impl PodInventory) -> Result<()> {
     let create = async |name: &str| truth.create("ns", name).unwrap().uid().unwrap().to_owned();
@@ -186,7 +185,7 @@ async fn nothing_outlives_a_test_process_that_is_killed() {
             break path.to_owned();
         }
     };
-    let client = crate::support::net::client_from(Path::new(&kubeconfig));
+    let client = support::net::client_from(Path::new(&kubeconfig));
     client.apiserver_version().await.unwrap();
 
     victim.kill().await.unwrap();

@@ -3,8 +3,7 @@
 use std::{path::Path, process::Output};
 
 use kube_steady::testing::Sandbox;
-
-use crate::support::{net::file_server, soon};
+use support::{net::file_server, soon};
 
 /// Builds releases whose programs only print their names.
 const RELEASES: &str = r#"

@@ -8,11 +8,9 @@ use kube_steady::{
     leadership::{Leadership, LeadershipBuilder},
     testing::{ControlPlane, Fault},
 };
+use support::{Cluster, LONG, cluster::all_but_one, eventually};
 
-use crate::{
-    cache::{failure, reaches},
-    support::{Cluster, LONG, cluster::all_but_one, eventually},
-};
+use crate::cache::{failure, reaches};
 
 const NAME: &str = "kube-controller-manager";
 

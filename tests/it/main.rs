@@ -1,9 +1,6 @@
 //! Tests against real servers. They are one binary, so that they link once and share the servers.
 #![allow(clippy::disallowed_methods, reason = "tests play users")]
 
-#[path = "../support/mod.rs"]
-mod support;
-
 mod api;
 mod cache;
 mod compatibility;

@@ -1,7 +1,6 @@
 use k8s_openapi::api::core::v1::{ConfigMap, Node, Pod, Secret};
 use kube_steady::{Access, ErrorKind, preflight, testing::Fault};
-
-use crate::support::{Cluster, eventually, programs::kubectl_apply};
+use support::{Cluster, eventually, programs::kubectl_apply};
 
 #[tokio::test]
 async fn gives_every_missing_right_in_one_manifest_that_fixes_them() {

@@ -6,9 +6,8 @@ use std::{
 };
 
 use kube_steady::{Error, ErrorKind, gate::Readiness, probes::Probes, testing::MemoryGate};
+use support::LONG;
 use tower::ServiceExt;
-
-use crate::support::LONG;
 
 async fn ask(probes: &Probes, uri: &str) -> (u16, String) {
     let response = probes.clone().oneshot(http::Request::get(uri).body(()).unwrap()).await.unwrap();

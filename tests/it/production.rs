@@ -8,8 +8,7 @@ use k8s_openapi::api::{
 };
 use kube_steady::testing::{Account, ControlPlane};
 use serde_json::json;
-
-use crate::support::{
+use support::{
     Cluster,
     consul::{Agent, Mesh},
     each, eventually,

@@ -14,8 +14,7 @@ use kube_steady::{
     testing::{Fault, Faults},
 };
 use serde_json::{Value, json};
-
-use crate::support::{Cluster, LONG, cluster::mounting, eventually};
+use support::{Cluster, LONG, cluster::mounting, eventually};
 
 const NAME: &str = "config";
 

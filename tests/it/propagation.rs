@@ -20,8 +20,7 @@ use kube_steady::{
 };
 use parking_lot::Mutex;
 use serde_json::json;
-
-use crate::support::{Cluster, LONG, cluster::Kind, eventually, hnc};
+use support::{Cluster, LONG, cluster::Kind, eventually, hnc};
 
 type Table = BTreeMap<(String, String), Result<Verdict>>;
 

@@ -7,11 +7,9 @@ use kube_steady::{
     tokens::TokenReaper,
 };
 use metrics_util::debugging::{DebugValue, DebuggingRecorder};
+use support::{Cluster, LONG, eventually, logs::Logs};
 
-use crate::{
-    cache::brisk,
-    support::{Cluster, LONG, eventually, logs::Logs},
-};
+use crate::cache::brisk;
 
 #[tokio::test]
 async fn reports_gates_caches_and_passes_with_bounded_labels() {

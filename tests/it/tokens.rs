@@ -14,8 +14,7 @@ use kube_steady::{
     testing::MemoryTokens,
     tokens::{Token, TokenReaper, TokenStore},
 };
-
-use crate::support::{Cluster, LONG};
+use support::{Cluster, LONG};
 
 async fn inventory(client: Client, cluster: &Cluster<'_>) -> Pods {
     let pods = Pods::builder(client).namespaces([&cluster.ns]).start();

@@ -1,8 +1,6 @@
 //! The frozen volume, with a real kubelet. It needs root and Linux namespaces.
 
 mod cri;
-#[path = "../support/mod.rs"]
-mod support;
 
 use std::{path::PathBuf, process::Command, time::Duration};
 

@@ -20,10 +20,9 @@ use kube_steady::{
 };
 
 use super::Inside;
-use crate::{
-    meter::{Meter, Reading},
-    support::consul::{Admin, ROOT},
-};
+use support::consul::{Admin, ROOT};
+
+use crate::meter::{Meter, Reading};
 
 const LONG: Duration = Duration::from_secs(600);
 

@@ -2,14 +2,12 @@ use anyhow::{Result, ensure};
 use k8s_openapi::api::core::v1::{ConfigMap, Pod};
 use kube_steady::testing::ControlPlane;
 use serde_json::json;
-
-use crate::{
-    quote, side_by_side, step,
-    support::{
-        Cluster,
-        fdb::{CONFIG, Fdb, required_keys, spec},
-    },
+use support::{
+    Cluster,
+    fdb::{CONFIG, Fdb, required_keys, spec},
 };
+
+use crate::{quote, side_by_side, step};
 
 pub async fn play(plane: &ControlPlane) -> Result<()> {
     step("a FoundationDBCluster with TLS; no database and no kubelet run here");

@@ -3,14 +3,12 @@ use std::time::Instant;
 use anyhow::{Result, ensure};
 use kube_steady::{consul::Login, testing::ControlPlane};
 use serde_json::json;
-
-use crate::{
-    side_by_side, step,
-    support::{
-        Cluster,
-        consul::{Datacenter, Mesh, jwt},
-    },
+use support::{
+    Cluster,
+    consul::{Datacenter, Mesh, jwt},
 };
+
+use crate::{side_by_side, step};
 
 const LOGINS: usize = 40;
 

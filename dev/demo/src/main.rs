@@ -4,8 +4,6 @@ mod keys;
 mod login;
 mod rbac;
 mod roles;
-#[path = "../support/mod.rs"]
-mod support;
 mod tokens;
 
 use std::process::ExitCode;

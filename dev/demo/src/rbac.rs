@@ -4,11 +4,9 @@ use anyhow::{Context, Result, ensure};
 use k8s_openapi::api::core::v1::Secret;
 use kube_steady::{Cache, ReadinessGate, testing::ControlPlane};
 use serde_json::json;
+use support::{Cluster, LONG, eventually, programs::kubectl_apply};
 
-use crate::{
-    quote, step,
-    support::{Cluster, LONG, eventually, programs::kubectl_apply},
-};
+use crate::{quote, step};
 
 pub async fn play(plane: &ControlPlane) -> Result<()> {
     let cluster = Cluster::named(plane, "shop").await;

@@ -1,11 +1,9 @@
 use anyhow::{Result, ensure};
 use k8s_openapi::api::rbac::v1::Role;
 use kube_steady::testing::{ControlPlane, Fault};
+use support::{Cluster, each, hnc, naive};
 
-use crate::{
-    side_by_side, step,
-    support::{Cluster, each, hnc, naive},
-};
+use crate::{side_by_side, step};
 
 const CHILDREN: usize = 20;
 const ROLES: usize = 5;

@@ -9,15 +9,13 @@ use kube_steady::{
     tokens::TokenReaper,
 };
 use serde_json::json;
-
-use crate::{
-    side_by_side, step,
-    support::{
-        Cluster, LONG,
-        consul::{Agent, Mesh},
-        each, naive,
-    },
+use support::{
+    Cluster, LONG,
+    consul::{Agent, Mesh},
+    each, naive,
 };
+
+use crate::{side_by_side, step};
 
 const EARLY: usize = 80;
 const DELETED: usize = 30;

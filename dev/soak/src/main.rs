@@ -1,8 +1,5 @@
 //! The program behind `scripts/soak`.
 
-#[path = "../support/mod.rs"]
-mod support;
-
 use std::{
     collections::VecDeque,
     time::{Duration, Instant},

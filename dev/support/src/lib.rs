@@ -1,5 +1,4 @@
 //! Fixtures for the tests, the demo, the soak and the benchmarks.
-#![allow(dead_code, reason = "each target uses a part")]
 #![allow(clippy::disallowed_methods, reason = "this code plays users and naive controllers")]
 
 pub mod cluster;

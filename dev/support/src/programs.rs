@@ -13,9 +13,11 @@ use super::{eventually, soon};
 /// Cargo builds the examples only for an unfiltered `cargo test`, and a stale one would prove nothing.
 static EXAMPLES: LazyLock<PathBuf> = LazyLock::new(|| {
     let own = std::env::current_exe().unwrap();
-    let profile = own.parent().and_then(Path::parent).unwrap();
+    let folder = own.parent().unwrap();
+    // A test lies one folder further down than the demo and the soak do.
+    let profile = if folder.ends_with("deps") { folder.parent().unwrap() } else { folder };
     let mut build = Command::new(env!("CARGO"));
-    build.args(["build", "--quiet", "--examples"]).current_dir(env!("CARGO_MANIFEST_DIR"));
+    build.args(["build", "--quiet", "--examples"]).current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../.."));
     build.args(profile.ends_with("release").then_some("--release"));
     // Build scripts watch these, and would run again.
     for (name, _) in std::env::vars()

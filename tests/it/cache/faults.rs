@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use tokio::time::Instant;
 
 use super::*;
-use crate::support::{
+use support::{
     each,
     logs::Logs,
     net::{Proxy, client_from},
@@ -271,7 +271,7 @@ async fn a_429_reaches_the_backoff_past_the_retries_of_a_default_client() {
     let asked = Arc::new(std::sync::atomic::AtomicUsize::new(0));
     let (counter, status) =
         (asked.clone(), json!({"kind": "Status", "code": 429, "details": {"retryAfterSeconds": 60}}));
-    let server = crate::support::net::stand_in(move |_| {
+    let server = support::net::stand_in(move |_| {
         counter.fetch_add(1, std::sync::atomic::Ordering::SeqCst);
         std::future::ready((429, status.to_string()))
     })

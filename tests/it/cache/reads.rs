@@ -12,7 +12,7 @@ use kube_steady::{ErrorKind, testing::Fault};
 use serde_json::json;
 
 use super::*;
-use crate::support::{logs::Logs, soon};
+use support::{logs::Logs, soon};
 
 #[tokio::test]
 async fn tells_found_absent_out_of_scope_and_unknown_apart() {
@@ -341,7 +341,7 @@ async fn a_list_of_the_old_scope_that_is_still_running_cannot_cost_the_new_one_a
     };
     let cluster = Cluster::shared().await;
     let label = json!({"metadata": {"labels": {"test": cluster.ns}}});
-    crate::support::each(["a", "b", "c"], |name| cluster.create::<ConfigMap>(name, label.clone())).await;
+    support::each(["a", "b", "c"], |name| cluster.create::<ConfigMap>(name, label.clone())).await;
     let (calls, meeting) = (Arc::new(AtomicUsize::new(0)), Barrier::new(2));
     let counter = calls.clone();
     // The old list stands at `a` until the new one is at `c`, and then runs on for a moment.

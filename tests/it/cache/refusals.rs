@@ -20,7 +20,7 @@ use kube_steady::{
 use serde_json::json;
 
 use super::*;
-use crate::support::{
+use support::{
     cluster::{all_but_one, crd, delete_crd},
     programs::kubectl_apply,
     soon, unique,

@@ -69,7 +69,7 @@ async fn an_unknown_or_empty_auth_method_is_an_error() {
 async fn acls_that_are_off_and_an_agent_that_is_down_are_told_apart() {
     let agent = Agent::spawn(&["-dev"], json!({"acl": {"enabled": false}}));
     let store = agent.client().tokens(["k8s"]);
-    crate::support::eventually("it says that ACLs are off", async || {
+    support::eventually("it says that ACLs are off", async || {
         store.list().await.unwrap_err().kind() == ErrorKind::NotServed
     })
     .await;

@@ -12,7 +12,7 @@ use std::{
 use kube_steady::{consul::Login, testing::Sandbox};
 
 use super::*;
-use crate::support::{LONG, consul::Datacenter, eventually, programs::Example};
+use support::{LONG, consul::Datacenter, eventually, programs::Example};
 
 /// A server that the token never reaches, and how often it was asked.
 async fn never_replicating(agent: &Agent) -> (Server, Arc<AtomicUsize>) {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use kube_steady::{Result, testing::Sandbox};
 
 use super::*;
-use crate::support::eventually;
+use support::eventually;
 
 /// Makes a call that needs the management token.
 async fn works(vars: &[(&str, &str)]) -> Result<()> {

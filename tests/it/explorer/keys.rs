@@ -7,7 +7,7 @@ use kube_steady::projection::{Projector, Workloads};
 use serde_json::json;
 
 use super::*;
-use crate::support::{cluster::mounting, naive};
+use support::{cluster::mounting, naive};
 
 pub struct Keys(pub By);
 

@@ -9,14 +9,13 @@ use kube_steady::{Cache, cache::Object, propagation::Propagator};
 use serde_json::json;
 
 use super::*;
-use crate::{
-    propagation::Routes,
-    support::{
-        cluster::Kind,
-        hnc::{binding, role},
-        naive,
-    },
+use support::{
+    cluster::Kind,
+    hnc::{binding, role},
+    naive,
 };
+
+use crate::propagation::Routes;
 
 pub struct Roles(pub By);
 

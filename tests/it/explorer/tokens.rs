@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 use serde_json::json;
 
 use super::*;
-use crate::support::{
+use support::{
     consul::{Agent, Mesh, jwt},
     naive,
 };

@@ -7,7 +7,7 @@ use kube::{
 };
 
 use super::*;
-use crate::support::fdb::{CA, CONFIG, Fdb, is_ready, required_keys, spec};
+use support::fdb::{CA, CONFIG, Fdb, is_ready, required_keys, spec};
 
 /// The stage, as the ConfigMap and the status show it.
 async fn stage(fdb: &Fdb<'_>) -> &'static str {

@@ -9,7 +9,7 @@ use kube::api::Patch;
 use kube_steady::projection::{KeySource, KeyUsage, not_mounting};
 
 use super::*;
-use crate::support::cluster::pod_spec;
+use support::cluster::pod_spec;
 
 /// Who uses which key, once the cache agrees with a live read.
 async fn holders<K: Projectable>(cluster: &Cluster<'_>) -> Vec<String> {
@@ -102,7 +102,7 @@ async fn a_config_map_key_stays_exactly_where_its_loss_would_break_a_pod() {
 
 #[tokio::test]
 async fn so_does_a_secrets_key_and_no_value_is_ever_shown() {
-    let (logs, _capturing) = crate::support::logs::Logs::capture("trace");
+    let (logs, _capturing) = support::logs::Logs::capture("trace");
     let cluster = Cluster::shared().await;
     every_way(&cluster, "secret", "secret").await;
     let secret = |keys: &[&str]| -> Secret {

@@ -7,7 +7,7 @@ use kube_steady::{
 };
 
 use super::*;
-use crate::support::{cluster::all_but_one, naive, soon};
+use support::{cluster::all_but_one, naive, soon};
 
 /// Runs `work`, with `rival` just before the first request that matches.
 async fn racing<T>(

@@ -3,7 +3,7 @@
 use kube::{Resource, ResourceExt};
 
 use super::*;
-use crate::support::soon;
+use support::soon;
 
 fn live_looks(faults: &Faults) -> usize {
     faults.requests().iter().filter(|it| it.is("list", "pods")).count()

@@ -8,7 +8,7 @@ use kube_steady::{
 };
 
 use super::*;
-use crate::support::soon;
+use support::soon;
 
 fn sent(faults: &Faults, to: &Cluster<'_>) -> Vec<String> {
     let requests = faults.requests().into_iter().filter(|it| it.namespace() == Some(&to.ns));

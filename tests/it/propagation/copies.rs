@@ -9,7 +9,7 @@ use kube::{
 use kube_steady::{Reason::*, testing::Faults};
 
 use super::*;
-use crate::support::{cluster::crd, soon, unique};
+use support::{cluster::crd, soon, unique};
 
 #[tokio::test]
 async fn a_copy_has_the_content_and_follows_it_but_keeps_what_others_add() {
@@ -344,9 +344,9 @@ async fn an_immutable_field_is_reported_and_recreated_only_on_request_and_if_val
 #[tokio::test]
 async fn a_narrow_call_looks_only_at_what_changed() {
     let parent = Cluster::shared().await;
-    let children = crate::support::each(0..5, async |_| parent.sibling().await).await;
+    let children = support::each(0..5, async |_| parent.sibling().await).await;
     let routes = Routes::from(&parent, &children.iter().collect::<Vec<_>>());
-    crate::support::each(0..6, async |n| parent.config_map(&format!("m{n}"), json!({})).await).await;
+    support::each(0..6, async |n| parent.config_map(&format!("m{n}"), json!({})).await).await;
     let (scope, faults) = (children.iter().chain([&parent]).collect::<Vec<_>>(), Faults::new());
     let propagator = start::<ConfigMap>(&faults.client(parent.client.clone()), &scope, &routes);
     assert_eq!(propagator.sweep().await.unwrap().changed(), 30);

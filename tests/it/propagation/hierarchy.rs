@@ -4,7 +4,7 @@ use kube::{Api, api::Patch};
 use kube_steady::testing::ControlPlane;
 
 use super::*;
-use crate::support::{
+use support::{
     cluster::delete_crd,
     hnc::{binding, child, role, set_parent},
 };

@@ -4,7 +4,7 @@ use k8s_openapi::api::apps::v1::Deployment;
 use kube_steady::{Reason::*, testing::Faults};
 
 use super::*;
-use crate::support::cluster::{crd, pod_spec};
+use support::cluster::{crd, pod_spec};
 
 #[tokio::test]
 async fn copies_a_typed_custom_kind() {
@@ -88,7 +88,6 @@ async fn a_copy_whose_marks_cannot_be_read_is_kept_and_reported() {
 #[tokio::test]
 async fn a_cache_that_shrinks_its_objects_is_refused() {
     let cache = Cache::<Secret>::builder(kube_steady::offline_client()).transform(|it| it.data = None);
-    let error =
-        crate::support::soon(Propagator::new(cache, "test", Routes::default()).sweep()).await.unwrap_err();
+    let error = support::soon(Propagator::new(cache, "test", Routes::default()).sweep()).await.unwrap_err();
     assert!(error.kind() == ErrorKind::Invalid && error.message().contains("whole objects"), "{error}");
 }

@@ -5,13 +5,13 @@ use kube::api::Patch;
 use kube_steady::{Reason::*, gate::Readiness, testing::MemoryGate};
 
 use super::*;
-use crate::support::cluster::all_but_one;
+use support::cluster::all_but_one;
 
 #[tokio::test]
 async fn a_forbidden_terminating_missing_or_full_namespace_stops_no_other() {
     let parent = &Cluster::shared().await;
     let [healthy, unlisted, read_only, terminating, full] =
-        &[(); 5].map(|()| Cluster { ns: crate::support::unique("test"), ..parent.clone() });
+        &[(); 5].map(|()| Cluster { ns: support::unique("test"), ..parent.clone() });
     for namespace in [healthy, unlisted, read_only, terminating, full] {
         parent.sibling_named(&namespace.ns).await;
     }

@@ -7,7 +7,7 @@ use kube::Api;
 use kube_steady::{Reason::*, testing::Faults};
 
 use super::*;
-use crate::support::{each, naive};
+use support::{each, naive};
 
 #[tokio::test]
 async fn twenty_restarts_with_a_bad_source_list_write_nothing_where_the_naive_way_deletes() {

@@ -4,7 +4,7 @@ use k8s_openapi::api::core::v1::{Pod, Secret};
 use serde_json::json;
 
 use super::*;
-use crate::support::{
+use support::{
     consul::{Agent, Mesh},
     eventually,
     programs::{Example, kubectl_apply},

@@ -12,7 +12,7 @@ use kube_steady::{
 use serde_json::json;
 
 use super::*;
-use crate::support::{each, eventually, soon};
+use support::{each, eventually, soon};
 
 fn never_existed(tokens: &MemoryTokens, cluster: &Cluster<'_>, name: &str) -> Token {
     tokens.issue(Some(PodRef::new(&cluster.ns, name).unwrap()))

@@ -12,7 +12,7 @@ use kube_steady::{
 use tokio::time::{Instant, sleep};
 
 use super::*;
-use crate::support::logs::Logs;
+use support::logs::Logs;
 
 const SECOND: Duration = Duration::from_secs(1);
 

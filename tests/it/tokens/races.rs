@@ -10,7 +10,7 @@ use kube_steady::{
 };
 
 use super::*;
-use crate::support::{
+use support::{
     cluster::all_but_one,
     consul::{Agent, Mesh},
     each, naive,
