@@ -24,7 +24,10 @@ use tokio::runtime::Runtime;
 const COUNT: usize = 500;
 
 fn runtime() -> Runtime {
-    tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap()
+    tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()
+        .unwrap()
 }
 
 fn list(items: impl Iterator<Item = Value>) -> Bytes {
@@ -42,18 +45,30 @@ fn canned(answers: Vec<(&'static str, Bytes)>) -> Client {
             .find(|(name, _)| request.uri().path().ends_with(name))
             .map_or(&empty, |(_, body)| body)
             .clone();
-        let chunks =
-            (0..body.len()).step_by(16 << 10).map(move |at| body.slice(at..body.len().min(at + (16 << 10))));
-        let is_watch = request.uri().query().is_some_and(|query| query.contains("watch=true"));
-        let chunks = if is_watch { stream::pending().boxed() } else { stream::iter(chunks).boxed() };
+        let chunks = (0..body.len())
+            .step_by(16 << 10)
+            .map(move |at| body.slice(at..body.len().min(at + (16 << 10))));
+        let is_watch = request
+            .uri()
+            .query()
+            .is_some_and(|query| query.contains("watch=true"));
+        let chunks = if is_watch {
+            stream::pending().boxed()
+        } else {
+            stream::iter(chunks).boxed()
+        };
         let frames = chunks.map(|chunk| Ok::<_, Infallible>(http_body::Frame::data(chunk)));
-        std::future::ready(Ok::<_, Infallible>(http::Response::new(http_body_util::StreamBody::new(frames))))
+        std::future::ready(Ok::<_, Infallible>(http::Response::new(
+            http_body_util::StreamBody::new(frames),
+        )))
     });
     Client::new(service, "default")
 }
 
 fn pods() -> Bytes {
-    let fields: serde_json::Map<_, _> = (0..200).map(|n| (format!("f:field{n}"), json!({".": {}}))).collect();
+    let fields: serde_json::Map<_, _> = (0..200)
+        .map(|n| (format!("f:field{n}"), json!({".": {}})))
+        .collect();
     list((0..COUNT).map(|n| {
         let env: Vec<Value> = (0..20).map(|n| json!({"name": format!("VARIABLE_{n}"), "value": "some ordinary value"})).collect();
         let container = json!({"name": "main", "env": env, "volumeMounts": [{"name": "v", "mountPath": "/v"}]});
@@ -64,18 +79,28 @@ fn pods() -> Bytes {
 }
 
 fn decoders(criterion: &mut Criterion) {
-    let (runtime, body, mut group) = (runtime(), pods(), criterion.benchmark_group("decode 500 pods"));
+    let (runtime, body, mut group) = (
+        runtime(),
+        pods(),
+        criterion.benchmark_group("decode 500 pods"),
+    );
     let _inside = runtime.enter();
     let client = canned(vec![("pods", body.clone())]);
     let sync = |gate: &dyn ReadinessGate| runtime.block_on(gate.ready(Duration::MAX)).unwrap();
-    let (usage, source) =
-        (Workloads::builder(client.clone()).start(), KeySource::new::<ConfigMap>("ns", "config").unwrap());
+    let (usage, source) = (
+        Workloads::builder(client.clone()).start(),
+        KeySource::new::<ConfigMap>("ns", "config").unwrap(),
+    );
     group.throughput(Throughput::Bytes(body.len() as u64));
     group.bench_function("serde_json into Pod", |it| {
         it.iter(|| serde_json::from_slice::<kube::core::ObjectList<Pod>>(&body).unwrap())
     });
-    group.bench_function("Cache<Pod>", |it| it.iter(|| sync(&Cache::<Pod>::builder(client.clone()).start())));
-    group.bench_function("Pods", |it| it.iter(|| sync(&Pods::builder(client.clone()).start())));
+    group.bench_function("Cache<Pod>", |it| {
+        it.iter(|| sync(&Cache::<Pod>::builder(client.clone()).start()))
+    });
+    group.bench_function("Pods", |it| {
+        it.iter(|| sync(&Pods::builder(client.clone()).start()))
+    });
     group.bench_function("Workloads::live", |it| {
         it.iter(|| assert_eq!(runtime.block_on(usage.live(&source)).unwrap().len(), COUNT))
     });
@@ -95,48 +120,98 @@ impl Rule<Role> for Everywhere {
 }
 
 fn plans(criterion: &mut Criterion) {
-    let (runtime, mut group) = (runtime(), criterion.benchmark_group("plan a converged pass"));
+    let (runtime, mut group) = (
+        runtime(),
+        criterion.benchmark_group("plan a converged pass"),
+    );
     let _inside = runtime.enter();
 
     let (inventory, tokens) = (MemoryPods::default(), MemoryTokens::default());
-    (0..COUNT).for_each(|n| drop(tokens.issue(Some(inventory.create("ns", &format!("p{n}")).unwrap()))));
+    (0..COUNT)
+        .for_each(|n| drop(tokens.issue(Some(inventory.create("ns", &format!("p{n}")).unwrap()))));
     // A new reaper each time: one rests between its lists.
     let sweep = |reaper: TokenReaper<_, _>| {
-        assert_eq!(runtime.block_on(reaper.sweep()).unwrap().count(Reason::Current), COUNT)
+        assert_eq!(
+            runtime
+                .block_on(reaper.sweep())
+                .unwrap()
+                .count(Reason::Current),
+            COUNT
+        )
     };
     group.bench_function("500 tokens", |it| {
-        it.iter_batched(|| TokenReaper::new(&tokens, &inventory), sweep, BatchSize::SmallInput)
+        it.iter_batched(
+            || TokenReaper::new(&tokens, &inventory),
+            sweep,
+            BatchSize::SmallInput,
+        )
     });
 
-    let data: serde_json::Map<_, _> = (0..50).map(|n| (format!("key-{n}"), "value".into())).collect();
+    let data: serde_json::Map<_, _> = (0..50)
+        .map(|n| (format!("key-{n}"), "value".into()))
+        .collect();
     let marks = json!({"format": 1, "keys": data.keys().collect::<Vec<_>>()}).to_string();
     let metadata = json!({"name": "config", "namespace": "ns", "uid": "u", "resourceVersion": "1", "labels": {"kube-steady/projector": "bench"}, "annotations": {"kube-steady/projection": marks}});
     let client = canned(vec![
         ("pods", pods()),
-        ("configmaps/config", json!({"metadata": metadata, "data": data}).to_string().into()),
+        (
+            "configmaps/config",
+            json!({"metadata": metadata, "data": data})
+                .to_string()
+                .into(),
+        ),
     ]);
-    let projector = Projector::new(client.clone(), "bench", Workloads::builder(client).start()).dry_run(true);
+    let projector =
+        Projector::new(client.clone(), "bench", Workloads::builder(client).start()).dry_run(true);
     let empty: ConfigMap =
         serde_json::from_value(json!({"metadata": {"name": "config", "namespace": "ns"}})).unwrap();
     group.bench_function("50 keys that 500 pods hold", |it| {
         it.iter(|| {
-            assert_eq!(runtime.block_on(projector.reconcile(empty.clone())).unwrap().count(Reason::InUse), 50)
+            assert_eq!(
+                runtime
+                    .block_on(projector.reconcile(empty.clone()))
+                    .unwrap()
+                    .count(Reason::InUse),
+                50
+            )
         })
     });
 
     let role = |namespace: String| {
-        let marks = json!({"format": 1, "origin": "org", "copy": format!("{namespace}/r")}).to_string();
+        let marks =
+            json!({"format": 1, "origin": "org", "copy": format!("{namespace}/r")}).to_string();
         let (labels, annotations) = (namespace != "org")
-            .then(|| (json!({"kube-steady/propagator": "bench"}), json!({"kube-steady/propagation": marks})))
+            .then(|| {
+                (
+                    json!({"kube-steady/propagator": "bench"}),
+                    json!({"kube-steady/propagation": marks}),
+                )
+            })
             .unzip();
         let metadata = json!({"name": "r", "namespace": namespace, "uid": "u", "resourceVersion": "1", "labels": labels, "annotations": annotations});
         json!({"metadata": metadata, "rules": [{"apiGroups": [""], "resources": ["pods"], "verbs": ["get", "list"]}]})
     };
-    let roles = list((0..COUNT).map(|n| format!("ns{n}")).chain(["org".into()]).map(role));
-    let propagator =
-        Propagator::new(Cache::<Role>::builder(canned(vec![("roles", roles)])), "bench", Everywhere);
+    let roles = list(
+        (0..COUNT)
+            .map(|n| format!("ns{n}"))
+            .chain(["org".into()])
+            .map(role),
+    );
+    let propagator = Propagator::new(
+        Cache::<Role>::builder(canned(vec![("roles", roles)])),
+        "bench",
+        Everywhere,
+    );
     group.bench_function("500 copies", |it| {
-        it.iter(|| assert_eq!(runtime.block_on(propagator.sweep()).unwrap().count(Reason::Current), COUNT))
+        it.iter(|| {
+            assert_eq!(
+                runtime
+                    .block_on(propagator.sweep())
+                    .unwrap()
+                    .count(Reason::Current),
+                COUNT
+            )
+        })
     });
 }
 

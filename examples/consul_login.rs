@@ -58,8 +58,10 @@ async fn log_in(args: Args) -> anyhow::Result<()> {
     let unwritable = || format!("cannot write {}", args.token_file.display());
     let file = private_file_beside(&args.token_file).with_context(unwritable)?;
 
-    let login =
-        Login::new(args.auth_method, jwt).pod(&pod).timeout(args.timeout).abort_on(terminated.clone());
+    let login = Login::new(args.auth_method, jwt)
+        .pod(&pod)
+        .timeout(args.timeout)
+        .abort_on(terminated.clone());
     let token = match consul.login(login).await {
         Err(error) if terminated.peek().is_some() => {
             tracing::warn!("{error}");
@@ -69,7 +71,10 @@ async fn log_in(args: Args) -> anyhow::Result<()> {
     };
 
     if let Err(error) = publish(file, token.expose_secret(), &args.token_file) {
-        consul.logout(token.expose_secret()).await.unwrap_or_else(|error| tracing::warn!("{error}"));
+        consul
+            .logout(token.expose_secret())
+            .await
+            .unwrap_or_else(|error| tracing::warn!("{error}"));
         return Err(error.context(unwritable()));
     }
     tracing::info!(accessor_id = token.accessor_id(), %pod, "logged in");
@@ -79,7 +84,9 @@ async fn log_in(args: Args) -> anyhow::Result<()> {
 /// It has mode 0600, and is in the same folder, since a rename is atomic only within a file system.
 fn private_file_beside(path: &Path) -> std::io::Result<NamedTempFile> {
     NamedTempFile::new_in(
-        path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new(".")),
+        path.parent()
+            .filter(|folder| !folder.as_os_str().is_empty())
+            .unwrap_or(Path::new(".")),
     )
 }
 

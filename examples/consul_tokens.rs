@@ -56,7 +56,9 @@ enum Work {
 
 fn main() -> ExitCode {
     let args = Args::parse();
-    common::operate("consul-tokens", &args.flags, async |host| operator(host, &args).await)
+    common::operate("consul-tokens", &args.flags, async |host| {
+        operator(host, &args).await
+    })
 }
 
 async fn operator(host: &mut Host<'_>, args: &Args) -> anyhow::Result<()> {
@@ -86,9 +88,13 @@ async fn operator(host: &mut Host<'_>, args: &Args) -> anyhow::Result<()> {
 
     // The sweep requeues itself. Departures only make it prompt, so a standby need not remember them.
     let leadership = host.leadership();
-    let departures = pods.departures().filter(move |_| future::ready(leadership.readiness().check().is_ok()));
+    let departures = pods
+        .departures()
+        .filter(move |_| future::ready(leadership.readiness().check().is_ok()));
     let work = stream::iter([Work::Sweep]).chain(departures.map(Work::Pod));
-    let driver = Driver::for_keys(work).depends_on(pods).gate(host.leadership());
+    let driver = Driver::for_keys(work)
+        .depends_on(pods)
+        .gate(host.leadership());
     common::drive(driver.run(reconcile, |_, error, _| error.action(), Arc::new(reaper))).await
 }
 

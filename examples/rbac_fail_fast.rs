@@ -43,7 +43,13 @@ async fn print_keys(args: &Args) -> anyhow::Result<()> {
     let secrets = Cache::<Secret>::builder(common::client().await?)
         .namespaces([&args.namespace])
         // Only the names are needed, so the values are not kept.
-        .transform(|secret| secret.data.iter_mut().flatten().for_each(|(_, value)| value.0 = Vec::new()))
+        .transform(|secret| {
+            secret
+                .data
+                .iter_mut()
+                .flatten()
+                .for_each(|(_, value)| value.0 = Vec::new())
+        })
         .start();
 
     if args.wait {
@@ -51,7 +57,9 @@ async fn print_keys(args: &Args) -> anyhow::Result<()> {
         while let Some(readiness) = states.next().await {
             tracing::info!("the cache is {readiness}");
             if readiness.state().is_open()
-                || readiness.cause().is_some_and(|it| it.kind() == ErrorKind::Invalid)
+                || readiness
+                    .cause()
+                    .is_some_and(|it| it.kind() == ErrorKind::Invalid)
             {
                 break;
             }
@@ -64,7 +72,15 @@ async fn print_keys(args: &Args) -> anyhow::Result<()> {
     }
 
     let secret = secrets.get(&ObjectRef::new(&args.secret).within(&args.namespace))?;
-    let secret = secret
-        .with_context(|| format!("there is no Secret {:?} in namespace {:?}", args.secret, args.namespace))?;
-    secret.data.iter().flatten().try_for_each(|(key, _)| common::print(key))
+    let secret = secret.with_context(|| {
+        format!(
+            "there is no Secret {:?} in namespace {:?}",
+            args.secret, args.namespace
+        )
+    })?;
+    secret
+        .data
+        .iter()
+        .flatten()
+        .try_for_each(|(key, _)| common::print(key))
 }

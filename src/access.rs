@@ -47,7 +47,9 @@ impl Access {
     }
 
     /// `verbs` on the resource of `K`.
-    pub fn to<K: Resource<DynamicType = ()>>(verbs: impl IntoIterator<Item = impl Into<String>>) -> Self {
+    pub fn to<K: Resource<DynamicType = ()>>(
+        verbs: impl IntoIterator<Item = impl Into<String>>,
+    ) -> Self {
         Self::new(K::group(&()), K::plural(&()), verbs)
     }
 
@@ -92,7 +94,10 @@ impl Access {
 
     /// This need, one verb at a time.
     pub fn each_verb(&self) -> impl Iterator<Item = Self> {
-        self.verbs().map(|verb| Self { verbs: BTreeSet::from([verb.to_owned()]), ..self.clone() })
+        self.verbs().map(|verb| Self {
+            verbs: BTreeSet::from([verb.to_owned()]),
+            ..self.clone()
+        })
     }
 
     pub(crate) fn in_scope(mut self, namespace: Option<&str>) -> Self {
@@ -102,13 +107,25 @@ impl Access {
 
     /// The same rights in the fewest entries, in a stable order.
     pub(crate) fn merge(all: impl IntoIterator<Item = Self>) -> Vec<Self> {
-        let single: BTreeSet<Self> =
-            all.into_iter().flat_map(|it| it.each_verb().collect::<Vec<_>>()).collect();
+        let single: BTreeSet<Self> = all
+            .into_iter()
+            .flat_map(|it| it.each_verb().collect::<Vec<_>>())
+            .collect();
         let covered = |it: &Self| {
             let wider = [
-                Self { namespace: None, ..it.clone() },
-                Self { name: None, ..it.clone() },
-                Self { namespace: None, name: None, ..it.clone() },
+                Self {
+                    namespace: None,
+                    ..it.clone()
+                },
+                Self {
+                    name: None,
+                    ..it.clone()
+                },
+                Self {
+                    namespace: None,
+                    name: None,
+                    ..it.clone()
+                },
             ];
             wider.iter().any(|wide| wide != it && single.contains(wide))
         };
@@ -131,7 +148,12 @@ impl Access {
 
 impl fmt::Display for Access {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} {}", self.verbs().collect::<Vec<_>>().join(", "), self.resource)?;
+        write!(
+            f,
+            "{} {}",
+            self.verbs().collect::<Vec<_>>().join(", "),
+            self.resource
+        )?;
         if !self.group.is_empty() {
             write!(f, ".{}", self.group)?;
         }
@@ -159,6 +181,12 @@ mod tests {
             pods("get").within("b"),
             pods("get"),
         ]);
-        assert_eq!(merged, [pods("get"), Access::new("", "pods", ["list", "watch"]).within("a")]);
+        assert_eq!(
+            merged,
+            [
+                pods("get"),
+                Access::new("", "pods", ["list", "watch"]).within("a")
+            ]
+        );
     }
 }

@@ -119,7 +119,11 @@ impl<K: Object> Cache<K> {
         if namespace.is_none() && !cluster_scoped && !table.spaces.is_empty() {
             return Err(no_namespace(reference));
         }
-        find(&table, namespace.filter(|_| !cluster_scoped).unwrap_or_default(), &reference.name)
+        find(
+            &table,
+            namespace.filter(|_| !cluster_scoped).unwrap_or_default(),
+            &reference.name,
+        )
     }
 
     /// Reads the object from the API server, past the cache: the read that can justify a delete.
@@ -133,8 +137,12 @@ impl<K: Object> Cache<K> {
     ///
     /// Whatever keeps it from knowing.
     pub async fn get_live(&self, reference: &ObjectRef<K>) -> Result<Option<Arc<K>>> {
-        let Some(live) = &self.live else { return self.get(reference) };
-        let found = live.get(namespace_of(reference)?, &reference.name, Shape::of::<K>()).await?;
+        let Some(live) = &self.live else {
+            return self.get(reference);
+        };
+        let found = live
+            .get(namespace_of(reference)?, &reference.name, Shape::of::<K>())
+            .await?;
         Ok(found.map(Arc::new))
     }
 
@@ -182,7 +190,9 @@ impl<K: Object> Cache<K> {
     /// cache alive, and ends when the cache stops.
     pub fn changes(&self) -> impl Stream<Item = Change<K>> + Send + Unpin + use<K> {
         let dyntype = self.dyntype.clone();
-        self.informer.subscribe(true).map(move |delta| Change::new(delta, dyntype.clone()))
+        self.informer
+            .subscribe(true)
+            .map(move |delta| Change::new(delta, dyntype.clone()))
     }
 
     /// The gate's state now, and then each change of state or of fatal cause. When the cache stops,
@@ -214,7 +224,10 @@ impl<K: Object> Cache<K> {
     ///
     /// [`Invalid`](crate::ErrorKind::Invalid) for an empty set or a bad name; the scope is then
     /// unchanged. The gate's cause, if the cache has stopped or never started.
-    pub fn set_namespaces(&self, namespaces: impl IntoIterator<Item = impl Into<String>>) -> Result<()>
+    pub fn set_namespaces(
+        &self,
+        namespaces: impl IntoIterator<Item = impl Into<String>>,
+    ) -> Result<()>
     where
         K::Scope: NamespaceScope,
     {
@@ -231,7 +244,9 @@ impl<K: Object> Cache<K> {
     }
 
     pub(crate) fn live(&self) -> Result<&Live> {
-        self.live.as_ref().ok_or_else(|| Error::invalid("invalid cache: it has no server"))
+        self.live
+            .as_ref()
+            .ok_or_else(|| Error::invalid("invalid cache: it has no server"))
     }
 
     pub(crate) fn dyntype(&self) -> &K::DynamicType {
@@ -242,7 +257,10 @@ impl<K: Object> Cache<K> {
     /// other peeks, it can only nominate.
     pub(crate) fn peek(&self, namespace: Option<&str>) -> (Vec<Arc<K>>, Vec<Error>) {
         let table = self.informer.peek();
-        let objects = table.values(namespace).flatten().map(|stored| stored.object.clone());
+        let objects = table
+            .values(namespace)
+            .flatten()
+            .map(|stored| stored.object.clone());
         (objects.collect(), table.unreadable(namespace))
     }
 
@@ -251,17 +269,25 @@ impl<K: Object> Cache<K> {
     }
 
     pub(crate) fn peek_index(&self, index: &str, key: &str) -> Vec<Arc<K>> {
-        lookup(&self.informer.peek(), None, index, key).map(Listing::into_readable).unwrap_or_default()
+        lookup(&self.informer.peek(), None, index, key)
+            .map(Listing::into_readable)
+            .unwrap_or_default()
     }
 
-    fn read(&self, namespace: Option<&str>) -> Result<parking_lot::RwLockReadGuard<'_, Table<Objects<K>>>> {
+    fn read(
+        &self,
+        namespace: Option<&str>,
+    ) -> Result<parking_lot::RwLockReadGuard<'_, Table<Objects<K>>>> {
         namespace.map(names::namespace).transpose()?;
         self.informer.read(namespace)
     }
 
     fn list_where(&self, namespace: Option<&str>) -> Result<Listing<K>> {
         let table = self.read(namespace)?;
-        let objects = table.values(namespace).flatten().map(|stored| stored.object.clone());
+        let objects = table
+            .values(namespace)
+            .flatten()
+            .map(|stored| stored.object.clone());
         Ok(Listing::new(objects.collect(), table.unreadable(namespace)))
     }
 }
@@ -275,13 +301,24 @@ fn namespace_of<K: Object>(reference: &ObjectRef<K>) -> Result<Option<&str>> {
 }
 
 fn no_namespace<K: Object>(reference: &ObjectRef<K>) -> Error {
-    Error::invalid(format!("invalid reference {reference}: it has no namespace"))
+    Error::invalid(format!(
+        "invalid reference {reference}: it has no namespace"
+    ))
 }
 
-fn find<K: Object>(table: &Table<Objects<K>>, namespace: &str, name: &str) -> Result<Option<Arc<K>>> {
+fn find<K: Object>(
+    table: &Table<Objects<K>>,
+    namespace: &str,
+    name: &str,
+) -> Result<Option<Arc<K>>> {
     table
         .get(namespace, name)
-        .map(|found| found.as_ref().map(|it| it.object.clone()).map_err(Error::clone))
+        .map(|found| {
+            found
+                .as_ref()
+                .map(|it| it.object.clone())
+                .map_err(Error::clone)
+        })
         .transpose()
 }
 
@@ -291,7 +328,10 @@ fn lookup<K: Object>(
     index: &str,
     key: &str,
 ) -> Result<Listing<K>> {
-    Ok(Listing::new(table.keeper.lookup(index, key, namespace)?, table.unreadable(namespace)))
+    Ok(Listing::new(
+        table.keeper.lookup(index, key, namespace)?,
+        table.unreadable(namespace),
+    ))
 }
 
 pub(crate) fn is_cluster_scoped<K: Object>() -> bool {
@@ -308,7 +348,11 @@ impl<K: Object> ReadinessGate for Cache<K> {
 
 impl<K: Object> Clone for Cache<K> {
     fn clone(&self) -> Self {
-        Self { informer: self.informer.clone(), live: self.live.clone(), dyntype: self.dyntype.clone() }
+        Self {
+            informer: self.informer.clone(),
+            live: self.live.clone(),
+            dyntype: self.dyntype.clone(),
+        }
     }
 }
 

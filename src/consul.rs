@@ -95,7 +95,15 @@ enum Caller<'a> {
 
 impl<'a> Call<'a> {
     fn new(what: &'a str, method: Method, path: &'a str, caller: Caller<'a>) -> Self {
-        Self { what, method, path, params: &[], caller, local: false, body: None }
+        Self {
+            what,
+            method,
+            path,
+            params: &[],
+            caller,
+            local: false,
+            body: None,
+        }
     }
 }
 
@@ -117,18 +125,30 @@ impl Consul {
 
     /// The tokens that these auth methods issued, as a [`TokenStore`](crate::tokens::TokenStore).
     /// Name only methods that trust the cluster that the reaper watches.
-    pub fn tokens(&self, auth_methods: impl IntoIterator<Item = impl Into<String>>) -> ConsulTokens {
-        ConsulTokens::new(self.clone(), auth_methods.into_iter().map(Into::into).collect())
+    pub fn tokens(
+        &self,
+        auth_methods: impl IntoIterator<Item = impl Into<String>>,
+    ) -> ConsulTokens {
+        ConsulTokens::new(
+            self.clone(),
+            auth_methods.into_iter().map(Into::into).collect(),
+        )
     }
 
     async fn send(&self, call: Call<'_>) -> Result<Bytes, Failure> {
         let slow = || {
             let why = format!("no answer within {:?}", self.0.timeout);
-            Err(Failure::new(self.error(ErrorKind::Timeout, call.what, &why), Fate::Unknown))
+            Err(Failure::new(
+                self.error(ErrorKind::Timeout, call.what, &why),
+                Fate::Unknown,
+            ))
         };
-        deadline::before(deadline::after(self.0.timeout), Box::pin(self.exchange(&call)))
-            .await
-            .unwrap_or_else(slow)
+        deadline::before(
+            deadline::after(self.0.timeout),
+            Box::pin(self.exchange(&call)),
+        )
+        .await
+        .unwrap_or_else(slow)
     }
 
     async fn exchange(&self, call: &Call<'_>) -> Result<Bytes, Failure> {
@@ -138,16 +158,24 @@ impl Consul {
             Caller::Token(token) => Some(token.clone()),
             Caller::Nobody => None,
         };
-        let response = self.0.http.request(self.request(call, token.as_ref()).map_err(unsent)?).await;
+        let response = self
+            .0
+            .http
+            .request(self.request(call, token.as_ref()).map_err(unsent)?)
+            .await;
         let response = response.map_err(|error| answer::unanswered(self, call.what, error))?;
         let code = response.status().as_u16();
         let limit = if code == 200 { MAX_ANSWER } else { 1 << 20 };
-        let body = Limited::new(response.into_body(), limit).collect().await.map_err(|error| {
-            Failure::new(
-                self.error(ErrorKind::Unavailable, call.what, "the answer broke off").with_source(error),
-                Fate::Unknown,
-            )
-        })?;
+        let body = Limited::new(response.into_body(), limit)
+            .collect()
+            .await
+            .map_err(|error| {
+                Failure::new(
+                    self.error(ErrorKind::Unavailable, call.what, "the answer broke off")
+                        .with_source(error),
+                    Fate::Unknown,
+                )
+            })?;
         if code == 200 {
             return Ok(body.to_bytes());
         }
@@ -155,21 +183,47 @@ impl Consul {
             .iter()
             .chain(call.body.as_ref().map(|(_, secret)| *secret))
             .map(ExposeSecret::expose_secret);
-        let basic = self.0.basic_auth.iter().filter_map(|header| header.to_str().ok());
-        Err(answer::classify(self, call.what, code, &body.to_bytes(), secrets.chain(basic)))
+        let basic = self
+            .0
+            .basic_auth
+            .iter()
+            .filter_map(|header| header.to_str().ok());
+        Err(answer::classify(
+            self,
+            call.what,
+            code,
+            &body.to_bytes(),
+            secrets.chain(basic),
+        ))
     }
 
-    fn request(&self, call: &Call<'_>, token: Option<&SecretString>) -> Result<Request<Full<Bytes>>> {
-        let Inner { base, datacenter, namespace, partition, .. } = &*self.0;
+    fn request(
+        &self,
+        call: &Call<'_>,
+        token: Option<&SecretString>,
+    ) -> Result<Request<Full<Bytes>>> {
+        let Inner {
+            base,
+            datacenter,
+            namespace,
+            partition,
+            ..
+        } = &*self.0;
         let place = [
             ("dc", if call.local { "" } else { &**datacenter }),
             ("ns", &**namespace),
             ("partition", &**partition),
         ];
-        let uri = with_params(format!("{base}{}", call.path), call.params.iter().chain(&place));
+        let uri = with_params(
+            format!("{base}{}", call.path),
+            call.params.iter().chain(&place),
+        );
         let mut request = Request::builder().method(&call.method).uri(uri);
         if let Some(token) = token {
-            request = request.header("x-consul-token", secret_header(token.expose_secret(), "Consul token")?);
+            request = request.header(
+                "x-consul-token",
+                secret_header(token.expose_secret(), "Consul token")?,
+            );
         }
         if let Some(basic) = &self.0.basic_auth {
             request = request.header(header::AUTHORIZATION, basic);
@@ -177,14 +231,22 @@ impl Consul {
         if call.body.is_some() {
             request = request.header(header::CONTENT_TYPE, "application/json");
         }
-        let body = call.body.as_ref().map(|(json, _)| json.to_string()).unwrap_or_default();
-        request
-            .body(body.into())
-            .map_err(|error| self.error(ErrorKind::Invalid, call.what, "bad request").with_source(error))
+        let body = call
+            .body
+            .as_ref()
+            .map(|(json, _)| json.to_string())
+            .unwrap_or_default();
+        request.body(body.into()).map_err(|error| {
+            self.error(ErrorKind::Invalid, call.what, "bad request")
+                .with_source(error)
+        })
     }
 
     fn error(&self, kind: ErrorKind, what: &str, why: &str) -> Error {
-        Error::new(kind, format!("cannot {what} on Consul at {}: {why}", self.0.address))
+        Error::new(
+            kind,
+            format!("cannot {what} on Consul at {}: {why}", self.0.address),
+        )
     }
 }
 
@@ -196,12 +258,19 @@ impl Credential {
             Self::Token(token) => Ok(Some(token.clone())),
             Self::File(path) => {
                 let unreadable = |error| {
-                    Error::invalid(format!("cannot read the Consul token file {}", path.display()))
-                        .with_source(error)
+                    Error::invalid(format!(
+                        "cannot read the Consul token file {}",
+                        path.display()
+                    ))
+                    .with_source(error)
                 };
-                let text = SecretString::from(tokio::fs::read_to_string(path).await.map_err(unreadable)?);
+                let text =
+                    SecretString::from(tokio::fs::read_to_string(path).await.map_err(unreadable)?);
                 match trimmed(text.expose_secret()) {
-                    "" => Err(Error::invalid(format!("the Consul token file {} is empty", path.display()))),
+                    "" => Err(Error::invalid(format!(
+                        "the Consul token file {} is empty",
+                        path.display()
+                    ))),
                     token => Ok(Some(token.into())),
                 }
             }
@@ -216,13 +285,18 @@ fn trimmed(secret: &str) -> &str {
 
 fn secret_header(secret: &str, what: &str) -> Result<HeaderValue> {
     let invalid = || Error::invalid(format!("invalid {what}: it must be one line of ASCII text"));
-    let mut value = HeaderValue::from_str(secret).ok().filter(|_| secret.is_ascii()).ok_or_else(invalid)?;
+    let mut value = HeaderValue::from_str(secret)
+        .ok()
+        .filter(|_| secret.is_ascii())
+        .ok_or_else(invalid)?;
     value.set_sensitive(true);
     Ok(value)
 }
 
 impl fmt::Debug for Consul {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Consul").field("address", &self.0.address).finish_non_exhaustive()
+        f.debug_struct("Consul")
+            .field("address", &self.0.address)
+            .finish_non_exhaustive()
     }
 }

@@ -100,11 +100,16 @@ impl<K: Object> Driver<ObjectRef<K>, Arc<K>> {
             Err(error) if error.kind() == crate::ErrorKind::OutOfScope => Ok(None),
             found => found,
         };
-        let describe: Describe<ObjectRef<K>> = Describe::Object(|it| (it.namespace.as_deref(), &it.name));
+        let describe: Describe<ObjectRef<K>> =
+            Describe::Object(|it| (it.namespace.as_deref(), &it.name));
         let references = cache.changes().map(|change| change.reference().clone());
-        Self::build(ApiResource::erase::<K>(cache.dyntype()), describe, Box::new(resolve))
-            .trigger(references)
-            .gate(cache.clone())
+        Self::build(
+            ApiResource::erase::<K>(cache.dyntype()),
+            describe,
+            Box::new(resolve),
+        )
+        .trigger(references)
+        .gate(cache.clone())
     }
 
     /// Also reconciles the owners of the objects in `cache` that change.
@@ -115,8 +120,11 @@ impl<K: Object> Driver<ObjectRef<K>, Arc<K>> {
     {
         let dyntype = K::DynamicType::default();
         self.watches(cache, move |child| {
-            let namespace =
-                child.meta().namespace.as_deref().filter(|_| !crate::cache::is_cluster_scoped::<K>());
+            let namespace = child
+                .meta()
+                .namespace
+                .as_deref()
+                .filter(|_| !crate::cache::is_cluster_scoped::<K>());
             let owners = child.owner_references().iter();
             owners
                 .filter_map(|owner| ObjectRef::from_owner_ref(namespace, owner, dyntype.clone()))
@@ -147,7 +155,8 @@ where
     T: Clone + Send + 'static,
 {
     fn build(kind: ApiResource, describe: Describe<Key>, resolve: Resolve<Key, T>) -> Self {
-        let (gates, secondaries, shutdown) = (Gates::new(), Gates::new(), vec![future::pending().boxed()]);
+        let (gates, secondaries, shutdown) =
+            (Gates::new(), Gates::new(), vec![future::pending().boxed()]);
         Self {
             kind,
             describe,
@@ -167,10 +176,11 @@ where
         cache: &Cache<Other>,
         keys: impl Fn(&Other) -> I + Send + 'static,
     ) -> Self {
-        self.depends_on(cache.clone()).trigger(cache.changes().flat_map(move |change: Change<Other>| {
-            let versions = change.before().into_iter().chain(change.after());
-            stream::iter(versions.flat_map(|object| keys(object)).collect::<Vec<_>>())
-        }))
+        self.depends_on(cache.clone())
+            .trigger(cache.changes().flat_map(move |change: Change<Other>| {
+                let versions = change.before().into_iter().chain(change.after());
+                stream::iter(versions.flat_map(|object| keys(object)).collect::<Vec<_>>())
+            }))
     }
 
     /// Also reconciles each key that `keys` yields.
@@ -202,7 +212,10 @@ where
 
     /// When `signal` completes, starts nothing new, and ends the stream once the running reconciles
     /// have finished.
-    pub fn graceful_shutdown_on(mut self, signal: impl Future<Output = ()> + Send + 'static) -> Self {
+    pub fn graceful_shutdown_on(
+        mut self,
+        signal: impl Future<Output = ()> + Send + 'static,
+    ) -> Self {
         self.shutdown.push(signal.boxed());
         self
     }
@@ -220,7 +233,16 @@ where
         Fut::Error: Send + 'static,
         Ctx: Send + Sync + 'static,
     {
-        let Self { kind, describe, resolve, triggers, gates, secondaries, config, shutdown } = self;
+        let Self {
+            kind,
+            describe,
+            resolve,
+            triggers,
+            gates,
+            secondaries,
+            config,
+            shutdown,
+        } = self;
         let (board, store) = Board::new(kind, describe);
         let board = Arc::new(Mutex::new(board));
         let holds = Arc::new(Holds { gates, secondaries });
@@ -238,11 +260,13 @@ where
             let (allowed, mut input) = (holds.allow(namespace), resolve(&key));
             if !allowed {
                 // A standby may wait for months, and must not remember every object that came and went.
-                board.lock().set_parked(namespace, &key, !matches!(input, Ok(None)));
+                board
+                    .lock()
+                    .set_parked(namespace, &key, !matches!(input, Ok(None)));
                 input = Ok(None);
             }
-            let started =
-                input.map(|input| input.map(|input| (reconcile(input.clone(), context.clone()), input)));
+            let started = input
+                .map(|input| input.map(|input| (reconcile(input.clone(), context.clone()), input)));
             let (board, error_policy) = (board.clone(), error_policy.clone());
             async move {
                 let (action, item) = match started {
@@ -264,7 +288,14 @@ where
             }
             .boxed()
         };
-        let results = applier(start, |_, done, _| done.action.clone(), context, store, queue, config);
+        let results = applier(
+            start,
+            |_, done, _| done.action.clone(),
+            context,
+            store,
+            queue,
+            config,
+        );
         let items = results.filter_map(|result| {
             future::ready(match result {
                 Err(controller::Error::ReconcilerFailed(done, _)) => done.item,
@@ -289,7 +320,8 @@ struct Holds {
 
 impl Holds {
     fn allow(&self, namespace: Option<&str>) -> bool {
-        readiness_of(&self.gates, namespace).check().is_ok() && !self.secondaries.any_syncing(namespace)
+        readiness_of(&self.gates, namespace).check().is_ok()
+            && !self.secondaries.any_syncing(namespace)
     }
 }
 
@@ -302,23 +334,35 @@ fn watch_gates<Key>(
 where
     Key: Clone + Eq + Hash + fmt::Debug + Send + Sync + 'static,
 {
-    let all = Gates::new().with(holds.gates.clone()).with(holds.secondaries.clone());
-    let batches = stream::unfold((future::ready(()).boxed(), Readiness::ready()), move |(changed, last)| {
-        let (all, holds, board) = (all.clone(), holds.clone(), board.clone());
-        async move {
-            changed.await;
-            let (changed, now) = (all.readiness_changed(), all.readiness());
-            let news = now.cause().filter(|_| now.state() == State::Failed && !now.same_as(&last)).cloned();
-            let mut released = board.lock().unpark(|namespace| holds.allow(namespace));
-            if last.state() == State::Failed && !now.same_as(&last) {
-                released.extend(board.lock().take_failed());
+    let all = Gates::new()
+        .with(holds.gates.clone())
+        .with(holds.secondaries.clone());
+    let batches = stream::unfold(
+        (future::ready(()).boxed(), Readiness::ready()),
+        move |(changed, last)| {
+            let (all, holds, board) = (all.clone(), holds.clone(), board.clone());
+            async move {
+                changed.await;
+                let (changed, now) = (all.readiness_changed(), all.readiness());
+                let news = now
+                    .cause()
+                    .filter(|_| now.state() == State::Failed && !now.same_as(&last))
+                    .cloned();
+                let mut released = board.lock().unpark(|namespace| holds.allow(namespace));
+                if last.state() == State::Failed && !now.same_as(&last) {
+                    released.extend(board.lock().take_failed());
+                }
+                Some((
+                    stream::iter(
+                        news.map(Err)
+                            .into_iter()
+                            .chain(released.into_iter().map(Ok)),
+                    ),
+                    (changed, now),
+                ))
             }
-            Some((
-                stream::iter(news.map(Err).into_iter().chain(released.into_iter().map(Ok))),
-                (changed, now),
-            ))
-        }
-    });
+        },
+    );
     batches.flatten().boxed()
 }
 

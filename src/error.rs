@@ -48,7 +48,10 @@ pub enum ErrorKind {
 impl ErrorKind {
     /// Whether a person must act. Trying again is still right, at a slow pace: nothing is sticky.
     pub fn is_fatal(self) -> bool {
-        !matches!(self, Self::NotReady | Self::NotLeader | Self::Timeout | Self::Conflict | Self::Unavailable)
+        !matches!(
+            self,
+            Self::NotReady | Self::NotLeader | Self::Timeout | Self::Conflict | Self::Unavailable
+        )
     }
 
     /// The kind in `snake_case`, as in metric labels and serialized reports.
@@ -134,7 +137,8 @@ impl Error {
     pub fn with_source(self, source: impl Into<Box<dyn StdError + Send + Sync>>) -> Self {
         let source: Arc<dyn StdError + Send + Sync> = source.into().into();
         // Bounded, in case a chain of sources is a cycle.
-        let chain = std::iter::successors(Some(&*source as &dyn StdError), |it| (*it).source()).take(32);
+        let chain =
+            std::iter::successors(Some(&*source as &dyn StdError), |it| (*it).source()).take(32);
         let root = chain.last().map(ToString::to_string).unwrap_or_default();
         self.edit(|inner| {
             inner.message = format!("{}: {root}", inner.message);
@@ -179,7 +183,8 @@ impl Error {
     /// The Roles and bindings that grant [`missing_access`](Self::missing_access) to the
     /// [`user`](Self::user).
     pub fn fix(&self) -> Option<Manifest> {
-        self.user().map(|user| Manifest::for_user(user, self.missing_access().to_vec()))
+        self.user()
+            .map(|user| Manifest::for_user(user, self.missing_access().to_vec()))
     }
 
     /// What the pass had done when it failed. Every error from a reconciler has one.
@@ -196,7 +201,10 @@ impl Error {
             kind if kind.is_fatal() => 30,
             _ => 5,
         });
-        let due = self.report().and_then(Report::requeue_after).map_or(pace, |due| due.min(pace));
+        let due = self
+            .report()
+            .and_then(Report::requeue_after)
+            .map_or(pace, |due| due.min(pace));
         Action::requeue(due.max(self.retry_after().unwrap_or_default()))
     }
 
@@ -204,8 +212,20 @@ impl Error {
     ///
     /// Pass the object's current conditions: `lastTransitionTime` moves only when the status does,
     /// so that writing the result does not trigger another reconcile.
-    pub fn condition(&self, type_: &str, generation: Option<i64>, current: &[Condition]) -> Condition {
-        condition(type_, false, self.kind().as_str(), self.message(), generation, current)
+    pub fn condition(
+        &self,
+        type_: &str,
+        generation: Option<i64>,
+        current: &[Condition],
+    ) -> Condition {
+        condition(
+            type_,
+            false,
+            self.kind().as_str(),
+            self.message(),
+            generation,
+            current,
+        )
     }
 
     pub(crate) fn invalid(message: impl Into<String>) -> Self {
@@ -254,15 +274,22 @@ impl Error {
 
     /// Another kind and wording for the same cause.
     pub(crate) fn recast(&self, kind: ErrorKind, prefix: &str) -> Self {
-        Self::new(kind, format!("{prefix}: {}", self.message())).with_retry_after(self.retry_after())
+        Self::new(kind, format!("{prefix}: {}", self.message()))
+            .with_retry_after(self.retry_after())
     }
 
     /// The one of `errors` that a person should see first, with the missing rights of them all.
     pub(crate) fn worst<'a>(errors: impl IntoIterator<Item = &'a Self>) -> Option<Self> {
         let errors: Vec<&Self> = errors.into_iter().collect();
-        let worst = *errors.iter().min_by_key(|it| (it.kind() != ErrorKind::Stopped, !it.is_fatal()))?;
+        let worst = *errors
+            .iter()
+            .min_by_key(|it| (it.kind() != ErrorKind::Stopped, !it.is_fatal()))?;
         let alike = errors.iter().filter(|it| it.user() == worst.user());
-        Some(worst.clone().also_missing(alike.flat_map(|it| it.missing_access().to_vec())))
+        Some(
+            worst
+                .clone()
+                .also_missing(alike.flat_map(|it| it.missing_access().to_vec())),
+        )
     }
 
     fn edit(mut self, edit: impl FnOnce(&mut Inner)) -> Self {
@@ -275,7 +302,11 @@ impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.message())?;
         match self.fix() {
-            Some(fix) => write!(f, "\ngrant it with this manifest:\n{}", fix.to_string().trim_end()),
+            Some(fix) => write!(
+                f,
+                "\ngrant it with this manifest:\n{}",
+                fix.to_string().trim_end()
+            ),
             None => Ok(()),
         }
     }
@@ -290,7 +321,10 @@ impl fmt::Debug for Error {
 
 impl StdError for Error {
     fn source(&self) -> Option<&(dyn StdError + 'static)> {
-        self.0.source.as_deref().map(|source| source as &dyn StdError)
+        self.0
+            .source
+            .as_deref()
+            .map(|source| source as &dyn StdError)
     }
 }
 
@@ -299,12 +333,17 @@ mod tests {
     use super::*;
 
     fn refused(resource: &str) -> Error {
-        Error::new(ErrorKind::Forbidden, resource).denied("u", [Access::new("", resource, ["list"])])
+        Error::new(ErrorKind::Forbidden, resource)
+            .denied("u", [Access::new("", resource, ["list"])])
     }
 
     #[test]
     fn the_worst_error_is_fatal_and_has_every_missing_right() {
-        let errors = [Error::new(ErrorKind::Timeout, "slow"), refused("pods"), refused("secrets")];
+        let errors = [
+            Error::new(ErrorKind::Timeout, "slow"),
+            refused("pods"),
+            refused("secrets"),
+        ];
         let worst = Error::worst(&errors).unwrap();
         assert_eq!(worst.message(), "pods");
         assert_eq!(worst.missing_access().len(), 2);
@@ -327,9 +366,14 @@ mod tests {
 
         let mut report = Report::default();
         report.due_in(Duration::from_secs(7));
-        assert_eq!(error(ErrorKind::Forbidden).with_report(report).action(), secs(7));
         assert_eq!(
-            error(ErrorKind::Unavailable).with_retry_after(Some(Duration::from_secs(9))).action(),
+            error(ErrorKind::Forbidden).with_report(report).action(),
+            secs(7)
+        );
+        assert_eq!(
+            error(ErrorKind::Unavailable)
+                .with_retry_after(Some(Duration::from_secs(9)))
+                .action(),
             secs(9)
         );
     }

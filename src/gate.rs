@@ -78,9 +78,11 @@ pub trait ReadinessGate: Send + Sync {
     ///
     /// It only waits, and may be dropped at any time.
     async fn ready(&self, timeout: Duration) -> Result<()> {
-        wait_while(self, None, timeout, |state| matches!(state, State::Syncing | State::Standby))
-            .await
-            .check()
+        wait_while(self, None, timeout, |state| {
+            matches!(state, State::Syncing | State::Standby)
+        })
+        .await
+        .check()
     }
 }
 
@@ -143,7 +145,9 @@ impl Gates {
 
     /// A member that has failed would hide this in the composite's state.
     pub(crate) fn any_syncing(&self, namespace: Option<&str>) -> bool {
-        self.0.iter().any(|gate| readiness_of(gate, namespace).state() == State::Syncing)
+        self.0
+            .iter()
+            .any(|gate| readiness_of(gate, namespace).state() == State::Syncing)
     }
 }
 
@@ -160,13 +164,17 @@ impl ReadinessGate for Gates {
         if self.0.is_empty() {
             return future::pending().boxed();
         }
-        future::select_all(self.0.iter().map(|gate| gate.readiness_changed())).map(drop).boxed()
+        future::select_all(self.0.iter().map(|gate| gate.readiness_changed()))
+            .map(drop)
+            .boxed()
     }
 }
 
 impl fmt::Debug for Gates {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_list().entries(self.0.iter().map(|gate| gate.readiness().state())).finish()
+        f.debug_list()
+            .entries(self.0.iter().map(|gate| gate.readiness().state()))
+            .finish()
     }
 }
 
@@ -183,20 +191,31 @@ impl fmt::Debug for Gates {
 /// # Errors
 ///
 /// As [`Readiness::check`]; [`NotLeader`](crate::ErrorKind::NotLeader) if the lease runs out first.
-pub async fn guarded<T>(gate: &(impl ReadinessGate + ?Sized), write: impl Future<Output = T>) -> Result<T> {
+pub async fn guarded<T>(
+    gate: &(impl ReadinessGate + ?Sized),
+    write: impl Future<Output = T>,
+) -> Result<T> {
     Permit::of(&gate.readiness())?.run(write.map(Ok)).await
 }
 
 /// [`ReadinessGate::readiness_changed`], for a gate that announces its changes on a channel.
-pub(crate) fn next_change<T: Send + Sync + 'static>(sender: &watch::Sender<T>) -> BoxFuture<'static, ()> {
+pub(crate) fn next_change<T: Send + Sync + 'static>(
+    sender: &watch::Sender<T>,
+) -> BoxFuture<'static, ()> {
     let mut receiver = sender.subscribe();
     // A dropped sender is a change too.
     async move { receiver.changed().await.unwrap_or_default() }.boxed()
 }
 
 /// The state of `gate` in `namespace`, or of all of it.
-pub(crate) fn readiness_of<G: ReadinessGate + ?Sized>(gate: &G, namespace: Option<&str>) -> Readiness {
-    namespace.map_or_else(|| gate.readiness(), |namespace| gate.readiness_in(namespace))
+pub(crate) fn readiness_of<G: ReadinessGate + ?Sized>(
+    gate: &G,
+    namespace: Option<&str>,
+) -> Readiness {
+    namespace.map_or_else(
+        || gate.readiness(),
+        |namespace| gate.readiness_in(namespace),
+    )
 }
 
 /// Waits out a first sync, for at most `timeout`.
@@ -225,7 +244,9 @@ async fn wait_while<G: ReadinessGate + ?Sized>(
             changed.await;
         }
     };
-    tokio::time::timeout(timeout, wait).await.unwrap_or_else(|_| readiness_of(gate, namespace))
+    tokio::time::timeout(timeout, wait)
+        .await
+        .unwrap_or_else(|_| readiness_of(gate, namespace))
 }
 
 #[cfg(test)]

@@ -89,11 +89,18 @@ impl Terms {
         names::namespace(&self.namespace)?;
         names::subdomain("Lease name", &self.name)?;
         if self.identity.is_empty() {
-            return Err(Error::invalid("invalid identity: it is empty, which in a Lease means nobody"));
+            return Err(Error::invalid(
+                "invalid identity: it is empty, which in a Lease means nobody",
+            ));
         }
-        let Self { lease_duration, renew_deadline, retry_period, .. } = *self;
-        let ordered =
-            lease_duration > renew_deadline && renew_deadline > retry_period.saturating_add(retry_period / 5);
+        let Self {
+            lease_duration,
+            renew_deadline,
+            retry_period,
+            ..
+        } = *self;
+        let ordered = lease_duration > renew_deadline
+            && renew_deadline > retry_period.saturating_add(retry_period / 5);
         if !ordered || retry_period.is_zero() || lease_duration > Duration::from_secs(86_400) {
             return Err(Error::invalid(format!(
                 "invalid Lease timing: it takes a day >= lease duration ({lease_duration:?}) > renew deadline \
@@ -105,12 +112,17 @@ impl Terms {
 
     /// What it takes to hold a Lease that exists.
     fn holding_access(&self) -> Access {
-        Access::to::<Lease>(["get", "update"]).within(&self.namespace).named(&self.name)
+        Access::to::<Lease>(["get", "update"])
+            .within(&self.namespace)
+            .named(&self.name)
     }
 
     /// RBAC cannot limit `create` to a name.
     fn access(&self) -> Vec<Access> {
-        vec![Access::to::<Lease>(["create"]).within(&self.namespace), self.holding_access()]
+        vec![
+            Access::to::<Lease>(["create"]).within(&self.namespace),
+            self.holding_access(),
+        ]
     }
 }
 
@@ -149,14 +161,30 @@ impl LeadershipBuilder {
         let (releases, requests) = mpsc::unbounded_channel();
         let (identity, access) = (terms.identity.clone(), terms.access());
         let outside = |_| Error::invalid("leadership must be started inside a tokio runtime");
-        let task = terms.check().and(tokio::runtime::Handle::try_current().map_err(outside)).map(|runtime| {
-            // One request that hangs must leave time for another.
-            let live =
-                Live { client, endpoint: Endpoint::of::<Lease>(&()), timeout: terms.renew_deadline / 2 };
-            runtime.spawn(Campaign::new(live, terms, standing.clone()).run(requests)).abort_handle()
-        });
-        let task = task.map_err(|error| standing.set(Readiness::failed(error))).ok();
-        Leadership(Arc::new(Inner { standing, identity, access, releases, task }))
+        let task = terms
+            .check()
+            .and(tokio::runtime::Handle::try_current().map_err(outside))
+            .map(|runtime| {
+                // One request that hangs must leave time for another.
+                let live = Live {
+                    client,
+                    endpoint: Endpoint::of::<Lease>(&()),
+                    timeout: terms.renew_deadline / 2,
+                };
+                runtime
+                    .spawn(Campaign::new(live, terms, standing.clone()).run(requests))
+                    .abort_handle()
+            });
+        let task = task
+            .map_err(|error| standing.set(Readiness::failed(error)))
+            .ok();
+        Leadership(Arc::new(Inner {
+            standing,
+            identity,
+            access,
+            releases,
+            task,
+        }))
     }
 }
 
@@ -229,6 +257,8 @@ impl fmt::Debug for Leadership {
 
 impl fmt::Debug for LeadershipBuilder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("LeadershipBuilder").field("terms", &self.terms).finish_non_exhaustive()
+        f.debug_struct("LeadershipBuilder")
+            .field("terms", &self.terms)
+            .finish_non_exhaustive()
     }
 }

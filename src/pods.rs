@@ -39,7 +39,11 @@ impl PodRef {
         let (namespace, name) = (namespace.into(), name.into());
         names::namespace(&namespace)?;
         names::subdomain("pod name", &name)?;
-        Ok(Self { namespace, name, uid: None })
+        Ok(Self {
+            namespace,
+            name,
+            uid: None,
+        })
     }
 
     /// Only the pod with this `metadata.uid`, and no later one of the same name. An empty UID means
@@ -67,7 +71,9 @@ impl PodRef {
 
     /// Whether a pod of this name with `uid` may be the one meant.
     pub(crate) fn accepts(&self, uid: Option<&str>) -> bool {
-        self.uid().zip(uid).is_none_or(|(ours, theirs)| ours == theirs)
+        self.uid()
+            .zip(uid)
+            .is_none_or(|(ours, theirs)| ours == theirs)
     }
 }
 

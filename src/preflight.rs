@@ -35,9 +35,16 @@ const CONCURRENCY: usize = 8;
 /// [`fix`](Error::fix) grants them all. A server that is still starting is asked again.
 pub async fn preflight(client: &Client, access: impl IntoIterator<Item = Access>) -> Result<()> {
     let access = Access::merge(access);
-    access.iter().filter_map(Access::namespace).try_for_each(names::namespace)?;
-    let endpoint =
-        Endpoint::new("authorization.k8s.io", "v1", "selfsubjectaccessreviews", "SelfSubjectAccessReview");
+    access
+        .iter()
+        .filter_map(Access::namespace)
+        .try_for_each(names::namespace)?;
+    let endpoint = Endpoint::new(
+        "authorization.k8s.io",
+        "v1",
+        "selfsubjectaccessreviews",
+        "SelfSubjectAccessReview",
+    );
     let reviews = Live::new(client.clone(), endpoint);
     refusal::believe(&reviews, &refusal::ignore, || review_all(&reviews, &access)).await
 }
@@ -59,25 +66,35 @@ pub async fn preflight(client: &Client, access: impl IntoIterator<Item = Access>
 ///
 /// Outside a tokio runtime, as making any kube client does.
 pub fn offline_client() -> Client {
-    let never = |_| std::future::pending::<Result<http::Response<Body>, std::convert::Infallible>>();
+    let never =
+        |_| std::future::pending::<Result<http::Response<Body>, std::convert::Infallible>>();
     Client::new(tower::service_fn(never), "default")
 }
 
 async fn review_all(reviews: &Live, access: &[Access]) -> Result<()> {
     let rights: Vec<Access> = access.iter().flat_map(Access::each_verb).collect();
-    let answers = stream::iter(rights).map(|right| review(reviews, right)).buffer_unordered(CONCURRENCY);
+    let answers = stream::iter(rights)
+        .map(|right| review(reviews, right))
+        .buffer_unordered(CONCURRENCY);
     let missing = Access::merge(answers.try_collect::<Vec<_>>().await?.into_iter().flatten());
     if missing.is_empty() {
         return Ok(());
     }
     let user = user_name(&reviews.client).await?;
     let list: Vec<String> = missing.iter().map(Access::to_string).collect();
-    Err(Error::new(ErrorKind::Forbidden, format!("{user} cannot {}", list.join("; "))).denied(&user, missing))
+    Err(Error::new(
+        ErrorKind::Forbidden,
+        format!("{user} cannot {}", list.join("; ")),
+    )
+    .denied(&user, missing))
 }
 
 /// Gives the right back if it is missing.
 async fn review(reviews: &Live, right: Access) -> Result<Option<Access>> {
-    let (resource, subresource) = right.resource().split_once('/').unwrap_or((right.resource(), ""));
+    let (resource, subresource) = right
+        .resource()
+        .split_once('/')
+        .unwrap_or((right.resource(), ""));
     let attributes = json!({
         "verb": right.verbs().next(),
         "group": right.group(),
@@ -86,19 +103,33 @@ async fn review(reviews: &Live, right: Access) -> Result<Option<Access>> {
         "namespace": right.namespace(),
         "name": right.name(),
     });
-    let answer: Value = reviews.review(&json!({"spec": {"resourceAttributes": attributes}})).await?;
+    let answer: Value = reviews
+        .review(&json!({"spec": {"resourceAttributes": attributes}}))
+        .await?;
     match answer["status"]["allowed"].as_bool() {
         Some(allowed) => Ok((!allowed).then_some(right)),
-        None => Err(Error::new(ErrorKind::Unavailable, format!("the review of \"{right}\" has no verdict"))),
+        None => Err(Error::new(
+            ErrorKind::Unavailable,
+            format!("the review of \"{right}\" has no verdict"),
+        )),
     }
 }
 
 async fn user_name(client: &Client) -> Result<String> {
-    let endpoint = Endpoint::new("authentication.k8s.io", "v1", "selfsubjectreviews", "SelfSubjectReview");
-    match Live::new(client.clone(), endpoint).review::<Value>(&json!({})).await {
-        Ok(answer) => {
-            Ok(answer["status"]["userInfo"]["username"].as_str().unwrap_or(UNKNOWN_USER).to_owned())
-        }
+    let endpoint = Endpoint::new(
+        "authentication.k8s.io",
+        "v1",
+        "selfsubjectreviews",
+        "SelfSubjectReview",
+    );
+    match Live::new(client.clone(), endpoint)
+        .review::<Value>(&json!({}))
+        .await
+    {
+        Ok(answer) => Ok(answer["status"]["userInfo"]["username"]
+            .as_str()
+            .unwrap_or(UNKNOWN_USER)
+            .to_owned()),
         Err(error) if error.is_fatal() => Ok(error.user().unwrap_or(UNKNOWN_USER).to_owned()),
         Err(error) => Err(error),
     }

@@ -83,13 +83,16 @@ impl Probes {
 
     fn respond<B>(&self, request: &Request<B>) -> Response<String> {
         let path = request.uri().path().trim_matches('/');
-        let (probe, only) =
-            path.split_once('/').map_or((path, None), |(probe, name)| (probe, Some(decoded(name))));
+        let (probe, only) = path
+            .split_once('/')
+            .map_or((path, None), |(probe, name)| (probe, Some(decoded(name))));
         let mut checks = match probe {
             "readyz" => self.checks(readiness),
-            "livez" | "healthz" => {
-                [self.checks(liveness), vec![("runtime", self.heartbeat.check(self.stuck_after))]].concat()
-            }
+            "livez" | "healthz" => [
+                self.checks(liveness),
+                vec![("runtime", self.heartbeat.check(self.stuck_after))],
+            ]
+            .concat(),
             _ => return text(StatusCode::NOT_FOUND, "try /readyz or /livez\n".into()),
         };
         if request.method() != Method::GET && request.method() != Method::HEAD {
@@ -109,7 +112,9 @@ impl Probes {
                 .split('&')
                 .map(|it| it.split_once('=').unwrap_or((it, "")))
         };
-        checks.retain(|(name, _)| !params().any(|(key, value)| key == "exclude" && decoded(value) == *name));
+        checks.retain(|(name, _)| {
+            !params().any(|(key, value)| key == "exclude" && decoded(value) == *name)
+        });
 
         let passed = checks.iter().all(|(_, outcome)| outcome.is_ok());
         if passed && !params().any(|(key, _)| key == "verbose") {
@@ -119,13 +124,22 @@ impl Probes {
             Ok(note) => format!("[+]{name} ok{note}\n"),
             Err(cause) => format!("[-]{name} failed: {cause}\n"),
         });
-        let (code, verdict) =
-            if passed { (StatusCode::OK, "passed") } else { (StatusCode::INTERNAL_SERVER_ERROR, "failed") };
-        text(code, format!("{}{probe} check {verdict}\n", lines.collect::<String>()))
+        let (code, verdict) = if passed {
+            (StatusCode::OK, "passed")
+        } else {
+            (StatusCode::INTERNAL_SERVER_ERROR, "failed")
+        };
+        text(
+            code,
+            format!("{}{probe} check {verdict}\n", lines.collect::<String>()),
+        )
     }
 
     fn checks(&self, check: fn(&dyn ReadinessGate) -> Outcome) -> Vec<(&str, Outcome)> {
-        self.gates.iter().map(|(name, gate)| (&**name, check(&**gate))).collect()
+        self.gates
+            .iter()
+            .map(|(name, gate)| (&**name, check(&**gate)))
+            .collect()
     }
 }
 
@@ -138,7 +152,10 @@ fn readiness(gate: &dyn ReadinessGate) -> Outcome {
         State::Ready => Ok(String::new()),
         State::Degraded | State::Standby => Ok(format!(" ({readiness})")),
         State::Syncing => Err(readiness.to_string()),
-        State::Failed => Err(readiness.cause().map(ToString::to_string).unwrap_or_default()),
+        State::Failed => Err(readiness
+            .cause()
+            .map(ToString::to_string)
+            .unwrap_or_default()),
     }
 }
 
@@ -156,10 +173,14 @@ fn decoded(text: &str) -> String {
 fn text(code: StatusCode, body: String) -> Response<String> {
     let mut response = Response::new(body);
     *response.status_mut() = code;
-    response
-        .headers_mut()
-        .insert(header::CONTENT_TYPE, HeaderValue::from_static("text/plain; charset=utf-8"));
-    response.headers_mut().insert(header::X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
+    response.headers_mut().insert(
+        header::CONTENT_TYPE,
+        HeaderValue::from_static("text/plain; charset=utf-8"),
+    );
+    response.headers_mut().insert(
+        header::X_CONTENT_TYPE_OPTIONS,
+        HeaderValue::from_static("nosniff"),
+    );
     response
 }
 
@@ -185,6 +206,8 @@ impl<B> tower::Service<Request<B>> for Probes {
 
 impl fmt::Debug for Probes {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_list().entries(self.gates.iter().map(|(name, _)| name)).finish()
+        f.debug_list()
+            .entries(self.gates.iter().map(|(name, _)| name))
+            .finish()
     }
 }

@@ -55,7 +55,10 @@ pub fn not_mounting<'a, K: Projectable>(
     key: &str,
 ) -> Vec<&'a Pod> {
     let mounts = |pod: &Pod| {
-        pod.spec.as_ref().and_then(spec::Spec::of).is_some_and(|spec| spec.mounts(K::KIND_NAME, name, key))
+        pod.spec
+            .as_ref()
+            .and_then(spec::Spec::of)
+            .is_some_and(|spec| spec.mounts(K::KIND_NAME, name, key))
     };
     pods.into_iter().filter(|pod| !mounts(pod)).collect()
 }

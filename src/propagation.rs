@@ -52,7 +52,11 @@ pub enum Verdict {
 
 impl From<bool> for Verdict {
     fn from(belongs: bool) -> Self {
-        if belongs { Self::Belongs } else { Self::DoesNotBelong }
+        if belongs {
+            Self::Belongs
+        } else {
+            Self::DoesNotBelong
+        }
     }
 }
 
@@ -89,7 +93,10 @@ pub trait Rule<K: Sync>: Send + Sync {
 
     /// Whether `namespace` is among the [`targets`](Self::targets). Override it where that list is long.
     fn expects(&self, source: &K, namespace: &str) -> Result<bool> {
-        Ok(self.targets(source)?.iter().any(|target| target == namespace))
+        Ok(self
+            .targets(source)?
+            .iter()
+            .any(|target| target == namespace))
     }
 
     /// The only namespaces whose sources can belong in `namespace`. With the default, `None`, work on

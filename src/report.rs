@@ -129,7 +129,13 @@ impl Entry {
 
 impl fmt::Display for Entry {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} {}: {}", self.reason.as_str(), self.subject, self.detail)
+        write!(
+            f,
+            "{} {}: {}",
+            self.reason.as_str(),
+            self.subject,
+            self.detail
+        )
     }
 }
 
@@ -197,13 +203,29 @@ impl Report {
     /// Pass the object's current conditions: `lastTransitionTime` moves only when the status does.
     /// The message holds nothing that varies between converged passes, so that writing the result
     /// does not trigger another reconcile.
-    pub fn condition(&self, type_: &str, generation: Option<i64>, current: &[Condition]) -> Condition {
-        let problems: Vec<&Entry> = self.entries.iter().filter(|it| it.reason.needs_attention()).collect();
+    pub fn condition(
+        &self,
+        type_: &str,
+        generation: Option<i64>,
+        current: &[Condition],
+    ) -> Condition {
+        let problems: Vec<&Entry> = self
+            .entries
+            .iter()
+            .filter(|it| it.reason.needs_attention())
+            .collect();
         let mut lines: Vec<String> = problems.iter().map(ToString::to_string).collect();
         lines.sort();
         let worst = problems.iter().map(|it| it.reason).max();
         let reason = worst.map_or("reconciled", Reason::as_str);
-        condition(type_, worst.is_none(), reason, &lines.join("; "), generation, current)
+        condition(
+            type_,
+            worst.is_none(),
+            reason,
+            &lines.join("; "),
+            generation,
+            current,
+        )
     }
 
     /// Makes one outcome of several passes, for a `reconcile` function that makes more than one.
@@ -214,9 +236,9 @@ impl Report {
     pub fn combine(passes: impl IntoIterator<Item = Result<Self>>) -> Result<Self> {
         let (mut all, mut errors) = (Self::default(), Vec::new());
         for pass in passes {
-            all.merge(
-                pass.unwrap_or_else(|error| errors.push_mut(error).report().cloned().unwrap_or_default()),
-            );
+            all.merge(pass.unwrap_or_else(|error| {
+                errors.push_mut(error).report().cloned().unwrap_or_default()
+            }));
         }
         match Error::worst(&errors) {
             Some(error) => Err(error.with_report(all)),
@@ -235,7 +257,10 @@ impl Report {
     }
 
     pub(crate) fn new(dry_run: bool) -> Self {
-        Self { dry_run, ..Self::default() }
+        Self {
+            dry_run,
+            ..Self::default()
+        }
     }
 
     pub(crate) fn tally(&mut self, reason: Reason, count: usize) {
@@ -244,13 +269,28 @@ impl Report {
         }
     }
 
-    pub(crate) fn push(&mut self, reason: Reason, subject: impl Into<String>, detail: impl Into<String>) {
-        self.record(Entry { reason, subject: subject.into(), detail: detail.into(), error: None });
+    pub(crate) fn push(
+        &mut self,
+        reason: Reason,
+        subject: impl Into<String>,
+        detail: impl Into<String>,
+    ) {
+        self.record(Entry {
+            reason,
+            subject: subject.into(),
+            detail: detail.into(),
+            error: None,
+        });
     }
 
     pub(crate) fn fail(&mut self, subject: impl Into<String>, error: Error) {
         let detail = error.message().to_owned();
-        self.record(Entry { reason: Reason::Failed, subject: subject.into(), detail, error: Some(error) });
+        self.record(Entry {
+            reason: Reason::Failed,
+            subject: subject.into(),
+            detail,
+            error: Some(error),
+        });
     }
 
     /// Leaves `subject` to the next pass, which is then due soon.
@@ -277,14 +317,28 @@ impl Report {
     }
 
     pub(crate) fn total(&self, outcome: &str) -> usize {
-        self.counts().filter(|(reason, _)| reason.outcome() == outcome).map(|(_, count)| count).sum()
+        self.counts()
+            .filter(|(reason, _)| reason.outcome() == outcome)
+            .map(|(_, count)| count)
+            .sum()
     }
 
     fn record(&mut self, entry: Entry) {
         // Logged as it happens: a pass that is cancelled returns no report.
         if entry.reason.is_change() {
-            let Entry { reason, subject, detail, .. } = &entry;
-            tracing::info!(reason = reason.as_str(), subject, detail, dry_run = self.dry_run, "changed");
+            let Entry {
+                reason,
+                subject,
+                detail,
+                ..
+            } = &entry;
+            tracing::info!(
+                reason = reason.as_str(),
+                subject,
+                detail,
+                dry_run = self.dry_run,
+                "changed"
+            );
         }
         self.tally(entry.reason, 1);
         self.entries.push(entry);
@@ -307,27 +361,36 @@ impl fmt::Display for Report {
             self.total("kept"),
             self.total("failed")
         )?;
-        let counts: Vec<String> =
-            self.counts().map(|(reason, count)| format!("{count} {}", reason.as_str())).collect();
+        let counts: Vec<String> = self
+            .counts()
+            .map(|(reason, count)| format!("{count} {}", reason.as_str()))
+            .collect();
         if !counts.is_empty() {
             write!(f, " ({})", counts.join(", "))?;
         }
         if let Some(due) = self.due {
             write!(f, "; come back in {due:.1?}")?;
         }
-        self.entries.iter().try_for_each(|entry| write!(f, "\n  {entry}"))
+        self.entries
+            .iter()
+            .try_for_each(|entry| write!(f, "\n  {entry}"))
     }
 }
 
 impl Serialize for Report {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let counts: BTreeMap<&str, usize> =
-            self.counts().map(|(reason, count)| (reason.as_str(), count)).collect();
+        let counts: BTreeMap<&str, usize> = self
+            .counts()
+            .map(|(reason, count)| (reason.as_str(), count))
+            .collect();
         let mut map = serializer.serialize_map(Some(4))?;
         map.serialize_entry("dryRun", &self.dry_run)?;
         map.serialize_entry("counts", &counts)?;
         map.serialize_entry("entries", &self.entries)?;
-        map.serialize_entry("requeueAfterSeconds", &self.due.map(|due| due.as_secs_f64()))?;
+        map.serialize_entry(
+            "requeueAfterSeconds",
+            &self.due.map(|due| due.as_secs_f64()),
+        )?;
         map.end()
     }
 }
@@ -360,11 +423,23 @@ mod tests {
 
     #[test]
     fn several_passes_combine_into_the_worst_error_with_all_that_was_done() {
-        assert_eq!(Report::combine([Ok(sample()), Ok(sample())]).unwrap().changed(), 2);
+        assert_eq!(
+            Report::combine([Ok(sample()), Ok(sample())])
+                .unwrap()
+                .changed(),
+            2
+        );
         let failed = |kind| Err(Error::new(kind, "").with_report(sample()));
-        let error = Report::combine([failed(ErrorKind::Timeout), Ok(sample()), failed(ErrorKind::Halted)])
-            .unwrap_err();
-        assert_eq!((error.kind(), error.report().unwrap().changed()), (ErrorKind::Halted, 3));
+        let error = Report::combine([
+            failed(ErrorKind::Timeout),
+            Ok(sample()),
+            failed(ErrorKind::Halted),
+        ])
+        .unwrap_err();
+        assert_eq!(
+            (error.kind(), error.report().unwrap().changed()),
+            (ErrorKind::Halted, 3)
+        );
     }
 
     #[test]
@@ -401,7 +476,10 @@ mod tests {
         assert_eq!(report.condition("Synced", None, &[]).status, "True");
         report.push(Reason::NameTaken, "b/x", "taken");
         let condition = report.condition("Synced", None, &[]);
-        assert_eq!((&*condition.status, &*condition.reason), ("False", "NameTaken"));
+        assert_eq!(
+            (&*condition.status, &*condition.reason),
+            ("False", "NameTaken")
+        );
         assert_eq!(condition.message, "name_taken b/x: taken");
     }
 }

@@ -61,12 +61,21 @@ async fn wait_for<T, F: Future<Output = Result<Option<T>>>>(
             pause = (pause * 2).min(Duration::from_millis(100));
         }
     };
-    let late = || Err(Error::new(ErrorKind::Timeout, format!("waited {PATIENCE:?} for {what}")));
-    deadline::before(deadline::after(PATIENCE), poll).await.unwrap_or_else(late)
+    let late = || {
+        Err(Error::new(
+            ErrorKind::Timeout,
+            format!("waited {PATIENCE:?} for {what}"),
+        ))
+    };
+    deadline::before(deadline::after(PATIENCE), poll)
+        .await
+        .unwrap_or_else(late)
 }
 
 /// For `map_err`.
-fn failed_to<E: Into<Box<dyn std::error::Error + Send + Sync>>>(what: &str) -> impl FnOnce(E) -> Error {
+fn failed_to<E: Into<Box<dyn std::error::Error + Send + Sync>>>(
+    what: &str,
+) -> impl FnOnce(E) -> Error {
     move |error| Error::new(ErrorKind::Unavailable, format!("cannot {what}")).with_source(error)
 }
 

@@ -40,7 +40,11 @@ impl Token {
     /// `id` is unique in the store, and appears in logs: an accessor or a row's key. A token with no
     /// `pod` is counted, and never revoked.
     pub fn new(id: impl Into<String>, pod: Option<PodRef>) -> Self {
-        Self { id: id.into(), pod, version: None }
+        Self {
+            id: id.into(),
+            pod,
+            version: None,
+        }
     }
 
     /// Notes the version that was listed, for a store that can revoke conditionally.

@@ -7,8 +7,15 @@ use support::unique;
 use crate::{chart, fixture::Fixture, meter::Table, subject::Subject};
 
 /// Ours first: the others' relists are long, and a deafened watch may expire by itself meanwhile.
-const ROLES: [&str; 7] =
-    ["Pods", "Cache<Pod>", "Cache<Pod> and store()", "tuned", "stock, cleared", "stock", "floor"];
+const ROLES: [&str; 7] = [
+    "Pods",
+    "Cache<Pod>",
+    "Cache<Pod> and store()",
+    "tuned",
+    "stock, cleared",
+    "stock",
+    "floor",
+];
 
 pub async fn compare(fixture: &Fixture, chart: Option<&String>) {
     let [mut sync, mut single, mut backlog, mut relist, mut index] = <[Table; 5]>::default();
@@ -53,7 +60,12 @@ pub async fn compare(fixture: &Fixture, chart: Option<&String>) {
         for pod in markers.into_inner() {
             home.delete::<Pod>(pod.name()).await;
         }
-        index.add("Cache<Pod>", Subject::start("passes", &fixture.setup()).ask("index").await);
+        index.add(
+            "Cache<Pod>",
+            Subject::start("passes", &fixture.setup())
+                .ask("index")
+                .await,
+        );
     }
 
     let columns = [
@@ -65,23 +77,35 @@ pub async fn compare(fixture: &Fixture, chart: Option<&String>) {
     ];
     let ratios = |table: &Table, figures: &[&str]| {
         for (figure, (larger, smaller)) in figures.iter().flat_map(|it| {
-            [("stock", "Pods"), ("tuned", "Pods"), ("stock", "Cache<Pod>")].map(|pair| (it, pair))
+            [
+                ("stock", "Pods"),
+                ("tuned", "Pods"),
+                ("stock", "Cache<Pod>"),
+            ]
+            .map(|pair| (it, pair))
         }) {
             table.print_ratio(figure, larger, smaller);
         }
     };
     sync.print("First sync", &columns);
     ratios(&sync, &["cpu", "peak"]);
-    for (table, title) in
-        [(&single, "Watch events, one at a time"), (&backlog, "Watch events, from a backlog")]
-    {
+    for (table, title) in [
+        (&single, "Watch events, one at a time"),
+        (&backlog, "Watch events, from a backlog"),
+    ] {
         table.print(
             title,
-            &[("CPU µs an event", "cpu", 1e6 / (events + 1) as f64), ("Requests", "requests", 1.0)],
+            &[
+                ("CPU µs an event", "cpu", 1e6 / (events + 1) as f64),
+                ("Requests", "requests", 1.0),
+            ],
         );
         ratios(table, &["cpu"]);
     }
-    relist.print("A relist in which 1% changed", &[&columns[..], &[("Events", "events", 1.0)]].concat());
+    relist.print(
+        "A relist in which 1% changed",
+        &[&columns[..], &[("Events", "events", 1.0)]].concat(),
+    );
     ratios(&relist, &["cpu", "peak"]);
     index.print(
         "The ten pods that use a ConfigMap",

@@ -14,8 +14,16 @@ pub struct Size {
 }
 
 impl Size {
-    pub const FULL: Self = Self { namespaces: 20, pods_each: 500, rounds: 5 };
-    pub const TINY: Self = Self { namespaces: 2, pods_each: 50, rounds: 1 };
+    pub const FULL: Self = Self {
+        namespaces: 20,
+        pods_each: 500,
+        rounds: 5,
+    };
+    pub const TINY: Self = Self {
+        namespaces: 2,
+        pods_each: 50,
+        rounds: 1,
+    };
 
     pub fn pods(self) -> usize {
         self.namespaces * self.pods_each
@@ -33,9 +41,14 @@ impl Fixture {
     pub async fn new(size: Size) -> Self {
         eprintln!("creating {} pods", size.pods());
         let first = Cluster::shared().await;
-        let namespaces =
-            each(0..size.namespaces, async |n| first.sibling_named(&format!("team-{n}")).await).await;
-        let pods = each(0..size.pods(), |n| create_pod(&namespaces[n % size.namespaces], n)).await;
+        let namespaces = each(0..size.namespaces, async |n| {
+            first.sibling_named(&format!("team-{n}")).await
+        })
+        .await;
+        let pods = each(0..size.pods(), |n| {
+            create_pod(&namespaces[n % size.namespaces], n)
+        })
+        .await;
         let sample = json!(namespaces[0].get::<Pod>(pods[0].name()).await);
         let bytes = |value: &Value| value.to_string().len();
         println!(
@@ -44,7 +57,12 @@ impl Fixture {
             bytes(&sample),
             bytes(&sample["metadata"]["managedFields"])
         );
-        Self { size, plane: first.plane, namespaces, pods }
+        Self {
+            size,
+            plane: first.plane,
+            namespaces,
+            pods,
+        }
     }
 
     /// Changes the first `count` pods.
@@ -52,8 +70,13 @@ impl Fixture {
         let patch = json!({"metadata": {"annotations": {"touched": support::unique("at")}}});
         let (options, patch) = (PatchParams::default(), Patch::Merge(patch));
         let api = |n: usize| self.namespaces[n % self.size.namespaces].api::<Pod>();
-        each(0..count, async |n| api(n).patch_metadata(self.pods[n].name(), &options, &patch).await.unwrap())
-            .await;
+        each(0..count, async |n| {
+            api(n)
+                .patch_metadata(self.pods[n].name(), &options, &patch)
+                .await
+                .unwrap()
+        })
+        .await;
     }
 
     /// What every subject is told.
@@ -83,9 +106,20 @@ async fn create_pod(cluster: &Cluster<'_>, n: usize) -> PodRef {
     let volumes = json!([{"name": "config", "configMap": {"name": app, "items": [{"key": "settings", "path": "settings.yaml"}]}}, {"name": "scratch", "emptyDir": {}}]);
     let name = format!("{app}-7d9f8c6b5-{n:05}");
     let fields = json!({"metadata": {"labels": {"app": app, "pod-template-hash": "7d9f8c6b5"}}, "spec": {"containers": containers, "volumes": volumes}});
-    let uid = cluster.create::<Pod>(&name, fields).await.metadata.uid.unwrap();
+    let uid = cluster
+        .create::<Pod>(&name, fields)
+        .await
+        .metadata
+        .uid
+        .unwrap();
 
-    let conditions = ["PodReadyToStartContainers", "Initialized", "Ready", "ContainersReady", "PodScheduled"];
+    let conditions = [
+        "PodReadyToStartContainers",
+        "Initialized",
+        "Ready",
+        "ContainersReady",
+        "PodScheduled",
+    ];
     let statuses = names.map(|name| {
         json!({
             "name": name,
@@ -98,7 +132,8 @@ async fn create_pod(cluster: &Cluster<'_>, n: usize) -> PodRef {
             "state": {"running": {"startedAt": time}},
         })
     });
-    let conditions = conditions.map(|it| json!({"type": it, "status": "True", "lastTransitionTime": time}));
+    let conditions =
+        conditions.map(|it| json!({"type": it, "status": "True", "lastTransitionTime": time}));
     let status = json!({"phase": "Running", "podIP": "192.0.2.1", "startTime": time, "conditions": conditions, "containerStatuses": statuses});
     cluster.set_pod_status(&name, status).await.unwrap();
     PodRef::new(&cluster.ns, name).unwrap().with_uid(uid)

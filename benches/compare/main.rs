@@ -21,21 +21,39 @@ async fn main() {
     {
         return subject::serve(role, serde_json::from_str(setup).unwrap()).await;
     }
-    const PARTS: [&str; 7] = ["caches", "tokens", "keys", "restart", "rbac", "probes", "scale"];
+    const PARTS: [&str; 7] = [
+        "caches", "tokens", "keys", "restart", "rbac", "probes", "scale",
+    ];
     let chart = args.iter().skip_while(|arg| *arg != "--chart").nth(1);
-    let named: Vec<&String> =
-        args.iter().filter(|arg| !arg.starts_with('-') && Some(*arg) != chart).collect();
-    let parts: Vec<&str> =
-        PARTS.into_iter().filter(|part| named.is_empty() || named.iter().any(|it| it == part)).collect();
+    let named: Vec<&String> = args
+        .iter()
+        .filter(|arg| !arg.starts_with('-') && Some(*arg) != chart)
+        .collect();
+    let parts: Vec<&str> = PARTS
+        .into_iter()
+        .filter(|part| named.is_empty() || named.iter().any(|it| it == part))
+        .collect();
     if parts.is_empty() {
         return;
     }
     let installer = concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/install-servers");
-    assert!(std::process::Command::new(installer).status().unwrap().success());
+    assert!(
+        std::process::Command::new(installer)
+            .status()
+            .unwrap()
+            .success()
+    );
 
-    let fixture =
-        Fixture::new(if args.iter().any(|arg| arg == "--bench") { Size::FULL } else { Size::TINY }).await;
-    println!("Each figure is a median, with the least and the most of {} rounds.", fixture.size.rounds);
+    let fixture = Fixture::new(if args.iter().any(|arg| arg == "--bench") {
+        Size::FULL
+    } else {
+        Size::TINY
+    })
+    .await;
+    println!(
+        "Each figure is a median, with the least and the most of {} rounds.",
+        fixture.size.rounds
+    );
     for part in parts {
         match part {
             "caches" => caches::compare(&fixture, chart).await,

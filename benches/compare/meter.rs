@@ -15,7 +15,10 @@ fn cpu_seconds() -> f64 {
 
 fn mebibytes(field: &str) -> f64 {
     let status = std::fs::read_to_string("/proc/self/status").unwrap();
-    let line = status.lines().find_map(|line| line.strip_prefix(field)).unwrap();
+    let line = status
+        .lines()
+        .find_map(|line| line.strip_prefix(field))
+        .unwrap();
     line.trim_end_matches("kB").trim().parse::<f64>().unwrap() / 1024.0
 }
 
@@ -30,12 +33,19 @@ impl Meter {
         // This resets the peak.
         std::fs::write("/proc/self/clear_refs", "5").unwrap();
         faults.clear();
-        Self { faults: faults.clone(), wall: Instant::now(), cpu: cpu_seconds() }
+        Self {
+            faults: faults.clone(),
+            wall: Instant::now(),
+            cpu: cpu_seconds(),
+        }
     }
 
     pub fn stop(&self) -> Reading {
-        let (cpu, wall, requests) =
-            (cpu_seconds() - self.cpu, self.wall.elapsed().as_secs_f64(), self.faults.requests());
+        let (cpu, wall, requests) = (
+            cpu_seconds() - self.cpu,
+            self.wall.elapsed().as_secs_f64(),
+            self.faults.requests(),
+        );
         let count = |matches: fn(&kube_steady::testing::Request) -> bool| {
             requests.iter().filter(|it| matches(it)).count() as f64
         };
@@ -45,11 +55,16 @@ impl Meter {
             ("peak", mebibytes("VmHWM:")),
             ("steady", mebibytes("VmRSS:")),
             ("requests", count(|it| it.resource() != "tokens")),
-            ("gets", count(|it| it.verb() == "get" && it.name().is_some())),
+            (
+                "gets",
+                count(|it| it.verb() == "get" && it.name().is_some()),
+            ),
             (
                 "lists",
                 count(|it| {
-                    it.verb() == "list" && it.resource() != "tokens" && it.param("continue").is_none()
+                    it.verb() == "list"
+                        && it.resource() != "tokens"
+                        && it.param("continue").is_none()
                 }),
             ),
             ("writes", count(|it| it.is_write())),
@@ -87,16 +102,29 @@ impl Table {
     pub fn print(&self, title: &str, columns: &[(&str, &str, f64)]) {
         println!(
             "\n| {title} |{}",
-            columns.iter().map(|(heading, ..)| format!(" {heading} |")).collect::<String>()
+            columns
+                .iter()
+                .map(|(heading, ..)| format!(" {heading} |"))
+                .collect::<String>()
         );
         println!("|---|{}", "---|".repeat(columns.len()));
         for (row, _) in &self.0 {
             let cell = |(_, figure, factor): &(&str, &str, f64)| {
-                let values: Vec<String> =
-                    self.sorted(row, figure).iter().map(|it| short(it * factor)).collect();
-                let (least, median, most) =
-                    (&values[0], &values[values.len() / 2], &values[values.len() - 1]);
-                if least == most { format!(" {median} |") } else { format!(" {median} ({least}–{most}) |") }
+                let values: Vec<String> = self
+                    .sorted(row, figure)
+                    .iter()
+                    .map(|it| short(it * factor))
+                    .collect();
+                let (least, median, most) = (
+                    &values[0],
+                    &values[values.len() / 2],
+                    &values[values.len() - 1],
+                );
+                if least == most {
+                    format!(" {median} |")
+                } else {
+                    format!(" {median} ({least}–{most}) |")
+                }
             };
             println!("| {row} |{}", columns.iter().map(cell).collect::<String>());
         }
@@ -113,6 +141,10 @@ impl Table {
 
 /// Three digits, or a whole number.
 pub fn short(value: f64) -> String {
-    let decimals = if value.fract() == 0.0 { 0.0 } else { 2.0 - value.log10().floor() };
+    let decimals = if value.fract() == 0.0 {
+        0.0
+    } else {
+        2.0 - value.log10().floor()
+    };
     format!("{value:.*}", decimals.clamp(0.0, 4.0) as usize)
 }

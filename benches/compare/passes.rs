@@ -30,8 +30,14 @@ async fn log_in(mesh: &Mesh, jwt: &str, metas: Vec<Value>) {
 /// Seconds of CPU that the whole machine has been busy for.
 fn machine_cpu() -> f64 {
     let stat = std::fs::read_to_string("/proc/stat").unwrap();
-    let ticks: Vec<f64> =
-        stat.lines().next().unwrap().split_whitespace().skip(1).map(|it| it.parse().unwrap()).collect();
+    let ticks: Vec<f64> = stat
+        .lines()
+        .next()
+        .unwrap()
+        .split_whitespace()
+        .skip(1)
+        .map(|it| it.parse().unwrap())
+        .collect();
     [0, 1, 2, 5, 6].iter().map(|at| ticks[*at]).sum::<f64>() / 100.0
 }
 
@@ -42,12 +48,18 @@ pub async fn tokens(fixture: &Fixture) {
     log_in(
         &mesh,
         &jwt,
-        fixture.pods.iter().map(|pod| json!({"pod": pod.to_string(), "pod-uid": pod.uid()})).collect(),
+        fixture
+            .pods
+            .iter()
+            .map(|pod| json!({"pod": pod.to_string(), "pod-uid": pod.uid()}))
+            .collect(),
     )
     .await;
-    let setup =
-        json!({"kubeconfig": fixture.plane.kubeconfig(), "consul": agent.address, "method": mesh.methods[0]});
-    let (mut ours, mut theirs) = (Subject::start("passes", &setup), Subject::start("passes", &setup));
+    let setup = json!({"kubeconfig": fixture.plane.kubeconfig(), "consul": agent.address, "method": mesh.methods[0]});
+    let (mut ours, mut theirs) = (
+        Subject::start("passes", &setup),
+        Subject::start("passes", &setup),
+    );
     let [mut quiet, mut busy] = <[Table; 2]>::default();
     for subject in [&mut ours, &mut theirs] {
         subject.ask("sweep").await;
@@ -61,7 +73,15 @@ pub async fn tokens(fixture: &Fixture) {
         }
         quiet.add("1,000 narrow calls in a second", ours.ask("storm").await);
     }
-    quiet.print("No orphan", &[WALL_MS, CPU_MS, ("Token lists", "token lists", 1.0), REQUESTS]);
+    quiet.print(
+        "No orphan",
+        &[
+            WALL_MS,
+            CPU_MS,
+            ("Token lists", "token lists", 1.0),
+            REQUESTS,
+        ],
+    );
     quiet.print_ratio("wall", "sweep", "download the list");
 
     let orphans = (0..fixture.pods.len() / 10)
@@ -76,24 +96,42 @@ pub async fn tokens(fixture: &Fixture) {
     for (row, order) in (0..fixture.size.rounds).flat_map(|_| ways) {
         log_in(&mesh, &jwt, orphans.clone()).await;
         let before = machine_cpu();
-        let mut reading = if order.starts_with("sweep") { &mut ours } else { &mut theirs }.ask(order).await;
+        let mut reading = if order.starts_with("sweep") {
+            &mut ours
+        } else {
+            &mut theirs
+        }
+        .ask(order)
+        .await;
         assert_eq!(reading["writes"], orphans.len() as f64);
         reading.insert("machine".into(), machine_cpu() - before);
         busy.add(row, reading);
     }
     busy.print(
         &format!("{} orphans", orphans.len()),
-        &[WALL_MS, CPU_MS, ("CPU ms with the servers'", "machine", 1e3), REQUESTS],
+        &[
+            WALL_MS,
+            CPU_MS,
+            ("CPU ms with the servers'", "machine", 1e3),
+            REQUESTS,
+        ],
     );
-    ways.chunks(2).for_each(|pair| busy.print_ratio("wall", pair[0].0, pair[1].0));
+    ways.chunks(2)
+        .for_each(|pair| busy.print_ratio("wall", pair[0].0, pair[1].0));
 }
 
 pub async fn keys(fixture: &Fixture) {
     let mut table = Table::default();
-    for (row, order) in (0..fixture.size.rounds)
-        .flat_map(|_| [("Api::<Pod>::list", "list team-0"), ("Workloads::live", "usage team-0")])
-    {
-        table.add(row, Subject::start("passes", &fixture.setup()).ask(order).await);
+    for (row, order) in (0..fixture.size.rounds).flat_map(|_| {
+        [
+            ("Api::<Pod>::list", "list team-0"),
+            ("Workloads::live", "usage team-0"),
+        ]
+    }) {
+        table.add(
+            row,
+            Subject::start("passes", &fixture.setup()).ask(order).await,
+        );
     }
     table.print(
         &format!("The keys that {} pods use", fixture.size.pods_each),
@@ -103,13 +141,22 @@ pub async fn keys(fixture: &Fixture) {
 }
 
 pub async fn restart(fixture: &Fixture) {
-    let (org, children) = (fixture.namespaces[0].sibling_named("org").await, fixture.size.pods() / 10);
+    let (org, children) = (
+        fixture.namespaces[0].sibling_named("org").await,
+        fixture.size.pods() / 10,
+    );
     eprintln!("copying Roles into {children} namespaces");
-    each(0..children, async |n| org.sibling_named(&format!("child-{n}")).await).await;
+    each(0..children, async |n| {
+        org.sibling_named(&format!("child-{n}")).await
+    })
+    .await;
     let (mut table, order) = (Table::default(), format!("propagate {children}"));
     for roles in [0..2, 2..20] {
-        each(roles.clone(), async |n| org.create::<Role>(&format!("role-{n}"), hnc::role("pods")).await)
-            .await;
+        each(roles.clone(), async |n| {
+            org.create::<Role>(&format!("role-{n}"), hnc::role("pods"))
+                .await
+        })
+        .await;
         Subject::start("passes", &fixture.setup()).ask(&order).await;
         for _ in 0..fixture.size.rounds {
             table.add(
@@ -133,7 +180,10 @@ pub async fn restart(fixture: &Fixture) {
 pub async fn rbac(fixture: &Fixture) {
     let (account, mut table) = (fixture.plane.account([]).await.unwrap(), Table::default());
     let start = || Subject::start("passes", &json!({"kubeconfig": account.kubeconfig()}));
-    let ways = [("one refused request", "refused"), ("start to the error", "rbac")];
+    let ways = [
+        ("one refused request", "refused"),
+        ("start to the error", "rbac"),
+    ];
     for (row, order) in (0..fixture.size.rounds * 4 + 1).flat_map(|_| ways) {
         let mut subject = start();
         table.add(&format!("{row}, new client"), subject.ask(order).await);
@@ -141,18 +191,30 @@ pub async fn rbac(fixture: &Fixture) {
     }
     table.print("No right to list", &[WALL_MS, REQUESTS]);
     for client in ["new client", "connected"] {
-        table.print_ratio("wall", &format!("{}, {client}", ways[1].0), &format!("{}, {client}", ways[0].0));
+        table.print_ratio(
+            "wall",
+            &format!("{}, {client}", ways[1].0),
+            &format!("{}, {client}", ways[0].0),
+        );
     }
 }
 
 pub async fn probes(fixture: &Fixture) {
     let (mut table, spin) = (Table::default(), format!("spin {}", fixture.size.rounds));
-    for (row, order) in (0..fixture.size.rounds)
-        .flat_map(|_| [("every worker blocked", &*spin), ("first sync of Cache<Pod>", "cache")])
-    {
+    for (row, order) in (0..fixture.size.rounds).flat_map(|_| {
+        [
+            ("every worker blocked", &*spin),
+            ("first sync of Cache<Pod>", "cache"),
+        ]
+    }) {
         let mut subject = Subject::start("passes", &fixture.setup());
-        let (url, mut waits) =
-            (format!("http://127.0.0.1:{}/livez", subject.ask("listen").await["port"]), Vec::new());
+        let (url, mut waits) = (
+            format!(
+                "http://127.0.0.1:{}/livez",
+                subject.ask("listen").await["port"]
+            ),
+            Vec::new(),
+        );
         let probe = async {
             loop {
                 let started = Instant::now();
@@ -168,10 +230,17 @@ pub async fn probes(fixture: &Fixture) {
             ("p99", waits[waits.len() * 99 / 100]),
             ("max", waits[waits.len() - 1]),
         ];
-        table.add(row, Reading::from(figures.map(|(name, value)| (name.to_owned(), value))));
+        table.add(
+            row,
+            Reading::from(figures.map(|(name, value)| (name.to_owned(), value))),
+        );
     }
     table.print(
         "/livez, against the kubelet's 1,000 ms",
-        &[("p99 ms", "p99", 1e3), ("Slowest ms", "max", 1e3), ("Probes", "probes", 1.0)],
+        &[
+            ("p99 ms", "p99", 1e3),
+            ("Slowest ms", "max", 1e3),
+            ("Probes", "probes", 1.0),
+        ],
     );
 }

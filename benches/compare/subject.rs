@@ -24,14 +24,34 @@ pub struct Subject {
 impl Subject {
     pub fn start(role: &str, setup: &Value) -> Self {
         let mut command = Command::new(std::env::current_exe().unwrap());
-        command.args(["--subject", role, &setup.to_string()]).stdin(Stdio::piped()).stdout(Stdio::piped());
+        command
+            .args(["--subject", role, &setup.to_string()])
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped());
         let mut child = command.kill_on_drop(true).spawn().unwrap();
-        Self { answers: BufReader::new(child.stdout.take().unwrap()).lines(), child }
+        Self {
+            answers: BufReader::new(child.stdout.take().unwrap()).lines(),
+            child,
+        }
     }
 
     pub async fn ask(&mut self, order: &str) -> Reading {
-        self.child.stdin.as_mut().unwrap().write_all(format!("{order}\n").as_bytes()).await.unwrap();
-        serde_json::from_str(&self.answers.next_line().await.unwrap().expect("the subject has died")).unwrap()
+        self.child
+            .stdin
+            .as_mut()
+            .unwrap()
+            .write_all(format!("{order}\n").as_bytes())
+            .await
+            .unwrap();
+        serde_json::from_str(
+            &self
+                .answers
+                .next_line()
+                .await
+                .unwrap()
+                .expect("the subject has died"),
+        )
+        .unwrap()
     }
 
     pub fn signal(&self, signal: rustix::process::Signal) {
@@ -50,11 +70,17 @@ struct Inside {
 pub async fn serve(role: &str, setup: Value) {
     let config = match setup["url"].as_str() {
         Some(url) => kube::Config::new(url.parse().unwrap()),
-        None => Kubeconfig::read_from(setup["kubeconfig"].as_str().unwrap()).unwrap().try_into().unwrap(),
+        None => Kubeconfig::read_from(setup["kubeconfig"].as_str().unwrap())
+            .unwrap()
+            .try_into()
+            .unwrap(),
     };
     let faults = Faults::new();
     let inside = Inside {
-        client: ClientBuilder::try_from(config).unwrap().with_layer(&faults).build(),
+        client: ClientBuilder::try_from(config)
+            .unwrap()
+            .with_layer(&faults)
+            .build(),
         setup,
         faults,
     };

@@ -48,32 +48,49 @@ pub struct Flags {
 }
 
 pub fn namespaced(text: &str) -> Result<(String, String), String> {
-    let parts = text.split_once('/').filter(|(namespace, name)| !namespace.is_empty() && !name.is_empty());
+    let parts = text
+        .split_once('/')
+        .filter(|(namespace, name)| !namespace.is_empty() && !name.is_empty());
     parts
         .map(|(namespace, name)| (namespace.into(), name.into()))
         .ok_or_else(|| "expected NAMESPACE/NAME".into())
 }
 
 pub fn seconds(text: &str) -> Result<Duration, String> {
-    let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    let seconds = text
+        .parse()
+        .ok()
+        .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
     seconds.ok_or_else(|| "expected a number of seconds, zero or more".into())
 }
 
 /// Runs a program's body, with logs on stderr. An error is printed there too, and is exit code 1.
 pub fn main(body: impl Future<Output = anyhow::Result<()>>) -> ExitCode {
     // kube logs every failed try. A gate logs each change of state, which is what a person needs.
-    let filter =
-        EnvFilter::try_from_default_env().unwrap_or_else(|_| "info,kube_client::client::builder=off".into());
-    let logs = tracing_subscriber::fmt().with_env_filter(filter).with_ansi(std::io::stderr().is_terminal());
-    logs.with_writer(std::io::stderr).log_internal_errors(false).init();
-    let result = tokio::runtime::Runtime::new().context("cannot start a runtime").and_then(|runtime| {
-        let result = runtime.block_on(body);
-        // A name lookup that hangs must not hold up the exit.
-        runtime.shutdown_background();
-        result
-    });
-    let Err(error) = result else { return ExitCode::SUCCESS };
-    let text = if error.is::<kube_steady::Error>() { error.to_string() } else { format!("{error:#}") };
+    let filter = EnvFilter::try_from_default_env()
+        .unwrap_or_else(|_| "info,kube_client::client::builder=off".into());
+    let logs = tracing_subscriber::fmt()
+        .with_env_filter(filter)
+        .with_ansi(std::io::stderr().is_terminal());
+    logs.with_writer(std::io::stderr)
+        .log_internal_errors(false)
+        .init();
+    let result = tokio::runtime::Runtime::new()
+        .context("cannot start a runtime")
+        .and_then(|runtime| {
+            let result = runtime.block_on(body);
+            // A name lookup that hangs must not hold up the exit.
+            runtime.shutdown_background();
+            result
+        });
+    let Err(error) = result else {
+        return ExitCode::SUCCESS;
+    };
+    let text = if error.is::<kube_steady::Error>() {
+        error.to_string()
+    } else {
+        format!("{error:#}")
+    };
     drop(writeln!(std::io::stderr(), "error: {text}"));
     ExitCode::FAILURE
 }
@@ -85,7 +102,10 @@ pub fn print(text: impl Display) -> anyhow::Result<()> {
 
 /// Catches SIGTERM and SIGINT from this call on, and completes at the first.
 pub fn termination() -> anyhow::Result<impl Future<Output = ()> + Send + use<>> {
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let (mut terminate, mut interrupt) = (
+        signal(SignalKind::terminate())?,
+        signal(SignalKind::interrupt())?,
+    );
     Ok(async move {
         tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
         tracing::info!("shutting down");
@@ -94,7 +114,9 @@ pub fn termination() -> anyhow::Result<impl Future<Output = ()> + Send + use<>> 
 
 /// The cluster of `KUBECONFIG` or `~/.kube/config`, or else the one that this pod is in.
 pub async fn client() -> anyhow::Result<Client> {
-    let config = Config::infer().await.map_err(|error| anyhow::anyhow!("{error}"))?;
+    let config = Config::infer()
+        .await
+        .map_err(|error| anyhow::anyhow!("{error}"))?;
     // A credential plugin is run, and waited for, in here.
     Ok(tokio::task::spawn_blocking(|| Client::try_from(config)).await??)
 }
@@ -130,8 +152,10 @@ pub fn operate(
             client = async { if flags.print_rbac { Ok(kube_steady::offline_client()) } else { client().await } } => client?,
         };
         let leadership = flags.lease.as_ref().map(|(namespace, lease)| {
-            let (builder, duration) =
-                (Leadership::builder(client.clone(), namespace, lease), flags.lease_duration);
+            let (builder, duration) = (
+                Leadership::builder(client.clone(), namespace, lease),
+                flags.lease_duration,
+            );
             builder
                 .lease_duration(duration)
                 .renew_deadline(duration / 3 * 2)
@@ -164,7 +188,10 @@ pub fn operate(
 impl Host<'_> {
     /// The gate for writes: the Lease, if there is one.
     pub fn leadership(&self) -> Gates {
-        self.leadership.iter().cloned().fold(Gates::new(), Gates::with)
+        self.leadership
+            .iter()
+            .cloned()
+            .fold(Gates::new(), Gates::with)
     }
 
     /// Adds a gate to the probes.
@@ -175,18 +202,30 @@ impl Host<'_> {
 
     /// Prints `access` or serves the probes, as the flags say.
     pub async fn begin(&mut self, mut access: Vec<Access>) -> anyhow::Result<Mode> {
-        let Flags { once, print_rbac, service_account, lease_duration, .. } = self.flags;
+        let Flags {
+            once,
+            print_rbac,
+            service_account,
+            lease_duration,
+            ..
+        } = self.flags;
         if let Some(leadership) = self.leadership.clone() {
             self.check("lease", leadership);
         }
         // Bad input is the one failure that cannot heal.
-        if let Some(error) = self.gates.readiness().cause().filter(|it| it.kind() == ErrorKind::Invalid) {
+        if let Some(error) = self
+            .gates
+            .readiness()
+            .cause()
+            .filter(|it| it.kind() == ErrorKind::Invalid)
+        {
             return Err(error.clone().into());
         }
         if *print_rbac {
             access.extend(self.leadership.iter().flat_map(Leadership::required_access));
-            let (namespace, account) =
-                service_account.clone().unwrap_or_else(|| ("default".into(), self.name.into()));
+            let (namespace, account) = service_account
+                .clone()
+                .unwrap_or_else(|| ("default".into(), self.name.into()));
             print(
                 Manifest::for_service_account(&namespace, &account, access)
                     .named(format!("{namespace}-{account}")),
@@ -194,16 +233,23 @@ impl Host<'_> {
             return Ok(Mode::Exit);
         }
         if let Some(address) = &self.flags.probes {
-            let address = self.listener.insert(self.probes.clone().listen(address)?).local_addr();
+            let address = self
+                .listener
+                .insert(self.probes.clone().listen(address)?)
+                .local_addr();
             tracing::info!(%address, "serving probes");
         }
         if *once {
-            self.leadership().ready(lease_duration.saturating_mul(2)).await?;
+            self.leadership()
+                .ready(lease_duration.saturating_mul(2))
+                .await?;
         } else if !self.flags.dry_run {
             // A right that only a rare write needs would otherwise show as missing months from now.
             let client = self.client.clone();
             tokio::spawn(async move {
-                kube_steady::preflight(&client, access).await.inspect_err(|error| tracing::warn!("{error}"))
+                kube_steady::preflight(&client, access)
+                    .await
+                    .inspect_err(|error| tracing::warn!("{error}"))
             });
         }
         Ok(if *once { Mode::Once } else { Mode::Loop })
@@ -217,7 +263,9 @@ pub async fn once(
 ) -> anyhow::Result<()> {
     let mut result = pass().await;
     // One namespace that fails must not keep the others from their second pass.
-    let first = result.as_ref().map_or_else(kube_steady::Error::report, Some);
+    let first = result
+        .as_ref()
+        .map_or_else(kube_steady::Error::report, Some);
     if first.is_some_and(|it| it.count(Reason::Grace) + it.count(Reason::Marked) > 0) {
         result.iter().try_for_each(print)?;
 
@@ -238,7 +286,9 @@ pub async fn drive<Key: std::fmt::Debug>(
     let mut outcomes = std::pin::pin!(outcomes);
     while let Some(outcome) = outcomes.next().await {
         match outcome {
-            Err(Failure::Reconcile(key, error)) if error.is_fatal() => tracing::error!(?key, "{error}"),
+            Err(Failure::Reconcile(key, error)) if error.is_fatal() => {
+                tracing::error!(?key, "{error}")
+            }
             Err(Failure::Reconcile(key, error)) => tracing::warn!(?key, "{error}"),
             // Gates log their own failures.
             _ => {}
@@ -249,10 +299,12 @@ pub async fn drive<Key: std::fmt::Debug>(
 
 /// Logs the entries of a report that a person should look at.
 pub fn warn_of_problems(report: &Report) {
-    let problems = report
-        .entries()
-        .iter()
-        .filter(|it| matches!(it.reason(), Reason::NameTaken | Reason::Immutable | Reason::Missing));
+    let problems = report.entries().iter().filter(|it| {
+        matches!(
+            it.reason(),
+            Reason::NameTaken | Reason::Immutable | Reason::Missing
+        )
+    });
     problems.for_each(|entry| tracing::warn!("{entry}"));
 }
 
@@ -263,8 +315,9 @@ pub async fn request<T>(
 ) -> kube_steady::Result<T> {
     match tokio::time::timeout(Duration::from_secs(15), request).await {
         Ok(result) => result.map_err(|error| kube_steady::Error::from_kube(what, error)),
-        Err(_) => {
-            Err(kube_steady::Error::new(ErrorKind::Timeout, format!("cannot {what}: no answer in time")))
-        }
+        Err(_) => Err(kube_steady::Error::new(
+            ErrorKind::Timeout,
+            format!("cannot {what}: no answer in time"),
+        )),
     }
 }

@@ -6,7 +6,11 @@ use kube::{CustomResource, ResourceExt};
 use serde::{Deserialize, Serialize};
 
 #[derive(CustomResource, Clone, Debug, Default, Deserialize, Serialize)]
-#[kube(group = "apps.foundationdb.org", version = "v1beta2", kind = "FoundationDBCluster")]
+#[kube(
+    group = "apps.foundationdb.org",
+    version = "v1beta2",
+    kind = "FoundationDBCluster"
+)]
 #[kube(namespaced, status = "Status", schema = "disabled")]
 #[serde(default, rename_all = "camelCase")]
 pub struct Spec {
@@ -83,7 +87,11 @@ impl FoundationDBCluster {
     pub fn processes(&self) -> Vec<Process> {
         let process = |class: &str, number: i64| {
             let id = format!("{class}-{number}");
-            Process { class: class.into(), pod: format!("{}-{}", self.name_any(), id.replace('_', "-")), id }
+            Process {
+                class: class.into(),
+                pod: format!("{}-{}", self.name_any(), id.replace('_', "-")),
+                id,
+            }
         };
         self.counts()
             .into_iter()

@@ -42,13 +42,18 @@ struct Args {
 
 fn main() -> ExitCode {
     let args = Args::parse();
-    common::operate(pods::MANAGER, &args.flags, async |host| run(host, &args).await)
+    common::operate(pods::MANAGER, &args.flags, async |host| {
+        run(host, &args).await
+    })
 }
 
 async fn run(host: &mut Host<'_>, args: &Args) -> anyhow::Result<()> {
     let ours = format!("{}={}", pods::MANAGED_BY, pods::MANAGER);
     let clusters = cache::<FoundationDBCluster>(host, args).start();
-    let own_pods = cache::<PartialObjectMeta<Pod>>(host, args).labels(&ours).name("own-pods").start();
+    let own_pods = cache::<PartialObjectMeta<Pod>>(host, args)
+        .labels(&ours)
+        .name("own-pods")
+        .start();
     let config_maps = cache::<ConfigMap>(host, args).labels(&ours).start();
     let mut usage = Workloads::builder(host.client.clone());
     if !args.namespace.is_empty() {
@@ -81,30 +86,46 @@ async fn run(host: &mut Host<'_>, args: &Args) -> anyhow::Result<()> {
     };
     match host.begin(access).await? {
         Mode::Exit => Ok(()),
-        Mode::Once => common::once(args.grace, async || every_cluster(&clusters, &operator).await).await,
+        Mode::Once => {
+            common::once(args.grace, async || {
+                every_cluster(&clusters, &operator).await
+            })
+            .await
+        }
         Mode::Loop => {
             let driver = Driver::new(&clusters)
                 .owns(&own_pods)
                 .owns(&config_maps)
                 .depends_on(usage)
                 .gate(host.leadership());
-            common::drive(driver.run(reconcile, |_, error, _| error.action(), Arc::new(operator))).await
+            common::drive(driver.run(reconcile, |_, error, _| error.action(), Arc::new(operator)))
+                .await
         }
     }
 }
 
-async fn reconcile(cluster: Arc<FoundationDBCluster>, operator: Arc<Operator>) -> Result<Action, Error> {
+async fn reconcile(
+    cluster: Arc<FoundationDBCluster>,
+    operator: Arc<Operator>,
+) -> Result<Action, Error> {
     Ok(operator.reconcile(&cluster).await?.action())
 }
 
 /// One cluster's error does not stop the others.
-async fn every_cluster(clusters: &Cache<FoundationDBCluster>, operator: &Operator) -> Result<Report, Error> {
+async fn every_cluster(
+    clusters: &Cache<FoundationDBCluster>,
+    operator: &Operator,
+) -> Result<Report, Error> {
     clusters.ready(Duration::from_secs(30)).await?;
     let (listing, mut results) = (clusters.list()?, Vec::new());
     for cluster in &listing {
         results.push(operator.reconcile(cluster).await);
     }
-    Report::combine(results.into_iter().chain(listing.unreadable().iter().cloned().map(Err)))
+    Report::combine(
+        results
+            .into_iter()
+            .chain(listing.unreadable().iter().cloned().map(Err)),
+    )
 }
 
 fn cache<K: Object<DynamicType = (), Scope: NamespaceScope>>(
@@ -112,15 +133,26 @@ fn cache<K: Object<DynamicType = (), Scope: NamespaceScope>>(
     args: &Args,
 ) -> CacheBuilder<K> {
     let builder = Cache::builder(host.client.clone());
-    if args.namespace.is_empty() { builder } else { builder.namespaces(&args.namespace) }
+    if args.namespace.is_empty() {
+        builder
+    } else {
+        builder.namespaces(&args.namespace)
+    }
 }
 
 /// What the operator does itself, beside its caches and the projector.
 fn own_access(args: &Args) -> Vec<Access> {
-    let status = Access::new("apps.foundationdb.org", "foundationdbclusters/status", ["patch"]);
+    let status = Access::new(
+        "apps.foundationdb.org",
+        "foundationdbclusters/status",
+        ["patch"],
+    );
     let all = [Access::to::<Pod>(["get", "create", "delete"]), status];
     if args.namespace.is_empty() {
         return all.into();
     }
-    args.namespace.iter().flat_map(|namespace| all.clone().map(|access| access.within(namespace))).collect()
+    args.namespace
+        .iter()
+        .flat_map(|namespace| all.clone().map(|access| access.within(namespace)))
+        .collect()
 }

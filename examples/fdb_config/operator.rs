@@ -40,7 +40,10 @@ impl Operator {
         }
         match self.converge(cluster).await {
             Err(error) if error.kind() == ErrorKind::NotOwned => {
-                tracing::warn!(cluster = cluster.name_any(), "leaving this cluster alone: {error}");
+                tracing::warn!(
+                    cluster = cluster.name_any(),
+                    "leaving this cluster alone: {error}"
+                );
                 Ok(Report::default())
             }
             result => result.inspect(common::warn_of_problems),
@@ -56,12 +59,21 @@ impl Operator {
             );
             Error::new(ErrorKind::Invalid, message)
         };
-        if cluster.counts().values().any(|count| *count > MAX_PROCESSES) {
+        if cluster
+            .counts()
+            .values()
+            .any(|count| *count > MAX_PROCESSES)
+        {
             return Err(refuse(&format!("a process count is above {MAX_PROCESSES}")));
         }
-        let config =
-            self.config_maps.get_live(&ObjectRef::new(&cluster.config_map_name()).within(&namespace)).await?;
-        if config.as_ref().is_some_and(|config| !pods::is_ours(&**config, cluster)) {
+        let config = self
+            .config_maps
+            .get_live(&ObjectRef::new(&cluster.config_map_name()).within(&namespace))
+            .await?;
+        if config
+            .as_ref()
+            .is_some_and(|config| !pods::is_ours(&**config, cluster))
+        {
             return Err(not_ours("ConfigMap", &cluster.config_map_name()));
         }
         let existing = self.own_pods(cluster).await?;
@@ -106,15 +118,20 @@ impl Operator {
             labels: Some(pods::labels(cluster)),
             ..Default::default()
         };
-        let desired =
-            Desired::new(ConfigMap { metadata, data: Some(data), ..Default::default() }).owned_by(cluster);
+        let desired = Desired::new(ConfigMap {
+            metadata,
+            data: Some(data),
+            ..Default::default()
+        })
+        .owned_by(cluster);
         let report = self.projector.reconcile(desired).await?;
 
         // Only now: every key that the new pods list is there.
         let expected = expected(cluster, stage)?;
         let rollout = Rollout::new(&expected, &existing);
         self.roll(cluster, &expected, &rollout).await?;
-        self.publish(cluster, stage, stage == target && rollout.is_complete()).await?;
+        self.publish(cluster, stage, stage == target && rollout.is_complete())
+            .await?;
         Ok(report)
     }
 
@@ -122,16 +139,22 @@ impl Operator {
     async fn own_pods(&self, cluster: &FoundationDBCluster) -> Result<Vec<Pod>> {
         let labelled =
             ListParams::default().labels(&format!("{}={}", pods::CLUSTER_NAME, cluster.name_any()));
-        let existing = common::request("list pods", self.api(cluster).list(&labelled)).await?.items;
+        let existing = common::request("list pods", self.api(cluster).list(&labelled))
+            .await?
+            .items;
         if let Some(pod) = existing.iter().find(|pod| !pods::is_ours(*pod, cluster)) {
             return Err(not_ours("pod", &pod.name_any()));
         }
-        for process in
-            cluster.processes().iter().filter(|it| !existing.iter().any(|pod| pod.name_any() == it.pod))
+        for process in cluster
+            .processes()
+            .iter()
+            .filter(|it| !existing.iter().any(|pod| pod.name_any() == it.pod))
         {
             let namesake = self
                 .pods
-                .get_live(&ObjectRef::new(&process.pod).within(&cluster.namespace().unwrap_or_default()))
+                .get_live(
+                    &ObjectRef::new(&process.pod).within(&cluster.namespace().unwrap_or_default()),
+                )
                 .await?;
             if namesake.is_some_and(|pod| !pods::is_ours(&*pod, cluster)) {
                 return Err(not_ours("pod", &process.pod));
@@ -148,12 +171,21 @@ impl Operator {
     ) -> Result<()> {
         let (api, options) = (self.api(cluster), Default::default());
         for pod in &rollout.missing {
-            self.write(&format!("create pod {}", pod.name_any()), api.create(&options, pod)).await?;
+            self.write(
+                &format!("create pod {}", pod.name_any()),
+                api.create(&options, pod),
+            )
+            .await?;
         }
-        let Some(victim) = rollout.next_victim() else { return Ok(()) };
+        let Some(victim) = rollout.next_victim() else {
+            return Ok(());
+        };
         let (name, unchanged) = (
             victim.name_any(),
-            Preconditions { uid: victim.uid(), resource_version: victim.resource_version() },
+            Preconditions {
+                uid: victim.uid(),
+                resource_version: victim.resource_version(),
+            },
         );
         #[expect(clippy::disallowed_methods, reason = "it has preconditions")]
         self.write(
@@ -169,26 +201,52 @@ impl Operator {
             .await?
             .is_none();
         match expected.iter().find(|pod| gone && pod.name_any() == name) {
-            Some(pod) => self.write(&format!("create pod {name}"), api.create(&options, pod)).await,
+            Some(pod) => {
+                self.write(&format!("create pod {name}"), api.create(&options, pod))
+                    .await
+            }
             None => Ok(()),
         }
     }
 
     async fn publish(&self, cluster: &FoundationDBCluster, stage: Stage, done: bool) -> Result<()> {
-        let (generation, old) = (cluster.metadata.generation, cluster.status.clone().unwrap_or_default());
-        let required_addresses =
-            RequiredAddresses { tls: stage.listens_with_tls(), non_tls: stage.listens_without_tls() };
-        let generations = Generations {
-            reconciled: if done { generation } else { old.generations.reconciled },
-            has_extra_listeners: generation.filter(|_| required_addresses.tls && required_addresses.non_tls),
+        let (generation, old) = (
+            cluster.metadata.generation,
+            cluster.status.clone().unwrap_or_default(),
+        );
+        let required_addresses = RequiredAddresses {
+            tls: stage.listens_with_tls(),
+            non_tls: stage.listens_without_tls(),
         };
-        let (connection_string, name) = (stage.connection_string(cluster), Some(format!("{stage:?}")));
-        let status = Status { required_addresses, connection_string, generations, stage: name.clone() };
-        if status == (Status { stage: old.stage.or(name), ..old }) {
+        let generations = Generations {
+            reconciled: if done {
+                generation
+            } else {
+                old.generations.reconciled
+            },
+            has_extra_listeners: generation
+                .filter(|_| required_addresses.tls && required_addresses.non_tls),
+        };
+        let (connection_string, name) =
+            (stage.connection_string(cluster), Some(format!("{stage:?}")));
+        let status = Status {
+            required_addresses,
+            connection_string,
+            generations,
+            stage: name.clone(),
+        };
+        if status
+            == (Status {
+                stage: old.stage.or(name),
+                ..old
+            })
+        {
             return Ok(());
         }
-        let api: Api<FoundationDBCluster> =
-            Api::namespaced(self.client.clone(), &cluster.namespace().unwrap_or_default());
+        let api: Api<FoundationDBCluster> = Api::namespaced(
+            self.client.clone(),
+            &cluster.namespace().unwrap_or_default(),
+        );
         let (name, patch) = (cluster.name_any(), Patch::Merge(json!({"status": status})));
         self.write(
             &format!("show stage {stage:?} in the status of {name}"),
@@ -197,7 +255,11 @@ impl Operator {
         .await
     }
 
-    async fn write<T>(&self, what: &str, write: impl Future<Output = kube::Result<T>>) -> Result<()> {
+    async fn write<T>(
+        &self,
+        what: &str,
+        write: impl Future<Output = kube::Result<T>>,
+    ) -> Result<()> {
         if !self.dry_run {
             guarded(&self.leadership, common::request(what, write)).await??;
         }
@@ -206,16 +268,25 @@ impl Operator {
     }
 
     fn api(&self, cluster: &FoundationDBCluster) -> Api<Pod> {
-        Api::namespaced(self.client.clone(), &cluster.namespace().unwrap_or_default())
+        Api::namespaced(
+            self.client.clone(),
+            &cluster.namespace().unwrap_or_default(),
+        )
     }
 }
 
 fn expected(cluster: &FoundationDBCluster, stage: Stage) -> Result<Vec<Pod>> {
-    let pods: Result<_, _> =
-        cluster.processes().iter().map(|process| pods::build(cluster, process, stage)).collect();
+    let pods: Result<_, _> = cluster
+        .processes()
+        .iter()
+        .map(|process| pods::build(cluster, process, stage))
+        .collect();
     pods.map_err(|error| Error::new(ErrorKind::Invalid, "cannot build a pod").with_source(error))
 }
 
 fn not_ours(kind: &str, name: &str) -> Error {
-    Error::new(ErrorKind::NotOwned, format!("this operator did not create the {kind} {name}"))
+    Error::new(
+        ErrorKind::NotOwned,
+        format!("this operator did not create the {kind} {name}"),
+    )
 }

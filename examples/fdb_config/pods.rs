@@ -24,11 +24,17 @@ const STAGE: &str = "fdb-config/stage";
 const INPUTS: &str = "fdb-config/inputs";
 
 pub fn labels(cluster: &FoundationDBCluster) -> BTreeMap<String, String> {
-    BTreeMap::from([(CLUSTER_NAME.into(), cluster.name_any()), (MANAGED_BY.into(), MANAGER.into())])
+    BTreeMap::from([
+        (CLUSTER_NAME.into(), cluster.name_any()),
+        (MANAGED_BY.into(), MANAGER.into()),
+    ])
 }
 
 pub fn is_ours(pod: &impl Resource, cluster: &FoundationDBCluster) -> bool {
-    let owned = pod.owner_references().iter().any(|owner| Some(&owner.uid) == cluster.metadata.uid.as_ref());
+    let owned = pod
+        .owner_references()
+        .iter()
+        .any(|owner| Some(&owner.uid) == cluster.metadata.uid.as_ref());
     owned && pod.labels().get(MANAGED_BY).is_some_and(|it| it == MANAGER)
 }
 
@@ -37,37 +43,62 @@ pub fn made_for(pod: &Pod) -> Option<Stage> {
 }
 
 pub fn is_ready(pod: &Pod) -> bool {
-    let mut conditions = pod.status.iter().flat_map(|status| status.conditions.iter().flatten());
+    let mut conditions = pod
+        .status
+        .iter()
+        .flat_map(|status| status.conditions.iter().flatten());
     pod.metadata.deletion_timestamp.is_none()
         && conditions.any(|it| it.type_ == "Ready" && it.status == "True")
 }
 
 /// An evicted pod never runs again.
 fn has_finished(pod: &Pod) -> bool {
-    pod.status.as_ref().is_some_and(|it| matches!(it.phase.as_deref(), Some("Failed" | "Succeeded")))
+    pod.status
+        .as_ref()
+        .is_some_and(|it| matches!(it.phase.as_deref(), Some("Failed" | "Succeeded")))
 }
 
-pub fn build(cluster: &FoundationDBCluster, process: &Process, stage: Stage) -> serde_json::Result<Pod> {
+pub fn build(
+    cluster: &FoundationDBCluster,
+    process: &Process,
+    stage: Stage,
+) -> serde_json::Result<Pod> {
     let mut labels = labels(cluster);
-    labels.insert("foundationdb.org/fdb-process-class".into(), process.class.clone());
-    labels.insert("foundationdb.org/fdb-process-group-id".into(), process.id.clone());
+    labels.insert(
+        "foundationdb.org/fdb-process-class".into(),
+        process.class.clone(),
+    );
+    labels.insert(
+        "foundationdb.org/fdb-process-group-id".into(),
+        process.id.clone(),
+    );
     let mut items = vec![
         json!({"key": CLUSTER_FILE, "path": "fdb.cluster"}),
         json!({"key": monitor_key(&process.class), "path": "fdbmonitor.conf"}),
     ];
-    items.extend(stage.has_certificates().then(|| json!({"key": CA_FILE, "path": "ca.pem"})));
-    let listeners = [("tls", 4500, stage.listens_with_tls()), ("non-tls", 4501, stage.listens_without_tls())];
+    items.extend(
+        stage
+            .has_certificates()
+            .then(|| json!({"key": CA_FILE, "path": "ca.pem"})),
+    );
+    let listeners = [
+        ("tls", 4500, stage.listens_with_tls()),
+        ("non-tls", 4501, stage.listens_without_tls()),
+    ];
     let ports: Vec<_> = listeners
         .iter()
         .filter(|(.., open)| *open)
         .map(|(name, port, _)| json!({"name": name, "containerPort": port}))
         .collect();
-    let (version, mounts) =
-        (&cluster.spec.version, json!([{"name": "config-map", "mountPath": "/var/input-files"}]));
-    let sidecar_args: Vec<&str> = (cluster.spec.sidecar_container.enable_tls && stage.has_certificates())
-        .then_some("--tls")
-        .into_iter()
-        .collect();
+    let (version, mounts) = (
+        &cluster.spec.version,
+        json!([{"name": "config-map", "mountPath": "/var/input-files"}]),
+    );
+    let sidecar_args: Vec<&str> = (cluster.spec.sidecar_container.enable_tls
+        && stage.has_certificates())
+    .then_some("--tls")
+    .into_iter()
+    .collect();
     serde_json::from_value(json!({
         "metadata": {
             "name": process.pod,
@@ -104,13 +135,25 @@ impl<'a> Rollout<'a> {
     pub fn new(expected: &'a [Pod], existing: &'a [Pod]) -> Self {
         let same_name = |a: &Pod, b: &Pod| a.metadata.name == b.metadata.name;
         let same_make = |a: &Pod, b: &Pod| {
-            [STAGE, INPUTS].iter().all(|name| a.annotations().get(*name) == b.annotations().get(*name))
+            [STAGE, INPUTS]
+                .iter()
+                .all(|name| a.annotations().get(*name) == b.annotations().get(*name))
         };
         let (current, unwanted) = existing.iter().partition(|pod| {
-            !has_finished(pod) && expected.iter().any(|it| same_name(it, pod) && same_make(it, pod))
+            !has_finished(pod)
+                && expected
+                    .iter()
+                    .any(|it| same_name(it, pod) && same_make(it, pod))
         });
-        let missing = expected.iter().filter(|pod| !existing.iter().any(|it| same_name(it, pod))).collect();
-        Self { missing, current, unwanted }
+        let missing = expected
+            .iter()
+            .filter(|pod| !existing.iter().any(|it| same_name(it, pod)))
+            .collect();
+        Self {
+            missing,
+            current,
+            unwanted,
+        }
     }
 
     /// Every expected pod exists, is up to date and is Ready, and there is no other.
@@ -121,8 +164,15 @@ impl<'a> Rollout<'a> {
     /// The one pod that may go now: none until the last replacement is Ready, and one that is down
     /// anyway before one that serves.
     pub fn next_victim(&self) -> Option<&'a Pod> {
-        let leaving = self.unwanted.iter().any(|pod| pod.metadata.deletion_timestamp.is_some());
-        self.unwanted.iter().copied().min_by_key(|pod| is_ready(pod)).filter(|_| self.is_steady() && !leaving)
+        let leaving = self
+            .unwanted
+            .iter()
+            .any(|pod| pod.metadata.deletion_timestamp.is_some());
+        self.unwanted
+            .iter()
+            .copied()
+            .min_by_key(|pod| is_ready(pod))
+            .filter(|_| self.is_steady() && !leaving)
     }
 
     fn is_steady(&self) -> bool {

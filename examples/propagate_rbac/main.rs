@@ -81,7 +81,10 @@ async fn run(host: &mut Host<'_>, args: &Args) -> anyhow::Result<()> {
         dry_run: args.flags.dry_run,
         tree: tree.clone(),
     };
-    let (roles, bindings) = (operator.roles.cache().clone(), operator.bindings.cache().clone());
+    let (roles, bindings) = (
+        operator.roles.cache().clone(),
+        operator.bindings.cache().clone(),
+    );
     host.check("hierarchy", tree.gate());
     host.check("roles", roles.clone());
     host.check("rolebindings", bindings.clone());
@@ -101,17 +104,25 @@ async fn run(host: &mut Host<'_>, args: &Args) -> anyhow::Result<()> {
                     moved.touched_by(it).into_iter().map(Work::Namespace)
                 })
                 .watches(&tree.namespaces, move |it| {
-                    changed.subtree(&it.name_any()).into_iter().map(Work::Namespace)
+                    changed
+                        .subtree(&it.name_any())
+                        .into_iter()
+                        .map(Work::Namespace)
                 })
-                .watches(&roles, |it| it.namespace().map(|namespace| Work::Role(namespace, it.name_any())))
+                .watches(&roles, |it| {
+                    it.namespace()
+                        .map(|namespace| Work::Role(namespace, it.name_any()))
+                })
                 .watches(&bindings, |it| {
-                    it.namespace().map(|namespace| Work::Binding(namespace, it.name_any()))
+                    it.namespace()
+                        .map(|namespace| Work::Binding(namespace, it.name_any()))
                 })
                 .gate(tree.gate())
                 .gate(host.leadership())
                 // Keys overlap in the copies that they cover. Each call is concurrent in itself.
                 .with_config(Config::default().concurrency(1));
-            common::drive(driver.run(reconcile, |_, error, _| error.action(), Arc::new(operator))).await
+            common::drive(driver.run(reconcile, |_, error, _| error.action(), Arc::new(operator)))
+                .await
         }
     }
 }
@@ -124,20 +135,31 @@ where
     Propagator::new(
         Cache::<K>::builder(host.client.clone()),
         OWNER,
-        Inherit { tree: tree.clone(), dry_run: args.flags.dry_run },
+        Inherit {
+            tree: tree.clone(),
+            dry_run: args.flags.dry_run,
+        },
     )
     .transform(|copy| {
         let origin = copy.namespace().unwrap_or_default();
         copy.labels_mut().insert(INHERITED_FROM.into(), origin);
     })
-    .adopt(move |object| object.labels().get(INHERITED_FROM).filter(|_| adopt).cloned())
+    .adopt(move |object| {
+        object
+            .labels()
+            .get(INHERITED_FROM)
+            .filter(|_| adopt)
+            .cloned()
+    })
     .dry_run(args.flags.dry_run)
     .gate(tree.gate())
     .gate(host.leadership())
 }
 
 async fn reconcile(work: Work, operator: Arc<Operator>) -> Result<Action, Error> {
-    let Operator { roles, bindings, .. } = &*operator;
+    let Operator {
+        roles, bindings, ..
+    } = &*operator;
     let report = match work {
         Work::Sweep => operator.sweep().await,
         Work::Role(namespace, name) => roles.reconcile(&namespace, &name).await,

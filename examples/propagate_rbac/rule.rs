@@ -47,13 +47,22 @@ impl<K: Resource + Sync> Rule<K> for Inherit {
     }
 
     async fn is_frozen(&self, _origin: &str, namespace: &str) -> Result<bool> {
-        Ok(self.tree.live_lineage(namespace).await?.is_none_or(|lineage| !lineage.configured))
+        Ok(self
+            .tree
+            .live_lineage(namespace)
+            .await?
+            .is_none_or(|lineage| !lineage.configured))
     }
 
     /// The highest ancestor wins.
     fn rank(&self, source: &K, namespace: &str) -> i64 {
-        let ancestors =
-            self.tree.cached_lineage(namespace).ok().flatten().map(|it| it.ancestors).unwrap_or_default();
+        let ancestors = self
+            .tree
+            .cached_lineage(namespace)
+            .ok()
+            .flatten()
+            .map(|it| it.ancestors)
+            .unwrap_or_default();
         (0..)
             .zip(ancestors.iter().rev())
             .find(|(_, it)| Some(*it) == source.meta().namespace.as_ref())
@@ -65,7 +74,12 @@ impl<K: Resource + Sync> Rule<K> for Inherit {
     }
 
     fn origins(&self, namespace: &str) -> Result<Option<Vec<String>>> {
-        Ok(Some(self.tree.cached_lineage(namespace)?.map(|it| it.ancestors).unwrap_or_default()))
+        Ok(Some(
+            self.tree
+                .cached_lineage(namespace)?
+                .map(|it| it.ancestors)
+                .unwrap_or_default(),
+        ))
     }
 
     fn required_access(&self) -> Vec<Access> {
@@ -75,9 +89,16 @@ impl<K: Resource + Sync> Rule<K> for Inherit {
 
 fn verdict(source: &impl Resource, lineage: Option<Lineage>) -> Verdict {
     // Deleting the CRD makes every configuration vanish, so that cannot mean "detached".
-    let Some(lineage) = lineage.filter(|it| it.configured) else { return Verdict::CannotTell };
+    let Some(lineage) = lineage.filter(|it| it.configured) else {
+        return Verdict::CannotTell;
+    };
     let is_source = source.finalizers().is_empty() && !source.labels().contains_key(INHERITED_FROM);
-    if !is_source || !lineage.ancestors.iter().any(|it| Some(it) == source.meta().namespace.as_ref()) {
+    if !is_source
+        || !lineage
+            .ancestors
+            .iter()
+            .any(|it| Some(it) == source.meta().namespace.as_ref())
+    {
         return Verdict::DoesNotBelong;
     }
     reaches(source, &lineage.labels()).map_or(Verdict::CannotTell, Verdict::from)

@@ -13,7 +13,10 @@ pub fn matches(selector: &str, labels: &BTreeMap<String, String>) -> Result<bool
         it == ',' && !in_set
     });
     terms.try_fold(true, |all, text| {
-        Ok(term(text.trim(), labels).ok_or_else(|| format!("{:?} does not parse", text.trim()))? && all)
+        Ok(
+            term(text.trim(), labels).ok_or_else(|| format!("{:?} does not parse", text.trim()))?
+                && all,
+        )
     })
 }
 
@@ -21,8 +24,10 @@ fn term(text: &str, labels: &BTreeMap<String, String>) -> Option<bool> {
     if let Some(key) = text.strip_prefix('!') {
         return Some(!labels.contains_key(checked_key(key.trim())?));
     }
-    let (key, rest) =
-        text.split_at(text.find(|it: char| it.is_whitespace() || "=!<>".contains(it)).unwrap_or(text.len()));
+    let (key, rest) = text.split_at(
+        text.find(|it: char| it.is_whitespace() || "=!<>".contains(it))
+            .unwrap_or(text.len()),
+    );
     let (label, rest) = (labels.get(checked_key(key)?), rest.trim());
     let is = |value: &str| {
         Some(value.trim())
@@ -37,10 +42,17 @@ fn term(text: &str, labels: &BTreeMap<String, String>) -> Option<bool> {
             .try_fold(false, |any, value| Some(is(value)? || any))
     };
     let number = label.and_then(|it| it.parse::<i64>().ok());
-    let order =
-        |bound: &str| bound.trim().parse::<i64>().ok().map(|bound| number.map(|number| number.cmp(&bound)));
+    let order = |bound: &str| {
+        bound
+            .trim()
+            .parse::<i64>()
+            .ok()
+            .map(|bound| number.map(|number| number.cmp(&bound)))
+    };
 
-    let operator = ["==", "!=", "=", "<", ">", "in", "notin"].into_iter().find(|it| rest.starts_with(it));
+    let operator = ["==", "!=", "=", "<", ">", "in", "notin"]
+        .into_iter()
+        .find(|it| rest.starts_with(it));
     match operator.map(|it| (it, &rest[it.len()..])) {
         None => rest.is_empty().then_some(label.is_some()),
         Some(("==" | "=", value)) => is(value),
@@ -54,8 +66,8 @@ fn term(text: &str, labels: &BTreeMap<String, String>) -> Option<bool> {
 fn checked_key(key: &str) -> Option<&str> {
     let valid = match key.split_once('/') {
         Some((prefix, name)) => {
-            let is_domain =
-                prefix.split('.').all(is_name) && !prefix.contains(|it: char| it == '_' || it.is_uppercase());
+            let is_domain = prefix.split('.').all(is_name)
+                && !prefix.contains(|it: char| it == '_' || it.is_uppercase());
             is_domain && is_name(name)
         }
         None => is_name(key),
@@ -78,7 +90,9 @@ mod tests {
     fn check(selector: &str) -> Result<bool, String> {
         matches(
             selector,
-            &[("a.io/depth", "2"), ("env", "prod")].map(|(key, value)| (key.into(), value.into())).into(),
+            &[("a.io/depth", "2"), ("env", "prod")]
+                .map(|(key, value)| (key.into(), value.into()))
+                .into(),
         )
     }
 
@@ -97,9 +111,17 @@ mod tests {
         ] {
             assert_eq!(check(yes), Ok(true), "{yes}");
         }
-        for no in
-            ["x", "!env", "env=", "env!=prod", "env notin (a,prod)", "env,x", "a.io/depth>2", "env<9", "x<9"]
-        {
+        for no in [
+            "x",
+            "!env",
+            "env=",
+            "env!=prod",
+            "env notin (a,prod)",
+            "env,x",
+            "a.io/depth>2",
+            "env<9",
+            "x<9",
+        ] {
             assert_eq!(check(no), Ok(false), "{no}");
         }
     }

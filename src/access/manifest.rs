@@ -35,7 +35,11 @@ impl Manifest {
         let (user, access) = (user.into(), Access::merge(access));
         let rights: Vec<String> = access.iter().map(Access::to_string).collect();
         let digest = digest(format!("{user}\n{}", rights.join("\n")).as_bytes());
-        Self { name: format!("kube-steady-{digest:016x}"), user, access }
+        Self {
+            name: format!("kube-steady-{digest:016x}"),
+            user,
+            access,
+        }
     }
 
     /// Grants `access` to a service account.
@@ -54,13 +58,28 @@ impl Manifest {
         self
     }
 
-    fn header(&self, f: &mut fmt::Formatter<'_>, kind: &str, namespace: Option<&str>) -> fmt::Result {
-        writeln!(f, "---\napiVersion: {RBAC}/v1\nkind: {kind}\nmetadata:\n  name: {}", quoted(&self.name))?;
-        namespace.map_or(Ok(()), |namespace| writeln!(f, "  namespace: {}", quoted(namespace)))
+    fn header(
+        &self,
+        f: &mut fmt::Formatter<'_>,
+        kind: &str,
+        namespace: Option<&str>,
+    ) -> fmt::Result {
+        writeln!(
+            f,
+            "---\napiVersion: {RBAC}/v1\nkind: {kind}\nmetadata:\n  name: {}",
+            quoted(&self.name)
+        )?;
+        namespace.map_or(Ok(()), |namespace| {
+            writeln!(f, "  namespace: {}", quoted(namespace))
+        })
     }
 
     fn subject(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.user.strip_prefix("system:serviceaccount:").and_then(|rest| rest.split_once(':')) {
+        match self
+            .user
+            .strip_prefix("system:serviceaccount:")
+            .and_then(|rest| rest.split_once(':'))
+        {
             Some((namespace, name)) => {
                 writeln!(
                     f,
@@ -69,7 +88,11 @@ impl Manifest {
                     quoted(namespace)
                 )
             }
-            None => writeln!(f, "- apiGroup: {RBAC}\n  kind: User\n  name: {}", quoted(&self.user)),
+            None => writeln!(
+                f,
+                "- apiGroup: {RBAC}\n  kind: User\n  name: {}",
+                quoted(&self.user)
+            ),
         }
     }
 }
@@ -78,7 +101,11 @@ impl fmt::Display for Manifest {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for rules in self.access.chunk_by(|a, b| a.namespace == b.namespace) {
             let namespace = rules.first().and_then(Access::namespace);
-            let role = if namespace.is_some() { "Role" } else { "ClusterRole" };
+            let role = if namespace.is_some() {
+                "Role"
+            } else {
+                "ClusterRole"
+            };
             self.header(f, role, namespace)?;
             writeln!(f, "rules:")?;
             for rule in rules {
@@ -91,7 +118,11 @@ impl fmt::Display for Manifest {
                 if let Some(name) = &rule.name {
                     writeln!(f, "  resourceNames: [{}]", quoted(name))?;
                 }
-                writeln!(f, "  verbs: [{}]", rule.verbs().map(quoted).collect::<Vec<_>>().join(", "))?;
+                writeln!(
+                    f,
+                    "  verbs: [{}]",
+                    rule.verbs().map(quoted).collect::<Vec<_>>().join(", ")
+                )?;
             }
             self.header(f, &format!("{role}Binding"), namespace)?;
             writeln!(
@@ -129,12 +160,25 @@ mod tests {
             Access::new("", "namespaces", ["get"]).named("kube-system"),
         ];
         let objects = parse(&Manifest::for_service_account("ops", "operator", access));
-        let kinds: Vec<_> = objects.iter().map(|it| it["kind"].as_str().unwrap()).collect();
+        let kinds: Vec<_> = objects
+            .iter()
+            .map(|it| it["kind"].as_str().unwrap())
+            .collect();
         assert_eq!(
             kinds,
-            ["ClusterRole", "ClusterRoleBinding", "Role", "RoleBinding", "Role", "RoleBinding"]
+            [
+                "ClusterRole",
+                "ClusterRoleBinding",
+                "Role",
+                "RoleBinding",
+                "Role",
+                "RoleBinding"
+            ]
         );
-        assert_eq!(objects[0]["rules"][0]["resourceNames"], json!(["kube-system"]));
+        assert_eq!(
+            objects[0]["rules"][0]["resourceNames"],
+            json!(["kube-system"])
+        );
         assert_eq!(objects[2]["rules"].as_array().unwrap().len(), 2);
         assert_eq!(
             objects[5]["subjects"],
@@ -145,7 +189,10 @@ mod tests {
     #[test]
     fn a_user_name_cannot_add_yaml() {
         let user = "eve\"\n- kind: Group\n  name: system:authenticated";
-        let objects = parse(&Manifest::for_user(user, [Access::new("", "pods", ["get"])]));
+        let objects = parse(&Manifest::for_user(
+            user,
+            [Access::new("", "pods", ["get"])],
+        ));
         assert_eq!(objects[1]["subjects"].as_array().unwrap().len(), 1);
         assert_eq!(objects[1]["subjects"][0]["name"], user);
     }
@@ -153,7 +200,8 @@ mod tests {
     #[test]
     fn two_fixes_do_not_overwrite_each_other() {
         let name = |user, verb| {
-            parse(&Manifest::for_user(user, [Access::new("", "pods", [verb])]))[0]["metadata"].clone()
+            parse(&Manifest::for_user(user, [Access::new("", "pods", [verb])]))[0]["metadata"]
+                .clone()
         };
         assert_eq!(name("a", "get"), name("a", "get"));
         assert_ne!(name("a", "get"), name("a", "list"));

@@ -38,8 +38,18 @@ impl<K: Object> CacheBuilder<K> {
     pub(crate) fn new(client: impl Into<Option<Client>>, dyntype: K::DynamicType) -> Self {
         let mut settings = Settings::default();
         settings.query.shape = Shape::of::<K>();
-        let decoder = Decoder { keep_managed_fields: false, transforms: Vec::new(), indexes: Vec::new() };
-        Self { client: client.into(), dyntype, settings, decoder, index_names: Vec::new() }
+        let decoder = Decoder {
+            keep_managed_fields: false,
+            transforms: Vec::new(),
+            indexes: Vec::new(),
+        };
+        Self {
+            client: client.into(),
+            dyntype,
+            settings,
+            decoder,
+            index_names: Vec::new(),
+        }
     }
 
     /// Whether the cache would hold less of an object's content than the server does.
@@ -91,42 +101,68 @@ impl<K: Object> CacheBuilder<K> {
     /// let users = pods.by_index_in("shop", "config-map", "settings")?;
     /// # Ok(()) }
     /// ```
-    pub fn index<I>(mut self, name: impl Into<String>, keys: impl Fn(&K) -> I + Send + Sync + 'static) -> Self
+    pub fn index<I>(
+        mut self,
+        name: impl Into<String>,
+        keys: impl Fn(&K) -> I + Send + Sync + 'static,
+    ) -> Self
     where
         I: IntoIterator<Item = String>,
     {
         let name = name.into();
         if self.index_names.contains(&name) {
-            self.settings.invalid =
-                Some(Error::invalid(format!("invalid index {name:?}: it is declared twice")));
+            self.settings.invalid = Some(Error::invalid(format!(
+                "invalid index {name:?}: it is declared twice"
+            )));
         }
         self.index_names.push(name);
-        self.decoder.indexes.push(Box::new(move |object| keys(object).into_iter().collect()));
+        self.decoder
+            .indexes
+            .push(Box::new(move |object| keys(object).into_iter().collect()));
         self
     }
 
     /// Starts the cache's task on the current tokio runtime, and returns at once. Bad input fails
     /// the gate and every read with [`Invalid`](crate::ErrorKind::Invalid).
     pub fn start(self) -> Cache<K> {
-        let Self { client, dyntype, settings, decoder, index_names } = self;
+        let Self {
+            client,
+            dyntype,
+            settings,
+            decoder,
+            index_names,
+        } = self;
         let endpoint = Endpoint::of::<K>(&dyntype);
         let needs = endpoint.access(&["list", "watch"]);
-        let live = client.map(|client| Live { client, endpoint, timeout: settings.timeouts.request });
+        let live = client.map(|client| Live {
+            client,
+            endpoint,
+            timeout: settings.timeouts.request,
+        });
         let objects = Objects::new(dyntype.clone(), index_names);
         let decode = Box::new(move |meta: &Meta<'_>, json: &[u8]| decoder.decode(meta, json));
-        Cache { informer: Informer::start(live.clone(), needs, settings, objects, decode), live, dyntype }
+        Cache {
+            informer: Informer::start(live.clone(), needs, settings, objects, decode),
+            live,
+            dyntype,
+        }
     }
 }
 
 impl<K: Object> Decoder<K> {
     fn decode(&self, meta: &Meta<'_>, json: &[u8]) -> Result<Stored<K>, String> {
-        let json =
-            if self.keep_managed_fields { Cow::Borrowed(json) } else { meta.without_managed_fields(json) };
+        let json = if self.keep_managed_fields {
+            Cow::Borrowed(json)
+        } else {
+            meta.without_managed_fields(json)
+        };
         // Checking UTF-8 once is faster than for each string.
         let text = std::str::from_utf8(&json).map_err(|error| error.to_string())?;
         let mut object: K = serde_json::from_str(text).map_err(|error| decode_failure(&error))?;
         if !self.transforms.is_empty() {
-            self.transforms.iter().for_each(|transform| transform(&mut object));
+            self.transforms
+                .iter()
+                .for_each(|transform| transform(&mut object));
             let present = |text: &str| Some(text.to_owned()).filter(|text| !text.is_empty());
             let own = object.meta_mut();
             (own.name, own.namespace) = (present(&meta.name), present(&meta.namespace));
@@ -142,7 +178,10 @@ impl<K: Object> Decoder<K> {
             .flat_map(|(at, keys)| keys(&object).into_iter().map(move |key| (at, key)));
         let keys: Vec<(usize, Arc<str>)> = keys.map(|(at, key)| (at, key.into())).collect();
         // Decoding leaves spare room in every vector, and a clone has none.
-        Ok(Stored { object: Arc::new(object.clone()), keys: keys.into() })
+        Ok(Stored {
+            object: Arc::new(object.clone()),
+            keys: keys.into(),
+        })
     }
 }
 

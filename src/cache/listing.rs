@@ -14,7 +14,10 @@ pub struct Listing<K> {
 
 impl<K> Listing<K> {
     pub(super) fn new(objects: Vec<Arc<K>>, unreadable: Vec<Error>) -> Self {
-        Self { objects, unreadable }
+        Self {
+            objects,
+            unreadable,
+        }
     }
 
     /// An error for each object that might belong here, but does not decode.
@@ -28,7 +31,10 @@ impl<K> Listing<K> {
     ///
     /// The first of [`unreadable`](Self::unreadable).
     pub fn complete(self) -> Result<Vec<Arc<K>>> {
-        self.unreadable.into_iter().next().map_or(Ok(self.objects), Err)
+        self.unreadable
+            .into_iter()
+            .next()
+            .map_or(Ok(self.objects), Err)
     }
 
     pub(super) fn into_readable(self) -> Vec<Arc<K>> {

@@ -42,19 +42,48 @@ pub(crate) struct Objects<K: Object> {
 
 impl<K: Object> Objects<K> {
     pub(super) fn new(dyntype: K::DynamicType, index_names: Vec<String>) -> Self {
-        let indexes = index_names.into_iter().map(|name| Index { name, files: HashMap::new() }).collect();
-        Self { dyntype, indexes, store: None, writer: None, filled: false, closed: false }
+        let indexes = index_names
+            .into_iter()
+            .map(|name| Index {
+                name,
+                files: HashMap::new(),
+            })
+            .collect();
+        Self {
+            dyntype,
+            indexes,
+            store: None,
+            writer: None,
+            filled: false,
+            closed: false,
+        }
     }
 
-    pub(super) fn lookup(&self, index: &str, key: &str, namespace: Option<&str>) -> Result<Vec<Arc<K>>> {
-        let unknown = || Error::invalid(format!("invalid index {index:?}: the cache was built without it"));
-        let file = self.indexes.iter().find(|it| it.name == index).ok_or_else(unknown)?.files.get(key);
+    pub(super) fn lookup(
+        &self,
+        index: &str,
+        key: &str,
+        namespace: Option<&str>,
+    ) -> Result<Vec<Arc<K>>> {
+        let unknown = || {
+            Error::invalid(format!(
+                "invalid index {index:?}: the cache was built without it"
+            ))
+        };
+        let file = self
+            .indexes
+            .iter()
+            .find(|it| it.name == index)
+            .ok_or_else(unknown)?
+            .files
+            .get(key);
         Ok(match (file, namespace) {
             (None, _) => Vec::new(),
             (Some(file), None) => file.values().cloned().collect(),
             (Some(file), Some(namespace)) => {
-                let within =
-                    file.range(Key::new(namespace, "")..).take_while(|(key, _)| *key.namespace == *namespace);
+                let within = file
+                    .range(Key::new(namespace, "")..)
+                    .take_while(|(key, _)| *key.namespace == *namespace);
                 within.map(|(_, object)| object.clone()).collect()
             }
         })
@@ -80,20 +109,31 @@ impl<K: Object> Objects<K> {
     fn file(&mut self, key: &Key, before: Option<&Stored<K>>, after: Option<&Stored<K>>) {
         for (at, index_key) in before.iter().flat_map(|it| &it.keys) {
             let files = &mut self.indexes[*at].files;
-            if files.get_mut(index_key).is_some_and(|file| file.remove(key).is_some() && file.is_empty()) {
+            if files
+                .get_mut(index_key)
+                .is_some_and(|file| file.remove(key).is_some() && file.is_empty())
+            {
                 files.remove(index_key);
             }
         }
-        let Some(Stored { object, keys }) = after else { return };
+        let Some(Stored { object, keys }) = after else {
+            return;
+        };
         for (at, index_key) in keys {
-            self.indexes[*at].files.entry(index_key.clone()).or_default().insert(key.clone(), object.clone());
+            self.indexes[*at]
+                .files
+                .entry(index_key.clone())
+                .or_default()
+                .insert(key.clone(), object.clone());
         }
     }
 
     /// Swaps our copy of an object for the store's, so that there is only one.
     fn share(&self, key: &Key, object: &mut Arc<K>) {
-        if let Some(shared) =
-            self.store.as_ref().and_then(|store| store.get(&reference(key, self.dyntype.clone())))
+        if let Some(shared) = self
+            .store
+            .as_ref()
+            .and_then(|store| store.get(&reference(key, self.dyntype.clone())))
         {
             *object = shared;
         }
@@ -103,8 +143,17 @@ impl<K: Object> Objects<K> {
 impl<K: Object> Keeper for Objects<K> {
     type Value = Stored<K>;
 
-    fn changed(&mut self, key: &Key, before: Option<&Stored<K>>, mut after: Option<&mut Stored<K>>) {
-        match (self.writer.as_mut().filter(|_| self.filled), before, &mut after) {
+    fn changed(
+        &mut self,
+        key: &Key,
+        before: Option<&Stored<K>>,
+        mut after: Option<&mut Stored<K>>,
+    ) {
+        match (
+            self.writer.as_mut().filter(|_| self.filled),
+            before,
+            &mut after,
+        ) {
             (Some(writer), _, Some(after)) => {
                 writer.apply_watcher_event(&Event::Apply(K::clone(&after.object)));
                 self.share(key, &mut after.object);
@@ -119,25 +168,37 @@ impl<K: Object> Keeper for Objects<K> {
 
     /// A store becomes ready only by swapping in a whole new set of objects.
     fn completed(&mut self, spaces: &mut Spaces<Stored<K>>) {
-        let Some(writer) = &mut self.writer else { return };
-        self.indexes.iter_mut().for_each(|index| index.files.clear());
+        let Some(writer) = &mut self.writer else {
+            return;
+        };
+        self.indexes
+            .iter_mut()
+            .for_each(|index| index.files.clear());
         let mut stand_in: Option<Arc<K>> = None;
-        for stored in
-            spaces.values_mut().flat_map(HashMap::values_mut).filter_map(|entry| entry.value.as_mut().ok())
+        for stored in spaces
+            .values_mut()
+            .flat_map(HashMap::values_mut)
+            .filter_map(|entry| entry.value.as_mut().ok())
         {
             // Each object is let go as soon as the writer has cloned it, so memory does not double.
             // No reader sees the stand-in: the table is locked.
-            let stand_in = stand_in.get_or_insert_with(|| stored.object.clone()).clone();
+            let stand_in = stand_in
+                .get_or_insert_with(|| stored.object.clone())
+                .clone();
             let object = std::mem::replace(&mut stored.object, stand_in);
             writer.apply_watcher_event(&Event::InitApply(Arc::unwrap_or_clone(object)));
         }
         writer.apply_watcher_event(&Event::InitDone);
         self.filled = true;
         for (namespace, space) in spaces {
-            for (name, stored) in
-                space.iter_mut().filter_map(|(name, entry)| Some((name, entry.value.as_mut().ok()?)))
+            for (name, stored) in space
+                .iter_mut()
+                .filter_map(|(name, entry)| Some((name, entry.value.as_mut().ok()?)))
             {
-                let key = Key { namespace: namespace.clone(), name: name.clone() };
+                let key = Key {
+                    namespace: namespace.clone(),
+                    name: name.clone(),
+                };
                 self.share(&key, &mut stored.object);
                 self.file(&key, None, Some(stored));
             }
@@ -152,5 +213,9 @@ impl<K: Object> Keeper for Objects<K> {
 
 pub(crate) fn reference<K: Object>(key: &Key, dyntype: K::DynamicType) -> ObjectRef<K> {
     let reference = ObjectRef::new_with(&key.name, dyntype);
-    if key.namespace.is_empty() { reference } else { reference.within(&key.namespace) }
+    if key.namespace.is_empty() {
+        reference
+    } else {
+        reference.within(&key.namespace)
+    }
 }

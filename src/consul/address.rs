@@ -17,33 +17,52 @@ impl Address {
     /// `tls` gives the scheme of an address that has none.
     pub(crate) fn parse(text: &str, tls: bool) -> Result<Self> {
         let text = text.trim();
-        let (scheme, rest) = text.split_once("://").unwrap_or((if tls { "https" } else { "http" }, text));
+        let (scheme, rest) = text
+            .split_once("://")
+            .unwrap_or((if tls { "https" } else { "http" }, text));
         let scheme = scheme.to_ascii_lowercase();
         if scheme == "unix" && !rest.is_empty() {
-            return Ok(Self { base: "http://localhost".into(), socket: Some(rest.into()) });
+            return Ok(Self {
+                base: "http://localhost".into(),
+                socket: Some(rest.into()),
+            });
         }
         // These two may hold a password or a token, so the message does not quote the address.
         if text.contains(['@', '?']) {
-            return Err(Error::invalid("invalid Consul address: it may hold no credentials and no query"));
+            return Err(Error::invalid(
+                "invalid Consul address: it may hold no credentials and no query",
+            ));
         }
         let invalid = |why: &str| Error::invalid(format!("invalid Consul address {text:?}: {why}"));
         if scheme != "http" && scheme != "https" {
-            return Err(invalid("it must be host:port, an http:// or https:// URL, or unix://path"));
+            return Err(invalid(
+                "it must be host:port, an http:// or https:// URL, or unix://path",
+            ));
         }
         let (authority, path) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
         check_authority(authority).map_err(invalid)?;
         let path = path.trim_end_matches('/');
         if !path.is_empty()
-            && (!path.is_ascii() || path.parse::<PathAndQuery>().ok().is_none_or(|it| it.path() != path))
+            && (!path.is_ascii()
+                || path
+                    .parse::<PathAndQuery>()
+                    .ok()
+                    .is_none_or(|it| it.path() != path))
         {
             return Err(invalid("its path is not valid in a URL"));
         }
-        Ok(Self { base: format!("{scheme}://{authority}{path}"), socket: None })
+        Ok(Self {
+            base: format!("{scheme}://{authority}{path}"),
+            socket: None,
+        })
     }
 }
 
 fn check_authority(authority: &str) -> Result<(), &'static str> {
-    let (host_is_valid, port) = match authority.strip_prefix('[').and_then(|rest| rest.split_once(']')) {
+    let (host_is_valid, port) = match authority
+        .strip_prefix('[')
+        .and_then(|rest| rest.split_once(']'))
+    {
         Some((host, port)) => (host.parse::<Ipv6Addr>().is_ok(), port),
         None if authority.matches(':').count() > 1 => {
             return Err("an IPv6 address needs brackets, as in [::1]:8500");
@@ -52,13 +71,16 @@ fn check_authority(authority: &str) -> Result<(), &'static str> {
             let (host, port) = authority.split_at(authority.find(':').unwrap_or(authority.len()));
             (
                 !host.is_empty()
-                    && host.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._".contains(&byte)),
+                    && host
+                        .bytes()
+                        .all(|byte| byte.is_ascii_alphanumeric() || b"-._".contains(&byte)),
                 port,
             )
         }
     };
     let is_port = |digits: &str| {
-        digits.bytes().all(|byte| byte.is_ascii_digit()) && digits.parse::<u16>().is_ok_and(|port| port > 0)
+        digits.bytes().all(|byte| byte.is_ascii_digit())
+            && digits.parse::<u16>().is_ok_and(|port| port > 0)
     };
     if !host_is_valid || authority.parse::<Authority>().is_err() {
         Err("its host is missing or not valid")
@@ -82,18 +104,31 @@ mod tests {
             ("127.0.0.1:8500", false, "http://127.0.0.1:8500"),
             ("consul:8501", true, "https://consul:8501"),
             (" HTTP://consul:8500/\n", true, "http://consul:8500"),
-            ("https://example.test/mesh/consul//", false, "https://example.test/mesh/consul"),
+            (
+                "https://example.test/mesh/consul//",
+                false,
+                "https://example.test/mesh/consul",
+            ),
             ("[::1]:8500", false, "http://[::1]:8500"),
-            ("consul.service.consul", false, "http://consul.service.consul"),
+            (
+                "consul.service.consul",
+                false,
+                "http://consul.service.consul",
+            ),
         ] {
             assert_eq!(
                 Address::parse(text, tls).unwrap(),
-                Address { base: base.into(), socket: None },
+                Address {
+                    base: base.into(),
+                    socket: None
+                },
                 "{text}"
             );
         }
         assert_eq!(
-            Address::parse("unix:///run/consul.sock", true).unwrap().socket,
+            Address::parse("unix:///run/consul.sock", true)
+                .unwrap()
+                .socket,
             Some("/run/consul.sock".into())
         );
     }
@@ -123,7 +158,12 @@ mod tests {
     #[test]
     fn does_not_quote_credentials() {
         for text in ["http://user:hunter2@consul", "consul:8500?token=hunter2"] {
-            assert!(!Address::parse(text, false).unwrap_err().message().contains("hunter2"));
+            assert!(
+                !Address::parse(text, false)
+                    .unwrap_err()
+                    .message()
+                    .contains("hunter2")
+            );
         }
     }
 

@@ -22,12 +22,18 @@ pub(super) struct Failure {
 
 impl Failure {
     pub(super) fn new(error: Error, fate: Fate) -> Self {
-        Self { error, fate, answer: None }
+        Self {
+            error,
+            fate,
+            answer: None,
+        }
     }
 
     /// By substring: a forwarded request puts `rpc error making call:` in front.
     pub(super) fn says(&self, words: &str) -> bool {
-        self.answer.as_ref().is_some_and(|(_, text)| text.contains(words))
+        self.answer
+            .as_ref()
+            .is_some_and(|(_, text)| text.contains(words))
     }
 
     pub(super) fn code(&self) -> Option<u16> {
@@ -54,35 +60,61 @@ pub(super) fn classify<'a>(
 ) -> Failure {
     let body = String::from_utf8_lossy(body).into_owned();
     let text = excerpt(
-        &secrets.filter(|it| !it.is_empty()).fold(body, |text, it| text.replace(it, "[redacted]")),
+        &secrets
+            .filter(|it| !it.is_empty())
+            .fold(body, |text, it| text.replace(it, "[redacted]")),
         300,
     );
     let says = |words: &str| text.contains(words);
     let (kind, fate, meaning) = match code {
-        _ if says("ACL support disabled") => (ErrorKind::NotServed, Fate::NotDone, "ACLs are turned off"),
-        _ if says("legacy mode") || says("No cluster leader") || says("must be bootstrapped") => {
-            (ErrorKind::Unavailable, Fate::NotDone, "the servers are not ready")
+        _ if says("ACL support disabled") => {
+            (ErrorKind::NotServed, Fate::NotDone, "ACLs are turned off")
         }
-        _ if says("No path to datacenter") => {
-            (ErrorKind::Unavailable, Fate::NotDone, "the datacenter is unknown or cut off")
+        _ if says("legacy mode") || says("No cluster leader") || says("must be bootstrapped") => (
+            ErrorKind::Unavailable,
+            Fate::NotDone,
+            "the servers are not ready",
+        ),
+        _ if says("No path to datacenter") => (
+            ErrorKind::Unavailable,
+            Fate::NotDone,
+            "the datacenter is unknown or cut off",
+        ),
+        403 | 500 if says("ACL not found") => (
+            ErrorKind::Unauthenticated,
+            Fate::NotDone,
+            "the token or auth method is unknown",
+        ),
+        403 | 500 if says("Permission denied") => {
+            (ErrorKind::Forbidden, Fate::NotDone, "permission denied")
         }
-        403 | 500 if says("ACL not found") => {
-            (ErrorKind::Unauthenticated, Fate::NotDone, "the token or auth method is unknown")
-        }
-        403 | 500 if says("Permission denied") => (ErrorKind::Forbidden, Fate::NotDone, "permission denied"),
         // Consul passes on the verdict of the token review as an internal error.
         500 if says("lookup failed")
             || says("invalid bearer token")
             || says("square/go-jose")
             || says("go-jose/go-jose") =>
         {
-            (ErrorKind::Unauthenticated, Fate::NotDone, "the auth method does not accept the JWT")
+            (
+                ErrorKind::Unauthenticated,
+                Fate::NotDone,
+                "the auth method does not accept the JWT",
+            )
         }
-        401 => (ErrorKind::Unauthenticated, Fate::NotDone, "the credentials are not accepted"),
-        400 => (ErrorKind::Invalid, Fate::NotDone, "the request is not valid here"),
-        300..=399 | 404 | 405 => {
-            (ErrorKind::NotServed, Fate::NotDone, "not found; is this Consul's HTTP API?")
-        }
+        401 => (
+            ErrorKind::Unauthenticated,
+            Fate::NotDone,
+            "the credentials are not accepted",
+        ),
+        400 => (
+            ErrorKind::Invalid,
+            Fate::NotDone,
+            "the request is not valid here",
+        ),
+        300..=399 | 404 | 405 => (
+            ErrorKind::NotServed,
+            Fate::NotDone,
+            "not found; is this Consul's HTTP API?",
+        ),
         429 => (ErrorKind::Unavailable, Fate::NotDone, "rate limited"),
         408 | 504 => (ErrorKind::Timeout, Fate::Unknown, "timed out"),
         402..=499 => (ErrorKind::Rejected, Fate::NotDone, "refused"),
@@ -95,13 +127,25 @@ pub(super) fn classify<'a>(
     }
 }
 
-pub(super) fn unanswered(consul: &Consul, what: &str, error: hyper_util::client::legacy::Error) -> Failure {
-    let fate = if error.is_connect() { Fate::NotDone } else { Fate::Unknown };
+pub(super) fn unanswered(
+    consul: &Consul,
+    what: &str,
+    error: hyper_util::client::legacy::Error,
+) -> Failure {
+    let fate = if error.is_connect() {
+        Fate::NotDone
+    } else {
+        Fate::Unknown
+    };
     let (kind, why) = match tls_error(&error) {
-        Some(rustls::Error::AlertReceived(_)) => {
-            (ErrorKind::Unauthenticated, "the agent refused TLS; does it want a client certificate?")
-        }
-        Some(_) => (ErrorKind::Rejected, "TLS failed; check the scheme, the CA and the server name"),
+        Some(rustls::Error::AlertReceived(_)) => (
+            ErrorKind::Unauthenticated,
+            "the agent refused TLS; does it want a client certificate?",
+        ),
+        Some(_) => (
+            ErrorKind::Rejected,
+            "TLS failed; check the scheme, the CA and the server name",
+        ),
         None => (ErrorKind::Unavailable, "the connection failed"),
     };
     Failure::new(consul.error(kind, what, why).with_source(error), fate)
@@ -109,9 +153,12 @@ pub(super) fn unanswered(consul: &Consul, what: &str, error: hyper_util::client:
 
 fn tls_error<'a>(error: &'a (dyn StdError + 'static)) -> Option<&'a rustls::Error> {
     // An `io::Error` hides what it wraps from `source()`.
-    let inner = |error: &&'a (dyn StdError + 'static)| match error.downcast_ref::<std::io::Error>() {
+    let inner = |error: &&'a (dyn StdError + 'static)| match error.downcast_ref::<std::io::Error>()
+    {
         Some(io) => io.get_ref().map(|inner| inner as &(dyn StdError + 'static)),
         None => (*error).source(),
     };
-    std::iter::successors(Some(error), inner).take(32).find_map(<dyn StdError>::downcast_ref)
+    std::iter::successors(Some(error), inner)
+        .take(32)
+        .find_map(<dyn StdError>::downcast_ref)
 }

@@ -3,7 +3,9 @@ use std::{collections::HashMap, path::PathBuf, sync::Arc, time::Duration};
 use base64::{Engine, engine::general_purpose::STANDARD};
 use secrecy::{ExposeSecret, SecretString};
 
-use super::{Consul, Credential, Inner, address::Address, connect, secret_header, tls::Tls, trimmed};
+use super::{
+    Consul, Credential, Inner, address::Address, connect, secret_header, tls::Tls, trimmed,
+};
 use crate::{Error, Result, internal::client::DEFAULT_TIMEOUT};
 
 /// Sets up a [`Consul`] client. Its `Debug` shows no secret.
@@ -55,13 +57,14 @@ impl ConsulBuilder {
     ///
     /// [`Invalid`](crate::ErrorKind::Invalid), naming the variable that is wrong.
     pub fn from_env() -> Result<Self> {
-        let ours = std::env::vars_os().filter_map(|(name, value)| Some((name.into_string().ok()?, value)));
-        let vars = ours.filter(|(name, _)| name.starts_with("CONSUL_")).map(|(name, value)| {
-            match value.into_string() {
+        let ours =
+            std::env::vars_os().filter_map(|(name, value)| Some((name.into_string().ok()?, value)));
+        let vars = ours
+            .filter(|(name, _)| name.starts_with("CONSUL_"))
+            .map(|(name, value)| match value.into_string() {
                 Ok(value) => Ok((name, value)),
                 Err(_) => Err(Error::invalid(format!("invalid {name}: it is not UTF-8"))),
-            }
-        });
+            });
         Self::from_vars(vars.collect::<Result<Vec<_>>>()?)
     }
 
@@ -70,19 +73,30 @@ impl ConsulBuilder {
     /// # Errors
     ///
     /// [`Invalid`](crate::ErrorKind::Invalid), naming the variable that is wrong.
-    pub fn from_vars(vars: impl IntoIterator<Item = (impl Into<String>, impl Into<String>)>) -> Result<Self> {
-        let vars: HashMap<String, String> =
-            vars.into_iter().map(|(name, value)| (name.into(), value.into())).collect();
-        let var = |name: &str| vars.get(name).map(|value| value.trim()).filter(|value| !value.is_empty());
+    pub fn from_vars(
+        vars: impl IntoIterator<Item = (impl Into<String>, impl Into<String>)>,
+    ) -> Result<Self> {
+        let vars: HashMap<String, String> = vars
+            .into_iter()
+            .map(|(name, value)| (name.into(), value.into()))
+            .collect();
+        let var = |name: &str| {
+            vars.get(name)
+                .map(|value| value.trim())
+                .filter(|value| !value.is_empty())
+        };
         let flag = |name: &str| var(name).map(|value| boolean(name, value)).transpose();
 
         let address = var("CONSUL_HTTP_ADDR").unwrap_or("127.0.0.1:8500");
-        Address::parse(address, false).map_err(|error| error.recast(error.kind(), "CONSUL_HTTP_ADDR"))?;
+        Address::parse(address, false)
+            .map_err(|error| error.recast(error.kind(), "CONSUL_HTTP_ADDR"))?;
         let mut builder = Self::new(address.into());
         builder.https = flag("CONSUL_HTTP_SSL")?.unwrap_or(false);
         builder.basic_auth = var("CONSUL_HTTP_AUTH").map(SecretString::from);
         builder.tls = Tls {
-            ca: var("CONSUL_CACERT").or(var("CONSUL_CAPATH")).map(PathBuf::from),
+            ca: var("CONSUL_CACERT")
+                .or(var("CONSUL_CAPATH"))
+                .map(PathBuf::from),
             identity: match (var("CONSUL_CLIENT_CERT"), var("CONSUL_CLIENT_KEY")) {
                 (Some(cert), Some(key)) => Some((cert.into(), key.into())),
                 (None, None) => None,
@@ -128,7 +142,11 @@ impl ConsulBuilder {
     }
 
     /// Presents a client certificate, from two PEM files.
-    pub fn client_certificate(mut self, certificate: impl Into<PathBuf>, key: impl Into<PathBuf>) -> Self {
+    pub fn client_certificate(
+        mut self,
+        certificate: impl Into<PathBuf>,
+        key: impl Into<PathBuf>,
+    ) -> Self {
         self.tls.identity = Some((certificate.into(), key.into()));
         self
     }
@@ -170,20 +188,36 @@ impl ConsulBuilder {
     /// [`Invalid`](crate::ErrorKind::Invalid) for a bad address, or a certificate or key that cannot
     /// be read.
     pub fn build(self) -> Result<Consul> {
-        let Self { address, https, credential, basic_auth, tls, datacenter, namespace, partition, timeout } =
-            self;
+        let Self {
+            address,
+            https,
+            credential,
+            basic_auth,
+            tls,
+            datacenter,
+            namespace,
+            partition,
+            timeout,
+        } = self;
         let parsed = Address::parse(address.expose_secret(), https)?;
         let basic_auth = basic_auth.map(|auth| {
-            let colon = if auth.expose_secret().contains(':') { "" } else { ":" };
+            let colon = if auth.expose_secret().contains(':') {
+                ""
+            } else {
+                ":"
+            };
             secret_header(
-                &format!("Basic {}", STANDARD.encode([auth.expose_secret(), colon].concat())),
+                &format!(
+                    "Basic {}",
+                    STANDARD.encode([auth.expose_secret(), colon].concat())
+                ),
                 "basic auth",
             )
         });
-        let address = parsed
-            .socket
-            .as_ref()
-            .map_or_else(|| parsed.base.clone(), |path| format!("unix://{}", path.display()));
+        let address = parsed.socket.as_ref().map_or_else(
+            || parsed.base.clone(),
+            |path| format!("unix://{}", path.display()),
+        );
         let (http, basic_auth) = (connect::client(&parsed, &tls)?, basic_auth.transpose()?);
         Ok(Consul(Arc::new(Inner {
             http,
@@ -204,6 +238,8 @@ fn boolean(name: &str, value: &str) -> Result<bool> {
     match &*value.to_ascii_lowercase() {
         "1" | "t" | "true" => Ok(true),
         "0" | "f" | "false" => Ok(false),
-        _ => Err(Error::invalid(format!("invalid {name} {value:?}: it must be true or false"))),
+        _ => Err(Error::invalid(format!(
+            "invalid {name} {value:?}: it must be true or false"
+        ))),
     }
 }

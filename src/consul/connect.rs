@@ -48,7 +48,9 @@ pub(super) fn client(address: &Address, tls: &Tls) -> Result<Http> {
         return Ok(Http::over(tcp));
     }
     tcp.enforce_http(false);
-    let mut builder = HttpsConnectorBuilder::new().with_tls_config(tls.config()?).https_only();
+    let mut builder = HttpsConnectorBuilder::new()
+        .with_tls_config(tls.config()?)
+        .https_only();
     if let Some(name) = tls.server_name()? {
         builder = builder.with_server_name_resolver(FixedServerNameResolver::new(name));
     }
@@ -61,11 +63,15 @@ fn unix(path: std::path::PathBuf) -> Result<Http> {
     use hyper_util::rt::TokioIo;
 
     Ok(Http::over(tower::service_fn(move |_: http::Uri| {
-        tokio::net::UnixStream::connect(path.clone()).map_ok(TokioIo::new).boxed()
+        tokio::net::UnixStream::connect(path.clone())
+            .map_ok(TokioIo::new)
+            .boxed()
     })))
 }
 
 #[cfg(not(unix))]
 fn unix(_path: std::path::PathBuf) -> Result<Http> {
-    Err(crate::Error::invalid("invalid Consul address: this system has no Unix sockets"))
+    Err(crate::Error::invalid(
+        "invalid Consul address: this system has no Unix sockets",
+    ))
 }

@@ -19,18 +19,28 @@ struct Meta<'a> {
 
 pub(crate) fn pod(description: &str) -> Option<PodRef> {
     // serde would also read a struct from an array.
-    let json = description.strip_prefix(PREFIX).filter(|json| json.starts_with('{'))?;
+    let json = description
+        .strip_prefix(PREFIX)
+        .filter(|json| json.starts_with('{'))?;
     let meta: Meta<'_> = serde_json::from_str(json).ok()?;
     let (namespace, name) = meta.pod.split_once('/')?;
     let pod = PodRef::new(namespace, name).ok()?;
     // Anything else, such as an unexpanded `$(POD_UID)` or a static pod's hash, would make a live
     // pod look replaced. Without it the token is judged by name.
-    Some(if is_uuid(&meta.uid) { pod.with_uid(meta.uid.to_ascii_lowercase()) } else { pod })
+    Some(if is_uuid(&meta.uid) {
+        pod.with_uid(meta.uid.to_ascii_lowercase())
+    } else {
+        pod
+    })
 }
 
 pub(super) fn is_uuid(text: &str) -> bool {
     let fits = |(at, byte): (usize, u8)| {
-        if matches!(at, 8 | 13 | 18 | 23) { byte == b'-' } else { byte.is_ascii_hexdigit() }
+        if matches!(at, 8 | 13 | 18 | 23) {
+            byte == b'-'
+        } else {
+            byte.is_ascii_hexdigit()
+        }
     };
     text.len() == 36 && text.bytes().enumerate().all(fits)
 }
@@ -53,8 +63,14 @@ mod tests {
     fn reads_the_forms_of_consul_k8s() {
         let web = PodRef::new("shop", "web-0").unwrap();
         assert_eq!(of(json!({"pod": "shop/web-0"})), Some(web.clone()));
-        assert_eq!(of(json!({"pod": "shop/web-0", "pod-uid": UID})), Some(web.clone().with_uid(UID)));
-        assert_eq!(of(json!({"component": "mesh-gateway", "pod": "shop/web-0"})), Some(web));
+        assert_eq!(
+            of(json!({"pod": "shop/web-0", "pod-uid": UID})),
+            Some(web.clone().with_uid(UID))
+        );
+        assert_eq!(
+            of(json!({"component": "mesh-gateway", "pod": "shop/web-0"})),
+            Some(web)
+        );
         assert_eq!(of(json!({"component": "connect-injector"})), None);
         assert_eq!(of(json!({"gateway": "shop/edge"})), None);
         assert_eq!(of(json!({"pod": "shop/"})), None);
@@ -71,18 +87,39 @@ mod tests {
             &UID.replace('-', "0"),
             &UID.replace('0', "g"),
         ] {
-            assert_eq!(of(json!({"pod": "a/b", "pod-uid": uid})).unwrap().uid(), None, "{uid}");
+            assert_eq!(
+                of(json!({"pod": "a/b", "pod-uid": uid})).unwrap().uid(),
+                None,
+                "{uid}"
+            );
         }
-        assert_eq!(of(json!({"pod": "a/b", "pod-uid": UID.to_uppercase()})).unwrap().uid(), Some(UID));
+        assert_eq!(
+            of(json!({"pod": "a/b", "pod-uid": UID.to_uppercase()}))
+                .unwrap()
+                .uid(),
+            Some(UID)
+        );
     }
 
     #[test]
     fn refuses_impossible_pods() {
-        for text in ["b", "/b", "a/b/c", "a/../b", "a/..", "a/b?watch=1", "A/b", "a/b "] {
+        for text in [
+            "b",
+            "/b",
+            "a/b/c",
+            "a/../b",
+            "a/..",
+            "a/b?watch=1",
+            "A/b",
+            "a/b ",
+        ] {
             assert_eq!(of(json!({"pod": text})), None, "{text}");
         }
         assert_eq!(of(json!(["a/b"])), None);
-        assert_eq!(pod(&format!(r#"{PREFIX}{{"pod":"a/b","pod":"c/d"}}"#)), None);
+        assert_eq!(
+            pod(&format!(r#"{PREFIX}{{"pod":"a/b","pod":"c/d"}}"#)),
+            None
+        );
         assert_eq!(pod(r#"my notes: {"pod":"a/b"}"#), None);
     }
 

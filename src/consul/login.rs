@@ -40,7 +40,10 @@ pub struct Login {
 impl Login {
     /// A login with a service account's JWT. White space around it is ignored.
     pub fn new(auth_method: impl Into<String>, jwt: impl AsRef<str>) -> Self {
-        let (jwt, abort) = (trimmed(jwt.as_ref()).into(), future::pending().boxed().shared());
+        let (jwt, abort) = (
+            trimmed(jwt.as_ref()).into(),
+            future::pending().boxed().shared(),
+        );
         Self {
             auth_method: auth_method.into(),
             jwt,
@@ -52,7 +55,11 @@ impl Login {
 
     /// Records whose token it is, so that a reaper can revoke it when that pod is gone.
     pub fn pod(self, pod: &PodRef) -> Self {
-        pod.uid().into_iter().fold(self.meta("pod", pod.to_string()), |login, uid| login.meta("pod-uid", uid))
+        pod.uid()
+            .into_iter()
+            .fold(self.meta("pod", pod.to_string()), |login, uid| {
+                login.meta("pod-uid", uid)
+            })
     }
 
     /// Adds to the meta that Consul puts in the token's description.
@@ -113,7 +120,10 @@ impl Consul {
             return Err(Error::invalid("invalid JWT: it is empty"));
         }
         let (abort, end) = (login.abort.clone(), deadline::after(login.timeout));
-        let give_up = future::select(abort, tokio::time::sleep_until(end).boxed()).map(drop).boxed().shared();
+        let give_up = future::select(abort, tokio::time::sleep_until(end).boxed())
+            .map(drop)
+            .boxed()
+            .shared();
         let token = self.obtain(&login, give_up.clone()).await?;
 
         let mut unreturned = Unreturned(Some((self.clone(), token.secret.clone())));
@@ -139,7 +149,11 @@ impl Consul {
     /// [`Unauthenticated`](ErrorKind::Unauthenticated) if the leader does not know the token either;
     /// [`Timeout`](ErrorKind::Timeout) if it does, but the agent does not within `timeout`.
     pub async fn wait_for_token(&self, secret: &str, timeout: Duration) -> Result<()> {
-        self.barrier(&secret_of(secret)?, tokio::time::sleep_until(deadline::after(timeout))).await
+        self.barrier(
+            &secret_of(secret)?,
+            tokio::time::sleep_until(deadline::after(timeout)),
+        )
+        .await
     }
 
     /// Destroys a token that came from a login. One that is already gone is `Ok`.
@@ -149,14 +163,26 @@ impl Consul {
     /// [`Forbidden`](ErrorKind::Forbidden) for a token that no login made, or a transient error.
     pub async fn logout(&self, secret: &str) -> Result<()> {
         let secret = secret_of(secret)?;
-        match self.send(Call::new("log out", Method::POST, "/v1/acl/logout", Caller::Token(&secret))).await {
+        match self
+            .send(Call::new(
+                "log out",
+                Method::POST,
+                "/v1/acl/logout",
+                Caller::Token(&secret),
+            ))
+            .await
+        {
             Err(failure) if !failure.is_acl_not_found() => Err(failure.error),
             _ => Ok(()),
         }
     }
 
     /// Tries again only after a failure that cannot have made a token.
-    async fn obtain(&self, login: &Login, give_up: impl Future<Output = ()> + Clone) -> Result<AclToken> {
+    async fn obtain(
+        &self,
+        login: &Login,
+        give_up: impl Future<Output = ()> + Clone,
+    ) -> Result<AclToken> {
         let what = format!("log in with auth method {:?}", login.auth_method);
         let mut pause = Duration::from_millis(100);
         loop {
@@ -183,9 +209,12 @@ impl Consul {
                     format!("{}; a token may have been made", failure.error),
                 ));
             }
-            if unless(give_up.clone(), tokio::time::sleep(pause.mul_f32(1.0 + fastrand::f32())))
-                .await
-                .is_none()
+            if unless(
+                give_up.clone(),
+                tokio::time::sleep(pause.mul_f32(1.0 + fastrand::f32())),
+            )
+            .await
+            .is_none()
             {
                 return Err(failure.error.recast(ErrorKind::Timeout, "gave up"));
             }
@@ -201,13 +230,22 @@ impl Consul {
             #[serde(rename = "SecretID")]
             secret: String,
         }
-        let issued = serde_json::from_slice::<Issued>(body).ok().filter(|it| !it.secret.is_empty());
-        let issued =
-            issued.ok_or_else(|| self.error(ErrorKind::Unavailable, what, "the answer holds no token"))?;
-        Ok(AclToken { accessor_id: issued.accessor_id, secret: issued.secret.into() })
+        let issued = serde_json::from_slice::<Issued>(body)
+            .ok()
+            .filter(|it| !it.secret.is_empty());
+        let issued = issued
+            .ok_or_else(|| self.error(ErrorKind::Unavailable, what, "the answer holds no token"))?;
+        Ok(AclToken {
+            accessor_id: issued.accessor_id,
+            secret: issued.secret.into(),
+        })
     }
 
-    async fn barrier(&self, secret: &SecretString, give_up: impl Future<Output = ()>) -> Result<()> {
+    async fn barrier(
+        &self,
+        secret: &SecretString,
+        give_up: impl Future<Output = ()>,
+    ) -> Result<()> {
         const WHAT: &str = "wait for the token";
         let mut give_up = pin!(give_up);
         let mut why = self.error(ErrorKind::Timeout, WHAT, "gave up with no answer");
@@ -233,7 +271,10 @@ impl Consul {
                 Some(Err(error)) if error.is_fatal() => return Err(error),
                 Some(Err(error)) => why = error.recast(ErrorKind::Timeout, "gave up"),
             }
-            if unless(&mut give_up, tokio::time::sleep(pause)).await.is_none() {
+            if unless(&mut give_up, tokio::time::sleep(pause))
+                .await
+                .is_none()
+            {
                 return Err(why);
             }
             pause = pause.mul_f32(1.3).min(Duration::from_millis(500));
@@ -247,8 +288,13 @@ impl Consul {
             ..Call::new("check the token", Method::GET, path, Caller::Token(secret))
         };
         // The agent resolves tokens in its own datacenter, wherever they were made.
-        if !self.knows(ask("/v1/acl/token/self", &[("stale", "true")], true)).await? {
-            let on_leader = self.knows(ask("/v1/acl/token/self", &[("consistent", "true")], false)).await?;
+        if !self
+            .knows(ask("/v1/acl/token/self", &[("stale", "true")], true))
+            .await?
+        {
+            let on_leader = self
+                .knows(ask("/v1/acl/token/self", &[("consistent", "true")], false))
+                .await?;
             return Ok(if on_leader {
                 Progress::Lagging("not replicated yet to the server that this agent asks")
             } else {
@@ -256,10 +302,14 @@ impl Consul {
             });
         }
         // Now that it is safe, put the token in the agent's cache, where it survives a change of server.
-        Ok(match self.knows(ask("/v1/agent/services", &[], true)).await? {
-            true => Progress::Resolved,
-            false => Progress::Lagging("the agent has cached a miss, which lasts for its token TTL"),
-        })
+        Ok(
+            match self.knows(ask("/v1/agent/services", &[], true)).await? {
+                true => Progress::Resolved,
+                false => {
+                    Progress::Lagging("the agent has cached a miss, which lasts for its token TTL")
+                }
+            },
+        )
     }
 
     async fn knows(&self, call: Call<'_>) -> Result<bool> {
@@ -297,7 +347,8 @@ struct Unreturned(Option<(Consul, SecretString)>);
 
 impl Drop for Unreturned {
     fn drop(&mut self) {
-        if let (Some((consul, secret)), Ok(runtime)) = (self.0.take(), tokio::runtime::Handle::try_current())
+        if let (Some((consul, secret)), Ok(runtime)) =
+            (self.0.take(), tokio::runtime::Handle::try_current())
         {
             runtime.spawn(async move { consul.discard(&secret).await });
         }

@@ -65,7 +65,11 @@ impl TokenInfo<'_> {
 
 impl ConsulTokens {
     pub(super) fn new(consul: Consul, auth_methods: BTreeSet<String>) -> Self {
-        Self { consul, auth_methods, mapping: Arc::new(|token| token.pod()) }
+        Self {
+            consul,
+            auth_methods,
+            mapping: Arc::new(|token| token.pod()),
+        }
     }
 
     /// Replaces the mapping from a token to its pod. A token that maps to `None` is always kept.
@@ -85,18 +89,27 @@ impl ConsulTokens {
             params: &[("authmethod", method)],
             ..Call::new(&what, Method::GET, "/v1/acl/tokens", Caller::Configured)
         };
-        let body = self.consul.send(call).await.map_err(|failure| needs(failure, "read"))?;
-        let listed: Option<Vec<TokenInfo<'_>>> = serde_json::from_slice(&body).map_err(|error| {
-            self.consul.error(
-                ErrorKind::Unavailable,
-                &what,
-                &format!("the answer is no token list: {}", decode_failure(&error)),
-            )
-        })?;
+        let body = self
+            .consul
+            .send(call)
+            .await
+            .map_err(|failure| needs(failure, "read"))?;
+        let listed: Option<Vec<TokenInfo<'_>>> =
+            serde_json::from_slice(&body).map_err(|error| {
+                self.consul.error(
+                    ErrorKind::Unavailable,
+                    &what,
+                    &format!("the answer is no token list: {}", decode_failure(&error)),
+                )
+            })?;
         // Checked again, in case something on the way dropped the filter.
-        let ours = listed.iter().flatten().filter(|token| token.auth_method == method);
-        let tokens: Vec<Token> =
-            ours.map(|token| Token::new(&*token.accessor_id, (self.mapping)(token))).collect();
+        let ours = listed
+            .iter()
+            .flatten()
+            .filter(|token| token.auth_method == method);
+        let tokens: Vec<Token> = ours
+            .map(|token| Token::new(&*token.accessor_id, (self.mapping)(token)))
+            .collect();
         // Deleting a method deletes its tokens, so only an empty list leaves its existence open.
         if tokens.is_empty() {
             self.check_exists(method).await?;
@@ -105,24 +118,37 @@ impl ConsulTokens {
     }
 
     async fn check_exists(&self, method: &str) -> Result<()> {
-        let (what, path) = (format!("read auth method {method:?}"), format!("/v1/acl/auth-method/{method}"));
-        match self.consul.send(Call::new(&what, Method::GET, &path, Caller::Configured)).await {
+        let (what, path) = (
+            format!("read auth method {method:?}"),
+            format!("/v1/acl/auth-method/{method}"),
+        );
+        match self
+            .consul
+            .send(Call::new(&what, Method::GET, &path, Caller::Configured))
+            .await
+        {
             // Consul finds a method in any case of letters, but its tokens only in the right one.
-            Ok(body) => match serde_json::from_slice::<serde_json::Value>(&body).unwrap_or_default()["Name"]
-                .as_str()
-            {
-                Some(name) if name == method => Ok(()),
-                Some(name) if name.eq_ignore_ascii_case(method) => {
-                    Err(self.consul.error(ErrorKind::Invalid, &what, &format!("it is spelt {name:?}")))
+            Ok(body) => {
+                match serde_json::from_slice::<serde_json::Value>(&body).unwrap_or_default()["Name"]
+                    .as_str()
+                {
+                    Some(name) if name == method => Ok(()),
+                    Some(name) if name.eq_ignore_ascii_case(method) => Err(self.consul.error(
+                        ErrorKind::Invalid,
+                        &what,
+                        &format!("it is spelt {name:?}"),
+                    )),
+                    _ => Err(self.consul.error(
+                        ErrorKind::Unavailable,
+                        &what,
+                        "the answer is not that auth method",
+                    )),
                 }
-                _ => Err(self.consul.error(
-                    ErrorKind::Unavailable,
-                    &what,
-                    "the answer is not that auth method",
-                )),
-            },
+            }
             Err(failure) if failure.code() == Some(404) => {
-                Err(self.consul.error(ErrorKind::Invalid, &what, "there is no such auth method"))
+                Err(self
+                    .consul
+                    .error(ErrorKind::Invalid, &what, "there is no such auth method"))
             }
             Err(failure) => Err(needs(failure, "read")),
         }
@@ -135,19 +161,33 @@ impl TokenStore for ConsulTokens {
         if self.auth_methods.is_empty() {
             return Err(Error::invalid("invalid auth methods: none was given"));
         }
-        let lists: Vec<_> = self.auth_methods.iter().map(|method| self.list_method(method)).collect();
+        let lists: Vec<_> = self
+            .auth_methods
+            .iter()
+            .map(|method| self.list_method(method))
+            .collect();
         stream::iter(lists).buffered(4).try_concat().await
     }
 
     async fn revoke(&self, token: &Token) -> Result<()> {
         let id = token.id();
         if !description::is_uuid(id) {
-            return Err(Error::invalid("invalid token: its id is no Consul accessor ID"));
+            return Err(Error::invalid(
+                "invalid token: its id is no Consul accessor ID",
+            ));
         }
         let (what, path) = (format!("revoke token {id}"), format!("/v1/acl/token/{id}"));
-        match self.consul.send(Call::new(&what, Method::DELETE, &path, Caller::Configured)).await {
+        match self
+            .consul
+            .send(Call::new(&what, Method::DELETE, &path, Caller::Configured))
+            .await
+        {
             Ok(body) if body.trim_ascii() == b"true" => Ok(()),
-            Ok(_) => Err(self.consul.error(ErrorKind::Unavailable, &what, "the answer does not confirm it")),
+            Ok(_) => Err(self.consul.error(
+                ErrorKind::Unavailable,
+                &what,
+                "the answer does not confirm it",
+            )),
             // From 1.15 on. A caller whose own token was revoked is told the same, but cannot list.
             Err(failure) if failure.says("Cannot find token to delete") => {
                 let still_listed = self.list().await?.iter().any(|listed| listed.id() == id);
@@ -171,7 +211,10 @@ fn needs(failure: Failure, level: &str) -> Error {
     match failure.error.kind() {
         ErrorKind::Forbidden => Error::new(
             ErrorKind::Forbidden,
-            format!("{}; the token needs acl = \"{level}\"", failure.error.message()),
+            format!(
+                "{}; the token needs acl = \"{level}\"",
+                failure.error.message()
+            ),
         ),
         _ => failure.error,
     }
@@ -180,7 +223,9 @@ fn needs(failure: Failure, level: &str) -> Error {
 /// Consul's own rule for the name, which also keeps it safe in a path.
 pub(super) fn check_auth_method(name: &str) -> Result<()> {
     if (1..=128).contains(&name.len())
-        && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
+        && name
+            .bytes()
+            .all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
     {
         return Ok(());
     }

@@ -93,7 +93,11 @@ impl<Key: Clone + Eq + Hash + fmt::Debug + 'static> Board<Key> {
         };
         let ticket = Ticket {
             key: key.clone(),
-            meta: ObjectMeta { namespace, name: Some(name), ..ObjectMeta::default() },
+            meta: ObjectMeta {
+                namespace,
+                name: Some(name),
+                ..ObjectMeta::default()
+            },
         };
         let reference = ObjectRef::from_obj_with(&ticket, self.kind.clone());
         self.writer.apply_watcher_event(&Event::Apply(ticket));
@@ -115,7 +119,8 @@ impl<Key: Clone + Eq + Hash + fmt::Debug + 'static> Board<Key> {
                 name: Some(reference.name),
                 ..ObjectMeta::default()
             };
-            self.writer.apply_watcher_event(&Event::Delete(Ticket { key, meta }));
+            self.writer
+                .apply_watcher_event(&Event::Delete(Ticket { key, meta }));
         }
     }
 
@@ -145,7 +150,10 @@ impl<Key: Clone + Eq + Hash + fmt::Debug + 'static> Board<Key> {
     }
 
     pub(super) fn unpark(&mut self, open: impl Fn(Option<&str>) -> bool) -> Vec<Key> {
-        self.parked.extract_if(|namespace, _| open(namespace.as_deref())).flat_map(|(_, keys)| keys).collect()
+        self.parked
+            .extract_if(|namespace, _| open(namespace.as_deref()))
+            .flat_map(|(_, keys)| keys)
+            .collect()
     }
 }
 
@@ -184,11 +192,17 @@ mod tests {
 
     #[test]
     fn nothing_stays_parked_for_an_object_that_has_gone() {
-        let (mut board, _) =
-            Board::new(ApiResource::erase::<k8s_openapi::api::core::v1::Pod>(&()), Describe::Key);
-        for (namespace, key, parked) in
-            [("a", 1, true), ("a", 2, true), ("b", 3, true), ("a", 2, false), ("b", 3, false)]
-        {
+        let (mut board, _) = Board::new(
+            ApiResource::erase::<k8s_openapi::api::core::v1::Pod>(&()),
+            Describe::Key,
+        );
+        for (namespace, key, parked) in [
+            ("a", 1, true),
+            ("a", 2, true),
+            ("b", 3, true),
+            ("a", 2, false),
+            ("b", 3, false),
+        ] {
             board.set_parked(Some(namespace), &key, parked);
         }
         assert_eq!((board.parked.len(), board.unpark(|_| true)), (1, vec![1]));

@@ -14,7 +14,9 @@ pub(crate) struct Permit {
 impl Permit {
     pub(crate) fn of(readiness: &Readiness) -> Result<Self> {
         readiness.check()?;
-        Ok(Self { until: readiness.valid_until().map(Instant::from_std) })
+        Ok(Self {
+            until: readiness.valid_until().map(Instant::from_std),
+        })
     }
 
     /// For the Lease, which is what the other permits rest on.
@@ -27,9 +29,15 @@ impl Permit {
     }
 
     pub(crate) async fn run<T>(self, write: impl Future<Output = Result<T>>) -> Result<T> {
-        let Some(until) = self.until else { return write.await };
-        let expired =
-            || Err(Error::new(ErrorKind::NotLeader, "the lease ran out before the write was answered"));
+        let Some(until) = self.until else {
+            return write.await;
+        };
+        let expired = || {
+            Err(Error::new(
+                ErrorKind::NotLeader,
+                "the lease ran out before the write was answered",
+            ))
+        };
         deadline::before(until, write).await.unwrap_or_else(expired)
     }
 }

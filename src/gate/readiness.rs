@@ -23,8 +23,13 @@ pub enum State {
 
 impl State {
     /// Best first. A composite takes the last that any member is in.
-    pub(crate) const ALL: [Self; 5] =
-        [Self::Ready, Self::Degraded, Self::Standby, Self::Syncing, Self::Failed];
+    pub(crate) const ALL: [Self; 5] = [
+        Self::Ready,
+        Self::Degraded,
+        Self::Standby,
+        Self::Syncing,
+        Self::Failed,
+    ];
 
     /// Whether reads are answered and reconcilers run.
     pub fn is_open(self) -> bool {
@@ -126,18 +131,28 @@ impl Readiness {
             Some(cause) => cause.recast(kind, text),
             None => Error::new(kind, text),
         };
-        let expired =
-            self.valid_until.is_some_and(|deadline| tokio::time::Instant::now().into_std() >= deadline);
+        let expired = self
+            .valid_until
+            .is_some_and(|deadline| tokio::time::Instant::now().into_std() >= deadline);
         match self.state {
             State::Syncing | State::Failed => Err(closed(ErrorKind::NotReady, "not synced yet")),
-            State::Standby => Err(closed(ErrorKind::NotLeader, "this replica is not the leader")),
+            State::Standby => Err(closed(
+                ErrorKind::NotLeader,
+                "this replica is not the leader",
+            )),
             _ if expired => Err(closed(ErrorKind::NotLeader, "the lease has run out")),
             State::Ready | State::Degraded => Ok(()),
         }
     }
 
     pub(crate) fn new(state: State, cause: Option<Error>) -> Self {
-        Self { state, cause, since: None, last_contact: None, valid_until: None }
+        Self {
+            state,
+            cause,
+            since: None,
+            last_contact: None,
+            valid_until: None,
+        }
     }
 
     pub(crate) fn with_last_contact(mut self, last_contact: Option<SystemTime>) -> Self {
@@ -149,14 +164,20 @@ impl Readiness {
     /// from try to try, and is no news.
     pub(crate) fn same_as(&self, other: &Self) -> bool {
         fn news(it: &Readiness) -> Option<Option<(&str, &[crate::Access])>> {
-            it.cause().map(|cause| cause.is_fatal().then(|| (cause.message(), cause.missing_access())))
+            it.cause().map(|cause| {
+                cause
+                    .is_fatal()
+                    .then(|| (cause.message(), cause.missing_access()))
+            })
         }
         self.state == other.state && news(self) == news(other)
     }
 
     /// Takes the place of `previous`, whose `since` holds while the state does.
     pub(crate) fn after(mut self, previous: Option<&Self>) -> Self {
-        let held = previous.filter(|it| it.state == self.state).and_then(Self::since);
+        let held = previous
+            .filter(|it| it.state == self.state)
+            .and_then(Self::since);
         self.since = held.or_else(|| Some(SystemTime::now()));
         self
     }
@@ -165,13 +186,20 @@ impl Readiness {
     pub(crate) fn all(members: impl IntoIterator<Item = Self>) -> Self {
         let members: Vec<Self> = members.into_iter().collect();
         let present = |state: &State| members.iter().any(|it| it.state == *state);
-        let state = State::ALL.into_iter().rfind(present).unwrap_or(State::Ready);
+        let state = State::ALL
+            .into_iter()
+            .rfind(present)
+            .unwrap_or(State::Ready);
         let deciding = || members.iter().filter(|it| it.state == state);
         let since = deciding().filter_map(Self::since);
         Self {
             state,
             cause: Error::worst(deciding().filter_map(Self::cause)),
-            since: if state == State::Ready { since.max() } else { since.min() },
+            since: if state == State::Ready {
+                since.max()
+            } else {
+                since.min()
+            },
             last_contact: members.iter().filter_map(Self::last_contact).min(),
             valid_until: members.iter().filter_map(Self::valid_until).min(),
         }
@@ -188,6 +216,7 @@ impl fmt::Display for Readiness {
         if let Some(contact) = self.last_contact {
             write!(f, ", last contact {}s ago", seconds(contact))?;
         }
-        self.cause().map_or(Ok(()), |cause| write!(f, ": {}", cause.message()))
+        self.cause()
+            .map_or(Ok(()), |cause| write!(f, ": {}", cause.message()))
     }
 }

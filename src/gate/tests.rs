@@ -23,7 +23,10 @@ fn in_state(state: State) -> Readiness {
 
 #[tokio::test(start_paused = true)]
 async fn a_composite_fails_at_once_whatever_the_others_wait_for() {
-    let (slow, failing) = (MemoryGate::new(Readiness::syncing()), MemoryGate::new(Readiness::syncing()));
+    let (slow, failing) = (
+        MemoryGate::new(Readiness::syncing()),
+        MemoryGate::new(Readiness::syncing()),
+    );
     let both = Gates::new().with(slow).with(failing.clone());
     let started = Instant::now();
     let fail = async { failing.set_readiness(Readiness::failed(error(ErrorKind::Forbidden))) };
@@ -38,22 +41,40 @@ fn a_composite_is_in_the_worst_state_of_its_members() {
     let order = [Ready, Degraded, Standby, Syncing, Failed];
     for (at, better) in order.iter().enumerate() {
         for worse in &order[at..] {
-            assert_eq!(Readiness::all([in_state(*better), in_state(*worse)]).state(), *worse);
-            assert_eq!(Readiness::all([in_state(*worse), in_state(*better)]).state(), *worse);
+            assert_eq!(
+                Readiness::all([in_state(*better), in_state(*worse)]).state(),
+                *worse
+            );
+            assert_eq!(
+                Readiness::all([in_state(*worse), in_state(*better)]).state(),
+                *worse
+            );
         }
     }
     assert_eq!(order.map(State::is_open), [true, true, false, false, false]);
-    assert_eq!(order.map(State::as_str), ["ready", "degraded", "standby", "syncing", "failed"]);
+    assert_eq!(
+        order.map(State::as_str),
+        ["ready", "degraded", "standby", "syncing", "failed"]
+    );
     assert_eq!(Gates::new().readiness().state(), Ready);
 }
 
 #[test]
 fn a_composite_has_the_earliest_deadline_and_the_oldest_contact() {
     let (soon, long_ago) = (std::time::Instant::now() + LONG, SystemTime::now() - LONG);
-    let first = Readiness::ready().until(soon).with_last_contact(Some(SystemTime::now()));
-    let both =
-        Readiness::all([first, Readiness::ready().until(soon + LONG).with_last_contact(Some(long_ago))]);
-    assert_eq!((both.valid_until(), both.last_contact()), (Some(soon), Some(long_ago)));
+    let first = Readiness::ready()
+        .until(soon)
+        .with_last_contact(Some(SystemTime::now()));
+    let both = Readiness::all([
+        first,
+        Readiness::ready()
+            .until(soon + LONG)
+            .with_last_contact(Some(long_ago)),
+    ]);
+    assert_eq!(
+        (both.valid_until(), both.last_contact()),
+        (Some(soon), Some(long_ago))
+    );
 }
 
 #[test]
@@ -63,7 +84,11 @@ fn a_composite_is_ready_since_its_last_member_and_in_trouble_since_its_first() {
         let later = std::iter::repeat_with(|| in_state(state).after(None))
             .find(|it| it.since() > early.since())
             .unwrap();
-        (early.since(), later.since(), Readiness::all([early, later]).since())
+        (
+            early.since(),
+            later.since(),
+            Readiness::all([early, later]).since(),
+        )
     };
     let (_, later, both) = pair(State::Ready);
     assert_eq!(both, later);
@@ -75,7 +100,10 @@ fn a_composite_is_ready_since_its_last_member_and_in_trouble_since_its_first() {
 fn since_holds_while_the_state_does() {
     let failed = in_state(State::Failed).after(None);
     assert!(std::iter::repeat_with(SystemTime::now).any(|now| Some(now) > failed.since()));
-    assert_eq!(in_state(State::Failed).after(Some(&failed)).since(), failed.since());
+    assert_eq!(
+        in_state(State::Failed).after(Some(&failed)).since(),
+        failed.since()
+    );
     assert!(Readiness::ready().after(Some(&failed)).since() > failed.since());
 }
 
@@ -85,29 +113,55 @@ fn only_a_new_state_or_a_new_fatal_cause_is_news() {
     assert!(failed(ErrorKind::Timeout, "a").same_as(&failed(ErrorKind::Unavailable, "b")));
     assert!(!failed(ErrorKind::Forbidden, "a").same_as(&failed(ErrorKind::Forbidden, "b")));
     assert!(!Readiness::ready().same_as(&Readiness::syncing()));
-    assert!(!Readiness::syncing().same_as(&Readiness::new(State::Syncing, Some(error(ErrorKind::Timeout)))));
+    assert!(!Readiness::syncing().same_as(&Readiness::new(
+        State::Syncing,
+        Some(error(ErrorKind::Timeout))
+    )));
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_wait_ends_with_the_reason_for_it() {
-    let syncing = MemoryGate::new(Readiness::new(State::Syncing, Some(error(ErrorKind::Unavailable))));
+    let syncing = MemoryGate::new(Readiness::new(
+        State::Syncing,
+        Some(error(ErrorKind::Unavailable)),
+    ));
     let late = syncing.ready(LONG).await.unwrap_err();
-    assert_eq!((late.kind(), late.message()), (ErrorKind::NotReady, "not synced yet: the cause"));
+    assert_eq!(
+        (late.kind(), late.message()),
+        (ErrorKind::NotReady, "not synced yet: the cause")
+    );
     let started = Instant::now();
     assert_eq!(
-        MemoryGate::new(Readiness::standby()).ready(LONG).await.unwrap_err().kind(),
+        MemoryGate::new(Readiness::standby())
+            .ready(LONG)
+            .await
+            .unwrap_err()
+            .kind(),
         ErrorKind::NotLeader
     );
     assert_eq!(started.elapsed(), LONG);
-    MemoryGate::new(in_state(State::Degraded)).ready(Duration::ZERO).await.unwrap();
+    MemoryGate::new(in_state(State::Degraded))
+        .ready(Duration::ZERO)
+        .await
+        .unwrap();
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_pass_waits_for_a_sync_but_not_for_leadership() {
     let started = Instant::now();
-    assert_eq!(settle(&MemoryGate::new(Readiness::standby()), None, LONG).await.state(), State::Standby);
+    assert_eq!(
+        settle(&MemoryGate::new(Readiness::standby()), None, LONG)
+            .await
+            .state(),
+        State::Standby
+    );
     assert_eq!(started.elapsed(), Duration::ZERO);
-    assert_eq!(settle(&MemoryGate::new(Readiness::syncing()), None, LONG).await.state(), State::Syncing);
+    assert_eq!(
+        settle(&MemoryGate::new(Readiness::syncing()), None, LONG)
+            .await
+            .state(),
+        State::Syncing
+    );
     assert_eq!(started.elapsed(), LONG);
 }
 
@@ -124,7 +178,11 @@ async fn a_gate_with_only_the_required_method_is_polled() {
     struct Flag(AtomicBool);
     impl ReadinessGate for Flag {
         fn readiness(&self) -> Readiness {
-            if self.0.load(SeqCst) { Readiness::ready() } else { Readiness::syncing() }
+            if self.0.load(SeqCst) {
+                Readiness::ready()
+            } else {
+                Readiness::syncing()
+            }
         }
     }
     let (flag, started) = (Arc::new(Flag(AtomicBool::new(false))), Instant::now());
@@ -142,12 +200,19 @@ fn a_composite_asks_its_members_about_the_namespace() {
             Readiness::syncing()
         }
         fn readiness_in(&self, namespace: &str) -> Readiness {
-            if namespace == "a" { Readiness::ready() } else { Readiness::syncing() }
+            if namespace == "a" {
+                Readiness::ready()
+            } else {
+                Readiness::syncing()
+            }
         }
     }
     let gates = Gates::new().with(OnlyA);
     assert_eq!(
-        (gates.readiness_in("a").state(), gates.readiness_in("b").state()),
+        (
+            gates.readiness_in("a").state(),
+            gates.readiness_in("b").state()
+        ),
         (State::Ready, State::Syncing)
     );
     let gates = gates.with(MemoryGate::new(in_state(State::Failed)));
@@ -157,7 +222,9 @@ fn a_composite_asks_its_members_about_the_namespace() {
 
 #[test]
 fn prints_one_line_for_a_person() {
-    let readiness = in_state(State::Degraded).after(None).with_last_contact(Some(SystemTime::now() - LONG));
+    let readiness = in_state(State::Degraded)
+        .after(None)
+        .with_last_contact(Some(SystemTime::now() - LONG));
     let line = readiness.to_string();
     assert!(
         line.starts_with("degraded for ")

@@ -17,7 +17,9 @@ pub(crate) fn condition(
     current: &[Condition],
 ) -> Condition {
     let status = if holds { "True" } else { "False" };
-    let unchanged = current.iter().find(|it| it.type_ == type_ && it.status == status);
+    let unchanged = current
+        .iter()
+        .find(|it| it.type_ == type_ && it.status == status);
     // Whole seconds, as the server stores it, so that a condition equals its stored self.
     let now = || Time(Timestamp::from_second(Timestamp::now().as_second()).unwrap_or_default());
     Condition {
@@ -31,7 +33,9 @@ pub(crate) fn condition(
 }
 
 fn capitalized(word: &str) -> String {
-    word.char_indices().map(|(at, it)| if at == 0 { it.to_ascii_uppercase() } else { it }).collect()
+    word.char_indices()
+        .map(|(at, it)| if at == 0 { it.to_ascii_uppercase() } else { it })
+        .collect()
 }
 
 #[cfg(test)]
@@ -43,13 +47,22 @@ mod tests {
     fn the_transition_time_moves_only_with_the_status() {
         let error = Error::new(ErrorKind::NotServed, "é".repeat(MAX_MESSAGE));
         let mut old = error.condition("Ready", Some(3), &[]);
-        assert_eq!((&*old.status, &*old.reason, old.observed_generation), ("False", "NotServed", Some(3)));
+        assert_eq!(
+            (&*old.status, &*old.reason, old.observed_generation),
+            ("False", "NotServed", Some(3))
+        );
         assert_eq!(old.message.len(), MAX_MESSAGE);
 
         old.last_transition_time = Time(Timestamp::UNIX_EPOCH);
         let current = [old];
         assert_eq!(error.condition("Ready", Some(3), &current), current[0]);
-        assert_ne!(error.condition("Other", Some(3), &current).last_transition_time.0, Timestamp::UNIX_EPOCH);
+        assert_ne!(
+            error
+                .condition("Other", Some(3), &current)
+                .last_transition_time
+                .0,
+            Timestamp::UNIX_EPOCH
+        );
         let healed = Report::default().condition("Ready", Some(3), &current);
         assert_eq!((&*healed.status, &*healed.reason), ("True", "Reconciled"));
         assert_ne!(healed.last_transition_time.0, Timestamp::UNIX_EPOCH);

@@ -37,8 +37,10 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn work_that_wakes_together_with_its_deadline_is_not_resumed() {
-        let mut work =
-            pin!(before(after(Duration::from_secs(2)), tokio::time::sleep(Duration::from_secs(1))));
+        let mut work = pin!(before(
+            after(Duration::from_secs(2)),
+            tokio::time::sleep(Duration::from_secs(1))
+        ));
         assert!(futures::poll!(work.as_mut()).is_pending());
         tokio::time::advance(Duration::from_secs(3)).await;
         assert_eq!(work.await, None);

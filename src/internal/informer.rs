@@ -66,7 +66,10 @@ impl<S: Keeper> Drop for Owner<S> {
 
 impl<S: Keeper> Clone for Informer<S> {
     fn clone(&self) -> Self {
-        Self { shared: self.shared.clone(), _owner: self._owner.clone() }
+        Self {
+            shared: self.shared.clone(),
+            _owner: self._owner.clone(),
+        }
     }
 }
 
@@ -79,25 +82,52 @@ impl<S: Keeper> Informer<S> {
         keeper: S,
         decode: Decode<S::Value>,
     ) -> Self {
-        let resource =
-            live.as_ref().map_or_else(|| needs.resource().to_owned(), |live| live.endpoint.to_string());
+        let resource = live.as_ref().map_or_else(
+            || needs.resource().to_owned(),
+            |live| live.endpoint.to_string(),
+        );
         let health = Health::new(settings.name.clone().unwrap_or_else(|| resource.clone()));
         let table = RwLock::new(Table::new(keeper));
-        let shared = Arc::new(Shared { table, health, decode, resource, needs: needs.clone() });
+        let shared = Arc::new(Shared {
+            table,
+            health,
+            decode,
+            resource,
+            needs: needs.clone(),
+        });
 
         let scope = settings.scope();
-        shared.health.set_scope(scope.as_ref().map_or(BTreeSet::new(), Clone::clone));
+        shared
+            .health
+            .set_scope(scope.as_ref().map_or(BTreeSet::new(), Clone::clone));
         let runtime = tokio::runtime::Handle::try_current();
         let task = match (scope, live, runtime) {
             (Err(error), ..) => shared.refuse(error),
             (_, None, _) => None,
-            (_, _, Err(_)) => shared.refuse(Error::invalid("a cache must be started inside a tokio runtime")),
+            (_, _, Err(_)) => shared.refuse(Error::invalid(
+                "a cache must be started inside a tokio runtime",
+            )),
             (_, Some(live), Ok(runtime)) => {
-                let source = Source { live, query: settings.query, timeouts: settings.timeouts, needs };
-                Some(runtime.spawn(sync::run(source, shared.clone())).abort_handle())
+                let source = Source {
+                    live,
+                    query: settings.query,
+                    timeouts: settings.timeouts,
+                    needs,
+                };
+                Some(
+                    runtime
+                        .spawn(sync::run(source, shared.clone()))
+                        .abort_handle(),
+                )
             }
         };
-        Self { _owner: Arc::new(Owner { shared: shared.clone(), task }), shared }
+        Self {
+            _owner: Arc::new(Owner {
+                shared: shared.clone(),
+                task,
+            }),
+            shared,
+        }
     }
 
     /// The table, if it can be trusted for `namespace`, or for the whole scope.
@@ -139,7 +169,12 @@ impl<S: Keeper> Informer<S> {
 
     /// `access`, in each namespace of the scope.
     pub(crate) fn scoped(&self, access: &Access) -> Vec<Access> {
-        self.shared.health.shards().iter().map(|shard| access.clone().in_scope(shard.namespace())).collect()
+        self.shared
+            .health
+            .shards()
+            .iter()
+            .map(|shard| access.clone().in_scope(shard.namespace()))
+            .collect()
     }
 
     /// Waits until `end` for every namespace to sync or fail. One that has failed hides from the
@@ -198,8 +233,15 @@ impl<S: Keeper> Informer<S> {
     #[cfg(feature = "testing")]
     pub(crate) fn inject(&self, meta: &Meta<'_>, json: &[u8], deleted: bool) {
         let shards = self.shared.health.shards();
-        for shard in shards.iter().filter(|shard| shard.namespace().is_none_or(|it| it == meta.namespace)) {
-            if deleted { self.shared.delete(shard, meta) } else { self.shared.apply(shard, 0, meta, json) }
+        for shard in shards
+            .iter()
+            .filter(|shard| shard.namespace().is_none_or(|it| it == meta.namespace))
+        {
+            if deleted {
+                self.shared.delete(shard, meta)
+            } else {
+                self.shared.apply(shard, 0, meta, json)
+            }
         }
     }
 
@@ -240,7 +282,10 @@ impl<S: Keeper> Shared<S> {
     fn value(&self, meta: &Meta<'_>, json: &[u8]) -> Result<S::Value> {
         (self.decode)(meta, json).map_err(|why| {
             let key = Key::new(&meta.namespace, &meta.name);
-            Error::invalid(format!("{} \"{key}\" exists, but does not decode: {why}", self.resource))
+            Error::invalid(format!(
+                "{} \"{key}\" exists, but does not decode: {why}",
+                self.resource
+            ))
         })
     }
 }
@@ -264,7 +309,11 @@ impl<S: Keeper> Mirror for Shared<S> {
         drop(table);
         let value = self.value(meta, json);
         if let Err(error) = &value {
-            tracing::warn!(gate = self.health.name(), error = error.message(), "an object cannot be read");
+            tracing::warn!(
+                gate = self.health.name(),
+                error = error.message(),
+                "an object cannot be read"
+            );
         }
         let mut table = self.table.write();
         if shard.is_active() {
@@ -302,7 +351,10 @@ impl<S: Keeper> Mirror for Shared<S> {
 
     fn stop(&self, why: &str, loud: bool) {
         self.health.end(
-            Error::new(ErrorKind::Stopped, format!("the cache of {} has stopped: {why}", self.resource)),
+            Error::new(
+                ErrorKind::Stopped,
+                format!("the cache of {} has stopped: {why}", self.resource),
+            ),
             loud,
         );
         self.table.write().close();

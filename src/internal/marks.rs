@@ -17,7 +17,9 @@ impl TryFrom<u32> for Format {
         if number == 1 {
             Ok(Self)
         } else {
-            Err(format!("it has format {number}, and this release reads format 1"))
+            Err(format!(
+                "it has format {number}, and this release reads format 1"
+            ))
         }
     }
 }

@@ -11,13 +11,23 @@ pub(crate) fn namespace(name: &str) -> Result<()> {
 /// The name of a pod, ConfigMap, Secret or Lease: a DNS subdomain.
 pub(crate) fn subdomain(what: &str, name: &str) -> Result<()> {
     let rule = "at most 253 lower-case letters, digits, '-' and '.', with a letter or digit at each end and around each '.'";
-    check(name.len() <= 253 && name.split('.').all(is_label), what, name, rule)
+    check(
+        name.len() <= 253 && name.split('.').all(is_label),
+        what,
+        name,
+        rule,
+    )
 }
 
 /// The name of an object of any kind. RBAC objects allow almost anything.
 pub(crate) fn segment(name: &str) -> Result<()> {
     let valid = !matches!(name, "" | "." | "..") && !name.contains(['/', '%']);
-    check(valid, "object name", name, "not empty, '.' or '..', and with no '/' or '%'")
+    check(
+        valid,
+        "object name",
+        name,
+        "not empty, '.' or '..', and with no '/' or '%'",
+    )
 }
 
 /// The name under which a reconciler marks its objects: a label value.
@@ -25,7 +35,9 @@ pub(crate) fn owner(name: &str) -> Result<()> {
     let ends = [name.chars().next(), name.chars().next_back()];
     let valid = name.len() <= 63
         && name.bytes().all(is_key_byte)
-        && ends.iter().all(|end| end.is_some_and(|it| it.is_ascii_alphanumeric()));
+        && ends
+            .iter()
+            .all(|end| end.is_some_and(|it| it.is_ascii_alphanumeric()));
     check(
         valid,
         "owner",
@@ -56,20 +68,29 @@ fn is_label(text: &str) -> bool {
     !text.is_empty()
         && !text.starts_with('-')
         && !text.ends_with('-')
-        && text.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'))
+        && text
+            .bytes()
+            .all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'))
 }
 
 fn check(valid: bool, what: &str, name: &str, rule: &str) -> Result<()> {
     if valid {
         Ok(())
     } else {
-        Err(Error::invalid(format!("invalid {what} {:?}: it must be {rule}", shown(name))))
+        Err(Error::invalid(format!(
+            "invalid {what} {:?}: it must be {rule}",
+            shown(name)
+        )))
     }
 }
 
 /// Stray white space is often the mistake, so only an overlong name is trimmed.
 fn shown(name: &str) -> String {
-    if name.len() > 300 { excerpt(name, 300) } else { name.to_owned() }
+    if name.len() > 300 {
+        excerpt(name, 300)
+    } else {
+        name.to_owned()
+    }
 }
 
 #[cfg(test)]
@@ -78,7 +99,9 @@ mod tests {
 
     #[test]
     fn refuses_what_would_change_a_url() {
-        for bad in ["", ".", "..", "a/b", "a?b", "a b", "A", "-a", "a-", "a%2fb", "é", "a\n"] {
+        for bad in [
+            "", ".", "..", "a/b", "a?b", "a b", "A", "-a", "a-", "a%2fb", "é", "a\n",
+        ] {
             assert!(namespace(bad).is_err(), "{bad:?}");
             assert!(subdomain("pod", bad).is_err(), "{bad:?}");
         }
@@ -86,7 +109,9 @@ mod tests {
             assert!(segment(bad).is_err(), "{bad:?}");
         }
         assert!(
-            namespace("a.b").is_err() && subdomain("pod", "a.b-0").is_ok() && segment("system:a?b").is_ok()
+            namespace("a.b").is_err()
+                && subdomain("pod", "a.b-0").is_ok()
+                && segment("system:a?b").is_ok()
         );
     }
 
@@ -102,7 +127,11 @@ mod tests {
     #[test]
     fn knows_keys_and_owners() {
         assert!(["ca.pem", ".env", "A_b-1"].iter().all(|it| key(it).is_ok()));
-        assert!(["", ".", "..data", "a/b", "a b"].iter().all(|it| key(it).is_err()));
+        assert!(
+            ["", ".", "..data", "a/b", "a b"]
+                .iter()
+                .all(|it| key(it).is_err())
+        );
         assert!(owner("My_operator.v1").is_ok());
         assert!(["", "-a", "a.", "a/b"].iter().all(|it| owner(it).is_err()));
     }

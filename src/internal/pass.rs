@@ -84,17 +84,35 @@ pub(crate) struct Pass {
 }
 
 impl Pass {
-    pub(crate) fn begin(reconciler: &'static str, scope: impl fmt::Display, controls: &Controls) -> Self {
+    pub(crate) fn begin(
+        reconciler: &'static str,
+        scope: impl fmt::Display,
+        controls: &Controls,
+    ) -> Self {
         let dry_run = controls.dry_run;
         let span = tracing::info_span!("pass", reconciler, %scope, dry_run, changed = Empty, kept = Empty, failed = Empty, result = Empty);
-        Self { report: Report::new(dry_run), span, reconciler, started: Instant::now() }
+        Self {
+            report: Report::new(dry_run),
+            span,
+            reconciler,
+            started: Instant::now(),
+        }
     }
 
     /// No failure is only listed in a report: the worst is returned, and carries the report.
     pub(crate) fn end(self, result: Result<()>) -> Result<Report> {
-        let Self { report, span, reconciler, started } = self;
+        let Self {
+            report,
+            span,
+            reconciler,
+            started,
+        } = self;
         let error = Error::worst(
-            result.as_ref().err().into_iter().chain(report.entries().iter().filter_map(Entry::error)),
+            result
+                .as_ref()
+                .err()
+                .into_iter()
+                .chain(report.entries().iter().filter_map(Entry::error)),
         );
         let result = error.as_ref().map_or("ok", |error| error.kind().as_str());
         for outcome in ["changed", "kept", "failed"] {

@@ -20,19 +20,37 @@ use crate::{
 #[cfg(test)]
 pub(crate) fn seeded(cases: u32) -> proptest::test_runner::Config {
     let rng_seed = proptest::test_runner::RngSeed::Fixed(0x5eed);
-    proptest::test_runner::Config { cases, rng_seed, failure_persistence: None, ..Default::default() }
+    proptest::test_runner::Config {
+        cases,
+        rng_seed,
+        failure_persistence: None,
+        ..Default::default()
+    }
 }
 
 #[cfg(feature = "consul")]
 pub fn check_address(bytes: &[u8]) {
     let text = String::from_utf8_lossy(bytes);
-    let Ok(address) = crate::consul::address::Address::parse(&text, false) else { return };
-    let uri: http::Uri = format!("{}/v1/acl/tokens", address.base).parse().expect("a URL");
-    assert!(uri.path().ends_with("/v1/acl/tokens") && uri.query().is_none(), "{uri}");
-    let typed = text.trim().split_once("://").map_or(text.trim(), |(_, rest)| rest);
+    let Ok(address) = crate::consul::address::Address::parse(&text, false) else {
+        return;
+    };
+    let uri: http::Uri = format!("{}/v1/acl/tokens", address.base)
+        .parse()
+        .expect("a URL");
+    assert!(
+        uri.path().ends_with("/v1/acl/tokens") && uri.query().is_none(),
+        "{uri}"
+    );
+    let typed = text
+        .trim()
+        .split_once("://")
+        .map_or(text.trim(), |(_, rest)| rest);
     match address.socket {
         Some(path) => assert_eq!(path.to_str(), Some(typed)),
-        None => assert_eq!(uri.authority().map(|it| it.as_str()), typed.split('/').next()),
+        None => assert_eq!(
+            uri.authority().map(|it| it.as_str()),
+            typed.split('/').next()
+        ),
     }
 }
 
@@ -43,16 +61,28 @@ pub fn check_description(bytes: &[u8]) {
     let Some(pod) = pod(&text) else { return };
     let meta = members(text.strip_prefix(PREFIX).expect("the prefix").as_bytes());
     assert_eq!(string(&meta, "pod"), Some(pod.to_string()));
-    assert!(pod.to_string().bytes().all(|byte| byte.is_ascii_alphanumeric() || b"/-.".contains(&byte)));
+    assert!(
+        pod.to_string()
+            .bytes()
+            .all(|byte| byte.is_ascii_alphanumeric() || b"/-.".contains(&byte))
+    );
     assert!(!pod.name().contains('/') && !pod.name().starts_with('.'));
     assert!(
-        pod.uid().is_none_or(|uid| string(&meta, "pod-uid").is_some_and(|it| it.eq_ignore_ascii_case(uid)))
+        pod.uid().is_none_or(
+            |uid| string(&meta, "pod-uid").is_some_and(|it| it.eq_ignore_ascii_case(uid))
+        )
     );
 }
 
 /// "Absent" takes a `Status` that names the object; a suggested Role takes the authorizer's words.
 pub fn check_refusal(code: u16, body: &[u8]) {
-    let call = Call { verb: "get", group: "", resource: "pods", namespace: Some("a"), name: Some("b") };
+    let call = Call {
+        verb: "get",
+        group: "",
+        resource: "pods",
+        namespace: Some("a"),
+        name: Some("b"),
+    };
     let error = classify(&call, code, None, body);
     let status: Value = serde_json::from_slice(body).unwrap_or_default();
     if error.signal() == Some(Signal::Absent) {
@@ -62,7 +92,9 @@ pub fn check_refusal(code: u16, body: &[u8]) {
     if error.fix().is_some() {
         assert!(code == 403 && error.kind() == ErrorKind::Forbidden);
         let message = status["message"].as_str().expect("a message");
-        assert!(message.contains(" is forbidden: User ") && message.contains("\" cannot get resource "));
+        assert!(
+            message.contains(" is forbidden: User ") && message.contains("\" cannot get resource ")
+        );
     }
 }
 
@@ -72,7 +104,8 @@ pub(crate) fn read_page(
     limits: Limits,
 ) -> Result<(ListMeta, Vec<Vec<u8>>), String> {
     let (mut page, mut items) = (Page::new(limits), Vec::new());
-    let mut on_item = |cursor: &mut Cursor<'_>| cursor.object().map(|(_, json)| items.push(json.to_vec()));
+    let mut on_item =
+        |cursor: &mut Cursor<'_>| cursor.object().map(|(_, json)| items.push(json.to_vec()));
     for chunk in bytes.chunks(chunk.max(1)) {
         page.push(chunk, &mut on_item)?;
     }
@@ -83,34 +116,68 @@ pub(crate) fn read_page(
 /// A page reads the same however it is cut, and only if it is JSON with those very items.
 pub fn check_page(bytes: &[u8], chunk: usize) {
     let whole = read_page(bytes, bytes.len(), Limits::DEFAULT).ok();
-    assert_eq!(read_page(bytes, chunk, Limits { batch: 1, ..Limits::DEFAULT }).ok(), whole);
+    assert_eq!(
+        read_page(
+            bytes,
+            chunk,
+            Limits {
+                batch: 1,
+                ..Limits::DEFAULT
+            }
+        )
+        .ok(),
+        whole
+    );
     let Some((_, items)) = whole else { return };
     let mut heads = Vec::new();
-    let mut page = Page::new(Limits { batch: usize::MAX, ..Limits::DEFAULT });
+    let mut page = Page::new(Limits {
+        batch: usize::MAX,
+        ..Limits::DEFAULT
+    });
     // Each item's place in the page follows from how much is left after it.
-    let mut on_item =
-        |cursor: &mut Cursor<'_>| cursor.object().map(|(_, json)| heads.push(cursor.left() + json.len()));
+    let mut on_item = |cursor: &mut Cursor<'_>| {
+        cursor
+            .object()
+            .map(|(_, json)| heads.push(cursor.left() + json.len()))
+    };
     let end = Cursor::partial(bytes).left();
-    page.push(bytes, &mut on_item).and_then(|_| page.finish(&mut on_item)).expect("as before");
+    page.push(bytes, &mut on_item)
+        .and_then(|_| page.finish(&mut on_item))
+        .expect("as before");
     let mut checked = bytes.to_vec();
     for (item, left) in items.iter().zip(heads).rev() {
         checked.splice(end - left..end - left + item.len(), checked_part(item));
     }
     let listed: Option<Vec<Box<RawValue>>> =
         serde_json::from_str(members(&checked)["items"].get()).expect("a list");
-    let items: Vec<_> =
-        items.iter().map(|item| String::from_utf8_lossy(&checked_part(item)).into_owned()).collect();
-    assert_eq!(listed.iter().flatten().map(|item| item.get()).collect::<Vec<_>>(), items);
+    let items: Vec<_> = items
+        .iter()
+        .map(|item| String::from_utf8_lossy(&checked_part(item)).into_owned())
+        .collect();
+    assert_eq!(
+        listed
+            .iter()
+            .flatten()
+            .map(|item| item.get())
+            .collect::<Vec<_>>(),
+        items
+    );
 }
 
 /// An object without its `managedFields`, which is skipped unchecked. Where that is JSON, it must
 /// have been skipped exactly.
 fn checked_part(object: &[u8]) -> Vec<u8> {
     let meta = Meta::parse(object).expect("an object");
-    if let Some(start) = meta.managed_fields.first().and_then(|first| object.element_offset(first)) {
-        let mut values = serde_json::Deserializer::from_slice(&object[start..]).into_iter::<IgnoredAny>();
+    if let Some(start) = meta
+        .managed_fields
+        .first()
+        .and_then(|first| object.element_offset(first))
+    {
+        let mut values =
+            serde_json::Deserializer::from_slice(&object[start..]).into_iter::<IgnoredAny>();
         assert!(
-            values.next().is_some_and(|it| it.is_err()) || values.byte_offset() == meta.managed_fields.len()
+            values.next().is_some_and(|it| it.is_err())
+                || values.byte_offset() == meta.managed_fields.len()
         );
     }
     meta.without_managed_fields(object).into_owned()
@@ -124,7 +191,10 @@ pub fn check_watch(bytes: &[u8], chunk: usize) {
         got.extend(std::iter::from_fn(|| lines.take().map(<[u8]>::to_vec)));
     }
     let mut expected: Vec<&[u8]> = bytes.split(|byte| *byte == b'\n').collect();
-    assert_eq!(lines.is_mid_line(), expected.pop().is_some_and(|rest| !rest.is_empty()));
+    assert_eq!(
+        lines.is_mid_line(),
+        expected.pop().is_some_and(|rest| !rest.is_empty())
+    );
     assert_eq!(got, expected);
     for line in expected {
         let (kinds, meta): (&[&str], _) = match Event::parse(line) {
@@ -134,7 +204,11 @@ pub fn check_watch(bytes: &[u8], chunk: usize) {
         };
         let event = members(&meta.without_managed_fields(line));
         assert!(kinds.contains(&&*string(&event, "type").expect("a type")));
-        let metadata = members(members(event["object"].get().as_bytes())["metadata"].get().as_bytes());
+        let metadata = members(
+            members(event["object"].get().as_bytes())["metadata"]
+                .get()
+                .as_bytes(),
+        );
         assert_eq!(string(&metadata, "name").as_deref(), Some(&*meta.name));
     }
 }
@@ -142,19 +216,32 @@ pub fn check_watch(bytes: &[u8], chunk: usize) {
 /// Marks are accepted only in format 1 and as they are written, and they survive being stored again.
 pub fn check_marks(bytes: &[u8]) {
     use crate::{internal::marks::print, projection, propagation};
-    let Ok(text) = str::from_utf8(bytes) else { return };
+    let Ok(text) = str::from_utf8(bytes) else {
+        return;
+    };
     let format = || assert_eq!(members(bytes)["format"].get(), "1");
     if let Ok(marks) = projection::marks::Marks::parse(text) {
         format();
-        assert_eq!(serde_json::from_str(members(bytes)["keys"].get()).ok().as_ref(), Some(&marks.keys));
+        assert_eq!(
+            serde_json::from_str(members(bytes)["keys"].get())
+                .ok()
+                .as_ref(),
+            Some(&marks.keys)
+        );
         assert_eq!(projection::marks::Marks::parse(&print(&marks)), Ok(marks));
     }
     if let Ok(marks) = propagation::marks::Marks::parse(text) {
         format();
-        assert_eq!(string(&members(bytes), "origin").as_ref(), Some(&marks.origin));
+        assert_eq!(
+            string(&members(bytes), "origin").as_ref(),
+            Some(&marks.origin)
+        );
         assert!(
             !marks.origin.is_empty()
-                && marks.origin.bytes().all(|it| it.is_ascii_alphanumeric() || it == b'-')
+                && marks
+                    .origin
+                    .bytes()
+                    .all(|it| it.is_ascii_alphanumeric() || it == b'-')
         );
         assert_eq!(propagation::marks::Marks::parse(&print(&marks)), Ok(marks));
     }

@@ -19,7 +19,8 @@ pub(crate) fn gate(name: &str, readiness: impl FnOnce() -> Readiness) {
         }
         if let Some(contact) = readiness.last_contact() {
             let age = contact.elapsed().unwrap_or_default();
-            metrics::gauge!("kube_steady_gate_last_contact_age_seconds", "gate" => name.to_owned()).set(age);
+            metrics::gauge!("kube_steady_gate_last_contact_age_seconds", "gate" => name.to_owned())
+                .set(age);
         }
     }
 }
@@ -34,19 +35,39 @@ pub(crate) fn relist(name: &str) {
     metrics::counter!("kube_steady_cache_relists_total", "gate" => name.to_owned()).increment(1);
 }
 
-pub(crate) fn pass(reconciler: &'static str, result: &'static str, took: Duration, report: &Report) {
+pub(crate) fn pass(
+    reconciler: &'static str,
+    result: &'static str,
+    took: Duration,
+    report: &Report,
+) {
     #[cfg(feature = "metrics")]
     {
         metrics::histogram!("kube_steady_pass_duration_seconds", "reconciler" => reconciler, "result" => result).record(took);
         let count = |outcome: &'static str, reason: &'static str, count: usize| {
-            let labels = [("reconciler", reconciler), ("outcome", outcome), ("reason", reason)];
+            let labels = [
+                ("reconciler", reconciler),
+                ("outcome", outcome),
+                ("reason", reason),
+            ];
             metrics::counter!("kube_steady_pass_items_total", &labels).increment(count as u64);
         };
-        for (reason, total) in report.counts().filter(|(reason, _)| *reason != crate::Reason::Failed) {
+        for (reason, total) in report
+            .counts()
+            .filter(|(reason, _)| *reason != crate::Reason::Failed)
+        {
             let planned = reason.is_change() && report.is_dry_run();
-            count(if planned { "planned" } else { reason.outcome() }, reason.as_str(), total);
+            count(
+                if planned { "planned" } else { reason.outcome() },
+                reason.as_str(),
+                total,
+            );
         }
-        for error in report.entries().iter().filter_map(crate::report::Entry::error) {
+        for error in report
+            .entries()
+            .iter()
+            .filter_map(crate::report::Entry::error)
+        {
             count("failed", error.kind().as_str(), 1);
         }
     }

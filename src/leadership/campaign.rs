@@ -37,7 +37,10 @@ pub(super) struct Standing {
 
 impl Standing {
     pub(super) fn new(name: String) -> Self {
-        Self { name, readiness: watch::Sender::new(Readiness::syncing().after(None)) }
+        Self {
+            name,
+            readiness: watch::Sender::new(Readiness::syncing().after(None)),
+        }
     }
 
     /// The clock is read here, so that leadership ends on time even if the task never runs again.
@@ -45,7 +48,8 @@ impl Standing {
         let readiness = self.readiness.borrow().clone();
         match readiness.check() {
             Err(lapsed) if readiness.state().is_open() => {
-                Readiness::new(State::Standby, Some(lapsed)).with_last_contact(readiness.last_contact())
+                Readiness::new(State::Standby, Some(lapsed))
+                    .with_last_contact(readiness.last_contact())
             }
             _ => readiness,
         }
@@ -56,9 +60,15 @@ impl Standing {
     }
 
     pub(super) fn set(&self, next: Readiness) {
-        let (gate, state, error) = (&self.name, next.state().as_str(), next.cause().map(Error::to_string));
-        let failed =
-            next.state() == State::Failed && next.cause().is_some_and(|it| it.kind() != ErrorKind::Stopped);
+        let (gate, state, error) = (
+            &self.name,
+            next.state().as_str(),
+            next.cause().map(Error::to_string),
+        );
+        let failed = next.state() == State::Failed
+            && next
+                .cause()
+                .is_some_and(|it| it.kind() != ErrorKind::Stopped);
         let news = self.readiness.send_if_modified(|now| {
             // A leader whose term had lapsed unannounced is news when it leads again.
             let news = !next.same_as(now) || (now.state().is_open() && now.check().is_err());
@@ -92,8 +102,10 @@ pub(super) struct Campaign {
 impl Drop for Campaign {
     fn drop(&mut self) {
         if !self.released {
-            let cause =
-                Error::new(ErrorKind::Stopped, format!("the task of {} has ended", self.standing.name));
+            let cause = Error::new(
+                ErrorKind::Stopped,
+                format!("the task of {} has ended", self.standing.name),
+            );
             self.standing.set(Readiness::failed(cause));
         }
     }
@@ -113,7 +125,10 @@ impl Campaign {
         }
     }
 
-    pub(super) async fn run(mut self, mut releases: mpsc::UnboundedReceiver<oneshot::Sender<Result<()>>>) {
+    pub(super) async fn run(
+        mut self,
+        mut releases: mpsc::UnboundedReceiver<oneshot::Sender<Result<()>>>,
+    ) {
         let standing = self.standing.clone();
         let reply = tokio::select! {
             reply = releases.recv() => reply,
@@ -129,16 +144,24 @@ impl Campaign {
                 format!("cannot release {}: no answer in time", standing.name),
             ))
         };
-        drop(reply.send(
-            deadline::before(deadline::after(RELEASE_TIMEOUT), self.release()).await.unwrap_or_else(late),
-        ));
+        drop(
+            reply.send(
+                deadline::before(deadline::after(RELEASE_TIMEOUT), self.release())
+                    .await
+                    .unwrap_or_else(late),
+            ),
+        );
     }
 
     async fn campaign(&mut self) -> std::convert::Infallible {
         loop {
             let outcome = self.attempt().await;
             let readiness = self.readiness_after(outcome);
-            let jitter = if readiness.state().is_open() { 0.0 } else { 1.2 * fastrand::f32() };
+            let jitter = if readiness.state().is_open() {
+                0.0
+            } else {
+                1.2 * fastrand::f32()
+            };
             self.standing.set(readiness);
             tokio::time::sleep(self.terms.retry_period.mul_f32(1.0 + jitter)).await;
         }
@@ -176,11 +199,13 @@ impl Campaign {
             self.leads_until = None;
             return Ok(());
         }
-        self.write(found.unwrap_or_else(|| self.blank())).await.inspect_err(|error| {
-            if error.kind() == ErrorKind::Conflict {
-                self.leads_until = None;
-            }
-        })
+        self.write(found.unwrap_or_else(|| self.blank()))
+            .await
+            .inspect_err(|error| {
+                if error.kind() == ErrorKind::Conflict {
+                    self.leads_until = None;
+                }
+            })
     }
 
     /// A standby never writes, and would learn that it may not only when it is needed.
@@ -192,7 +217,12 @@ impl Campaign {
                 .await
                 .and_then(Result::err);
             refused
-                .filter(|error| error.missing_access().iter().any(|it| it.resource() == "leases"))
+                .filter(|error| {
+                    error
+                        .missing_access()
+                        .iter()
+                        .any(|it| it.resource() == "leases")
+                })
                 .map_or(Ok(()), Err)?;
             self.rights_checked = true;
         }
@@ -200,20 +230,37 @@ impl Campaign {
     }
 
     async fn read(&self) -> Result<Option<Lease>> {
-        self.live.get(Some(&self.terms.namespace), &self.terms.name, Shape::Whole).await
+        self.live
+            .get(Some(&self.terms.namespace), &self.terms.name, Shape::Whole)
+            .await
     }
 
     fn observe(&mut self, lease: Lease) {
         let unchanged = self.seen.take().filter(|(seen, _)| seen.spec == lease.spec);
-        self.seen = Some((lease, unchanged.map_or_else(Instant::now, |(_, since)| since)));
+        self.seen = Some((
+            lease,
+            unchanged.map_or_else(Instant::now, |(_, since)| since),
+        ));
     }
 
     fn is_anothers(&self) -> bool {
-        let Some((Lease { spec: Some(spec), .. }, since)) = &self.seen else { return false };
+        let Some((
+            Lease {
+                spec: Some(spec), ..
+            },
+            since,
+        )) = &self.seen
+        else {
+            return false;
+        };
         let duration = Duration::from_secs(
-            spec.lease_duration_seconds.and_then(|it| it.try_into().ok()).unwrap_or_default(),
+            spec.lease_duration_seconds
+                .and_then(|it| it.try_into().ok())
+                .unwrap_or_default(),
         );
-        spec.holder_identity.as_ref().is_some_and(|it| !it.is_empty())
+        spec.holder_identity
+            .as_ref()
+            .is_some_and(|it| !it.is_empty())
             && !self.is_ours(spec)
             && since.elapsed() < duration
     }
@@ -231,17 +278,28 @@ impl Campaign {
 
     /// Acquires or renews.
     async fn write(&mut self, mut lease: Lease) -> Result<()> {
-        let (exists, now) = (lease.metadata.uid.is_some(), Some(MicroTime(Timestamp::now())));
+        let (exists, now) = (
+            lease.metadata.uid.is_some(),
+            Some(MicroTime(Timestamp::now())),
+        );
         let spec = lease.spec.get_or_insert_default();
         if !self.is_ours(spec) {
             spec.holder_identity = Some(self.terms.identity.clone());
             spec.acquire_time.clone_from(&now);
-            spec.lease_transitions =
-                Some(spec.lease_transitions.unwrap_or_default().saturating_add(exists.into()));
+            spec.lease_transitions = Some(
+                spec.lease_transitions
+                    .unwrap_or_default()
+                    .saturating_add(exists.into()),
+            );
         }
         spec.renew_time = now;
-        spec.lease_duration_seconds =
-            self.terms.lease_duration.as_nanos().div_ceil(1_000_000_000).try_into().ok();
+        spec.lease_duration_seconds = self
+            .terms
+            .lease_duration
+            .as_nanos()
+            .div_ceil(1_000_000_000)
+            .try_into()
+            .ok();
 
         // Counted from the send: no other replica can have seen this renewal any earlier.
         let until = deadline::after(self.terms.renew_deadline);
@@ -260,8 +318,12 @@ impl Campaign {
             return Ok(());
         }
         loop {
-            let Some(mut lease) = self.read().await? else { return Ok(()) };
-            let Some(spec) = lease.spec.as_mut().filter(|spec| self.is_ours(spec)) else { return Ok(()) };
+            let Some(mut lease) = self.read().await? else {
+                return Ok(());
+            };
+            let Some(spec) = lease.spec.as_mut().filter(|spec| self.is_ours(spec)) else {
+                return Ok(());
+            };
             let now = Some(MicroTime(Timestamp::now()));
             (spec.holder_identity, spec.lease_duration_seconds) = (Some(String::new()), Some(1));
             (spec.acquire_time, spec.renew_time) = (now.clone(), now);

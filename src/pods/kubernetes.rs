@@ -95,9 +95,21 @@ impl PodsBuilder {
     /// Starts the task on the current tokio runtime, and returns at once. Bad input fails the gate
     /// with [`Invalid`](ErrorKind::Invalid).
     pub fn start(self) -> Pods {
-        let Self { client, mut settings, finished_is_gone, cluster_uid } = self;
-        let live = Live { client, endpoint: Endpoint::of::<Pod>(&()), timeout: settings.timeouts.request };
-        settings.query = Query { labels: settings.query.labels, ..query(finished_is_gone) };
+        let Self {
+            client,
+            mut settings,
+            finished_is_gone,
+            cluster_uid,
+        } = self;
+        let live = Live {
+            client,
+            endpoint: Endpoint::of::<Pod>(&()),
+            timeout: settings.timeouts.request,
+        };
+        settings.query = Query {
+            labels: settings.query.labels,
+            ..query(finished_is_gone)
+        };
         settings.name.get_or_insert_with(|| "pod-inventory".into());
         let uid = Box::new(|meta: &Meta<'_>, _: &[u8]| Ok(Arc::from(&*meta.uid)));
         let informer = Informer::start(
@@ -107,20 +119,43 @@ impl PodsBuilder {
             Roster::default(),
             uid,
         );
-        let pin = cluster_uid.map(|uid| Arc::new(Pin { uid, verified: Mutex::new(None) }));
-        Pods { informer, live, finished_is_gone, pin }
+        let pin = cluster_uid.map(|uid| {
+            Arc::new(Pin {
+                uid,
+                verified: Mutex::new(None),
+            })
+        });
+        Pods {
+            informer,
+            live,
+            finished_is_gone,
+            pin,
+        }
     }
 }
 
 fn query(finished_is_gone: bool) -> Query {
-    let fields = if finished_is_gone { UNFINISHED.into() } else { String::new() };
-    Query { labels: String::new(), fields, shape: Shape::Metadata }
+    let fields = if finished_is_gone {
+        UNFINISHED.into()
+    } else {
+        String::new()
+    };
+    Query {
+        labels: String::new(),
+        fields,
+        shape: Shape::Metadata,
+    }
 }
 
 impl Pods {
     /// Begins an inventory of the whole cluster.
     pub fn builder(client: Client) -> PodsBuilder {
-        PodsBuilder { client, settings: Settings::default(), finished_is_gone: false, cluster_uid: None }
+        PodsBuilder {
+            client,
+            settings: Settings::default(),
+            finished_is_gone: false,
+            cluster_uid: None,
+        }
     }
 
     /// Each pod that leaves the cache from now on, or is replaced by a namesake: a hint to call
@@ -128,9 +163,15 @@ impl Pods {
     /// some, which a sweep makes up for. The stream ends when the inventory stops.
     pub fn departures(&self) -> impl Stream<Item = PodRef> + Send + Unpin + use<> {
         self.informer.subscribe(false).filter_map(|delta| {
-            let uid = delta.before.filter(|before| Some(before) != delta.after.as_ref());
+            let uid = delta
+                .before
+                .filter(|before| Some(before) != delta.after.as_ref());
             future::ready(uid.and_then(|uid| {
-                Some(PodRef::new(&*delta.key.namespace, &*delta.key.name).ok()?.with_uid(&*uid))
+                Some(
+                    PodRef::new(&*delta.key.namespace, &*delta.key.name)
+                        .ok()?
+                        .with_uid(&*uid),
+                )
             }))
         })
     }
@@ -140,15 +181,29 @@ impl Pods {
     /// # Errors
     ///
     /// [`Invalid`](ErrorKind::Invalid) for an empty set or a bad name; the scope is then unchanged.
-    pub fn set_namespaces(&self, namespaces: impl IntoIterator<Item = impl Into<String>>) -> Result<()> {
+    pub fn set_namespaces(
+        &self,
+        namespaces: impl IntoIterator<Item = impl Into<String>>,
+    ) -> Result<()> {
         self.informer.set_namespaces(namespaces)
     }
 
     async fn check_pin(&self) -> Result<()> {
-        let due = |pin: &&Arc<Pin>| pin.verified.lock().is_none_or(|at| at.elapsed() > PIN_LIFETIME);
-        let Some(pin) = self.pin.as_ref().filter(due) else { return Ok(()) };
-        let namespaces = Live { endpoint: Endpoint::of::<Namespace>(&()), ..self.live.clone() };
-        let found = namespaces.get::<Slim>(None, "kube-system", Shape::Metadata).await;
+        let due = |pin: &&Arc<Pin>| {
+            pin.verified
+                .lock()
+                .is_none_or(|at| at.elapsed() > PIN_LIFETIME)
+        };
+        let Some(pin) = self.pin.as_ref().filter(due) else {
+            return Ok(());
+        };
+        let namespaces = Live {
+            endpoint: Endpoint::of::<Namespace>(&()),
+            ..self.live.clone()
+        };
+        let found = namespaces
+            .get::<Slim>(None, "kube-system", Shape::Metadata)
+            .await;
         let uid = found
             .map_err(|error| error.only_missing(vec![pin_access()]))?
             .map(|it| it.metadata.uid)
@@ -165,7 +220,10 @@ impl Pods {
     }
 
     fn with_full_fix(&self, error: Error, namespace: &str) -> Error {
-        error.also_missing(self.informer.scoped_to(&self.live.endpoint.access(VERBS), namespace))
+        error.also_missing(
+            self.informer
+                .scoped_to(&self.live.endpoint.access(VERBS), namespace),
+        )
     }
 }
 
@@ -181,15 +239,25 @@ impl PodInventory for Pods {
             other => other?,
         }
         self.check_pin().await?;
-        let shape = if self.finished_is_gone { Shape::Whole } else { Shape::Metadata };
-        let found = self.live.get::<Slim>(Some(pod.namespace()), pod.name(), shape).await;
-        let finished = |it: &Slim| matches!(it.status.phase.as_deref(), Some("Succeeded" | "Failed"));
-        Ok(match found.map_err(|error| self.with_full_fix(error, pod.namespace()))? {
-            Some(it) if !(self.finished_is_gone && finished(&it)) => {
-                Presence::Present(pod.clone().with_uid(it.metadata.uid))
-            }
-            _ => Presence::Absent,
-        })
+        let shape = if self.finished_is_gone {
+            Shape::Whole
+        } else {
+            Shape::Metadata
+        };
+        let found = self
+            .live
+            .get::<Slim>(Some(pod.namespace()), pod.name(), shape)
+            .await;
+        let finished =
+            |it: &Slim| matches!(it.status.phase.as_deref(), Some("Succeeded" | "Failed"));
+        Ok(
+            match found.map_err(|error| self.with_full_fix(error, pod.namespace()))? {
+                Some(it) if !(self.finished_is_gone && finished(&it)) => {
+                    Presence::Present(pod.clone().with_uid(it.metadata.uid))
+                }
+                _ => Presence::Absent,
+            },
+        )
     }
 
     async fn list(&self, namespace: &str) -> Result<Vec<PodRef>> {
@@ -197,11 +265,15 @@ impl PodInventory for Pods {
         self.check_pin().await?;
         let query = query(self.finished_is_gone);
         let listed = self.live.list_as(namespace, &query, |cursor| {
-            cursor
-                .object()
-                .map(|(meta, _)| PodRef::new(namespace, meta.name).map(|pod| pod.with_uid(meta.uid)))
+            cursor.object().map(|(meta, _)| {
+                PodRef::new(namespace, meta.name).map(|pod| pod.with_uid(meta.uid))
+            })
         });
-        listed.await.map_err(|error| self.with_full_fix(error, namespace))?.into_iter().collect()
+        listed
+            .await
+            .map_err(|error| self.with_full_fix(error, namespace))?
+            .into_iter()
+            .collect()
     }
 
     fn cached(&self, pod: &PodRef) -> Sighting {
@@ -219,7 +291,11 @@ impl PodInventory for Pods {
     }
 
     fn required_access(&self) -> Vec<Access> {
-        self.informer.required_access().into_iter().chain(self.pin.as_ref().map(|_| pin_access())).collect()
+        self.informer
+            .required_access()
+            .into_iter()
+            .chain(self.pin.as_ref().map(|_| pin_access()))
+            .collect()
     }
 }
 
@@ -238,6 +314,8 @@ impl fmt::Debug for Pods {
 
 impl fmt::Debug for PodsBuilder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("PodsBuilder").field("settings", &self.settings).finish_non_exhaustive()
+        f.debug_struct("PodsBuilder")
+            .field("settings", &self.settings)
+            .finish_non_exhaustive()
     }
 }

@@ -35,11 +35,14 @@ impl Keeper for Roster {
     type Value = Arc<str>;
 
     fn changed(&mut self, key: &Key, before: Option<&Arc<str>>, after: Option<&mut Arc<str>>) {
-        let Some(uid) = before.filter(|uid| Some(*uid) != after.as_deref()) else { return };
+        let Some(uid) = before.filter(|uid| Some(*uid) != after.as_deref()) else {
+            return;
+        };
         if self.recent.len() >= GENERATION {
             self.older = std::mem::take(&mut self.recent);
         }
-        self.recent.extend([Some(&**uid), None].map(|uid| self.hash(&key.namespace, &key.name, uid)));
+        self.recent
+            .extend([Some(&**uid), None].map(|uid| self.hash(&key.namespace, &key.name, uid)));
     }
 }
 
@@ -55,7 +58,11 @@ mod tests {
     fn knows_a_pod_by_name_or_by_its_own_uid_only() {
         let mut roster = Roster::default();
         let pod = PodRef::new("ns", "web").unwrap();
-        roster.changed(&Key::new("ns", "web"), Some(&"u1".into()), Some(&mut "u1".into()));
+        roster.changed(
+            &Key::new("ns", "web"),
+            Some(&"u1".into()),
+            Some(&mut "u1".into()),
+        );
         assert!(!roster.has_departed(&pod));
         leave(&mut roster, "web");
         assert!(roster.has_departed(&pod) && roster.has_departed(&pod.clone().with_uid("u1")));

@@ -19,14 +19,20 @@ pub(super) struct Heartbeat {
 
 impl Heartbeat {
     pub(super) fn of_current_runtime() -> Self {
-        Self { runtime: Handle::try_current().ok(), pending: Arc::default() }
+        Self {
+            runtime: Handle::try_current().ok(),
+            pending: Arc::default(),
+        }
     }
 
     pub(super) fn check(&self, limit: Duration) -> Outcome {
         let mut pending = self.pending.lock();
         match (*pending, &self.runtime) {
             (Some(since), _) if since.elapsed() > limit => {
-                return Err(format!("it has run no new task for {:.0?}", since.elapsed()));
+                return Err(format!(
+                    "it has run no new task for {:.0?}",
+                    since.elapsed()
+                ));
             }
             (None, Some(runtime)) => {
                 *pending = Some(Instant::now());

@@ -38,7 +38,10 @@ impl Listener {
             Error::invalid(format!("cannot serve probes on {address:?}")).with_source(error)
         };
         let socket = std::net::TcpListener::bind(&address).map_err(failed)?;
-        let bound = socket.set_nonblocking(true).and_then(|()| socket.local_addr()).map_err(failed)?;
+        let bound = socket
+            .set_nonblocking(true)
+            .and_then(|()| socket.local_addr())
+            .map_err(failed)?;
         let (stop, stopped) = oneshot::channel();
         let (started, outcome) = std::sync::mpsc::channel();
         // The runtime is made on its thread, since one must not be dropped inside another.
@@ -56,9 +59,18 @@ impl Listener {
             }),
         }
         };
-        std::thread::Builder::new().name("probes".into()).spawn(thread).map_err(failed)?;
-        outcome.recv().unwrap_or_else(|error| Err(std::io::Error::other(error))).map_err(failed)?;
-        Ok(Self { address: bound, _stop: stop })
+        std::thread::Builder::new()
+            .name("probes".into())
+            .spawn(thread)
+            .map_err(failed)?;
+        outcome
+            .recv()
+            .unwrap_or_else(|error| Err(std::io::Error::other(error)))
+            .map_err(failed)?;
+        Ok(Self {
+            address: bound,
+            _stop: stop,
+        })
     }
 
     /// The address that it is bound to, with the port that the system chose if 0 was asked for.
@@ -81,8 +93,9 @@ async fn accept(socket: TcpListener, probes: Arc<Probes>) -> Infallible {
             continue;
         };
         let probes = probes.clone();
-        let service =
-            service_fn(move |request| std::future::ready(Ok::<_, Infallible>(probes.respond(&request))));
+        let service = service_fn(move |request| {
+            std::future::ready(Ok::<_, Infallible>(probes.respond(&request)))
+        });
         let connection = http1::Builder::new()
             .keep_alive(false)
             .half_close(true)

@@ -14,7 +14,10 @@ pub(super) use self::sealed::{Content, Item};
 use crate::{Error, Result, cache::Object};
 
 /// A kind whose keys pods project: `ConfigMap` or `Secret`. It cannot be implemented for others.
-pub trait Projectable: Object + Resource<DynamicType = ()> + Serialize + PartialEq + Sealed {}
+pub trait Projectable:
+    Object + Resource<DynamicType = ()> + Serialize + PartialEq + Sealed
+{
+}
 
 impl Projectable for ConfigMap {}
 
@@ -51,7 +54,16 @@ impl Sealed for ConfigMap {
     fn content(&self) -> Result<Content> {
         let mut content: Content = text_items(&self.data).collect();
         for (key, ByteString(bytes)) in self.binary_data.iter().flatten() {
-            if content.insert(key.clone(), Item { bytes: bytes.clone(), binary: true }).is_some() {
+            if content
+                .insert(
+                    key.clone(),
+                    Item {
+                        bytes: bytes.clone(),
+                        binary: true,
+                    },
+                )
+                .is_some()
+            {
                 return Err(Error::invalid(format!(
                     "invalid key {key:?}: it is in both data and binaryData"
                 )));
@@ -82,17 +94,25 @@ impl Sealed for Secret {
 
     /// `stringData` wins, as it does on the server.
     fn content(&self) -> Result<Content> {
-        let data = self
-            .data
-            .iter()
-            .flatten()
-            .map(|(key, value)| (key.clone(), Item { bytes: value.0.clone(), binary: false }));
+        let data = self.data.iter().flatten().map(|(key, value)| {
+            (
+                key.clone(),
+                Item {
+                    bytes: value.0.clone(),
+                    binary: false,
+                },
+            )
+        });
         Ok(data.chain(text_items(&self.string_data)).collect())
     }
 
     fn set_content(&mut self, content: Content) {
-        self.data =
-            unless_empty(content.into_iter().map(|(key, item)| (key, ByteString(item.bytes))).collect());
+        self.data = unless_empty(
+            content
+                .into_iter()
+                .map(|(key, item)| (key, ByteString(item.bytes)))
+                .collect(),
+        );
         self.string_data = None;
     }
 
@@ -107,9 +127,15 @@ impl Sealed for Secret {
 }
 
 fn text_items(map: &Option<BTreeMap<String, String>>) -> impl Iterator<Item = (String, Item)> {
-    map.iter()
-        .flatten()
-        .map(|(key, text)| (key.clone(), Item { bytes: text.clone().into_bytes(), binary: false }))
+    map.iter().flatten().map(|(key, text)| {
+        (
+            key.clone(),
+            Item {
+                bytes: text.clone().into_bytes(),
+                binary: false,
+            },
+        )
+    })
 }
 
 /// The server omits an empty map, and a converged object must equal what it sends.

@@ -34,7 +34,12 @@ impl<K: Projectable> Desired<K> {
     /// The object, with its namespace and name. Its labels, annotations and owner references are
     /// added to the stored object's, and never removed.
     pub fn new(object: K) -> Self {
-        Self { object, generation: None, fallbacks: BTreeMap::new(), invalid: None }
+        Self {
+            object,
+            generation: None,
+            fallbacks: BTreeMap::new(),
+            invalid: None,
+        }
     }
 
     /// Makes `owner` the object's controller, and takes its [`generation`](Self::generation). Pass
@@ -43,12 +48,17 @@ impl<K: Projectable> Desired<K> {
     pub fn owned_by(mut self, owner: &impl Resource<DynamicType = ()>) -> Self {
         match owner.controller_owner_ref(&()) {
             Some(reference) => {
-                self.object.owner_references_mut().retain(|it| it.uid != reference.uid);
+                self.object
+                    .owner_references_mut()
+                    .retain(|it| it.uid != reference.uid);
                 self.object.owner_references_mut().push(reference);
             }
             None => self.invalid = Some(Error::invalid("invalid owner: it has no name or no UID")),
         }
-        Self { generation: owner.meta().generation, ..self }
+        Self {
+            generation: owner.meta().generation,
+            ..self
+        }
     }
 
     /// The generation of whatever this was derived from. It is stored on the object, and a later
@@ -67,7 +77,12 @@ impl<K: Projectable> Desired<K> {
     }
 
     pub(super) fn check(self) -> Result<Wish<K>> {
-        let Self { object, generation, fallbacks, invalid } = self;
+        let Self {
+            object,
+            generation,
+            fallbacks,
+            invalid,
+        } = self;
         invalid.map_or(Ok(()), Err)?;
         let source = KeySource::new::<K>(
             object.namespace().unwrap_or_default(),
@@ -75,9 +90,15 @@ impl<K: Projectable> Desired<K> {
         )?;
         let refuse = |why: &str| Err(Error::invalid(format!("invalid {source}: {why}")));
         let content = object.content()?;
-        content.keys().chain(fallbacks.keys()).try_for_each(|key| names::key(key))?;
+        content
+            .keys()
+            .chain(fallbacks.keys())
+            .try_for_each(|key| names::key(key))?;
         if size(&content) > MAX_SIZE {
-            return refuse(&format!("its values take {} bytes, over the limit of 1 MiB", size(&content)));
+            return refuse(&format!(
+                "its values take {} bytes, over the limit of 1 MiB",
+                size(&content)
+            ));
         }
         if object.is_immutable() {
             return refuse("it is immutable, so its keys could never change");
@@ -91,7 +112,10 @@ impl<K: Projectable> Desired<K> {
             binary: K::KIND_NAME == "ConfigMap" && str::from_utf8(&bytes).is_err(),
             bytes,
         };
-        let fallbacks = fallbacks.into_iter().map(|(key, bytes)| (key, item(bytes))).collect();
+        let fallbacks = fallbacks
+            .into_iter()
+            .map(|(key, bytes)| (key, item(bytes)))
+            .collect();
         Ok(Wish {
             controller: controller_of(&object).map(|it| it.uid.clone()),
             object,
@@ -106,7 +130,10 @@ impl<K: Projectable> Desired<K> {
 pub(super) fn controller_of(
     object: &impl Resource,
 ) -> Option<&k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference> {
-    object.owner_references().iter().find(|it| it.controller == Some(true))
+    object
+        .owner_references()
+        .iter()
+        .find(|it| it.controller == Some(true))
 }
 
 impl<K: Projectable> From<K> for Desired<K> {

@@ -54,7 +54,10 @@ impl Plan {
 
 /// Everything that is safe on the word of a cache. It takes nothing away.
 pub(super) fn converge(now: &Keys, facts: &Facts<'_>) -> Plan {
-    let mut plan = Plan { next: now.clone(), ..Plan::default() };
+    let mut plan = Plan {
+        next: now.clone(),
+        ..Plan::default()
+    };
     for (key, item) in facts.desired {
         match now.content.get(key) {
             Some(current) if current == item => {}
@@ -67,7 +70,11 @@ pub(super) fn converge(now: &Keys, facts: &Facts<'_>) -> Plan {
             }
             current => {
                 plan.note(
-                    if current.is_some() { Reason::Updated } else { Reason::Created },
+                    if current.is_some() {
+                        Reason::Updated
+                    } else {
+                        Reason::Created
+                    },
                     key,
                     "as desired",
                 );
@@ -78,12 +85,20 @@ pub(super) fn converge(now: &Keys, facts: &Facts<'_>) -> Plan {
     let Keys { content, marks } = &mut plan.next;
     marks.keys.extend(facts.desired.keys().cloned());
     marks.keys.retain(|key| content.contains_key(key));
-    marks.unused.retain(|key, _| marks.keys.contains(key) && !facts.desired.contains_key(key));
+    marks
+        .unused
+        .retain(|key, _| marks.keys.contains(key) && !facts.desired.contains_key(key));
 
     if let Some(uses) = facts.uses {
-        let retired: Vec<String> =
-            marks.keys.iter().filter(|key| !facts.desired.contains_key(*key)).cloned().collect();
-        retired.iter().for_each(|key| retire(&mut plan, key, uses, facts));
+        let retired: Vec<String> = marks
+            .keys
+            .iter()
+            .filter(|key| !facts.desired.contains_key(*key))
+            .cloned()
+            .collect();
+        retired
+            .iter()
+            .for_each(|key| retire(&mut plan, key, uses, facts));
         supply(&mut plan, uses, facts);
     }
     plan
@@ -96,16 +111,31 @@ fn retire(plan: &mut Plan, key: &str, uses: &[KeyUse], facts: &Facts<'_>) {
         return plan.note(Reason::InUse, key, format!("held by {holders}"));
     }
     // Another replica's clock may be ahead. A mark further ahead than a whole period is set anew.
-    let age = plan.next.marks.unused.get(key).map(|since| facts.now.duration_since(*since));
+    let age = plan
+        .next
+        .marks
+        .unused
+        .get(key)
+        .map(|since| facts.now.duration_since(*since));
     let age = age.filter(|age| age.is_positive() || age.unsigned_abs() <= facts.grace);
-    let left = facts.grace.saturating_sub(age.and_then(|age| age.try_into().ok()).unwrap_or_default());
+    let left = facts
+        .grace
+        .saturating_sub(age.and_then(|age| age.try_into().ok()).unwrap_or_default());
     if left.is_zero() {
         return plan.candidates.push(key.to_owned());
     }
     if age.is_none() {
         plan.next.marks.unused.insert(key.to_owned(), facts.now);
     }
-    plan.note(if age.is_none() { Reason::Marked } else { Reason::Grace }, key, "not desired, and not in use");
+    plan.note(
+        if age.is_none() {
+            Reason::Marked
+        } else {
+            Reason::Grace
+        },
+        key,
+        "not desired, and not in use",
+    );
     plan.due = Some(plan.due.map_or(left, |due| due.min(left)));
 }
 
@@ -116,12 +146,21 @@ fn supply(plan: &mut Plan, uses: &[KeyUse], facts: &Facts<'_>) {
         .filter(|it| it.key() != ANY_KEY && is_broken(it, plan.next.content.get(it.key())))
         .collect();
     for key in lacking.iter().map(|it| it.key()).collect::<BTreeSet<_>>() {
-        let holders = holders(lacking.iter().copied().filter(|it| it.key() == key)).unwrap_or_default();
-        match facts.fallbacks.get(key).filter(|_| facts.writable && !plan.next.content.contains_key(key)) {
+        let holders =
+            holders(lacking.iter().copied().filter(|it| it.key() == key)).unwrap_or_default();
+        match facts
+            .fallbacks
+            .get(key)
+            .filter(|_| facts.writable && !plan.next.content.contains_key(key))
+        {
             Some(item) => {
                 plan.next.content.insert(key.to_owned(), item.clone());
                 plan.next.marks.keys.insert(key.to_owned());
-                plan.note(Reason::Restored, key, format!("from its fallback, for {holders}"));
+                plan.note(
+                    Reason::Restored,
+                    key,
+                    format!("from its fallback, for {holders}"),
+                );
             }
             None => plan.note(Reason::Missing, key, format!("required by {holders}")),
         }
@@ -129,11 +168,22 @@ fn supply(plan: &mut Plan, uses: &[KeyUse], facts: &Facts<'_>) {
 }
 
 /// Takes away the candidates that a live read shows to be free.
-pub(super) fn remove(now: &Keys, candidates: &[String], desired: &Content, live: &[KeyUse]) -> Plan {
-    let mut plan = Plan { next: now.clone(), ..Plan::default() };
+pub(super) fn remove(
+    now: &Keys,
+    candidates: &[String],
+    desired: &Content,
+    live: &[KeyUse],
+) -> Plan {
+    let mut plan = Plan {
+        next: now.clone(),
+        ..Plan::default()
+    };
     for key in candidates {
         plan.next.marks.unused.remove(key);
-        match (holders(breaks(live, key, desired.get(key))), desired.get(key)) {
+        match (
+            holders(breaks(live, key, desired.get(key))),
+            desired.get(key),
+        ) {
             (Some(holders), _) => plan.note(Reason::InUse, key, format!("held by {holders}")),
             (None, Some(item)) => {
                 plan.next.content.insert(key.clone(), item.clone());
@@ -152,7 +202,10 @@ pub(super) fn remove(now: &Keys, candidates: &[String], desired: &Content, live:
 /// Puts back what was `taken`, where someone has begun to use it; or all of it, if the last look
 /// failed and `live` is `None`.
 pub(super) fn put_back(now: &Keys, taken: &Content, live: Option<&[KeyUse]>) -> Plan {
-    let mut plan = Plan { next: now.clone(), ..Plan::default() };
+    let mut plan = Plan {
+        next: now.clone(),
+        ..Plan::default()
+    };
     for (key, item) in taken {
         let current = now.content.get(key);
         let why = match live {
@@ -171,8 +224,13 @@ pub(super) fn put_back(now: &Keys, taken: &Content, live: Option<&[KeyUse]>) -> 
 }
 
 /// The uses that break if `key` becomes `after`.
-fn breaks<'a>(uses: &'a [KeyUse], key: &'a str, after: Option<&'a Item>) -> impl Iterator<Item = &'a KeyUse> {
-    uses.iter().filter(move |it| it.holds(key) && (after.is_none() || is_broken(it, after)))
+fn breaks<'a>(
+    uses: &'a [KeyUse],
+    key: &'a str,
+    after: Option<&'a Item>,
+) -> impl Iterator<Item = &'a KeyUse> {
+    uses.iter()
+        .filter(move |it| it.holds(key) && (after.is_none() || is_broken(it, after)))
 }
 
 fn is_broken(key_use: &KeyUse, item: Option<&Item>) -> bool {
@@ -190,7 +248,12 @@ fn hides_from_env(before: &Item, after: &Item) -> bool {
 
 fn holders<'a>(uses: impl Iterator<Item = &'a KeyUse>) -> Option<String> {
     let all: BTreeSet<&str> = uses.map(KeyUse::holder).collect();
-    let named = all.iter().copied().take(NAMED_HOLDERS).collect::<Vec<_>>().join(", ");
+    let named = all
+        .iter()
+        .copied()
+        .take(NAMED_HOLDERS)
+        .collect::<Vec<_>>()
+        .join(", ");
     match all.len() {
         0 => None,
         1..=NAMED_HOLDERS => Some(named),

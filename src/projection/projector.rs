@@ -51,7 +51,10 @@ impl<K: Projectable, U: KeyUsage> Projector<K, U> {
     /// name, and never change it. If it is no valid label value, each pass is
     /// [`Invalid`](crate::ErrorKind::Invalid).
     pub fn new(client: Client, owner: impl Into<String>, usage: U) -> Self {
-        let (live, grace) = (Live::new(client, Endpoint::of::<K>(&())), Duration::from_secs(30));
+        let (live, grace) = (
+            Live::new(client, Endpoint::of::<K>(&())),
+            Duration::from_secs(30),
+        );
         Self {
             live,
             owner: owner.into(),
@@ -106,7 +109,9 @@ impl<K: Projectable, U: KeyUsage> Projector<K, U> {
         let mut pass = Pass::begin("projection", scope, &self.controls);
         let result = match &wish {
             Ok(wish) => {
-                Box::pin(Run::new(self, wish, &mut pass.report).run()).instrument(pass.span.clone()).await
+                Box::pin(Run::new(self, wish, &mut pass.report).run())
+                    .instrument(pass.span.clone())
+                    .await
             }
             Err(error) => Err(error.clone()),
         };
@@ -117,10 +122,16 @@ impl<K: Projectable, U: KeyUsage> Projector<K, U> {
     /// the same namespaces; cluster-wide if the usage names none.
     pub fn required_access(&self) -> Vec<Access> {
         let mut access = self.usage.required_access();
-        let mut namespaces: BTreeSet<Option<String>> =
-            access.iter().map(|it| it.namespace().map(str::to_owned)).collect();
+        let mut namespaces: BTreeSet<Option<String>> = access
+            .iter()
+            .map(|it| it.namespace().map(str::to_owned))
+            .collect();
         namespaces.extend(access.is_empty().then_some(None));
-        access.extend(namespaces.iter().map(|it| self.live.endpoint.access(VERBS).in_scope(it.as_deref())));
+        access.extend(
+            namespaces
+                .iter()
+                .map(|it| self.live.endpoint.access(VERBS).in_scope(it.as_deref())),
+        );
         Access::merge(access)
     }
 }

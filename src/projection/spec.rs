@@ -119,7 +119,11 @@ enum Shown<'a> {
 
 impl Mount {
     fn shown(&self) -> Shown<'_> {
-        let path = steps(if self.sub_path.is_empty() { &self.sub_path_expr } else { &self.sub_path });
+        let path = steps(if self.sub_path.is_empty() {
+            &self.sub_path_expr
+        } else {
+            &self.sub_path
+        });
         match path {
             _ if self.sub_path_expr.contains("$(") => Shown::Unknown,
             path if path.is_empty() => Shown::All,
@@ -130,7 +134,9 @@ impl Mount {
 
 /// `..data` is the kubelet's link to the volume's current files.
 fn steps(path: &str) -> Vec<&str> {
-    path.split('/').filter(|step| !matches!(*step, "" | "." | "..data")).collect()
+    path.split('/')
+        .filter(|step| !matches!(*step, "" | "." | "..data"))
+        .collect()
 }
 
 impl Files {
@@ -151,7 +157,11 @@ impl Files {
     }
 
     fn all_keys(&self) -> Vec<&str> {
-        if self.items().is_empty() { vec![ANY_KEY] } else { self.keys_at(&[]) }
+        if self.items().is_empty() {
+            vec![ANY_KEY]
+        } else {
+            self.keys_at(&[])
+        }
     }
 }
 
@@ -159,7 +169,10 @@ fn by_kind<'a, T>(
     config_map: &'a Option<T>,
     secret: &'a Option<T>,
 ) -> impl Iterator<Item = (&'static str, &'a T)> {
-    config_map.iter().map(|it| ("ConfigMap", it)).chain(secret.iter().map(|it| ("Secret", it)))
+    config_map
+        .iter()
+        .map(|it| ("ConfigMap", it))
+        .chain(secret.iter().map(|it| ("Secret", it)))
 }
 
 impl Spec {
@@ -174,17 +187,27 @@ impl Spec {
         }
         let mut found = Vec::new();
         let mut add = |kind, name: &str, key: &str, need| {
-            found.push(Reference { kind, name: name.into(), key: key.into(), need })
+            found.push(Reference {
+                kind,
+                name: name.into(),
+                key: key.into(),
+                need,
+            })
         };
         for (kind, files, mount) in self.mounted() {
-            let required = files.items().iter().filter(|_| files.optional != Some(true));
+            let required = files
+                .items()
+                .iter()
+                .filter(|_| files.optional != Some(true));
             required.for_each(|item| add(kind, &files.name, &item.key, Need::Volume));
             let named = match mount.shown() {
                 Shown::All => Vec::new(),
                 Shown::Path(path) => files.keys_at(&path),
                 Shown::Unknown => files.all_keys(),
             };
-            named.into_iter().for_each(|key| add(kind, &files.name, key, Need::SubPath));
+            named
+                .into_iter()
+                .for_each(|key| add(kind, &files.name, key, Need::SubPath));
         }
         let variables = self
             .all_containers()
@@ -204,22 +227,35 @@ impl Spec {
 
     /// Whether some container is sure to have `key` as a file.
     pub(super) fn mounts(&self, kind: &str, name: &str, key: &str) -> bool {
-        self.mounted().filter(|(its_kind, files, _)| *its_kind == kind && files.name == name).any(
-            |(_, files, mount)| match mount.shown() {
-                Shown::All => files.all_keys().iter().any(|it| *it == key || *it == ANY_KEY),
+        self.mounted()
+            .filter(|(its_kind, files, _)| *its_kind == kind && files.name == name)
+            .any(|(_, files, mount)| match mount.shown() {
+                Shown::All => files
+                    .all_keys()
+                    .iter()
+                    .any(|it| *it == key || *it == ANY_KEY),
                 Shown::Path(path) => files.keys_at(&path).contains(&key),
                 Shown::Unknown => false,
-            },
-        )
+            })
     }
 
     /// The kubelet does not set up a volume that no container mounts.
     fn mounted(&self) -> impl Iterator<Item = (&'static str, &Files, &Mount)> {
-        let mounts = self.all_containers().flat_map(|container| container.volume_mounts.iter().flatten());
+        let mounts = self
+            .all_containers()
+            .flat_map(|container| container.volume_mounts.iter().flatten());
         mounts.flat_map(|mount| {
-            let volumes = self.volumes.iter().flatten().filter(|volume| volume.name == mount.name);
+            let volumes = self
+                .volumes
+                .iter()
+                .flatten()
+                .filter(|volume| volume.name == mount.name);
             let sources = volumes.flat_map(|it| {
-                std::iter::once(it).chain(it.projected.iter().flat_map(|it| it.sources.iter().flatten()))
+                std::iter::once(it).chain(
+                    it.projected
+                        .iter()
+                        .flat_map(|it| it.sources.iter().flatten()),
+                )
             });
             sources
                 .flat_map(|it| by_kind(&it.config_map, &it.secret))
@@ -228,7 +264,14 @@ impl Spec {
     }
 
     fn all_containers(&self) -> impl Iterator<Item = &Container> {
-        [&self.containers, &self.init_containers, &self.ephemeral_containers].into_iter().flatten().flatten()
+        [
+            &self.containers,
+            &self.init_containers,
+            &self.ephemeral_containers,
+        ]
+        .into_iter()
+        .flatten()
+        .flatten()
     }
 }
 
@@ -261,21 +304,35 @@ mod tests {
         let items = json!([{"key": "a", "path": "tls/a.pem"}, {"key": "b", "path": "tlsx"}]);
         let optional = || json!({"secret": {"secretName": "s", "optional": true, "items": items}});
         let whole = || json!({"configMap": {"name": "c"}});
-        assert_eq!(held(&spec(optional(), json!({"subPath": "./tls/"}))), ["Secret s a SubPath"]);
-        assert_eq!(held(&spec(optional(), json!({"subPathExpr": "tlsx"}))), ["Secret s b SubPath"]);
+        assert_eq!(
+            held(&spec(optional(), json!({"subPath": "./tls/"}))),
+            ["Secret s a SubPath"]
+        );
+        assert_eq!(
+            held(&spec(optional(), json!({"subPathExpr": "tlsx"}))),
+            ["Secret s b SubPath"]
+        );
         assert_eq!(
             held(&spec(optional(), json!({"subPathExpr": "$(X)"}))),
             ["Secret s a SubPath", "Secret s b SubPath"]
         );
-        assert_eq!(held(&spec(whole(), json!({"subPath": "..data/a"}))), ["ConfigMap c a SubPath"]);
-        assert_eq!(held(&spec(whole(), json!({"subPathExpr": "$(X).conf"}))), ["ConfigMap c * SubPath"]);
+        assert_eq!(
+            held(&spec(whole(), json!({"subPath": "..data/a"}))),
+            ["ConfigMap c a SubPath"]
+        );
+        assert_eq!(
+            held(&spec(whole(), json!({"subPathExpr": "$(X).conf"}))),
+            ["ConfigMap c * SubPath"]
+        );
         assert!(held(&spec(whole(), json!({"subPath": "."}))).is_empty());
         assert!(held(&spec(json!({"projected": {"sources": null}}), json!({}))).is_empty());
     }
 
     #[test]
     fn a_key_is_mounted_only_where_its_file_shows() {
-        let mounts = |volume: &Value, mount: Value| spec(volume.clone(), mount).mounts("ConfigMap", "c", "a");
+        let mounts = |volume: &Value, mount: Value| {
+            spec(volume.clone(), mount).mounts("ConfigMap", "c", "a")
+        };
         let whole = json!({"configMap": {"name": "c"}});
         let listing = |key: &str| json!({"projected": {"sources": [{"configMap": {"name": "c", "items": [{"key": key, "path": "p"}]}}]}});
         assert!(
@@ -283,7 +340,10 @@ mod tests {
                 && mounts(&whole, json!({"subPath": "a"}))
                 && mounts(&listing("a"), json!({}))
         );
-        assert!(!mounts(&whole, json!({"subPath": "b"})) && !mounts(&whole, json!({"subPathExpr": "$(X)"})));
+        assert!(
+            !mounts(&whole, json!({"subPath": "b"}))
+                && !mounts(&whole, json!({"subPathExpr": "$(X)"}))
+        );
         assert!(!mounts(&listing("b"), json!({})));
         assert!(
             !mounts(&json!({"configMap": {"name": "d"}}), json!({}))

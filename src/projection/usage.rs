@@ -25,11 +25,18 @@ impl KeySource {
     /// # Errors
     ///
     /// [`Invalid`](crate::ErrorKind::Invalid) for an impossible namespace or name.
-    pub fn new<K: Projectable>(namespace: impl Into<String>, name: impl Into<String>) -> Result<Self> {
+    pub fn new<K: Projectable>(
+        namespace: impl Into<String>,
+        name: impl Into<String>,
+    ) -> Result<Self> {
         let (namespace, name) = (namespace.into(), name.into());
         names::namespace(&namespace)?;
         names::subdomain("name", &name)?;
-        Ok(Self { kind: K::KIND_NAME, namespace, name })
+        Ok(Self {
+            kind: K::KIND_NAME,
+            namespace,
+            name,
+        })
     }
 
     /// `ConfigMap` or `Secret`.
@@ -61,7 +68,9 @@ impl KeySource {
         references: &[Reference],
         holder: impl Fn() -> String,
     ) -> impl Iterator<Item = KeyUse> {
-        let ours = references.iter().filter(|it| it.kind == self.kind && *it.name == *self.name);
+        let ours = references
+            .iter()
+            .filter(|it| it.kind == self.kind && *it.name == *self.name);
         ours.map(move |it| KeyUse::new(holder(), &*it.key, it.need))
     }
 }
@@ -96,7 +105,11 @@ pub struct KeyUse {
 impl KeyUse {
     /// `holder` names the user for a person, as in `Pod/web-0`. The key `*` stands for every key.
     pub fn new(holder: impl Into<String>, key: impl Into<String>, need: Need) -> Self {
-        Self { holder: holder.into(), key: key.into(), need }
+        Self {
+            holder: holder.into(),
+            key: key.into(),
+            need,
+        }
     }
 
     /// Who uses the key.

@@ -127,25 +127,41 @@ impl<'a> Workload<'a> {
 
     fn summary(self, kind: &str) -> Summary {
         let Self { spec, status, data } = self;
-        let ended =
-            |it: &Condition| matches!(it.r#type, Word::Complete | Word::Failed) && it.status == Word::True;
+        let ended = |it: &Condition| {
+            matches!(it.r#type, Word::Complete | Word::Failed) && it.status == Word::True
+        };
         match kind {
             "ReplicaSet" if spec.replicas == Some(0) => Summary::default(),
             "Job" if status.conditions.iter().flatten().any(ended) => Summary::default(),
-            REVISION => match data.and_then(|data| serde_json::from_str::<Template>(data.get()).ok()) {
-                Some(template) => Summary { references: template.spec.references(), ..Summary::default() },
-                None => Summary { opaque: true, ..Summary::default() },
-            },
+            REVISION => {
+                match data.and_then(|data| serde_json::from_str::<Template>(data.get()).ok()) {
+                    Some(template) => Summary {
+                        references: template.spec.references(),
+                        ..Summary::default()
+                    },
+                    None => Summary {
+                        opaque: true,
+                        ..Summary::default()
+                    },
+                }
+            }
             _ => {
                 // With OnDelete every new pod is of the newest revision, and `current` may never move on.
-                let rolls = spec.update_strategy.as_ref().is_none_or(|it| it.r#type != "OnDelete");
+                let rolls = spec
+                    .update_strategy
+                    .as_ref()
+                    .is_none_or(|it| it.r#type != "OnDelete");
                 let revisions = status
                     .current_revision
                     .filter(|_| rolls)
                     .into_iter()
                     .chain(status.update_revision)
                     .collect();
-                Summary { references: spec.references(), revisions, opaque: false }
+                Summary {
+                    references: spec.references(),
+                    revisions,
+                    opaque: false,
+                }
             }
         }
     }
@@ -161,7 +177,11 @@ struct Uses<'a> {
 
 impl<'a> Uses<'a> {
     fn new(source: &'a KeySource) -> Self {
-        Self { source, uses: Vec::new(), revisions: Vec::new() }
+        Self {
+            source,
+            uses: Vec::new(),
+            revisions: Vec::new(),
+        }
     }
 
     /// `Err` for a summary that could not be made.
@@ -182,10 +202,19 @@ impl<'a> Uses<'a> {
             )));
         }
         let holder = || {
-            set.map_or_else(|| format!("{kind}/{name}"), |set| format!("StatefulSet/{set} (revision {name})"))
+            set.map_or_else(
+                || format!("{kind}/{name}"),
+                |set| format!("StatefulSet/{set} (revision {name})"),
+            )
         };
-        self.uses.extend(self.source.among(&summary.references, holder));
-        self.revisions.extend(summary.revisions.iter().map(|revision| (revision.clone(), name.to_owned())));
+        self.uses
+            .extend(self.source.among(&summary.references, holder));
+        self.revisions.extend(
+            summary
+                .revisions
+                .iter()
+                .map(|revision| (revision.clone(), name.to_owned())),
+        );
         Ok(())
     }
 }
@@ -199,10 +228,17 @@ impl WorkloadsBuilder {
         let prefix = self.settings.name.as_deref().unwrap_or("workloads");
         let kinds = KINDS.map(|(group, resource, kind, round)| {
             let endpoint = Endpoint::new(group, "v1", resource, kind);
-            let live =
-                Live { client: self.client.clone(), endpoint, timeout: self.settings.timeouts.request };
+            let live = Live {
+                client: self.client.clone(),
+                endpoint,
+                timeout: self.settings.timeouts.request,
+            };
             let query = Query {
-                fields: if kind == "Pod" { UNFINISHED.into() } else { String::new() },
+                fields: if kind == "Pod" {
+                    UNFINISHED.into()
+                } else {
+                    String::new()
+                },
                 ..Query::default()
             };
             let settings = Settings {
@@ -212,7 +248,8 @@ impl WorkloadsBuilder {
             };
             let decode = Box::new(move |_: &Meta<'_>, json: &[u8]| {
                 let read = Workload::read(&mut Cursor::whole(json), kind);
-                read.map(|(_, summary)| Arc::new(summary)).map_err(|stop| stop.why("it is cut off"))
+                read.map(|(_, summary)| Arc::new(summary))
+                    .map_err(|stop| stop.why("it is cut off"))
             });
             let informer = Informer::start(
                 Some(live.clone()),
@@ -221,17 +258,30 @@ impl WorkloadsBuilder {
                 Summaries,
                 decode,
             );
-            Watched { round, live, query, informer }
+            Watched {
+                round,
+                live,
+                query,
+                informer,
+            }
         });
-        let gate = kinds.iter().fold(Gates::new(), |gates, kind| gates.with(kind.informer.clone()));
-        Workloads { kinds: kinds.into(), gate }
+        let gate = kinds.iter().fold(Gates::new(), |gates, kind| {
+            gates.with(kind.informer.clone())
+        });
+        Workloads {
+            kinds: kinds.into(),
+            gate,
+        }
     }
 }
 
 impl Workloads {
     /// Begins an index of the whole cluster.
     pub fn builder(client: Client) -> WorkloadsBuilder {
-        WorkloadsBuilder { client, settings: Settings::default() }
+        WorkloadsBuilder {
+            client,
+            settings: Settings::default(),
+        }
     }
 
     /// Changes the scope, as [`Cache::set_namespaces`](crate::Cache::set_namespaces) does.
@@ -239,9 +289,14 @@ impl Workloads {
     /// # Errors
     ///
     /// [`Invalid`](crate::ErrorKind::Invalid) for an empty set or a bad name; the scope is then unchanged.
-    pub fn set_namespaces(&self, namespaces: impl IntoIterator<Item = impl Into<String>>) -> Result<()> {
+    pub fn set_namespaces(
+        &self,
+        namespaces: impl IntoIterator<Item = impl Into<String>>,
+    ) -> Result<()> {
         let namespaces = namespace_set(namespaces.into_iter().map(Into::into))?;
-        self.kinds.iter().try_for_each(|kind| kind.informer.set_namespaces(&namespaces))
+        self.kinds
+            .iter()
+            .try_for_each(|kind| kind.informer.set_namespaces(&namespaces))
     }
 }
 
@@ -249,7 +304,14 @@ impl Watched {
     async fn list(&self, namespace: &str) -> Result<(&str, Vec<(String, Summary)>)> {
         self.informer.check_scope(namespace)?;
         let kind = &*self.live.endpoint.kind;
-        Ok((kind, self.live.list_as(namespace, &self.query, |cursor| Workload::read(cursor, kind)).await?))
+        Ok((
+            kind,
+            self.live
+                .list_as(namespace, &self.query, |cursor| {
+                    Workload::read(cursor, kind)
+                })
+                .await?,
+        ))
     }
 }
 
@@ -258,11 +320,14 @@ impl KeyUsage for Workloads {
     async fn live(&self, source: &KeySource) -> Result<Vec<KeyUse>> {
         let mut uses = Uses::new(source);
         for round in self.kinds.chunk_by(|a, b| a.round == b.round) {
-            let needed =
-                round.iter().filter(|it| it.live.endpoint.kind != REVISION || !uses.revisions.is_empty());
+            let needed = round
+                .iter()
+                .filter(|it| it.live.endpoint.kind != REVISION || !uses.revisions.is_empty());
             let lists: Vec<_> = needed.map(|kind| kind.list(source.namespace())).collect();
             for (kind, found) in future::try_join_all(lists).await? {
-                found.iter().try_for_each(|(name, summary)| uses.add(kind, name, Ok(summary)))?;
+                found
+                    .iter()
+                    .try_for_each(|(name, summary)| uses.add(kind, name, Ok(summary)))?;
             }
         }
         Ok(uses.uses)
@@ -280,7 +345,10 @@ impl KeyUsage for Workloads {
     }
 
     fn required_access(&self) -> Vec<Access> {
-        self.kinds.iter().flat_map(|kind| kind.informer.required_access()).collect()
+        self.kinds
+            .iter()
+            .flat_map(|kind| kind.informer.required_access())
+            .collect()
     }
 }
 
@@ -290,12 +358,16 @@ impl ReadinessGate for Workloads {
 
 impl fmt::Debug for Workloads {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Workloads").field("state", &self.readiness().state()).finish_non_exhaustive()
+        f.debug_struct("Workloads")
+            .field("state", &self.readiness().state())
+            .finish_non_exhaustive()
     }
 }
 
 impl fmt::Debug for WorkloadsBuilder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("WorkloadsBuilder").field("settings", &self.settings).finish_non_exhaustive()
+        f.debug_struct("WorkloadsBuilder")
+            .field("settings", &self.settings)
+            .finish_non_exhaustive()
     }
 }

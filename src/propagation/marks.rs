@@ -45,8 +45,12 @@ impl Marks {
     pub(super) fn of(object: &impl Resource, owner: &str) -> Option<Self> {
         object.labels().get(OWNER).filter(|label| *label == owner)?;
         let marks = Self::parse(object.annotations().get(MARKS)?).ok()?;
-        let (namespace, name) = (object.meta().namespace.as_deref()?, object.meta().name.as_deref()?);
-        (marks.copy.split_once('/') == Some((namespace, name)) && marks.origin != namespace).then_some(marks)
+        let (namespace, name) = (
+            object.meta().namespace.as_deref()?,
+            object.meta().name.as_deref()?,
+        );
+        (marks.copy.split_once('/') == Some((namespace, name)) && marks.origin != namespace)
+            .then_some(marks)
     }
 }
 
@@ -61,6 +65,10 @@ pub(super) fn damage(object: &impl Resource, owner: &str) -> Option<String> {
     let why = object
         .annotations()
         .get(MARKS)
-        .map_or(Some("it is missing".into()), |text| Marks::parse(text).err())?;
-    Some(format!("left alone: it has our label, but its annotation {MARKS} cannot be read: {why}"))
+        .map_or(Some("it is missing".into()), |text| {
+            Marks::parse(text).err()
+        })?;
+    Some(format!(
+        "left alone: it has our label, but its annotation {MARKS} cannot be read: {why}"
+    ))
 }

@@ -23,7 +23,9 @@ pub(super) enum Decision<'a> {
 
 /// `incumbent` is the origin of the copy that is there now.
 pub(super) fn decide<'a>(claims: &'a [Claim], incumbent: Option<&str>) -> Decision<'a> {
-    let frozen = claims.iter().find(|it| it.verdict == Verdict::CannotTell && Some(&*it.origin) == incumbent);
+    let frozen = claims
+        .iter()
+        .find(|it| it.verdict == Verdict::CannotTell && Some(&*it.origin) == incumbent);
     let best = claims
         .iter()
         .filter(|it| it.verdict != Verdict::DoesNotBelong)
@@ -40,7 +42,11 @@ mod tests {
     use super::{Verdict::*, *};
 
     fn claim(origin: &str, rank: i64, verdict: Verdict) -> Claim {
-        Claim { origin: origin.into(), rank: Some(rank), verdict }
+        Claim {
+            origin: origin.into(),
+            rank: Some(rank),
+            verdict,
+        }
     }
 
     #[test]
@@ -58,16 +64,26 @@ mod tests {
 
     #[test]
     fn only_a_clear_no_from_all_vacates_the_name() {
-        assert_eq!(decide(&[claim("a", 0, DoesNotBelong)], Some("a")), Decision::Vacate);
         assert_eq!(
-            decide(&[claim("a", 0, DoesNotBelong), claim("b", 1, CannotTell)], Some("a")),
+            decide(&[claim("a", 0, DoesNotBelong)], Some("a")),
+            Decision::Vacate
+        );
+        assert_eq!(
+            decide(
+                &[claim("a", 0, DoesNotBelong), claim("b", 1, CannotTell)],
+                Some("a")
+            ),
             Decision::Freeze("b")
         );
     }
 
     #[test]
     fn doubt_freezes_the_incumbent_and_whatever_it_might_outrank() {
-        let claims = [claim("a", 0, Belongs), claim("b", 1, CannotTell), claim("c", 2, Belongs)];
+        let claims = [
+            claim("a", 0, Belongs),
+            claim("b", 1, CannotTell),
+            claim("c", 2, Belongs),
+        ];
         assert_eq!(decide(&claims, None), Decision::Copy("a"));
         assert_eq!(decide(&claims, Some("c")), Decision::Copy("a"));
         assert_eq!(decide(&claims, Some("b")), Decision::Freeze("b"));

@@ -88,15 +88,24 @@ impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Propagator<K, R> 
                 "invalid cache: a propagator needs whole objects, with no transform and not only metadata",
             )
         };
-        cache.settings.invalid =
-            cache.settings.invalid.take().or(names::owner(&owner).err()).or(cache.shrinks().then(whole));
+        cache.settings.invalid = cache
+            .settings
+            .invalid
+            .take()
+            .or(names::owner(&owner).err())
+            .or(cache.shrinks().then(whole));
         let ours = owner.clone();
         let cache = cache
             .index(BY_SOURCE, move |object| {
-                Marks::of(object, &ours).map(|marks| format!("{}/{}", marks.origin, object.name_any()))
+                Marks::of(object, &ours)
+                    .map(|marks| format!("{}/{}", marks.origin, object.name_any()))
             })
             .index(BY_NAME, |object| {
-                if is_marked(object) { Vec::new() } else { vec![object.name_any(), String::new()] }
+                if is_marked(object) {
+                    Vec::new()
+                } else {
+                    vec![object.name_any(), String::new()]
+                }
             })
             .start();
         let (controls, restless) = (Controls::default(), Mutex::default());
@@ -192,9 +201,9 @@ impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Propagator<K, R> 
         let endpoint = Endpoint::of::<K>(self.cache.dyntype());
         let special = match (&*endpoint.group, &*endpoint.resource) {
             ("rbac.authorization.k8s.io", "roles") => vec![endpoint.access(&["escalate"])],
-            ("rbac.authorization.k8s.io", "rolebindings") => {
-                ["roles", "clusterroles"].map(|it| Access::new(&endpoint.group, it, ["bind"])).into()
-            }
+            ("rbac.authorization.k8s.io", "rolebindings") => ["roles", "clusterroles"]
+                .map(|it| Access::new(&endpoint.group, it, ["bind"]))
+                .into(),
             _ => Vec::new(),
         };
         let own = special
@@ -206,15 +215,20 @@ impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Propagator<K, R> 
 
     async fn pass(&self, scope: Scope<'_>) -> Result<Report> {
         let mut pass = Pass::begin("propagation", scope, &self.controls);
-        let result = Box::pin(self.run(scope, &mut pass.report)).instrument(pass.span.clone()).await;
+        let result = Box::pin(self.run(scope, &mut pass.report))
+            .instrument(pass.span.clone())
+            .await;
         let verbs = Endpoint::of::<K>(self.cache.dyntype()).access(VERBS);
         pass.end(result).map_err(|error| {
-            let refused = error
-                .missing_access()
-                .iter()
-                .filter(|it| it.resource() == verbs.resource() && it.verbs().any(|it| VERBS.contains(&it)));
+            let refused = error.missing_access().iter().filter(|it| {
+                it.resource() == verbs.resource() && it.verbs().any(|it| VERBS.contains(&it))
+            });
             let more: Vec<Access> = refused
-                .flat_map(|it| self.cache.informer().scoped_to(&verbs, it.namespace().unwrap_or_default()))
+                .flat_map(|it| {
+                    self.cache
+                        .informer()
+                        .scoped_to(&verbs, it.namespace().unwrap_or_default())
+                })
                 .collect();
             error.also_missing(more)
         })
@@ -230,8 +244,11 @@ impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Propagator<K, R> 
         if gate.state() == State::Standby {
             return gate.check();
         }
-        let gates =
-            gate.check().and(settle(&self.cache, scope.namespace(), deadline::left(sync_end)).await.check());
+        let gates = gate.check().and(
+            settle(&self.cache, scope.namespace(), deadline::left(sync_end))
+                .await
+                .check(),
+        );
         match scope {
             // A sweep may still find healthy namespaces.
             Scope::All => report.resync(),
@@ -258,23 +275,35 @@ impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Propagator<K, R> 
             {
                 Part::Foreign
             }
-            Some(origin) => Part::Legacy(Marks { origin, ..Marks::default() }),
+            Some(origin) => Part::Legacy(Marks {
+                origin,
+                ..Marks::default()
+            }),
         }
     }
 
     fn blueprint(&self, source: &K) -> Result<Arc<Blueprint>> {
         let origin = source.meta().namespace.as_deref().unwrap_or_default();
-        let Some(transform) = &self.transform else { return Blueprint::of(source, origin).map(Arc::new) };
+        let Some(transform) = &self.transform else {
+            return Blueprint::of(source, origin).map(Arc::new);
+        };
         let mut clone = source.clone();
         transform(&mut clone);
         Blueprint::of(&clone, origin).map(Arc::new)
     }
 
-    fn is_current(&self, place: &Key, blueprint: &Blueprint, copy: &K, marks: &Marks) -> Result<bool> {
+    fn is_current(
+        &self,
+        place: &Key,
+        blueprint: &Blueprint,
+        copy: &K,
+        marks: &Marks,
+    ) -> Result<bool> {
         let as_written = |(version, from): &(String, Arc<Blueprint>)| {
             Some(version) == copy.meta().resource_version.as_ref() && **from == *blueprint
         };
-        Ok(blueprint.matches(copy, marks)? || self.restless.lock().get(place).is_some_and(as_written))
+        Ok(blueprint.matches(copy, marks)?
+            || self.restless.lock().get(place).is_some_and(as_written))
     }
 }
 

@@ -35,13 +35,25 @@ impl Account {
         let (name, mut account) = (random_name("account"), ServiceAccount::default());
         account.metadata.name = Some(name.clone());
         let api: Api<ServiceAccount> = Api::namespaced(plane.client()?, "default");
-        api.create(&Default::default(), &account).await.map_err(failed_to("create a service account"))?;
-        let issued = api.create_token_request(&name, &Default::default(), &TokenRequest::default()).await;
+        api.create(&Default::default(), &account)
+            .await
+            .map_err(failed_to("create a service account"))?;
+        let issued = api
+            .create_token_request(&name, &Default::default(), &TokenRequest::default())
+            .await;
         let token = serde_json::to_value(issued.map_err(failed_to("get a token"))?)
             .map_err(failed_to("read a token"))?;
         let kubeconfig = plane.kubeconfig().with_file_name(&name);
-        plane.write_kubeconfig(&kubeconfig, token["status"]["token"].as_str().unwrap_or_default())?;
-        Ok(Self { name, kubeconfig, admin: plane.kubeconfig().to_owned(), granted: Mutex::default() })
+        plane.write_kubeconfig(
+            &kubeconfig,
+            token["status"]["token"].as_str().unwrap_or_default(),
+        )?;
+        Ok(Self {
+            name,
+            kubeconfig,
+            admin: plane.kubeconfig().to_owned(),
+            granted: Mutex::default(),
+        })
     }
 
     /// Its name as the API server gives it: `system:serviceaccount:default:…`.
@@ -73,7 +85,9 @@ impl Account {
         self.granted.lock().clone_from(&all);
         apply(
             &client_from(&self.admin)?,
-            &Manifest::for_user(self.user(), all.clone()).named(&self.name).to_string(),
+            &Manifest::for_user(self.user(), all.clone())
+                .named(&self.name)
+                .to_string(),
         )
         .await?;
         self.wait_until_missing(&all, &[]).await
@@ -85,14 +99,22 @@ impl Account {
     ///
     /// If the server refuses.
     pub async fn revoke(&self) -> Result<()> {
-        let (admin, granted) = (client_from(&self.admin)?, std::mem::take(&mut *self.granted.lock()));
+        let (admin, granted) = (
+            client_from(&self.admin)?,
+            std::mem::take(&mut *self.granted.lock()),
+        );
         let ours = ListParams::default().fields(&format!("metadata.name={}", self.name));
         for access in &granted {
             let api: Api<DynamicObject> = match access.namespace() {
-                Some(namespace) => {
-                    Api::namespaced_with(admin.clone(), namespace, &ApiResource::erase::<RoleBinding>(&()))
-                }
-                None => Api::all_with(admin.clone(), &ApiResource::erase::<ClusterRoleBinding>(&())),
+                Some(namespace) => Api::namespaced_with(
+                    admin.clone(),
+                    namespace,
+                    &ApiResource::erase::<RoleBinding>(&()),
+                ),
+                None => Api::all_with(
+                    admin.clone(),
+                    &ApiResource::erase::<ClusterRoleBinding>(&()),
+                ),
             };
             api.delete_collection(&DeleteParams::default(), &ours)
                 .await

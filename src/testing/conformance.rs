@@ -8,7 +8,11 @@ use crate::{
 };
 
 fn require(holds: bool, rule: &str) -> Result<()> {
-    if holds { Ok(()) } else { Err(Error::invalid(format!("breaks the contract: {rule}"))) }
+    if holds {
+        Ok(())
+    } else {
+        Err(Error::invalid(format!("breaks the contract: {rule}")))
+    }
 }
 
 /// Checks a [`TokenStore`]. `issue` must make a token for the pod that it is given, with its UID if
@@ -18,7 +22,10 @@ fn require(holds: bool, rule: &str) -> Result<()> {
 /// # Errors
 ///
 /// [`Invalid`](crate::ErrorKind::Invalid), naming the rule that is broken; or the store's own error.
-pub async fn check_token_store(store: &impl TokenStore, issue: impl AsyncFn(PodRef) -> String) -> Result<()> {
+pub async fn check_token_store(
+    store: &impl TokenStore,
+    issue: impl AsyncFn(PodRef) -> String,
+) -> Result<()> {
     let name = random_name("conformance");
     let pod = PodRef::new("default", &name)?.with_uid("0b5e6c0e-3c1f-4f0a-9c55-6f1d2f0f7a11");
     let namesake = pod.clone().with_uid("7d9a2f34-52b8-4d07-8a6e-1c3b5e7f9a22");
@@ -29,23 +36,36 @@ pub async fn check_token_store(store: &impl TokenStore, issue: impl AsyncFn(PodR
     }
 
     let has = |listed: &[Token], id: &String| listed.iter().any(|token| token.id() == id);
-    let all_listed =
-        || async { store.list().await.map(|listed| ids.iter().all(|id| has(&listed, id)).then_some(listed)) };
+    let all_listed = || async {
+        store
+            .list()
+            .await
+            .map(|listed| ids.iter().all(|id| has(&listed, id)).then_some(listed))
+    };
     let listed = wait_for("list to show every token that was issued", all_listed).await?;
     let mut ours = Vec::new();
     for (id, pod) in ids.iter().zip(&pods) {
         let found: Vec<&Token> = listed.iter().filter(|token| token.id() == id).collect();
         require(found.len() == 1, "list gives each token once")?;
-        let named =
-            found[0].pod().is_some_and(|it| it.to_string() == pod.to_string() && it.accepts(pod.uid()));
-        require(named, "a token names the pod that it was issued to, with that pod's UID or none")?;
+        let named = found[0]
+            .pod()
+            .is_some_and(|it| it.to_string() == pod.to_string() && it.accepts(pod.uid()));
+        require(
+            named,
+            "a token names the pod that it was issued to, with that pod's UID or none",
+        )?;
         ours.push(found[0].clone());
     }
 
     store.revoke(&ours[0]).await?;
     let again = store.revoke(&ours[0]).await;
     require(again.is_ok(), "revoking a token that is already gone is Ok")?;
-    let delisted = || async { store.list().await.map(|listed| (!has(&listed, &ids[0])).then_some(listed)) };
+    let delisted = || async {
+        store
+            .list()
+            .await
+            .map(|listed| (!has(&listed, &ids[0])).then_some(listed))
+    };
     let listed = wait_for("list to drop a token that was revoked", delisted).await?;
     require(
         has(&listed, &ids[1]) && has(&listed, &ids[2]),
@@ -79,7 +99,10 @@ pub async fn check_pod_inventory(
             "lookup says Absent as soon as a pod is gone",
         )?;
         require(
-            pods.list(namespace).await?.iter().all(|pod| pod.name() != name),
+            pods.list(namespace)
+                .await?
+                .iter()
+                .all(|pod| pod.name() != name),
             "list drops a pod as soon as it is gone",
         )?;
 
@@ -90,7 +113,10 @@ pub async fn check_pod_inventory(
             "lookup finds a pod, with its own UID, as soon as it is created",
         )?;
         let listed = pods.list(namespace).await?;
-        require(listed.contains(&created), "list has a pod, with its UID, as soon as it is created")?;
+        require(
+            listed.contains(&created),
+            "list has a pod, with its UID, as soon as it is created",
+        )?;
         require(
             listed.iter().all(|pod| pod.namespace() == namespace),
             "list has only the pods of its namespace",

@@ -44,7 +44,10 @@ impl ControlPlane {
         let token = format!("{:032x}", fastrand::u128(..));
         write(&sandbox.path().join("sa.key"), &key.serialize_pem())?;
         write(&sandbox.path().join("sa.pub"), &key.public_key_pem())?;
-        write(&sandbox.path().join("tokens.csv"), &format!("{token},admin,admin,system:masters\n"))?;
+        write(
+            &sandbox.path().join("tokens.csv"),
+            &format!("{token},admin,admin,system:masters\n"),
+        )?;
 
         let url = || Sandbox::free_port().map(|port| format!("http://127.0.0.1:{port}"));
         let (etcd_url, peer_url, port) = (url()?, url()?, Sandbox::free_port()?);
@@ -60,7 +63,14 @@ impl ControlPlane {
             ],
         )?;
         let kubeconfig = sandbox.path().join("kubeconfig");
-        let plane = Self { api_server: Mutex::new(None), etcd, sandbox, port, etcd_url, kubeconfig };
+        let plane = Self {
+            api_server: Mutex::new(None),
+            etcd,
+            sandbox,
+            port,
+            etcd_url,
+            kubeconfig,
+        };
         plane.write_kubeconfig(&plane.kubeconfig, &token)?;
         plane.restart().await?;
         Ok(plane)
@@ -137,7 +147,10 @@ impl ControlPlane {
     /// If it does not start, with its log.
     pub async fn restart(&self) -> Result<()> {
         self.stop();
-        let own = [format!("--etcd-servers={}", self.etcd_url), format!("--secure-port={}", self.port)];
+        let own = [
+            format!("--etcd-servers={}", self.etcd_url),
+            format!("--secure-port={}", self.port),
+        ];
         let fixed = [
             "--bind-address=127.0.0.1",
             "--advertise-address=127.0.0.1",
@@ -151,7 +164,10 @@ impl ControlPlane {
             "--service-cluster-ip-range=127.77.0.0/16",
             "--disable-admission-plugins=ServiceAccount",
         ];
-        let process = self.sandbox.spawn("kube-apiserver", own.iter().map(String::as_str).chain(fixed))?;
+        let process = self.sandbox.spawn(
+            "kube-apiserver",
+            own.iter().map(String::as_str).chain(fixed),
+        )?;
         *self.api_server.lock() = Some(process);
         wait_for("kube-apiserver to become ready", || self.is_ready()).await
     }
@@ -173,12 +189,15 @@ impl ControlPlane {
             "--kube-api-qps=200",
             "--kube-api-burst=200",
         ];
-        self.sandbox.spawn("kube-controller-manager", defaults.iter().chain(flags))
+        self.sandbox
+            .spawn("kube-controller-manager", defaults.iter().chain(flags))
     }
 
     pub(super) fn write_kubeconfig(&self, path: &Path, token: &str) -> Result<()> {
-        let (server, ca) =
-            (format!("https://127.0.0.1:{}", self.port), self.sandbox.path().join("certs/apiserver.crt"));
+        let (server, ca) = (
+            format!("https://127.0.0.1:{}", self.port),
+            self.sandbox.path().join("certs/apiserver.crt"),
+        );
         let config = json!({
             "apiVersion": "v1",
             "kind": "Config",
@@ -194,9 +213,17 @@ impl ControlPlane {
         self.etcd.check()?;
         self.api_server.lock().iter().try_for_each(Process::check)?;
         // The server writes its own certificate, so at first there is none to trust.
-        let Ok(client) = self.client() else { return Ok(None) };
-        for path in ["/readyz", "/api/v1/namespaces/default", "/api/v1/namespaces/kube-system"] {
-            let request = http::Request::get(path).body(Vec::new()).map_err(failed_to("build a request"))?;
+        let Ok(client) = self.client() else {
+            return Ok(None);
+        };
+        for path in [
+            "/readyz",
+            "/api/v1/namespaces/default",
+            "/api/v1/namespaces/kube-system",
+        ] {
+            let request = http::Request::get(path)
+                .body(Vec::new())
+                .map_err(failed_to("build a request"))?;
             if client.request_text(request).await.is_err() {
                 return Ok(None);
             }
@@ -222,32 +249,48 @@ pub(super) async fn apply(client: &Client, yaml: &str) -> Result<()> {
         .map_err(|error| Error::invalid("invalid YAML").with_source(error))?;
     for object in objects.iter().filter(|object| !object.is_null()) {
         let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
-        let (api_version, name) = (text(&object["apiVersion"]), text(&object["metadata"]["name"]));
+        let (api_version, name) = (
+            text(&object["apiVersion"]),
+            text(&object["metadata"]["name"]),
+        );
         let (group, version) = api_version.split_once('/').unwrap_or(("", &api_version));
-        let found = pinned_kind(client, &GroupVersionKind::gvk(group, version, &text(&object["kind"]))).await;
-        let api: Api<DynamicObject> = match found.map_err(failed_to("find the kind of an object"))? {
-            (kind, it) if it.scope == Scope::Cluster => Api::all_with(client.clone(), &kind),
-            (kind, _) => Api::namespaced_with(
-                client.clone(),
-                object["metadata"]["namespace"].as_str().unwrap_or("default"),
-                &kind,
-            ),
-        };
+        let found = pinned_kind(
+            client,
+            &GroupVersionKind::gvk(group, version, &text(&object["kind"])),
+        )
+        .await;
+        let api: Api<DynamicObject> =
+            match found.map_err(failed_to("find the kind of an object"))? {
+                (kind, it) if it.scope == Scope::Cluster => Api::all_with(client.clone(), &kind),
+                (kind, _) => Api::namespaced_with(
+                    client.clone(),
+                    object["metadata"]["namespace"]
+                        .as_str()
+                        .unwrap_or("default"),
+                    &kind,
+                ),
+            };
         let params = PatchParams::apply("kube-steady-testing").force();
         api.patch(&name, &params, &Patch::Apply(object))
             .await
             .map_err(failed_to(&format!("apply {name:?}")))?;
         if object["kind"] == "CustomResourceDefinition" {
             let spec = &object["spec"];
-            for version in spec["versions"].as_array().into_iter().flatten().filter(|it| it["served"] == true)
+            for version in spec["versions"]
+                .as_array()
+                .into_iter()
+                .flatten()
+                .filter(|it| it["served"] == true)
             {
                 let kind = GroupVersionKind::gvk(
                     &text(&spec["group"]),
                     &text(&version["name"]),
                     &text(&spec["names"]["kind"]),
                 );
-                wait_for("a CRD to be served", || async { Ok(pinned_kind(client, &kind).await.ok()) })
-                    .await?;
+                wait_for("a CRD to be served", || async {
+                    Ok(pinned_kind(client, &kind).await.ok())
+                })
+                .await?;
             }
         }
     }

@@ -128,19 +128,29 @@ impl<S: Scenario> Explorer<S> {
     /// The schedule that failed. A clean run that fails or sends nothing is one too, as is a replay
     /// whose request never comes.
     pub async fn run(&self) -> Result<Exploration, Counterexample> {
-        let nothing = |problem: String| Counterexample { schedule: None, problem, requests: Vec::new() };
+        let nothing = |problem: String| Counterexample {
+            schedule: None,
+            problem,
+            requests: Vec::new(),
+        };
         let schedules = match &self.replay {
             Some(id) => vec![
-                Schedule::parse(id).ok_or_else(|| nothing(format!("{id:?} is not the id of a schedule")))?,
+                Schedule::parse(id)
+                    .ok_or_else(|| nothing(format!("{id:?} is not the id of a schedule")))?,
             ],
             None => Schedule::all(&self.try_schedule(None).await?.requests, &self.disruptions),
         };
-        let requests = schedules.iter().map(|schedule| &schedule.point).collect::<BTreeSet<_>>().len();
+        let requests = schedules
+            .iter()
+            .map(|schedule| &schedule.point)
+            .collect::<BTreeSet<_>>()
+            .len();
         let runs: Vec<_> = (0..)
             .zip(&schedules)
             .map(|(at, it)| self.try_schedule(Some(it)).map(move |it| (at, it)))
             .collect();
-        let (mut outcomes, mut reached) = (stream::iter(runs).buffer_unordered(self.concurrency), 0);
+        let (mut outcomes, mut reached) =
+            (stream::iter(runs).buffer_unordered(self.concurrency), 0);
         // Outcomes count in the order of the schedules, so that every run reports the same failure.
         let (mut early, mut next) = (HashMap::new(), 0_usize);
         while let Some((at, outcome)) = outcomes.next().await {
@@ -151,19 +161,28 @@ impl<S: Scenario> Explorer<S> {
         }
         if reached == 0 {
             return Err(nothing(
-                "no fault was injected: does the scenario send its requests through the Faults?".into(),
+                "no fault was injected: does the scenario send its requests through the Faults?"
+                    .into(),
             ));
         }
-        Ok(Exploration { requests, schedules: reached, unreached: schedules.len() - reached })
+        Ok(Exploration {
+            requests,
+            schedules: reached,
+            unreached: schedules.len() - reached,
+        })
     }
 
     async fn try_schedule(&self, schedule: Option<&Schedule>) -> Result<Outcome, Counterexample> {
         let world = self.scenario.arrange().await;
-        let mut outcome = Run::new(&self.scenario, &world, self.patience).play(schedule).await;
+        let mut outcome = Run::new(&self.scenario, &world, self.patience)
+            .play(schedule)
+            .await;
         match outcome.problem.take() {
-            Some(problem) => {
-                Err(Counterexample { schedule: schedule.cloned(), problem, requests: outcome.requests })
-            }
+            Some(problem) => Err(Counterexample {
+                schedule: schedule.cloned(),
+                problem,
+                requests: outcome.requests,
+            }),
             None => Ok(outcome),
         }
     }
@@ -178,7 +197,11 @@ impl Exploration {
 
 impl fmt::Display for Exploration {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { requests, schedules, unreached } = self;
+        let Self {
+            requests,
+            schedules,
+            unreached,
+        } = self;
         write!(
             f,
             "{schedules} schedules over {requests} requests passed; in {unreached} more the request never came"
@@ -215,7 +238,10 @@ impl fmt::Display for Counterexample {
             None => writeln!(f, "  with no fault injected")?,
         }
         write!(f, "  the first of {} requests:", self.requests.len())?;
-        self.requests.iter().take(SHOWN).try_for_each(|request| write!(f, "\n    {request}"))
+        self.requests
+            .iter()
+            .take(SHOWN)
+            .try_for_each(|request| write!(f, "\n    {request}"))
     }
 }
 

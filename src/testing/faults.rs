@@ -127,17 +127,33 @@ impl Faults {
     /// Puts the same faults and record around a token store. Its calls appear as `list` and `delete`
     /// on the resource `tokens`; a revoke has the namespace and name of the token's pod.
     pub fn store<S: TokenStore>(&self, store: S) -> impl TokenStore + use<S> {
-        store::FaultyStore { faults: self.clone(), store }
+        store::FaultyStore {
+            faults: self.clone(),
+            store,
+        }
     }
 
     /// Applies `fault` to each request that `matches`. Where several apply, the oldest does.
-    pub fn inject(&self, fault: Fault, matches: impl FnMut(&Request) -> bool + Send + 'static) -> Injection {
+    pub fn inject(
+        &self,
+        fault: Fault,
+        matches: impl FnMut(&Request) -> bool + Send + 'static,
+    ) -> Injection {
         let (mut state, tally) = (self.0.lock(), Arc::<Tally>::default());
         state.rules_made += 1;
         let id = state.rules_made;
-        state.rules.push(Rule { id, fault, matches: Box::new(matches), tally: tally.clone() });
+        state.rules.push(Rule {
+            id,
+            fault,
+            matches: Box::new(matches),
+            tally: tally.clone(),
+        });
         state.wake_bodies();
-        Injection { faults: self.clone(), id, tally }
+        Injection {
+            faults: self.clone(),
+            id,
+            tally,
+        }
     }
 
     /// Applies `fault` to the first request that `matches`.
@@ -147,7 +163,9 @@ impl Faults {
         mut matches: impl FnMut(&Request) -> bool + Send + 'static,
     ) -> Injection {
         let mut spent = false;
-        self.inject(fault, move |request| !spent && matches(request) && !std::mem::replace(&mut spent, true))
+        self.inject(fault, move |request| {
+            !spent && matches(request) && !std::mem::replace(&mut spent, true)
+        })
     }
 
     /// Every request so far, in order, whether or not it was sent on.
@@ -157,7 +175,13 @@ impl Faults {
 
     /// The requests so far that would change something. See [`Request::is_write`].
     pub fn writes(&self) -> Vec<Request> {
-        self.0.lock().requests.iter().filter(|request| request.is_write()).cloned().collect()
+        self.0
+            .lock()
+            .requests
+            .iter()
+            .filter(|request| request.is_write())
+            .cloned()
+            .collect()
     }
 
     /// Forgets the requests so far.
@@ -168,7 +192,11 @@ impl Faults {
     /// How long no request has been waiting for the server.
     pub(super) fn quiet_for(&self) -> Duration {
         let state = self.0.lock();
-        state.last_activity.filter(|_| state.in_flight == 0).map(|at| at.elapsed()).unwrap_or_default()
+        state
+            .last_activity
+            .filter(|_| state.in_flight == 0)
+            .map(|at| at.elapsed())
+            .unwrap_or_default()
     }
 
     async fn intercept(&self, request: &Request) -> Verdict {
@@ -176,10 +204,17 @@ impl Faults {
             let mut state = self.0.lock();
             state.requests.push(request.clone());
             state.last_activity = Some(Instant::now());
-            let mut rules = state.rules.iter_mut().filter(|rule| !rule.fault.hits_the_body());
-            rules.find_map(|rule| (rule.matches)(request).then(|| (rule.fault.clone(), rule.tally.clone())))
+            let mut rules = state
+                .rules
+                .iter_mut()
+                .filter(|rule| !rule.fault.hits_the_body());
+            rules.find_map(|rule| {
+                (rule.matches)(request).then(|| (rule.fault.clone(), rule.tally.clone()))
+            })
         };
-        let Some((fault, tally)) = hit else { return Verdict::Send };
+        let Some((fault, tally)) = hit else {
+            return Verdict::Send;
+        };
         let _hanging = matches!(fault, Fault::Hang).then(|| Hanging::new(&tally));
         tally.hits.send_modify(|hits| *hits += 1);
         match fault {
@@ -204,7 +239,11 @@ impl Faults {
 
 impl State {
     fn wake_bodies(&mut self) {
-        self.bodies.retain(|body| body.upgrade().map(|waker| waker.lock().take().map(Waker::wake)).is_some());
+        self.bodies.retain(|body| {
+            body.upgrade()
+                .map(|waker| waker.lock().take().map(Waker::wake))
+                .is_some()
+        });
     }
 }
 
@@ -262,7 +301,8 @@ impl Drop for Injection {
 
 fn response(code: u16, body: String) -> Response<String> {
     let mut response = Response::new(body);
-    *response.status_mut() = StatusCode::from_u16(code).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
+    *response.status_mut() =
+        StatusCode::from_u16(code).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
     response
 }
 
@@ -288,6 +328,8 @@ impl fmt::Debug for Faults {
 
 impl fmt::Debug for Injection {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Injection").field("hits", &self.hits()).finish_non_exhaustive()
+        f.debug_struct("Injection")
+            .field("hits", &self.hits())
+            .finish_non_exhaustive()
     }
 }

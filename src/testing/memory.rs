@@ -118,7 +118,11 @@ impl MemoryPods {
     pub fn create(&self, namespace: &str, name: &str) -> Result<PodRef> {
         let pod = PodRef::new(namespace, name)?.with_uid(random_name("uid"));
         self.delete(&pod);
-        self.cluster.lock().truth.pods.insert(key(&pod), pod.clone());
+        self.cluster
+            .lock()
+            .truth
+            .pods
+            .insert(key(&pod), pod.clone());
         Ok(pod)
     }
 
@@ -198,10 +202,16 @@ impl MemoryTokens {
         // Numbered, so that tokens are listed in the order of issue in every run.
         static ISSUED: std::sync::atomic::AtomicU64 = std::sync::atomic::AtomicU64::new(0);
         let token = Token::new(
-            format!("token-{:012}", ISSUED.fetch_add(1, std::sync::atomic::Ordering::Relaxed)),
+            format!(
+                "token-{:012}",
+                ISSUED.fetch_add(1, std::sync::atomic::Ordering::Relaxed)
+            ),
             pod,
         );
-        self.0.lock().truth.insert(token.id().to_owned(), token.clone());
+        self.0
+            .lock()
+            .truth
+            .insert(token.id().to_owned(), token.clone());
         token
     }
 
@@ -273,8 +283,10 @@ impl<K: Object + Serialize> MemoryCache<K> {
         dyntype: K::DynamicType,
         configure: impl FnOnce(CacheBuilder<K>) -> CacheBuilder<K>,
     ) -> Self {
-        let memory =
-            Self { cache: configure(CacheBuilder::new(None, dyntype)).start(), held: Arc::default() };
+        let memory = Self {
+            cache: configure(CacheBuilder::new(None, dyntype)).start(),
+            held: Arc::default(),
+        };
         memory.set_readiness(Readiness::ready());
         memory
     }
@@ -308,7 +320,10 @@ impl<K: Object + Serialize> MemoryCache<K> {
         if lagging {
             held.get_or_insert_default();
         } else {
-            held.take().into_iter().flatten().for_each(|(json, deleted)| self.deliver(&json, deleted));
+            held.take()
+                .into_iter()
+                .flatten()
+                .for_each(|(json, deleted)| self.deliver(&json, deleted));
         }
     }
 
@@ -332,7 +347,10 @@ impl<K: Object + Serialize> MemoryCache<K> {
         if let Ok(metadata) = Meta::parse(json.as_bytes()) {
             // A test need not bump the resource version for its edit to count.
             self.cache.informer().inject(
-                &Meta { resource_version: "".into(), ..metadata },
+                &Meta {
+                    resource_version: "".into(),
+                    ..metadata
+                },
                 json.as_bytes(),
                 deleted,
             );

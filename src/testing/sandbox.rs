@@ -64,7 +64,9 @@ impl Sandbox {
         let mut builder = fs::DirBuilder::new();
         #[cfg(unix)]
         std::os::unix::fs::DirBuilderExt::mode(&mut builder, 0o700);
-        builder.create(sandbox.path()).map_err(failed_to("make a temporary folder"))?;
+        builder
+            .create(sandbox.path())
+            .map_err(failed_to("make a temporary folder"))?;
         Ok(sandbox)
     }
 
@@ -80,14 +82,23 @@ impl Sandbox {
     ///
     /// [`Invalid`](ErrorKind::Invalid), with the ways to install it.
     pub fn program(name: &str) -> Result<PathBuf> {
-        let var = |name: &str| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+        let var = |name: &str| {
+            env::var_os(name)
+                .filter(|value| !value.is_empty())
+                .map(PathBuf::from)
+        };
         let cache = var("XDG_CACHE_HOME").or_else(|| Some(var("HOME")?.join(".cache")));
         let installed = var("KUBE_STEADY_SERVERS")
             .or_else(|| Some(cache?.join("kube-steady")))
             .map(|root| root.join("bin"));
         let path = env::var_os("PATH").unwrap_or_default();
-        let folders = var("KUBEBUILDER_ASSETS").into_iter().chain(env::split_paths(&path)).chain(installed);
-        let found = folders.map(|folder| folder.join(name)).find(|program| program.is_file());
+        let folders = var("KUBEBUILDER_ASSETS")
+            .into_iter()
+            .chain(env::split_paths(&path))
+            .chain(installed);
+        let found = folders
+            .map(|folder| folder.join(name))
+            .find(|program| program.is_file());
         found.and_then(|program| std::path::absolute(program).ok()).ok_or_else(|| {
             Error::invalid(format!(
                 "{name} is not installed: run scripts/install-servers from the source of kube-steady, \
@@ -106,8 +117,8 @@ impl Sandbox {
         const FIRST: u32 = 12_000;
         const COUNT: u32 = 20_000;
         static NEXT: LazyLock<AtomicU32> = LazyLock::new(|| AtomicU32::new(fastrand::u32(..COUNT)));
-        let mut ports =
-            (0..COUNT).filter_map(|_| u16::try_from(FIRST + NEXT.fetch_add(1, Relaxed) % COUNT).ok());
+        let mut ports = (0..COUNT)
+            .filter_map(|_| u16::try_from(FIRST + NEXT.fetch_add(1, Relaxed) % COUNT).ok());
         let free = ports.find(|port| TcpListener::bind(("127.0.0.1", *port)).is_ok());
         free.ok_or_else(|| Error::new(ErrorKind::Unavailable, "no loopback port is free"))
     }
@@ -118,10 +129,19 @@ impl Sandbox {
     /// # Errors
     ///
     /// If the [`program`](Self::program) is not installed, or cannot be started.
-    pub fn spawn(&self, program: &str, args: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Result<Process> {
+    pub fn spawn(
+        &self,
+        program: &str,
+        args: impl IntoIterator<Item = impl AsRef<OsStr>>,
+    ) -> Result<Process> {
         let log = self.path().join(random_name("log"));
-        let output =
-            || fs::File::options().create(true).append(true).open(&log).map_err(failed_to("open a log file"));
+        let output = || {
+            fs::File::options()
+                .create(true)
+                .append(true)
+                .open(&log)
+                .map_err(failed_to("open a log file"))
+        };
         let mut command = shell(SUPERVISOR);
         command
             .arg(Self::program(program)?)
@@ -129,9 +149,17 @@ impl Sandbox {
             .current_dir(self.path())
             .stdout(output()?)
             .stderr(output()?);
-        command.env_clear().envs(env::var_os("PATH").map(|path| ("PATH", path))).env("HOME", self.path());
+        command
+            .env_clear()
+            .envs(env::var_os("PATH").map(|path| ("PATH", path)))
+            .env("HOME", self.path());
         let child = Mutex::new(command.spawn().map_err(failed_to("start sh"))?);
-        Ok(Process { name: program.to_owned(), child, log, _sandbox: self.clone() })
+        Ok(Process {
+            name: program.to_owned(),
+            child,
+            log,
+            _sandbox: self.clone(),
+        })
     }
 }
 
@@ -179,10 +207,15 @@ impl Process {
     ///
     /// [`Stopped`](ErrorKind::Stopped), with the end of its log.
     pub fn check(&self) -> Result<()> {
-        let Some(status) = self.status() else { return Ok(()) };
+        let Some(status) = self.status() else {
+            return Ok(());
+        };
         let log = self.log();
         let tail = &log[log.ceil_char_boundary(log.len().saturating_sub(3000))..];
-        Err(Error::new(ErrorKind::Stopped, format!("{} ended with {status}:\n{tail}", self.name)))
+        Err(Error::new(
+            ErrorKind::Stopped,
+            format!("{} ended with {status}:\n{tail}", self.name),
+        ))
     }
 }
 

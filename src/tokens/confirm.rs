@@ -26,7 +26,12 @@ pub(super) struct Phase<'a> {
 
 impl<'a> Phase<'a> {
     pub(super) fn new(slots: &'a Semaphore, concurrency: usize, length: Duration) -> Self {
-        Self { slots, concurrency, end: deadline::after(length), length }
+        Self {
+            slots,
+            concurrency,
+            end: deadline::after(length),
+            length,
+        }
     }
 
     /// `None` if the time ran out before `call` had a fair chance.
@@ -39,7 +44,8 @@ impl<'a> Phase<'a> {
         let started = Instant::now();
         deadline::before(self.end, call).await.or_else(|| {
             let message = format!("cannot {what}: no answer within the budget of the pass");
-            (started.elapsed() >= self.length / 2).then(|| Err(Error::new(ErrorKind::Timeout, message)))
+            (started.elapsed() >= self.length / 2)
+                .then(|| Err(Error::new(ErrorKind::Timeout, message)))
         })
     }
 }
@@ -64,13 +70,17 @@ pub(super) async fn confirm<'a>(
     phase: &Phase<'_>,
     suspects: Vec<&'a PodRef>,
 ) -> Findings<'a> {
-    let (mut groups, mut places, mut seen) = (Vec::<Vec<&PodRef>>::new(), HashMap::new(), HashSet::new());
+    let (mut groups, mut places, mut seen) =
+        (Vec::<Vec<&PodRef>>::new(), HashMap::new(), HashSet::new());
     for pod in suspects.into_iter().filter(|pod| seen.insert(name_of(pod))) {
         let place = *places.entry(pod.namespace()).or_insert(groups.len());
         groups.resize_with(groups.len().max(place + 1), Vec::new);
         groups[place].push(pod);
     }
-    let namespaces: Vec<_> = groups.iter().map(|group| in_namespace(pods, phase, group)).collect();
+    let namespaces: Vec<_> = groups
+        .iter()
+        .map(|group| in_namespace(pods, phase, group))
+        .collect();
     future::join_all(namespaces)
         .await
         .into_iter()
@@ -85,10 +95,24 @@ async fn in_namespace<'a>(
     group: &[&'a PodRef],
 ) -> Vec<(&'a PodRef, Finding)> {
     // The first is always a lookup, so that a missing `get` shows however many suspects there are.
-    let Some((first, rest)) = group.split_first() else { return Vec::new() };
-    let Some((_, found)) = lookup(pods, phase, first).await else { return Vec::new() };
+    let Some((first, rest)) = group.split_first() else {
+        return Vec::new();
+    };
+    let Some((_, found)) = lookup(pods, phase, first).await else {
+        return Vec::new();
+    };
     let shared = |presence: &Result<Presence>| {
-        rest.iter().map(|pod| (*pod, Finding { presence: presence.clone(), tried: false })).collect()
+        rest.iter()
+            .map(|pod| {
+                (
+                    *pod,
+                    Finding {
+                        presence: presence.clone(),
+                        tried: false,
+                    },
+                )
+            })
+            .collect()
     };
     let mut findings: Vec<(&PodRef, Finding)> = match &found.presence {
         Err(error) if concerns_the_namespace(error) => shared(&found.presence),
@@ -118,19 +142,41 @@ async fn lookup<'a>(
     phase: &Phase<'_>,
     pod: &'a PodRef,
 ) -> Option<(&'a PodRef, Finding)> {
-    Some((pod, Finding { presence: phase.run("look up a pod", pods.lookup(pod)).await?, tried: true }))
+    Some((
+        pod,
+        Finding {
+            presence: phase.run("look up a pod", pods.lookup(pod)).await?,
+            tried: true,
+        },
+    ))
 }
 
 fn from_list<'a>(listed: &[PodRef], wanted: &[&'a PodRef]) -> Vec<(&'a PodRef, Finding)> {
     let by_name: HashMap<&str, &PodRef> = listed.iter().map(|pod| (pod.name(), pod)).collect();
     let presence = |pod: &PodRef| {
-        by_name.get(pod.name()).map_or(Presence::Absent, |found| Presence::Present((*found).clone()))
+        by_name.get(pod.name()).map_or(Presence::Absent, |found| {
+            Presence::Present((*found).clone())
+        })
     };
-    wanted.iter().map(|pod| (*pod, Finding { presence: Ok(presence(pod)), tried: true })).collect()
+    wanted
+        .iter()
+        .map(|pod| {
+            (
+                *pod,
+                Finding {
+                    presence: Ok(presence(pod)),
+                    tried: true,
+                },
+            )
+        })
+        .collect()
 }
 
 /// Whether the reads of the other pods would only fail the same way.
 fn concerns_the_namespace(error: &Error) -> bool {
     use ErrorKind::{Forbidden, Halted, Stopped, Timeout, Unauthenticated};
-    matches!(error.kind(), Forbidden | Unauthenticated | Halted | Stopped | Timeout)
+    matches!(
+        error.kind(),
+        Forbidden | Unauthenticated | Halted | Stopped | Timeout
+    )
 }

@@ -15,7 +15,10 @@ struct Departure(PodRef, Option<String>);
 
 impl Departure {
     fn of(held: Held<'_>) -> Self {
-        Self(held.pod.clone(), held.pod.uid().is_none().then(|| held.token.id().to_owned()))
+        Self(
+            held.pod.clone(),
+            held.pod.uid().is_none().then(|| held.token.id().to_owned()),
+        )
     }
 }
 
@@ -73,11 +76,16 @@ impl Ledger {
             return;
         }
         let ids: HashSet<&str> = listed.tokens.iter().map(|token| token.id()).collect();
-        let pods: HashSet<&PodRef> = listed.tokens.iter().filter_map(|token| token.pod()).collect();
+        let pods: HashSet<&PodRef> = listed
+            .tokens
+            .iter()
+            .filter_map(|token| token.pod())
+            .collect();
         inner.tried.retain(|id, _| ids.contains(&**id));
-        inner
-            .gone
-            .retain(|Departure(pod, id), _| id.as_deref().map_or(pods.contains(pod), |id| ids.contains(id)));
+        inner.gone.retain(|Departure(pod, id), _| {
+            id.as_deref()
+                .map_or(pods.contains(pod), |id| ids.contains(id))
+        });
     }
 
     pub(super) fn claim<'a>(&'a self, id: &'a str, list: u64) -> Turn<'a> {
@@ -138,15 +146,24 @@ mod tests {
     }
 
     fn held(token: &Token) -> Held<'_> {
-        Held { token, pod: token.pod().unwrap() }
+        Held {
+            token,
+            pod: token.pod().unwrap(),
+        }
     }
 
     fn list(number: u64, tokens: &[Token]) -> Listed {
-        Listed { number, tokens: tokens.into() }
+        Listed {
+            number,
+            tokens: tokens.into(),
+        }
     }
 
     fn gone(vouched: bool) -> Gone {
-        Gone { since: Instant::now(), vouched }
+        Gone {
+            since: Instant::now(),
+            vouched,
+        }
     }
 
     #[test]
@@ -168,8 +185,13 @@ mod tests {
         ledger.note_revoked("revoked", 2);
         ledger.note_tried("tried", 1);
         ledger.prune(&list(2, &[token("tried", "")]));
-        assert!(matches!(ledger.claim("revoked", 2), Turn::Revoked) && ledger.0.lock().tried.len() == 1);
-        assert!(matches!(ledger.claim("revoked", 3), Turn::Ours(_)), "it is listed again");
+        assert!(
+            matches!(ledger.claim("revoked", 2), Turn::Revoked) && ledger.0.lock().tried.len() == 1
+        );
+        assert!(
+            matches!(ledger.claim("revoked", 3), Turn::Ours(_)),
+            "it is listed again"
+        );
         ledger.prune(&list(3, &[]));
         let inner = ledger.0.lock();
         assert!(inner.revoked.is_empty() && inner.tried.is_empty() && inner.busy.is_empty());

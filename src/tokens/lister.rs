@@ -48,14 +48,24 @@ impl Lister {
         let latest = match slot.as_mut() {
             Some(latest) if latest.number > after => latest,
             previous => {
-                if let Some(rested) = previous.map(|it| it.ended + REST).filter(|at| *at > Instant::now()) {
+                if let Some(rested) = previous
+                    .map(|it| it.ended + REST)
+                    .filter(|at| *at > Instant::now())
+                {
                     tokio::time::sleep_until(rested).await;
                 }
                 let number = self.begun.fetch_add(1, SeqCst) + 1;
                 let tokens = store.list().await.map(Arc::from);
-                slot.insert(Latest { number, ended: Instant::now(), tokens })
+                slot.insert(Latest {
+                    number,
+                    ended: Instant::now(),
+                    tokens,
+                })
             }
         };
-        Ok(Listed { number: latest.number, tokens: latest.tokens.clone()? })
+        Ok(Listed {
+            number: latest.number,
+            tokens: latest.tokens.clone()?,
+        })
     }
 }

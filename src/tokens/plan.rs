@@ -106,7 +106,12 @@ pub(super) struct Census {
 impl Census {
     pub(super) fn take(tokens: &[Token], standing: impl Fn(Held<'_>) -> Standing) -> Self {
         let (mut census, mut seen) = (Self::default(), HashSet::new());
-        for held in tokens.iter().filter_map(|token| Some(Held { token, pod: token.pod()? })) {
+        for held in tokens.iter().filter_map(|token| {
+            Some(Held {
+                token,
+                pod: token.pod()?,
+            })
+        }) {
             // Nothing further on could change the outcome.
             if census.recognized >= MANY_PODS && census.recognized * NEXT_TO_NONE >= tokens.len() {
                 break;
@@ -136,7 +141,12 @@ impl Census {
 
     /// Whether they would, if every unchecked pod were a stranger.
     pub(super) fn may_be_foreign(self) -> bool {
-        Self { strangers: self.strangers + self.unchecked, unchecked: 0, ..self }.looks_foreign()
+        Self {
+            strangers: self.strangers + self.unchecked,
+            unchecked: 0,
+            ..self
+        }
+        .looks_foreign()
     }
 }
 
@@ -151,19 +161,40 @@ mod tests {
     #[test]
     fn only_two_uids_that_differ_make_a_namesake() {
         let present = |uid: &str| Presence::Present(pod("a").with_uid(uid));
-        assert_eq!(verdict(&pod("a").with_uid("1"), &present("1")), Verdict::Alive);
-        assert_eq!(verdict(&pod("a").with_uid("1"), &present("2")), Verdict::Replaced);
+        assert_eq!(
+            verdict(&pod("a").with_uid("1"), &present("1")),
+            Verdict::Alive
+        );
+        assert_eq!(
+            verdict(&pod("a").with_uid("1"), &present("2")),
+            Verdict::Replaced
+        );
         assert_eq!(verdict(&pod("a"), &present("2")), Verdict::Alive);
-        assert_eq!(verdict(&pod("a").with_uid("1"), &present("")), Verdict::Alive);
+        assert_eq!(
+            verdict(&pod("a").with_uid("1"), &present("")),
+            Verdict::Alive
+        );
         assert_eq!(verdict(&pod("a"), &Presence::Absent), Verdict::Gone);
-        assert_eq!(verdict(&pod("a"), &Presence::OutOfScope), Verdict::OutOfScope);
+        assert_eq!(
+            verdict(&pod("a"), &Presence::OutOfScope),
+            Verdict::OutOfScope
+        );
     }
 
     #[test]
     fn triage_sorts_the_tokens_in_scope_by_what_the_cache_says() {
-        let names = [("ns", "present"), ("ns", "departed"), ("ns", "unknown"), ("far", "present")];
+        let names = [
+            ("ns", "present"),
+            ("ns", "departed"),
+            ("ns", "unknown"),
+            ("far", "present"),
+        ];
         let pods = names.map(|(namespace, name)| PodRef::new(namespace, name).ok());
-        let tokens: Vec<Token> = pods.into_iter().chain([None]).map(|pod| Token::new("id", pod)).collect();
+        let tokens: Vec<Token> = pods
+            .into_iter()
+            .chain([None])
+            .map(|pod| Token::new("id", pod))
+            .collect();
         let sorted = |scope| {
             let it = triage(&tokens, scope, |pod| match (pod.namespace(), pod.name()) {
                 ("far", _) => Sighting::OutOfScope,
@@ -171,7 +202,12 @@ mod tests {
                 (_, "departed") => Sighting::Departed,
                 _ => Sighting::Unknown,
             });
-            [it.spared.len(), it.suspects.len(), it.out_of_scope, it.no_pod]
+            [
+                it.spared.len(),
+                it.suspects.len(),
+                it.out_of_scope,
+                it.no_pod,
+            ]
         };
         assert_eq!(sorted(Scope::All), [1, 2, 1, 1]);
         assert_eq!(sorted(Scope::Namespace("ns")), [1, 2, 0, 0]);
@@ -187,11 +223,21 @@ mod tests {
 
     #[test]
     fn the_wrong_cluster_takes_many_pods_and_next_to_none_known() {
-        let census = |recognized, strangers, unchecked| Census { recognized, strangers, unchecked };
+        let census = |recognized, strangers, unchecked| Census {
+            recognized,
+            strangers,
+            unchecked,
+        };
         assert!(!census(0, 9, 0).looks_foreign() && census(0, 10, 0).looks_foreign());
         assert!(!census(5, 95, 0).looks_foreign() && census(5, 96, 0).looks_foreign());
-        assert!(census(0, 1, 9).looks_foreign(), "failed reads must not make a sample look small");
-        assert!(!census(1, 3, 1000).looks_foreign(), "one unreadable namespace must not halt the rest");
+        assert!(
+            census(0, 1, 9).looks_foreign(),
+            "failed reads must not make a sample look small"
+        );
+        assert!(
+            !census(1, 3, 1000).looks_foreign(),
+            "one unreadable namespace must not halt the rest"
+        );
         assert!(!census(5, 45, 50).may_be_foreign() && census(5, 45, 51).may_be_foreign());
         assert!(!census(0, 0, 9).may_be_foreign() && census(0, 0, 10).may_be_foreign());
     }
@@ -200,19 +246,43 @@ mod tests {
     fn a_census_counts_pods_and_stops_only_when_the_outcome_is_certain() {
         let count = |tokens: &[Token], known: usize| {
             let number = |held: Held<'_>| held.pod.name()[1..].parse::<usize>().unwrap();
-            Census::take(
-                tokens,
-                |held| if number(held) < known { Standing::Recognized } else { Standing::Stranger },
-            )
+            Census::take(tokens, |held| {
+                if number(held) < known {
+                    Standing::Recognized
+                } else {
+                    Standing::Stranger
+                }
+            })
         };
         let tokens = |pods: usize| {
             (0..400)
                 .map(|n| Token::new(n.to_string(), Some(pod(&format!("p{}", n % pods)))))
                 .collect::<Vec<_>>()
         };
-        assert_eq!(count(&tokens(3), 1), Census { recognized: 1, strangers: 2, unchecked: 0 });
-        assert_eq!(count(&tokens(400), 19), Census { recognized: 19, strangers: 381, unchecked: 0 });
-        assert_eq!(count(&tokens(400), 30), Census { recognized: 20, strangers: 0, unchecked: 0 });
+        assert_eq!(
+            count(&tokens(3), 1),
+            Census {
+                recognized: 1,
+                strangers: 2,
+                unchecked: 0
+            }
+        );
+        assert_eq!(
+            count(&tokens(400), 19),
+            Census {
+                recognized: 19,
+                strangers: 381,
+                unchecked: 0
+            }
+        );
+        assert_eq!(
+            count(&tokens(400), 30),
+            Census {
+                recognized: 20,
+                strangers: 0,
+                unchecked: 0
+            }
+        );
         assert_eq!(count(&tokens(400)[..40], 30).recognized, MANY_PODS);
     }
 }

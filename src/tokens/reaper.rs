@@ -140,8 +140,9 @@ impl<S: TokenStore, P: PodInventory> TokenReaper<S, P> {
 
     async fn pass(&self, scope: Scope<'_>) -> Result<Report> {
         let mut pass = Pass::begin("tokens", scope, &self.controls);
-        let result =
-            Box::pin(Run::new(self, scope, &mut pass.report).run()).instrument(pass.span.clone()).await;
+        let result = Box::pin(Run::new(self, scope, &mut pass.report).run())
+            .instrument(pass.span.clone())
+            .await;
         pass.end(result)
     }
 }

@@ -30,7 +30,10 @@ async fn synced<K: Object>(builder: CacheBuilder<K>) -> Cache<K> {
 }
 
 pub async fn reaches(gate: &impl ReadinessGate, state: State) {
-    eventually(&format!("the gate is {state:?}"), async || gate.readiness().state() == state).await;
+    eventually(&format!("the gate is {state:?}"), async || {
+        gate.readiness().state() == state
+    })
+    .await;
 }
 
 pub async fn failure(gate: &impl ReadinessGate) -> Error {
@@ -55,7 +58,13 @@ async fn holds<K: Object>(cache: &Cache<K>, expected: &[&str]) {
 fn drain<K: Object>(changes: &mut (impl Stream<Item = Change<K>> + Unpin)) -> Vec<String> {
     let waiting = std::iter::from_fn(|| changes.next().now_or_never()?);
     let mut told: Vec<String> = waiting
-        .map(|it| format!("{}{}", if it.is_deleted() { "-" } else { "" }, it.reference().name))
+        .map(|it| {
+            format!(
+                "{}{}",
+                if it.is_deleted() { "-" } else { "" },
+                it.reference().name
+            )
+        })
         .collect();
     told.sort();
     told

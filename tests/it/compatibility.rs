@@ -20,7 +20,11 @@ async fn stored(sample: &str) -> (Cluster<'static>, Cluster<'static>) {
     let (cluster, origin) = (Cluster::shared().await, Cluster::shared().await);
     cluster
         .plane
-        .apply(&sample.replace("NAMESPACE", &cluster.ns).replace("ORIGIN", &origin.ns))
+        .apply(
+            &sample
+                .replace("NAMESPACE", &cluster.ns)
+                .replace("ORIGIN", &origin.ns),
+        )
         .await
         .unwrap();
     (cluster, origin)
@@ -29,39 +33,68 @@ async fn stored(sample: &str) -> (Cluster<'static>, Cluster<'static>) {
 #[tokio::test]
 async fn reads_a_projected_object_of_format_1() {
     let (cluster, _) = stored(include_str!("../format-1/projected.json")).await;
-    let usage = Workloads::builder(cluster.client.clone()).namespaces([&cluster.ns]).start();
-    let projector =
-        Projector::new(cluster.client.clone(), "my-operator", usage).grace(Duration::from_secs(3600));
+    let usage = Workloads::builder(cluster.client.clone())
+        .namespaces([&cluster.ns])
+        .start();
+    let projector = Projector::new(cluster.client.clone(), "my-operator", usage)
+        .grace(Duration::from_secs(3600));
     let desired = |generation: i64| {
-        let owner =
-            json!({"metadata": {"uid": "0b5e6c0e-3c1f-4f0a-9c55-6f1d2f0f7a11", "generation": generation}});
+        let owner = json!({"metadata": {"uid": "0b5e6c0e-3c1f-4f0a-9c55-6f1d2f0f7a11", "generation": generation}});
         Desired::new(cluster.object::<ConfigMap>("projected", json!({"data": {"wanted": "1"}})))
             .owned_by(&cluster.object::<ConfigMap>("owner", owner))
     };
-    assert_eq!(projector.reconcile(desired(6)).await.unwrap_err().kind(), ErrorKind::Conflict);
     assert_eq!(
-        projector.reconcile(desired(7)).await.unwrap().count(Reason::Removed),
+        projector.reconcile(desired(6)).await.unwrap_err().kind(),
+        ErrorKind::Conflict
+    );
+    assert_eq!(
+        projector
+            .reconcile(desired(7))
+            .await
+            .unwrap()
+            .count(Reason::Removed),
         1,
         "the mark's grace period is long over"
     );
-    assert!(cluster.data("projected").await.keys().eq(["theirs", "wanted"]));
+    assert!(
+        cluster
+            .data("projected")
+            .await
+            .keys()
+            .eq(["theirs", "wanted"])
+    );
 }
 
 #[tokio::test]
 async fn reads_a_copy_of_format_1() {
     let (cluster, origin) = stored(include_str!("../format-1/copy.json")).await;
     origin.create::<ConfigMap>("copy", json!({"metadata": {"labels": {"team": "a"}, "annotations": {"note": "a"}}, "data": {"key": "value"}})).await;
-    let cache = || Cache::<ConfigMap>::builder(cluster.client.clone()).namespaces([&cluster.ns, &origin.ns]);
-    let sweep = async || {
-        Propagator::new(cache(), "my-operator", Routes::from(&origin, &[&cluster])).sweep().await.unwrap()
+    let cache = || {
+        Cache::<ConfigMap>::builder(cluster.client.clone()).namespaces([&cluster.ns, &origin.ns])
     };
-    assert_eq!(sweep().await.to_string(), "0 changed, 1 kept, 0 failed (1 current)");
+    let sweep = async || {
+        Propagator::new(cache(), "my-operator", Routes::from(&origin, &[&cluster]))
+            .sweep()
+            .await
+            .unwrap()
+    };
+    assert_eq!(
+        sweep().await.to_string(),
+        "0 changed, 1 kept, 0 failed (1 current)"
+    );
 
-    origin.patch::<ConfigMap>("copy", json!({"metadata": {"labels": null, "annotations": null}})).await;
+    origin
+        .patch::<ConfigMap>(
+            "copy",
+            json!({"metadata": {"labels": null, "annotations": null}}),
+        )
+        .await;
     assert_eq!(sweep().await.count(Reason::Updated), 1);
     let copy = cluster.get::<ConfigMap>("copy").await.unwrap();
     assert!(
-        copy.labels().keys().eq(["kube-steady/propagator", "theirs"])
+        copy.labels()
+            .keys()
+            .eq(["kube-steady/propagator", "theirs"])
             && !copy.annotations().contains_key("note")
     );
     origin.delete::<ConfigMap>("copy").await;
@@ -74,5 +107,14 @@ async fn reads_a_lease_of_format_1_and_does_not_trust_its_clock() {
     let leadership = Leadership::builder(cluster.client.clone(), &cluster.ns, "lease").start();
     reaches(&leadership, State::Standby).await;
     leadership.ready(LONG).await.unwrap();
-    assert_eq!(cluster.get::<Lease>("lease").await.unwrap().spec.unwrap().lease_transitions, Some(5));
+    assert_eq!(
+        cluster
+            .get::<Lease>("lease")
+            .await
+            .unwrap()
+            .spec
+            .unwrap()
+            .lease_transitions,
+        Some(5)
+    );
 }

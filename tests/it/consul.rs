@@ -25,14 +25,20 @@ async fn in_front_of(
     stand_in(move |mut request| {
         let target = request.uri().to_string();
         let own = intercept(&format!("{} {target}", request.method()));
-        *request.uri_mut() =
-            format!("http://{address}{}", target.trim_start_matches("/mesh/consul")).parse().unwrap();
+        *request.uri_mut() = format!(
+            "http://{address}{}",
+            target.trim_start_matches("/mesh/consul")
+        )
+        .parse()
+        .unwrap();
         async move {
             match own {
                 Some((code, text)) => (code, text.into()),
-                None => {
-                    Http::new().send(request).await.map(|it| (it.status().as_u16(), it.into_body())).unwrap()
-                }
+                None => Http::new()
+                    .send(request)
+                    .await
+                    .map(|it| (it.status().as_u16(), it.into_body()))
+                    .unwrap(),
             }
         }
     })
@@ -40,5 +46,8 @@ async fn in_front_of(
 }
 
 fn client_of(server: &Server) -> Consul {
-    Consul::builder(server.address.to_string()).token(ROOT).build().unwrap()
+    Consul::builder(server.address.to_string())
+        .token(ROOT)
+        .build()
+        .unwrap()
 }

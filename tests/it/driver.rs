@@ -46,8 +46,13 @@ async fn next(
     outcomes: &mut (impl Stream<Item = Outcome<ObjectRef<ConfigMap>, Error>> + Unpin),
     count: usize,
 ) -> Vec<String> {
-    let mut next: Vec<String> =
-        soon(outcomes.take(count).map(|it| describe(it, |key| key.name)).collect()).await;
+    let mut next: Vec<String> = soon(
+        outcomes
+            .take(count)
+            .map(|it| describe(it, |key| key.name))
+            .collect(),
+    )
+    .await;
     next.sort();
     next
 }
@@ -66,13 +71,23 @@ async fn rest<Key: ToString>(
 #[tokio::test]
 async fn reconciles_objects_and_the_owners_that_gain_or_lose_a_child() {
     let cluster = Cluster::shared().await;
-    let (a, b) = (cluster.config_map("a", json!({})).await, cluster.config_map("b", json!({})).await);
-    let maps = Cache::<ConfigMap>::builder(cluster.client.clone()).namespaces([&cluster.ns]).start();
-    let secrets = Cache::<Secret>::builder(cluster.client.clone()).namespaces([&cluster.ns]).start();
-    let mut outcomes = Driver::new(&maps).owns(&secrets).run(idle, never_again, Arc::new(()));
+    let (a, b) = (
+        cluster.config_map("a", json!({})).await,
+        cluster.config_map("b", json!({})).await,
+    );
+    let maps = Cache::<ConfigMap>::builder(cluster.client.clone())
+        .namespaces([&cluster.ns])
+        .start();
+    let secrets = Cache::<Secret>::builder(cluster.client.clone())
+        .namespaces([&cluster.ns])
+        .start();
+    let mut outcomes = Driver::new(&maps)
+        .owns(&secrets)
+        .run(idle, never_again, Arc::new(()));
     assert_eq!(next(&mut outcomes, 2).await, ["a", "b"]);
 
-    let owned_by = |owner: &ConfigMap| json!({"metadata": {"ownerReferences": [owner.owner_ref(&())]}});
+    let owned_by =
+        |owner: &ConfigMap| json!({"metadata": {"ownerReferences": [owner.owner_ref(&())]}});
     cluster.create::<Secret>("child", owned_by(&a)).await;
     assert_eq!(next(&mut outcomes, 1).await, ["a"]);
     cluster.patch::<Secret>("child", owned_by(&b)).await;
@@ -91,8 +106,9 @@ async fn a_forbidden_namespace_is_loud_and_holds_up_no_other() {
     let maps = Cache::<ConfigMap>::builder(account.client().unwrap())
         .namespaces([&allowed.ns, &forbidden.ns])
         .start();
-    let mut outcomes =
-        Driver::new(&maps).with_config(Config::default().concurrency(1)).run(idle, never_again, Arc::new(()));
+    let mut outcomes = Driver::new(&maps)
+        .with_config(Config::default().concurrency(1))
+        .run(idle, never_again, Arc::new(()));
     assert_eq!(next(&mut outcomes, 2).await, ["a", "source forbidden"]);
     account.grant(maps.required_access()).await.unwrap();
     assert_eq!(next(&mut outcomes, 1).await, ["b"]);
@@ -103,16 +119,28 @@ async fn a_forbidden_secondary_reaches_the_error_policy_and_healing_retries() {
     let cluster = Cluster::shared().await;
     cluster.config_map("a", json!({})).await;
     let account = cluster.account::<ConfigMap>(&["list", "watch"]).await;
-    let maps = Cache::<ConfigMap>::builder(account.client().unwrap()).namespaces([&cluster.ns]).start();
-    let secrets = Cache::<Secret>::builder(account.client().unwrap()).namespaces([&cluster.ns]).start();
+    let maps = Cache::<ConfigMap>::builder(account.client().unwrap())
+        .namespaces([&cluster.ns])
+        .start();
+    let secrets = Cache::<Secret>::builder(account.client().unwrap())
+        .namespaces([&cluster.ns])
+        .start();
     let reconcile = async |map: Arc<ConfigMap>, secrets: Arc<Cache<Secret>>| {
-        secrets.list_in(&map.namespace().unwrap()).map(|_| Action::await_change())
+        secrets
+            .list_in(&map.namespace().unwrap())
+            .map(|_| Action::await_change())
     };
     let policies = Arc::new(AtomicUsize::new(0));
     let counted = policies.clone();
     let policy = move |_, _: &Error, _| (counted.fetch_add(1, SeqCst), Action::await_change()).1;
-    let mut outcomes = Driver::new(&maps).owns(&secrets).run(reconcile, policy, Arc::new(secrets.clone()));
-    assert_eq!(next(&mut outcomes, 2).await, ["a forbidden", "source forbidden"]);
+    let mut outcomes =
+        Driver::new(&maps)
+            .owns(&secrets)
+            .run(reconcile, policy, Arc::new(secrets.clone()));
+    assert_eq!(
+        next(&mut outcomes, 2).await,
+        ["a forbidden", "source forbidden"]
+    );
     assert_eq!(policies.load(SeqCst), 1);
     account.grant(secrets.required_access()).await.unwrap();
     assert_eq!(next(&mut outcomes, 1).await, ["a"]);
@@ -120,8 +148,10 @@ async fn a_forbidden_secondary_reaches_the_error_policy_and_healing_retries() {
 
 #[tokio::test(start_paused = true)]
 async fn waits_for_a_syncing_secondary_and_for_a_closed_gate() {
-    let (secondary, leadership) =
-        (MemoryCache::<Secret>::new(|it| it), MemoryGate::new(Readiness::standby()));
+    let (secondary, leadership) = (
+        MemoryCache::<Secret>::new(|it| it),
+        MemoryGate::new(Readiness::standby()),
+    );
     secondary.set_readiness(Readiness::syncing());
     let driver = Driver::for_keys(futures::stream::iter([1, 1]))
         .watches(&secondary.cache(), |_| None)
@@ -153,14 +183,20 @@ async fn requeues_and_never_loses_a_trigger_that_comes_during_a_reconcile() {
             }
         }
     };
-    let mut outcomes = Driver::for_keys(keys).run(reconcile, |_, error, _| error.action(), Arc::default());
-    assert_eq!(rest(&mut outcomes).await, ["key", "key", "key timeout", "key"]);
+    let mut outcomes =
+        Driver::for_keys(keys).run(reconcile, |_, error, _| error.action(), Arc::default());
+    assert_eq!(
+        rest(&mut outcomes).await,
+        ["key", "key", "key timeout", "key"]
+    );
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_graceful_shutdown_lets_a_running_reconcile_finish() {
     let slow = async |_, _: Arc<()>| {
-        tokio::time::sleep(Duration::from_secs(10)).map(|()| Ok(Action::requeue(Duration::ZERO))).await
+        tokio::time::sleep(Duration::from_secs(10))
+            .map(|()| Ok(Action::requeue(Duration::ZERO)))
+            .await
     };
     use futures::FutureExt;
     let driver = Driver::for_keys(futures::stream::iter([1]))
@@ -185,9 +221,20 @@ async fn a_failure_is_news_once_and_only_its_end_retries_what_failed() {
         rest(&mut outcomes).await
     };
     let error = |kind| Error::new(kind, "on purpose");
-    assert!(after(Readiness::degraded(error(ErrorKind::Timeout))).await.is_empty());
-    assert_eq!(after(Readiness::failed(error(ErrorKind::Forbidden))).await, ["source forbidden"]);
-    assert!(after(Readiness::failed(error(ErrorKind::Forbidden))).await.is_empty());
+    assert!(
+        after(Readiness::degraded(error(ErrorKind::Timeout)))
+            .await
+            .is_empty()
+    );
+    assert_eq!(
+        after(Readiness::failed(error(ErrorKind::Forbidden))).await,
+        ["source forbidden"]
+    );
+    assert!(
+        after(Readiness::failed(error(ErrorKind::Forbidden)))
+            .await
+            .is_empty()
+    );
     broken.store(false, SeqCst);
     assert_eq!(after(Readiness::ready()).await, ["bad"]);
 }
@@ -215,11 +262,19 @@ async fn an_object_that_does_not_decode_is_loud_and_one_out_of_scope_is_not() {
         #[serde(skip_serializing)]
         _required: u8,
     }
-    let (maps, mut broken) = (MemoryCache::<Strict>::new(|it| it.namespaces(["ns"])), Strict::default());
+    let (maps, mut broken) = (
+        MemoryCache::<Strict>::new(|it| it.namespaces(["ns"])),
+        Strict::default(),
+    );
     (broken.metadata.namespace, broken.metadata.name) = (Some("ns".into()), Some("a".into()));
     let (trigger, keys) = mpsc::unbounded();
-    let mut outcomes = Driver::new(&maps.cache()).trigger(keys).run(idle, never_again, Arc::new(()));
-    trigger.unbounded_send(ObjectRef::new("a").within("elsewhere")).unwrap();
+    let mut outcomes =
+        Driver::new(&maps.cache())
+            .trigger(keys)
+            .run(idle, never_again, Arc::new(()));
+    trigger
+        .unbounded_send(ObjectRef::new("a").within("elsewhere"))
+        .unwrap();
     assert!(rest(&mut outcomes).await.is_empty());
     maps.insert(&broken).unwrap();
     assert_eq!(rest(&mut outcomes).await[0], "source invalid");
@@ -238,6 +293,7 @@ fn a_failure_reads_as_its_error() {
 #[test]
 fn debug_shows_what_it_drives() {
     assert!(
-        format!("{:?}", Driver::for_keys(futures::stream::iter([1]))).starts_with(r#"Driver { kind: "Key""#)
+        format!("{:?}", Driver::for_keys(futures::stream::iter([1])))
+            .starts_with(r#"Driver { kind: "Key""#)
     );
 }

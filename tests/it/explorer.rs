@@ -42,7 +42,9 @@ fn require(holds: bool, otherwise: &str) -> Result<(), String> {
 /// Finds a bug, and then finds it again from its id alone.
 async fn counterexample<S: Scenario>(scenario: impl Fn() -> S) -> Counterexample {
     let found = Explorer::new(scenario()).run().await.unwrap_err();
-    let id = found.id().unwrap_or_else(|| panic!("it fails with no fault at all: {found}"));
+    let id = found
+        .id()
+        .unwrap_or_else(|| panic!("it fails with no fault at all: {found}"));
     assert!(
         ["request:", "fault:", &format!("KUBE_STEADY_REPLAY='{id}'")]
             .iter()
@@ -65,7 +67,10 @@ async fn all_three_reconcilers_pass_at_least_500_schedules() {
     async fn explore(scenario: impl Scenario) -> usize {
         match Explorer::new(scenario).patience(LONG).run().await {
             Err(found) if replaying() && found.id().is_none() => 0,
-            explored => explored.inspect(|it| eprintln!("{it}")).unwrap().schedules(),
+            explored => explored
+                .inspect(|it| eprintln!("{it}"))
+                .unwrap()
+                .schedules(),
         }
     }
     fn replaying() -> bool {
@@ -74,7 +79,10 @@ async fn all_three_reconcilers_pass_at_least_500_schedules() {
     let schedules = explore(tokens::Tokens(By::Us, Agent::shared().await)).await
         + explore(keys::Keys(By::Us)).await
         + explore(roles::Roles(By::Us)).await;
-    assert!(schedules >= if replaying() { 1 } else { 500 }, "only {schedules} schedules");
+    assert!(
+        schedules >= if replaying() { 1 } else { 500 },
+        "only {schedules} schedules"
+    );
 }
 
 #[tokio::test]
@@ -88,7 +96,10 @@ async fn it_finds_the_bug_in_each_naive_version() {
     let found = counterexample(|| keys::Keys(By::Hand)).await;
     assert!(found.problem().contains("lost the key"), "{found}");
     let found = counterexample(|| roles::Roles(By::Hand)).await;
-    assert!(found.problem().contains("was deleted") || found.problem().contains("converge"), "{found}");
+    assert!(
+        found.problem().contains("was deleted") || found.problem().contains("converge"),
+        "{found}"
+    );
 }
 
 #[tokio::test]
@@ -129,18 +140,55 @@ async fn it_reports_an_operator_that_never_recovers_and_a_scenario_that_tests_no
         }
     }
     let explorer = |through_faults| {
-        Explorer::new(Reader { through_faults, unwraps: false }).patience(Duration::from_secs(6))
+        Explorer::new(Reader {
+            through_faults,
+            unwraps: false,
+        })
+        .patience(Duration::from_secs(6))
     };
-    explorer(true).disruptions([Disruption::Crash, Disruption::ServerError]).run().await.unwrap();
-    let stuck = explorer(true).disruptions([Disruption::Hang]).run().await.unwrap_err();
+    explorer(true)
+        .disruptions([Disruption::Crash, Disruption::ServerError])
+        .run()
+        .await
+        .unwrap();
+    let stuck = explorer(true)
+        .disruptions([Disruption::Hang])
+        .run()
+        .await
+        .unwrap_err();
     assert!(
         stuck.problem().contains("did not converge")
             && stuck.id().unwrap().starts_with("Hang at get /version"),
         "{stuck}"
     );
-    let panicking = Explorer::new(Reader { through_faults: true, unwraps: true });
-    let panicked = panicking.disruptions([Disruption::ServerError]).run().await.unwrap_err();
-    assert!(panicked.problem().contains("panicked: on purpose") && panicked.id().is_some(), "{panicked}");
-    assert!(explorer(false).run().await.unwrap_err().problem().contains("no fault was injected"));
-    assert!(explorer(true).replay("nonsense").run().await.unwrap_err().problem().contains("not the id"));
+    let panicking = Explorer::new(Reader {
+        through_faults: true,
+        unwraps: true,
+    });
+    let panicked = panicking
+        .disruptions([Disruption::ServerError])
+        .run()
+        .await
+        .unwrap_err();
+    assert!(
+        panicked.problem().contains("panicked: on purpose") && panicked.id().is_some(),
+        "{panicked}"
+    );
+    assert!(
+        explorer(false)
+            .run()
+            .await
+            .unwrap_err()
+            .problem()
+            .contains("no fault was injected")
+    );
+    assert!(
+        explorer(true)
+            .replay("nonsense")
+            .run()
+            .await
+            .unwrap_err()
+            .problem()
+            .contains("not the id")
+    );
 }

@@ -10,8 +10,8 @@ use kube_steady::{
     gate::Readiness,
     pods::{PodInventory, PodRef, Pods, Presence, Sighting},
     testing::{
-        ControlPlane, Fault, Faults, MemoryCache, MemoryPods, MemoryTokens, Sandbox, check_pod_inventory,
-        check_token_store,
+        ControlPlane, Fault, Faults, MemoryCache, MemoryPods, MemoryTokens, Sandbox,
+        check_pod_inventory, check_token_store,
     },
     tokens::{Token, TokenStore},
 };
@@ -25,30 +25,43 @@ use tokio::io::{AsyncBufReadExt, BufReader};
 
 async fn check_memory_pods(truth: &MemoryPods, inventory: &impl PodInventory) -> Result<()> {
     let create = async |name: &str| truth.create("ns", name).unwrap().uid().unwrap().to_owned();
-    check_pod_inventory(inventory, "ns", create, async |name| truth.delete(&PodRef::new("ns", name).unwrap()))
-        .await
+    check_pod_inventory(inventory, "ns", create, async |name| {
+        truth.delete(&PodRef::new("ns", name).unwrap())
+    })
+    .await
 }
 
 #[tokio::test]
 async fn our_own_implementations_conform() {
     let (cluster, agent) = (Cluster::shared().await, Agent::shared().await);
-    let (mesh, jwt) = (Mesh::new(agent, &cluster, 1).await, jwt(&cluster, None).await);
+    let (mesh, jwt) = (
+        Mesh::new(agent, &cluster, 1).await,
+        jwt(&cluster, None).await,
+    );
     check_token_store(&mesh.store(), async |pod| {
-        mesh.login(&jwt, json!({"pod": pod.to_string(), "pod-uid": pod.uid()})).await.0
+        mesh.login(&jwt, json!({"pod": pod.to_string(), "pod-uid": pod.uid()}))
+            .await
+            .0
     })
     .await
     .unwrap();
     let tokens = MemoryTokens::default();
-    check_token_store(&tokens, async |pod| tokens.issue(Some(pod)).id().into()).await.unwrap();
-    assert!(mesh.store().list().await.unwrap().is_empty() && tokens.list().await.unwrap().is_empty());
+    check_token_store(&tokens, async |pod| tokens.issue(Some(pod)).id().into())
+        .await
+        .unwrap();
+    assert!(
+        mesh.store().list().await.unwrap().is_empty() && tokens.list().await.unwrap().is_empty()
+    );
 
     let (faults, client) = cluster.faulty();
     let _lagging = faults.inject(Fault::HoldEvents, |it| it.verb() == "watch");
     let pods = Pods::builder(client).namespaces([&cluster.ns]).start();
     let create = async |name: &str| cluster.pod(name).await.uid().unwrap().to_owned();
-    check_pod_inventory(&pods, &cluster.ns, create, async |name| cluster.delete::<Pod>(name).await)
-        .await
-        .unwrap();
+    check_pod_inventory(&pods, &cluster.ns, create, async |name| {
+        cluster.delete::<Pod>(name).await
+    })
+    .await
+    .unwrap();
     let memory = MemoryPods::default();
     memory.set_lagging(true);
     check_memory_pods(&memory, &memory).await.unwrap();
@@ -74,8 +87,12 @@ async fn deliberately_wrong_ones_do_not() {
             if self.1 == "already gone" && !self.0.contains(token) {
                 return Err(Error::new(ErrorKind::Unavailable, "no such row"));
             }
-            for other in
-                self.0.list().await?.iter().filter(|it| self.1 == "no other token" && it.pod() == token.pod())
+            for other in self
+                .0
+                .list()
+                .await?
+                .iter()
+                .filter(|it| self.1 == "no other token" && it.pod() == token.pod())
             {
                 self.0.revoke(other).await?;
             }
@@ -90,30 +107,48 @@ async fn deliberately_wrong_ones_do_not() {
     #[async_trait]
     impl PodInventory for Wrong<MemoryPods> {
         async fn lookup(&self, pod: &PodRef) -> Result<Presence> {
-            let from_the_cache = self.1 == "lookup finds" && self.0.cached(pod) != Sighting::Present;
-            if from_the_cache { Ok(Presence::Absent) } else { self.0.lookup(pod).await }
+            let from_the_cache =
+                self.1 == "lookup finds" && self.0.cached(pod) != Sighting::Present;
+            if from_the_cache {
+                Ok(Presence::Absent)
+            } else {
+                self.0.lookup(pod).await
+            }
         }
         async fn list(&self, _: &str) -> Result<Vec<PodRef>> {
             Ok(Vec::new())
         }
     }
-    for rule in ["each token once", "names the pod", "already gone", "no other token"] {
+    for rule in [
+        "each token once",
+        "names the pod",
+        "already gone",
+        "no other token",
+    ] {
         let store = Wrong(MemoryTokens::default(), rule);
-        let error =
-            check_token_store(&store, async |pod| store.0.issue(Some(pod)).id().into()).await.unwrap_err();
+        let error = check_token_store(&store, async |pod| store.0.issue(Some(pod)).id().into())
+            .await
+            .unwrap_err();
         assert!(error.message().contains(rule), "{error}");
     }
     for rule in ["lookup finds", "list has a pod"] {
         let inventory = Wrong(MemoryPods::default(), rule);
         inventory.0.set_lagging(true);
-        assert!(check_memory_pods(&inventory.0, &inventory).await.unwrap_err().message().contains(rule));
+        assert!(
+            check_memory_pods(&inventory.0, &inventory)
+                .await
+                .unwrap_err()
+                .message()
+                .contains(rule)
+        );
     }
 }
 
 #[test]
 fn a_cache_with_no_server_lags_and_fails_on_demand() {
     let server = MemoryCache::<ConfigMap>::new(|it| {
-        it.namespaces(["shop"]).index("key", |it| it.data.clone().unwrap_or_default().into_keys())
+        it.namespaces(["shop"])
+            .index("key", |it| it.data.clone().unwrap_or_default().into_keys())
     });
     let (cache, reference) = (server.cache(), ObjectRef::new("a").within("shop"));
     let map = |key: &str| {
@@ -125,7 +160,13 @@ fn a_cache_with_no_server_lags_and_fails_on_demand() {
     server.insert(&map("new")).unwrap();
     assert_eq!(cache.by_index("key", "old").unwrap().len(), 1);
     server.set_lagging(false);
-    assert_eq!((cache.by_index("key", "new").unwrap().len(), cache.store().len()), (1, 1));
+    assert_eq!(
+        (
+            cache.by_index("key", "new").unwrap().len(),
+            cache.store().len()
+        ),
+        (1, 1)
+    );
     server.delete(&map("")).unwrap();
     assert!(
         changes.next().now_or_never().unwrap().unwrap().is_deleted()
@@ -133,33 +174,62 @@ fn a_cache_with_no_server_lags_and_fails_on_demand() {
     );
 
     server.set_readiness(Readiness::syncing());
-    assert_eq!(cache.get(&reference).unwrap_err().kind(), ErrorKind::NotReady);
-    assert_eq!(server.insert(&ConfigMap::default()).unwrap_err().kind(), ErrorKind::Invalid);
+    assert_eq!(
+        cache.get(&reference).unwrap_err().kind(),
+        ErrorKind::NotReady
+    );
+    assert_eq!(
+        server.insert(&ConfigMap::default()).unwrap_err().kind(),
+        ErrorKind::Invalid
+    );
 }
 
 #[tokio::test]
 async fn faults_are_a_layer_of_kubes_own_stack_and_a_lost_reply_was_served() {
     let (cluster, faults) = (Cluster::shared().await, Faults::new());
     let config =
-        kube::Config::try_from(kube::config::Kubeconfig::read_from(cluster.kubeconfig()).unwrap()).unwrap();
+        kube::Config::try_from(kube::config::Kubeconfig::read_from(cluster.kubeconfig()).unwrap())
+            .unwrap();
     let layered = Cluster {
-        client: ClientBuilder::try_from(config).unwrap().with_layer(&faults).build(),
+        client: ClientBuilder::try_from(config)
+            .unwrap()
+            .with_layer(&faults)
+            .build(),
         ..cluster.clone()
     };
     let create = async |name| {
-        layered.api::<ConfigMap>().create(&Default::default(), &cluster.object(name, json!({}))).await
+        layered
+            .api::<ConfigMap>()
+            .create(&Default::default(), &cluster.object(name, json!({})))
+            .await
     };
-    let (lost, _refused) =
-        (faults.inject_once(Fault::LoseReply, |_| true), faults.inject_once(Fault::Status(500), |_| true));
-    assert!(
-        create("served").await.is_err() && create("refused").await.is_err() && create("plain").await.is_ok()
+    let (lost, _refused) = (
+        faults.inject_once(Fault::LoseReply, |_| true),
+        faults.inject_once(Fault::Status(500), |_| true),
     );
-    assert_eq!((cluster.list::<ConfigMap>().await.len(), faults.writes().len(), lost.hits()), (2, 3, 1));
+    assert!(
+        create("served").await.is_err()
+            && create("refused").await.is_err()
+            && create("plain").await.is_ok()
+    );
+    assert_eq!(
+        (
+            cluster.list::<ConfigMap>().await.len(),
+            faults.writes().len(),
+            lost.hits()
+        ),
+        (2, 3, 1)
+    );
 }
 
 #[test]
 fn a_missing_program_says_how_to_install_it() {
-    assert!(Sandbox::program("no-such-server").unwrap_err().message().contains("scripts/install-servers"));
+    assert!(
+        Sandbox::program("no-such-server")
+            .unwrap_err()
+            .message()
+            .contains("scripts/install-servers")
+    );
 }
 
 /// The victim of the next test, which runs it in a process of its own.
@@ -175,13 +245,22 @@ async fn starts_a_control_plane_and_waits() {
 async fn nothing_outlives_a_test_process_that_is_killed() {
     let mut victim = tokio::process::Command::new(std::env::current_exe().unwrap());
     victim
-        .args(["--ignored", "--nocapture", "starts_a_control_plane_and_waits"])
+        .args([
+            "--ignored",
+            "--nocapture",
+            "starts_a_control_plane_and_waits",
+        ])
         .stdout(Stdio::piped())
         .kill_on_drop(true);
     let mut victim = victim.spawn().unwrap();
     let mut lines = BufReader::new(victim.stdout.take().unwrap()).lines();
     let kubeconfig = loop {
-        if let Some(path) = soon(lines.next_line()).await.unwrap().unwrap().strip_prefix("kubeconfig=") {
+        if let Some(path) = soon(lines.next_line())
+            .await
+            .unwrap()
+            .unwrap()
+            .strip_prefix("kubeconfig=")
+        {
             break path.to_owned();
         }
     };
@@ -191,12 +270,16 @@ async fn nothing_outlives_a_test_process_that_is_killed() {
     victim.kill().await.unwrap();
     let folder = Path::new(&kubeconfig).parent().unwrap();
     let runs_there = || {
-        std::fs::read_dir("/proc").into_iter().flatten().flatten().any(|it| {
-            it.path()
-                .join("cwd")
-                .read_link()
-                .is_ok_and(|cwd| cwd.to_string_lossy().starts_with(folder.to_str().unwrap()))
-        })
+        std::fs::read_dir("/proc")
+            .into_iter()
+            .flatten()
+            .flatten()
+            .any(|it| {
+                it.path()
+                    .join("cwd")
+                    .read_link()
+                    .is_ok_and(|cwd| cwd.to_string_lossy().starts_with(folder.to_str().unwrap()))
+            })
     };
     eventually("its servers and its folder are gone", async || {
         !folder.exists() && !runs_there() && client.apiserver_version().await.is_err()

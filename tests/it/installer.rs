@@ -20,9 +20,14 @@ const TOOLS: &str =
     "bash env awk cut tr uname mkdir mktemp rm mv chmod ln date tar gzip curl sha256sum unzip";
 
 async fn sh(folder: &Path, script: &str) -> Output {
-    soon(tokio::process::Command::new("/bin/sh").args(["-c", script]).current_dir(folder).output())
-        .await
-        .unwrap()
+    soon(
+        tokio::process::Command::new("/bin/sh")
+            .args(["-c", script])
+            .current_dir(folder)
+            .output(),
+    )
+    .await
+    .unwrap()
 }
 
 #[tokio::test]
@@ -33,7 +38,11 @@ async fn downloads_what_is_missing_and_refuses_a_bad_checksum() {
     let (server, home) = (file_server(releases.path().into()).await, machine.path());
     std::fs::create_dir(home.join("path")).unwrap();
     for tool in TOOLS.split(' ') {
-        std::os::unix::fs::symlink(Sandbox::program(tool).unwrap(), home.join("path").join(tool)).unwrap();
+        std::os::unix::fs::symlink(
+            Sandbox::program(tool).unwrap(),
+            home.join("path").join(tool),
+        )
+        .unwrap();
     }
     let mirrors = ["KUBERNETES", "k8s", "ETCD", "etcd", "CONSUL", "consul"]
         .chunks(2)
@@ -46,7 +55,12 @@ async fn downloads_what_is_missing_and_refuses_a_bad_checksum() {
     let install = async |programs: &str| sh(home, &format!("{script} {programs}")).await;
     let installed = async || {
         String::from_utf8(
-            sh(home, "for it in .cache/kube-steady/bin/*; do $it; done; ls .cache/kube-steady").await.stdout,
+            sh(
+                home,
+                "for it in .cache/kube-steady/bin/*; do $it; done; ls .cache/kube-steady",
+            )
+            .await
+            .stdout,
         )
         .unwrap()
     };
@@ -57,10 +71,16 @@ async fn downloads_what_is_missing_and_refuses_a_bad_checksum() {
     assert!(output.status.success(), "{output:?}");
     assert_eq!(installed().await, "consul\netcd\nkube-apiserver\nbin\n");
 
-    sh(releases.path(), "echo tampered | tee -a k8s/*/bin/*/*/kubectl").await;
-    for (program, words) in
-        [("kubectl", "checksum"), ("kube-controller-manager", "cannot download"), ("nonsense", "do not know")]
-    {
+    sh(
+        releases.path(),
+        "echo tampered | tee -a k8s/*/bin/*/*/kubectl",
+    )
+    .await;
+    for (program, words) in [
+        ("kubectl", "checksum"),
+        ("kube-controller-manager", "cannot download"),
+        ("nonsense", "do not know"),
+    ] {
         let output = install(program).await;
         assert!(
             !output.status.success() && String::from_utf8_lossy(&output.stderr).contains(words),

@@ -4,7 +4,16 @@ use std::path::{Path, PathBuf};
 
 /// The modules of the first layer may use each other. Those of the others may not.
 const LAYERS: [&[&str]; 8] = [
-    &["access", "condition", "deadline", "digest", "error", "marks", "names", "report"],
+    &[
+        "access",
+        "condition",
+        "deadline",
+        "digest",
+        "error",
+        "marks",
+        "names",
+        "report",
+    ],
     &["gate"],
     &["live", "telemetry"],
     &["informer", "pass", "preflight"],
@@ -15,7 +24,10 @@ const LAYERS: [&[&str]; 8] = [
 ];
 
 fn layer(module: &str) -> usize {
-    LAYERS.iter().position(|it| it.contains(&module)).unwrap_or_else(|| panic!("{module} is in no layer"))
+    LAYERS
+        .iter()
+        .position(|it| it.contains(&module))
+        .unwrap_or_else(|| panic!("{module} is in no layer"))
 }
 
 /// The module behind a name at the crate's root.
@@ -32,8 +44,12 @@ fn module_of(name: &str) -> &str {
 
 /// The first name of each path in `crate::a::b` or `crate::{a::{b, c}, d}`.
 fn roots(path: &str) -> Vec<&str> {
-    let name =
-        |at: usize| path[at..].trim_start().split(|it: char| !it.is_alphanumeric() && it != '_').next();
+    let name = |at: usize| {
+        path[at..]
+            .trim_start()
+            .split(|it: char| !it.is_alphanumeric() && it != '_')
+            .next()
+    };
     let (mut depth, mut names) = (0, Vec::from_iter(name(0)));
     for (at, char) in path.char_indices() {
         depth += i32::from(char == '{') - i32::from(char == '}');
@@ -48,21 +64,39 @@ fn roots(path: &str) -> Vec<&str> {
 }
 
 fn files(path: &Path) -> Vec<PathBuf> {
-    path.read_dir().map_or(vec![path.into()], |all| all.flat_map(|it| files(&it.unwrap().path())).collect())
+    path.read_dir().map_or(vec![path.into()], |all| {
+        all.flat_map(|it| files(&it.unwrap().path())).collect()
+    })
 }
 
 #[test]
 fn no_module_uses_its_own_layer_or_a_later_one() {
     assert_eq!(roots("{a::{b, c},\n D,\n};, e"), ["a", "D"]);
     let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("src");
-    for file in files(&source).iter().filter(|it| !it.ends_with("lib.rs") && !it.ends_with("tests.rs")) {
+    for file in files(&source)
+        .iter()
+        .filter(|it| !it.ends_with("lib.rs") && !it.ends_with("tests.rs"))
+    {
         let top = file.strip_prefix(&source).unwrap().iter().next().unwrap();
         let own = top.to_str().unwrap().trim_end_matches(".rs");
         let text = std::fs::read_to_string(file).unwrap();
         let lines = text.lines().take_while(|line| *line != "mod tests {");
-        let code = lines.filter(|line| !line.trim_start().starts_with("//")).collect::<Vec<_>>().join("\n");
-        for used in code.split("crate::").skip(1).flat_map(roots).map(module_of).filter(|it| *it != own) {
-            assert!(layer(used) < layer(own).max(1), "{} uses {used}", file.display());
+        let code = lines
+            .filter(|line| !line.trim_start().starts_with("//"))
+            .collect::<Vec<_>>()
+            .join("\n");
+        for used in code
+            .split("crate::")
+            .skip(1)
+            .flat_map(roots)
+            .map(module_of)
+            .filter(|it| *it != own)
+        {
+            assert!(
+                layer(used) < layer(own).max(1),
+                "{} uses {used}",
+                file.display()
+            );
         }
     }
 }

@@ -15,9 +15,11 @@ use crate::cache::{failure, reaches};
 const NAME: &str = "kube-controller-manager";
 
 fn candidate(client: &Client, cluster: &Cluster<'_>) -> LeadershipBuilder {
-    let builder =
-        Leadership::builder(client.clone(), &cluster.ns, NAME).lease_duration(Duration::from_millis(3500));
-    builder.renew_deadline(Duration::from_secs(3)).retry_period(Duration::from_millis(200))
+    let builder = Leadership::builder(client.clone(), &cluster.ns, NAME)
+        .lease_duration(Duration::from_millis(3500));
+    builder
+        .renew_deadline(Duration::from_secs(3))
+        .retry_period(Duration::from_millis(200))
 }
 
 async fn leader(builder: LeadershipBuilder) -> Leadership {
@@ -27,14 +29,21 @@ async fn leader(builder: LeadershipBuilder) -> Leadership {
 }
 
 async fn record(cluster: &Cluster<'_>) -> LeaseSpec {
-    cluster.get::<Lease>(NAME).await.and_then(|it| it.spec).unwrap_or_default()
+    cluster
+        .get::<Lease>(NAME)
+        .await
+        .and_then(|it| it.spec)
+        .unwrap_or_default()
 }
 
 /// Waits until `next` leads, and checks all the while that the two never do at once.
 async fn takes_over(next: &Leadership, from: &Leadership) {
     eventually("the standby leads", async || {
         let leads = next.readiness().state().is_open();
-        assert!(!(leads && from.readiness().state().is_open()), "two leaders");
+        assert!(
+            !(leads && from.readiness().state().is_open()),
+            "two leaders"
+        );
         leads
     })
     .await;
@@ -43,22 +52,40 @@ async fn takes_over(next: &Leadership, from: &Leadership) {
 #[tokio::test]
 async fn one_leads_renews_and_hands_over_on_release() {
     let cluster = Cluster::shared().await;
-    let first = leader(Leadership::builder(cluster.client.clone(), &cluster.ns, NAME)).await;
+    let first = leader(Leadership::builder(
+        cluster.client.clone(),
+        &cluster.ns,
+        NAME,
+    ))
+    .await;
     let second = candidate(&cluster.client, &cluster).start();
     reaches(&second, State::Standby).await;
-    assert_eq!(guarded(&second, async {}).await.unwrap_err().kind(), ErrorKind::NotLeader);
+    assert_eq!(
+        guarded(&second, async {}).await.unwrap_err().kind(),
+        ErrorKind::NotLeader
+    );
     let acquired = record(&cluster).await;
     assert_eq!(
-        (acquired.holder_identity.as_deref(), acquired.lease_duration_seconds, acquired.lease_transitions),
+        (
+            acquired.holder_identity.as_deref(),
+            acquired.lease_duration_seconds,
+            acquired.lease_transitions
+        ),
         (Some(first.identity()), Some(15), Some(0))
     );
-    eventually("it renews", async || record(&cluster).await.renew_time > acquired.renew_time).await;
+    eventually("it renews", async || {
+        record(&cluster).await.renew_time > acquired.renew_time
+    })
+    .await;
     assert_eq!(record(&cluster).await.acquire_time, acquired.acquire_time);
 
     let bystander = candidate(&cluster.client, &cluster).start();
     reaches(&bystander, State::Standby).await;
     bystander.release().await.unwrap();
-    assert_eq!(record(&cluster).await.holder_identity.as_deref(), Some(first.identity()));
+    assert_eq!(
+        record(&cluster).await.holder_identity.as_deref(),
+        Some(first.identity())
+    );
 
     first.release().await.unwrap();
     assert!(
@@ -68,7 +95,10 @@ async fn one_leads_renews_and_hands_over_on_release() {
     first.release().await.unwrap();
     takes_over(&second, &first).await;
     let taken = record(&cluster).await;
-    assert_eq!((taken.lease_duration_seconds, taken.lease_transitions), (Some(4), Some(1)));
+    assert_eq!(
+        (taken.lease_duration_seconds, taken.lease_transitions),
+        (Some(4), Some(1))
+    );
 }
 
 #[tokio::test]
@@ -80,7 +110,10 @@ async fn a_leader_that_cannot_renew_stops_before_another_starts() {
         let second = candidate(&cluster.client, &cluster).start();
         let cut_off = faults.inject(fault, |_| true);
         assert_eq!(
-            guarded(&first, std::future::pending::<()>()).await.unwrap_err().kind(),
+            guarded(&first, std::future::pending::<()>())
+                .await
+                .unwrap_err()
+                .kind(),
             ErrorKind::NotLeader
         );
         takes_over(&second, &first).await;
@@ -118,8 +151,11 @@ async fn a_deleted_lease_or_a_lost_reply_makes_no_second_leader() {
 #[tokio::test]
 async fn missing_rights_are_fatal_at_once_even_for_a_standby_and_heal() {
     let cluster = Cluster::shared().await;
-    let rights =
-        |cluster: &Cluster<'_>| candidate(&kube_steady::offline_client(), cluster).start().required_access();
+    let rights = |cluster: &Cluster<'_>| {
+        candidate(&kube_steady::offline_client(), cluster)
+            .start()
+            .required_access()
+    };
     for n in 0..3 {
         let cluster = cluster.sibling().await;
         let (left_out, rest) = all_but_one(&rights(&cluster)).swap_remove(n);
@@ -127,8 +163,11 @@ async fn missing_rights_are_fatal_at_once_even_for_a_standby_and_heal() {
             Some(_) => Some(leader(candidate(&cluster.client, &cluster)).await),
             None => None,
         };
-        let leadership =
-            candidate(&cluster.plane.account(rest).await.unwrap().client().unwrap(), &cluster).start();
+        let leadership = candidate(
+            &cluster.plane.account(rest).await.unwrap().client().unwrap(),
+            &cluster,
+        )
+        .start();
         let error = leadership.ready(LONG).await.unwrap_err();
         assert_eq!(
             (error.kind(), error.missing_access()),
@@ -148,8 +187,10 @@ async fn missing_rights_are_fatal_at_once_even_for_a_standby_and_heal() {
 async fn a_standby_that_starts_while_the_server_is_down_still_checks_its_rights() {
     let cluster = Cluster::shared().await;
     let _holder = leader(candidate(&cluster.client, &cluster)).await;
-    let (account, faults) =
-        (cluster.account::<Lease>(&["get", "create"]).await, kube_steady::testing::Faults::new());
+    let (account, faults) = (
+        cluster.account::<Lease>(&["get", "create"]).await,
+        kube_steady::testing::Faults::new(),
+    );
     let down = faults.inject(Fault::Status(500), |_| true);
     let standby = candidate(&faults.client(account.client().unwrap()), &cluster).start();
     reaches(&standby, State::Standby).await;
@@ -159,8 +200,9 @@ async fn a_standby_that_starts_while_the_server_is_down_still_checks_its_rights(
 
 #[tokio::test]
 async fn bad_input_is_invalid() {
-    let builder =
-        |namespace: &str, name: &str| Leadership::builder(kube_steady::offline_client(), namespace, name);
+    let builder = |namespace: &str, name: &str| {
+        Leadership::builder(kube_steady::offline_client(), namespace, name)
+    };
     let seconds = Duration::from_secs;
     for builder in [
         builder("", "a"),
@@ -171,7 +213,10 @@ async fn bad_input_is_invalid() {
         builder("a", "a").retry_period(seconds(9)),
         builder("a", "a").retry_period(Duration::ZERO),
     ] {
-        assert_eq!(builder.start().ready(LONG).await.unwrap_err().kind(), ErrorKind::Invalid);
+        assert_eq!(
+            builder.start().ready(LONG).await.unwrap_err().kind(),
+            ErrorKind::Invalid
+        );
     }
 }
 
@@ -188,19 +233,37 @@ async fn shares_a_lease_with_client_go() {
     ];
     let go = plane
         .controller_manager(
-            &[&["--leader-elect=true", "--controllers=ttl-controller", "-v=4", &namespace], &timing[..]]
-                .concat(),
+            &[
+                &[
+                    "--leader-elect=true",
+                    "--controllers=ttl-controller",
+                    "-v=4",
+                    &namespace,
+                ],
+                &timing[..],
+            ]
+            .concat(),
         )
         .unwrap();
     eventually("Go has seen that we hold it", async || {
-        go.check().map(|()| go.log().contains(ours.identity())).unwrap()
+        go.check()
+            .map(|()| go.log().contains(ours.identity()))
+            .unwrap()
     })
     .await;
-    assert_eq!(record(&cluster).await.holder_identity.as_deref(), Some(ours.identity()));
+    assert_eq!(
+        record(&cluster).await.holder_identity.as_deref(),
+        Some(ours.identity())
+    );
 
     ours.release().await.unwrap();
-    eventually("Go leads", async || record(&cluster).await.holder_identity.is_some_and(|it| !it.is_empty()))
-        .await;
+    eventually("Go leads", async || {
+        record(&cluster)
+            .await
+            .holder_identity
+            .is_some_and(|it| !it.is_empty())
+    })
+    .await;
     let next = candidate(&cluster.client, &cluster).start();
     reaches(&next, State::Standby).await;
     drop(go);

@@ -16,18 +16,30 @@ async fn gives_every_missing_right_in_one_manifest_that_fixes_them() {
     let all = [&missing[..], &[first.access::<ConfigMap>(&["list"])]].concat();
 
     let error = preflight(&client, all.clone()).await.unwrap_err();
-    assert_eq!((error.kind(), error.user()), (ErrorKind::Forbidden, Some(&*account.user())));
+    assert_eq!(
+        (error.kind(), error.user()),
+        (ErrorKind::Forbidden, Some(&*account.user()))
+    );
     assert!(
-        error.missing_access().len() == 4 && missing.iter().all(|it| error.missing_access().contains(it)),
+        error.missing_access().len() == 4
+            && missing.iter().all(|it| error.missing_access().contains(it)),
         "{error}"
     );
 
     kubectl_apply(first.kubeconfig(), &error.fix().unwrap().to_string()).await;
-    eventually("the manifest works", async || preflight(&client, all.clone()).await.is_ok()).await;
-    for wider in
-        [Access::to::<Node>(["get"]), first.access::<Pod>(&["patch"]), first.access::<Secret>(&["get"])]
-    {
-        assert!(preflight(&client, [wider]).await.is_err(), "it grants no more than was asked");
+    eventually("the manifest works", async || {
+        preflight(&client, all.clone()).await.is_ok()
+    })
+    .await;
+    for wider in [
+        Access::to::<Node>(["get"]),
+        first.access::<Pod>(&["patch"]),
+        first.access::<Secret>(&["get"]),
+    ] {
+        assert!(
+            preflight(&client, [wider]).await.is_err(),
+            "it grants no more than was asked"
+        );
     }
 }
 
@@ -38,12 +50,18 @@ async fn a_failed_review_is_no_verdict() {
     for fault in [Fault::Status(500), Fault::respond(201, "{}")] {
         let _broken = faults.inject(fault, |_| true);
         assert_eq!(
-            preflight(&client, [cluster.access::<Pod>(&["get"])]).await.unwrap_err().kind(),
+            preflight(&client, [cluster.access::<Pod>(&["get"])])
+                .await
+                .unwrap_err()
+                .kind(),
             ErrorKind::Unavailable
         );
     }
     assert_eq!(
-        preflight(&client, [Access::to::<Pod>(["get"]).within("")]).await.unwrap_err().kind(),
+        preflight(&client, [Access::to::<Pod>(["get"]).within("")])
+            .await
+            .unwrap_err()
+            .kind(),
         ErrorKind::Invalid
     );
 }

@@ -10,7 +10,11 @@ use support::LONG;
 use tower::ServiceExt;
 
 async fn ask(probes: &Probes, uri: &str) -> (u16, String) {
-    let response = probes.clone().oneshot(http::Request::get(uri).body(()).unwrap()).await.unwrap();
+    let response = probes
+        .clone()
+        .oneshot(http::Request::get(uri).body(()).unwrap())
+        .await
+        .unwrap();
     (response.status().as_u16(), response.into_body())
 }
 
@@ -18,7 +22,9 @@ async fn ask(probes: &Probes, uri: &str) -> (u16, String) {
 fn blocking_probe(address: SocketAddr, path: &str) -> u16 {
     let (mut stream, mut answer) = (TcpStream::connect(address).unwrap(), String::new());
     stream.set_read_timeout(Some(LONG)).unwrap();
-    stream.write_all(format!("GET {path} HTTP/1.1\r\nHost: probe\r\n\r\n").as_bytes()).unwrap();
+    stream
+        .write_all(format!("GET {path} HTTP/1.1\r\nHost: probe\r\n\r\n").as_bytes())
+        .unwrap();
     stream.read_to_string(&mut answer).unwrap();
     answer[9..12].parse().unwrap()
 }
@@ -26,7 +32,9 @@ fn blocking_probe(address: SocketAddr, path: &str) -> u16 {
 #[tokio::test]
 async fn readiness_follows_the_gates_and_liveness_only_their_tasks() {
     let gate = MemoryGate::default();
-    let probes = Probes::new().gate("pods", gate.clone()).gate("other one", MemoryGate::default());
+    let probes = Probes::new()
+        .gate("pods", gate.clone())
+        .gate("other one", MemoryGate::default());
     let cause = |kind| Error::new(kind, "the cause");
     for (readiness, ready, live) in [
         (Readiness::ready(), 200, 200),
@@ -57,16 +65,36 @@ async fn readiness_follows_the_gates_and_liveness_only_their_tasks() {
     for uri in ["/livez", "/readyz?exclude=pods", "/readyz/other%20one"] {
         assert_eq!(ask(&probes, uri).await, (200, "ok".into()));
     }
-    assert_eq!([ask(&probes, "/readyz/nope").await.0, ask(&probes, "/").await.0], [404, 404]);
-    assert_eq!(probes.oneshot(http::Request::post("/livez").body(()).unwrap()).await.unwrap().status(), 405);
+    assert_eq!(
+        [
+            ask(&probes, "/readyz/nope").await.0,
+            ask(&probes, "/").await.0
+        ],
+        [404, 404]
+    );
+    assert_eq!(
+        probes
+            .oneshot(http::Request::post("/livez").body(()).unwrap())
+            .await
+            .unwrap()
+            .status(),
+        405
+    );
 }
 
 #[test]
 fn the_listener_answers_while_every_worker_is_blocked_and_fails_only_when_that_lasts() {
-    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).build().unwrap();
-    let listen = |probes: fn() -> Probes| runtime.block_on(async { probes().listen("127.0.0.1:0").unwrap() });
-    let (patient, strict) =
-        (listen(Probes::new), listen(|| Probes::new().stuck_after(Duration::from_secs(1))));
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .worker_threads(2)
+        .build()
+        .unwrap();
+    let listen = |probes: fn() -> Probes| {
+        runtime.block_on(async { probes().listen("127.0.0.1:0").unwrap() })
+    };
+    let (patient, strict) = (
+        listen(Probes::new),
+        listen(|| Probes::new().stuck_after(Duration::from_secs(1))),
+    );
     let barrier = Arc::new(Barrier::new(3));
     for barrier in [barrier.clone(), barrier.clone()] {
         runtime.spawn(async move { [barrier.wait(), barrier.wait()].len() });
@@ -97,18 +125,30 @@ fn slow_and_oversized_requests_cannot_hold_it_up() {
         drop(stream.write_all(bytes));
         stream
     };
-    let mut hogs: Vec<TcpStream> = (0..140).map(|_| open(b"GET /livez HTTP/1.1\r\nSlow: ")).collect();
-    hogs.push(open(format!("GET /livez HTTP/1.1\r\nLarge: {}\r\n\r\n", "x".repeat(1 << 20)).as_bytes()));
+    let mut hogs: Vec<TcpStream> = (0..140)
+        .map(|_| open(b"GET /livez HTTP/1.1\r\nSlow: "))
+        .collect();
+    hogs.push(open(
+        format!(
+            "GET /livez HTTP/1.1\r\nLarge: {}\r\n\r\n",
+            "x".repeat(1 << 20)
+        )
+        .as_bytes(),
+    ));
     assert_eq!(blocking_probe(address, "/livez"), 200);
     for mut hog in hogs {
         let mut answer = String::new();
-        let closed = hog
-            .read_to_string(&mut answer)
-            .map_or_else(|error| error.kind() == std::io::ErrorKind::ConnectionReset, |_| true);
+        let closed = hog.read_to_string(&mut answer).map_or_else(
+            |error| error.kind() == std::io::ErrorKind::ConnectionReset,
+            |_| true,
+        );
         assert!(closed && !answer.contains("200 OK"));
     }
 
-    assert_eq!(Probes::new().listen(address).unwrap_err().kind(), ErrorKind::Invalid);
+    assert_eq!(
+        Probes::new().listen(address).unwrap_err().kind(),
+        ErrorKind::Invalid
+    );
     drop(listener);
     let dropped = Instant::now();
     while TcpStream::connect(address).is_ok() {

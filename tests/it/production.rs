@@ -20,9 +20,18 @@ use support::{
 /// An account with exactly the rights that an example's `--print-rbac` gives.
 pub async fn account_for(plane: &ControlPlane, print_rbac: &Example) -> Account {
     let account = plane.account([]).await.unwrap();
-    let name = account.user().replace("system:serviceaccount:default:", "default/");
-    let offline = print_rbac.clone().var("KUBECONFIG", "/no/cluster").args(&["--service-account", &name]);
-    kubectl_apply(plane.kubeconfig(), &offline.output().await.expect_code(0).stdout).await;
+    let name = account
+        .user()
+        .replace("system:serviceaccount:default:", "default/");
+    let offline = print_rbac
+        .clone()
+        .var("KUBECONFIG", "/no/cluster")
+        .args(&["--service-account", &name]);
+    kubectl_apply(
+        plane.kubeconfig(),
+        &offline.output().await.expect_code(0).stdout,
+    )
+    .await;
     account
 }
 
@@ -52,22 +61,42 @@ async fn a_standby_takes_over_from_a_leader_that_is_killed_paused_or_cut_off() {
         ]);
         let account = account_for(cluster.plane, &operator.clone().args(&["--print-rbac"])).await;
         let (proxy, through_proxy) = Proxy::for_kubeconfig(account.kubeconfig()).await;
-        let holder =
-            async || cluster.get::<Lease>("fdb").await.unwrap().spec.unwrap().holder_identity.unwrap();
+        let holder = async || {
+            cluster
+                .get::<Lease>("fdb")
+                .await
+                .unwrap()
+                .spec
+                .unwrap()
+                .holder_identity
+                .unwrap()
+        };
         let repaired = async || {
-            cluster.patch::<ConfigMap>(CONFIG, json!({"data": {"running-version": "vandalized"}})).await;
+            cluster
+                .patch::<ConfigMap>(CONFIG, json!({"data": {"running-version": "vandalized"}}))
+                .await;
             eventually("the leader repairs it", async || {
                 cluster.data(CONFIG).await["running-version"] != "vandalized"
             })
             .await;
         };
 
-        let old = operator.clone().kubeconfig(&through_proxy).var("HOSTNAME", "old").spawn();
+        let old = operator
+            .clone()
+            .kubeconfig(&through_proxy)
+            .var("HOSTNAME", "old")
+            .spawn();
         fdb.settle().await;
-        let new = operator.kubeconfig(account.kubeconfig()).var("HOSTNAME", "new").spawn();
+        let new = operator
+            .kubeconfig(account.kubeconfig())
+            .var("HOSTNAME", "new")
+            .spawn();
         probe_until(&new.probes().await, "/readyz", 200).await;
         repaired().await;
-        eventually("the leader has logged it", async || old.0.log().contains(r#"reason="updated""#)).await;
+        eventually("the leader has logged it", async || {
+            old.0.log().contains(r#"reason="updated""#)
+        })
+        .await;
         assert!(
             holder().await.starts_with("old") && writes(&new) == 0,
             "a standby is ready, and does not write"
@@ -83,13 +112,18 @@ async fn a_standby_takes_over_from_a_leader_that_is_killed_paused_or_cut_off() {
         if how != "KILL" {
             // The old leader wakes to a ConfigMap that wants repair, and to nobody else doing it.
             new.signal("STOP");
-            cluster.patch::<ConfigMap>(CONFIG, json!({"data": {"running-version": "bait"}})).await;
+            cluster
+                .patch::<ConfigMap>(CONFIG, json!({"data": {"running-version": "bait"}}))
+                .await;
             proxy.set_silent(false);
             old.signal("CONT");
             old.logs(r#"gate="lease/fdb" state="standby""#).await;
             old.terminate().await;
             assert_eq!(
-                (writes(&old), &*cluster.data(CONFIG).await["running-version"]),
+                (
+                    writes(&old),
+                    &*cluster.data(CONFIG).await["running-version"]
+                ),
                 (before, "bait"),
                 "{how}"
             );
@@ -118,7 +152,10 @@ async fn it_is_live_through_a_large_first_sync_and_with_its_rights_revoked() {
     let (url, http) = (running.probes().await, Http::new());
     let ready_is = async |code| {
         eventually(&format!("/readyz is {code}"), async || {
-            assert_eq!(http.get(&format!("{url}/livez")).await, Some((200, "ok".into())));
+            assert_eq!(
+                http.get(&format!("{url}/livez")).await,
+                Some((200, "ok".into()))
+            );
             http.get(&format!("{url}/readyz")).await.unwrap().0 == code
         })
         .await;
@@ -154,22 +191,59 @@ async fn sigterm_ends_every_example_cleanly_while_its_requests_hang() {
             .spawn();
         eventually("a request hangs", async || proxy.connections() > 0).await;
         // Far below every deadline of a request, so it is not those that end it.
-        tokio::time::timeout(Duration::from_secs(10), running.terminate()).await.unwrap();
+        tokio::time::timeout(Duration::from_secs(10), running.terminate())
+            .await
+            .unwrap();
     };
-    for mode in [&[][..], &["--once"], &["--lease", &lease], &["--lease", &lease, "--once"]] {
+    for mode in [
+        &[][..],
+        &["--once"],
+        &["--lease", &lease],
+        &["--lease", &lease, "--once"],
+    ] {
         ends("consul_tokens", &[&["--auth-method", "k8s"], mode].concat()).await;
         ends("fdb_config", mode).await;
         ends("propagate_rbac", mode).await;
     }
-    ends("rbac_fail_fast", &["--namespace", "a", "--secret", "b", "--wait"]).await;
-    ends("consul_login", &["--auth-method", "k8s", "--jwt-file", jwt, "--pod", "a/b", "--token-file", "out"])
-        .await;
+    ends(
+        "rbac_fail_fast",
+        &["--namespace", "a", "--secret", "b", "--wait"],
+    )
+    .await;
+    ends(
+        "consul_login",
+        &[
+            "--auth-method",
+            "k8s",
+            "--jwt-file",
+            jwt,
+            "--pod",
+            "a/b",
+            "--token-file",
+            "out",
+        ],
+    )
+    .await;
 }
 
 #[tokio::test]
 async fn every_example_has_help_and_refuses_bad_flags_without_a_panic() {
-    for name in ["consul_tokens", "consul_login", "rbac_fail_fast", "fdb_config", "propagate_rbac"] {
-        assert!(Example::new(name).args(&["--help"]).output().await.expect_code(0).stdout.contains("Usage:"));
+    for name in [
+        "consul_tokens",
+        "consul_login",
+        "rbac_fail_fast",
+        "fdb_config",
+        "propagate_rbac",
+    ] {
+        assert!(
+            Example::new(name)
+                .args(&["--help"])
+                .output()
+                .await
+                .expect_code(0)
+                .stdout
+                .contains("Usage:")
+        );
     }
     let fdb = || Example::new("fdb_config");
     for args in [
@@ -185,7 +259,15 @@ async fn every_example_has_help_and_refuses_bad_flags_without_a_panic() {
         &["--print-rbac", "--lease", "a/b", "--lease-duration", "0"],
         &["--once"],
     ] {
-        assert!(fdb().args(args).output().await.expect_code(1).stdout.is_empty());
+        assert!(
+            fdb()
+                .args(args)
+                .output()
+                .await
+                .expect_code(1)
+                .stdout
+                .is_empty()
+        );
     }
     let manifest = Example::new("consul_tokens")
         .args(&["--print-rbac", "--namespace", "a", "--lease", "b/c"])
@@ -194,5 +276,8 @@ async fn every_example_has_help_and_refuses_bad_flags_without_a_panic() {
         .expect_code(0)
         .stdout;
     assert_eq!(manifest.matches("verbs:").count(), 3);
-    assert!(manifest.contains(r#"resourceNames: ["c"]"#) && !manifest.contains("ClusterRole"), "{manifest}");
+    assert!(
+        manifest.contains(r#"resourceNames: ["c"]"#) && !manifest.contains("ClusterRole"),
+        "{manifest}"
+    );
 }

@@ -34,12 +34,16 @@ pub struct Routes {
 impl Routes {
     pub fn from(origin: &Cluster<'_>, targets: &[&Cluster<'_>]) -> Self {
         let routes = Self::default();
-        targets.iter().for_each(|target| routes.set(origin, target, Ok(Verdict::Belongs)));
+        targets
+            .iter()
+            .for_each(|target| routes.set(origin, target, Ok(Verdict::Belongs)));
         routes
     }
 
     pub fn set(&self, origin: &Cluster<'_>, target: &Cluster<'_>, verdict: Result<Verdict>) {
-        self.live.lock().insert((origin.ns.clone(), target.ns.clone()), verdict);
+        self.live
+            .lock()
+            .insert((origin.ns.clone(), target.ns.clone()), verdict);
     }
 
     fn lag(&self, view: Table) {
@@ -50,12 +54,19 @@ impl Routes {
 #[async_trait]
 impl<K: Resource + Sync> Rule<K> for Routes {
     fn targets(&self, source: &K) -> Result<Vec<String>> {
-        let view = self.stale.lock().clone().unwrap_or_else(|| self.live.lock().clone());
-        let from_here =
-            view.into_iter().filter(|((origin, _), _)| Some(origin) == source.meta().namespace.as_ref());
+        let view = self
+            .stale
+            .lock()
+            .clone()
+            .unwrap_or_else(|| self.live.lock().clone());
+        let from_here = view
+            .into_iter()
+            .filter(|((origin, _), _)| Some(origin) == source.meta().namespace.as_ref());
         from_here
             .filter_map(|((_, target), verdict)| {
-                verdict.map(|it| (it == Verdict::Belongs).then_some(target)).transpose()
+                verdict
+                    .map(|it| (it == Verdict::Belongs).then_some(target))
+                    .transpose()
             })
             .collect()
     }
@@ -69,7 +80,10 @@ impl<K: Resource + Sync> Rule<K> for Routes {
     }
 
     fn rank(&self, source: &K, _: &str) -> i64 {
-        source.annotations().get("rank").map_or(0, |rank| rank.parse().unwrap())
+        source
+            .annotations()
+            .get("rank")
+            .map_or(0, |rank| rank.parse().unwrap())
     }
 }
 
@@ -97,7 +111,11 @@ impl Family {
     async fn new() -> Self {
         let parent = Cluster::shared().await;
         let child = parent.sibling().await;
-        Self { routes: Routes::from(&parent, &[&child]), parent, child }
+        Self {
+            routes: Routes::from(&parent, &[&child]),
+            parent,
+            child,
+        }
     }
 
     fn through<K: Kind + Object>(&self, client: &Client) -> Propagator<K, Routes> {
@@ -115,7 +133,12 @@ impl Family {
 }
 
 fn reasons(result: Result<Report>) -> Vec<Reason> {
-    let mut reasons: Vec<Reason> = result.unwrap().entries().iter().map(|it| it.reason()).collect();
+    let mut reasons: Vec<Reason> = result
+        .unwrap()
+        .entries()
+        .iter()
+        .map(|it| it.reason())
+        .collect();
     reasons.sort();
     reasons
 }

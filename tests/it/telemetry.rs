@@ -13,7 +13,8 @@ use crate::cache::brisk;
 
 #[tokio::test]
 async fn reports_gates_caches_and_passes_with_bounded_labels() {
-    let (recorder, (logs, _capturing)) = (DebuggingRecorder::new(), Logs::capture("kube_steady=debug"));
+    let (recorder, (logs, _capturing)) =
+        (DebuggingRecorder::new(), Logs::capture("kube_steady=debug"));
     let _recording = metrics::set_default_local_recorder(&recorder);
     let (cluster, tokens) = (Cluster::shared().await, MemoryTokens::default());
     let (faults, client) = cluster.faulty();
@@ -21,44 +22,82 @@ async fn reports_gates_caches_and_passes_with_bounded_labels() {
     for name in ["gone", "stuck"] {
         tokens.issue(Some(PodRef::new(&cluster.ns, name).unwrap()));
     }
-    let pods = Pods::builder(client).namespaces([&cluster.ns]).timeouts(brisk()).start();
+    let pods = Pods::builder(client)
+        .namespaces([&cluster.ns])
+        .timeouts(brisk())
+        .start();
     pods.ready(LONG).await.unwrap();
     let _faults = (
         faults.inject_once(Fault::Status(410), |it| it.verb() == "watch"),
         faults.inject(Fault::Status(500), |it| it.name() == Some("stuck")),
     );
-    TokenReaper::new(tokens, &pods).grace(Duration::ZERO).sweep().await.unwrap_err();
+    TokenReaper::new(tokens, &pods)
+        .grace(Duration::ZERO)
+        .sweep()
+        .await
+        .unwrap_err();
 
     // A snapshot resets what it reads.
     let seen = std::cell::RefCell::new(BTreeMap::<String, f64>::new());
     let expected = [
         ("kube_steady_gate_state gate=pod-inventory state=ready", 1.0),
-        ("kube_steady_gate_state gate=pod-inventory state=failed", 0.0),
+        (
+            "kube_steady_gate_state gate=pod-inventory state=failed",
+            0.0,
+        ),
         ("kube_steady_cache_objects gate=pod-inventory", 1.0),
         ("kube_steady_cache_relists_total gate=pod-inventory", 1.0),
-        ("kube_steady_pass_duration_seconds reconciler=tokens result=unavailable", 1.0),
-        ("kube_steady_pass_items_total reconciler=tokens outcome=changed reason=removed", 1.0),
-        ("kube_steady_pass_items_total reconciler=tokens outcome=kept reason=current", 1.0),
-        ("kube_steady_pass_items_total reconciler=tokens outcome=failed reason=unavailable", 1.0),
+        (
+            "kube_steady_pass_duration_seconds reconciler=tokens result=unavailable",
+            1.0,
+        ),
+        (
+            "kube_steady_pass_items_total reconciler=tokens outcome=changed reason=removed",
+            1.0,
+        ),
+        (
+            "kube_steady_pass_items_total reconciler=tokens outcome=kept reason=current",
+            1.0,
+        ),
+        (
+            "kube_steady_pass_items_total reconciler=tokens outcome=failed reason=unavailable",
+            1.0,
+        ),
     ];
     eventually("every metric is there", async || {
         let mut seen = seen.borrow_mut();
         for (key, _, _, value) in recorder.snapshotter().snapshot().into_vec() {
-            let labels = key.key().labels().map(|it| format!(" {}={}", it.key(), it.value()));
-            let total =
-                seen.entry(format!("{}{}", key.key().name(), labels.collect::<String>())).or_default();
+            let labels = key
+                .key()
+                .labels()
+                .map(|it| format!(" {}={}", it.key(), it.value()));
+            let total = seen
+                .entry(format!(
+                    "{}{}",
+                    key.key().name(),
+                    labels.collect::<String>()
+                ))
+                .or_default();
             match value {
                 DebugValue::Counter(count) => *total += count as f64,
                 DebugValue::Gauge(value) => *total = value.0,
                 DebugValue::Histogram(samples) => *total += samples.len() as f64,
             }
         }
-        expected.iter().all(|(series, value)| seen.get(*series) == Some(value))
+        expected
+            .iter()
+            .all(|(series, value)| seen.get(*series) == Some(value))
     })
     .await;
-    assert!(seen.borrow().contains_key("kube_steady_gate_last_contact_age_seconds gate=pod-inventory"));
-    assert!(seen.borrow().keys().all(|series| !series.contains(&cluster.ns)));
-    let span =
-        r#"pass{reconciler="tokens" scope=* dry_run=false changed=1 kept=1 failed=1 result="unavailable"}"#;
+    assert!(
+        seen.borrow()
+            .contains_key("kube_steady_gate_last_contact_age_seconds gate=pod-inventory")
+    );
+    assert!(
+        seen.borrow()
+            .keys()
+            .all(|series| !series.contains(&cluster.ns))
+    );
+    let span = r#"pass{reconciler="tokens" scope=* dry_run=false changed=1 kept=1 failed=1 result="unavailable"}"#;
     assert!(logs.text().contains(span), "{}", logs.text());
 }

@@ -29,5 +29,7 @@ fn eager<S: TokenStore, P: PodInventory>(store: S, pods: P) -> TokenReaper<S, P>
 
 /// Tokens of the pods `p0`, `p1` and so on, which the inventory has never seen.
 fn strangers(tokens: &MemoryTokens, namespace: &str, count: usize) -> Vec<Token> {
-    (0..count).map(|n| tokens.issue(Some(PodRef::new(namespace, format!("p{n}")).unwrap()))).collect()
+    (0..count)
+        .map(|n| tokens.issue(Some(PodRef::new(namespace, format!("p{n}")).unwrap())))
+        .collect()
 }

@@ -39,7 +39,9 @@ impl Message {
     }
 
     fn with_all(self, number: u32, messages: impl IntoIterator<Item = Self>) -> Self {
-        messages.into_iter().fold(self, |all, it| all.with(number, it))
+        messages
+            .into_iter()
+            .fold(self, |all, it| all.with(number, it))
     }
 
     fn with_number(mut self, number: u32, value: u64) -> Self {
@@ -79,7 +81,8 @@ impl Thing {
             .with(2, self.config.one(1))
             .with_number(3, self.stopped.into())
             .with_number(4, self.created);
-        head.with_all(labels, self.labels()).with_all(labels + 1, self.config.all(7))
+        head.with_all(labels, self.labels())
+            .with_all(labels + 1, self.config.all(7))
     }
 
     fn container_state(&self) -> u64 {
@@ -87,45 +90,86 @@ impl Thing {
     }
 }
 
-fn answer(things: &mut BTreeMap<Vec<u8>, Thing>, method: &str, request: &Message) -> Option<Message> {
+fn answer(
+    things: &mut BTreeMap<Vec<u8>, Thing>,
+    method: &str,
+    request: &Message,
+) -> Option<Message> {
     let now = SystemTime::UNIX_EPOCH.elapsed().unwrap().as_nanos() as u64;
     let first = request.one(1);
     let selected = |thing: &Thing, selector: u32| {
-        first.all(selector).iter().all(|wanted| thing.labels().iter().any(|it| it.0 == wanted.0))
+        first
+            .all(selector)
+            .iter()
+            .all(|wanted| thing.labels().iter().any(|it| it.0 == wanted.0))
     };
     Some(match method {
-        "Version" => new().with(1, "0.1.0").with(2, "stand-in").with(3, "1.0.0").with(4, "v1"),
+        "Version" => new()
+            .with(1, "0.1.0")
+            .with(2, "stand-in")
+            .with(3, "1.0.0")
+            .with(4, "v1"),
         "Status" => new().with(
             1,
-            new().with_all(1, ["RuntimeReady", "NetworkReady"].map(|it| new().with(1, it).with_number(2, 1))),
+            new().with_all(
+                1,
+                ["RuntimeReady", "NetworkReady"].map(|it| new().with(1, it).with_number(2, 1)),
+            ),
         ),
         "PullImage" => new().with(1, "image"),
         "ImageStatus" => new().with(1, new().with(1, "image").with_number(4, 1)),
         "ImageFsInfo" => {
-            let usage =
-                new().with_number(1, now).with(2, new().with(1, "/run")).with(3, new()).with(4, new());
+            let usage = new()
+                .with_number(1, now)
+                .with(2, new().with(1, "/run"))
+                .with(3, new())
+                .with(4, new());
             new().with(1, &usage).with(2, &usage)
         }
         "RunPodSandbox" | "CreateContainer" => {
-            let (sandbox, config) =
-                if method == "RunPodSandbox" { (None, first) } else { (Some(first), request.one(2)) };
-            things.insert(now.to_string().into(), Thing { sandbox, config, created: now, stopped: false });
+            let (sandbox, config) = if method == "RunPodSandbox" {
+                (None, first)
+            } else {
+                (Some(first), request.one(2))
+            };
+            things.insert(
+                now.to_string().into(),
+                Thing {
+                    sandbox,
+                    config,
+                    created: now,
+                    stopped: false,
+                },
+            );
             new().with(1, now.to_string())
         }
-        "StopPodSandbox" | "StopContainer" => {
-            things.get_mut(&first.0).map(|it| it.stopped = true).map(|()| new()).unwrap_or_default()
+        "StopPodSandbox" | "StopContainer" => things
+            .get_mut(&first.0)
+            .map(|it| it.stopped = true)
+            .map(|()| new())
+            .unwrap_or_default(),
+        "RemovePodSandbox" | "RemoveContainer" => {
+            things.remove(&first.0).map(|_| new()).unwrap_or_default()
         }
-        "RemovePodSandbox" | "RemoveContainer" => things.remove(&first.0).map(|_| new()).unwrap_or_default(),
-        "PodSandboxStatus" => {
-            new().with(1, things.get(&first.0)?.as_sandbox(&first.0, 7).with(5, new().with(1, "192.0.2.2")))
-        }
+        "PodSandboxStatus" => new().with(
+            1,
+            things
+                .get(&first.0)?
+                .as_sandbox(&first.0, 7)
+                .with(5, new().with(1, "192.0.2.2")),
+        ),
         "ListPodSandbox" => {
-            let sandboxes = things.iter().filter(|(_, it)| it.sandbox.is_none() && selected(it, 3));
+            let sandboxes = things
+                .iter()
+                .filter(|(_, it)| it.sandbox.is_none() && selected(it, 3));
             new().with_all(1, sandboxes.map(|(id, it)| it.as_sandbox(id, 5)))
         }
         "ContainerStatus" => {
             let it = things.get(&first.0)?;
-            let status = new().with(1, &first).with(2, it.config.one(1)).with_number(3, it.container_state());
+            let status = new()
+                .with(1, &first)
+                .with(2, it.config.one(1))
+                .with_number(3, it.container_state());
             let status = status
                 .with_number(4, it.created)
                 .with_number(5, it.created)
@@ -141,15 +185,24 @@ fn answer(things: &mut BTreeMap<Vec<u8>, Thing>, method: &str, request: &Message
         }
         "ListContainers" => new().with_all(
             1,
-            things.iter().filter(|(_, it)| selected(it, 4)).filter_map(|(id, it)| {
-                let container = new()
-                    .with(1, id)
-                    .with(2, it.sandbox.as_ref()?)
-                    .with(3, it.config.one(1))
-                    .with(4, it.config.one(2));
-                let container = container.with_number(6, it.container_state()).with_number(7, it.created);
-                Some(container.with_all(8, it.labels()).with_all(9, it.config.all(10)))
-            }),
+            things
+                .iter()
+                .filter(|(_, it)| selected(it, 4))
+                .filter_map(|(id, it)| {
+                    let container = new()
+                        .with(1, id)
+                        .with(2, it.sandbox.as_ref()?)
+                        .with(3, it.config.one(1))
+                        .with(4, it.config.one(2));
+                    let container = container
+                        .with_number(6, it.container_state())
+                        .with_number(7, it.created);
+                    Some(
+                        container
+                            .with_all(8, it.labels())
+                            .with_all(9, it.config.all(10)),
+                    )
+                }),
         ),
         "RuntimeConfig" | "GetContainerEvents" => return None,
         _ => new(),
@@ -158,33 +211,44 @@ fn answer(things: &mut BTreeMap<Vec<u8>, Thing>, method: &str, request: &Message
 
 /// Serves gRPC on a Unix socket, for as long as the runtime lasts.
 pub fn serve(socket: &Path) {
-    let (listener, things) =
-        (tokio::net::UnixListener::bind(socket).unwrap(), Arc::new(Mutex::new(BTreeMap::new())));
-    let service = hyper::service::service_fn(move |request: http::Request<hyper::body::Incoming>| {
-        let things = things.clone();
-        async move {
-            let method = request.uri().path().rsplit('/').next().unwrap().to_owned();
-            let body = request.into_body().collect().await?.to_bytes();
-            let reply =
-                answer(&mut things.lock(), &method, &Message(body.get(5..).unwrap_or_default().into()));
-            let status = http::HeaderMap::from_iter([(
-                "grpc-status".parse().unwrap(),
-                if reply.is_some() { 0 } else { 12 }.into(),
-            )]);
-            let framed = reply.map(|it| {
-                Frame::data(Bytes::from([&[0][..], &(it.0.len() as u32).to_be_bytes(), &it.0].concat()))
-            });
-            let frames = futures::stream::iter(
-                framed.into_iter().chain([Frame::trailers(status)]).map(Ok::<_, Infallible>),
-            );
-            Ok::<_, hyper::Error>(
-                http::Response::builder()
-                    .header("content-type", "application/grpc")
-                    .body(StreamBody::new(frames))
-                    .unwrap(),
-            )
-        }
-    });
+    let (listener, things) = (
+        tokio::net::UnixListener::bind(socket).unwrap(),
+        Arc::new(Mutex::new(BTreeMap::new())),
+    );
+    let service =
+        hyper::service::service_fn(move |request: http::Request<hyper::body::Incoming>| {
+            let things = things.clone();
+            async move {
+                let method = request.uri().path().rsplit('/').next().unwrap().to_owned();
+                let body = request.into_body().collect().await?.to_bytes();
+                let reply = answer(
+                    &mut things.lock(),
+                    &method,
+                    &Message(body.get(5..).unwrap_or_default().into()),
+                );
+                let status = http::HeaderMap::from_iter([(
+                    "grpc-status".parse().unwrap(),
+                    if reply.is_some() { 0 } else { 12 }.into(),
+                )]);
+                let framed = reply.map(|it| {
+                    Frame::data(Bytes::from(
+                        [&[0][..], &(it.0.len() as u32).to_be_bytes(), &it.0].concat(),
+                    ))
+                });
+                let frames = futures::stream::iter(
+                    framed
+                        .into_iter()
+                        .chain([Frame::trailers(status)])
+                        .map(Ok::<_, Infallible>),
+                );
+                Ok::<_, hyper::Error>(
+                    http::Response::builder()
+                        .header("content-type", "application/grpc")
+                        .body(StreamBody::new(frames))
+                        .unwrap(),
+                )
+            }
+        });
     tokio::spawn(async move {
         while let Ok((stream, _)) = listener.accept().await {
             tokio::spawn(

@@ -43,7 +43,12 @@ fn start_kubelet(plane: &ControlPlane) -> Process {
     sandbox
         .spawn(
             "kubelet",
-            ["--config=kubelet.json", "--hostname-override=node", "--node-ip=192.0.2.1", &kubeconfig],
+            [
+                "--config=kubelet.json",
+                "--hostname-override=node",
+                "--node-ip=192.0.2.1",
+                &kubeconfig,
+            ],
         )
         .unwrap()
 }
@@ -55,11 +60,28 @@ async fn run_pod(cluster: &Cluster<'_>, kubelet: &Process, name: &str, keys: &[&
     spec["enableServiceLinks"] = false.into();
     spec["volumes"][0]["configMap"]["items"][0]["path"] = "fdb.cluster".into();
     let pod = cluster.pod_with(name, json!({"spec": spec})).await;
-    let runs =
-        async || kubelet.check().is_ok() && cluster.get::<Pod>(name).await.is_some_and(|it| is_ready(&it));
-    let started = tokio::time::timeout(Duration::from_secs(80), eventually("the pod is Ready", runs)).await;
-    assert!(started.is_ok(), "the kubelet does not start the pod:\n{}", kubelet.log());
-    format!("{ROOT}/pods/{}/volumes/kubernetes.io~configmap/config", pod.uid().unwrap()).into()
+    let runs = async || {
+        kubelet.check().is_ok()
+            && cluster
+                .get::<Pod>(name)
+                .await
+                .is_some_and(|it| is_ready(&it))
+    };
+    let started = tokio::time::timeout(
+        Duration::from_secs(80),
+        eventually("the pod is Ready", runs),
+    )
+    .await;
+    assert!(
+        started.is_ok(),
+        "the kubelet does not start the pod:\n{}",
+        kubelet.log()
+    );
+    format!(
+        "{ROOT}/pods/{}/volumes/kubernetes.io~configmap/config",
+        pod.uid().unwrap()
+    )
+    .into()
 }
 
 fn coordinators(volume: &std::path::Path) -> String {
@@ -70,10 +92,18 @@ fn coordinators(volume: &std::path::Path) -> String {
 async fn a_naive_update_freezes_the_volume_and_the_projector_does_not() {
     if std::env::var_os("KUBE_STEADY_ISOLATED").is_none() {
         Sandbox::program("kubelet").unwrap();
-        let mut inside = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/kubelet/isolate"));
-        let output = inside.arg(std::env::current_exe().unwrap()).output().unwrap();
-        let (stdout, stderr) =
-            (String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
+        let mut inside = Command::new(concat!(
+            env!("CARGO_MANIFEST_DIR"),
+            "/tests/kubelet/isolate"
+        ));
+        let output = inside
+            .arg(std::env::current_exe().unwrap())
+            .output()
+            .unwrap();
+        let (stdout, stderr) = (
+            String::from_utf8_lossy(&output.stdout),
+            String::from_utf8_lossy(&output.stderr),
+        );
         return assert!(
             stdout.contains("ok. 1 passed"),
             "it needs root, namespaces and iproute2:\n{stdout}\n{stderr}"
@@ -81,20 +111,35 @@ async fn a_naive_update_freezes_the_volume_and_the_projector_does_not() {
     }
     let plane = ControlPlane::start().await.unwrap();
     let (kubelet, naive) = (start_kubelet(&plane), Cluster::on(&plane).await);
-    let (with_ca, without_ca) =
-        (json!({"cluster-file": "old", "ca-file": "ca"}), json!({"cluster-file": "new"}));
-    let config =
-        |cluster: &Cluster<'_>, data| cluster.object::<ConfigMap>("db-config", json!({"data": data}));
-    let projector =
-        Projector::new(naive.client.clone(), "test", Workloads::builder(naive.client.clone()).start())
-            .grace(Duration::ZERO);
+    let (with_ca, without_ca) = (
+        json!({"cluster-file": "old", "ca-file": "ca"}),
+        json!({"cluster-file": "new"}),
+    );
+    let config = |cluster: &Cluster<'_>, data| {
+        cluster.object::<ConfigMap>("db-config", json!({"data": data}))
+    };
+    let projector = Projector::new(
+        naive.client.clone(),
+        "test",
+        Workloads::builder(naive.client.clone()).start(),
+    )
+    .grace(Duration::ZERO);
 
     naive.config_map("db-config", with_ca.clone()).await;
     let frozen = run_pod(&naive, &kubelet, "db", &["cluster-file", "ca-file"]).await;
     let bystander = run_pod(&naive, &kubelet, "bystander", &["cluster-file"]).await;
-    naive.api().replace("db-config", &Default::default(), &config(&naive, &without_ca)).await.unwrap();
-    let failed_mount =
-        |event: &Event| event.reason.as_deref() == Some("FailedMount") && event.name_any().starts_with("db.");
+    naive
+        .api()
+        .replace(
+            "db-config",
+            &Default::default(),
+            &config(&naive, &without_ca),
+        )
+        .await
+        .unwrap();
+    let failed_mount = |event: &Event| {
+        event.reason.as_deref() == Some("FailedMount") && event.name_any().starts_with("db.")
+    };
     eventually("the kubelet has tried", async || {
         coordinators(&bystander) == "new" && naive.list().await.iter().any(failed_mount)
     })
@@ -105,20 +150,49 @@ async fn a_naive_update_freezes_the_volume_and_the_projector_does_not() {
     );
 
     let careful = naive.sibling().await;
-    drop(projector.reconcile(config(&careful, &with_ca)).await.unwrap());
+    drop(
+        projector
+            .reconcile(config(&careful, &with_ca))
+            .await
+            .unwrap(),
+    );
     let volume = run_pod(&careful, &kubelet, "db", &["cluster-file", "ca-file"]).await;
-    let turn_tls_off = async || projector.reconcile(config(&careful, &without_ca)).await.unwrap();
+    let turn_tls_off = async || {
+        projector
+            .reconcile(config(&careful, &without_ca))
+            .await
+            .unwrap()
+    };
     assert_eq!(turn_tls_off().await.count(Reason::InUse), 1);
-    eventually("the new coordinators reach the disk", async || coordinators(&volume) == "new").await;
+    eventually("the new coordinators reach the disk", async || {
+        coordinators(&volume) == "new"
+    })
+    .await;
     assert_eq!(
-        (std::fs::read_to_string(volume.join("ca-file")).unwrap(), coordinators(&frozen)),
+        (
+            std::fs::read_to_string(volume.join("ca-file")).unwrap(),
+            coordinators(&frozen)
+        ),
         ("ca".into(), "old".into())
     );
     careful.delete::<Pod>("db").await;
-    eventually("the key goes after its last pod", async || turn_tls_off().await.count(Reason::Removed) == 1)
-        .await;
+    eventually("the key goes after its last pod", async || {
+        turn_tls_off().await.count(Reason::Removed) == 1
+    })
+    .await;
 
     let thaw = Desired::new(config(&naive, &without_ca)).fallback("ca-file", "ca");
-    assert_eq!(projector.adopt(|_| true).reconcile(thaw).await.unwrap().count(Reason::Restored), 1);
-    eventually("a fallback thaws the frozen volume", async || coordinators(&frozen) == "new").await;
+    assert_eq!(
+        projector
+            .adopt(|_| true)
+            .reconcile(thaw)
+            .await
+            .unwrap()
+            .count(Reason::Restored),
+        1
+    );
+    eventually("a fallback thaws the frozen volume", async || {
+        coordinators(&frozen) == "new"
+    })
+    .await;
 }

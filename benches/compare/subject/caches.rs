@@ -42,8 +42,11 @@ pub struct Watcher {
 
 impl Watcher {
     pub fn start(role: &str, inside: &Inside) -> Self {
-        let (meter, client, events) =
-            (Meter::start(&inside.faults), inside.client.clone(), Arc::<AtomicUsize>::default());
+        let (meter, client, events) = (
+            Meter::start(&inside.faults),
+            inside.client.clone(),
+            Arc::<AtomicUsize>::default(),
+        );
         let mut changes = None::<Box<dyn Fn() -> BoxStream<'static, ()>>>;
         let has: Has = match role {
             "stock" => reflect::<Pod>(client, false, events.clone()),
@@ -64,13 +67,23 @@ impl Watcher {
             }
             _ => floor(client),
         };
-        Self { has, events, changes, meter, deaf: None }
+        Self {
+            has,
+            events,
+            changes,
+            meter,
+            deaf: None,
+        }
     }
 
     pub async fn obey(&mut self, inside: &Inside, verb: &str, argument: &str) -> Reading {
         let faults = &inside.faults;
         let is_watch = |it: &kube_steady::testing::Request| it.verb() == "watch";
-        let mut changes = self.changes.as_ref().filter(|_| verb == "relist").map(|changes| changes());
+        let mut changes = self
+            .changes
+            .as_ref()
+            .filter(|_| verb == "relist")
+            .map(|changes| changes());
         let mut drain = || std::iter::from_fn(|| changes.as_mut()?.next().now_or_never()?).count();
         drain();
         let mut _expiry = None;
@@ -78,8 +91,7 @@ impl Watcher {
             "start" => self.meter = Meter::start(faults),
             "deafen" => self.deaf = Some(faults.inject(Fault::DropEvents, is_watch)),
             "relist" => {
-                let expired =
-                    json!({"type": "ERROR", "object": {"kind": "Status", "code": 410, "reason": "Expired"}});
+                let expired = json!({"type": "ERROR", "object": {"kind": "Status", "code": 410, "reason": "Expired"}});
                 self.meter = Meter::start(faults);
                 self.events.store(0, Relaxed);
                 _expiry = Some((
@@ -92,13 +104,21 @@ impl Watcher {
         }
         if let Some((namespace, name)) = argument.split_once('/') {
             let pod = PodRef::new(namespace, name).unwrap();
-            let listing = || faults.requests().last().is_some_and(|it| it.verb() == "list");
+            let listing = || {
+                faults
+                    .requests()
+                    .last()
+                    .is_some_and(|it| it.verb() == "list")
+            };
             while !(self.has)(&pod) || listing() {
                 tokio::time::sleep(Duration::from_millis(50)).await;
             }
         }
         let mut reading = self.meter.stop();
-        reading.insert("events".into(), (self.events.load(Relaxed) + drain()) as f64);
+        reading.insert(
+            "events".into(),
+            (self.events.load(Relaxed) + drain()) as f64,
+        );
         reading
     }
 }
@@ -118,10 +138,15 @@ fn reflect<K: Object<DynamicType = ()> + Debug>(
             pod.meta_mut().managed_fields = None;
         }
     });
-    tokio::spawn(watching.reflect(writer).touched_objects().for_each(move |event| {
-        events.fetch_add(event.is_ok().into(), Relaxed);
-        async {}
-    }));
+    tokio::spawn(
+        watching
+            .reflect(writer)
+            .touched_objects()
+            .for_each(move |event| {
+                events.fetch_add(event.is_ok().into(), Relaxed);
+                async {}
+            }),
+    );
     Box::new(move |pod| store.get(&reference(pod)).is_some())
 }
 
@@ -130,21 +155,30 @@ fn floor(client: Client) -> Has {
     let markers = Arc::new(Mutex::new(Vec::<Vec<u8>>::new()));
     let seen = markers.clone();
     let download = move |query: String, shape: &str| {
-        let request = http::Request::get(format!("/api/v1/pods?{query}"))
-            .header("accept", format!("application/json;as={shape};g=meta.k8s.io;v=v1"));
-        let (client, seen, request) =
-            (client.clone(), seen.clone(), request.body(Vec::new().into()).unwrap());
+        let request = http::Request::get(format!("/api/v1/pods?{query}")).header(
+            "accept",
+            format!("application/json;as={shape};g=meta.k8s.io;v=v1"),
+        );
+        let (client, seen, request) = (
+            client.clone(),
+            seen.clone(),
+            request.body(Vec::new().into()).unwrap(),
+        );
         async move {
             let (mut body, mut head) = (client.send(request).await.unwrap().into_body(), None);
             let marker = memchr::memmem::Finder::new(b"\"marker-");
-            while let Some(Ok(bytes)) =
-                body.frame().await.map(|frame| frame.map(|it| it.into_data().unwrap_or_default()))
+            while let Some(Ok(bytes)) = body
+                .frame()
+                .await
+                .map(|frame| frame.map(|it| it.into_data().unwrap_or_default()))
             {
                 head.get_or_insert_with(|| {
                     String::from_utf8_lossy(&bytes[..bytes.len().min(1000)]).into_owned()
                 });
                 seen.lock().extend(
-                    marker.find_iter(&bytes).map(|at| bytes[at + 1..].iter().take(15).copied().collect()),
+                    marker
+                        .find_iter(&bytes)
+                        .map(|at| bytes[at + 1..].iter().take(15).copied().collect()),
                 );
             }
             head.unwrap_or_default()
@@ -165,10 +199,20 @@ fn floor(client: Client) -> Has {
         loop {
             let mut head = download("limit=500".into(), "PartialObjectMetadataList").await;
             while let Some(token) = field(&head, "continue") {
-                head = download(format!("limit=500&continue={token}"), "PartialObjectMetadataList").await;
+                head = download(
+                    format!("limit=500&continue={token}"),
+                    "PartialObjectMetadataList",
+                )
+                .await;
             }
-            let watch = format!("watch=true&resourceVersion={}", field(&head, "resourceVersion").unwrap());
-            while !download(watch.clone(), "PartialObjectMetadata").await.contains("ERROR") {}
+            let watch = format!(
+                "watch=true&resourceVersion={}",
+                field(&head, "resourceVersion").unwrap()
+            );
+            while !download(watch.clone(), "PartialObjectMetadata")
+                .await
+                .contains("ERROR")
+            {}
         }
     });
     Box::new(move |pod| markers.lock().iter().any(|it| it == pod.name().as_bytes()))

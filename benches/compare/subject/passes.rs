@@ -40,7 +40,9 @@ impl Passes {
             "inventory" => measure(inside, self.pods(inside)).await,
             "index" => index(inside).await,
             "usage" => {
-                let usage = Workloads::builder(client.clone()).namespaces([argument]).start();
+                let usage = Workloads::builder(client.clone())
+                    .namespaces([argument])
+                    .start();
                 let source = KeySource::new::<ConfigMap>(argument, "app-0").unwrap();
                 usage.ready(LONG).await.unwrap();
                 repeat(inside, move || {
@@ -60,7 +62,8 @@ impl Passes {
             "propagate" => {
                 let (meter, rule) = (Meter::start(faults), ToChildren(argument.parse().unwrap()));
                 let propagator =
-                    Propagator::new(Cache::<Role>::builder(client.clone()), "bench", rule).concurrency(16);
+                    Propagator::new(Cache::<Role>::builder(client.clone()), "bench", rule)
+                        .concurrency(16);
                 let mut report = propagator.sweep().await;
                 while let Some(error) = report.as_ref().err() {
                     eprintln!("once more, after: {error}");
@@ -70,23 +73,36 @@ impl Passes {
             }
             "refused" => {
                 measure(inside, async {
-                    Api::<Secret>::all(client.clone()).list(&Default::default()).await.unwrap_err()
+                    Api::<Secret>::all(client.clone())
+                        .list(&Default::default())
+                        .await
+                        .unwrap_err()
                 })
                 .await
             }
             "rbac" => {
                 measure(inside, async {
-                    Cache::<Secret>::builder(client.clone()).start().ready(LONG).await.unwrap_err()
+                    Cache::<Secret>::builder(client.clone())
+                        .start()
+                        .ready(LONG)
+                        .await
+                        .unwrap_err()
                 })
                 .await
             }
             "listen" => {
-                let listener = self.listener.insert(Probes::new().listen("127.0.0.1:0").unwrap());
+                let listener = self
+                    .listener
+                    .insert(Probes::new().listen("127.0.0.1:0").unwrap());
                 [("port".into(), listener.local_addr().port().into())].into()
             }
             "cache" => {
                 measure(inside, async {
-                    Cache::<Pod>::builder(client.clone()).start().ready(LONG).await.unwrap()
+                    Cache::<Pod>::builder(client.clone())
+                        .start()
+                        .ready(LONG)
+                        .await
+                        .unwrap()
                 })
                 .await
             }
@@ -96,13 +112,19 @@ impl Passes {
                     Duration::from_secs_f64(argument.parse().unwrap()),
                 );
                 let spin = move |started: Instant| async move { while started.elapsed() < time {} };
-                measure(inside, join_all((0..workers).map(|_| tokio::spawn(spin(Instant::now()))))).await
+                measure(
+                    inside,
+                    join_all((0..workers).map(|_| tokio::spawn(spin(Instant::now())))),
+                )
+                .await
             }
         }
     }
 
     async fn pods(&mut self, inside: &Inside) -> Pods {
-        let pods = self.pods.get_or_insert_with(|| Pods::builder(inside.client.clone()).start());
+        let pods = self
+            .pods
+            .get_or_insert_with(|| Pods::builder(inside.client.clone()).start());
         pods.ready(LONG).await.unwrap();
         pods.clone()
     }
@@ -110,21 +132,31 @@ impl Passes {
     /// The argument is a delay for every request, in milliseconds: a network's round trip.
     async fn tokens(&mut self, inside: &Inside, verb: &str, argument: &str) -> Reading {
         let text = |name: &str| inside.setup[name].as_str().unwrap();
-        let (pods, consul) =
-            (self.pods(inside).await, Consul::builder(text("consul")).token(ROOT).build().unwrap());
+        let (pods, consul) = (
+            self.pods(inside).await,
+            Consul::builder(text("consul")).token(ROOT).build().unwrap(),
+        );
         let store = inside.faults.store(consul.tokens([text("method")]));
         let reaper = TokenReaper::new(&store, &pods).grace(Duration::ZERO);
-        let _network = argument
-            .parse()
-            .ok()
-            .map(|delay| inside.faults.inject(Fault::Delay(Duration::from_millis(delay)), |_| true));
+        let _network = argument.parse().ok().map(|delay| {
+            inside
+                .faults
+                .inject(Fault::Delay(Duration::from_millis(delay)), |_| true)
+        });
         let meter = Meter::start(&inside.faults);
         match verb {
             "download" => drop(
-                Admin { address: text("consul").into() }
-                    .send("GET", &format!("/v1/acl/tokens?authmethod={}", text("method")), ROOT, None)
-                    .await
-                    .unwrap(),
+                Admin {
+                    address: text("consul").into(),
+                }
+                .send(
+                    "GET",
+                    &format!("/v1/acl/tokens?authmethod={}", text("method")),
+                    ROOT,
+                    None,
+                )
+                .await
+                .unwrap(),
             ),
             "sweep" => assert!(reaper.sweep().await.unwrap().requeue_after().is_none()),
             "serial" => {
@@ -142,7 +174,12 @@ impl Passes {
             _ => {
                 let event = async |n: u64| {
                     tokio::time::sleep(Duration::from_millis(n)).await;
-                    drop(reaper.reconcile("team-0", &format!("pod-{n}")).await.unwrap());
+                    drop(
+                        reaper
+                            .reconcile("team-0", &format!("pod-{n}"))
+                            .await
+                            .unwrap(),
+                    );
                 };
                 join_all((0..1000).map(event)).await;
             }
@@ -158,7 +195,10 @@ async fn measure<T>(inside: &Inside, work: impl Future<Output = T>) -> Reading {
 }
 
 /// The mean of ten calls over warm connections, each in a task as a `Controller` would make it.
-async fn repeat<F: Future<Output = ()> + Send + 'static>(inside: &Inside, call: impl Fn() -> F) -> Reading {
+async fn repeat<F: Future<Output = ()> + Send + 'static>(
+    inside: &Inside,
+    call: impl Fn() -> F,
+) -> Reading {
     call().await;
     let calls = async {
         for _ in 0..10 {
@@ -166,7 +206,9 @@ async fn repeat<F: Future<Output = ()> + Send + 'static>(inside: &Inside, call: 
         }
     };
     let mut reading = measure(inside, calls).await;
-    ["cpu", "wall", "requests"].iter().for_each(|figure| *reading.get_mut(*figure).unwrap() /= 10.0);
+    ["cpu", "wall", "requests"]
+        .iter()
+        .for_each(|figure| *reading.get_mut(*figure).unwrap() /= 10.0);
     reading
 }
 
@@ -189,10 +231,19 @@ async fn index(inside: &Inside) -> Reading {
         keys.iter().for_each(|key| assert_eq!(find(key), 10));
         started.elapsed().as_secs_f64() / keys.len() as f64
     };
-    let scan = time(&|key| store.state_filter(|pod| config_maps(pod).any(|it| it == key)).len());
+    let scan = time(&|key| {
+        store
+            .state_filter(|pod| config_maps(pod).any(|it| it == key))
+            .len()
+    });
     let lookup = || time(&|key| cache.by_index("map", key).unwrap().len());
     // Each scan but the first finds the processor's caches warm. The first round of lookups does not.
-    [("scan".into(), scan), ("cold".into(), lookup()), ("lookup".into(), lookup())].into()
+    [
+        ("scan".into(), scan),
+        ("cold".into(), lookup()),
+        ("lookup".into(), lookup()),
+    ]
+    .into()
 }
 
 /// The Roles in `org` belong in this many children.
@@ -201,7 +252,11 @@ struct ToChildren(usize);
 #[async_trait]
 impl Rule<Role> for ToChildren {
     fn targets(&self, source: &Role) -> Result<Vec<String>> {
-        let count = if source.namespace().as_deref() == Some("org") { self.0 } else { 0 };
+        let count = if source.namespace().as_deref() == Some("org") {
+            self.0
+        } else {
+            0
+        };
         Ok((0..count).map(|n| format!("child-{n}")).collect())
     }
 

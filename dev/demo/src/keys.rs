@@ -30,7 +30,9 @@ pub async fn play(plane: &ControlPlane) -> Result<()> {
     pass().await;
 
     step("naive: the CA leaves the spec, so ca-file leaves the ConfigMap");
-    cluster.patch::<ConfigMap>(CONFIG, json!({"data": {"ca-file": null}})).await;
+    cluster
+        .patch::<ConfigMap>(CONFIG, json!({"data": {"ca-file": null}}))
+        .await;
     let naive = frozen().await;
     pass().await;
 
@@ -40,15 +42,26 @@ pub async fn play(plane: &ControlPlane) -> Result<()> {
     while !fdb.is_reconciled().await {
         let output = pass().await;
         ours = ours.max(frozen().await);
-        let stages = output
-            .stderr
-            .lines()
-            .filter_map(|line| line[line.find("entering stage")?..].split(" cluster=").next());
+        let stages = output.stderr.lines().filter_map(|line| {
+            line[line.find("entering stage")?..]
+                .split(" cluster=")
+                .next()
+        });
         stages
-            .chain(output.stdout.lines().filter(|line| line.contains("ca-file")).map(str::trim))
+            .chain(
+                output
+                    .stdout
+                    .lines()
+                    .filter(|line| line.contains("ca-file"))
+                    .map(str::trim),
+            )
             .for_each(quote);
     }
-    side_by_side(&[("pods whose volume would freeze", format!("{naive} of 2"), format!("{ours} of 2"))]);
+    side_by_side(&[(
+        "pods whose volume would freeze",
+        format!("{naive} of 2"),
+        format!("{ours} of 2"),
+    )]);
     ensure!(
         ours == 0 && !cluster.data(CONFIG).await.contains_key("ca-file"),
         "ca-file went too early, or not at all"

@@ -29,13 +29,20 @@ async fn main() -> ExitCode {
 }
 
 async fn play(chosen: &[String]) -> Result<()> {
-    if let Some(unknown) = chosen.iter().find(|it| !SCENES.iter().any(|(name, _)| name == it)) {
-        bail!("there is no scene {unknown:?}; there are {}", SCENES.map(|(name, _)| name).join(", "));
+    if let Some(unknown) = chosen
+        .iter()
+        .find(|it| !SCENES.iter().any(|(name, _)| name == it))
+    {
+        bail!(
+            "there is no scene {unknown:?}; there are {}",
+            SCENES.map(|(name, _)| name).join(", ")
+        );
     }
     step("starting etcd and kube-apiserver on loopback");
     let plane = ControlPlane::start().await?;
-    for (name, title) in
-        SCENES.into_iter().filter(|(name, _)| chosen.is_empty() || chosen.iter().any(|it| it == name))
+    for (name, title) in SCENES
+        .into_iter()
+        .filter(|(name, _)| chosen.is_empty() || chosen.iter().any(|it| it == name))
     {
         println!("\n== {title}");
         match name {
@@ -55,10 +62,13 @@ fn step(what: impl std::fmt::Display) {
 }
 
 fn quote(text: impl std::fmt::Display) {
-    text.to_string().lines().for_each(|line| println!("     | {line}"));
+    text.to_string()
+        .lines()
+        .for_each(|line| println!("     | {line}"));
 }
 
 fn side_by_side(rows: &[(&str, String, String)]) {
     println!("\n   {:<34}{:>14}{:>14}", "", "naive", "kube-steady");
-    rows.iter().for_each(|(what, naive, ours)| println!("   {what:<34}{naive:>14}{ours:>14}"));
+    rows.iter()
+        .for_each(|(what, naive, ours)| println!("   {what:<34}{naive:>14}{ours:>14}"));
 }

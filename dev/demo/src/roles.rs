@@ -11,17 +11,29 @@ const ROLES: usize = 5;
 pub async fn play(plane: &ControlPlane) -> Result<()> {
     hnc::install(plane).await;
     let org = Cluster::named(plane, "org").await;
-    let children = each(0..CHILDREN, async |n| hnc::child(&org, &format!("team-{n}")).await.ns).await;
-    each(0..ROLES, async |n| org.create::<Role>(&format!("role-{n}"), hnc::role("pods")).await).await;
+    let children = each(0..CHILDREN, async |n| {
+        hnc::child(&org, &format!("team-{n}")).await.ns
+    })
+    .await;
+    each(0..ROLES, async |n| {
+        org.create::<Role>(&format!("role-{n}"), hnc::role("pods"))
+            .await
+    })
+    .await;
     let once = hnc::operator(plane).args(&["--once"]);
     once.output().await.expect_code(0);
     let (before, writes) = (hnc::copies(plane).await, hnc::writes_served(plane).await);
-    step(format!("the example propagate_rbac has copied {ROLES} Roles into {CHILDREN} namespaces"));
+    step(format!(
+        "the example propagate_rbac has copied {ROLES} Roles into {CHILDREN} namespaces"
+    ));
     let damage = async || {
         let now = hnc::copies(plane).await;
         (
             hnc::writes_served(plane).await - writes,
-            before.iter().filter(|(place, was)| now.get(*place) != Some(was)).count(),
+            before
+                .iter()
+                .filter(|(place, was)| now.get(*place) != Some(was))
+                .count(),
         )
     };
 
@@ -32,7 +44,11 @@ pub async fn play(plane: &ControlPlane) -> Result<()> {
     ];
     let blind = plane.account(access).await?;
     for _ in 0..2 {
-        once.clone().kubeconfig(blind.kubeconfig()).output().await.expect_code(1);
+        once.clone()
+            .kubeconfig(blind.kubeconfig())
+            .output()
+            .await
+            .expect_code(1);
         once.output().await.expect_code(0);
     }
     let ours = damage().await;
@@ -52,6 +68,9 @@ pub async fn play(plane: &ControlPlane) -> Result<()> {
             format!("{} of {}", ours.1, before.len()),
         ),
     ]);
-    ensure!(before.len() == ROLES * CHILDREN && ours == (0, 0), "the propagator wrote during a restart");
+    ensure!(
+        before.len() == ROLES * CHILDREN && ours == (0, 0),
+        "the propagator wrote during a restart"
+    );
     Ok(())
 }

@@ -27,33 +27,64 @@ fn footprint(example: &Running) -> [f64; 2] {
     example.0.check().unwrap();
     let process = format!("/proc/{}", example.0.id());
     let status = std::fs::read_to_string(format!("{process}/status")).unwrap();
-    let kilobytes: f64 =
-        status.split_once("RssAnon:").unwrap().1.split_whitespace().next().unwrap().parse().unwrap();
+    let kilobytes: f64 = status
+        .split_once("RssAnon:")
+        .unwrap()
+        .1
+        .split_whitespace()
+        .next()
+        .unwrap()
+        .parse()
+        .unwrap();
     let files = std::fs::read_dir(format!("{process}/fd"))
         .unwrap()
         .filter_map(|entry| entry.ok()?.path().read_link().ok());
-    [kilobytes / 1024.0, files.filter(|file| file.to_string_lossy().starts_with("socket:")).count() as f64]
+    [
+        kilobytes / 1024.0,
+        files
+            .filter(|file| file.to_string_lossy().starts_with("socket:"))
+            .count() as f64,
+    ]
 }
 
 #[tokio::main]
 async fn main() {
     let length = Duration::from_secs(
-        std::env::args().nth(1).and_then(|it| it.parse().ok()).expect("a number of seconds"),
+        std::env::args()
+            .nth(1)
+            .and_then(|it| it.parse().ok())
+            .expect("a number of seconds"),
     );
-    let (plane, agent) =
-        (hnc::plane().await, Agent::spawn(&["-server", "-bootstrap"], json!({"data_dir": "data"})));
+    let (plane, agent) = (
+        hnc::plane().await,
+        Agent::spawn(&["-server", "-bootstrap"], json!({"data_dir": "data"})),
+    );
     agent.ready().await;
-    let (shop, org) = (Cluster::named(&plane, "shop").await, Cluster::named(&plane, "org").await);
+    let (shop, org) = (
+        Cluster::named(&plane, "shop").await,
+        Cluster::named(&plane, "org").await,
+    );
     let (mesh, fdb) = (
         Mesh::new(&agent, &shop, 4).await,
         Fdb::new(Cluster::named(&plane, "db").await, spec(true, true)).await,
     );
-    let children = each(0..10, async |n| hnc::child(&org, &format!("team-{n}")).await).await;
+    let children = each(0..10, async |n| {
+        hnc::child(&org, &format!("team-{n}")).await
+    })
+    .await;
     org.create::<Role>("steady", hnc::role("pods")).await;
-    org.create::<RoleBinding>("steady", hnc::binding("steady", "ann")).await;
-    let examples = [mesh.reaper(&shop).args(&["--grace", "2"]), fdb.operator("2"), hnc::operator(&plane)]
-        .map(|it| it.spawn());
-    eventually("the copies are there", async || hnc::copies(&plane).await.len() == 2 * children.len()).await;
+    org.create::<RoleBinding>("steady", hnc::binding("steady", "ann"))
+        .await;
+    let examples = [
+        mesh.reaper(&shop).args(&["--grace", "2"]),
+        fdb.operator("2"),
+        hnc::operator(&plane),
+    ]
+    .map(|it| it.spawn());
+    eventually("the copies are there", async || {
+        hnc::copies(&plane).await.len() == 2 * children.len()
+    })
+    .await;
     let steady_copies = hnc::copies(&plane).await;
 
     let (mut live, mut gone, mut samples) = (VecDeque::new(), Vec::new(), Vec::new());
@@ -79,10 +110,17 @@ async fn main() {
         }
 
         let tokens: Vec<String> = live.iter().map(|(token, _)| token.clone()).collect();
-        assert_eq!(mesh.surviving(&tokens).await, tokens.len(), "a live pod's token was revoked");
+        assert_eq!(
+            mesh.surviving(&tokens).await,
+            tokens.len(),
+            "a live pod's token was revoked"
+        );
         // A pod that is there before and after the read was there during it.
-        let (before, keys, after) =
-            (fdb.0.list::<Pod>().await, fdb.0.data(CONFIG).await, fdb.0.list::<Pod>().await);
+        let (before, keys, after) = (
+            fdb.0.list::<Pod>().await,
+            fdb.0.data(CONFIG).await,
+            fdb.0.list::<Pod>().await,
+        );
         let needed = before
             .iter()
             .filter(|pod| after.iter().any(|it| it.metadata.uid == pod.metadata.uid))
@@ -90,14 +128,20 @@ async fn main() {
         needed.for_each(|key| assert!(keys.contains_key(&key), "a pod lost the key {key}"));
         let copies = hnc::copies(&plane).await;
         assert!(
-            steady_copies.iter().all(|(place, was)| copies.get(place) == Some(was)),
+            steady_copies
+                .iter()
+                .all(|(place, was)| copies.get(place) == Some(was)),
             "a copy that was right was written to"
         );
         samples.push(examples.each_ref().map(footprint));
 
         if started.elapsed() > RESTART_EVERY * (restarts + 1) {
             restarts += 1;
-            let who = if restarts % 2 == 1 { "kube-apiserver" } else { "Consul" };
+            let who = if restarts % 2 == 1 {
+                "kube-apiserver"
+            } else {
+                "Consul"
+            };
             println!(
                 "{:>4}s: round {round}; restarting {who}; {:.1?}",
                 started.elapsed().as_secs(),
@@ -113,13 +157,19 @@ async fn main() {
         tokio::time::sleep(Duration::from_millis(100)).await;
     }
 
-    eventually("every orphan is revoked", async || mesh.surviving(&gone).await == 0).await;
+    eventually("every orphan is revoked", async || {
+        mesh.surviving(&gone).await == 0
+    })
+    .await;
     fdb.settle().await;
     println!(
         "\n{round} pods started, {} orphans revoked, {restarts} restarts; nothing was wrongly removed",
         gone.len()
     );
-    println!("{:<16}{:>28}{:>28}", "median of", "heap MiB, 2nd and 4th quarter", "sockets, likewise");
+    println!(
+        "{:<16}{:>28}{:>28}",
+        "median of", "heap MiB, 2nd and 4th quarter", "sockets, likewise"
+    );
     let mut flat = true;
     for (at, name) in NAMES.iter().enumerate() {
         let median = |quarter: usize, figure: usize| {
@@ -134,7 +184,11 @@ async fn main() {
             values[values.len() / 2]
         };
         let (memory, sockets) = ([median(1, 0), median(3, 0)], [median(1, 1), median(3, 1)]);
-        println!("{name:<16}{:>28}{:>28}", format!("{memory:.1?}"), format!("{sockets:?}"));
+        println!(
+            "{name:<16}{:>28}{:>28}",
+            format!("{memory:.1?}"),
+            format!("{sockets:?}")
+        );
         flat &= memory[1] <= memory[0] * 1.1 + 0.5 && sockets[1] <= sockets[0] * 1.25 + 2.0;
         examples[at].terminate().await;
     }

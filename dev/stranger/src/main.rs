@@ -36,29 +36,47 @@ impl TokenStore for ApiKeys {
             .map_err(|it| Error::from_kube("list API keys", it))?;
         let tokens = keys.iter().map(|key| {
             let note = |name: &str| key.annotations().get(name).cloned().unwrap_or_default();
-            let pod = PodRef::new(note("namespace"), note("name")).ok().map(|pod| pod.with_uid(note("uid")));
+            let pod = PodRef::new(note("namespace"), note("name"))
+                .ok()
+                .map(|pod| pod.with_uid(note("uid")));
             Token::new(key.name_any(), pod).with_version(key.resource_version().unwrap_or_default())
         });
         Ok(tokens.collect())
     }
 
     async fn revoke(&self, token: &Token) -> Result<()> {
-        let unchanged = Preconditions { resource_version: token.version().map(String::from), uid: None };
-        match self.0.delete(token.id(), &DeleteParams::default().preconditions(unchanged)).await {
+        let unchanged = Preconditions {
+            resource_version: token.version().map(String::from),
+            uid: None,
+        };
+        match self
+            .0
+            .delete(
+                token.id(),
+                &DeleteParams::default().preconditions(unchanged),
+            )
+            .await
+        {
             Err(kube::Error::Api(status)) if status.is_not_found() => Ok(()),
-            result => result.map(drop).map_err(|it| Error::from_kube("revoke an API key", it)),
+            result => result
+                .map(drop)
+                .map_err(|it| Error::from_kube("revoke an API key", it)),
         }
     }
 }
 
 impl ApiKeys {
     async fn issue(&self, pod: PodRef) -> String {
-        let annotations =
-            json!({"namespace": pod.namespace(), "name": pod.name(), "uid": pod.uid().unwrap_or_default()});
-        let key =
-            serde_json::from_value(json!({"metadata": {"generateName": "key-", "annotations": annotations}}))
-                .unwrap();
-        self.0.create(&Default::default(), &key).await.unwrap().name_any()
+        let annotations = json!({"namespace": pod.namespace(), "name": pod.name(), "uid": pod.uid().unwrap_or_default()});
+        let key = serde_json::from_value(
+            json!({"metadata": {"generateName": "key-", "annotations": annotations}}),
+        )
+        .unwrap();
+        self.0
+            .create(&Default::default(), &key)
+            .await
+            .unwrap()
+            .name_any()
     }
 }
 
@@ -73,7 +91,12 @@ impl Rule<ConfigMap> for ToTenants {
     }
 
     async fn belongs(&self, source: &ConfigMap, namespace: &str) -> Result<Verdict> {
-        Ok(self.0.get_live(&ObjectRef::new(namespace)).await?.is_some_and(|it| wants(&it, source)).into())
+        Ok(self
+            .0
+            .get_live(&ObjectRef::new(namespace))
+            .await?
+            .is_some_and(|it| wants(&it, source))
+            .into())
     }
 
     fn required_access(&self) -> Vec<Access> {
@@ -93,14 +116,23 @@ struct Operator {
 
 impl Operator {
     fn start(client: Client) -> Self {
-        let (keys, namespaces) =
-            (ApiKeys(Api::namespaced(client.clone(), "ops")), Cache::builder(client.clone()).start());
-        let usage = Workloads::builder(client.clone()).namespaces(["ops"]).start();
+        let (keys, namespaces) = (
+            ApiKeys(Api::namespaced(client.clone(), "ops")),
+            Cache::builder(client.clone()).start(),
+        );
+        let usage = Workloads::builder(client.clone())
+            .namespaces(["ops"])
+            .start();
         Self {
-            reaper: TokenReaper::new(keys, Pods::builder(client.clone()).start()).grace(Duration::ZERO),
+            reaper: TokenReaper::new(keys, Pods::builder(client.clone()).start())
+                .grace(Duration::ZERO),
             projector: Projector::new(client.clone(), OWNER, usage),
-            propagator: Propagator::new(Cache::builder(client), OWNER, ToTenants(namespaces.clone()))
-                .gate(namespaces),
+            propagator: Propagator::new(
+                Cache::builder(client),
+                OWNER,
+                ToTenants(namespaces.clone()),
+            )
+            .gate(namespaces),
         }
     }
 
@@ -136,25 +168,40 @@ const WORLD: &str = "
 async fn main() -> anyhow::Result<()> {
     let plane = ControlPlane::start().await?;
     plane.apply(WORLD).await?;
-    let (admin, access) = (plane.client()?, Operator::start(offline_client()).required_access());
+    let (admin, access) = (
+        plane.client()?,
+        Operator::start(offline_client()).required_access(),
+    );
     let keys = ApiKeys(Api::namespaced(admin.clone(), "ops"));
     check_token_store(&keys, async |pod| keys.issue(pod).await).await?;
-    let web = Api::<Pod>::namespaced(admin.clone(), "shop").get("web").await?;
-    let live = keys.issue(PodRef::new("shop", "web")?.with_uid(web.uid().unwrap_or_default())).await;
+    let web = Api::<Pod>::namespaced(admin.clone(), "shop")
+        .get("web")
+        .await?;
+    let live = keys
+        .issue(PodRef::new("shop", "web")?.with_uid(web.uid().unwrap_or_default()))
+        .await;
     keys.issue(PodRef::new("shop", "gone")?).await;
 
     let client = plane.account(access.clone()).await?.client()?;
     preflight(&client, access).await?;
     let operator = Operator::start(client);
-    operator.propagator.cache().ready(Duration::from_secs(60)).await?;
+    operator
+        .propagator
+        .cache()
+        .ready(Duration::from_secs(60))
+        .await?;
     let settings = serde_json::from_value(
         json!({"metadata": {"name": "settings", "namespace": "ops"}, "data": {"mode": "steady"}}),
     )?;
     let report = operator.reconcile(settings).await?;
     println!("{report}");
 
-    ensure!(report.count(Reason::Removed) == 1 && keys.list().await?.iter().map(Token::id).eq([&*live]));
-    let copy = Api::<ConfigMap>::namespaced(admin, "shop").get("settings").await?;
+    ensure!(
+        report.count(Reason::Removed) == 1 && keys.list().await?.iter().map(Token::id).eq([&*live])
+    );
+    let copy = Api::<ConfigMap>::namespaced(admin, "shop")
+        .get("settings")
+        .await?;
     ensure!(copy.data.is_some_and(|data| data["mode"] == "steady"));
     Ok(())
 }

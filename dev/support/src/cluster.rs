@@ -21,11 +21,19 @@ use serde_json::{Value, json};
 use tokio::sync::OnceCell;
 
 pub trait Kind:
-    Resource<DynamicType = (), Scope = NamespaceResourceScope> + Clone + Debug + Serialize + DeserializeOwned
+    Resource<DynamicType = (), Scope = NamespaceResourceScope>
+    + Clone
+    + Debug
+    + Serialize
+    + DeserializeOwned
 {
 }
 impl<
-    K: Resource<DynamicType = (), Scope = NamespaceResourceScope> + Clone + Debug + Serialize + DeserializeOwned,
+    K: Resource<DynamicType = (), Scope = NamespaceResourceScope>
+        + Clone
+        + Debug
+        + Serialize
+        + DeserializeOwned,
 > Kind for K
 {
 }
@@ -57,12 +65,22 @@ impl Cluster<'static> {
 
 impl<'a> Cluster<'a> {
     pub async fn on(plane: &'a ControlPlane) -> Self {
-        Self { plane, client: plane.client().unwrap(), ns: plane.namespace().await.unwrap() }
+        Self {
+            plane,
+            client: plane.client().unwrap(),
+            ns: plane.namespace().await.unwrap(),
+        }
     }
 
     /// Creates the namespace `name`.
     pub async fn named(plane: &'a ControlPlane, name: &str) -> Self {
-        Self { plane, client: plane.client().unwrap(), ns: String::new() }.sibling_named(name).await
+        Self {
+            plane,
+            client: plane.client().unwrap(),
+            ns: String::new(),
+        }
+        .sibling_named(name)
+        .await
     }
 
     /// Another fresh namespace, through the same client.
@@ -71,17 +89,30 @@ impl<'a> Cluster<'a> {
     }
 
     pub async fn sibling_named(&self, name: &str) -> Self {
-        let namespace: Namespace = serde_json::from_value(json!({"metadata": {"name": name}})).unwrap();
-        Api::all(self.client.clone()).create(&Default::default(), &namespace).await.unwrap();
-        Self { ns: name.into(), ..self.clone() }
+        let namespace: Namespace =
+            serde_json::from_value(json!({"metadata": {"name": name}})).unwrap();
+        Api::all(self.client.clone())
+            .create(&Default::default(), &namespace)
+            .await
+            .unwrap();
+        Self {
+            ns: name.into(),
+            ..self.clone()
+        }
     }
 
     pub async fn delete_namespace(&self) {
-        Api::<Namespace>::all(self.client.clone()).delete(&self.ns, &Default::default()).await.unwrap();
+        Api::<Namespace>::all(self.client.clone())
+            .delete(&self.ns, &Default::default())
+            .await
+            .unwrap();
     }
 
     pub async fn namespace(&self) -> Option<Namespace> {
-        Api::all(self.client.clone()).get_opt(&self.ns).await.unwrap()
+        Api::all(self.client.clone())
+            .get_opt(&self.ns)
+            .await
+            .unwrap()
     }
 
     pub fn kubeconfig(&self) -> &Path {
@@ -97,7 +128,10 @@ impl<'a> Cluster<'a> {
 
     /// An account with `verbs` on `K` in this namespace.
     pub async fn account<K: Kind>(&self, verbs: &[&str]) -> Account {
-        self.plane.account((!verbs.is_empty()).then(|| self.access::<K>(verbs))).await.unwrap()
+        self.plane
+            .account((!verbs.is_empty()).then(|| self.access::<K>(verbs)))
+            .await
+            .unwrap()
     }
 
     pub fn access<K: Kind>(&self, verbs: &[&str]) -> Access {
@@ -122,7 +156,10 @@ impl<'a> Cluster<'a> {
     }
 
     pub async fn create<K: Kind>(&self, name: &str, fields: Value) -> K {
-        self.api().create(&Default::default(), &self.object(name, fields)).await.unwrap()
+        self.api()
+            .create(&Default::default(), &self.object(name, fields))
+            .await
+            .unwrap()
     }
 
     pub async fn get<K: Kind>(&self, name: &str) -> Option<K> {
@@ -138,11 +175,17 @@ impl<'a> Cluster<'a> {
     }
 
     pub async fn patch<K: Kind>(&self, name: &str, patch: Value) -> K {
-        self.api().patch(name, &Default::default(), &Patch::Merge(patch)).await.unwrap()
+        self.api()
+            .patch(name, &Default::default(), &Patch::Merge(patch))
+            .await
+            .unwrap()
     }
 
     pub async fn delete<K: Kind>(&self, name: &str) {
-        self.api::<K>().delete(name, &DeleteParams::background().grace_period(0)).await.unwrap();
+        self.api::<K>()
+            .delete(name, &DeleteParams::background().grace_period(0))
+            .await
+            .unwrap();
     }
 
     pub async fn pod(&self, name: &str) -> PodRef {
@@ -152,11 +195,19 @@ impl<'a> Cluster<'a> {
     /// A pod with one container, and these fields.
     pub async fn pod_with(&self, name: &str, mut fields: Value) -> PodRef {
         fields["spec"] = pod_spec(fields["spec"].take());
-        PodRef::new(&self.ns, name).unwrap().with_uid(self.create::<Pod>(name, fields).await.uid().unwrap())
+        PodRef::new(&self.ns, name)
+            .unwrap()
+            .with_uid(self.create::<Pod>(name, fields).await.uid().unwrap())
     }
 
     pub async fn set_pod_status(&self, name: &str, status: Value) -> kube::Result<Pod> {
-        self.api().patch_status(name, &Default::default(), &Patch::Merge(json!({"status": status}))).await
+        self.api()
+            .patch_status(
+                name,
+                &Default::default(),
+                &Patch::Merge(json!({"status": status})),
+            )
+            .await
     }
 
     pub async fn config_map(&self, name: &str, data: Value) -> ConfigMap {
@@ -165,7 +216,10 @@ impl<'a> Cluster<'a> {
 
     /// The text keys of a ConfigMap.
     pub async fn data(&self, name: &str) -> BTreeMap<String, String> {
-        self.get::<ConfigMap>(name).await.and_then(|it| it.data).unwrap_or_default()
+        self.get::<ConfigMap>(name)
+            .await
+            .and_then(|it| it.data)
+            .unwrap_or_default()
     }
 }
 
@@ -181,7 +235,10 @@ pub fn pod_spec(mut spec: Value) -> Value {
 
 /// A pod spec that requires these keys of a ConfigMap, in a mounted volume.
 pub fn mounting(config_map: &str, keys: &[&str]) -> Value {
-    let items: Vec<Value> = keys.iter().map(|key| json!({"key": key, "path": key})).collect();
+    let items: Vec<Value> = keys
+        .iter()
+        .map(|key| json!({"key": key, "path": key}))
+        .collect();
     pod_spec(json!({
         "volumes": [{"name": "config", "configMap": {"name": config_map, "items": items}}],
         "containers": [{"volumeMounts": [{"name": "config", "mountPath": "/config"}]}],
@@ -206,7 +263,10 @@ pub fn crd(group: &str, version: &str, kind: &str) -> String {
 
 pub async fn delete_crd(client: &Client, name: &str) {
     use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
-    Api::<CustomResourceDefinition>::all(client.clone()).delete(name, &Default::default()).await.unwrap();
+    Api::<CustomResourceDefinition>::all(client.clone())
+        .delete(name, &Default::default())
+        .await
+        .unwrap();
 }
 
 /// Every way to leave out one right.
@@ -214,6 +274,15 @@ pub fn all_but_one(access: &[Access]) -> Vec<(Access, Vec<Access>)> {
     let single: Vec<Access> = access.iter().flat_map(Access::each_verb).collect();
     single
         .iter()
-        .map(|left_out| (left_out.clone(), single.iter().filter(|it| *it != left_out).cloned().collect()))
+        .map(|left_out| {
+            (
+                left_out.clone(),
+                single
+                    .iter()
+                    .filter(|it| *it != left_out)
+                    .cloned()
+                    .collect(),
+            )
+        })
         .collect()
 }

@@ -28,7 +28,9 @@ pub struct Agent {
 
 fn merge(base: &mut Value, extra: Value) {
     match extra {
-        Value::Object(fields) => fields.into_iter().for_each(|(name, value)| merge(&mut base[name], value)),
+        Value::Object(fields) => fields
+            .into_iter()
+            .for_each(|(name, value)| merge(&mut base[name], value)),
         value => *base = value,
     }
 }
@@ -48,8 +50,10 @@ impl Agent {
     }
 
     pub fn spawn(flags: &[&'static str], extra: Value) -> Self {
-        let (sandbox, [http, serf, server]) =
-            (Sandbox::new().unwrap(), [(); 3].map(|()| Sandbox::free_port().unwrap()));
+        let (sandbox, [http, serf, server]) = (
+            Sandbox::new().unwrap(),
+            [(); 3].map(|()| Sandbox::free_port().unwrap()),
+        );
         let mut config = json!({
             "node_name": unique("node"),
             "bind_addr": "127.0.0.1",
@@ -65,7 +69,9 @@ impl Agent {
         std::fs::write(sandbox.path().join("config.json"), config.to_string()).unwrap();
         let args = [&["agent", "-config-file=config.json"], flags].concat();
         let agent = Self {
-            admin: Admin { address: format!("127.0.0.1:{http}") },
+            admin: Admin {
+                address: format!("127.0.0.1:{http}"),
+            },
             serf: format!("127.0.0.1:{serf}"),
             sandbox,
             args,
@@ -85,9 +91,13 @@ impl Agent {
     pub async fn ready(&self) {
         eventually("Consul's ACLs are ready", async || {
             self.process.lock().as_ref().unwrap().check().unwrap();
-            let own = self.send("GET", "/v1/agent/self", ROOT, None).await.filter(|it| it.status() == 200);
+            let own = self
+                .send("GET", "/v1/agent/self", ROOT, None)
+                .await
+                .filter(|it| it.status() == 200);
             own.is_some_and(|it| {
-                serde_json::from_str::<Value>(it.body()).unwrap()["Stats"]["consul"]["acl"] == "enabled"
+                serde_json::from_str::<Value>(it.body()).unwrap()["Stats"]["consul"]["acl"]
+                    == "enabled"
             }) && self
                 .send("GET", "/v1/acl/token/self", ROOT, None)
                 .await
@@ -123,19 +133,37 @@ impl Admin {
             .method(method)
             .uri(format!("http://{}{path}", self.address))
             .header("x-consul-token", token);
-        Http::new().send(request.body(body.map(|it| it.to_string()).unwrap_or_default()).unwrap()).await
+        Http::new()
+            .send(
+                request
+                    .body(body.map(|it| it.to_string()).unwrap_or_default())
+                    .unwrap(),
+            )
+            .await
     }
 
     /// A call with the management token that must succeed.
     pub async fn call(&self, method: &str, path: &str, body: Option<Value>) -> Value {
-        let response = self.send(method, path, ROOT, body).await.expect("Consul answers");
-        assert_eq!(response.status(), 200, "{method} {path}: {}", response.body());
+        let response = self
+            .send(method, path, ROOT, body)
+            .await
+            .expect("Consul answers");
+        assert_eq!(
+            response.status(),
+            200,
+            "{method} {path}: {}",
+            response.body()
+        );
         serde_json::from_str(response.body()).unwrap_or_default()
     }
 
     /// The call that makes an agent resolve a token, and remember a miss.
     pub async fn accepts(&self, secret: &str) -> bool {
-        self.send("GET", "/v1/agent/services", secret, None).await.unwrap().status() == 200
+        self.send("GET", "/v1/agent/services", secret, None)
+            .await
+            .unwrap()
+            .status()
+            == 200
     }
 
     pub fn client(&self) -> Consul {
@@ -144,9 +172,19 @@ impl Admin {
 
     /// The secret of a new token with these policy rules.
     pub async fn token_with(&self, rules: &str) -> String {
-        let policy =
-            self.call("PUT", "/v1/acl/policy", Some(json!({"Name": unique("policy"), "Rules": rules}))).await;
-        self.call("PUT", "/v1/acl/token", Some(json!({"Policies": [{"ID": policy["ID"]}]}))).await["SecretID"]
+        let policy = self
+            .call(
+                "PUT",
+                "/v1/acl/policy",
+                Some(json!({"Name": unique("policy"), "Rules": rules})),
+            )
+            .await;
+        self.call(
+            "PUT",
+            "/v1/acl/token",
+            Some(json!({"Policies": [{"ID": policy["ID"]}]})),
+        )
+        .await["SecretID"]
             .as_str()
             .unwrap()
             .into()
@@ -165,7 +203,10 @@ impl Datacenter {
         let config = |join: Option<&Agent>| json!({"data_dir": "data", "retry_join": Vec::from_iter(join.map(|it| &it.serf)), "retry_interval": "1s"});
         let mut servers: Vec<Agent> = Vec::new();
         for _ in 0..3 {
-            servers.push(Agent::spawn(&["-server", "-bootstrap-expect=3"], config(servers.first())));
+            servers.push(Agent::spawn(
+                &["-server", "-bootstrap-expect=3"],
+                config(servers.first()),
+            ));
         }
         for server in &servers {
             server.ready().await;
@@ -175,9 +216,16 @@ impl Datacenter {
             let client = Agent::spawn(&[], config(servers.first()));
             client.ready().await;
             for _ in 0..10 {
-                let answer = client.send("GET", "/v1/acl/token/self?stale", ROOT, None).await.unwrap();
+                let answer = client
+                    .send("GET", "/v1/acl/token/self?stale", ROOT, None)
+                    .await
+                    .unwrap();
                 // The leader's last contact with the leader is always now.
-                if answer.headers().get("x-consul-lastcontact").is_some_and(|it| it != "0") {
+                if answer
+                    .headers()
+                    .get("x-consul-lastcontact")
+                    .is_some_and(|it| it != "0")
+                {
                     return Self { servers, client };
                 }
             }
@@ -205,7 +253,8 @@ impl Mesh {
         let kubeconfig: Value =
             serde_json::from_slice(&std::fs::read(reviewer.kubeconfig()).unwrap()).unwrap();
         let server = &kubeconfig["clusters"][0]["cluster"];
-        let ca = std::fs::read_to_string(server["certificate-authority"].as_str().unwrap()).unwrap();
+        let ca =
+            std::fs::read_to_string(server["certificate-authority"].as_str().unwrap()).unwrap();
         let config = json!({"Host": server["server"], "CACert": ca, "ServiceAccountJWT": kubeconfig["users"][0]["user"]["token"]});
         let methods: Vec<String> = (0..methods).map(|_| unique("k8s")).collect();
         for name in &methods {
@@ -216,11 +265,15 @@ impl Mesh {
                     Some(json!({"Name": name, "Type": "kubernetes", "Config": config})),
                 )
                 .await;
-            let rule =
-                json!({"AuthMethod": name, "BindType": "service", "BindName": "${serviceaccount.name}"});
+            let rule = json!({"AuthMethod": name, "BindType": "service", "BindName": "${serviceaccount.name}"});
             agent.call("PUT", "/v1/acl/binding-rule", Some(rule)).await;
         }
-        Self { agent: agent.clone(), methods, config, logins: AtomicUsize::new(0) }
+        Self {
+            agent: agent.clone(),
+            methods,
+            config,
+            logins: AtomicUsize::new(0),
+        }
     }
 
     pub fn store(&self) -> ConsulTokens {
@@ -231,7 +284,10 @@ impl Mesh {
     pub async fn surviving(&self, accessors: &[String]) -> usize {
         let mut count = 0;
         for method in &self.methods {
-            let listed = self.agent.call("GET", &format!("/v1/acl/tokens?authmethod={method}"), None).await;
+            let listed = self
+                .agent
+                .call("GET", &format!("/v1/acl/tokens?authmethod={method}"), None)
+                .await;
             count += listed
                 .as_array()
                 .unwrap()
@@ -250,7 +306,9 @@ impl Mesh {
     /// Gives a method a new burst of logins, by saving it again.
     pub async fn refill(&self, method: &str) {
         let body = json!({"Name": method, "Type": "kubernetes", "Config": self.config});
-        self.agent.call("PUT", &format!("/v1/acl/auth-method/{method}"), Some(body)).await;
+        self.agent
+            .call("PUT", &format!("/v1/acl/auth-method/{method}"), Some(body))
+            .await;
     }
 
     /// A plain login, with no barrier: the new token's accessor and secret.
@@ -263,15 +321,23 @@ impl Mesh {
                 Some(json!({"AuthMethod": self.method(), "BearerToken": jwt, "Meta": meta})),
             )
             .await;
-        (token["AccessorID"].as_str().unwrap().into(), token["SecretID"].as_str().unwrap().into())
+        (
+            token["AccessorID"].as_str().unwrap().into(),
+            token["SecretID"].as_str().unwrap().into(),
+        )
     }
 
     /// Starts a pod that logs in with a JWT bound to it, and returns the token's accessor.
     pub async fn start_pod(&self, cluster: &Cluster<'_>, name: &str) -> String {
-        let pod = cluster.pod_with(name, json!({"spec": {"serviceAccountName": "app"}})).await;
-        self.login(&jwt(cluster, Some(&pod)).await, json!({"pod": pod.to_string(), "pod-uid": pod.uid()}))
-            .await
-            .0
+        let pod = cluster
+            .pod_with(name, json!({"spec": {"serviceAccountName": "app"}}))
+            .await;
+        self.login(
+            &jwt(cluster, Some(&pod)).await,
+            json!({"pod": pod.to_string(), "pod-uid": pod.uid()}),
+        )
+        .await
+        .0
     }
 
     /// The example `consul_tokens`, for these methods and one namespace.
@@ -279,22 +345,39 @@ impl Mesh {
         let example = Example::new("consul_tokens")
             .kubeconfig(cluster.kubeconfig())
             .args(&["--namespace", &cluster.ns]);
-        let example = example.var("CONSUL_HTTP_ADDR", &self.agent.address).var("CONSUL_HTTP_TOKEN", ROOT);
-        self.methods.iter().fold(example, |example, method| example.args(&["--auth-method", method]))
+        let example = example
+            .var("CONSUL_HTTP_ADDR", &self.agent.address)
+            .var("CONSUL_HTTP_TOKEN", ROOT);
+        self.methods.iter().fold(example, |example, method| {
+            example.args(&["--auth-method", method])
+        })
     }
 }
 
 /// A JWT of the service account `app`, which is created if need be.
 pub async fn jwt(cluster: &Cluster<'_>, pod: Option<&PodRef>) -> String {
-    let bound =
-        pod.map(|pod| json!({"apiVersion": "v1", "kind": "Pod", "name": pod.name(), "uid": pod.uid()}));
+    let bound = pod.map(
+        |pod| json!({"apiVersion": "v1", "kind": "Pod", "name": pod.name(), "uid": pod.uid()}),
+    );
     let request: TokenRequest =
-        serde_json::from_value(json!({"spec": {"audiences": [], "boundObjectRef": bound}})).unwrap();
+        serde_json::from_value(json!({"spec": {"audiences": [], "boundObjectRef": bound}}))
+            .unwrap();
     let (accounts, options) = (cluster.api::<ServiceAccount>(), Default::default());
-    let mut issued = accounts.create_token_request("app", &options, &request).await;
+    let mut issued = accounts
+        .create_token_request("app", &options, &request)
+        .await;
     if issued.is_err() {
-        drop(accounts.create(&options, &cluster.object("app", json!({}))).await);
-        issued = accounts.create_token_request("app", &options, &request).await;
+        drop(
+            accounts
+                .create(&options, &cluster.object("app", json!({})))
+                .await,
+        );
+        issued = accounts
+            .create_token_request("app", &options, &request)
+            .await;
     }
-    json!(issued.unwrap())["status"]["token"].as_str().unwrap().into()
+    json!(issued.unwrap())["status"]["token"]
+        .as_str()
+        .unwrap()
+        .into()
 }

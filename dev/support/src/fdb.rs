@@ -3,7 +3,10 @@
 use k8s_openapi::api::core::v1::Pod;
 use kube::{
     Api, ResourceExt,
-    api::{ApiResource, DeleteParams, DynamicObject, GroupVersionKind, Patch, PatchParams, Preconditions},
+    api::{
+        ApiResource, DeleteParams, DynamicObject, GroupVersionKind, Patch, PatchParams,
+        Preconditions,
+    },
 };
 use serde_json::{Value, json};
 
@@ -23,10 +26,15 @@ pub fn spec(ca: bool, tls: bool) -> Value {
 impl<'a> Fdb<'a> {
     /// Installs our minimal CRD, or the one in the file that `KUBE_STEADY_FDB_CRD` names.
     pub async fn new(cluster: Cluster<'a>, spec: Value) -> Self {
-        let real = std::env::var_os("KUBE_STEADY_FDB_CRD").map(|path| std::fs::read_to_string(path).unwrap());
+        let real = std::env::var_os("KUBE_STEADY_FDB_CRD")
+            .map(|path| std::fs::read_to_string(path).unwrap());
         cluster
             .plane
-            .apply(&real.unwrap_or_else(|| crd("apps.foundationdb.org", "v1beta2", "FoundationDBCluster")))
+            .apply(
+                &real.unwrap_or_else(|| {
+                    crd("apps.foundationdb.org", "v1beta2", "FoundationDBCluster")
+                }),
+            )
             .await
             .unwrap();
         let fdb = Self(cluster);
@@ -45,7 +53,14 @@ impl<'a> Fdb<'a> {
 
     pub async fn set_spec(&self, spec: Value) {
         let object = json!({"apiVersion": "apps.foundationdb.org/v1beta2", "kind": "FoundationDBCluster", "metadata": {"name": "db"}, "spec": spec});
-        self.api().patch("db", &PatchParams::apply("test").force(), &Patch::Apply(object)).await.unwrap();
+        self.api()
+            .patch(
+                "db",
+                &PatchParams::apply("test").force(),
+                &Patch::Apply(object),
+            )
+            .await
+            .unwrap();
     }
 
     pub async fn object(&self) -> DynamicObject {
@@ -53,23 +68,29 @@ impl<'a> Fdb<'a> {
     }
 
     pub fn operator(&self, grace: &str) -> Example {
-        Example::new("fdb_config").kubeconfig(self.0.kubeconfig()).args(&[
-            "--namespace",
-            &self.0.ns,
-            "--grace",
-            grace,
-        ])
+        Example::new("fdb_config")
+            .kubeconfig(self.0.kubeconfig())
+            .args(&["--namespace", &self.0.ns, "--grace", grace])
     }
 
     pub async fn make_pods_ready(&self) {
         let pods = self.0.list::<Pod>().await;
         // A delete whose client was killed half-way leaves the pod for a kubelet to finish.
-        for pod in pods.iter().filter(|pod| pod.metadata.deletion_timestamp.is_some()) {
-            let same = Preconditions { uid: pod.uid(), resource_version: None };
+        for pod in pods
+            .iter()
+            .filter(|pod| pod.metadata.deletion_timestamp.is_some())
+        {
+            let same = Preconditions {
+                uid: pod.uid(),
+                resource_version: None,
+            };
             drop(
                 self.0
                     .api::<Pod>()
-                    .delete(&pod.name_any(), &DeleteParams::default().preconditions(same))
+                    .delete(
+                        &pod.name_any(),
+                        &DeleteParams::default().preconditions(same),
+                    )
                     .await,
             );
         }

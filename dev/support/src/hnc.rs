@@ -22,7 +22,10 @@ pub async fn plane() -> ControlPlane {
 }
 
 pub async fn install(plane: &ControlPlane) {
-    plane.apply(&crd("hnc.x-k8s.io", "v1alpha2", "HierarchyConfiguration")).await.unwrap();
+    plane
+        .apply(&crd("hnc.x-k8s.io", "v1alpha2", "HierarchyConfiguration"))
+        .await
+        .unwrap();
 }
 
 pub fn operator(plane: &ControlPlane) -> Example {
@@ -30,15 +33,22 @@ pub fn operator(plane: &ControlPlane) -> Example {
 }
 
 pub fn configurations(namespace: &Cluster<'_>) -> Api<DynamicObject> {
-    let kind =
-        ApiResource::from_gvk(&GroupVersionKind::gvk("hnc.x-k8s.io", "v1alpha2", "HierarchyConfiguration"));
+    let kind = ApiResource::from_gvk(&GroupVersionKind::gvk(
+        "hnc.x-k8s.io",
+        "v1alpha2",
+        "HierarchyConfiguration",
+    ));
     Api::namespaced_with(namespace.client.clone(), &namespace.ns, &kind)
 }
 
 pub async fn set_parent(child: &Cluster<'_>, parent: &str) {
     let object = json!({"apiVersion": "hnc.x-k8s.io/v1alpha2", "kind": "HierarchyConfiguration", "metadata": {"name": "hierarchy"}, "spec": {"parent": parent}});
     configurations(child)
-        .patch("hierarchy", &PatchParams::apply("test").force(), &Patch::Apply(object))
+        .patch(
+            "hierarchy",
+            &PatchParams::apply("test").force(),
+            &Patch::Apply(object),
+        )
         .await
         .unwrap();
 }
@@ -62,12 +72,26 @@ pub fn binding(role: &str, user: &str) -> Value {
 /// The UID and resource version of every copy in the cluster.
 pub async fn copies(plane: &ControlPlane) -> BTreeMap<String, (String, String)> {
     let mut copies = BTreeMap::new();
-    for kind in [ApiResource::erase::<Role>(&()), ApiResource::erase::<RoleBinding>(&())] {
+    for kind in [
+        ApiResource::erase::<Role>(&()),
+        ApiResource::erase::<RoleBinding>(&()),
+    ] {
         let api: Api<DynamicObject> = Api::all_with(plane.client().unwrap(), &kind);
-        for copy in api.list_metadata(&ListParams::default().labels("kube-steady/propagator")).await.unwrap()
+        for copy in api
+            .list_metadata(&ListParams::default().labels("kube-steady/propagator"))
+            .await
+            .unwrap()
         {
-            let place = format!("{} {}/{}", kind.kind, copy.namespace().unwrap(), copy.name_any());
-            copies.insert(place, (copy.uid().unwrap(), copy.resource_version().unwrap()));
+            let place = format!(
+                "{} {}/{}",
+                kind.kind,
+                copy.namespace().unwrap(),
+                copy.name_any()
+            );
+            copies.insert(
+                place,
+                (copy.uid().unwrap(), copy.resource_version().unwrap()),
+            );
         }
     }
     copies
@@ -82,12 +106,18 @@ pub async fn writes_served(plane: &ControlPlane) -> u64 {
         .await
         .unwrap();
     let has = |line: &str, label: &str, values: &[&str]| {
-        values.iter().any(|value| line.contains(&format!(",{label}=\"{value}\"")))
+        values
+            .iter()
+            .any(|value| line.contains(&format!(",{label}=\"{value}\"")))
     };
-    let counters = metrics.lines().filter(|line| line.starts_with("apiserver_request_total{"));
+    let counters = metrics
+        .lines()
+        .filter(|line| line.starts_with("apiserver_request_total{"));
     let writes = counters.filter(|line| {
         has(line, "resource", &["roles", "rolebindings", "namespaces"])
             && !has(line, "verb", &["GET", "LIST", "WATCH"])
     });
-    writes.map(|line| line.rsplit(' ').next().unwrap().parse::<u64>().unwrap()).sum()
+    writes
+        .map(|line| line.rsplit(' ').next().unwrap().parse::<u64>().unwrap())
+        .sum()
 }

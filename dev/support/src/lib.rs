@@ -1,5 +1,8 @@
 //! Fixtures for the tests, the demo, the soak and the benchmarks.
-#![allow(clippy::disallowed_methods, reason = "this code plays users and naive controllers")]
+#![allow(
+    clippy::disallowed_methods,
+    reason = "this code plays users and naive controllers"
+)]
 
 pub mod cluster;
 pub mod consul;

@@ -26,7 +26,12 @@ impl Http {
 
     /// `None` if there was no answer.
     pub async fn send(&self, request: Request<String>) -> Option<Response<String>> {
-        let (head, body) = self.0.request(request.map(Full::from)).await.ok()?.into_parts();
+        let (head, body) = self
+            .0
+            .request(request.map(Full::from))
+            .await
+            .ok()?
+            .into_parts();
         Some(Response::from_parts(
             head,
             String::from_utf8(body.collect().await.ok()?.to_bytes().into()).unwrap(),
@@ -78,7 +83,8 @@ where
 
 pub async fn file_server(root: std::path::PathBuf) -> Server {
     let read = move |path: &str| {
-        std::fs::read(root.join(&path[1..])).map_or((404, Some(Bytes::new())), |it| (200, Some(it.into())))
+        std::fs::read(root.join(&path[1..]))
+            .map_or((404, Some(Bytes::new())), |it| (200, Some(it.into())))
     };
     serve(move |request| std::future::ready(read(request.uri().path()))).await
 }
@@ -95,7 +101,8 @@ where
             let answer = answer.clone();
             async move {
                 let (head, body) = request.into_parts();
-                let body = String::from_utf8(body.collect().await.unwrap().to_bytes().into()).unwrap();
+                let body =
+                    String::from_utf8(body.collect().await.unwrap().to_bytes().into()).unwrap();
                 let (code, bytes) = answer(Request::from_parts(head, body)).await;
                 let silence = || StreamBody::new(futures::stream::pending()).boxed();
                 let body = bytes.map_or_else(silence, |bytes| Full::new(bytes).boxed());
@@ -125,9 +132,12 @@ impl Proxy {
         let (silent, open) = (watch::Sender::new(false), Arc::new(()));
         let (silence, counter) = (silent.subscribe(), Arc::downgrade(&open));
         let server = accept("127.0.0.1:0", move |mut near| {
-            let (target, mut silence, counted) = (target.clone(), silence.clone(), counter.upgrade());
+            let (target, mut silence, counted) =
+                (target.clone(), silence.clone(), counter.upgrade());
             async move {
-                let (_counted, Ok(mut far)) = (counted, TcpStream::connect(target).await) else { return };
+                let (_counted, Ok(mut far)) = (counted, TcpStream::connect(target).await) else {
+                    return;
+                };
                 far.set_nodelay(true).unwrap();
                 tokio::select! {
                     biased;
@@ -137,7 +147,11 @@ impl Proxy {
                 drop(tokio::io::copy(&mut near, &mut tokio::io::sink()).await);
             }
         });
-        Self { server: server.await, silent, open }
+        Self {
+            server: server.await,
+            silent,
+            open,
+        }
     }
 
     /// While it is silent, every connection becomes a black hole, and stays one.
@@ -151,9 +165,17 @@ impl Proxy {
 
     /// A proxy to the API server of a kubeconfig, and a kubeconfig that goes through it.
     pub async fn for_kubeconfig(path: &std::path::Path) -> (Self, std::path::PathBuf) {
-        let mut config: serde_json::Value = serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap();
+        let mut config: serde_json::Value =
+            serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap();
         let server = &mut config["clusters"][0]["cluster"]["server"];
-        let proxy = Self::to(server.as_str().unwrap().trim_start_matches("https://").into()).await;
+        let proxy = Self::to(
+            server
+                .as_str()
+                .unwrap()
+                .trim_start_matches("https://")
+                .into(),
+        )
+        .await;
         *server = format!("https://{}", proxy.server.address).into();
         let path = path.with_file_name(super::unique("proxied"));
         std::fs::write(&path, config.to_string()).unwrap();
@@ -162,5 +184,8 @@ impl Proxy {
 }
 
 pub fn client_from(kubeconfig: &std::path::Path) -> kube::Client {
-    kube::config::Kubeconfig::read_from(kubeconfig).unwrap().try_into().unwrap()
+    kube::config::Kubeconfig::read_from(kubeconfig)
+        .unwrap()
+        .try_into()
+        .unwrap()
 }

@@ -15,9 +15,15 @@ static EXAMPLES: LazyLock<PathBuf> = LazyLock::new(|| {
     let own = std::env::current_exe().unwrap();
     let folder = own.parent().unwrap();
     // A test lies one folder further down than the demo and the soak do.
-    let profile = if folder.ends_with("deps") { folder.parent().unwrap() } else { folder };
+    let profile = if folder.ends_with("deps") {
+        folder.parent().unwrap()
+    } else {
+        folder
+    };
     let mut build = Command::new(env!("CARGO"));
-    build.args(["build", "--quiet", "--examples"]).current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../.."));
+    build
+        .args(["build", "--quiet", "--examples"])
+        .current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../.."));
     build.args(profile.ends_with("release").then_some("--release"));
     // Build scripts watch these, and would run again.
     for (name, _) in std::env::vars()
@@ -25,7 +31,10 @@ static EXAMPLES: LazyLock<PathBuf> = LazyLock::new(|| {
     {
         build.env_remove(name);
     }
-    assert!(build.status().unwrap().success(), "the examples do not build");
+    assert!(
+        build.status().unwrap().success(),
+        "the examples do not build"
+    );
     profile.join("examples")
 });
 
@@ -60,7 +69,11 @@ impl Output {
 
 impl Example {
     pub fn new(name: &str) -> Self {
-        Self { program: EXAMPLES.join(name), vars: Vec::new(), args: Vec::new() }
+        Self {
+            program: EXAMPLES.join(name),
+            vars: Vec::new(),
+            args: Vec::new(),
+        }
     }
 
     pub fn kubeconfig(self, path: &Path) -> Self {
@@ -78,7 +91,12 @@ impl Example {
     }
 
     fn line(&self) -> Vec<String> {
-        [&self.vars[..], &[self.program.to_str().unwrap().into()], &self.args].concat()
+        [
+            &self.vars[..],
+            &[self.program.to_str().unwrap().into()],
+            &self.args,
+        ]
+        .concat()
     }
 
     pub async fn output(&self) -> Output {
@@ -92,7 +110,11 @@ impl Example {
             .kill_on_drop(true);
         let output = soon(command.output()).await.unwrap();
         let text = |bytes: Vec<u8>| String::from_utf8(bytes).unwrap();
-        Output { code: output.status.code(), stdout: text(output.stdout), stderr: text(output.stderr) }
+        Output {
+            code: output.status.code(),
+            stdout: text(output.stdout),
+            stderr: text(output.stderr),
+        }
     }
 
     pub fn spawn(&self) -> Running {
@@ -106,7 +128,13 @@ pub struct Running(pub Process);
 impl Running {
     pub fn signal(&self, name: &str) {
         let script = format!("kill -s {name} {}", self.0.id());
-        assert!(Command::new("/bin/sh").args(["-c", &script]).status().unwrap().success());
+        assert!(
+            Command::new("/bin/sh")
+                .args(["-c", &script])
+                .status()
+                .unwrap()
+                .success()
+        );
     }
 
     pub async fn logs(&self, text: &str) {
@@ -114,7 +142,11 @@ impl Running {
             self.0.log().contains(text) || self.0.status().is_some()
         })
         .await;
-        assert!(self.0.log().contains(text), "it ended without logging {text:?}:\n{}", self.0.log());
+        assert!(
+            self.0.log().contains(text),
+            "it ended without logging {text:?}:\n{}",
+            self.0.log()
+        );
     }
 
     pub async fn exit_code(&self) -> Option<i32> {
@@ -125,14 +157,28 @@ impl Running {
     /// Sends SIGTERM, and expects a clean exit.
     pub async fn terminate(&self) {
         self.signal("TERM");
-        assert!(self.exit_code().await == Some(0) && !self.0.log().contains("panicked"), "{}", self.0.log());
+        assert!(
+            self.exit_code().await == Some(0) && !self.0.log().contains("panicked"),
+            "{}",
+            self.0.log()
+        );
     }
 
     /// The URL of its probes, if it was started with `--probes 127.0.0.1:0`.
     pub async fn probes(&self) -> String {
         const MARKER: &str = "serving probes address=";
         self.logs(MARKER).await;
-        format!("http://{}", self.0.log().split_once(MARKER).unwrap().1.lines().next().unwrap())
+        format!(
+            "http://{}",
+            self.0
+                .log()
+                .split_once(MARKER)
+                .unwrap()
+                .1
+                .lines()
+                .next()
+                .unwrap()
+        )
     }
 }
 
@@ -153,8 +199,25 @@ pub async fn kubectl_apply(kubeconfig: &Path, yaml: &str) {
     use tokio::io::AsyncWriteExt;
     let home = Sandbox::new().unwrap();
     let mut command = tokio::process::Command::new(Sandbox::program("kubectl").unwrap());
-    command.args(["apply", "-f", "-", "--kubeconfig"]).arg(kubeconfig).env("HOME", home.path());
-    let mut child = command.stdin(Stdio::piped()).stdout(Stdio::null()).kill_on_drop(true).spawn().unwrap();
-    child.stdin.take().unwrap().write_all(yaml.as_bytes()).await.unwrap();
-    assert!(soon(child.wait()).await.unwrap().success(), "kubectl refuses:\n{yaml}");
+    command
+        .args(["apply", "-f", "-", "--kubeconfig"])
+        .arg(kubeconfig)
+        .env("HOME", home.path());
+    let mut child = command
+        .stdin(Stdio::piped())
+        .stdout(Stdio::null())
+        .kill_on_drop(true)
+        .spawn()
+        .unwrap();
+    child
+        .stdin
+        .take()
+        .unwrap()
+        .write_all(yaml.as_bytes())
+        .await
+        .unwrap();
+    assert!(
+        soon(child.wait()).await.unwrap().success(),
+        "kubectl refuses:\n{yaml}"
+    );
 }

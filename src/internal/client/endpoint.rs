@@ -12,7 +12,11 @@ use crate::{
 
 pub(super) const JSON: &str = "application/json";
 
-const UNRESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
+const UNRESERVED: &AsciiSet = &NON_ALPHANUMERIC
+    .remove(b'-')
+    .remove(b'.')
+    .remove(b'_')
+    .remove(b'~');
 
 /// How much of each object the server is asked for.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -24,13 +28,19 @@ pub(crate) enum Shape {
 
 impl Shape {
     pub(crate) fn of<K: Resource>() -> Self {
-        if K::metadata_api() { Self::Metadata } else { Self::Whole }
+        if K::metadata_api() {
+            Self::Metadata
+        } else {
+            Self::Whole
+        }
     }
 
     pub(super) fn accept_object(self) -> &'static str {
         match self {
             Self::Whole => JSON,
-            Self::Metadata => "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1,application/json",
+            Self::Metadata => {
+                "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1,application/json"
+            }
         }
     }
 
@@ -63,11 +73,21 @@ pub(crate) struct Endpoint {
 
 impl Endpoint {
     pub(crate) fn new(group: &str, version: &str, resource: &str, kind: &str) -> Self {
-        Self { group: group.into(), version: version.into(), resource: resource.into(), kind: kind.into() }
+        Self {
+            group: group.into(),
+            version: version.into(),
+            resource: resource.into(),
+            kind: kind.into(),
+        }
     }
 
     pub(crate) fn of<K: Resource>(dyntype: &K::DynamicType) -> Self {
-        Self::new(&K::group(dyntype), &K::version(dyntype), &K::plural(dyntype), &K::kind(dyntype))
+        Self::new(
+            &K::group(dyntype),
+            &K::version(dyntype),
+            &K::plural(dyntype),
+            &K::kind(dyntype),
+        )
     }
 
     pub(crate) fn access(&self, verbs: &[&str]) -> Access {
@@ -75,7 +95,11 @@ impl Endpoint {
     }
 
     pub(crate) fn api_version(&self) -> String {
-        if self.group.is_empty() { self.version.clone() } else { format!("{}/{}", self.group, self.version) }
+        if self.group.is_empty() {
+            self.version.clone()
+        } else {
+            format!("{}/{}", self.group, self.version)
+        }
     }
 
     pub(crate) fn call<'a>(
@@ -84,7 +108,13 @@ impl Endpoint {
         namespace: Option<&'a str>,
         name: Option<&'a str>,
     ) -> Call<'a> {
-        Call { verb, group: &self.group, resource: &self.resource, namespace, name }
+        Call {
+            verb,
+            group: &self.group,
+            resource: &self.resource,
+            namespace,
+            name,
+        }
     }
 
     /// The discovery document of the group and version.
@@ -94,23 +124,30 @@ impl Endpoint {
             names::subdomain("API group", &self.group)?;
         }
         names::subdomain("API version", &self.version)?;
-        Ok(format!("/{}/{}", if self.group.is_empty() { "api" } else { "apis" }, self.api_version()))
+        Ok(format!(
+            "/{}/{}",
+            if self.group.is_empty() { "api" } else { "apis" },
+            self.api_version()
+        ))
     }
 
     pub(crate) fn collection_path(&self, namespace: Option<&str>) -> Result<String> {
         names::subdomain("resource", &self.resource)?;
         let (root, resource) = (self.group_path()?, &self.resource);
         match namespace {
-            Some(namespace) => {
-                names::namespace(namespace).map(|()| format!("{root}/namespaces/{namespace}/{resource}"))
-            }
+            Some(namespace) => names::namespace(namespace)
+                .map(|()| format!("{root}/namespaces/{namespace}/{resource}")),
             None => Ok(format!("{root}/{resource}")),
         }
     }
 
     pub(super) fn object_path(&self, namespace: Option<&str>, name: &str) -> Result<String> {
         names::segment(name)?;
-        Ok(format!("{}/{}", self.collection_path(namespace)?, utf8_percent_encode(name, UNRESERVED)))
+        Ok(format!(
+            "{}/{}",
+            self.collection_path(namespace)?,
+            utf8_percent_encode(name, UNRESERVED)
+        ))
     }
 
     pub(super) fn query_path(
@@ -119,8 +156,14 @@ impl Endpoint {
         query: &Query,
         more: &[(&str, &str)],
     ) -> Result<String> {
-        let selectors = [("labelSelector", &*query.labels), ("fieldSelector", &*query.fields)];
-        Ok(with_params(self.collection_path(namespace)?, more.iter().chain(&selectors)))
+        let selectors = [
+            ("labelSelector", &*query.labels),
+            ("fieldSelector", &*query.fields),
+        ];
+        Ok(with_params(
+            self.collection_path(namespace)?,
+            more.iter().chain(&selectors),
+        ))
     }
 }
 
@@ -137,7 +180,9 @@ impl fmt::Display for Endpoint {
 impl Query {
     /// The server's words for a bad selector do not always quote it.
     pub(super) fn blame(&self, error: Error) -> Error {
-        if error.kind() != crate::ErrorKind::Invalid || (self.labels.is_empty() && self.fields.is_empty()) {
+        if error.kind() != crate::ErrorKind::Invalid
+            || (self.labels.is_empty() && self.fields.is_empty())
+        {
             return error;
         }
         Error::invalid(format!(
@@ -156,7 +201,11 @@ pub(crate) fn with_params<'a>(
 ) -> String {
     for (name, value) in params.into_iter().filter(|(_, value)| !value.is_empty()) {
         let separator = if path.contains('?') { '&' } else { '?' };
-        let _infallible = write!(path, "{separator}{name}={}", utf8_percent_encode(value, UNRESERVED));
+        let _infallible = write!(
+            path,
+            "{separator}{name}={}",
+            utf8_percent_encode(value, UNRESERVED)
+        );
     }
     path
 }
@@ -175,10 +224,22 @@ mod tests {
         );
         assert!(roles.object_path(Some("a"), "").is_err());
         assert!(roles.object_path(Some(""), "x").is_err());
-        assert!(Endpoint::new("", "v1", "pods/../secrets", "Pod").collection_path(None).is_err());
+        assert!(
+            Endpoint::new("", "v1", "pods/../secrets", "Pod")
+                .collection_path(None)
+                .is_err()
+        );
 
-        let query = Query { labels: "a=b&watch=1".into(), ..Query::default() };
-        let path = roles.query_path(None, &query, &[("limit", "5"), ("continue", "")]).unwrap();
-        assert_eq!(path, format!("{root}/roles?limit=5&labelSelector=a%3Db%26watch%3D1"));
+        let query = Query {
+            labels: "a=b&watch=1".into(),
+            ..Query::default()
+        };
+        let path = roles
+            .query_path(None, &query, &[("limit", "5"), ("continue", "")])
+            .unwrap();
+        assert_eq!(
+            path,
+            format!("{root}/roles?limit=5&labelSelector=a%3Db%26watch%3D1")
+        );
     }
 }

@@ -42,17 +42,36 @@ impl Live {
         let call = self.endpoint.call("list", namespace, None);
         let mut token = String::new();
         loop {
-            let path =
-                self.endpoint.query_path(namespace, query, &[("limit", PAGE_SIZE), ("continue", &token)])?;
+            let path = self.endpoint.query_path(
+                namespace,
+                query,
+                &[("limit", PAGE_SIZE), ("continue", &token)],
+            )?;
             let own_backoff = items.own_backoff && token.is_empty();
-            let request = Outgoing { own_backoff, ..Outgoing::get(path, query.shape.accept_list()) };
+            let request = Outgoing {
+                own_backoff,
+                ..Outgoing::get(path, query.shape.accept_list())
+            };
             let limit = self.timeout.saturating_mul(PAGE_TIMEOUTS);
-            let page = deadline::before(deadline::after(limit), self.page(&call, &request, &mut items)).await;
-            let slow = || Err(call.error(ErrorKind::Timeout, &format!("a page took more than {limit:?}")));
-            let page = page.unwrap_or_else(slow).map_err(|error| query.blame(error))?;
+            let page = deadline::before(
+                deadline::after(limit),
+                self.page(&call, &request, &mut items),
+            )
+            .await;
+            let slow = || {
+                Err(call.error(
+                    ErrorKind::Timeout,
+                    &format!("a page took more than {limit:?}"),
+                ))
+            };
+            let page = page
+                .unwrap_or_else(slow)
+                .map_err(|error| query.blame(error))?;
             match page.next.filter(|next| !next.is_empty()) {
                 None => return Ok(page.resource_version),
-                Some(next) if next == token => return Err(nonsense(&call, "the same page, over and over")),
+                Some(next) if next == token => {
+                    return Err(nonsense(&call, "the same page, over and over"));
+                }
                 Some(next) => token = next,
             }
         }
@@ -67,13 +86,29 @@ impl Live {
     ) -> Result<Vec<T>> {
         let mut all = Vec::new();
         let on_item: &mut OnItem<'_> = &mut |cursor| read(cursor).map(|item| all.push(item));
-        self.list(Some(namespace), query, Items { on_item, doubt: &refusal::ignore, own_backoff: false })
-            .await?;
+        self.list(
+            Some(namespace),
+            query,
+            Items {
+                on_item,
+                doubt: &refusal::ignore,
+                own_backoff: false,
+            },
+        )
+        .await?;
         Ok(all)
     }
 
-    async fn page(&self, call: &Call<'_>, request: &Outgoing, items: &mut Items<'_>) -> Result<ListMeta> {
-        let mut body = self.in_time(call, self.send(call, request, items.doubt)).await?.into_body();
+    async fn page(
+        &self,
+        call: &Call<'_>,
+        request: &Outgoing,
+        items: &mut Items<'_>,
+    ) -> Result<ListMeta> {
+        let mut body = self
+            .in_time(call, self.send(call, request, items.doubt))
+            .await?
+            .into_body();
         let mut page = Page::new(Limits::DEFAULT);
         // One timer for the page: setting one for each of its thousand frames is a cost that shows.
         let mut stalls_at = deadline::after(self.timeout);
@@ -92,12 +127,18 @@ impl Live {
             };
             let Some(frame) = frame else { break };
             stalls_at = deadline::after(self.timeout);
-            let Some(bytes) = frame.data_ref() else { continue };
-            if page.push(bytes, items.on_item).map_err(|why| nonsense(call, &why))? {
+            let Some(bytes) = frame.data_ref() else {
+                continue;
+            };
+            if page
+                .push(bytes, items.on_item)
+                .map_err(|why| nonsense(call, &why))?
+            {
                 // Decoding is the costly part of a sync. In pieces, it starves no other task.
                 tokio::task::yield_now().await;
             }
         }
-        page.finish(items.on_item).map_err(|why| nonsense(call, &why))
+        page.finish(items.on_item)
+            .map_err(|why| nonsense(call, &why))
     }
 }

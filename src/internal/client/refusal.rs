@@ -21,7 +21,11 @@ pub(crate) type Doubt<'a> = &'a (dyn Fn(&Error) + Sync);
 pub(crate) fn ignore(_: &Error) {}
 
 /// Runs `attempt`, and returns its refusal only if it is refused again after `/readyz` passed.
-pub(crate) async fn believe<T, F>(live: &Live, doubt: Doubt<'_>, attempt: impl Fn() -> F) -> Result<T>
+pub(crate) async fn believe<T, F>(
+    live: &Live,
+    doubt: Doubt<'_>,
+    attempt: impl Fn() -> F,
+) -> Result<T>
 where
     F: Future<Output = Result<T>>,
 {
@@ -29,7 +33,9 @@ where
     let (mut pause, mut loading) = (Duration::from_millis(100), false);
     loop {
         let refusal = match attempt().await {
-            Err(error) if matches!(error.kind(), ErrorKind::Forbidden | ErrorKind::NotServed) => error,
+            Err(error) if matches!(error.kind(), ErrorKind::Forbidden | ErrorKind::NotServed) => {
+                error
+            }
             // Bad credentials cannot read `/readyz` either. The retry gets a token that was just rotated.
             Err(error) if error.kind() == ErrorKind::Unauthenticated => return attempt().await,
             other => return other,
@@ -64,12 +70,17 @@ enum Server {
 async fn ask_readyz(live: &Live) -> Server {
     let call = live.endpoint.call("get", None, None);
     let probe = async {
-        let response = live.transmit(&call, &Outgoing::get("/readyz", "*/*")).await.ok()?;
+        let response = live
+            .transmit(&call, &Outgoing::get("/readyz", "*/*"))
+            .await
+            .ok()?;
         let passed = response.status().is_success();
         // Read to the end in any case, so that the connection serves the retry.
         let body = super::read(&call, response, 1 << 20).await.ok()?;
         let loading = memchr::memmem::find(&body, b"[-]informer-sync failed").is_some();
-        passed.then_some(Server::Ready).or(loading.then_some(Server::Loading))
+        passed
+            .then_some(Server::Ready)
+            .or(loading.then_some(Server::Loading))
     };
     deadline::before(deadline::after(READYZ_TIMEOUT.min(live.timeout / 4)), probe)
         .await

@@ -67,7 +67,10 @@ impl Live {
             ("timeoutSeconds", &seconds.to_string()),
         ];
         let path = self.endpoint.query_path(namespace, query, &params)?;
-        let request = Outgoing { own_backoff: true, ..Outgoing::get(path, query.shape.accept_object()) };
+        let request = Outgoing {
+            own_backoff: true,
+            ..Outgoing::get(path, query.shape.accept_object())
+        };
         let response = self
             .in_time(&call, self.send(&call, &request, doubt))
             .await
@@ -118,7 +121,9 @@ impl Watch<'_> {
             Some(Ok(frame)) => {
                 self.last_bytes = Instant::now();
                 let bytes = frame.data_ref().map_or(&[][..], |bytes| bytes);
-                self.lines.push(bytes, MAX_OBJECT).map_err(|why| WatchEnd::Failed(nonsense(&self.call, &why)))
+                self.lines
+                    .push(bytes, MAX_OBJECT)
+                    .map_err(|why| WatchEnd::Failed(nonsense(&self.call, &why)))
             }
         }
     }
@@ -128,6 +133,9 @@ impl Watch<'_> {
             // Alive, but behind a backlog or a proxy that drops `timeoutSeconds`.
             return WatchEnd::Closed;
         }
-        WatchEnd::Broken(self.call.error(ErrorKind::Timeout, "the connection went silent"))
+        WatchEnd::Broken(
+            self.call
+                .error(ErrorKind::Timeout, "the connection went silent"),
+        )
     }
 }

@@ -44,17 +44,29 @@ impl Live {
     ) -> Result<K> {
         let call = self.call_on("update", object.meta());
         observed(object.meta())?;
-        let path = self.endpoint.object_path(call.namespace, call.name.unwrap_or_default())?;
-        decode_named(&call, &self.write(&call, Method::PUT, path, self.typed(object)?, permit).await?)
+        let path = self
+            .endpoint
+            .object_path(call.namespace, call.name.unwrap_or_default())?;
+        decode_named(
+            &call,
+            &self
+                .write(&call, Method::PUT, path, self.typed(object)?, permit)
+                .await?,
+        )
     }
 
     /// Deletes the object if it is still the one observed, unchanged. One that is gone is no error.
     pub(crate) async fn delete(&self, meta: &ObjectMeta, permit: Permit) -> Result<()> {
         let call = self.call_on("delete", meta);
         let (uid, version) = observed(meta)?;
-        let path = self.endpoint.object_path(call.namespace, call.name.unwrap_or_default())?;
+        let path = self
+            .endpoint
+            .object_path(call.namespace, call.name.unwrap_or_default())?;
         let options = json!({"preconditions": {"uid": uid, "resourceVersion": version}});
-        match self.write(&call, Method::DELETE, path, options, permit).await {
+        match self
+            .write(&call, Method::DELETE, path, options, permit)
+            .await
+        {
             Err(error) if error.signal() != Some(Signal::Absent) => Err(error),
             _ => Ok(()),
         }
@@ -66,7 +78,15 @@ impl Live {
         let path = self.endpoint.collection_path(None)?;
         decode(
             &call,
-            &self.write(&call, Method::POST, path, self.typed(review)?, Permit::unconditional()).await?,
+            &self
+                .write(
+                    &call,
+                    Method::POST,
+                    path,
+                    self.typed(review)?,
+                    Permit::unconditional(),
+                )
+                .await?,
         )
     }
 
@@ -77,8 +97,16 @@ impl Live {
         permit: Permit,
     ) -> Result<K> {
         let call = self.call_on("create", object.meta());
-        let path = with_params(self.endpoint.collection_path(call.namespace)?, &[("dryRun", dry_run)]);
-        decode(&call, &self.write(&call, Method::POST, path, self.typed(object)?, permit).await?)
+        let path = with_params(
+            self.endpoint.collection_path(call.namespace)?,
+            &[("dryRun", dry_run)],
+        );
+        decode(
+            &call,
+            &self
+                .write(&call, Method::POST, path, self.typed(object)?, permit)
+                .await?,
+        )
     }
 
     async fn write(
@@ -90,15 +118,29 @@ impl Live {
         permit: Permit,
     ) -> Result<Bytes> {
         // The server too should give up when we do, rather than write for a leader that is no more.
-        let left = permit.until().map_or(self.timeout, |until| deadline::left(until).min(self.timeout));
-        let path = with_params(path, &[("timeout", &*format!("{}ms", left.as_millis().clamp(1, 60_000)))]);
-        let request =
-            Outgoing { method, path, accept: JSON, body: body.to_string().into(), own_backoff: false };
+        let left = permit.until().map_or(self.timeout, |until| {
+            deadline::left(until).min(self.timeout)
+        });
+        let path = with_params(
+            path,
+            &[(
+                "timeout",
+                &*format!("{}ms", left.as_millis().clamp(1, 60_000)),
+            )],
+        );
+        let request = Outgoing {
+            method,
+            path,
+            accept: JSON,
+            body: body.to_string().into(),
+            own_backoff: false,
+        };
         permit.run(self.exchange(call, &request)).await
     }
 
     fn call_on<'a>(&'a self, verb: &'a str, meta: &'a ObjectMeta) -> Call<'a> {
-        self.endpoint.call(verb, meta.namespace.as_deref(), meta.name.as_deref())
+        self.endpoint
+            .call(verb, meta.namespace.as_deref(), meta.name.as_deref())
     }
 
     /// A `DynamicObject` that came from a list does not know its type.
@@ -119,5 +161,7 @@ impl Live {
 fn observed(meta: &ObjectMeta) -> Result<(&str, &str)> {
     let both = meta.uid.as_deref().zip(meta.resource_version.as_deref());
     both.filter(|(uid, version)| !uid.is_empty() && !version.is_empty())
-        .ok_or_else(|| Error::invalid("will not write an object whose uid and resourceVersion are unknown"))
+        .ok_or_else(|| {
+            Error::invalid("will not write an object whose uid and resourceVersion are unknown")
+        })
 }

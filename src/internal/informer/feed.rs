@@ -54,7 +54,11 @@ impl<V> Queue<V> {
             (position, known) = (earlier.position, earlier.known);
             delta.before = earlier.delta.before.or(delta.before);
         }
-        let pending = Pending { delta, position, known };
+        let pending = Pending {
+            delta,
+            position,
+            known,
+        };
         if pending.is_fleeting() && self.fleeting == MAX_FLEETING {
             return;
         }
@@ -83,15 +87,24 @@ pub(super) struct Feed<V> {
 
 impl<V> Default for Feed<V> {
     fn default() -> Self {
-        Self { queues: Vec::new(), closed: false }
+        Self {
+            queues: Vec::new(),
+            closed: false,
+        }
     }
 }
 
 impl<V> Feed<V> {
     pub(super) fn subscribe(&mut self, present: impl Iterator<Item = Delta<V>>) -> Subscription<V> {
         let (order, pending) = (BTreeMap::new(), HashMap::new());
-        let mut queue =
-            Queue { order, pending, next_position: 0, fleeting: 0, waker: None, closed: self.closed };
+        let mut queue = Queue {
+            order,
+            pending,
+            next_position: 0,
+            fleeting: 0,
+            waker: None,
+            closed: self.closed,
+        };
         present.for_each(|delta| queue.push(false, delta));
         let queue = Arc::new(Mutex::new(queue));
         self.queues.retain(|queue| queue.strong_count() > 0);
@@ -100,8 +113,12 @@ impl<V> Feed<V> {
     }
 
     pub(super) fn publish(&mut self, existed: bool, delta: impl Fn() -> Delta<V>) {
-        self.queues
-            .retain(|queue| queue.upgrade().inspect(|queue| queue.lock().push(existed, delta())).is_some());
+        self.queues.retain(|queue| {
+            queue
+                .upgrade()
+                .inspect(|queue| queue.lock().push(existed, delta()))
+                .is_some()
+        });
     }
 
     pub(super) fn close(&mut self) {
@@ -162,7 +179,10 @@ mod tests {
         change(&mut feed, "a", Some(1), Some(2));
         change(&mut feed, "b", Some(1), None);
         change(&mut feed, "a", Some(2), Some(3));
-        assert_eq!(drain(&mut subscription), [("a".into(), Some(1), Some(3)), ("b".into(), Some(1), None)]);
+        assert_eq!(
+            drain(&mut subscription),
+            [("a".into(), Some(1), Some(3)), ("b".into(), Some(1), None)]
+        );
     }
 
     #[test]

@@ -83,15 +83,19 @@ impl Inner {
 
     fn summarize(&mut self) {
         if !self.ended {
-            self.overall =
-                Readiness::all(self.shards.values().map(|(_, it)| it.clone())).after(Some(&self.overall));
+            self.overall = Readiness::all(self.shards.values().map(|(_, it)| it.clone()))
+                .after(Some(&self.overall));
         }
     }
 }
 
 impl Health {
     pub(super) fn new(name: String) -> Self {
-        let inner = Inner { shards: BTreeMap::new(), overall: Readiness::syncing(), ended: false };
+        let inner = Inner {
+            shards: BTreeMap::new(),
+            overall: Readiness::syncing(),
+            ended: false,
+        };
         Self {
             name,
             inner: RwLock::new(inner),
@@ -113,16 +117,30 @@ impl Health {
     }
 
     pub(super) fn shards(&self) -> Vec<Arc<Shard>> {
-        self.inner.read().shards.values().map(|(shard, _)| shard.clone()).collect()
+        self.inner
+            .read()
+            .shards
+            .values()
+            .map(|(shard, _)| shard.clone())
+            .collect()
     }
 
     pub(super) fn readiness(&self, namespace: Option<&str>) -> Readiness {
         let inner = self.inner.read();
-        match namespace.filter(|_| !inner.ended).map(|namespace| inner.shard_of(namespace)) {
-            Some(Some((shard, readiness))) => readiness.clone().with_last_contact(shard.last_contact()),
+        match namespace
+            .filter(|_| !inner.ended)
+            .map(|namespace| inner.shard_of(namespace))
+        {
+            Some(Some((shard, readiness))) => {
+                readiness.clone().with_last_contact(shard.last_contact())
+            }
             Some(None) => Readiness::ready(),
             None => {
-                let contact = inner.shards.values().filter_map(|(shard, _)| shard.last_contact()).min();
+                let contact = inner
+                    .shards
+                    .values()
+                    .filter_map(|(shard, _)| shard.last_contact())
+                    .min();
                 inner.overall.clone().with_last_contact(contact)
             }
         }
@@ -132,21 +150,31 @@ impl Health {
     pub(super) fn check(&self, namespace: Option<&str>) -> Result<()> {
         let inner = self.inner.read();
         match namespace.filter(|_| !inner.ended) {
-            Some(namespace) => {
-                inner.shard_of(namespace).ok_or_else(|| self.out_of_scope(namespace))?.1.check()
-            }
+            Some(namespace) => inner
+                .shard_of(namespace)
+                .ok_or_else(|| self.out_of_scope(namespace))?
+                .1
+                .check(),
             None => inner.overall.check(),
         }
     }
 
     pub(super) fn check_running(&self) -> Result<()> {
         let inner = self.inner.read();
-        if inner.ended { inner.overall.check() } else { Ok(()) }
+        if inner.ended {
+            inner.overall.check()
+        } else {
+            Ok(())
+        }
     }
 
     pub(super) fn check_scope(&self, namespace: &str) -> Result<()> {
         self.check_running()?;
-        if self.covers(namespace) { Ok(()) } else { Err(self.out_of_scope(namespace)) }
+        if self.covers(namespace) {
+            Ok(())
+        } else {
+            Err(self.out_of_scope(namespace))
+        }
     }
 
     pub(super) fn covers(&self, namespace: &str) -> bool {
@@ -154,12 +182,21 @@ impl Health {
     }
 
     pub(super) fn is_whole(&self) -> bool {
-        self.inner.read().shards.values().all(|(shard, _)| shard.was_synced())
+        self.inner
+            .read()
+            .shards
+            .values()
+            .all(|(shard, _)| shard.was_synced())
     }
 
     pub(super) fn would_be_whole(&self, scope: &BTreeSet<String>) -> bool {
         let inner = self.inner.read();
-        scope.iter().all(|key| inner.shards.get(key).is_some_and(|(shard, _)| shard.was_synced()))
+        scope.iter().all(|key| {
+            inner
+                .shards
+                .get(key)
+                .is_some_and(|(shard, _)| shard.was_synced())
+        })
     }
 
     pub(super) fn set_scope(&self, scope: BTreeSet<String>) {
@@ -170,7 +207,13 @@ impl Health {
         for key in scope {
             inner.shards.entry(key.clone()).or_insert_with(|| {
                 let (active, synced) = (AtomicBool::new(true), AtomicBool::new(false));
-                let shard = Shard { key, active, synced, started: Instant::now(), contact: Mutex::new(None) };
+                let shard = Shard {
+                    key,
+                    active,
+                    synced,
+                    started: Instant::now(),
+                    contact: Mutex::new(None),
+                };
                 (Arc::new(shard), Readiness::syncing().after(None))
             });
         }
@@ -181,7 +224,11 @@ impl Health {
     }
 
     pub(super) fn state_of(&self, shard: &Shard) -> Option<State> {
-        self.inner.read().shards.get(&shard.key).map(|(_, readiness)| readiness.state())
+        self.inner
+            .read()
+            .shards
+            .get(&shard.key)
+            .map(|(_, readiness)| readiness.state())
     }
 
     /// Records a failed try.
@@ -196,7 +243,10 @@ impl Health {
     /// Shows a refusal that is not believed yet.
     pub(super) fn doubt(&self, shard: &Shard, refusal: &Error) {
         if self.state_of(shard) != Some(State::Failed) {
-            self.trouble(shard, &refusal.recast(ErrorKind::Unavailable, "the API server may be starting"));
+            self.trouble(
+                shard,
+                &refusal.recast(ErrorKind::Unavailable, "the API server may be starting"),
+            );
         }
     }
 
@@ -206,12 +256,17 @@ impl Health {
 
     /// Fails the shards that have been in trouble for too long.
     pub(super) fn expire(&self, staleness: Duration) {
-        for shard in self.shards().iter().filter(|shard| shard.silence() > staleness) {
+        for shard in self
+            .shards()
+            .iter()
+            .filter(|shard| shard.silence() > staleness)
+        {
             self.update(shard, |now| {
                 let cause = now.cause().filter(|_| now.state() != State::Failed)?;
-                Some(Readiness::failed(
-                    cause.recast(cause.kind(), &format!("out of touch for over {staleness:?}")),
-                ))
+                Some(Readiness::failed(cause.recast(
+                    cause.kind(),
+                    &format!("out of touch for over {staleness:?}"),
+                )))
             });
         }
     }
@@ -223,7 +278,10 @@ impl Health {
             return;
         }
         inner.overall = Readiness::failed(cause.clone()).after(None);
-        inner.shards.values().for_each(|(shard, _)| shard.active.store(false, Relaxed));
+        inner
+            .shards
+            .values()
+            .for_each(|(shard, _)| shard.active.store(false, Relaxed));
         drop(inner);
         if loud {
             tracing::error!(gate = self.name, state = State::Failed.as_str(), error = %cause, "gate changed");
@@ -233,8 +291,16 @@ impl Health {
 
     fn update(&self, shard: &Shard, next: impl FnOnce(&Readiness) -> Option<Readiness>) {
         let mut inner = self.inner.write();
-        let Some((_, now)) = inner.shards.get_mut(&shard.key).filter(|_| shard.is_active()) else { return };
-        let Some(next) = next(now).map(|next| next.after(Some(now))) else { return };
+        let Some((_, now)) = inner
+            .shards
+            .get_mut(&shard.key)
+            .filter(|_| shard.is_active())
+        else {
+            return;
+        };
+        let Some(next) = next(now).map(|next| next.after(Some(now))) else {
+            return;
+        };
         if next.cause().is_none() && next.same_as(now) {
             return;
         }
@@ -254,7 +320,9 @@ impl Health {
                 tracing::error!(gate, namespace, state, %error, "gate changed")
             }
             Some(error) => tracing::warn!(gate, namespace, state, %error, "gate changed"),
-            None if previous.cause().is_some() => tracing::info!(gate, namespace, state, "gate changed"),
+            None if previous.cause().is_some() => {
+                tracing::info!(gate, namespace, state, "gate changed")
+            }
             None => tracing::debug!(gate, namespace, state, "gate changed"),
         }
     }
@@ -267,7 +335,10 @@ impl Health {
     fn out_of_scope(&self, namespace: &str) -> Error {
         Error::new(
             ErrorKind::OutOfScope,
-            format!("namespace {namespace:?} is outside the scope of {}", self.name),
+            format!(
+                "namespace {namespace:?} is outside the scope of {}",
+                self.name
+            ),
         )
     }
 }

@@ -25,7 +25,11 @@ pub struct Timeouts {
 
 impl Default for Timeouts {
     fn default() -> Self {
-        Self { request: DEFAULT_TIMEOUT, watch: Duration::from_secs(30), staleness: Duration::from_secs(120) }
+        Self {
+            request: DEFAULT_TIMEOUT,
+            watch: Duration::from_secs(30),
+            staleness: Duration::from_secs(120),
+        }
     }
 }
 
@@ -73,18 +77,27 @@ impl Settings {
             return Err(error.clone());
         }
         if self.timeouts.request.is_zero() {
-            return Err(Error::invalid("invalid request timeout: it must be above zero"));
+            return Err(Error::invalid(
+                "invalid request timeout: it must be above zero",
+            ));
         }
-        self.namespaces.clone().map_or_else(|| Ok(BTreeSet::from([String::new()])), namespace_set)
+        self.namespaces
+            .clone()
+            .map_or_else(|| Ok(BTreeSet::from([String::new()])), namespace_set)
     }
 }
 
-pub(crate) fn namespace_set(namespaces: impl IntoIterator<Item = String>) -> Result<BTreeSet<String>> {
+pub(crate) fn namespace_set(
+    namespaces: impl IntoIterator<Item = String>,
+) -> Result<BTreeSet<String>> {
     let set: BTreeSet<String> = namespaces.into_iter().collect();
     if set.is_empty() {
-        return Err(Error::invalid("invalid scope: the set of namespaces is empty"));
+        return Err(Error::invalid(
+            "invalid scope: the set of namespaces is empty",
+        ));
     }
-    set.iter().try_for_each(|namespace| names::namespace(namespace))?;
+    set.iter()
+        .try_for_each(|namespace| names::namespace(namespace))?;
     Ok(set)
 }
 

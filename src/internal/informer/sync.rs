@@ -58,7 +58,14 @@ struct StopOnDrop(Arc<dyn Mirror>);
 impl Drop for StopOnDrop {
     fn drop(&mut self) {
         let panicked = std::thread::panicking();
-        self.0.stop(if panicked { "its task panicked" } else { "its task ended" }, panicked);
+        self.0.stop(
+            if panicked {
+                "its task panicked"
+            } else {
+                "its task ended"
+            },
+            panicked,
+        );
     }
 }
 
@@ -77,7 +84,8 @@ async fn supervise(source: &Arc<Source>, mirror: &Arc<dyn Mirror>) {
     let mut running: HashMap<Option<String>, (Arc<Shard>, AbortHandle)> = HashMap::new();
     // A task each: a `FuturesUnordered` wakes itself after every event, and so is polled twice.
     let mut loops = JoinSet::new();
-    let period = (source.timeouts.staleness / 4).clamp(Duration::from_millis(50), Duration::from_secs(1));
+    let period =
+        (source.timeouts.staleness / 4).clamp(Duration::from_millis(50), Duration::from_secs(1));
     let mut ticks = tokio::time::interval(period);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
@@ -135,13 +143,24 @@ struct Syncer<'a> {
 
 impl<'a> Syncer<'a> {
     fn new(source: &'a Source, mirror: &'a dyn Mirror, shard: Arc<Shard>) -> Self {
-        Self { source, mirror, shard, next: Next::List, epoch: 0, backoff: backoff(), suspect: false }
+        Self {
+            source,
+            mirror,
+            shard,
+            next: Next::List,
+            epoch: 0,
+            backoff: backoff(),
+            suspect: false,
+        }
     }
 
     async fn run(mut self) {
         loop {
-            let Err(error) = self.attempt().await else { continue };
-            let error = error.also_missing([self.source.needs.clone().in_scope(self.shard.namespace())]);
+            let Err(error) = self.attempt().await else {
+                continue;
+            };
+            let error =
+                error.also_missing([self.source.needs.clone().in_scope(self.shard.namespace())]);
             self.mirror.health().trouble(&self.shard, &error);
             let mut delay = self.backoff.next().unwrap_or(MAX_BACKOFF);
             if error.is_fatal() {
@@ -193,7 +212,11 @@ impl<'a> Syncer<'a> {
             doubt: &|refusal| mirror.health().doubt(shard, refusal),
             own_backoff: true,
         };
-        let version = self.source.live.list(shard.namespace(), &self.source.query, items).await?;
+        let version = self
+            .source
+            .live
+            .list(shard.namespace(), &self.source.query, items)
+            .await?;
         if empty && self.served().await == Served::Leaving {
             return Err(self.leaving());
         }
@@ -206,9 +229,19 @@ impl<'a> Syncer<'a> {
     where
         'a: 's,
     {
-        let (Source { live, query, timeouts, .. }, health) = (self.source, self.mirror.health());
+        let (
+            Source {
+                live,
+                query,
+                timeouts,
+                ..
+            },
+            health,
+        ) = (self.source, self.mirror.health());
         let opened = live
-            .watch(shard.namespace(), query, version, timeouts.watch, &|it| health.doubt(shard, it))
+            .watch(shard.namespace(), query, version, timeouts.watch, &|it| {
+                health.doubt(shard, it)
+            })
             .await;
         opened.inspect_err(|error| {
             // Any other failure leads to a list: the server may be back from an older backup, and
@@ -223,31 +256,33 @@ impl<'a> Syncer<'a> {
 
     async fn follow(&self, watch: &mut Watch<'_>, version: &mut String) -> WatchEnd {
         loop {
-            let meta = match watch.next().await {
-                Err(end) => return end,
-                Ok(Event::Applied(meta, json)) => {
-                    self.mirror.apply(&self.shard, self.epoch, &meta, json);
-                    meta
-                }
-                Ok(Event::Deleted(meta)) => {
-                    if self.mirror.holds_one(&self.shard) {
-                        match self.served().await {
-                            Served::Presumably => {}
-                            Served::Leaving => return WatchEnd::Failed(self.leaving()),
-                            // A list will tell whether it is gone, or only hidden from us.
-                            Served::Unlisted => {
-                                return WatchEnd::Failed(
-                                    self.error(ErrorKind::Unavailable, "discovery does not have it"),
-                                );
+            let meta =
+                match watch.next().await {
+                    Err(end) => return end,
+                    Ok(Event::Applied(meta, json)) => {
+                        self.mirror.apply(&self.shard, self.epoch, &meta, json);
+                        meta
+                    }
+                    Ok(Event::Deleted(meta)) => {
+                        if self.mirror.holds_one(&self.shard) {
+                            match self.served().await {
+                                Served::Presumably => {}
+                                Served::Leaving => return WatchEnd::Failed(self.leaving()),
+                                // A list will tell whether it is gone, or only hidden from us.
+                                Served::Unlisted => {
+                                    return WatchEnd::Failed(self.error(
+                                        ErrorKind::Unavailable,
+                                        "discovery does not have it",
+                                    ));
+                                }
                             }
                         }
+                        self.mirror.delete(&self.shard, &meta);
+                        meta
                     }
-                    self.mirror.delete(&self.shard, &meta);
-                    meta
-                }
-                Ok(Event::Bookmark(meta)) => meta,
-                Ok(Event::Error(_)) => continue,
-            };
+                    Ok(Event::Bookmark(meta)) => meta,
+                    Ok(Event::Error(_)) => continue,
+                };
             self.shard.touch();
             version.replace_range(.., &meta.resource_version);
         }
@@ -279,16 +314,27 @@ impl<'a> Syncer<'a> {
     async fn served(&self) -> Served {
         let live = &self.source.live;
         // A CRD's group has a dot.
-        let Some(path) = live.endpoint.group_path().ok().filter(|_| live.endpoint.group.contains('.')) else {
+        let Some(path) = live
+            .endpoint
+            .group_path()
+            .ok()
+            .filter(|_| live.endpoint.group.contains('.'))
+        else {
             return Served::Presumably;
         };
-        let quick = Live { timeout: live.timeout.min(Duration::from_secs(2)), ..live.clone() };
+        let quick = Live {
+            timeout: live.timeout.min(Duration::from_secs(2)),
+            ..live.clone()
+        };
         let resources = match quick.get_path::<APIResourceList>(path).await {
             Ok(discovery) => discovery.resources,
             Err(error) if error.kind() == ErrorKind::NotServed => Vec::new(),
             Err(_) => return Served::Presumably,
         };
-        let Some(resource) = resources.iter().find(|it| it.name == live.endpoint.resource) else {
+        let Some(resource) = resources
+            .iter()
+            .find(|it| it.name == live.endpoint.resource)
+        else {
             return Served::Unlisted;
         };
         let offers = |verb: &str| resource.verbs.iter().any(|it| it == verb);
@@ -304,7 +350,11 @@ impl<'a> Syncer<'a> {
     }
 
     fn error(&self, kind: ErrorKind, why: &str) -> Error {
-        self.source.live.endpoint.call("watch", self.shard.namespace(), None).error(kind, why)
+        self.source
+            .live
+            .endpoint
+            .call("watch", self.shard.namespace(), None)
+            .error(kind, why)
     }
 }
 
@@ -312,7 +362,12 @@ const MAX_BACKOFF: Duration = Duration::from_secs(10);
 
 /// The jitter adds up to as much again.
 fn backoff() -> ExponentialBackoff {
-    let builder =
-        ExponentialBuilder::new().with_min_delay(Duration::from_millis(100)).with_max_delay(MAX_BACKOFF);
-    builder.with_jitter().with_jitter_seed(fastrand::u64(..)).without_max_times().build()
+    let builder = ExponentialBuilder::new()
+        .with_min_delay(Duration::from_millis(100))
+        .with_max_delay(MAX_BACKOFF);
+    builder
+        .with_jitter()
+        .with_jitter_seed(fastrand::u64(..))
+        .without_max_times()
+        .build()
 }

@@ -22,7 +22,10 @@ pub(crate) struct Key {
 
 impl Key {
     pub(crate) fn new(namespace: &str, name: &str) -> Self {
-        Self { namespace: namespace.into(), name: name.into() }
+        Self {
+            namespace: namespace.into(),
+            name: name.into(),
+        }
     }
 }
 
@@ -42,7 +45,13 @@ pub(crate) trait Keeper: Send + Sync + Sized + 'static {
     type Value: Clone + Send + Sync + 'static;
 
     /// An object changed. `None` is an object that is not there, or does not decode.
-    fn changed(&mut self, _key: &Key, _before: Option<&Self::Value>, _after: Option<&mut Self::Value>) {}
+    fn changed(
+        &mut self,
+        _key: &Key,
+        _before: Option<&Self::Value>,
+        _after: Option<&mut Self::Value>,
+    ) {
+    }
 
     /// Every namespace of the scope has synced, for the first time. The gate opens after this.
     fn completed(&mut self, _spaces: &mut Spaces<Self::Value>) {}
@@ -92,18 +101,28 @@ impl<S: Keeper> Table<S> {
     }
 
     /// The values in `namespace`, or in all.
-    pub(crate) fn values(&self, namespace: Option<&str>) -> impl Iterator<Item = &Result<S::Value>> {
-        self.spaces_in(namespace).flat_map(|(_, space)| space.values().map(|entry| &entry.value))
+    pub(crate) fn values(
+        &self,
+        namespace: Option<&str>,
+    ) -> impl Iterator<Item = &Result<S::Value>> {
+        self.spaces_in(namespace)
+            .flat_map(|(_, space)| space.values().map(|entry| &entry.value))
     }
 
     pub(crate) fn len(&self, namespace: Option<&str>) -> usize {
-        self.spaces_in(namespace).map(|(_, space)| space.len()).sum()
+        self.spaces_in(namespace)
+            .map(|(_, space)| space.len())
+            .sum()
     }
 
     /// Why each object in `namespace`, or in all, that does not decode does not.
     pub(crate) fn unreadable(&self, namespace: Option<&str>) -> Vec<crate::Error> {
-        let keys = self.unreadable.iter().filter(|key| namespace.is_none_or(|it| it == &*key.namespace));
-        keys.filter_map(|key| self.get(&key.namespace, &key.name)?.as_ref().err().cloned()).collect()
+        let keys = self
+            .unreadable
+            .iter()
+            .filter(|key| namespace.is_none_or(|it| it == &*key.namespace));
+        keys.filter_map(|key| self.get(&key.namespace, &key.name)?.as_ref().err().cloned())
+            .collect()
     }
 
     pub(crate) fn is_complete(&self) -> bool {
@@ -117,15 +136,23 @@ impl<S: Keeper> Table<S> {
 
     /// If this very version is held, notes that list `epoch` has it.
     pub(super) fn confirm(&self, meta: &Meta<'_>, epoch: u64) -> bool {
-        let entry = self.spaces.get(&*meta.namespace).and_then(|space| space.get(&*meta.name));
-        let held =
-            entry.filter(|entry| !meta.resource_version.is_empty() && entry.version == self.version(meta));
-        held.inspect(|entry| entry.epoch.store(epoch, Relaxed)).is_some()
+        let entry = self
+            .spaces
+            .get(&*meta.namespace)
+            .and_then(|space| space.get(&*meta.name));
+        let held = entry.filter(|entry| {
+            !meta.resource_version.is_empty() && entry.version == self.version(meta)
+        });
+        held.inspect(|entry| entry.epoch.store(epoch, Relaxed))
+            .is_some()
     }
 
     pub(super) fn insert(&mut self, meta: &Meta<'_>, epoch: u64, mut value: Result<S::Value>) {
         let version = self.version(meta);
-        let namespace = self.spaces.get_key_value(&*meta.namespace).map(|(key, _)| key.clone());
+        let namespace = self
+            .spaces
+            .get_key_value(&*meta.namespace)
+            .map(|(key, _)| key.clone());
         let namespace = namespace.unwrap_or_else(|| Arc::from(&*meta.namespace));
         let space = self.spaces.entry(namespace.clone()).or_default();
         let (name, before) = match space.remove_entry(&*meta.name) {
@@ -141,19 +168,31 @@ impl<S: Keeper> Table<S> {
             self.unreadable.insert(key.clone());
         }
         let before = before.and_then(Result::ok);
-        self.keeper.changed(&key, before.as_ref(), value.as_mut().ok());
+        self.keeper
+            .changed(&key, before.as_ref(), value.as_mut().ok());
         self.feed.publish(existed, || Delta {
             key: key.clone(),
             before: before.clone(),
             after: value.as_ref().ok().cloned(),
             deleted: false,
         });
-        space.insert(key.name, Entry { version, epoch: AtomicU64::new(epoch), value });
+        space.insert(
+            key.name,
+            Entry {
+                version,
+                epoch: AtomicU64::new(epoch),
+                value,
+            },
+        );
     }
 
     pub(super) fn remove(&mut self, namespace: &str, name: &str) {
-        let Some(space) = self.spaces.get_mut(namespace) else { return };
-        let Some(entry) = space.remove(name) else { return };
+        let Some(space) = self.spaces.get_mut(namespace) else {
+            return;
+        };
+        let Some(entry) = space.remove(name) else {
+            return;
+        };
         if space.is_empty() {
             self.spaces.remove(namespace);
         }
@@ -187,7 +226,10 @@ impl<S: Keeper> Table<S> {
         let spaces = self.spaces.iter().filter(|_| replay);
         self.feed.subscribe(spaces.flat_map(|(namespace, space)| {
             space.iter().map(|(name, entry)| Delta {
-                key: Key { namespace: namespace.clone(), name: name.clone() },
+                key: Key {
+                    namespace: namespace.clone(),
+                    name: name.clone(),
+                },
                 before: None,
                 after: entry.value.as_ref().ok().cloned(),
                 deleted: false,
@@ -200,18 +242,35 @@ impl<S: Keeper> Table<S> {
         self.feed.close();
     }
 
-    fn remove_where(&mut self, namespace: Option<&str>, doomed: impl Fn(&str, &Entry<S::Value>) -> bool) {
+    fn remove_where(
+        &mut self,
+        namespace: Option<&str>,
+        doomed: impl Fn(&str, &Entry<S::Value>) -> bool,
+    ) {
         let mut keys = Vec::new();
         for (namespace, space) in self.spaces_in(namespace) {
             let names = space.iter().filter(|(_, entry)| doomed(namespace, entry));
-            keys.extend(names.map(|(name, _)| Key { namespace: namespace.clone(), name: name.clone() }));
+            keys.extend(names.map(|(name, _)| Key {
+                namespace: namespace.clone(),
+                name: name.clone(),
+            }));
         }
-        keys.iter().for_each(|key| self.remove(&key.namespace, &key.name));
+        keys.iter()
+            .for_each(|key| self.remove(&key.namespace, &key.name));
     }
 
-    fn spaces_in(&self, namespace: Option<&str>) -> impl Iterator<Item = (&Arc<str>, &Space<S::Value>)> {
+    fn spaces_in(
+        &self,
+        namespace: Option<&str>,
+    ) -> impl Iterator<Item = (&Arc<str>, &Space<S::Value>)> {
         let one = namespace.and_then(|namespace| self.spaces.get_key_value(namespace));
-        one.into_iter().chain(namespace.is_none().then(|| self.spaces.iter()).into_iter().flatten())
+        one.into_iter().chain(
+            namespace
+                .is_none()
+                .then(|| self.spaces.iter())
+                .into_iter()
+                .flatten(),
+        )
     }
 
     fn version(&self, meta: &Meta<'_>) -> u64 {

@@ -19,7 +19,10 @@ pub(crate) struct Meta<'a> {
 
 impl<'a> Meta<'a> {
     pub(crate) fn parse(json: &'a [u8]) -> Result<Self, String> {
-        Cursor::whole(json).head().map(|(meta, _)| meta).map_err(|stop| stop.why("it is cut off"))
+        Cursor::whole(json)
+            .head()
+            .map(|(meta, _)| meta)
+            .map_err(|stop| stop.why("it is cut off"))
     }
 
     /// `json`, which this was read from, with `null` for its `managedFields`. That saves building a
@@ -27,7 +30,14 @@ impl<'a> Meta<'a> {
     pub(crate) fn without_managed_fields(&self, json: &'a [u8]) -> Cow<'a, [u8]> {
         let cut = self.managed_fields.first().and_then(|first| {
             let start = json.element_offset(first)?;
-            Some([json.get(..start)?, b"null", json.get(start + self.managed_fields.len()..)?].concat())
+            Some(
+                [
+                    json.get(..start)?,
+                    b"null",
+                    json.get(start + self.managed_fields.len()..)?,
+                ]
+                .concat(),
+            )
         });
         cut.map_or(Cow::Borrowed(json), Cow::Owned)
     }
@@ -64,9 +74,12 @@ impl<'a> Cursor<'a> {
 
     pub(crate) fn partial(bytes: &'a [u8]) -> Self {
         // A number at the very end may go on, and serde calls a cut one invalid rather than short.
-        let end =
-            bytes.iter().rposition(|byte| !matches!(byte, b'0'..=b'9' | b'-' | b'+' | b'.' | b'e' | b'E'));
-        Self { rest: &bytes[..end.map_or(0, |at| at + 1)] }
+        let end = bytes
+            .iter()
+            .rposition(|byte| !matches!(byte, b'0'..=b'9' | b'-' | b'+' | b'.' | b'e' | b'E'));
+        Self {
+            rest: &bytes[..end.map_or(0, |at| at + 1)],
+        }
     }
 
     /// How many bytes are left.
@@ -103,11 +116,16 @@ impl<'a> Cursor<'a> {
         self.peek()?;
         let (start, mut meta) = (self.rest, None);
         self.members(|cursor, name| match name {
-            "metadata" if meta.is_some() => Err(Stop::Bad("an object has two sets of metadata".into())),
+            "metadata" if meta.is_some() => {
+                Err(Stop::Bad("an object has two sets of metadata".into()))
+            }
             "metadata" => cursor.metadata().map(|read| meta = Some(read)),
             _ => other(cursor, name),
         })?;
-        Ok((meta.unwrap_or_default(), &start[..start.len() - self.left()]))
+        Ok((
+            meta.unwrap_or_default(),
+            &start[..start.len() - self.left()],
+        ))
     }
 
     fn metadata(&mut self) -> Result<Meta<'a>, Stop> {
@@ -173,7 +191,11 @@ impl<'a> Cursor<'a> {
     }
 
     pub(crate) fn peek(&mut self) -> Result<u8, Stop> {
-        let blank = self.rest.iter().take_while(|byte| matches!(byte, b' ' | b'\t' | b'\r' | b'\n')).count();
+        let blank = self
+            .rest
+            .iter()
+            .take_while(|byte| matches!(byte, b' ' | b'\t' | b'\r' | b'\n'))
+            .count();
         self.rest = &self.rest[blank..];
         self.rest.first().copied().ok_or(Stop::Short)
     }
@@ -185,7 +207,11 @@ impl<'a> Cursor<'a> {
     }
 
     pub(crate) fn expect(&mut self, byte: u8) -> Result<(), Stop> {
-        if self.eat(byte)? { Ok(()) } else { Err(Stop::Bad(format!("expected {:?}", char::from(byte)))) }
+        if self.eat(byte)? {
+            Ok(())
+        } else {
+            Err(Stop::Bad(format!("expected {:?}", char::from(byte))))
+        }
     }
 }
 
@@ -220,7 +246,10 @@ fn has_odd_quotes(text: &[u8]) -> bool {
         return odd == 1;
     }
     let step = |(odd, escaped): (bool, bool), byte: &u8| {
-        (odd ^ (!escaped && *byte == b'"'), !escaped && *byte == b'\\')
+        (
+            odd ^ (!escaped && *byte == b'"'),
+            !escaped && *byte == b'\\',
+        )
     };
     text.iter().fold((false, false), step).0
 }

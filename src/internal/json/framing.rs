@@ -34,8 +34,12 @@ pub(crate) struct Limits {
 impl Limits {
     /// We ask for 500 items, and the server accepts no write above 3 MiB. Some aggregated servers
     /// ignore the request for pages, hence the room in `items`.
-    pub(crate) const DEFAULT: Self =
-        Self { object: MAX_OBJECT, page: 2 << 30, items: 250_000, batch: 96 << 10 };
+    pub(crate) const DEFAULT: Self = Self {
+        object: MAX_OBJECT,
+        page: 2 << 30,
+        items: 250_000,
+        batch: 96 << 10,
+    };
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -82,7 +86,10 @@ impl Page {
     pub(crate) fn push(&mut self, bytes: &[u8], on_item: &mut OnItem<'_>) -> Result<bool, String> {
         self.received += bytes.len() as u64;
         if self.received > self.limits.page {
-            return Err(format!("a page is larger than the limit of {} bytes", self.limits.page));
+            return Err(format!(
+                "a page is larger than the limit of {} bytes",
+                self.limits.page
+            ));
         }
         self.buffer.extend_from_slice(bytes);
         if self.buffer.len() < self.wanted {
@@ -90,9 +97,14 @@ impl Page {
         }
         self.parse(on_item)?;
         if self.buffer.len() > self.limits.object {
-            return Err(format!("an object is larger than the limit of {} bytes", self.limits.object));
+            return Err(format!(
+                "an object is larger than the limit of {} bytes",
+                self.limits.object
+            ));
         }
-        self.wanted = (self.buffer.len() * 2).max(self.limits.batch).min(self.limits.object + 1);
+        self.wanted = (self.buffer.len() * 2)
+            .max(self.limits.batch)
+            .min(self.limits.object + 1);
         Ok(true)
     }
 
@@ -133,7 +145,10 @@ impl Page {
             Expect::FirstItem | Expect::AfterItem if cursor.eat(b']')? => Ok(Expect::AfterMember),
             Expect::AfterItem => cursor.expect(b',').map(|()| Expect::Item),
             Expect::FirstItem | Expect::Item if self.items == self.limits.items => {
-                Err(Stop::Bad(format!("a page has more than the limit of {} items", self.limits.items)))
+                Err(Stop::Bad(format!(
+                    "a page has more than the limit of {} items",
+                    self.limits.items
+                )))
             }
             Expect::FirstItem | Expect::Item => {
                 on_item(cursor)?;
@@ -148,7 +163,9 @@ impl Page {
         let name = cursor.text()?;
         cursor.expect(b':')?;
         match &*name {
-            "items" if self.has_items => return Err(Stop::Bad("a page has two sets of items".into())),
+            "items" if self.has_items => {
+                return Err(Stop::Bad("a page has two sets of items".into()));
+            }
             "items" if cursor.eat(b'[')? => {
                 self.has_items = true;
                 return Ok(Expect::FirstItem);
@@ -185,7 +202,8 @@ impl<'a> Event<'a> {
             "object" => cursor.head().map(|head| object = Some(head)),
             _ => cursor.skip(),
         })?;
-        let bad = || Stop::Bad("a watch event lacks a known type, a name or a resource version".into());
+        let bad =
+            || Stop::Bad("a watch event lacks a known type, a name or a resource version".into());
         let (metadata, json) = object.filter(|_| cursor.peek().is_err()).ok_or_else(bad)?;
         match kind.as_deref() {
             Some("ERROR") => Ok(Self::Error(json)),
@@ -214,7 +232,9 @@ impl Lines {
         self.buffer.drain(..self.start);
         (self.searched, self.start) = (self.searched - self.start, 0);
         if self.searched > limit {
-            return Err(format!("a watch line is longer than the limit of {limit} bytes"));
+            return Err(format!(
+                "a watch line is longer than the limit of {limit} bytes"
+            ));
         }
         if self.buffer.is_empty() {
             // One large object should not set the size of the buffer for good.

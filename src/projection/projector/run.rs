@@ -41,17 +41,37 @@ struct Converged {
 }
 
 impl<'r, K: Projectable, U: KeyUsage> Run<'r, K, U> {
-    pub(super) fn new(projector: &'r Projector<K, U>, wish: &'r Wish<K>, report: &'r mut Report) -> Self {
-        Self { projector, wish, report, object: None, was_owned: false }
+    pub(super) fn new(
+        projector: &'r Projector<K, U>,
+        wish: &'r Wish<K>,
+        report: &'r mut Report,
+    ) -> Self {
+        Self {
+            projector,
+            wish,
+            report,
+            object: None,
+            was_owned: false,
+        }
     }
 
     pub(super) async fn run(mut self) -> Result<()> {
-        let (Projector { controls, usage, .. }, source) = (self.projector, &self.wish.source);
+        let (
+            Projector {
+                controls, usage, ..
+            },
+            source,
+        ) = (self.projector, &self.wish.source);
         let namespace = Some(source.namespace());
         settle(&controls.gate, namespace, SYNC_WAIT).await.check()?;
         self.read().await?;
 
-        let cached = || usage.readiness_in(source.namespace()).check().and_then(|()| usage.cached(source));
+        let cached = || {
+            usage
+                .readiness_in(source.namespace())
+                .check()
+                .and_then(|()| usage.cached(source))
+        };
         let uses = match cached() {
             Ok(uses) => uses,
             Err(_) => {
@@ -61,11 +81,20 @@ impl<'r, K: Projectable, U: KeyUsage> Run<'r, K, U> {
                 cached()?
             }
         };
-        let Converged { keys, candidates, blocked } = self.converge(Some(&uses)).await?;
+        let Converged {
+            keys,
+            candidates,
+            blocked,
+        } = self.converge(Some(&uses)).await?;
         if !candidates.is_empty() {
             self.remove(&keys, &candidates).await?;
         }
-        let reported = |key: &String| self.report.entries().iter().any(|entry| entry.subject() == key);
+        let reported = |key: &String| {
+            self.report
+                .entries()
+                .iter()
+                .any(|entry| entry.subject() == key)
+        };
         let current = self
             .wish
             .content
@@ -83,8 +112,13 @@ impl<'r, K: Projectable, U: KeyUsage> Run<'r, K, U> {
         let mut tries = 1..=TRIES;
         loop {
             let now = self.keys()?;
-            self.was_owned = now.marks.controller.is_some() && now.marks.controller == self.wish.controller;
-            let Wish { content: desired, fallbacks, .. } = self.wish;
+            self.was_owned =
+                now.marks.controller.is_some() && now.marks.controller == self.wish.controller;
+            let Wish {
+                content: desired,
+                fallbacks,
+                ..
+            } = self.wish;
             let mut facts = Facts {
                 desired,
                 fallbacks,
@@ -119,25 +153,36 @@ impl<'r, K: Projectable, U: KeyUsage> Run<'r, K, U> {
     /// The object was observed before this is called, so the write fails if it changes meanwhile.
     async fn remove(&mut self, now: &Keys, candidates: &[String]) -> Result<()> {
         let (usage, source) = (&self.projector.usage, &self.wish.source);
-        let plan = plan::remove(now, candidates, &self.wish.content, &usage.live(source).await?);
+        let plan = plan::remove(
+            now,
+            candidates,
+            &self.wish.content,
+            &usage.live(source).await?,
+        );
         self.check_writable(now, &plan.next)?;
         let removal = self.write(&plan, false).await;
 
         let changed = |(key, item): &(&String, &_)| plan.next.content.get(*key) != Some(*item);
-        let taken: Content =
-            now.content.iter().filter(changed).map(|(key, item)| (key.clone(), item.clone())).collect();
+        let taken: Content = now
+            .content
+            .iter()
+            .filter(changed)
+            .map(|(key, item)| (key.clone(), item.clone()))
+            .collect();
         // A write that failed without a clear refusal may have gone through.
         let refused = removal.as_ref().is_err_and(Error::is_fatal);
         if !taken.is_empty() && !refused && !self.projector.controls.dry_run {
             let look = usage.live(source).await;
-            self.put_back(&taken, look.as_deref().ok(), &plan.next).await?;
+            self.put_back(&taken, look.as_deref().ok(), &plan.next)
+                .await?;
             look?;
         }
         match removal {
             Err(error) if error.kind() == ErrorKind::Conflict => {
-                candidates
-                    .iter()
-                    .for_each(|key| self.report.defer(key, "the object changed while its use was checked"));
+                candidates.iter().for_each(|key| {
+                    self.report
+                        .defer(key, "the object changed while its use was checked")
+                });
                 Ok(())
             }
             removal => removal,
@@ -154,7 +199,9 @@ impl<'r, K: Projectable, U: KeyUsage> Run<'r, K, U> {
         if plan::put_back(after_removal, taken, live).notes.is_empty() {
             return Ok(());
         }
-        let mut pauses = [0, 250, 500, 1000, 2000, 4000].map(Duration::from_millis).into_iter();
+        let mut pauses = [0, 250, 500, 1000, 2000, 4000]
+            .map(Duration::from_millis)
+            .into_iter();
         loop {
             let attempt = async {
                 self.read().await?;
@@ -173,7 +220,11 @@ impl<'r, K: Projectable, U: KeyUsage> Run<'r, K, U> {
 
     async fn read(&mut self) -> Result<()> {
         let source = &self.wish.source;
-        let found = self.projector.live.get(Some(source.namespace()), source.name(), Shape::Whole).await;
+        let found = self
+            .projector
+            .live
+            .get(Some(source.namespace()), source.name(), Shape::Whole)
+            .await;
         self.object = found.map_err(|error| self.with_full_fix(error))?;
         Ok(())
     }
@@ -181,16 +232,25 @@ impl<'r, K: Projectable, U: KeyUsage> Run<'r, K, U> {
     /// Sends the plan's write, if it changes anything, and reports it. With `decorate`, the desired
     /// labels, annotations and owners go along.
     async fn write(&mut self, plan: &Plan, decorate: bool) -> Result<()> {
-        let Projector { live, controls, owner, .. } = self.projector;
+        let Projector {
+            live,
+            controls,
+            owner,
+            ..
+        } = self.projector;
         let mut next = self.object.clone().unwrap_or_else(|| self.blank());
         if decorate {
             merge_into(&mut next, &self.wish.object, self.was_owned);
         }
         let redecorated = self.object.as_ref().is_some_and(|object| *object != next);
         next.set_content(plan.next.content.clone());
-        let adopted =
-            next.labels_mut().insert(OWNER.into(), owner.clone()).is_none() && self.object.is_some();
-        next.annotations_mut().insert(MARKS.into(), marks::print(&plan.next.marks));
+        let adopted = next
+            .labels_mut()
+            .insert(OWNER.into(), owner.clone())
+            .is_none()
+            && self.object.is_some();
+        next.annotations_mut()
+            .insert(MARKS.into(), marks::print(&plan.next.marks));
 
         if self.object.as_ref() != Some(&next) {
             let permit = controls.permit(self.wish.source.namespace())?;
@@ -202,9 +262,17 @@ impl<'r, K: Projectable, U: KeyUsage> Run<'r, K, U> {
             self.object = Some(written.map_err(|error| self.with_full_fix(error))?);
         }
         if adopted {
-            self.report.push(Reason::Adopted, self.wish.source.to_string(), "it had no projector's marks");
+            self.report.push(
+                Reason::Adopted,
+                self.wish.source.to_string(),
+                "it had no projector's marks",
+            );
         } else if redecorated {
-            self.report.push(Reason::Updated, self.wish.source.to_string(), "its metadata, as desired");
+            self.report.push(
+                Reason::Updated,
+                self.wish.source.to_string(),
+                "its metadata, as desired",
+            );
         }
         for (reason, key, detail) in &plan.notes {
             self.report.push(*reason, key, detail);
@@ -218,7 +286,10 @@ impl<'r, K: Projectable, U: KeyUsage> Run<'r, K, U> {
 
     fn blank(&self) -> K {
         let (mut blank, source) = (self.wish.object.clone(), &self.wish.source);
-        let (namespace, name) = (Some(source.namespace().to_owned()), Some(source.name().to_owned()));
+        let (namespace, name) = (
+            Some(source.namespace().to_owned()),
+            Some(source.name().to_owned()),
+        );
         *blank.meta_mut() = ObjectMeta {
             namespace,
             name,
@@ -230,10 +301,16 @@ impl<'r, K: Projectable, U: KeyUsage> Run<'r, K, U> {
 
     /// The object's keys and marks, if it is ours to touch.
     fn keys(&self) -> Result<Keys> {
-        let Some(object) = &self.object else { return Ok(Keys::default()) };
+        let Some(object) = &self.object else {
+            return Ok(Keys::default());
+        };
         let (Projector { owner, adopt, .. }, source) = (self.projector, &self.wish.source);
-        let foreign =
-            |why: String| Err(Error::new(ErrorKind::NotOwned, format!("left {source} alone: {why}")));
+        let foreign = |why: String| {
+            Err(Error::new(
+                ErrorKind::NotOwned,
+                format!("left {source} alone: {why}"),
+            ))
+        };
         let label = object.labels().get(OWNER);
         if let Some(controller) =
             controller_of(object).filter(|it| Some(&it.uid) != self.wish.controller.as_ref())
@@ -270,15 +347,25 @@ impl<'r, K: Projectable, U: KeyUsage> Run<'r, K, U> {
 
     /// Records this pass's controller and generation, unless a newer one has been here.
     fn stamp(&self, marks: &mut Marks) -> Result<()> {
-        let Wish { generation, controller, source, .. } = self.wish;
+        let Wish {
+            generation,
+            controller,
+            source,
+            ..
+        } = self.wish;
         // A new controller counts from 1 again.
         if marks.controller != *controller && (controller.is_some() || generation.is_some()) {
             (marks.generation, marks.controller) = (None, controller.clone());
         }
-        if let Some((ours, newer)) = generation.zip(marks.generation).filter(|(ours, newest)| newest > ours) {
+        if let Some((ours, newer)) = generation
+            .zip(marks.generation)
+            .filter(|(ours, newest)| newest > ours)
+        {
             return Err(Error::new(
                 ErrorKind::Conflict,
-                format!("left {source} alone: generation {ours} is older than {newer}, which it has"),
+                format!(
+                    "left {source} alone: generation {ours} is older than {newer}, which it has"
+                ),
             ));
         }
         marks.generation = generation.or(marks.generation);
@@ -287,7 +374,10 @@ impl<'r, K: Projectable, U: KeyUsage> Run<'r, K, U> {
 
     fn check_writable(&self, now: &Keys, next: &Keys) -> Result<()> {
         let refuse = |why: String| {
-            Err(Error::invalid(format!("cannot change the keys of {}: {why}", self.wish.source)))
+            Err(Error::invalid(format!(
+                "cannot change the keys of {}: {why}",
+                self.wish.source
+            )))
         };
         if next.content != now.content && self.object.as_ref().is_some_and(K::is_immutable) {
             return refuse("it is immutable".into());
@@ -308,7 +398,12 @@ impl<'r, K: Projectable, U: KeyUsage> Run<'r, K, U> {
     }
 
     fn with_full_fix(&self, error: Error) -> Error {
-        error.also_missing([self.projector.live.endpoint.access(VERBS).within(self.wish.source.namespace())])
+        error.also_missing([self
+            .projector
+            .live
+            .endpoint
+            .access(VERBS)
+            .within(self.wish.source.namespace())])
     }
 }
 
@@ -321,7 +416,13 @@ fn merge_into<K: Projectable>(object: &mut K, desired: &K, was_owned: bool) {
         object.annotations_mut().insert(name.clone(), value.clone());
     }
     for reference in desired.owner_references() {
-        match object.meta_mut().owner_references.iter_mut().flatten().find(|it| it.uid == reference.uid) {
+        match object
+            .meta_mut()
+            .owner_references
+            .iter_mut()
+            .flatten()
+            .find(|it| it.uid == reference.uid)
+        {
             Some(present) => present.clone_from(reference),
             // It was orphaned. With the reference back, it would be collected along with its owner.
             None if was_owned && reference.controller == Some(true) => {}

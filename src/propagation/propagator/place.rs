@@ -32,9 +32,19 @@ impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Propagator<K, R> 
         let subject = job.place.to_string();
 
         for attempt in 1..=TRIES {
-            let mut visit = Visit { propagator: self, place: &job.place, report: &mut report };
+            let mut visit = Visit {
+                propagator: self,
+                place: &job.place,
+                report: &mut report,
+            };
             // A create is conditional in itself, so a name that looks free needs no read first.
-            match visit.run(&job.origins, job.occupied || attempt > 1 || self.controls.dry_run).await {
+            match visit
+                .run(
+                    &job.origins,
+                    job.occupied || attempt > 1 || self.controls.dry_run,
+                )
+                .await
+            {
                 Ok(()) => {}
                 Err(error) if error.kind() == ErrorKind::Conflict && attempt < TRIES => continue,
                 Err(error) if error.kind() == ErrorKind::Conflict => {
@@ -63,35 +73,53 @@ struct Visit<'a, K: Object, R> {
 impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Visit<'_, K, R> {
     async fn run(&mut self, origins: &[String], read_first: bool) -> Result<()> {
         // The victim first: the reads that condemn it must begin after it was observed.
-        let found: Option<K> = if read_first { self.read(&self.place.namespace).await? } else { None };
-        let copy = match found.as_ref().map(|object| (object, self.propagator.part(object))) {
+        let found: Option<K> = if read_first {
+            self.read(&self.place.namespace).await?
+        } else {
+            None
+        };
+        let copy = match found
+            .as_ref()
+            .map(|object| (object, self.propagator.part(object)))
+        {
             None => None,
             Some((object, Part::Copy(marks) | Part::Legacy(marks))) => Some((object, marks)),
             Some((_, Part::Source | Part::Foreign)) => {
-                origins.iter().for_each(|origin| self.note(Reason::NameTaken, taken(origin)));
+                origins
+                    .iter()
+                    .for_each(|origin| self.note(Reason::NameTaken, taken(origin)));
                 return Ok(());
             }
         };
         let incumbent = copy.as_ref().map(|(_, marks)| &*marks.origin);
         let (mut claims, mut sources) = (Vec::new(), Vec::new());
-        for origin in origins.iter().map(String::as_str).chain(incumbent).collect::<BTreeSet<_>>() {
+        for origin in origins
+            .iter()
+            .map(String::as_str)
+            .chain(incumbent)
+            .collect::<BTreeSet<_>>()
+        {
             let (claim, source) = self.claim(origin, Some(origin) == incumbent).await?;
             claims.push(claim);
             sources.extend(source);
         }
 
         match (plan::decide(&claims, incumbent), &copy) {
-            (Decision::Freeze(origin), _) => {
-                self.note(Reason::CannotTell, format!("whether the source in {origin} belongs here"))
-            }
+            (Decision::Freeze(origin), _) => self.note(
+                Reason::CannotTell,
+                format!("whether the source in {origin} belongs here"),
+            ),
             (Decision::Vacate, None) => {}
             (Decision::Vacate, Some((copy, marks))) => {
-                let is_gone = claims.iter().any(|claim| claim.origin == marks.origin && claim.rank.is_none());
+                let is_gone = claims
+                    .iter()
+                    .any(|claim| claim.origin == marks.origin && claim.rank.is_none());
                 self.delete(copy, &marks.origin, is_gone).await?;
             }
             (Decision::Copy(origin), _) => {
-                for source in
-                    sources.iter().filter(|source| source.meta().namespace.as_deref() == Some(origin))
+                for source in sources
+                    .iter()
+                    .filter(|source| source.meta().namespace.as_deref() == Some(origin))
                 {
                     let blueprint = self.propagator.blueprint(source)?;
                     match &copy {
@@ -99,9 +127,12 @@ impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Visit<'_, K, R> {
                         None => self.create(&blueprint, Reason::Created).await?,
                     }
                 }
-                let losers =
-                    claims.iter().filter(|claim| claim.verdict == Verdict::Belongs && claim.origin != origin);
-                losers.for_each(|loser| self.note(Reason::NameTaken, outranked(&loser.origin, origin)));
+                let losers = claims
+                    .iter()
+                    .filter(|claim| claim.verdict == Verdict::Belongs && claim.origin != origin);
+                losers.for_each(|loser| {
+                    self.note(Reason::NameTaken, outranked(&loser.origin, origin))
+                });
             }
         }
         Ok(())
@@ -110,15 +141,24 @@ impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Visit<'_, K, R> {
     async fn claim(&self, origin: &str, is_incumbent: bool) -> Result<(Claim, Option<K>)> {
         let (Propagator { rule, cache, .. }, namespace) = (self.propagator, &*self.place.namespace);
         cache.informer().check_scope(origin)?;
-        let source =
-            self.read(origin).await?.filter(|object| matches!(self.propagator.part(object), Part::Source));
+        let source = self
+            .read(origin)
+            .await?
+            .filter(|object| matches!(self.propagator.part(object), Part::Source));
         let verdict = match &source {
             Some(source) => rule.belongs(source, namespace).await?,
             None if is_incumbent && rule.is_frozen(origin, namespace).await? => Verdict::CannotTell,
             None => Verdict::DoesNotBelong,
         };
         let rank = source.as_ref().map(|source| rule.rank(source, namespace));
-        Ok((Claim { origin: origin.to_owned(), rank, verdict }, source))
+        Ok((
+            Claim {
+                origin: origin.to_owned(),
+                rank,
+                verdict,
+            },
+            source,
+        ))
     }
 
     async fn create(&mut self, blueprint: &Arc<Blueprint>, reason: Reason) -> Result<()> {
@@ -132,7 +172,11 @@ impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Visit<'_, K, R> {
 
     async fn update(&mut self, blueprint: &Arc<Blueprint>, copy: &K, marks: &Marks) -> Result<()> {
         let adopting = marks.copy.is_empty();
-        if !adopting && self.propagator.is_current(self.place, blueprint, copy, marks)? {
+        if !adopting
+            && self
+                .propagator
+                .is_current(self.place, blueprint, copy, marks)?
+        {
             self.report.tally(Reason::Current, 1);
             return Ok(());
         }
@@ -146,25 +190,54 @@ impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Visit<'_, K, R> {
                 written => Some(written?),
             },
         };
-        self.written(blueprint, written, if adopting { Reason::Adopted } else { Reason::Updated }).await
+        self.written(
+            blueprint,
+            written,
+            if adopting {
+                Reason::Adopted
+            } else {
+                Reason::Updated
+            },
+        )
+        .await
     }
 
     /// The server refused an update. If it would take the same object as new, a field is immutable.
-    async fn recreate(&mut self, blueprint: &Arc<Blueprint>, copy: &K, refusal: &str) -> Result<()> {
+    async fn recreate(
+        &mut self,
+        blueprint: &Arc<Blueprint>,
+        copy: &K,
+        refusal: &str,
+    ) -> Result<()> {
         if copy.meta().deletion_timestamp.is_some() {
-            self.note(Reason::Deferred, "the old copy is being deleted, and waits for a finalizer");
+            self.note(
+                Reason::Deferred,
+                "the old copy is being deleted, and waits for a finalizer",
+            );
             self.report.resync();
             return Ok(());
         }
         let (controls, namespace) = (&self.propagator.controls, &*self.place.namespace);
         let fresh: K = blueprint.build(self.place, &self.propagator.owner, None)?;
-        match self.propagator.cache.live()?.try_create(&fresh, controls.permit(namespace)?).await {
+        match self
+            .propagator
+            .cache
+            .live()?
+            .try_create(&fresh, controls.permit(namespace)?)
+            .await
+        {
             Err(error) if error.signal() != Some(Signal::Exists) => return Err(error),
             _ if !self.propagator.recreate => {
                 self.note(Reason::Immutable, refusal);
                 return Ok(());
             }
-            _ => self.propagator.cache.live()?.delete(copy.meta(), controls.permit(namespace)?).await?,
+            _ => {
+                self.propagator
+                    .cache
+                    .live()?
+                    .delete(copy.meta(), controls.permit(namespace)?)
+                    .await?
+            }
         }
         self.create(blueprint, Reason::Recreated).await
     }
@@ -173,13 +246,21 @@ impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Visit<'_, K, R> {
         let permit = self.permit()?;
         let dry_run = permit.is_none();
         if let Some(permit) = permit {
-            self.propagator.cache.live()?.delete(copy.meta(), permit).await?;
+            self.propagator
+                .cache
+                .live()?
+                .delete(copy.meta(), permit)
+                .await?;
         }
         self.note(
             Reason::Removed,
             format!(
                 "its source in {origin} {}",
-                if source_is_gone { "is gone" } else { "no longer belongs here" }
+                if source_is_gone {
+                    "is gone"
+                } else {
+                    "no longer belongs here"
+                }
             ),
         );
         if dry_run {
@@ -187,8 +268,15 @@ impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Visit<'_, K, R> {
         }
         // The source or the rule may have come back between the reads and the delete.
         match self.claim(origin, false).await? {
-            (Claim { verdict: Verdict::Belongs, .. }, Some(source)) => {
-                self.create(&self.propagator.blueprint(&source)?, Reason::Restored).await
+            (
+                Claim {
+                    verdict: Verdict::Belongs,
+                    ..
+                },
+                Some(source),
+            ) => {
+                self.create(&self.propagator.blueprint(&source)?, Reason::Restored)
+                    .await
             }
             _ => Ok(()),
         }
@@ -203,39 +291,55 @@ impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Visit<'_, K, R> {
         reason: Reason,
     ) -> Result<()> {
         self.note(reason, format!("from {}", blueprint.origin));
-        let Some((mut copy, marks)) =
-            written.and_then(|copy| Marks::of(&copy, &self.propagator.owner).map(|marks| (copy, marks)))
+        let Some((mut copy, marks)) = written
+            .and_then(|copy| Marks::of(&copy, &self.propagator.owner).map(|marks| (copy, marks)))
         else {
             return Ok(());
         };
         if blueprint.matches(&copy, &marks)? {
             return Ok(());
         }
-        let marks = Marks { defaults: blueprint.drift(&copy)?, ..marks };
-        copy.annotations_mut().insert(MARKS.into(), marks::print(&marks));
+        let marks = Marks {
+            defaults: blueprint.drift(&copy)?,
+            ..marks
+        };
+        copy.annotations_mut()
+            .insert(MARKS.into(), marks::print(&marks));
         let copy = self
             .propagator
             .cache
             .live()?
-            .replace(&copy, self.propagator.controls.permit(&self.place.namespace)?)
+            .replace(
+                &copy,
+                self.propagator.controls.permit(&self.place.namespace)?,
+            )
             .await?;
         if !blueprint.matches(&copy, &marks)? {
-            self.propagator
-                .restless
-                .lock()
-                .insert(self.place.clone(), (copy.resource_version().unwrap_or_default(), blueprint.clone()));
+            self.propagator.restless.lock().insert(
+                self.place.clone(),
+                (
+                    copy.resource_version().unwrap_or_default(),
+                    blueprint.clone(),
+                ),
+            );
         }
         Ok(())
     }
 
     async fn read(&self, namespace: &str) -> Result<Option<K>> {
-        self.propagator.cache.live()?.get(Some(namespace), &self.place.name, Shape::Whole).await
+        self.propagator
+            .cache
+            .live()?
+            .get(Some(namespace), &self.place.name, Shape::Whole)
+            .await
     }
 
     /// `None` in a dry run.
     fn permit(&self) -> Result<Option<Permit>> {
         let controls = &self.propagator.controls;
-        controls.permit(&self.place.namespace).map(|permit| Some(permit).filter(|_| !controls.dry_run))
+        controls
+            .permit(&self.place.namespace)
+            .map(|permit| Some(permit).filter(|_| !controls.dry_run))
     }
 
     fn note(&mut self, reason: Reason, detail: impl Into<String>) {

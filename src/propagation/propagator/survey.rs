@@ -46,14 +46,30 @@ pub(super) struct Survey<'a, K: Object, R> {
 }
 
 impl<'a, K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Survey<'a, K, R> {
-    pub(super) fn new(propagator: &'a Propagator<K, R>, report: &'a mut Report, sync_end: Instant) -> Self {
+    pub(super) fn new(
+        propagator: &'a Propagator<K, R>,
+        report: &'a mut Report,
+        sync_end: Instant,
+    ) -> Self {
         let (undecided, blueprints, namespaces) = Default::default();
-        Self { propagator, report, fresh: None, undecided, blueprints, namespaces, sync_end }
+        Self {
+            propagator,
+            report,
+            fresh: None,
+            undecided,
+            blueprints,
+            namespaces,
+            sync_end,
+        }
     }
 
     pub(super) async fn take(mut self, scope: Scope<'_>) -> Result<Vec<Job>> {
         // Sources and copies may be in any namespace.
-        self.propagator.cache.informer().settle_each(self.sync_end).await;
+        self.propagator
+            .cache
+            .informer()
+            .settle_each(self.sync_end)
+            .await;
         let places = match scope {
             Scope::All => self.everywhere(),
             Scope::Namespace(namespace) => self.in_namespace(namespace)?,
@@ -64,7 +80,8 @@ impl<'a, K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Survey<'a, K,
             match self.examine(&place, sources).await {
                 Ok(job) => jobs.extend(job),
                 Err(error) if error.kind() == ErrorKind::OutOfScope => {
-                    self.report.push(Reason::OutOfScope, place.to_string(), error.message())
+                    self.report
+                        .push(Reason::OutOfScope, place.to_string(), error.message())
                 }
                 Err(error) => self.report.fail(place.to_string(), error),
             }
@@ -78,7 +95,9 @@ impl<'a, K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Survey<'a, K,
     fn everywhere(&mut self) -> Places<K> {
         let cache = &self.propagator.cache;
         let (objects, unreadable) = cache.peek(None);
-        unreadable.into_iter().for_each(|error| self.report.fail("an object", error));
+        unreadable
+            .into_iter()
+            .for_each(|error| self.report.fail("an object", error));
         let mut places = Places::new();
         for object in objects {
             match self.propagator.part(&object) {
@@ -89,12 +108,16 @@ impl<'a, K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Survey<'a, K,
                 Part::Copy(_) | Part::Legacy(_) => drop(places.entry(key(&*object)).or_default()),
                 Part::Foreign => {
                     if let Some(why) = damage(&*object, &self.propagator.owner) {
-                        self.report.push(Reason::NameTaken, key(&*object).to_string(), why);
+                        self.report
+                            .push(Reason::NameTaken, key(&*object).to_string(), why);
                     }
                 }
             }
         }
-        self.propagator.restless.lock().retain(|place, _| places.contains_key(place));
+        self.propagator
+            .restless
+            .lock()
+            .retain(|place, _| places.contains_key(place));
         places
     }
 
@@ -102,15 +125,28 @@ impl<'a, K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Survey<'a, K,
         let Propagator { cache, rule, .. } = self.propagator;
         cache.informer().check_scope(namespace)?;
         let candidates = match rule.origins(namespace)? {
-            Some(origins) => origins.iter().flat_map(|origin| cache.peek(Some(origin)).0).collect(),
+            Some(origins) => origins
+                .iter()
+                .flat_map(|origin| cache.peek(Some(origin)).0)
+                .collect(),
             None => cache.peek_index(BY_NAME, ""),
         };
         let mut places = Places::new();
-        for source in candidates.into_iter().filter(|source| self.wants(source, namespace)) {
-            places.entry(Key::new(namespace, &key(&*source).name)).or_default().push(source);
+        for source in candidates
+            .into_iter()
+            .filter(|source| self.wants(source, namespace))
+        {
+            places
+                .entry(Key::new(namespace, &key(&*source).name))
+                .or_default()
+                .push(source);
         }
-        let is_ours =
-            |object: &Arc<K>| matches!(self.propagator.part(object), Part::Copy(_) | Part::Legacy(_));
+        let is_ours = |object: &Arc<K>| {
+            matches!(
+                self.propagator.part(object),
+                Part::Copy(_) | Part::Legacy(_)
+            )
+        };
         for copy in cache.peek(Some(namespace)).0.into_iter().filter(is_ours) {
             places.entry(key(&*copy)).or_default();
         }
@@ -122,16 +158,29 @@ impl<'a, K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Survey<'a, K,
         cache.informer().check_scope(&object.namespace)?;
         // The caller may have heard of a change before our cache has. That is worth a read for a
         // source, but not for each of its copies.
-        if !self.get(&object)?.is_some_and(|it| matches!(self.propagator.part(&it), Part::Copy(_))) {
-            let found = cache.live()?.get(Some(&object.namespace), &object.name, Shape::Whole).await?;
+        if !self
+            .get(&object)?
+            .is_some_and(|it| matches!(self.propagator.part(&it), Part::Copy(_)))
+        {
+            let found = cache
+                .live()?
+                .get(Some(&object.namespace), &object.name, Shape::Whole)
+                .await?;
             self.fresh = Some((object.clone(), found.map(Arc::new)));
         }
-        let source = self.get(&object)?.filter(|it| matches!(self.propagator.part(it), Part::Source));
-        let targets = source.map(|source| self.targets(&source)).unwrap_or_default();
+        let source = self
+            .get(&object)?
+            .filter(|it| matches!(self.propagator.part(it), Part::Source));
+        let targets = source
+            .map(|source| self.targets(&source))
+            .unwrap_or_default();
         let copies = cache.peek_index(BY_SOURCE, &object.to_string());
         let mut places = Places::new();
-        let all: HashSet<Key> =
-            targets.into_iter().chain(copies.iter().map(|copy| key(&**copy))).chain([object]).collect();
+        let all: HashSet<Key> = targets
+            .into_iter()
+            .chain(copies.iter().map(|copy| key(&**copy)))
+            .chain([object])
+            .collect();
         for place in all {
             match self.contenders(&place) {
                 Ok(sources) => drop(places.insert(place, sources)),
@@ -143,28 +192,53 @@ impl<'a, K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Survey<'a, K,
 
     fn contenders(&mut self, place: &Key) -> Result<Vec<Arc<K>>> {
         let Propagator { cache, rule, .. } = self.propagator;
-        let namesakes =
-            || cache.peek_index(BY_NAME, &place.name).into_iter().map(|it| key(&*it).namespace.to_string());
-        let fresh = self.fresh.iter().map(|(fresh, _)| fresh.namespace.to_string());
+        let namesakes = || {
+            cache
+                .peek_index(BY_NAME, &place.name)
+                .into_iter()
+                .map(|it| key(&*it).namespace.to_string())
+        };
+        let fresh = self
+            .fresh
+            .iter()
+            .map(|(fresh, _)| fresh.namespace.to_string());
         let origins: HashSet<String> = rule
             .origins(&place.namespace)?
             .unwrap_or_else(|| namesakes().chain(fresh).collect())
             .into_iter()
             .collect();
-        let found: Vec<Arc<K>> =
-            origins.iter().filter_map(|origin| self.get(&Key::new(origin, &place.name)).ok()?).collect();
-        Ok(found.into_iter().filter(|source| self.wants(source, &place.namespace)).collect())
+        let found: Vec<Arc<K>> = origins
+            .iter()
+            .filter_map(|origin| self.get(&Key::new(origin, &place.name)).ok()?)
+            .collect();
+        Ok(found
+            .into_iter()
+            .filter(|source| self.wants(source, &place.namespace))
+            .collect())
     }
 
     fn targets(&mut self, source: &K) -> Vec<Key> {
         let own = key(source);
-        let valid =
-            |targets: Vec<String>| targets.iter().try_for_each(|it| names::namespace(it)).map(|()| targets);
-        let targets =
-            self.decided(source, self.propagator.rule.targets(source).and_then(valid)).unwrap_or_default();
-        let targets: HashSet<String> =
-            targets.into_iter().filter(|target| **target != *own.namespace).collect();
-        targets.into_iter().map(|target| Key { namespace: target.into(), name: own.name.clone() }).collect()
+        let valid = |targets: Vec<String>| {
+            targets
+                .iter()
+                .try_for_each(|it| names::namespace(it))
+                .map(|()| targets)
+        };
+        let targets = self
+            .decided(source, self.propagator.rule.targets(source).and_then(valid))
+            .unwrap_or_default();
+        let targets: HashSet<String> = targets
+            .into_iter()
+            .filter(|target| **target != *own.namespace)
+            .collect();
+        targets
+            .into_iter()
+            .map(|target| Key {
+                namespace: target.into(),
+                name: own.name.clone(),
+            })
+            .collect()
     }
 
     fn wants(&mut self, source: &K, namespace: &str) -> bool {
@@ -189,30 +263,51 @@ impl<'a, K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Survey<'a, K,
         let propagator = self.propagator;
         self.open(&place.namespace).await?;
         sources.sort_by_cached_key(|source| {
-            (propagator.rule.rank(source, &place.namespace), source.meta().namespace.clone())
+            (
+                propagator.rule.rank(source, &place.namespace),
+                source.meta().namespace.clone(),
+            )
         });
-        let origins: Vec<String> =
-            sources.iter().map(|source| key(&**source).namespace.to_string()).collect();
+        let origins: Vec<String> = sources
+            .iter()
+            .map(|source| key(&**source).namespace.to_string())
+            .collect();
         let occupant = self.get(place)?;
-        match occupant.as_ref().map(|object| (object, propagator.part(object))) {
+        match occupant
+            .as_ref()
+            .map(|object| (object, propagator.part(object)))
+        {
             None if sources.is_empty() => return Ok(None),
             None => {}
             Some((_, Part::Source | Part::Foreign)) => {
-                origins
-                    .iter()
-                    .for_each(|origin| self.report.push(Reason::NameTaken, place.to_string(), taken(origin)));
+                origins.iter().for_each(|origin| {
+                    self.report
+                        .push(Reason::NameTaken, place.to_string(), taken(origin))
+                });
                 return Ok(None);
             }
             Some((copy, Part::Copy(marks) | Part::Legacy(marks))) => {
                 self.open(&marks.origin).await?;
-                if self.undecided.contains(&Key::new(&marks.origin, &place.name)) {
-                    self.report.push(Reason::CannotTell, place.to_string(), "the rule failed for its source");
+                if self
+                    .undecided
+                    .contains(&Key::new(&marks.origin, &place.name))
+                {
+                    self.report.push(
+                        Reason::CannotTell,
+                        place.to_string(),
+                        "the rule failed for its source",
+                    );
                     return Ok(None);
                 }
                 let current = match sources.first() {
                     Some(winner) => {
                         !marks.copy.is_empty()
-                            && propagator.is_current(place, &*self.blueprint(winner)?, copy, &marks)?
+                            && propagator.is_current(
+                                place,
+                                &*self.blueprint(winner)?,
+                                copy,
+                                &marks,
+                            )?
                     }
                     // Someone's finalizer is all that is left of it.
                     None => copy.meta().deletion_timestamp.is_some(),
@@ -230,7 +325,11 @@ impl<'a, K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Survey<'a, K,
                 }
             }
         }
-        Ok(Some(Job { place: place.clone(), origins, occupied: occupant.is_some() }))
+        Ok(Some(Job {
+            place: place.clone(),
+            origins,
+            occupied: occupant.is_some(),
+        }))
     }
 
     /// Whether the cache and the gates are open for a namespace.
@@ -238,14 +337,27 @@ impl<'a, K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Survey<'a, K,
         if let Some(known) = self.namespaces.get(namespace) {
             return known.clone();
         }
-        let Propagator { cache, controls, .. } = self.propagator;
+        let Propagator {
+            cache, controls, ..
+        } = self.propagator;
         let check = async {
             cache.informer().check_scope(namespace)?;
-            settle(&controls.gate, Some(namespace), deadline::left(self.sync_end)).await.check()?;
-            settle(cache, Some(namespace), deadline::left(self.sync_end)).await.check()
+            settle(
+                &controls.gate,
+                Some(namespace),
+                deadline::left(self.sync_end),
+            )
+            .await
+            .check()?;
+            settle(cache, Some(namespace), deadline::left(self.sync_end))
+                .await
+                .check()
         };
         let open = check.await;
-        self.namespaces.entry(namespace.to_owned()).or_insert(open).clone()
+        self.namespaces
+            .entry(namespace.to_owned())
+            .or_insert(open)
+            .clone()
     }
 
     fn get(&self, key: &Key) -> Result<Option<Arc<K>>> {
@@ -256,7 +368,10 @@ impl<'a, K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Survey<'a, K,
     }
 
     fn blueprint(&mut self, source: &K) -> Result<Arc<Blueprint>> {
-        self.blueprints.entry(key(source)).or_insert_with(|| self.propagator.blueprint(source)).clone()
+        self.blueprints
+            .entry(key(source))
+            .or_insert_with(|| self.propagator.blueprint(source))
+            .clone()
     }
 }
 

@@ -60,12 +60,24 @@ impl<'a, S: Scenario> Run<'a, S> {
     }
 
     pub(super) async fn play(&self, schedule: Option<&Schedule>) -> Outcome {
-        let verdict = AssertUnwindSafe(self.verdict(schedule)).catch_unwind().await;
+        let verdict = AssertUnwindSafe(self.verdict(schedule))
+            .catch_unwind()
+            .await;
         let (reached, problem) = verdict.unwrap_or_else(|panic| {
-            let words = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref().copied());
-            (true, Some(format!("it panicked: {}", words.unwrap_or_default())))
+            let words = panic
+                .downcast_ref::<String>()
+                .map(String::as_str)
+                .or(panic.downcast_ref().copied());
+            (
+                true,
+                Some(format!("it panicked: {}", words.unwrap_or_default())),
+            )
         });
-        Outcome { reached, problem, requests: self.faults.requests() }
+        Outcome {
+            reached,
+            problem,
+            requests: self.faults.requests(),
+        }
     }
 
     /// Whether the schedule's request came, and what went wrong.
@@ -76,14 +88,26 @@ impl<'a, S: Scenario> Run<'a, S> {
                 Some((schedule, injection)) => self.disrupt(schedule, injection).await,
                 None => true,
             };
-            (reached, deadline::before(deadline::after(self.patience), self.at_rest()).await.is_some())
+            (
+                reached,
+                deadline::before(deadline::after(self.patience), self.at_rest())
+                    .await
+                    .is_some(),
+            )
         };
         let (reached, converged) = tokio::select! {
             result = direct => result,
             never = self.operate() => match never {},
         };
         let stuck = || format!("the operator did not converge within {:?}", self.patience);
-        (reached, self.scenario.check(self.world).await.err().or_else(|| (!converged).then(stuck)))
+        (
+            reached,
+            self.scenario
+                .check(self.world)
+                .await
+                .err()
+                .or_else(|| (!converged).then(stuck)),
+        )
     }
 
     async fn operate(&self) -> std::convert::Infallible {
@@ -107,7 +131,12 @@ impl<'a, S: Scenario> Run<'a, S> {
             Disruption::ServerError => Fault::Status(500),
             Disruption::LostReply => Fault::LoseReply,
         };
-        self.faults.inject(fault, schedule.point.matcher(schedule.disruption == Disruption::Forbidden))
+        self.faults.inject(
+            fault,
+            schedule
+                .point
+                .matcher(schedule.disruption == Disruption::Forbidden),
+        )
     }
 
     /// Lets the fault do its work, and lifts it. False if its request never came.
@@ -118,8 +147,10 @@ impl<'a, S: Scenario> Run<'a, S> {
             () = injection.reached() => {}
             _ = deadline::before(deadline::after(self.patience), self.at_rest()) => return false,
         }
-        let _stale = (disruption == Disruption::StaleCache)
-            .then(|| self.faults.inject(Fault::HoldEvents, schedule.point.stale_watches()));
+        let _stale = (disruption == Disruption::StaleCache).then(|| {
+            self.faults
+                .inject(Fault::HoldEvents, schedule.point.stale_watches())
+        });
         match disruption {
             Disruption::Rival | Disruption::StaleCache => {
                 self.scenario.rival(self.world).await;

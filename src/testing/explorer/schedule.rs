@@ -59,8 +59,14 @@ pub(super) struct Point {
 }
 
 fn label(request: &Request) -> String {
-    let name = request.name().filter(|_| !request.resource().starts_with("namespaces"));
-    [request.verb(), request.resource()].into_iter().chain(name).collect::<Vec<_>>().join(" ")
+    let name = request
+        .name()
+        .filter(|_| !request.resource().starts_with("namespaces"));
+    [request.verb(), request.resource()]
+        .into_iter()
+        .chain(name)
+        .collect::<Vec<_>>()
+        .join(" ")
 }
 
 impl Point {
@@ -80,7 +86,9 @@ impl Point {
     /// Matches the watches that lag when the cache is stale from this request on.
     pub(super) fn stale_watches(&self) -> impl FnMut(&Request) -> bool + Send + use<> {
         let only = self.label.strip_prefix("watch ").map(str::to_owned);
-        move |request| request.verb() == "watch" && only.as_ref().is_none_or(|it| it == request.resource())
+        move |request| {
+            request.verb() == "watch" && only.as_ref().is_none_or(|it| it == request.resource())
+        }
     }
 
     pub(super) fn describe(&self) -> String {
@@ -98,12 +106,21 @@ impl Schedule {
     pub(super) fn all(requests: &[Request], disruptions: &[Disruption]) -> Vec<Self> {
         let mut counts: HashMap<String, usize> = HashMap::new();
         let mut point = |label: String| Point {
-            number: *counts.entry(label.clone()).and_modify(|n| *n += 1).or_insert(1),
+            number: *counts
+                .entry(label.clone())
+                .and_modify(|n| *n += 1)
+                .or_insert(1),
             label,
         };
-        let points: Vec<Point> = requests.iter().map(|request| point(label(request))).collect();
+        let points: Vec<Point> = requests
+            .iter()
+            .map(|request| point(label(request)))
+            .collect();
         let at_each = |disruption: Disruption| {
-            points.iter().map(move |point| Self { point: point.clone(), disruption })
+            points.iter().map(move |point| Self {
+                point: point.clone(),
+                disruption,
+            })
         };
         disruptions.iter().copied().flat_map(at_each).collect()
     }
@@ -111,9 +128,14 @@ impl Schedule {
     pub(super) fn parse(id: &str) -> Option<Self> {
         let (name, point) = id.split_once(" at ")?;
         let (label, number) = point.rsplit_once(" #")?;
-        let disruption = Disruption::ALL.into_iter().find(|it| format!("{it:?}") == name)?;
+        let disruption = Disruption::ALL
+            .into_iter()
+            .find(|it| format!("{it:?}") == name)?;
         Some(Self {
-            point: Point { label: label.to_owned(), number: number.parse().ok().filter(|n| *n > 0)? },
+            point: Point {
+                label: label.to_owned(),
+                number: number.parse().ok().filter(|n| *n > 0)?,
+            },
             disruption,
         })
     }
@@ -121,6 +143,10 @@ impl Schedule {
 
 impl fmt::Display for Schedule {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:?} at {} #{}", self.disruption, self.point.label, self.point.number)
+        write!(
+            f,
+            "{:?} at {} #{}",
+            self.disruption, self.point.label, self.point.number
+        )
     }
 }

@@ -16,16 +16,27 @@ pub struct Request {
 
 impl Request {
     pub(super) fn parse(method: &Method, uri: &Uri) -> Self {
-        let mut request = Self { query: uri.query().unwrap_or_default().to_owned(), ..Self::default() };
+        let mut request = Self {
+            query: uri.query().unwrap_or_default().to_owned(),
+            ..Self::default()
+        };
         let parts: Vec<String> = uri.path().split('/').skip(1).map(decode).collect();
         let parts: Vec<&str> = parts.iter().map(String::as_str).collect();
         let (group, rest) = match &parts[..] {
             ["api", _, rest @ ..] if !rest.is_empty() => ("", rest),
             ["apis", group, _, rest @ ..] if !rest.is_empty() => (*group, rest),
-            _ => return Self { verb: "get", resource: uri.path().to_owned(), ..request },
+            _ => {
+                return Self {
+                    verb: "get",
+                    resource: uri.path().to_owned(),
+                    ..request
+                };
+            }
         };
         let rest = match rest {
-            ["namespaces", namespace, rest @ ..] if !matches!(rest, [] | ["status" | "finalize"]) => {
+            ["namespaces", namespace, rest @ ..]
+                if !matches!(rest, [] | ["status" | "finalize"]) =>
+            {
                 request.namespace = Some((*namespace).to_owned());
                 rest
             }
@@ -33,14 +44,25 @@ impl Request {
         };
         request.group = group.to_owned();
         request.name = rest.get(1).map(|name| (*name).to_owned());
-        request.resource = rest.iter().step_by(2).take(2).copied().collect::<Vec<_>>().join("/");
+        request.resource = rest
+            .iter()
+            .step_by(2)
+            .take(2)
+            .copied()
+            .collect::<Vec<_>>()
+            .join("/");
         request.verb = match (method.as_str(), &request.name) {
             ("POST", _) => "create",
             ("PUT", _) => "update",
             ("PATCH", _) => "patch",
             ("DELETE", Some(_)) => "delete",
             ("DELETE", None) => "deletecollection",
-            _ if request.param("watch").is_some_and(|it| it == "true" || it == "1") => "watch",
+            _ if request
+                .param("watch")
+                .is_some_and(|it| it == "true" || it == "1") =>
+            {
+                "watch"
+            }
             (_, Some(_)) => "get",
             (_, None) => "list",
         };
@@ -54,7 +76,10 @@ impl Request {
 
     /// Whether it would change something. Access and token reviews would not; a dry run counts.
     pub fn is_write(&self) -> bool {
-        let review = matches!(&*self.group, "authorization.k8s.io" | "authentication.k8s.io");
+        let review = matches!(
+            &*self.group,
+            "authorization.k8s.io" | "authentication.k8s.io"
+        );
         !matches!(self.verb, "get" | "list" | "watch") && !review
     }
 
@@ -80,14 +105,24 @@ impl Request {
 
     /// A query parameter, such as `continue`.
     pub fn param(&self, name: &str) -> Option<String> {
-        self.query.split('&').find_map(|pair| pair.strip_prefix(name)?.strip_prefix('=')).map(decode)
+        self.query
+            .split('&')
+            .find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='))
+            .map(decode)
     }
 
     pub(super) fn denial(&self) -> String {
-        let Self { verb, group, resource, .. } = self;
+        let Self {
+            verb,
+            group,
+            resource,
+            ..
+        } = self;
         let place = self
             .namespace()
-            .map_or("at the cluster scope".to_owned(), |it| format!("in the namespace {it:?}"));
+            .map_or("at the cluster scope".to_owned(), |it| {
+                format!("in the namespace {it:?}")
+            });
         format!(
             "{resource} is forbidden: User \"injected\" cannot {verb} resource {resource:?} in API group {group:?} {place}"
         )
@@ -102,7 +137,8 @@ impl fmt::Display for Request {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} {}", self.verb, self.resource)?;
         self.name().map_or(Ok(()), |name| write!(f, " {name}"))?;
-        self.namespace().map_or(Ok(()), |namespace| write!(f, " in {namespace}"))
+        self.namespace()
+            .map_or(Ok(()), |namespace| write!(f, " in {namespace}"))
     }
 }
 
@@ -114,9 +150,19 @@ mod tests {
     fn reads_a_url_as_rbac_does() {
         for (method, uri, expected, writes) in [
             ("GET", "/api/v1/pods?limit=1", "list pods", false),
-            ("GET", "/api/v1/namespaces/a/pods?&watch=true", "watch pods in a", false),
+            (
+                "GET",
+                "/api/v1/namespaces/a/pods?&watch=true",
+                "watch pods in a",
+                false,
+            ),
             ("GET", "/api/v1/namespaces/a", "get namespaces a", false),
-            ("PUT", "/api/v1/namespaces/a/finalize", "update namespaces/finalize a", true),
+            (
+                "PUT",
+                "/api/v1/namespaces/a/finalize",
+                "update namespaces/finalize a",
+                true,
+            ),
             (
                 "PATCH",
                 "/apis/apps/v1/namespaces/a/deployments/b/status",
@@ -138,7 +184,10 @@ mod tests {
             ("GET", "/apis/apps/v1", "get /apis/apps/v1", false),
         ] {
             let request = Request::parse(&method.parse().unwrap(), &uri.parse().unwrap());
-            assert_eq!((&*request.to_string(), request.is_write()), (expected, writes));
+            assert_eq!(
+                (&*request.to_string(), request.is_write()),
+                (expected, writes)
+            );
         }
     }
 }

@@ -32,14 +32,21 @@ impl<S> Layer<S> for Faults {
     type Service = FaultService<S>;
 
     fn layer(&self, inner: S) -> FaultService<S> {
-        FaultService { faults: self.clone(), inner: Arc::new(tokio::sync::Mutex::new(inner)) }
+        FaultService {
+            faults: self.clone(),
+            inner: Arc::new(tokio::sync::Mutex::new(inner)),
+        }
     }
 }
 
 impl<S, In, Out> Service<http::Request<In>> for FaultService<S>
 where
-    S: Service<http::Request<In>, Response = http::Response<Out>, Error: Into<BoxError>, Future: Send>
-        + Send
+    S: Service<
+            http::Request<In>,
+            Response = http::Response<Out>,
+            Error: Into<BoxError>,
+            Future: Send,
+        > + Send
         + 'static,
     In: Send + 'static,
     Out: Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
@@ -56,17 +63,28 @@ where
         let (faults, inner) = (self.faults.clone(), self.inner.clone());
         let request = Request::parse(outgoing.method(), outgoing.uri());
         let send = async move {
-            let sent = inner.lock().await.ready().await.map_err(Into::into)?.call(outgoing);
+            let sent = inner
+                .lock()
+                .await
+                .ready()
+                .await
+                .map_err(Into::into)?
+                .call(outgoing);
             Ok::<_, BoxError>(
-                sent.await.map_err(Into::into)?.map(|body| body.map_err(Into::into).boxed_unsync()),
+                sent.await
+                    .map_err(Into::into)?
+                    .map(|body| body.map_err(Into::into).boxed_unsync()),
             )
         };
         async move {
             let response = match faults.intercept(&request).await {
                 Verdict::Send => faults.track(send).await?,
                 Verdict::SendAndLose => return faults.track(send).await.and(Err(reset())),
-                Verdict::Answer(answer) => answer
-                    .map(|text| Full::from(text).map_err(|never: Infallible| match never {}).boxed_unsync()),
+                Verdict::Answer(answer) => answer.map(|text| {
+                    Full::from(text)
+                        .map_err(|never: Infallible| match never {})
+                        .boxed_unsync()
+                }),
             };
             Ok(response.map(|body| Box::pin(FaultyBody::new(faults, request, body)) as _))
         }
@@ -75,7 +93,11 @@ where
 }
 
 fn reset() -> BoxError {
-    io::Error::new(io::ErrorKind::ConnectionReset, "injected fault: connection reset").into()
+    io::Error::new(
+        io::ErrorKind::ConnectionReset,
+        "injected fault: connection reset",
+    )
+    .into()
 }
 
 struct FaultyBody {
@@ -96,18 +118,34 @@ impl FaultyBody {
         state.bodies.retain(|body| body.strong_count() > 0);
         state.bodies.push(Arc::downgrade(&waker));
         drop(state);
-        Self { faults, request, inner, waker, matched: HashMap::new(), partial: BytesMut::new() }
+        Self {
+            faults,
+            request,
+            inner,
+            waker,
+            matched: HashMap::new(),
+            partial: BytesMut::new(),
+        }
     }
 
     fn fault(&mut self) -> Option<Fault> {
-        self.faults.0.lock().rules.iter_mut().filter(|rule| rule.fault.hits_the_body()).find_map(|rule| {
-            let ask = || {
-                (rule.matches)(&self.request)
-                    .then(|| rule.tally.hits.send_modify(|hits| *hits += 1))
-                    .is_some()
-            };
-            self.matched.entry(rule.id).or_insert_with(ask).then(|| rule.fault.clone())
-        })
+        self.faults
+            .0
+            .lock()
+            .rules
+            .iter_mut()
+            .filter(|rule| rule.fault.hits_the_body())
+            .find_map(|rule| {
+                let ask = || {
+                    (rule.matches)(&self.request)
+                        .then(|| rule.tally.hits.send_modify(|hits| *hits += 1))
+                        .is_some()
+                };
+                self.matched
+                    .entry(rule.id)
+                    .or_insert_with(ask)
+                    .then(|| rule.fault.clone())
+            })
     }
 }
 
@@ -127,9 +165,9 @@ impl Body for FaultyBody {
                 fault => fault.is_some(),
             };
             match ready!(Pin::new(&mut self.inner).poll_frame(cx)) {
-                Some(Ok(frame)) if self.request.verb == "watch" => {
-                    self.partial.extend_from_slice(frame.data_ref().map_or(&[], |it| it))
-                }
+                Some(Ok(frame)) if self.request.verb == "watch" => self
+                    .partial
+                    .extend_from_slice(frame.data_ref().map_or(&[], |it| it)),
                 None if !self.partial.is_empty() => {
                     return Poll::Ready(Some(Ok(Frame::data(self.partial.split().freeze()))));
                 }

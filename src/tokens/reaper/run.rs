@@ -41,10 +41,23 @@ pub(super) struct Run<'r, S, P> {
 }
 
 impl<'r, S: TokenStore, P: PodInventory> Run<'r, S, P> {
-    pub(super) fn new(reaper: &'r TokenReaper<S, P>, scope: Scope<'r>, report: &'r mut Report) -> Self {
-        let (sync_end, end) =
-            (deadline::after(SYNC_WAIT.min(reaper.budget / 2)), deadline::after(reaper.budget));
-        Self { reaper, scope, report, stale_list: reaper.lister.begun(), sync_end, end }
+    pub(super) fn new(
+        reaper: &'r TokenReaper<S, P>,
+        scope: Scope<'r>,
+        report: &'r mut Report,
+    ) -> Self {
+        let (sync_end, end) = (
+            deadline::after(SYNC_WAIT.min(reaper.budget / 2)),
+            deadline::after(reaper.budget),
+        );
+        Self {
+            reaper,
+            scope,
+            report,
+            stale_list: reaper.lister.begun(),
+            sync_end,
+            end,
+        }
     }
 
     pub(super) async fn run(mut self) -> Result<()> {
@@ -68,8 +81,12 @@ impl<'r, S: TokenStore, P: PodInventory> Run<'r, S, P> {
         let listed = self.list().await?;
         let (suspects, _claims) = self.suspects(&listed).await;
         let reading = self.phase(2);
-        let mut findings =
-            confirm(&self.reaper.pods, &reading, suspects.iter().map(|held| held.pod).collect()).await;
+        let mut findings = confirm(
+            &self.reaper.pods,
+            &reading,
+            suspects.iter().map(|held| held.pod).collect(),
+        )
+        .await;
         let orphans = self.judge(&listed, suspects, &findings);
         if orphans.is_empty() {
             return Ok(());
@@ -83,20 +100,31 @@ impl<'r, S: TokenStore, P: PodInventory> Run<'r, S, P> {
     /// Waits for the gates to sync, and checks them.
     async fn open(&self, namespace: Option<&str>) -> Result<()> {
         let TokenReaper { controls, pods, .. } = self.reaper;
-        settle(&controls.gate, namespace, deadline::left(self.sync_end)).await.check()?;
-        settle(pods, namespace, deadline::left(self.sync_end)).await.check()
+        settle(&controls.gate, namespace, deadline::left(self.sync_end))
+            .await
+            .check()?;
+        settle(pods, namespace, deadline::left(self.sync_end))
+            .await
+            .check()
     }
 
     async fn list(&self) -> Result<Listed> {
-        let TokenReaper { lister, store, ledger, budget, .. } = self.reaper;
+        let TokenReaper {
+            lister,
+            store,
+            ledger,
+            budget,
+            ..
+        } = self.reaper;
         let slow = || {
             Err(Error::new(
                 ErrorKind::Timeout,
                 format!("cannot list tokens: no answer within the budget of {budget:?}"),
             ))
         };
-        let listed =
-            deadline::before(self.end, lister.list(store, self.stale_list)).await.unwrap_or_else(slow)?;
+        let listed = deadline::before(self.end, lister.list(store, self.stale_list))
+            .await
+            .unwrap_or_else(slow)?;
         ledger.prune(&listed);
         Ok(listed)
     }
@@ -118,13 +146,18 @@ impl<'r, S: TokenStore, P: PodInventory> Run<'r, S, P> {
         for held in triage.suspects {
             if let Some(error) = closed.get(held.pod.namespace()) {
                 self.report.fail(held.token.id(), error.clone());
-            } else if !ledger.gone(held).is_some_and(|gone| self.waits(held, gone.since)) {
+            } else if !ledger
+                .gone(held)
+                .is_some_and(|gone| self.waits(held, gone.since))
+            {
                 match ledger.claim(held.token.id(), listed.number) {
                     Turn::Ours(claim) => {
                         suspects.push(held);
                         claims.push(claim);
                     }
-                    Turn::Theirs => self.report.defer(held.token.id(), "another call is dealing with it"),
+                    Turn::Theirs => self
+                        .report
+                        .defer(held.token.id(), "another call is dealing with it"),
                     Turn::Revoked => {}
                 }
             }
@@ -147,7 +180,12 @@ impl<'r, S: TokenStore, P: PodInventory> Run<'r, S, P> {
                 .filter(|pod| plan::covers(self.scope, Some(pod)));
             let namespaces: HashSet<&str> = pods.map(PodRef::namespace).collect();
             for namespace in namespaces {
-                closed.extend(self.open(Some(namespace)).await.err().map(|error| (namespace, error)));
+                closed.extend(
+                    self.open(Some(namespace))
+                        .await
+                        .err()
+                        .map(|error| (namespace, error)),
+                );
             }
         }
         closed
@@ -167,11 +205,19 @@ impl<'r, S: TokenStore, P: PodInventory> Run<'r, S, P> {
                 continue;
             };
             let before = orphans.len();
-            match finding.presence.as_ref().map(|live| plan::verdict(pod, live)) {
-                Ok(Verdict::Gone) => orphans.push(Orphan { held, why: format!("pod {pod} is gone") }),
-                Ok(Verdict::Replaced) => {
-                    orphans.push(Orphan { held, why: format!("pod {pod} was replaced by a namesake") })
-                }
+            match finding
+                .presence
+                .as_ref()
+                .map(|live| plan::verdict(pod, live))
+            {
+                Ok(Verdict::Gone) => orphans.push(Orphan {
+                    held,
+                    why: format!("pod {pod} is gone"),
+                }),
+                Ok(Verdict::Replaced) => orphans.push(Orphan {
+                    held,
+                    why: format!("pod {pod} was replaced by a namesake"),
+                }),
                 Ok(Verdict::OutOfScope) => self.report.tally(Reason::OutOfScope, 1),
                 Ok(Verdict::Alive) => {
                     ledger.note_alive(&[held]);
@@ -187,20 +233,39 @@ impl<'r, S: TokenStore, P: PodInventory> Run<'r, S, P> {
     }
 
     /// Halts if this looks like the wrong cluster. `true` if it is positively the right one.
-    async fn check_cluster<'a>(&self, listed: &'a Listed, findings: &mut Findings<'a>) -> Result<bool> {
+    async fn check_cluster<'a>(
+        &self,
+        listed: &'a Listed,
+        findings: &mut Findings<'a>,
+    ) -> Result<bool> {
         if self.reaper.trust_cluster {
             return Ok(false);
         }
         let mut census = Census::take(&listed.tokens, |held| self.standing(held, findings));
         if census.may_be_foreign() {
             // The cache may only be behind, and a narrow call has read next to nothing yet.
-            let held = listed.tokens.iter().filter_map(|token| Some(Held { token, pod: token.pod()? }));
+            let held = listed.tokens.iter().filter_map(|token| {
+                Some(Held {
+                    token,
+                    pod: token.pod()?,
+                })
+            });
             let unread = |held: &Held<'_>| {
                 self.standing(*held, findings) == Standing::Unchecked
                     && !findings.contains_key(&name_of(held.pod))
             };
-            let readable = |pod: &&PodRef| self.reaper.pods.readiness_in(pod.namespace()).state().is_open();
-            let pods: Vec<&PodRef> = held.filter(unread).map(|held| held.pod).filter(readable).collect();
+            let readable = |pod: &&PodRef| {
+                self.reaper
+                    .pods
+                    .readiness_in(pod.namespace())
+                    .state()
+                    .is_open()
+            };
+            let pods: Vec<&PodRef> = held
+                .filter(unread)
+                .map(|held| held.pod)
+                .filter(readable)
+                .collect();
             findings.extend(confirm(&self.reaper.pods, &self.phase(2), pods).await);
             census = Census::take(&listed.tokens, |held| self.standing(held, findings));
         }
@@ -208,15 +273,26 @@ impl<'r, S: TokenStore, P: PodInventory> Run<'r, S, P> {
             return Ok(census.is_many() && !census.may_be_foreign());
         }
         // With reads missing, the picture may be wrong: that is their error, not the user's.
-        Err(Error::worst(findings.values().filter_map(|it| it.presence.as_ref().err()))
-            .unwrap_or_else(|| halted(census)))
+        Err(Error::worst(
+            findings
+                .values()
+                .filter_map(|it| it.presence.as_ref().err()),
+        )
+        .unwrap_or_else(|| halted(census)))
     }
 
     fn standing(&self, held: Held<'_>, findings: &Findings<'_>) -> Standing {
-        let live = findings.get(&name_of(held.pod)).and_then(|it| it.presence.as_ref().ok());
-        match (self.reaper.pods.cached(held.pod), live.map(|live| plan::verdict(held.pod, live))) {
+        let live = findings
+            .get(&name_of(held.pod))
+            .and_then(|it| it.presence.as_ref().ok());
+        match (
+            self.reaper.pods.cached(held.pod),
+            live.map(|live| plan::verdict(held.pod, live)),
+        ) {
             (Sighting::OutOfScope, _) | (_, Some(Verdict::OutOfScope)) => Standing::OutOfScope,
-            (Sighting::Present | Sighting::Departed, _) | (_, Some(Verdict::Alive)) => Standing::Recognized,
+            (Sighting::Present | Sighting::Departed, _) | (_, Some(Verdict::Alive)) => {
+                Standing::Recognized
+            }
             (Sighting::Unknown, verdict) => match self.reaper.ledger.gone(held) {
                 // Or revoking the pods that we saw go would leave only strangers, and halt.
                 Some(gone) if gone.vouched => Standing::Recognized,
@@ -227,8 +303,13 @@ impl<'r, S: TokenStore, P: PodInventory> Run<'r, S, P> {
     }
 
     fn past_grace<'a>(&mut self, mut orphans: Vec<Orphan<'a>>, vouched: bool) -> Vec<Orphan<'a>> {
-        let now = Gone { since: Instant::now(), vouched };
-        orphans.retain(|orphan| !self.waits(orphan.held, self.reaper.ledger.note_gone(orphan.held, now)));
+        let now = Gone {
+            since: Instant::now(),
+            vouched,
+        };
+        orphans.retain(|orphan| {
+            !self.waits(orphan.held, self.reaper.ledger.note_gone(orphan.held, now))
+        });
         orphans
     }
 
@@ -236,7 +317,11 @@ impl<'r, S: TokenStore, P: PodInventory> Run<'r, S, P> {
     fn waits(&mut self, held: Held<'_>, gone_since: Instant) -> bool {
         let left = self.reaper.grace.saturating_sub(gone_since.elapsed());
         if !left.is_zero() {
-            self.report.push(Reason::Grace, held.token.id(), format!("pod {} is gone", held.pod));
+            self.report.push(
+                Reason::Grace,
+                held.token.id(),
+                format!("pod {} is gone", held.pod),
+            );
             self.report.due_in(left);
         }
         !left.is_zero()
@@ -244,15 +329,21 @@ impl<'r, S: TokenStore, P: PodInventory> Run<'r, S, P> {
 
     async fn revoke(&mut self, listed: &Listed, mut orphans: Vec<Orphan<'_>>) {
         for orphan in orphans.split_off(self.reaper.max_revokes.min(orphans.len())) {
-            self.report.push(Reason::Deferred, orphan.held.token.id(), "over the cap on revokes");
+            self.report.push(
+                Reason::Deferred,
+                orphan.held.token.id(),
+                "over the cap on revokes",
+            );
             // A dry run would get no further.
             if !self.reaper.controls.dry_run {
                 self.report.due_soon();
             }
         }
         let (reaper, phase, refusals) = (self.reaper, self.phase(1), Refusals::default());
-        let revokes: Vec<_> =
-            orphans.into_iter().map(|orphan| revoke_one(reaper, &phase, &refusals, orphan)).collect();
+        let revokes: Vec<_> = orphans
+            .into_iter()
+            .map(|orphan| revoke_one(reaper, &phase, &refusals, orphan))
+            .collect();
         let mut outcomes = stream::iter(revokes).buffer_unordered(phase.concurrency);
         while let Some((Orphan { held, why }, outcome, tried)) = outcomes.next().await {
             let id = held.token.id();
@@ -272,7 +363,11 @@ impl<'r, S: TokenStore, P: PodInventory> Run<'r, S, P> {
 
     /// One `parts`th of the time that is left. Reads get half, so that revokes are never starved.
     fn phase(&self, parts: u32) -> Phase<'r> {
-        Phase::new(&self.reaper.slots, self.reaper.concurrency, deadline::left(self.end) / parts)
+        Phase::new(
+            &self.reaper.slots,
+            self.reaper.concurrency,
+            deadline::left(self.end) / parts,
+        )
     }
 }
 
@@ -293,7 +388,9 @@ async fn revoke_one<'a, S: TokenStore, P>(
         let permit = reaper.controls.permit(pod.namespace())?;
         if !reaper.controls.dry_run {
             permit.run(reaper.store.revoke(token)).await?;
-            reaper.ledger.note_revoked(token.id(), reaper.lister.begun());
+            reaper
+                .ledger
+                .note_revoked(token.id(), reaper.lister.begun());
         }
         Ok(())
     };
@@ -312,7 +409,12 @@ impl Refusals {
 
     fn note(&self, outcome: &Result<()>) {
         match outcome {
-            Err(error) if matches!(error.kind(), ErrorKind::Forbidden | ErrorKind::Unauthenticated) => {
+            Err(error)
+                if matches!(
+                    error.kind(),
+                    ErrorKind::Forbidden | ErrorKind::Unauthenticated
+                ) =>
+            {
                 self.0.lock().push(error.clone())
             }
             _ => self.0.lock().clear(),

@@ -33,7 +33,10 @@ async fn tells_found_absent_out_of_scope_and_unknown_apart() {
     assert!(cache.get(&cluster.reference("a")).unwrap().is_some());
     assert!(cache.get(&cluster.reference("b")).unwrap().is_none());
     assert_eq!(
-        cache.get(&ObjectRef::new("a").within("elsewhere")).unwrap_err().kind(),
+        cache
+            .get(&ObjectRef::new("a").within("elsewhere"))
+            .unwrap_err()
+            .kind(),
         ErrorKind::OutOfScope
     );
     for bad in [
@@ -42,13 +45,24 @@ async fn tells_found_absent_out_of_scope_and_unknown_apart() {
         cluster.reference(""),
         cluster.reference("../a"),
     ] {
-        assert_eq!(cache.get(&bad).unwrap_err().kind(), ErrorKind::Invalid, "{bad}");
-        assert_eq!(cache.get_live(&bad).await.unwrap_err().kind(), ErrorKind::Invalid, "{bad}");
+        assert_eq!(
+            cache.get(&bad).unwrap_err().kind(),
+            ErrorKind::Invalid,
+            "{bad}"
+        );
+        assert_eq!(
+            cache.get_live(&bad).await.unwrap_err().kind(),
+            ErrorKind::Invalid,
+            "{bad}"
+        );
     }
     let readiness = cache.readiness();
     assert!(readiness.since().is_some() && readiness.last_contact().is_some());
     assert!(
-        faults.requests().iter().all(|it| it.verb() == "watch" || it.param("resourceVersion").is_none()),
+        faults
+            .requests()
+            .iter()
+            .all(|it| it.verb() == "watch" || it.param("resourceVersion").is_none()),
         "lists are consistent"
     );
 }
@@ -60,8 +74,20 @@ async fn a_live_read_is_absent_only_on_the_api_servers_word() {
     let cache = maps(client.clone(), &cluster).start();
     let _blind = faults.inject(Fault::HoldEvents, |it| it.verb() == "watch");
     let other = cluster.config_map("a", json!({})).await;
-    assert!(cache.get_live(&cluster.reference("a")).await.unwrap().is_some());
-    assert!(cache.get_live(&cluster.reference("b")).await.unwrap().is_none());
+    assert!(
+        cache
+            .get_live(&cluster.reference("a"))
+            .await
+            .unwrap()
+            .is_some()
+    );
+    assert!(
+        cache
+            .get_live(&cluster.reference("b"))
+            .await
+            .unwrap()
+            .is_none()
+    );
 
     for (code, body) in [
         (404, "<html>no route</html>".into()),
@@ -72,9 +98,15 @@ async fn a_live_read_is_absent_only_on_the_api_servers_word() {
         let _proxy = faults.inject(Fault::respond(code, body), |it| it.is("get", "configmaps"));
         assert!(cache.get_live(&cluster.reference("b")).await.is_err());
     }
-    let _proxy = faults.inject(Fault::respond(404, "<html>no route</html>"), |it| it.is("get", "configmaps"));
+    let _proxy = faults.inject(Fault::respond(404, "<html>no route</html>"), |it| {
+        it.is("get", "configmaps")
+    });
     assert!(
-        kube::Api::<ConfigMap>::namespaced(client, &cluster.ns).get_opt("a").await.unwrap().is_none(),
+        kube::Api::<ConfigMap>::namespaced(client, &cluster.ns)
+            .get_opt("a")
+            .await
+            .unwrap()
+            .is_none(),
         "kube is fooled"
     );
 }
@@ -89,24 +121,48 @@ async fn bad_input_is_named_and_never_widens_the_scope() {
         (builder().namespaces(["ok", "a/b"]), "a/b"),
         (builder().namespaces(Vec::<String>::new()), "empty"),
         (builder().index("x", |_| None).index("x", |_| None), "twice"),
-        (builder().timeouts(Timeouts::default().request(Duration::ZERO)), "timeout"),
+        (
+            builder().timeouts(Timeouts::default().request(Duration::ZERO)),
+            "timeout",
+        ),
     ] {
         let cache = builder.start();
         let error = cache.ready(LONG).await.unwrap_err();
-        assert!(error.kind() == ErrorKind::Invalid && error.message().contains(named), "{error}");
-        assert_eq!(cache.get(&cluster.reference("a")).unwrap_err().kind(), ErrorKind::Invalid);
+        assert!(
+            error.kind() == ErrorKind::Invalid && error.message().contains(named),
+            "{error}"
+        );
+        assert_eq!(
+            cache.get(&cluster.reference("a")).unwrap_err().kind(),
+            ErrorKind::Invalid
+        );
         assert!(cache.required_access().is_empty() && cache.set_namespaces(["ok"]).is_err());
     }
     assert!(faults.requests().is_empty());
 
-    for (builder, named) in
-        [(builder().labels("a in ("), "a in ("), (builder().fields("spec.nope=1"), "spec.nope=1")]
-    {
+    for (builder, named) in [
+        (builder().labels("a in ("), "a in ("),
+        (builder().fields("spec.nope=1"), "spec.nope=1"),
+    ] {
         let error = builder.start().ready(LONG).await.unwrap_err();
-        assert!(error.kind() == ErrorKind::Invalid && error.message().contains(named), "{error}");
+        assert!(
+            error.kind() == ErrorKind::Invalid && error.message().contains(named),
+            "{error}"
+        );
     }
-    let outside = std::thread::scope(|scope| scope.spawn(|| builder().start().readiness()).join().unwrap());
-    assert!(outside.check().unwrap_err().message().contains("tokio runtime"));
+    let outside = std::thread::scope(|scope| {
+        scope
+            .spawn(|| builder().start().readiness())
+            .join()
+            .unwrap()
+    });
+    assert!(
+        outside
+            .check()
+            .unwrap_err()
+            .message()
+            .contains("tokio runtime")
+    );
 }
 
 #[tokio::test]
@@ -117,21 +173,42 @@ async fn the_scope_can_change_while_it_runs() {
         cluster.config_map(name, json!({})).await;
     }
     let (faults, client) = first.faulty();
-    let cache = synced(Cache::<ConfigMap>::builder(client).namespaces([&first.ns, &second.ns])).await;
+    let cache =
+        synced(Cache::<ConfigMap>::builder(client).namespaces([&first.ns, &second.ns])).await;
     let mut changes = cache.changes();
     assert_eq!(drain(&mut changes), ["one", "two"]);
 
-    assert_eq!(cache.set_namespaces([""]).unwrap_err().kind(), ErrorKind::Invalid);
-    assert_eq!(cache.set_namespaces(Vec::<String>::new()).unwrap_err().kind(), ErrorKind::Invalid);
+    assert_eq!(
+        cache.set_namespaces([""]).unwrap_err().kind(),
+        ErrorKind::Invalid
+    );
+    assert_eq!(
+        cache
+            .set_namespaces(Vec::<String>::new())
+            .unwrap_err()
+            .kind(),
+        ErrorKind::Invalid
+    );
     faults.clear();
     cache.set_namespaces([&second.ns, &third.ns]).unwrap();
-    assert_eq!(cache.get(&first.reference("one")).unwrap_err().kind(), ErrorKind::OutOfScope);
-    assert_eq!(cache.get(&third.reference("three")).unwrap_err().kind(), ErrorKind::NotReady);
+    assert_eq!(
+        cache.get(&first.reference("one")).unwrap_err().kind(),
+        ErrorKind::OutOfScope
+    );
+    assert_eq!(
+        cache.get(&third.reference("three")).unwrap_err().kind(),
+        ErrorKind::NotReady
+    );
     assert!(cache.get(&second.reference("two")).unwrap().is_some());
     first.config_map("late", json!({})).await;
     holds(&cache, &["three", "two"]).await;
     assert_eq!(drain(&mut changes), ["-one", "three"]);
-    assert!(faults.requests().iter().all(|it| it.verb() != "list" || it.namespace() == Some(&third.ns)));
+    assert!(
+        faults
+            .requests()
+            .iter()
+            .all(|it| it.verb() != "list" || it.namespace() == Some(&third.ns))
+    );
     assert_eq!(cache.required_access().len(), 2);
 
     let everywhere = synced(Cache::<ConfigMap>::builder(first.client.clone())).await;
@@ -143,17 +220,26 @@ async fn the_scope_can_change_while_it_runs() {
 async fn an_object_that_leaves_the_selector_is_a_delete() {
     let cluster = Cluster::shared().await;
     for (name, app) in [("a", "web"), ("b", "web"), ("c", "db")] {
-        cluster.create::<ConfigMap>(name, json!({"metadata": {"labels": {"app": app}}})).await;
-    }
-    let cache =
-        synced(maps(cluster.client.clone(), &cluster).labels("app in (web)").fields("metadata.name!=b"))
+        cluster
+            .create::<ConfigMap>(name, json!({"metadata": {"labels": {"app": app}}}))
             .await;
+    }
+    let cache = synced(
+        maps(cluster.client.clone(), &cluster)
+            .labels("app in (web)")
+            .fields("metadata.name!=b"),
+    )
+    .await;
     let mut changes = cache.changes();
     assert_eq!(drain(&mut changes), ["a"]);
-    cluster.patch::<ConfigMap>("a", json!({"metadata": {"labels": {"app": "db"}}})).await;
+    cluster
+        .patch::<ConfigMap>("a", json!({"metadata": {"labels": {"app": "db"}}}))
+        .await;
     let change = soon(changes.next()).await.unwrap();
     assert!(
-        change.is_deleted() && change.after().is_none() && change.before().unwrap().labels()["app"] == "web"
+        change.is_deleted()
+            && change.after().is_none()
+            && change.before().unwrap().labels()["app"] == "web"
     );
     assert!(
         cache.get(change.reference()).unwrap().is_none(),
@@ -166,30 +252,65 @@ async fn caches_cluster_scoped_dynamic_and_metadata_only_kinds() {
     let cluster = Cluster::shared().await;
     cluster.config_map("a", json!({"k": "v"})).await;
     let namespaces = synced(Cache::<Namespace>::builder(cluster.client.clone())).await;
-    assert!(namespaces.get(&ObjectRef::new(&cluster.ns)).unwrap().is_some());
-    assert!(namespaces.get(&ObjectRef::new(&cluster.ns).within("ignored")).unwrap().is_some());
+    assert!(
+        namespaces
+            .get(&ObjectRef::new(&cluster.ns))
+            .unwrap()
+            .is_some()
+    );
+    assert!(
+        namespaces
+            .get(&ObjectRef::new(&cluster.ns).within("ignored"))
+            .unwrap()
+            .is_some()
+    );
 
     let kind = ApiResource::erase::<ConfigMap>(&());
     let dynamic = synced(
-        Cache::<DynamicObject>::builder_with(cluster.client.clone(), kind.clone()).namespaces([&cluster.ns]),
+        Cache::<DynamicObject>::builder_with(cluster.client.clone(), kind.clone())
+            .namespaces([&cluster.ns]),
     )
     .await;
     let reference = ObjectRef::new_with("a", kind);
-    assert_eq!(dynamic.get(&reference).unwrap_err().kind(), ErrorKind::Invalid);
-    assert_eq!(dynamic.get(&reference.within(&cluster.ns)).unwrap().unwrap().data["data"]["k"], "v");
+    assert_eq!(
+        dynamic.get(&reference).unwrap_err().kind(),
+        ErrorKind::Invalid
+    );
+    assert_eq!(
+        dynamic
+            .get(&reference.within(&cluster.ns))
+            .unwrap()
+            .unwrap()
+            .data["data"]["k"],
+        "v"
+    );
 
     let kind = ApiResource::erase::<Namespace>(&());
-    let dynamic = synced(Cache::<DynamicObject>::builder_with(cluster.client.clone(), kind.clone())).await;
-    assert!(dynamic.get(&ObjectRef::new_with(&cluster.ns, kind)).unwrap().is_some());
+    let dynamic = synced(Cache::<DynamicObject>::builder_with(
+        cluster.client.clone(),
+        kind.clone(),
+    ))
+    .await;
+    assert!(
+        dynamic
+            .get(&ObjectRef::new_with(&cluster.ns, kind))
+            .unwrap()
+            .is_some()
+    );
 
     let metadata = synced(
-        Cache::<PartialObjectMeta<ConfigMap>>::builder(cluster.client.clone()).namespaces([&cluster.ns]),
+        Cache::<PartialObjectMeta<ConfigMap>>::builder(cluster.client.clone())
+            .namespaces([&cluster.ns]),
     )
     .await;
     cluster.config_map("b", json!({})).await;
     holds(&metadata, &["a", "b"]).await;
     assert!(
-        metadata.list().unwrap().iter().all(|it| it.types.as_ref().unwrap().kind == "PartialObjectMetadata")
+        metadata
+            .list()
+            .unwrap()
+            .iter()
+            .all(|it| it.types.as_ref().unwrap().kind == "PartialObjectMetadata")
     );
 }
 
@@ -197,15 +318,30 @@ async fn caches_cluster_scoped_dynamic_and_metadata_only_kinds() {
 async fn drops_managed_fields_unless_asked_and_applies_transforms() {
     let cluster = Cluster::shared().await;
     cluster.config_map("a", json!({"big": "value"})).await;
-    let get = async |builder| synced(builder).await.get(&cluster.reference("a")).unwrap().unwrap();
+    let get = async |builder| {
+        synced(builder)
+            .await
+            .get(&cluster.reference("a"))
+            .unwrap()
+            .unwrap()
+    };
     let builder = || maps(cluster.client.clone(), &cluster);
     let plain: Arc<ConfigMap> = get(builder()).await;
     assert!(plain.managed_fields().is_empty() && plain.data.is_some());
-    assert!(!get(builder().keep_managed_fields(true)).await.managed_fields().is_empty());
+    assert!(
+        !get(builder().keep_managed_fields(true))
+            .await
+            .managed_fields()
+            .is_empty()
+    );
 
     let emptied = get(builder().transform(|it| *it = ConfigMap::default())).await;
     assert_eq!(
-        (&emptied.data, emptied.name_any(), emptied.resource_version()),
+        (
+            &emptied.data,
+            emptied.name_any(),
+            emptied.resource_version()
+        ),
         (&None, "a".into(), plain.resource_version())
     );
 }
@@ -218,24 +354,38 @@ async fn an_index_stays_right_through_updates_deletes_and_relists() {
         cluster.config_map(name, json!({"x": ""})).await;
     }
     other.config_map("z", json!({"x": ""})).await;
-    let builder = Cache::<ConfigMap>::builder(client).namespaces([&cluster.ns, &other.ns]).timeouts(brisk());
-    let cache = synced(builder.index("key", |it| it.data.clone().unwrap_or_default().into_keys())).await;
+    let builder = Cache::<ConfigMap>::builder(client)
+        .namespaces([&cluster.ns, &other.ns])
+        .timeouts(brisk());
+    let cache =
+        synced(builder.index("key", |it| it.data.clone().unwrap_or_default().into_keys())).await;
     assert_eq!(names(cache.by_index("key", "x")), ["a", "b", "c", "z"]);
     assert_eq!(names(cache.by_index_in(&other.ns, "key", "x")), ["z"]);
-    assert_eq!(cache.by_index("typo", "x").unwrap_err().kind(), ErrorKind::Invalid);
+    assert_eq!(
+        cache.by_index("typo", "x").unwrap_err().kind(),
+        ErrorKind::Invalid
+    );
     let filed = |key| names(cache.by_index_in(&cluster.ns, "key", key));
 
-    cluster.patch::<ConfigMap>("a", json!({"data": {"x": null, "y": ""}})).await;
+    cluster
+        .patch::<ConfigMap>("a", json!({"data": {"x": null, "y": ""}}))
+        .await;
     cluster.delete::<ConfigMap>("b").await;
     holds(&cache, &["a", "c", "z"]).await;
-    assert_eq!((filed("x"), filed("y")), (vec!["c".into()], vec!["a".into()]));
+    assert_eq!(
+        (filed("x"), filed("y")),
+        (vec!["c".into()], vec!["a".into()])
+    );
 
     let _deaf = faults.inject(Fault::DropEvents, |it| it.verb() == "watch");
     cluster.delete::<ConfigMap>("c").await;
-    cluster.patch::<ConfigMap>("a", json!({"data": {"x": "", "y": null}})).await;
+    cluster
+        .patch::<ConfigMap>("a", json!({"data": {"x": "", "y": null}}))
+        .await;
     let ns = cluster.ns.clone();
-    let _expired =
-        faults.inject_once(Fault::Status(410), move |it| it.verb() == "watch" && it.namespace() == Some(&ns));
+    let _expired = faults.inject_once(Fault::Status(410), move |it| {
+        it.verb() == "watch" && it.namespace() == Some(&ns)
+    });
     holds(&cache, &["a", "z"]).await;
     assert_eq!((filed("x"), filed("y")), (vec!["a".into()], vec![]));
 }
@@ -249,9 +399,14 @@ async fn the_store_is_ready_only_when_whole_and_shares_the_objects() {
     let (faults, client) = cluster.faulty();
     let ns = slow.ns.clone();
     let paused = faults.inject(Fault::Pause, move |it| it.namespace() == Some(&ns));
-    let cache = Cache::<ConfigMap>::builder(client).namespaces([&cluster.ns, &slow.ns]).start();
+    let cache = Cache::<ConfigMap>::builder(client)
+        .namespaces([&cluster.ns, &slow.ns])
+        .start();
     let store = cache.store();
-    eventually("one namespace has synced", async || cache.list_in(&cluster.ns).is_ok()).await;
+    eventually("one namespace has synced", async || {
+        cache.list_in(&cluster.ns).is_ok()
+    })
+    .await;
     assert!(store.wait_until_ready().now_or_never().is_none());
 
     drop(paused);
@@ -270,7 +425,10 @@ async fn the_store_is_ready_only_when_whole_and_shares_the_objects() {
     holds(&cache, &["b", "c"]).await;
     assert_eq!(store.len(), 2);
     assert_eq!(
-        synced(maps(cluster.client.clone(), &cluster)).await.store().len(),
+        synced(maps(cluster.client.clone(), &cluster))
+            .await
+            .store()
+            .len(),
         2,
         "asked for late, it is filled at once"
     );
@@ -284,12 +442,20 @@ async fn a_stalled_reader_gets_one_change_an_object_and_the_cache_stays_fresh() 
     let mut changes = cache.changes();
     drain(&mut changes);
     for n in 1..=100 {
-        cluster.patch::<ConfigMap>("a", json!({"data": {"n": n.to_string()}})).await;
+        cluster
+            .patch::<ConfigMap>("a", json!({"data": {"n": n.to_string()}}))
+            .await;
     }
     let n = |map: &ConfigMap| map.data.as_ref().unwrap()["n"].clone();
-    eventually("the cache is fresh", async || n(&cache.list().unwrap()[0]) == "100").await;
+    eventually("the cache is fresh", async || {
+        n(&cache.list().unwrap()[0]) == "100"
+    })
+    .await;
     let change = changes.next().await.unwrap();
-    assert_eq!((n(change.before().unwrap()), n(change.after().unwrap())), ("0".into(), "100".into()));
+    assert_eq!(
+        (n(change.before().unwrap()), n(change.after().unwrap())),
+        ("0".into(), "100".into())
+    );
     assert!(drain(&mut changes).is_empty());
 }
 
@@ -308,13 +474,28 @@ async fn one_object_that_does_not_decode_is_an_error_and_hides_no_other() {
     let poison = json!({"stringData": {"size": "hunter2"}});
     cluster.create::<Secret>("good", json!({})).await;
     cluster.create::<Secret>("listed-bad", poison.clone()).await;
-    let cache = synced(Cache::<Picky>::builder(cluster.client.clone()).namespaces([&cluster.ns])).await;
+    let cache =
+        synced(Cache::<Picky>::builder(cluster.client.clone()).namespaces([&cluster.ns])).await;
     let get = |name: &str| cache.get(&ObjectRef::new(name).within(&cluster.ns));
     let error = get("listed-bad").unwrap_err();
-    assert!(error.kind() == ErrorKind::Invalid && error.message().contains("listed-bad"), "{error}");
+    assert!(
+        error.kind() == ErrorKind::Invalid && error.message().contains("listed-bad"),
+        "{error}"
+    );
     assert_eq!(names(cache.list()), ["good"]);
-    assert!(cache.list().unwrap().complete().unwrap_err().message().contains("listed-bad"));
-    let live = cache.get_live(&ObjectRef::new("listed-bad").within(&cluster.ns)).await.unwrap_err();
+    assert!(
+        cache
+            .list()
+            .unwrap()
+            .complete()
+            .unwrap_err()
+            .message()
+            .contains("listed-bad")
+    );
+    let live = cache
+        .get_live(&ObjectRef::new("listed-bad").within(&cluster.ns))
+        .await
+        .unwrap_err();
 
     let mut changes = cache.changes();
     drain(&mut changes);
@@ -323,7 +504,14 @@ async fn one_object_that_does_not_decode_is_an_error_and_hides_no_other() {
     assert!(get("good").is_err(), "neither absent nor the old version");
     cluster.patch::<Secret>("good", json!({"data": null})).await;
     cluster.delete::<Secret>("listed-bad").await;
-    eventually("all decode", async || cache.list().unwrap().complete().is_ok_and(|it| it.len() == 1)).await;
+    eventually("all decode", async || {
+        cache
+            .list()
+            .unwrap()
+            .complete()
+            .is_ok_and(|it| it.len() == 1)
+    })
+    .await;
 
     let said = format!("{error:?} {live:?} {cache:?} {}", logs.text());
     assert!(
@@ -341,7 +529,10 @@ async fn a_list_of_the_old_scope_that_is_still_running_cannot_cost_the_new_one_a
     };
     let cluster = Cluster::shared().await;
     let label = json!({"metadata": {"labels": {"test": cluster.ns}}});
-    support::each(["a", "b", "c"], |name| cluster.create::<ConfigMap>(name, label.clone())).await;
+    support::each(["a", "b", "c"], |name| {
+        cluster.create::<ConfigMap>(name, label.clone())
+    })
+    .await;
     let (calls, meeting) = (Arc::new(AtomicUsize::new(0)), Barrier::new(2));
     let counter = calls.clone();
     // The old list stands at `a` until the new one is at `c`, and then runs on for a moment.

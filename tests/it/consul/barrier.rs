@@ -19,8 +19,14 @@ async fn never_replicating(agent: &Agent) -> (Server, Arc<AtomicUsize>) {
     let asked = Arc::new(AtomicUsize::new(0));
     let counter = asked.clone();
     let intercept = move |request: &str| {
-        assert!(!request.contains("/v1/agent/"), "this would poison the agent's cache");
-        request.contains("stale").then(|| counter.fetch_add(1, SeqCst)).map(|_| (403, "ACL not found"))
+        assert!(
+            !request.contains("/v1/agent/"),
+            "this would poison the agent's cache"
+        );
+        request
+            .contains("stale")
+            .then(|| counter.fetch_add(1, SeqCst))
+            .map(|_| (403, "ACL not found"))
     };
     (in_front_of(agent, intercept).await, asked)
 }
@@ -36,9 +42,18 @@ async fn behind_a_lagging_follower_a_plain_login_is_refused_and_ours_never_is() 
         let (_, secret) = mesh.login(&jwt, json!({})).await;
         poisoned.extend((!agent.accepts(&secret).await).then_some(secret));
     }
-    let last = poisoned.last().expect("the follower never lagged, so this proves nothing");
-    let stuck = agent.client().wait_for_token(last, Duration::from_secs(2)).await.unwrap_err();
-    assert!(stuck.kind() == ErrorKind::Timeout && stuck.message().contains("cached a miss"), "{stuck}");
+    let last = poisoned
+        .last()
+        .expect("the follower never lagged, so this proves nothing");
+    let stuck = agent
+        .client()
+        .wait_for_token(last, Duration::from_secs(2))
+        .await
+        .unwrap_err();
+    assert!(
+        stuck.kind() == ErrorKind::Timeout && stuck.message().contains("cached a miss"),
+        "{stuck}"
+    );
 
     for _ in 0..40 {
         // The TTL is 30 s: a barrier that poisoned the cache and waited that out would time out.
@@ -49,10 +64,15 @@ async fn behind_a_lagging_follower_a_plain_login_is_refused_and_ours_never_is() 
             .unwrap();
         assert!(agent.accepts(token.expose_secret()).await);
     }
-    let elsewhere = datacenter.servers[0].call("PUT", "/v1/acl/token", Some(json!({}))).await;
+    let elsewhere = datacenter.servers[0]
+        .call("PUT", "/v1/acl/token", Some(json!({})))
+        .await;
     agent
         .client()
-        .wait_for_token(elsewhere["SecretID"].as_str().unwrap(), Duration::from_secs(20))
+        .wait_for_token(
+            elsewhere["SecretID"].as_str().unwrap(),
+            Duration::from_secs(20),
+        )
         .await
         .unwrap();
     assert!(agent.accepts(elsewhere["SecretID"].as_str().unwrap()).await);
@@ -61,22 +81,44 @@ async fn behind_a_lagging_follower_a_plain_login_is_refused_and_ours_never_is() 
 #[tokio::test]
 async fn a_real_refusal_is_fatal_and_does_not_wait_for_the_deadline() {
     let (cluster, agent) = (Cluster::shared().await, Agent::shared().await);
-    let (mesh, jwt, consul) =
-        (Mesh::new(agent, &cluster, 2).await, jwt(&cluster, None).await, agent.client());
+    let (mesh, jwt, consul) = (
+        Mesh::new(agent, &cluster, 2).await,
+        jwt(&cluster, None).await,
+        agent.client(),
+    );
     let unknown = consul.wait_for_token(UNKNOWN, LONG * 2).await.unwrap_err();
     assert!(
-        unknown.kind() == ErrorKind::Unauthenticated && unknown.message().contains("really refused"),
+        unknown.kind() == ErrorKind::Unauthenticated
+            && unknown.message().contains("really refused"),
         "{unknown}"
     );
-    assert_eq!(consul.wait_for_token(" ", LONG).await.unwrap_err().kind(), ErrorKind::Invalid);
+    assert_eq!(
+        consul.wait_for_token(" ", LONG).await.unwrap_err().kind(),
+        ErrorKind::Invalid
+    );
 
-    let rules =
-        agent.call("GET", &format!("/v1/acl/binding-rules?authmethod={}", mesh.methods[1]), None).await;
-    agent.call("DELETE", &format!("/v1/acl/binding-rule/{}", rules[0]["ID"].as_str().unwrap()), None).await;
+    let rules = agent
+        .call(
+            "GET",
+            &format!("/v1/acl/binding-rules?authmethod={}", mesh.methods[1]),
+            None,
+        )
+        .await;
+    agent
+        .call(
+            "DELETE",
+            &format!("/v1/acl/binding-rule/{}", rules[0]["ID"].as_str().unwrap()),
+            None,
+        )
+        .await;
     let forged = format!("{}AAAA", &jwt[..jwt.len() - 4]);
     for (method, jwt, kind) in [
         (&*mesh.methods[0], &*forged, ErrorKind::Unauthenticated),
-        (&*mesh.methods[0], "no-jwt-at-all", ErrorKind::Unauthenticated),
+        (
+            &*mesh.methods[0],
+            "no-jwt-at-all",
+            ErrorKind::Unauthenticated,
+        ),
         (&*mesh.methods[0], "\n", ErrorKind::Invalid),
         (&*mesh.methods[1], &*jwt, ErrorKind::Forbidden),
         ("misspelt", &*jwt, ErrorKind::Unauthenticated),
@@ -85,96 +127,174 @@ async fn a_real_refusal_is_fatal_and_does_not_wait_for_the_deadline() {
         let login = Login::new(method, jwt).timeout(LONG * 2);
         let shown = format!("{login:?}");
         let error = consul.login(login).await.unwrap_err();
-        assert!(error.kind() == kind && !format!("{shown} {error:?}").contains(jwt), "{method}: {error:?}");
+        assert!(
+            error.kind() == kind && !format!("{shown} {error:?}").contains(jwt),
+            "{method}: {error:?}"
+        );
     }
 }
 
 #[tokio::test]
 async fn giving_up_in_any_way_leaves_no_token() {
     let (cluster, agent) = (Cluster::shared().await, Agent::shared().await);
-    let (mesh, jwt) = (Mesh::new(agent, &cluster, 1).await, jwt(&cluster, None).await);
+    let (mesh, jwt) = (
+        Mesh::new(agent, &cluster, 1).await,
+        jwt(&cluster, None).await,
+    );
     let (server, asked) = never_replicating(agent).await;
     let (consul, login) = (client_of(&server), || Login::new(mesh.method(), &jwt));
     let tokens = async || mesh.store().list().await.unwrap().len();
 
-    let late = consul.login(login().timeout(Duration::from_secs(2))).await.unwrap_err();
-    assert!(late.kind() == ErrorKind::Timeout && late.message().contains("not replicated yet"), "{late}");
+    let late = consul
+        .login(login().timeout(Duration::from_secs(2)))
+        .await
+        .unwrap_err();
+    assert!(
+        late.kind() == ErrorKind::Timeout && late.message().contains("not replicated yet"),
+        "{late}"
+    );
     assert_eq!(tokens().await, 0);
 
     consul.login(login().abort_on(async {})).await.unwrap_err();
-    assert_eq!(tokens().await, 0, "a login that was under way is heard out, and undone");
+    assert_eq!(
+        tokens().await,
+        0,
+        "a login that was under way is heard out, and undone"
+    );
 
     asked.store(0, SeqCst);
     tokio::select! { _ = consul.login(login()) => unreachable!(), () = eventually("it waits", async || asked.load(SeqCst) > 0) => {} }
-    eventually("the dropped login has logged out", async || tokens().await == 0).await;
+    eventually("the dropped login has logged out", async || {
+        tokens().await == 0
+    })
+    .await;
 }
 
 #[tokio::test]
 async fn a_login_is_tried_again_only_if_it_cannot_have_made_a_token() {
     let (cluster, agent) = (Cluster::shared().await, Agent::shared().await);
-    let (mesh, jwt) = (Mesh::new(agent, &cluster, 1).await, jwt(&cluster, None).await);
-    for (answer, succeeds) in
-        [((500, "No cluster leader"), true), ((429, ""), true), ((502, "bad gateway"), false)]
-    {
+    let (mesh, jwt) = (
+        Mesh::new(agent, &cluster, 1).await,
+        jwt(&cluster, None).await,
+    );
+    for (answer, succeeds) in [
+        ((500, "No cluster leader"), true),
+        ((429, ""), true),
+        ((502, "bad gateway"), false),
+    ] {
         let tries = AtomicUsize::new(0);
         let server = in_front_of(agent, move |it| {
             (it.contains("/login") && tries.fetch_add(1, SeqCst) == 0).then_some(answer)
         })
         .await;
-        match client_of(&server).login(Login::new(mesh.method(), &jwt)).await {
+        match client_of(&server)
+            .login(Login::new(mesh.method(), &jwt))
+            .await
+        {
             Ok(token) => {
                 assert!(succeeds && !format!("{token:?}").contains(token.expose_secret()));
                 for _twice in 0..2 {
                     agent.client().logout(token.expose_secret()).await.unwrap();
                 }
             }
-            Err(error) => assert!(!succeeds && error.message().contains("may have been made"), "{error}"),
+            Err(error) => assert!(
+                !succeeds && error.message().contains("may have been made"),
+                "{error}"
+            ),
         }
     }
     assert!(mesh.store().list().await.unwrap().is_empty());
     assert_eq!(
-        agent.client().logout(&agent.token_with("").await).await.unwrap_err().kind(),
+        agent
+            .client()
+            .logout(&agent.token_with("").await)
+            .await
+            .unwrap_err()
+            .kind(),
         ErrorKind::Forbidden
     );
 }
 
 #[tokio::test]
 async fn the_example_writes_a_private_file_or_nothing() {
-    let (cluster, agent, folder) = (Cluster::shared().await, Agent::shared().await, Sandbox::new().unwrap());
-    let (mesh, pod) = (Mesh::new(agent, &cluster, 1).await, cluster.pod("web").await);
+    let (cluster, agent, folder) = (
+        Cluster::shared().await,
+        Agent::shared().await,
+        Sandbox::new().unwrap(),
+    );
+    let (mesh, pod) = (
+        Mesh::new(agent, &cluster, 1).await,
+        cluster.pod("web").await,
+    );
     let (jwt_file, out) = (folder.path().join("jwt"), folder.path().join("token"));
     std::fs::write(&jwt_file, format!("{}\n", jwt(&cluster, None).await)).unwrap();
     std::fs::write(&out, "an old token").unwrap();
     let example = |address: &str, out: &std::path::Path| {
-        let files = ["--jwt-file", jwt_file.to_str().unwrap(), "--token-file", out.to_str().unwrap()];
-        let who =
-            ["--auth-method", mesh.method(), "--pod", &pod.to_string(), "--pod-uid", pod.uid().unwrap()];
-        Example::new("consul_login").var("CONSUL_HTTP_ADDR", address).args(&files).args(&who)
+        let files = [
+            "--jwt-file",
+            jwt_file.to_str().unwrap(),
+            "--token-file",
+            out.to_str().unwrap(),
+        ];
+        let who = [
+            "--auth-method",
+            mesh.method(),
+            "--pod",
+            &pod.to_string(),
+            "--pod-uid",
+            pod.uid().unwrap(),
+        ];
+        Example::new("consul_login")
+            .var("CONSUL_HTTP_ADDR", address)
+            .args(&files)
+            .args(&who)
     };
 
     let (stalled, asked) = never_replicating(agent).await;
     let waiting = example(&stalled.address.to_string(), &out).spawn();
     eventually("it waits for the agent", async || asked.load(SeqCst) > 0).await;
     waiting.terminate().await;
-    example(&agent.address, &folder.path().join("no/such/folder")).output().await.expect_code(1);
+    example(&agent.address, &folder.path().join("no/such/folder"))
+        .output()
+        .await
+        .expect_code(1);
     std::fs::create_dir(folder.path().join("a-folder")).unwrap();
-    example(&agent.address, &folder.path().join("a-folder")).output().await.expect_code(1);
+    example(&agent.address, &folder.path().join("a-folder"))
+        .output()
+        .await
+        .expect_code(1);
     assert!(mesh.store().list().await.unwrap().is_empty());
     assert_eq!(
-        (std::fs::read_to_string(&out).unwrap(), std::fs::read_dir(folder.path()).unwrap().count()),
+        (
+            std::fs::read_to_string(&out).unwrap(),
+            std::fs::read_dir(folder.path()).unwrap().count()
+        ),
         ("an old token".into(), 3)
     );
 
-    let output = example(&agent.address, &out).var("RUST_LOG", "trace").output().await.expect_code(0);
+    let output = example(&agent.address, &out)
+        .var("RUST_LOG", "trace")
+        .output()
+        .await
+        .expect_code(0);
     let secret = std::fs::read_to_string(&out).unwrap();
     assert!(agent.accepts(&secret).await && !format!("{output:?}").contains(&secret));
-    assert_eq!(std::fs::metadata(&out).unwrap().permissions().mode() & 0o777, 0o600);
+    assert_eq!(
+        std::fs::metadata(&out).unwrap().permissions().mode() & 0o777,
+        0o600
+    );
     assert_eq!(mesh.store().list().await.unwrap()[0].pod(), Some(&pod));
 }
 
 #[tokio::test]
 async fn the_barrier_asks_the_agents_own_datacenter() {
     // The real agent knows no `dc2`, so this fails if the question is sent there.
-    let consul = Consul::builder(&Agent::shared().await.address).datacenter("dc2").build().unwrap();
-    consul.wait_for_token(ROOT, Duration::from_secs(10)).await.unwrap();
+    let consul = Consul::builder(&Agent::shared().await.address)
+        .datacenter("dc2")
+        .build()
+        .unwrap();
+    consul
+        .wait_for_token(ROOT, Duration::from_secs(10))
+        .await
+        .unwrap();
 }

@@ -9,11 +9,16 @@ use support::eventually;
 
 /// Makes a call that needs the management token.
 async fn works(vars: &[(&str, &str)]) -> Result<()> {
-    let store =
-        ConsulBuilder::from_vars([("CONSUL_HTTP_TOKEN", ROOT)].into_iter().chain(vars.iter().copied()))?
-            .build()?
-            .tokens(["none"]);
-    store.revoke(&kube_steady::tokens::Token::new(UNKNOWN, None)).await
+    let store = ConsulBuilder::from_vars(
+        [("CONSUL_HTTP_TOKEN", ROOT)]
+            .into_iter()
+            .chain(vars.iter().copied()),
+    )?
+    .build()?
+    .tokens(["none"]);
+    store
+        .revoke(&kube_steady::tokens::Token::new(UNKNOWN, None))
+        .await
 }
 
 #[tokio::test]
@@ -21,7 +26,10 @@ async fn takes_an_address_as_people_type_it() {
     let agent = Agent::shared().await;
     let (address, prefixed) = (
         &agent.address,
-        in_front_of(agent, |it| (!it.contains(" /mesh/consul/v1/")).then_some((404, ""))).await,
+        in_front_of(agent, |it| {
+            (!it.contains(" /mesh/consul/v1/")).then_some((404, ""))
+        })
+        .await,
     );
     let by_name = address.replace("127.0.0.1", "localhost");
     for typed in [
@@ -30,9 +38,20 @@ async fn takes_an_address_as_people_type_it() {
         format!(" {by_name}\n"),
         format!("{}/mesh/consul/", prefixed.address),
     ] {
-        works(&[("CONSUL_HTTP_ADDR", &typed), ("CONSUL_CACERT", ""), ("CONSUL_HTTP_SSL", "")]).await.unwrap();
+        works(&[
+            ("CONSUL_HTTP_ADDR", &typed),
+            ("CONSUL_CACERT", ""),
+            ("CONSUL_HTTP_SSL", ""),
+        ])
+        .await
+        .unwrap();
     }
-    works(&[("CONSUL_HTTP_ADDR", &format!("http://{address}")), ("CONSUL_HTTP_SSL", "true")]).await.unwrap();
+    works(&[
+        ("CONSUL_HTTP_ADDR", &format!("http://{address}")),
+        ("CONSUL_HTTP_SSL", "true"),
+    ])
+    .await
+    .unwrap();
 
     for (name, value) in [
         ("CONSUL_HTTP_ADDR", "$(HOST_IP):8500"),
@@ -41,13 +60,21 @@ async fn takes_an_address_as_people_type_it() {
         ("CONSUL_CLIENT_KEY", "alone"),
     ] {
         let error = ConsulBuilder::from_vars([(name, value)]).unwrap_err();
-        assert!(error.kind() == ErrorKind::Invalid && error.message().contains(name), "{error}");
+        assert!(
+            error.kind() == ErrorKind::Invalid && error.message().contains(name),
+            "{error}"
+        );
     }
-    let builder =
-        ConsulBuilder::from_vars([("CONSUL_HTTP_TOKEN", "hunter2"), ("CONSUL_HTTP_AUTH", "a:hunter2")])
-            .unwrap();
+    let builder = ConsulBuilder::from_vars([
+        ("CONSUL_HTTP_TOKEN", "hunter2"),
+        ("CONSUL_HTTP_AUTH", "a:hunter2"),
+    ])
+    .unwrap();
     let debug = format!("{builder:?} {:?}", builder.clone().build().unwrap());
-    assert!(debug.contains("http://127.0.0.1:8500") && !debug.contains("hunter2"), "{debug}");
+    assert!(
+        debug.contains("http://127.0.0.1:8500") && !debug.contains("hunter2"),
+        "{debug}"
+    );
 }
 
 #[tokio::test]
@@ -59,9 +86,20 @@ async fn a_token_file_wins_is_trimmed_and_may_be_rotated() {
         ("CONSUL_HTTP_TOKEN", ROOT),
         ("CONSUL_HTTP_TOKEN_FILE", file.to_str().unwrap()),
     ];
-    let store = ConsulBuilder::from_vars(vars).unwrap().build().unwrap().tokens(["none"]);
+    let store = ConsulBuilder::from_vars(vars)
+        .unwrap()
+        .build()
+        .unwrap()
+        .tokens(["none"]);
     let token = kube_steady::tokens::Token::new(UNKNOWN, None);
-    assert!(store.revoke(&token).await.unwrap_err().message().contains(file.to_str().unwrap()));
+    assert!(
+        store
+            .revoke(&token)
+            .await
+            .unwrap_err()
+            .message()
+            .contains(file.to_str().unwrap())
+    );
     for (contents, expected) in [
         (format!("{UNKNOWN}\n"), Some(ErrorKind::Unauthenticated)),
         (format!("{ROOT}\n"), None),
@@ -72,7 +110,8 @@ async fn a_token_file_wins_is_trimmed_and_may_be_rotated() {
         std::fs::write(&file, &contents).unwrap();
         let result = store.revoke(&token).await;
         assert!(
-            result.as_ref().err().map(|it| it.kind()) == expected && !format!("{result:?}").contains(ROOT),
+            result.as_ref().err().map(|it| it.kind()) == expected
+                && !format!("{result:?}").contains(ROOT),
             "{contents:?}: {result:?}"
         );
     }
@@ -84,9 +123,17 @@ async fn reaches_an_agent_over_a_unix_socket_and_ipv6() {
     let socket = format!("unix://{}/consul.sock", folder.path().display());
     let agent = Agent::dev(json!({"addresses": {"http": format!("127.0.0.1 ::1 {socket}")}})).await;
     works(&[("CONSUL_HTTP_ADDR", &socket)]).await.unwrap();
-    works(&[("CONSUL_HTTP_ADDR", &agent.address.replace("127.0.0.1", "[::1]"))]).await.unwrap();
+    works(&[(
+        "CONSUL_HTTP_ADDR",
+        &agent.address.replace("127.0.0.1", "[::1]"),
+    )])
+    .await
+    .unwrap();
     assert_eq!(
-        works(&[("CONSUL_HTTP_ADDR", &format!("{socket}.none"))]).await.unwrap_err().kind(),
+        works(&[("CONSUL_HTTP_ADDR", &format!("{socket}.none"))])
+            .await
+            .unwrap_err()
+            .kind(),
         ErrorKind::Unavailable
     );
 }
@@ -94,11 +141,17 @@ async fn reaches_an_agent_over_a_unix_socket_and_ipv6() {
 #[tokio::test]
 async fn speaks_tls_with_a_private_ca_and_a_client_certificate() {
     let folder = Sandbox::new().unwrap();
-    for args in
-        ["tls ca create", "tls cert create -server", "tls cert create -cli", "tls ca create -domain other"]
-    {
+    for args in [
+        "tls ca create",
+        "tls cert create -server",
+        "tls cert create -cli",
+        "tls ca create -domain other",
+    ] {
         let process = folder.spawn("consul", args.split(' ')).unwrap();
-        eventually("Consul has made a certificate", async || process.status().is_some()).await;
+        eventually("Consul has made a certificate", async || {
+            process.status().is_some()
+        })
+        .await;
     }
     let path = |name: &str| folder.path().join(name).to_str().unwrap().to_owned();
     let (ca, cert, key, other_ca) = (
@@ -111,7 +164,10 @@ async fn speaks_tls_with_a_private_ca_and_a_client_certificate() {
     let files = json!({"ca_file": ca, "cert_file": path("dc1-server-consul-0.pem"), "key_file": path("dc1-server-consul-0-key.pem"), "verify_incoming_https": true, "ports": {"https": port}});
     let agent = Agent::dev(files).await;
 
-    let (bare, url) = (format!("127.0.0.1:{port}"), format!("https://127.0.0.1:{port}"));
+    let (bare, url) = (
+        format!("127.0.0.1:{port}"),
+        format!("https://127.0.0.1:{port}"),
+    );
     let good = [
         ("CONSUL_HTTP_ADDR", &*url),
         ("CONSUL_CACERT", &ca),
@@ -122,20 +178,42 @@ async fn speaks_tls_with_a_private_ca_and_a_client_certificate() {
     use ErrorKind::*;
     for (changes, expected) in [
         (vec![], None),
-        (vec![("CONSUL_HTTP_ADDR", &*bare), ("CONSUL_HTTP_SSL", "1")], None),
+        (
+            vec![("CONSUL_HTTP_ADDR", &*bare), ("CONSUL_HTTP_SSL", "1")],
+            None,
+        ),
         (vec![("CONSUL_TLS_SERVER_NAME", "server.dc1.consul")], None),
-        (vec![("CONSUL_TLS_SERVER_NAME", "server.dc1.consul:8501")], None),
-        (vec![("CONSUL_CACERT", ""), ("CONSUL_CAPATH", &ca_path)], None),
-        (vec![("CONSUL_CACERT", &other_ca), ("CONSUL_HTTP_SSL_VERIFY", "false")], None),
+        (
+            vec![("CONSUL_TLS_SERVER_NAME", "server.dc1.consul:8501")],
+            None,
+        ),
+        (
+            vec![("CONSUL_CACERT", ""), ("CONSUL_CAPATH", &ca_path)],
+            None,
+        ),
+        (
+            vec![
+                ("CONSUL_CACERT", &other_ca),
+                ("CONSUL_HTTP_SSL_VERIFY", "false"),
+            ],
+            None,
+        ),
         (vec![("CONSUL_CACERT", &other_ca)], Some(Rejected)),
-        (vec![("CONSUL_TLS_SERVER_NAME", "server.dc2.consul")], Some(Rejected)),
+        (
+            vec![("CONSUL_TLS_SERVER_NAME", "server.dc2.consul")],
+            Some(Rejected),
+        ),
         (vec![("CONSUL_HTTP_ADDR", &plain)], Some(Rejected)),
         (vec![("CONSUL_CACERT", &key)], Some(Invalid)),
         (vec![("CONSUL_CLIENT_KEY", &cert)], Some(Invalid)),
         (vec![("CONSUL_CLIENT_CERT", &ca)], Some(Invalid)),
     ] {
         let result = works(&[&good[..], &changes].concat()).await;
-        assert_eq!(result.as_ref().err().map(|it| it.kind()), expected, "{changes:?}: {result:?}");
+        assert_eq!(
+            result.as_ref().err().map(|it| it.kind()),
+            expected,
+            "{changes:?}: {result:?}"
+        );
     }
     // The agent's alert races with its closing the connection.
     eventually("it says that a certificate is wanted", async || {
@@ -143,7 +221,14 @@ async fn speaks_tls_with_a_private_ca_and_a_client_certificate() {
     })
     .await;
 
-    let built =
-        Consul::builder(url).ca(ca).client_certificate(cert, key).server_name("localhost").build().unwrap();
-    built.wait_for_token(ROOT, Duration::from_secs(30)).await.unwrap();
+    let built = Consul::builder(url)
+        .ca(ca)
+        .client_certificate(cert, key)
+        .server_name("localhost")
+        .build()
+        .unwrap();
+    built
+        .wait_for_token(ROOT, Duration::from_secs(30))
+        .await
+        .unwrap();
 }

@@ -21,13 +21,21 @@ use super::*;
 async fn operator(client: Client, namespace: &str) {
     let leases: Api<Lease> = Api::namespaced(client.clone(), namespace);
     let (pods, writer) = reflector::store();
-    let reflecting = watcher(Api::<Pod>::namespaced(client, namespace), Default::default())
-        .default_backoff()
-        .reflect(writer);
+    let reflecting = watcher(
+        Api::<Pod>::namespaced(client, namespace),
+        Default::default(),
+    )
+    .default_backoff()
+    .reflect(writer);
     let reconcile = async |lease: Arc<Lease>, context: Arc<(Api<Lease>, Store<Pod>)>| {
         let (leases, pods) = &*context;
-        if pods.get(&ObjectRef::new(&lease.name_any()).within(&lease.namespace().unwrap())).is_none() {
-            leases.delete(&lease.name_any(), &Default::default()).await?;
+        if pods
+            .get(&ObjectRef::new(&lease.name_any()).within(&lease.namespace().unwrap()))
+            .is_none()
+        {
+            leases
+                .delete(&lease.name_any(), &Default::default())
+                .await?;
         }
         Ok::<_, kube::Error>(Action::await_change())
     };

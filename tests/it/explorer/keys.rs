@@ -23,9 +23,16 @@ impl Scenario for Keys {
 
     async fn arrange(&self) -> World {
         let cluster = Cluster::shared().await;
-        cluster.config_map("config", json!({"held": "1", "free": "2"})).await;
-        cluster.pod_with("old", json!({"spec": mounting("config", &["held"])})).await;
-        World { cluster, claimed: OnceLock::new() }
+        cluster
+            .config_map("config", json!({"held": "1", "free": "2"}))
+            .await;
+        cluster
+            .pod_with("old", json!({"spec": mounting("config", &["held"])}))
+            .await;
+        World {
+            cluster,
+            claimed: OnceLock::new(),
+        }
     }
 
     async fn run(&self, World { cluster, .. }: &World, faults: Faults) {
@@ -36,19 +43,27 @@ impl Scenario for Keys {
         if self.0 == By::Hand {
             return drop(naive::project(&client, &desired).await);
         }
-        let usage = Workloads::builder(client.clone()).namespaces([&cluster.ns]).timeouts(timeouts()).start();
+        let usage = Workloads::builder(client.clone())
+            .namespaces([&cluster.ns])
+            .timeouts(timeouts())
+            .start();
         let projector = Projector::new(client, "test", usage)
             .adopt(|_| true)
             .grace(Duration::from_millis(1))
             .timeout(TIMEOUT);
         for_ever(|| async {
-            projector.reconcile(desired.clone()).await.and(projector.reconcile(desired.clone()).await)
+            projector
+                .reconcile(desired.clone())
+                .await
+                .and(projector.reconcile(desired.clone()).await)
         })
         .await;
     }
 
     async fn rival(&self, World { cluster, claimed }: &World) {
-        cluster.pod_with("rival", json!({"spec": mounting("config", &["free"])})).await;
+        cluster
+            .pod_with("rival", json!({"spec": mounting("config", &["free"])}))
+            .await;
         if cluster.data("config").await.contains_key("free") {
             claimed.set(()).unwrap();
         }
@@ -58,7 +73,10 @@ impl Scenario for Keys {
         let data = cluster.data("config").await;
         data.contains_key("new")
             && (!data.contains_key("free")
-                || cluster.get::<k8s_openapi::api::core::v1::Pod>("rival").await.is_some())
+                || cluster
+                    .get::<k8s_openapi::api::core::v1::Pod>("rival")
+                    .await
+                    .is_some())
     }
 
     async fn check(&self, World { cluster, claimed }: &World) -> Result<(), String> {

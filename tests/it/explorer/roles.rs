@@ -34,7 +34,9 @@ fn propagator<K: Kind + Object>(
     parent: &Cluster<'_>,
     child: &Cluster<'_>,
 ) -> Propagator<K, Routes> {
-    let cache = Cache::builder(client.clone()).namespaces([&parent.ns, &child.ns]).timeouts(timeouts());
+    let cache = Cache::builder(client.clone())
+        .namespaces([&parent.ns, &child.ns])
+        .timeouts(timeouts());
     Propagator::new(cache, "test", Routes::from(parent, &[child])).recreate(true)
 }
 
@@ -49,18 +51,41 @@ impl Scenario for Roles {
         for name in ["right", "edited", "orphan", "orphan-2", "namesake"] {
             parent.create::<Role>(name, role("pods")).await;
         }
-        drop(propagator::<Role>(&parent.client, &parent, &child).sweep().await.unwrap());
+        drop(
+            propagator::<Role>(&parent.client, &parent, &child)
+                .sweep()
+                .await
+                .unwrap(),
+        );
         if self.0 == By::Us {
-            parent.create::<RoleBinding>("moved", binding("old", "ann")).await;
-            drop(propagator::<RoleBinding>(&parent.client, &parent, &child).sweep().await.unwrap());
+            parent
+                .create::<RoleBinding>("moved", binding("old", "ann"))
+                .await;
+            drop(
+                propagator::<RoleBinding>(&parent.client, &parent, &child)
+                    .sweep()
+                    .await
+                    .unwrap(),
+            );
             parent.delete::<RoleBinding>("moved").await;
-            parent.create::<RoleBinding>("moved", binding("new", "ann")).await;
+            parent
+                .create::<RoleBinding>("moved", binding("new", "ann"))
+                .await;
         }
         parent.delete::<Role>("orphan").await;
         parent.delete::<Role>("orphan-2").await;
         parent.create::<Role>("missing", role("pods")).await;
         parent.create::<Role>("missing-2", role("pods")).await;
-        let edited = child.patch("edited", if self.0 == By::Us { role("secrets") } else { json!({}) }).await;
+        let edited = child
+            .patch(
+                "edited",
+                if self.0 == By::Us {
+                    role("secrets")
+                } else {
+                    json!({})
+                },
+            )
+            .await;
         World {
             keep: vec![namesake, child.get("right").await.unwrap(), edited],
             parent,
@@ -70,23 +95,45 @@ impl Scenario for Roles {
         }
     }
 
-    async fn run(&self, World { parent, child, faults: shared, .. }: &World, faults: Faults) {
+    async fn run(
+        &self,
+        World {
+            parent,
+            child,
+            faults: shared,
+            ..
+        }: &World,
+        faults: Faults,
+    ) {
         let client = shared.get_or_init(|| faults).client(parent.client.clone());
         if self.0 == By::Hand {
-            return drop(naive::propagate(&client, &parent.ns, std::slice::from_ref(&child.ns)).await);
+            return drop(
+                naive::propagate(&client, &parent.ns, std::slice::from_ref(&child.ns)).await,
+            );
         }
-        let (roles, bindings) =
-            (propagator::<Role>(&client, parent, child), propagator::<RoleBinding>(&client, parent, child));
+        let (roles, bindings) = (
+            propagator::<Role>(&client, parent, child),
+            propagator::<RoleBinding>(&client, parent, child),
+        );
         for_ever(|| async { roles.sweep().await.and(bindings.sweep().await) }).await;
     }
 
-    async fn rival(&self, World { parent, child, faults, rescued, .. }: &World) {
+    async fn rival(
+        &self,
+        World {
+            parent,
+            child,
+            faults,
+            rescued,
+            ..
+        }: &World,
+    ) {
         let uid = child.uid::<Role>("orphan").await;
         parent.create::<Role>("orphan", role("pods")).await;
         let sent = faults.get().unwrap().requests();
-        let too_late = sent
-            .iter()
-            .any(|it| it.name() == Some("orphan") && (it.is_write() || it.namespace() == Some(&parent.ns)));
+        let too_late = sent.iter().any(|it| {
+            it.name() == Some("orphan") && (it.is_write() || it.namespace() == Some(&parent.ns))
+        });
         rescued.set(uid.filter(|_| !too_late)).unwrap();
     }
 
@@ -103,15 +150,30 @@ impl Scenario for Roles {
             && role_ref(parent.get("moved").await) == role_ref(child.get("moved").await)
     }
 
-    async fn check(&self, World { child, keep, rescued, .. }: &World) -> Result<(), String> {
+    async fn check(
+        &self,
+        World {
+            child,
+            keep,
+            rescued,
+            ..
+        }: &World,
+    ) -> Result<(), String> {
         let now = child.list::<Role>().await;
-        let spared =
-            rescued.get().cloned().flatten().is_none_or(|uid| now.iter().any(|it| it.uid().unwrap() == uid));
+        let spared = rescued
+            .get()
+            .cloned()
+            .flatten()
+            .is_none_or(|uid| now.iter().any(|it| it.uid().unwrap() == uid));
         require(spared, "a copy whose source was back was deleted")?;
         require(
-            keep.iter().all(|kept| now.iter().any(|it| it.uid() == kept.uid())),
+            keep.iter()
+                .all(|kept| now.iter().any(|it| it.uid() == kept.uid())),
             "a Role that had to stay was deleted",
         )?;
-        require(now.contains(&keep[0]) && now.contains(&keep[1]), "a Role that was right was written to")
+        require(
+            now.contains(&keep[0]) && now.contains(&keep[1]),
+            "a Role that was right was written to",
+        )
     }
 }

@@ -27,28 +27,63 @@ impl Scenario for Tokens {
     async fn arrange(&self) -> World {
         let cluster = Cluster::shared().await;
         let mesh = Mesh::new(self.1, &cluster, 1).await;
-        let (live, mut gone) =
-            (vec![mesh.start_pod(&cluster, "live").await], vec![mesh.start_pod(&cluster, "reborn").await]);
+        let (live, mut gone) = (
+            vec![mesh.start_pod(&cluster, "live").await],
+            vec![mesh.start_pod(&cluster, "reborn").await],
+        );
         cluster.delete::<Pod>("reborn").await;
         let jwt = jwt(&cluster, None).await;
         for name in ["a", "b", "c", "d", "e"] {
-            gone.push(mesh.login(&jwt, json!({"pod": format!("{}/{name}", cluster.ns)})).await.0);
+            gone.push(
+                mesh.login(&jwt, json!({"pod": format!("{}/{name}", cluster.ns)}))
+                    .await
+                    .0,
+            );
         }
-        World { cluster, mesh, live: Mutex::new(live), gone }
+        World {
+            cluster,
+            mesh,
+            live: Mutex::new(live),
+            gone,
+        }
     }
 
     async fn run(&self, World { cluster, mesh, .. }: &World, faults: Faults) {
-        let (client, store) = (faults.client(cluster.client.clone()), faults.store(mesh.store()));
+        let (client, store) = (
+            faults.client(cluster.client.clone()),
+            faults.store(mesh.store()),
+        );
         if self.0 == By::Hand {
             return drop(naive::clean_tokens(&client, &cluster.ns, &store).await);
         }
-        let pods = Pods::builder(client).namespaces([&cluster.ns]).timeouts(timeouts()).start();
-        let reaper = TokenReaper::new(store, pods).grace(Duration::ZERO).budget(TIMEOUT * 2);
-        for_ever(|| async { reaper.reconcile(&cluster.ns, "reborn").await.and(reaper.sweep().await) }).await;
+        let pods = Pods::builder(client)
+            .namespaces([&cluster.ns])
+            .timeouts(timeouts())
+            .start();
+        let reaper = TokenReaper::new(store, pods)
+            .grace(Duration::ZERO)
+            .budget(TIMEOUT * 2);
+        for_ever(|| async {
+            reaper
+                .reconcile(&cluster.ns, "reborn")
+                .await
+                .and(reaper.sweep().await)
+        })
+        .await;
     }
 
-    async fn rival(&self, World { cluster, mesh, live, .. }: &World) {
-        let token = mesh.start_pod(cluster, if self.0 == By::Us { "reborn" } else { "new" }).await;
+    async fn rival(
+        &self,
+        World {
+            cluster,
+            mesh,
+            live,
+            ..
+        }: &World,
+    ) {
+        let token = mesh
+            .start_pod(cluster, if self.0 == By::Us { "reborn" } else { "new" })
+            .await;
         live.lock().push(token);
     }
 
@@ -58,6 +93,9 @@ impl Scenario for Tokens {
 
     async fn check(&self, World { mesh, live, .. }: &World) -> Result<(), String> {
         let live = live.lock().clone();
-        require(mesh.surviving(&live).await == live.len(), "the token of a live pod was revoked")
+        require(
+            mesh.surviving(&live).await == live.len(),
+            "the token of a live pod was revoked",
+        )
     }
 }

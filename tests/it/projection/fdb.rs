@@ -11,14 +11,23 @@ use support::fdb::{CA, CONFIG, Fdb, is_ready, required_keys, spec};
 
 /// The stage, as the ConfigMap and the status show it.
 async fn stage(fdb: &Fdb<'_>) -> &'static str {
-    let (data, status) = (fdb.0.data(CONFIG).await, fdb.object().await.data["status"].take());
+    let (data, status) = (
+        fdb.0.data(CONFIG).await,
+        fdb.object().await.data["status"].take(),
+    );
     let monitor = &data["fdbmonitor-conf-storage"];
     let (tls, plain) = (monitor.contains(":4500:tls"), monitor.contains(":4501"));
     assert_eq!(
         (&status["requiredAddresses"], &status["connectionString"]),
-        (&json!({"tls": tls, "nonTLS": plain}), &json!(data["cluster-file"]))
+        (
+            &json!({"tls": tls, "nonTLS": plain}),
+            &json!(data["cluster-file"])
+        )
     );
-    assert_eq!(status["generations"]["hasExtraListeners"].is_number(), tls && plain);
+    assert_eq!(
+        status["generations"]["hasExtraListeners"].is_number(),
+        tls && plain
+    );
     let stage = match (tls, plain, data["cluster-file"].contains(":4500:tls")) {
         (false, true, false) if monitor.contains("tls_ca_file") => "certificates",
         (false, true, false) => "plain",
@@ -34,7 +43,12 @@ async fn stage(fdb: &Fdb<'_>) -> &'static str {
 }
 
 async fn uids(fdb: &Fdb<'_>) -> Vec<String> {
-    fdb.0.list::<Pod>().await.iter().map(|pod| pod.uid().unwrap()).collect()
+    fdb.0
+        .list::<Pod>()
+        .await
+        .iter()
+        .map(|pod| pod.uid().unwrap())
+        .collect()
 }
 
 /// Runs a new process for every pass until the cluster is reconciled, and returns the stages seen.
@@ -44,9 +58,19 @@ async fn walk(fdb: &Fdb<'_>) -> Vec<&'static str> {
         let before = uids(fdb).await;
         once.output().await.expect_code(0);
         let (after, now) = (uids(fdb).await, stage(fdb).await);
-        assert!(before.iter().filter(|uid| !after.contains(uid)).count() <= 1, "one pod at a time");
+        assert!(
+            before.iter().filter(|uid| !after.contains(uid)).count() <= 1,
+            "one pod at a time"
+        );
         let data = fdb.0.data(CONFIG).await;
-        assert!(fdb.0.list::<Pod>().await.iter().flat_map(required_keys).all(|key| data.contains_key(&key)));
+        assert!(
+            fdb.0
+                .list::<Pod>()
+                .await
+                .iter()
+                .flat_map(required_keys)
+                .all(|key| data.contains_key(&key))
+        );
         if stages.last() != Some(&now) {
             stages.push(now);
             once.output().await.expect_code(0);
@@ -64,7 +88,11 @@ async fn walk(fdb: &Fdb<'_>) -> Vec<&'static str> {
 #[tokio::test]
 async fn tls_goes_on_and_off_through_every_stage_with_a_restart_at_every_step() {
     let fdb = Fdb::new(Cluster::shared().await, spec(false, false)).await;
-    fdb.operator("0").args(&["--once", "--dry-run"]).output().await.expect_code(0);
+    fdb.operator("0")
+        .args(&["--once", "--dry-run"])
+        .output()
+        .await
+        .expect_code(0);
     assert!(fdb.0.data(CONFIG).await.is_empty() && uids(&fdb).await.is_empty());
     assert_eq!(walk(&fdb).await, ["plain"]);
     assert!(fdb.0.data(CONFIG).await.keys().eq([
@@ -75,22 +103,50 @@ async fn tls_goes_on_and_off_through_every_stage_with_a_restart_at_every_step() 
     let pod = fdb.0.get::<Pod>("db-storage-2").await.unwrap();
     let label = |name: &str| &*pod.labels()[&format!("foundationdb.org/fdb-{name}")];
     assert_eq!(
-        [label("cluster-name"), label("process-class"), label("process-group-id")],
+        [
+            label("cluster-name"),
+            label("process-class"),
+            label("process-group-id")
+        ],
         ["db", "storage", "storage-2"]
     );
 
     fdb.set_spec(spec(true, true)).await;
-    assert_eq!(walk(&fdb).await, ["certificates", "both listeners", "tls coordinators", "tls only"]);
+    assert_eq!(
+        walk(&fdb).await,
+        [
+            "certificates",
+            "both listeners",
+            "tls coordinators",
+            "tls only"
+        ]
+    );
     assert_eq!(fdb.0.data(CONFIG).await["ca-file"], CA);
 
     let before = (fdb.0.data(CONFIG).await, uids(&fdb).await);
     fdb.set_spec(spec(false, true)).await;
-    let refused = fdb.operator("0").args(&["--once"]).output().await.expect_code(1);
-    assert!(refused.stderr.contains("enableTls needs a CA"), "{refused:?}");
+    let refused = fdb
+        .operator("0")
+        .args(&["--once"])
+        .output()
+        .await
+        .expect_code(1);
+    assert!(
+        refused.stderr.contains("enableTls needs a CA"),
+        "{refused:?}"
+    );
     assert_eq!((fdb.0.data(CONFIG).await, uids(&fdb).await), before);
 
     fdb.set_spec(spec(false, false)).await;
-    assert_eq!(walk(&fdb).await, ["tls coordinators", "both listeners", "certificates", "plain"]);
+    assert_eq!(
+        walk(&fdb).await,
+        [
+            "tls coordinators",
+            "both listeners",
+            "certificates",
+            "plain"
+        ]
+    );
     assert!(!fdb.0.data(CONFIG).await.contains_key("ca-file"));
 }
 
@@ -105,9 +161,20 @@ async fn leaves_alone_a_cluster_whose_config_map_or_pods_it_did_not_create() {
             "labelled pod" => drop(fdb.0.pod_with("db-log-48213", upstreams).await),
             _ => drop(fdb.0.pod("db-storage-2").await),
         }
-        let state = async || (fdb.0.list::<ConfigMap>().await, fdb.0.list::<Pod>().await, fdb.object().await);
+        let state = async || {
+            (
+                fdb.0.list::<ConfigMap>().await,
+                fdb.0.list::<Pod>().await,
+                fdb.object().await,
+            )
+        };
         let before = state().await;
-        let output = fdb.operator("0").args(&["--once"]).output().await.expect_code(0);
+        let output = fdb
+            .operator("0")
+            .args(&["--once"])
+            .output()
+            .await
+            .expect_code(0);
         assert!(
             output.stderr.contains("leaving this cluster alone") && state().await == before,
             "{foreign}: {output:?}"
@@ -124,26 +191,28 @@ async fn over_random_edits_and_restarts_no_pod_ever_requires_a_missing_key() {
     let operator = fdb.operator("0").kubeconfig(account.kubeconfig());
 
     // Both kinds are in one etcd, so here their resource versions give one order of all changes.
-    let history =
-        std::cell::RefCell::new(std::collections::BTreeMap::<u64, (bool, String, Vec<String>)>::new());
+    let history = std::cell::RefCell::new(std::collections::BTreeMap::<
+        u64,
+        (bool, String, Vec<String>),
+    >::new());
     let record = |object: &kube::api::ObjectMeta, is_pod, keys| {
         history.borrow_mut().insert(
             object.resource_version.as_ref().unwrap().parse().unwrap(),
             (is_pod, object.name.clone().unwrap(), keys),
         );
     };
-    let pods =
-        watcher(cluster.api::<Pod>(), Default::default()).default_backoff().for_each(
-            async |event| match event.unwrap() {
-                watcher::Event::Apply(pod) | watcher::Event::InitApply(pod) => {
-                    record(&pod.metadata, true, required_keys(&pod))
-                }
-                watcher::Event::Delete(pod) => record(&pod.metadata, true, Vec::new()),
-                _ => {}
-            },
-        );
-    let maps =
-        watcher(cluster.api::<ConfigMap>(), Default::default()).applied_objects().for_each(async |map| {
+    let pods = watcher(cluster.api::<Pod>(), Default::default())
+        .default_backoff()
+        .for_each(async |event| match event.unwrap() {
+            watcher::Event::Apply(pod) | watcher::Event::InitApply(pod) => {
+                record(&pod.metadata, true, required_keys(&pod))
+            }
+            watcher::Event::Delete(pod) => record(&pod.metadata, true, Vec::new()),
+            _ => {}
+        });
+    let maps = watcher(cluster.api::<ConfigMap>(), Default::default())
+        .applied_objects()
+        .for_each(async |map| {
             let map = map.unwrap();
             record(
                 &map.metadata,
@@ -180,15 +249,28 @@ async fn over_random_edits_and_restarts_no_pod_ever_requires_a_missing_key() {
         }
         fdb.set_spec(spec(false, false)).await;
         fdb.settle().await;
-        eventually("only the wanted keys are left", async || cluster.data(CONFIG).await.len() == 3).await;
-        let last: u64 =
-            cluster.get::<ConfigMap>(CONFIG).await.unwrap().resource_version().unwrap().parse().unwrap();
-        eventually("the history is whole", async || history.borrow().contains_key(&last)).await;
+        eventually("only the wanted keys are left", async || {
+            cluster.data(CONFIG).await.len() == 3
+        })
+        .await;
+        let last: u64 = cluster
+            .get::<ConfigMap>(CONFIG)
+            .await
+            .unwrap()
+            .resource_version()
+            .unwrap()
+            .parse()
+            .unwrap();
+        eventually("the history is whole", async || {
+            history.borrow().contains_key(&last)
+        })
+        .await;
         running.terminate().await;
     };
     tokio::select! { () = edits => {}, () = pods => unreachable!(), () = maps => unreachable!() }
 
-    let (mut present, mut required, mut removals) = (Vec::new(), std::collections::HashMap::new(), 0);
+    let (mut present, mut required, mut removals) =
+        (Vec::new(), std::collections::HashMap::new(), 0);
     for (version, (is_pod, name, keys)) in history.into_inner() {
         if is_pod {
             required.insert(name, keys);
@@ -212,8 +294,15 @@ async fn an_evicted_pod_is_replaced_and_the_sidecar_gets_tls_with_the_ca() {
     assert_eq!(walk(&fdb).await, ["certificates"]);
     let status = json!({"phase": "Failed", "conditions": [{"type": "Ready", "status": "False"}]});
     let evicted = fdb.0.set_pod_status("db-storage-1", status).await.unwrap();
-    fdb.operator("0").args(&["--once"]).output().await.expect_code(0);
+    fdb.operator("0")
+        .args(&["--once"])
+        .output()
+        .await
+        .expect_code(0);
     let replacement = fdb.0.get::<Pod>("db-storage-1").await.unwrap();
     assert_ne!(replacement.uid(), evicted.uid());
-    assert_eq!(json!(replacement)["spec"]["containers"][1]["args"], json!(["--tls"]));
+    assert_eq!(
+        json!(replacement)["spec"]["containers"][1]["args"],
+        json!(["--tls"])
+    );
 }

@@ -11,8 +11,14 @@ use super::*;
 use support::soon;
 
 fn sent(faults: &Faults, to: &Cluster<'_>) -> Vec<String> {
-    let requests = faults.requests().into_iter().filter(|it| it.namespace() == Some(&to.ns));
-    requests.map(|it| it.verb().to_owned()).filter(|verb| verb != "list" && verb != "watch").collect()
+    let requests = faults
+        .requests()
+        .into_iter()
+        .filter(|it| it.namespace() == Some(&to.ns));
+    requests
+        .map(|it| it.verb().to_owned())
+        .filter(|verb| verb != "list" && verb != "watch")
+        .collect()
 }
 
 #[tokio::test]
@@ -23,12 +29,18 @@ async fn only_a_conflict_is_tried_again_each_time_from_a_read_and_not_for_ever()
     let propagator = family.through::<ConfigMap>(&client);
     let refused = faults.inject(Fault::Status(409), |it| it.is_write());
     assert_eq!(reasons(soon(propagator.sweep()).await), [Deferred]);
-    assert_eq!(sent(&faults, child), ["create", "get", "create", "get", "create"]);
+    assert_eq!(
+        sent(&faults, child),
+        ["create", "get", "create", "get", "create"]
+    );
     drop(refused);
 
     faults.clear();
     let _refused = faults.inject(Fault::Status(500), |it| it.is_write());
-    assert_eq!(propagator.sweep().await.unwrap_err().kind(), ErrorKind::Unavailable);
+    assert_eq!(
+        propagator.sweep().await.unwrap_err().kind(),
+        ErrorKind::Unavailable
+    );
     assert_eq!(sent(&faults, child), ["create"]);
 }
 
@@ -47,18 +59,35 @@ async fn a_namesake_that_the_cache_has_not_seen_is_reported_in_a_dry_run_too() {
 
 #[tokio::test]
 async fn the_report_says_why_a_copy_went_and_who_has_a_name() {
-    let Family { parent, child, routes } = &Family::new().await;
+    let Family {
+        parent,
+        child,
+        routes,
+    } = &Family::new().await;
     let other = &parent.sibling().await;
-    let [first, second] = if parent.ns < other.ns { [parent, other] } else { [other, parent] };
+    let [first, second] = if parent.ns < other.ns {
+        [parent, other]
+    } else {
+        [other, parent]
+    };
     let details = async || {
-        let report =
-            start::<ConfigMap>(&parent.client, &[parent, other, child], routes).sweep().await.unwrap();
-        report.entries().iter().map(|it| it.detail().to_owned()).collect::<Vec<_>>()
+        let report = start::<ConfigMap>(&parent.client, &[parent, other, child], routes)
+            .sweep()
+            .await
+            .unwrap();
+        report
+            .entries()
+            .iter()
+            .map(|it| it.detail().to_owned())
+            .collect::<Vec<_>>()
     };
     routes.set(other, child, Ok(Verdict::Belongs));
     first.config_map("a", json!({})).await;
     second.config_map("a", json!({})).await;
-    let outranked = format!("no copy from {}: the source in {} outranks it", second.ns, first.ns);
+    let outranked = format!(
+        "no copy from {}: the source in {} outranks it",
+        second.ns, first.ns
+    );
     assert_eq!(details().await, [format!("from {}", first.ns), outranked]);
 
     // The cached rule still nominates the second source, which is there but no longer belongs.
@@ -66,10 +95,16 @@ async fn the_report_says_why_a_copy_went_and_who_has_a_name() {
     routes.lag(view);
     routes.set(second, child, Ok(Verdict::DoesNotBelong));
     first.delete::<ConfigMap>("a").await;
-    assert_eq!(details().await, [format!("its source in {} is gone", first.ns)]);
+    assert_eq!(
+        details().await,
+        [format!("its source in {} is gone", first.ns)]
+    );
 
     child.config_map("a", json!({})).await;
-    let taken = format!("no copy from {}: an object that is not our copy has the name", second.ns);
+    let taken = format!(
+        "no copy from {}: an object that is not our copy has the name",
+        second.ns
+    );
     assert_eq!(details().await, [taken]);
 }
 
@@ -88,7 +123,11 @@ async fn a_frozen_copy_outlives_its_source_but_freezes_no_other() {
             Ok(true)
         }
     }
-    let family @ Family { parent, child, routes } = &Family::new().await;
+    let family @ Family {
+        parent,
+        child,
+        routes,
+    } = &Family::new().await;
     parent.config_map("copied", json!({})).await;
     family.sweep::<ConfigMap>().await;
     parent.delete::<ConfigMap>("copied").await;
@@ -99,7 +138,10 @@ async fn a_frozen_copy_outlives_its_source_but_freezes_no_other() {
     propagator.cache().ready(LONG).await.unwrap();
     let _blind = faults.inject(Fault::HoldEvents, |it| it.verb() == "watch");
     parent.delete::<ConfigMap>("never-copied").await;
-    assert_eq!((reasons(propagator.sweep().await), faults.writes().len()), (vec![CannotTell], 0));
+    assert_eq!(
+        (reasons(propagator.sweep().await), faults.writes().len()),
+        (vec![CannotTell], 0)
+    );
 }
 
 #[tokio::test]
@@ -116,7 +158,10 @@ async fn a_namespace_that_leaves_the_scope_during_a_pass_is_no_failure() {
         propagator.cache().set_namespaces([&child.ns]).unwrap();
     };
     let (result, ()) = soon(async { tokio::join!(propagator.sweep(), narrow) }).await;
-    assert_eq!((reasons(result), faults.writes().len()), (vec![OutOfScope], 0));
+    assert_eq!(
+        (reasons(result), faults.writes().len()),
+        (vec![OutOfScope], 0)
+    );
 }
 
 #[tokio::test]
@@ -124,8 +169,18 @@ async fn a_standby_does_not_wait_for_its_cache() {
     let family @ Family { parent, .. } = &Family::new().await;
     let (faults, client) = parent.faulty();
     let _never_syncs = faults.inject(Fault::Hang, |_| true);
-    let propagator = family.through::<ConfigMap>(&client).gate(MemoryGate::new(Readiness::standby()));
-    assert_eq!(propagator.sweep().now_or_never().unwrap().unwrap_err().kind(), ErrorKind::NotLeader);
+    let propagator = family
+        .through::<ConfigMap>(&client)
+        .gate(MemoryGate::new(Readiness::standby()));
+    assert_eq!(
+        propagator
+            .sweep()
+            .now_or_never()
+            .unwrap()
+            .unwrap_err()
+            .kind(),
+        ErrorKind::NotLeader
+    );
     assert!(format!("{propagator:?}").contains(r#"owner: "test""#));
 }
 
@@ -134,13 +189,21 @@ async fn a_large_survey_gives_other_tasks_a_turn_now_and_then() {
     let Family { parent, routes, .. } = &Family::new().await;
     parent.config_map("a", json!({})).await;
     for n in 0..1000 {
-        routes.set(parent, &Cluster { ns: format!("far-{n}"), ..parent.clone() }, Ok(Verdict::Belongs));
+        routes.set(
+            parent,
+            &Cluster {
+                ns: format!("far-{n}"),
+                ..parent.clone()
+            },
+            Ok(Verdict::Belongs),
+        );
     }
     let propagator = start::<ConfigMap>(&parent.client, &[parent], routes);
     propagator.cache().ready(LONG).await.unwrap();
     let mut sweep = propagator.sweep().boxed();
-    let (turns, result) =
-        (0..20).find_map(|turn| Some((turn, (&mut sweep).now_or_never()?))).expect("it ends");
+    let (turns, result) = (0..20)
+        .find_map(|turn| Some((turn, (&mut sweep).now_or_never()?)))
+        .expect("it ends");
     assert_eq!((turns > 1, result.unwrap().count(OutOfScope)), (true, 1001));
 }
 
@@ -150,7 +213,10 @@ async fn a_name_that_nothing_has_or_wants_costs_one_read() {
     for dry_run in [false, true] {
         let (faults, client) = parent.faulty();
         let propagator = family.through::<ConfigMap>(&client).dry_run(dry_run);
-        assert_eq!(reasons(propagator.reconcile(&parent.ns, "nothing").await), []);
+        assert_eq!(
+            reasons(propagator.reconcile(&parent.ns, "nothing").await),
+            []
+        );
         assert_eq!(sent(&faults, parent), ["get"]);
     }
 }

@@ -10,26 +10,47 @@ use support::{
 };
 
 async fn roles(namespace: &Cluster<'_>) -> Vec<String> {
-    namespace.list::<Role>().await.iter().map(|it| it.name_any()).collect()
+    namespace
+        .list::<Role>()
+        .await
+        .iter()
+        .map(|it| it.name_any())
+        .collect()
 }
 
 async fn gets(namespace: &Cluster<'_>, expected: &[&str]) {
-    eventually(&format!("{} has {expected:?}", namespace.ns), async || roles(namespace).await == expected)
-        .await;
+    eventually(&format!("{} has {expected:?}", namespace.ns), async || {
+        roles(namespace).await == expected
+    })
+    .await;
 }
 
 async fn tree_labels(namespace: &Cluster<'_>) -> Vec<String> {
-    let labels = namespace.namespace().await.unwrap().metadata.labels.unwrap();
+    let labels = namespace
+        .namespace()
+        .await
+        .unwrap()
+        .metadata
+        .labels
+        .unwrap();
     labels
         .iter()
         .filter_map(|(name, depth)| {
-            Some(format!("{}={depth}", name.strip_suffix(".tree.hnc.x-k8s.io/depth")?))
+            Some(format!(
+                "{}={depth}",
+                name.strip_suffix(".tree.hnc.x-k8s.io/depth")?
+            ))
         })
         .collect()
 }
 
 async fn once(plane: &ControlPlane) -> String {
-    hnc::operator(plane).args(&["--once"]).output().await.expect_code(0).stdout
+    hnc::operator(plane)
+        .args(&["--once"])
+        .output()
+        .await
+        .expect_code(0)
+        .stdout
 }
 
 /// `org` has the children `a` and `b`, and `leaf` is under `a`. Each of the three has a Role.
@@ -38,20 +59,28 @@ async fn org(plane: &ControlPlane) -> [Cluster<'_>; 4] {
     let (a, b) = (child(&org, "a").await, child(&org, "b").await);
     let leaf = child(&a, "leaf").await;
     for namespace in [&org, &a, &b] {
-        namespace.create::<Role>(&format!("of-{}", namespace.ns), role("pods")).await;
+        namespace
+            .create::<Role>(&format!("of-{}", namespace.ns), role("pods"))
+            .await;
     }
-    org.create::<RoleBinding>("admins", binding("of-org", "ann")).await;
+    org.create::<RoleBinding>("admins", binding("of-org", "ann"))
+        .await;
     [org, a, b, leaf]
 }
 
 #[tokio::test]
 async fn a_running_operator_follows_the_tree_the_sources_and_their_selectors() {
     let plane = hnc::plane().await;
-    let _controllers = plane.controller_manager(&["--controllers=namespace-controller"]).unwrap();
+    let _controllers = plane
+        .controller_manager(&["--controllers=namespace-controller"])
+        .unwrap();
     let [org, a, b, leaf] = &org(&plane).await;
     let account =
-        crate::production::account_for(&plane, &hnc::operator(&plane).args(&["--print-rbac"])).await;
-    let running = hnc::operator(&plane).kubeconfig(account.kubeconfig()).spawn();
+        crate::production::account_for(&plane, &hnc::operator(&plane).args(&["--print-rbac"]))
+            .await;
+    let running = hnc::operator(&plane)
+        .kubeconfig(account.kubeconfig())
+        .spawn();
     gets(leaf, &["of-a", "of-org"]).await;
     eventually("it has labels", async || {
         tree_labels(leaf).await == ["a=1", "leaf=0", "org=2"] && tree_labels(org).await == ["org=0"]
@@ -62,11 +91,16 @@ async fn a_running_operator_follows_the_tree_the_sources_and_their_selectors() {
 
     set_parent(leaf, "b").await;
     gets(leaf, &["of-b", "of-org"]).await;
-    eventually("its labels follow", async || tree_labels(leaf).await == ["b=1", "leaf=0", "org=2"]).await;
+    eventually("its labels follow", async || {
+        tree_labels(leaf).await == ["b=1", "leaf=0", "org=2"]
+    })
+    .await;
     assert_eq!(leaf.uid::<Role>("of-org").await, common.uid());
     leaf.patch::<Role>("of-org", role("secrets")).await;
-    eventually("an edit is undone", async || leaf.get::<Role>("of-org").await.unwrap().rules == common.rules)
-        .await;
+    eventually("an edit is undone", async || {
+        leaf.get::<Role>("of-org").await.unwrap().rules == common.rules
+    })
+    .await;
 
     b.create::<Role>("both", role("secrets")).await;
     gets(leaf, &["both", "of-b", "of-org"]).await;
@@ -75,16 +109,27 @@ async fn a_running_operator_follows_the_tree_the_sources_and_their_selectors() {
         leaf.get::<Role>("both").await.unwrap().rules == common.rules
     })
     .await;
-    assert_ne!(b.get::<Role>("both").await.unwrap().rules, common.rules, "a user's namesake stays");
+    assert_ne!(
+        b.get::<Role>("both").await.unwrap().rules,
+        common.rules,
+        "a user's namesake stays"
+    );
     for namespace in [org, b] {
         namespace.delete::<Role>("both").await;
     }
 
     let annotate = async |annotations: serde_json::Value| {
-        let all = ["select", "treeSelect", "none"]
-            .map(|name| (format!("propagate.hnc.x-k8s.io/{name}"), annotations[name].clone()));
-        org.patch::<Role>("of-org", json!({"metadata": {"annotations": serde_json::Map::from_iter(all)}}))
-            .await;
+        let all = ["select", "treeSelect", "none"].map(|name| {
+            (
+                format!("propagate.hnc.x-k8s.io/{name}"),
+                annotations[name].clone(),
+            )
+        });
+        org.patch::<Role>(
+            "of-org",
+            json!({"metadata": {"annotations": serde_json::Map::from_iter(all)}}),
+        )
+        .await;
     };
     let reach = async |expected: [bool; 3]| {
         let has = async |it: &Cluster<'_>| it.get::<Role>("of-org").await.is_some();
@@ -100,32 +145,54 @@ async fn a_running_operator_follows_the_tree_the_sources_and_their_selectors() {
     annotate(json!({"select": "env in (prod), org.tree.hnc.x-k8s.io/depth"})).await;
     let namespaces: Api<k8s_openapi::api::core::v1::Namespace> = Api::all(org.client.clone());
     namespaces
-        .patch("a", &Default::default(), &Patch::Merge(json!({"metadata": {"labels": {"env": "prod"}}})))
+        .patch(
+            "a",
+            &Default::default(),
+            &Patch::Merge(json!({"metadata": {"labels": {"env": "prod"}}})),
+        )
         .await
         .unwrap();
     reach([true, false, false]).await;
     let uid = a.uid::<Role>("of-org").await;
-    for bad in [json!({"select": "env in (("}), json!({"treeSelect": "a, b"}), json!({"none": "maybe"})] {
+    for bad in [
+        json!({"select": "env in (("}),
+        json!({"treeSelect": "a, b"}),
+        json!({"none": "maybe"}),
+    ] {
         annotate(bad).await;
         assert!(once(&plane).await.contains("cannot_tell a/of-org"));
     }
-    assert_eq!((a.uid::<Role>("of-org").await, b.uid::<Role>("of-org").await), (uid, None));
+    assert_eq!(
+        (a.uid::<Role>("of-org").await, b.uid::<Role>("of-org").await),
+        (uid, None)
+    );
     annotate(json!({})).await;
     reach([true; 3]).await;
 
     set_parent(a, "").await;
     gets(a, &["of-a"]).await;
     leaf.delete_namespace().await;
-    eventually("a namespace with copies can be deleted", async || leaf.namespace().await.is_none()).await;
+    eventually("a namespace with copies can be deleted", async || {
+        leaf.namespace().await.is_none()
+    })
+    .await;
     running.terminate().await;
-    assert!(!running.0.log().contains("forbidden for"), "{}", running.0.log());
+    assert!(
+        !running.0.log().contains("forbidden for"),
+        "{}",
+        running.0.log()
+    );
 }
 
 #[tokio::test]
 async fn it_catches_up_on_what_happened_while_it_was_down_and_freezes_on_doubt() {
     let plane = hnc::plane().await;
     let [org, a, b, leaf] = &org(&plane).await;
-    org.create::<Role>("finalized", json!({"metadata": {"finalizers": ["example.test/x"]}})).await;
+    org.create::<Role>(
+        "finalized",
+        json!({"metadata": {"finalizers": ["example.test/x"]}}),
+    )
+    .await;
     let writes = hnc::writes_served(&plane).await;
     assert!(
         hnc::operator(&plane)
@@ -139,14 +206,24 @@ async fn it_catches_up_on_what_happened_while_it_was_down_and_freezes_on_doubt()
     assert_eq!(hnc::writes_served(&plane).await, writes);
     assert!(once(&plane).await.starts_with("7 changed"));
     let writes = hnc::writes_served(&plane).await;
-    assert!(once(&plane).await.starts_with("0 changed") && hnc::writes_served(&plane).await == writes);
+    assert!(
+        once(&plane).await.starts_with("0 changed") && hnc::writes_served(&plane).await == writes
+    );
 
     a.delete::<Role>("of-a").await;
     org.delete::<RoleBinding>("admins").await;
-    org.create::<RoleBinding>("admins", binding("another", "ann")).await;
+    org.create::<RoleBinding>("admins", binding("another", "ann"))
+        .await;
     assert!(once(&plane).await.contains("3 recreated, 1 removed"));
     assert_eq!(
-        (roles(leaf).await, leaf.get::<RoleBinding>("admins").await.unwrap().role_ref.name),
+        (
+            roles(leaf).await,
+            leaf.get::<RoleBinding>("admins")
+                .await
+                .unwrap()
+                .role_ref
+                .name
+        ),
         (vec!["of-org".into()], "another".into())
     );
 
@@ -154,9 +231,12 @@ async fn it_catches_up_on_what_happened_while_it_was_down_and_freezes_on_doubt()
     org.create::<Role>("newer", role("pods")).await;
     for broken in ["missing", "Not A Name", "leaf", "a", "vanished"] {
         match broken {
-            "vanished" => {
-                drop(hnc::configurations(a).delete("hierarchy", &Default::default()).await.unwrap())
-            }
+            "vanished" => drop(
+                hnc::configurations(a)
+                    .delete("hierarchy", &Default::default())
+                    .await
+                    .unwrap(),
+            ),
             parent => set_parent(a, parent).await,
         }
         once(&plane).await;
@@ -175,7 +255,10 @@ async fn it_catches_up_on_what_happened_while_it_was_down_and_freezes_on_doubt()
     let mut hncs = role("secrets");
     hncs["metadata"] = json!({"labels": {"hnc.x-k8s.io/inherited-from": "org"}});
     let uid = a.create::<Role>("legacy", hncs).await.uid();
-    assert!(once(&plane).await.starts_with("0 changed"), "a copy is never a source");
+    assert!(
+        once(&plane).await.starts_with("0 changed"),
+        "a copy is never a source"
+    );
     org.create::<Role>("legacy", role("pods")).await;
     assert!(
         hnc::operator(&plane)
@@ -188,13 +271,23 @@ async fn it_catches_up_on_what_happened_while_it_was_down_and_freezes_on_doubt()
     );
     assert_eq!(a.uid::<Role>("legacy").await, uid);
 
-    let (before, running) =
-        (hnc::copies(&plane).await, hnc::operator(&plane).args(&["--probes", "127.0.0.1:0"]).spawn());
+    let (before, running) = (
+        hnc::copies(&plane).await,
+        hnc::operator(&plane)
+            .args(&["--probes", "127.0.0.1:0"])
+            .spawn(),
+    );
     crate::production::probe_until(&running.probes().await, "/readyz", 200).await;
     delete_crd(&org.client, hnc::CRD).await;
     running.logs("not served").await;
     assert!(
-        hnc::operator(&plane).args(&["--once"]).output().await.expect_code(1).stderr.contains("not served")
+        hnc::operator(&plane)
+            .args(&["--once"])
+            .output()
+            .await
+            .expect_code(1)
+            .stderr
+            .contains("not served")
     );
     running.logs("is its CRD installed").await;
     hnc::install(&plane).await;
@@ -207,26 +300,40 @@ async fn it_catches_up_on_what_happened_while_it_was_down_and_freezes_on_doubt()
 async fn two_replicas_with_no_leader_converge_and_fall_silent() {
     let plane = hnc::plane().await;
     let [org, a, _, leaf] = &org(&plane).await;
-    let replicas =
-        [(); 2].map(|()| hnc::operator(&plane).var("RUST_LOG", "info,kube_steady::pass=debug").spawn());
+    let replicas = [(); 2].map(|()| {
+        hnc::operator(&plane)
+            .var("RUST_LOG", "info,kube_steady::pass=debug")
+            .spawn()
+    });
     gets(leaf, &["of-a", "of-org"]).await;
     org.delete::<RoleBinding>("admins").await;
-    org.create::<RoleBinding>("admins", binding("another", "ann")).await;
+    org.create::<RoleBinding>("admins", binding("another", "ann"))
+        .await;
     set_parent(leaf, "b").await;
     org.patch::<Role>("of-org", role("secrets")).await;
     eventually("they converge", async || {
-        hnc::operator(&plane).args(&["--once", "--dry-run"]).output().await.stdout.contains(": 0 changed")
+        hnc::operator(&plane)
+            .args(&["--once", "--dry-run"])
+            .output()
+            .await
+            .stdout
+            .contains(": 0 changed")
     })
     .await;
 
     // Each is made to look at every copy again. A fight would go on all the while.
     let rounds = std::cell::Cell::new(0);
     eventually("a whole round passes with no write but ours", async || {
-        let (writes, round) =
-            (hnc::writes_served(&plane).await, format!("round-{}", rounds.replace(rounds.get() + 1)));
+        let (writes, round) = (
+            hnc::writes_served(&plane).await,
+            format!("round-{}", rounds.replace(rounds.get() + 1)),
+        );
         for namespace in [a, leaf] {
             let touch = Patch::Merge(json!({"metadata": {"labels": {"round": round}}}));
-            hnc::configurations(namespace).patch("hierarchy", &Default::default(), &touch).await.unwrap();
+            hnc::configurations(namespace)
+                .patch("hierarchy", &Default::default(), &touch)
+                .await
+                .unwrap();
         }
         leaf.create::<Role>(&round, json!({})).await;
         for replica in &replicas {
@@ -247,7 +354,16 @@ async fn nothing_is_copied_until_the_labels_that_tell_a_vanished_parent_are_set(
         kube_steady::Access::new("rbac.authorization.k8s.io", "*", ["*"]),
     ];
     let account = plane.account(rights).await.unwrap();
-    let unlabelled = hnc::operator(&plane).kubeconfig(account.kubeconfig()).args(&["--once"]);
-    assert!(unlabelled.output().await.expect_code(1).stderr.contains("label a namespace"));
+    let unlabelled = hnc::operator(&plane)
+        .kubeconfig(account.kubeconfig())
+        .args(&["--once"]);
+    assert!(
+        unlabelled
+            .output()
+            .await
+            .expect_code(1)
+            .stderr
+            .contains("label a namespace")
+    );
     assert!(roles(&leaf).await.is_empty());
 }

@@ -22,11 +22,23 @@ fn never_existed(tokens: &MemoryTokens, cluster: &Cluster<'_>, name: &str) -> To
 async fn a_pod_that_exists_in_any_state_keeps_its_token_unless_finished_ones_are_opted_out() {
     let (cluster, tokens) = (Cluster::shared().await, MemoryTokens::default());
     let mut issued = Vec::new();
-    for name in ["pending", "unready", "terminating", "unlabelled", "succeeded", "failed"] {
+    for name in [
+        "pending",
+        "unready",
+        "terminating",
+        "unlabelled",
+        "succeeded",
+        "failed",
+    ] {
         let metadata = json!({"labels": {"mesh": "yes"}, "finalizers": ["example.test/hold"]});
-        issued.push(tokens.issue(Some(cluster.pod_with(name, json!({"metadata": metadata})).await)));
+        issued.push(tokens.issue(Some(
+            cluster.pod_with(name, json!({"metadata": metadata})).await,
+        )));
     }
-    issued.insert(0, tokens.issue(Some(cluster.pod("no-uid").await.with_uid(""))));
+    issued.insert(
+        0,
+        tokens.issue(Some(cluster.pod("no-uid").await.with_uid(""))),
+    );
     cluster
         .set_pod_status(
             "unready",
@@ -34,12 +46,23 @@ async fn a_pod_that_exists_in_any_state_keeps_its_token_unless_finished_ones_are
         )
         .await
         .unwrap();
-    cluster.set_pod_status("succeeded", json!({"phase": "Succeeded"})).await.unwrap();
-    cluster.set_pod_status("failed", json!({"phase": "Failed"})).await.unwrap();
+    cluster
+        .set_pod_status("succeeded", json!({"phase": "Succeeded"}))
+        .await
+        .unwrap();
+    cluster
+        .set_pod_status("failed", json!({"phase": "Failed"}))
+        .await
+        .unwrap();
     cluster.delete::<Pod>("terminating").await;
-    cluster.patch::<Pod>("unlabelled", json!({"metadata": {"labels": null}})).await;
-    let pods =
-        |selector: &str| Pods::builder(cluster.client.clone()).namespaces([&cluster.ns]).labels(selector);
+    cluster
+        .patch::<Pod>("unlabelled", json!({"metadata": {"labels": null}}))
+        .await;
+    let pods = |selector: &str| {
+        Pods::builder(cluster.client.clone())
+            .namespaces([&cluster.ns])
+            .labels(selector)
+    };
 
     // With a selector that matches nothing, every pod is read live: once by name, and once in a list.
     for selector in ["mesh=yes", "nothing=matches"] {
@@ -56,11 +79,24 @@ async fn a_pod_that_exists_in_any_state_keeps_its_token_unless_finished_ones_are
             );
         }
     }
-    let reaper = eager(&tokens, pods("nothing=matches").finished_is_gone(true).start());
-    assert_eq!(reaper.reconcile(&cluster.ns, "failed").await.unwrap().changed(), 1);
+    let reaper = eager(
+        &tokens,
+        pods("nothing=matches").finished_is_gone(true).start(),
+    );
+    assert_eq!(
+        reaper
+            .reconcile(&cluster.ns, "failed")
+            .await
+            .unwrap()
+            .changed(),
+        1
+    );
     assert_eq!(reaper.sweep().await.unwrap().changed(), 1);
     assert_eq!(
-        issued.iter().map(|it| tokens.contains(it)).collect::<Vec<_>>(),
+        issued
+            .iter()
+            .map(|it| tokens.contains(it))
+            .collect::<Vec<_>>(),
         [true, true, true, true, true, false, false]
     );
 }
@@ -76,20 +112,48 @@ async fn tokens_outside_the_scope_or_without_a_pod_are_counted_and_cost_no_reque
     faults.clear();
 
     let report = eager(&tokens, &pods).sweep().await.unwrap();
-    assert_eq!([Reason::NoPod, Reason::OutOfScope, Reason::Current].map(|it| report.count(it)), [1, 1, 1]);
     assert_eq!(
-        eager(&tokens, &pods).reconcile_namespace("elsewhere").await.unwrap().count(Reason::OutOfScope),
+        [Reason::NoPod, Reason::OutOfScope, Reason::Current].map(|it| report.count(it)),
+        [1, 1, 1]
+    );
+    assert_eq!(
+        eager(&tokens, &pods)
+            .reconcile_namespace("elsewhere")
+            .await
+            .unwrap()
+            .count(Reason::OutOfScope),
         1
     );
-    assert_eq!(pods.lookup(outside.pod().unwrap()).await.unwrap(), Presence::OutOfScope);
-    assert_eq!(pods.list("elsewhere").await.unwrap_err().kind(), ErrorKind::OutOfScope);
-    for (namespace, name) in [("", "web"), (&*cluster.ns, ""), (&*cluster.ns, "../secrets")] {
+    assert_eq!(
+        pods.lookup(outside.pod().unwrap()).await.unwrap(),
+        Presence::OutOfScope
+    );
+    assert_eq!(
+        pods.list("elsewhere").await.unwrap_err().kind(),
+        ErrorKind::OutOfScope
+    );
+    for (namespace, name) in [
+        ("", "web"),
+        (&*cluster.ns, ""),
+        (&*cluster.ns, "../secrets"),
+    ] {
         assert_eq!(
-            eager(&tokens, &pods).reconcile(namespace, name).await.unwrap_err().kind(),
+            eager(&tokens, &pods)
+                .reconcile(namespace, name)
+                .await
+                .unwrap_err()
+                .kind(),
             ErrorKind::Invalid
         );
     }
-    assert_eq!(eager(&tokens, &pods).reconcile_namespace("").await.unwrap_err().kind(), ErrorKind::Invalid);
+    assert_eq!(
+        eager(&tokens, &pods)
+            .reconcile_namespace("")
+            .await
+            .unwrap_err()
+            .kind(),
+        ErrorKind::Invalid
+    );
     assert!(faults.requests().iter().all(|it| it.verb() == "watch"));
 }
 
@@ -97,20 +161,43 @@ async fn tokens_outside_the_scope_or_without_a_pod_are_counted_and_cost_no_reque
 async fn a_namespace_that_is_gone_loses_its_tokens_unless_the_role_went_with_it() {
     let (doomed, tokens) = (Cluster::with_controllers().await, MemoryTokens::default());
     let healthy = doomed.sibling().await;
-    let (lost, orphan) =
-        (tokens.issue(Some(doomed.pod("web").await)), never_existed(&tokens, &healthy, "web"));
-    let start = |client| Pods::builder(client).namespaces([&doomed.ns, &healthy.ns]).start();
-    let account = doomed.plane.account(start(doomed.client.clone()).required_access()).await.unwrap();
+    let (lost, orphan) = (
+        tokens.issue(Some(doomed.pod("web").await)),
+        never_existed(&tokens, &healthy, "web"),
+    );
+    let start = |client| {
+        Pods::builder(client)
+            .namespaces([&doomed.ns, &healthy.ns])
+            .start()
+    };
+    let account = doomed
+        .plane
+        .account(start(doomed.client.clone()).required_access())
+        .await
+        .unwrap();
     doomed.delete_namespace().await;
-    eventually("the namespace is gone", async || doomed.namespace().await.is_none()).await;
+    eventually("the namespace is gone", async || {
+        doomed.namespace().await.is_none()
+    })
+    .await;
 
-    let error = eager(&tokens, start(account.client().unwrap())).sweep().await.unwrap_err();
+    let error = eager(&tokens, start(account.client().unwrap()))
+        .sweep()
+        .await
+        .unwrap_err();
     let report = error.report().unwrap();
-    assert_eq!((error.kind(), report.count(Reason::Failed), report.changed()), (ErrorKind::Forbidden, 1, 1));
+    assert_eq!(
+        (error.kind(), report.count(Reason::Failed), report.changed()),
+        (ErrorKind::Forbidden, 1, 1)
+    );
     assert!(tokens.contains(&lost) && !tokens.contains(&orphan));
 
     assert_eq!(
-        eager(&tokens, Pods::builder(doomed.client.clone()).start()).sweep().await.unwrap().changed(),
+        eager(&tokens, Pods::builder(doomed.client.clone()).start())
+            .sweep()
+            .await
+            .unwrap()
+            .changed(),
         1
     );
 }
@@ -124,7 +211,8 @@ async fn a_read_that_fails_times_out_or_meets_a_proxy_keeps_the_token() {
         .timeouts(Timeouts::default().request(Duration::from_secs(2)))
         .start();
     pods.ready(LONG).await.unwrap();
-    let bare_404 = json!({"kind": "Status", "code": 404, "reason": "NotFound", "details": {}}).to_string();
+    let bare_404 =
+        json!({"kind": "Status", "code": 404, "reason": "NotFound", "details": {}}).to_string();
     let faulty = [
         Fault::Status(500),
         Fault::Hang,
@@ -133,7 +221,10 @@ async fn a_read_that_fails_times_out_or_meets_a_proxy_keeps_the_token() {
         Fault::respond(404, bare_404),
         Fault::respond(200, "{}"),
     ];
-    for (fault, verb) in faulty.iter().flat_map(|fault| [(fault, "get"), (fault, "list")]) {
+    for (fault, verb) in faulty
+        .iter()
+        .flat_map(|fault| [(fault, "get"), (fault, "list")])
+    {
         let tokens = MemoryTokens::default();
         let issued = ["a", "b", "c", "d"].map(|name| never_existed(&tokens, &cluster, name));
         let _broken = faults.inject(fault.clone(), move |it| it.is(verb, "pods"));
@@ -147,9 +238,14 @@ async fn a_read_that_fails_times_out_or_meets_a_proxy_keeps_the_token() {
             .filter(|it| it.error().is_some())
             .map(|it| it.subject())
             .collect();
-        assert!(failed.contains(&issued[usize::from(verb == "list")].id()), "{fault:?} on {verb}");
         assert!(
-            issued.iter().all(|token| tokens.contains(token) == failed.contains(&token.id())),
+            failed.contains(&issued[usize::from(verb == "list")].id()),
+            "{fault:?} on {verb}"
+        );
+        assert!(
+            issued
+                .iter()
+                .all(|token| tokens.contains(token) == failed.contains(&token.id())),
             "{fault:?} on {verb}"
         );
     }
@@ -159,8 +255,10 @@ async fn a_read_that_fails_times_out_or_meets_a_proxy_keeps_the_token() {
 async fn the_wrong_cluster_halts_with_nothing_revoked_even_when_names_match() {
     let (cluster, tokens) = (Cluster::shared().await, MemoryTokens::default());
     let namesakes = each(0..12, async |n| cluster.pod(&format!("web-{n}")).await).await;
-    let issued: Vec<Token> =
-        namesakes.iter().map(|pod| tokens.issue(Some(pod.clone().with_uid("of-another-cluster")))).collect();
+    let issued: Vec<Token> = namesakes
+        .iter()
+        .map(|pod| tokens.issue(Some(pod.clone().with_uid("of-another-cluster"))))
+        .collect();
     let reaper = eager(&tokens, inventory(cluster.client.clone(), &cluster).await);
     for result in [
         reaper.sweep().await,
@@ -174,7 +272,10 @@ async fn the_wrong_cluster_halts_with_nothing_revoked_even_when_names_match() {
         );
     }
     assert!(issued.iter().all(|token| tokens.contains(token)));
-    assert_eq!(reaper.trust_cluster(true).sweep().await.unwrap().changed(), 12);
+    assert_eq!(
+        reaper.trust_cluster(true).sweep().await.unwrap().changed(),
+        12
+    );
 }
 
 #[tokio::test]
@@ -185,7 +286,12 @@ async fn a_scale_to_zero_that_was_watched_does_not_halt() {
     let all = each(0..12, async |n| cluster.pod(&format!("web-{n}")).await).await;
     for pod in &all {
         tokens.issue(Some(pod.clone()));
-        cluster.patch::<Pod>(pod.name(), json!({"metadata": {"labels": {"no": "departure"}}})).await;
+        cluster
+            .patch::<Pod>(
+                pod.name(),
+                json!({"metadata": {"labels": {"no": "departure"}}}),
+            )
+            .await;
         cluster.delete::<Pod>(pod.name()).await;
     }
     let mut departed: Vec<PodRef> = soon(departures.take(12).collect()).await;
@@ -198,10 +304,19 @@ async fn a_scale_to_zero_that_was_watched_does_not_halt() {
 async fn a_pin_on_another_cluster_halts_even_for_one_token() {
     let (cluster, tokens) = (Cluster::shared().await, MemoryTokens::default());
     let token = never_existed(&tokens, &cluster, "web");
-    let pods = Pods::builder(cluster.client.clone()).namespaces([&cluster.ns]).cluster_uid("another").start();
-    let error = eager(&tokens, pods).trust_cluster(true).sweep().await.unwrap_err();
+    let pods = Pods::builder(cluster.client.clone())
+        .namespaces([&cluster.ns])
+        .cluster_uid("another")
+        .start();
+    let error = eager(&tokens, pods)
+        .trust_cluster(true)
+        .sweep()
+        .await
+        .unwrap_err();
     assert!(
-        error.kind() == ErrorKind::Halted && error.message().contains("pinned") && tokens.contains(&token),
+        error.kind() == ErrorKind::Halted
+            && error.message().contains("pinned")
+            && tokens.contains(&token),
         "{error}"
     );
 }

@@ -44,10 +44,14 @@ fn place(n: u8) -> (String, String) {
 impl Model {
     async fn step(&self) {
         tokio::task::yield_now().await;
-        let Some(step) = self.script.lock().pop_front() else { return };
+        let Some(step) = self.script.lock().pop_front() else {
+            return;
+        };
         let mut lives = self.lives.lock();
         let latest = |lives: &[(PodRef, bool)], n| {
-            lives.iter().rposition(|(pod, _)| (pod.namespace().into(), pod.name().into()) == place(n))
+            lives
+                .iter()
+                .rposition(|(pod, _)| (pod.namespace().into(), pod.name().into()) == place(n))
         };
         let failure = |fails: bool| fails.then(|| Error::new(ErrorKind::Unavailable, "on purpose"));
         match step {
@@ -62,7 +66,11 @@ impl Model {
             }
             Step::Login(n, with_uid) => {
                 let Some(at) = latest(&lives, n) else { return };
-                let pod = if with_uid { lives[at].0.clone() } else { lives[at].0.clone().with_uid("") };
+                let pod = if with_uid {
+                    lives[at].0.clone()
+                } else {
+                    lives[at].0.clone().with_uid("")
+                };
                 self.issued.lock().push((self.tokens.issue(Some(pod)), at));
             }
             Step::CacheLags(lags) => self.pods.set_lagging(lags),
@@ -108,8 +116,17 @@ impl TokenStore for Model {
     }
 
     async fn revoke(&self, token: &Token) -> Result<()> {
-        let life = self.issued.lock().iter().find(|(issued, _)| issued == token).unwrap().1;
-        assert!(!self.lives.lock()[life].1, "revoked the token of a live pod: {token:?}");
+        let life = self
+            .issued
+            .lock()
+            .iter()
+            .find(|(issued, _)| issued == token)
+            .unwrap()
+            .1;
+        assert!(
+            !self.lives.lock()[life].1,
+            "revoked the token of a live pod: {token:?}"
+        );
         self.interleaved(self.tokens.revoke(token)).await
     }
 }
@@ -128,11 +145,19 @@ fn any_step() -> impl Strategy<Value = Step> {
 }
 
 async fn play(script: Vec<Step>, grace: Duration, cap: usize) {
-    let calm =
-        [Step::CacheLags(false), Step::ListLags(false), Step::PodsFail(false), Step::StoreFails(false)];
-    let model =
-        Arc::new(Model { script: Mutex::new(script.into_iter().chain(calm).collect()), ..Model::default() });
-    let reaper = TokenReaper::new(model.clone(), model.clone()).grace(grace).max_revokes(cap);
+    let calm = [
+        Step::CacheLags(false),
+        Step::ListLags(false),
+        Step::PodsFail(false),
+        Step::StoreFails(false),
+    ];
+    let model = Arc::new(Model {
+        script: Mutex::new(script.into_iter().chain(calm).collect()),
+        ..Model::default()
+    });
+    let reaper = TokenReaper::new(model.clone(), model.clone())
+        .grace(grace)
+        .max_revokes(cap);
     for round in 0u8.. {
         let (namespace, name) = place(round % 10);
         drop(tokio::join!(
@@ -149,11 +174,15 @@ async fn play(script: Vec<Step>, grace: Duration, cap: usize) {
     }
     let lives = model.lives.lock();
     for (token, life) in model.issued.lock().iter() {
-        let namesake =
-            |(pod, alive): &(PodRef, bool)| *alive && Some(&pod.clone().with_uid("")) == token.pod();
+        let namesake = |(pod, alive): &(PodRef, bool)| {
+            *alive && Some(&pod.clone().with_uid("")) == token.pod()
+        };
         // Without a UID, a token that outlived its pod until a namesake came may stay or go.
         let (kept, alive) = (model.tokens.contains(token), lives[*life].1);
-        assert!(kept == alive || (kept && lives.iter().any(namesake)), "{token:?}");
+        assert!(
+            kept == alive || (kept && lives.iter().any(namesake)),
+            "{token:?}"
+        );
     }
 }
 

@@ -25,7 +25,8 @@ struct World {
 
 impl World {
     fn live(&self, name: &str) -> Token {
-        self.tokens.issue(Some(self.pods.create("ns", name).unwrap()))
+        self.tokens
+            .issue(Some(self.pods.create("ns", name).unwrap()))
     }
 
     /// The token of a pod that the inventory saw come and go.
@@ -36,7 +37,9 @@ impl World {
     }
 
     fn orphans(&self, count: usize) -> Vec<Token> {
-        (0..count).map(|n| self.orphan(&format!("gone-{n}"))).collect()
+        (0..count)
+            .map(|n| self.orphan(&format!("gone-{n}")))
+            .collect()
     }
 
     fn strangers(&self, namespace: &str, count: usize) -> Vec<Token> {
@@ -59,11 +62,18 @@ impl World {
     }
 
     fn lists(&self) -> usize {
-        self.faults.requests().iter().filter(|it| it.verb() == "list").count()
+        self.faults
+            .requests()
+            .iter()
+            .filter(|it| it.verb() == "list")
+            .count()
     }
 
     fn left(&self, tokens: &[Token]) -> usize {
-        tokens.iter().filter(|token| self.tokens.contains(token)).count()
+        tokens
+            .iter()
+            .filter(|token| self.tokens.contains(token))
+            .count()
     }
 }
 
@@ -76,7 +86,9 @@ impl<H: Send + Sync> ReadinessGate for Hooked<H> {
 }
 
 #[async_trait]
-impl<H: Fn(PodRef) -> F + Send + Sync, F: Future<Output = Result<()>> + Send> PodInventory for Hooked<H> {
+impl<H: Fn(PodRef) -> F + Send + Sync, F: Future<Output = Result<()>> + Send> PodInventory
+    for Hooked<H>
+{
     async fn lookup(&self, pod: &PodRef) -> Result<Presence> {
         (self.1)(pod.clone()).await?;
         self.0.lookup(pod).await
@@ -103,24 +115,38 @@ fn error(kind: ErrorKind) -> Error {
 async fn the_grace_period_runs_from_when_the_pod_was_first_confirmed_gone() {
     let (logs, _capturing) = Logs::capture("info");
     let world = World::default();
-    let (token, reaper) = (world.orphan("web"), TokenReaper::new(&world.tokens, &world.pods));
+    let (token, reaper) = (
+        world.orphan("web"),
+        TokenReaper::new(&world.tokens, &world.pods),
+    );
     sleep(100 * SECOND).await;
     let report = reaper.sweep().await.unwrap();
-    assert_eq!((report.count(Reason::Grace), report.action()), (1, Action::requeue(30 * SECOND)));
+    assert_eq!(
+        (report.count(Reason::Grace), report.action()),
+        (1, Action::requeue(30 * SECOND))
+    );
 
     sleep(29 * SECOND).await;
     let late_login = world.tokens.issue(token.pod().cloned());
-    assert_eq!(reaper.reconcile("ns", "web").await.unwrap().requeue_after(), Some(SECOND));
+    assert_eq!(
+        reaper.reconcile("ns", "web").await.unwrap().requeue_after(),
+        Some(SECOND)
+    );
     sleep(SECOND).await;
     let report = reaper.sweep().await.unwrap();
     assert_eq!(
         (world.left(&[token.clone(), late_login]), report.action()),
         (0, Action::requeue(60 * SECOND))
     );
-    let line = format!(r#"reason="removed" subject="{}" detail="pod ns/web is gone""#, token.id());
+    let line = format!(
+        r#"reason="removed" subject="{}" detail="pod ns/web is gone""#,
+        token.id()
+    );
     assert!(
         logs.text().contains(&line)
-            && logs.text().contains(r#"pass{reconciler="tokens" scope=* dry_run=false}"#),
+            && logs
+                .text()
+                .contains(r#"pass{reconciler="tokens" scope=* dry_run=false}"#),
         "{}",
         logs.text()
     );
@@ -132,7 +158,10 @@ async fn without_a_uid_each_life_of_a_name_gets_its_own_grace_period() {
         let world = World::default();
         world.pods.set_lagging(lagging);
         let name = PodRef::new("ns", "web").unwrap();
-        let (first, reaper) = (world.tokens.issue(Some(name.clone())), world.reaper().grace(30 * SECOND));
+        let (first, reaper) = (
+            world.tokens.issue(Some(name.clone())),
+            world.reaper().grace(30 * SECOND),
+        );
         assert_eq!(reaper.sweep().await.unwrap().count(Reason::Grace), 1);
         sleep(30 * SECOND).await;
         world.pods.create("ns", "web").unwrap();
@@ -153,8 +182,14 @@ async fn a_narrow_call_touches_only_its_own_tokens() {
     let (a, b) = (world.orphan("a"), world.orphan("b"));
     let elsewhere = world.tokens.issue(Some(PodRef::new("other", "a").unwrap()));
     let reaper = world.reaper();
-    assert_eq!(reaper.reconcile("ns", "a").await.unwrap().action(), Action::await_change());
-    assert_eq!([&a, &b, &elsewhere].map(|it| world.tokens.contains(it)), [false, true, true]);
+    assert_eq!(
+        reaper.reconcile("ns", "a").await.unwrap().action(),
+        Action::await_change()
+    );
+    assert_eq!(
+        [&a, &b, &elsewhere].map(|it| world.tokens.contains(it)),
+        [false, true, true]
+    );
     assert_eq!(reaper.reconcile_namespace("ns").await.unwrap().changed(), 1);
     assert!(world.tokens.contains(&elsewhere));
 }
@@ -163,7 +198,9 @@ async fn a_narrow_call_touches_only_its_own_tokens() {
 async fn a_storm_of_calls_shares_lists_and_revokes_each_token_once() {
     let world = World::default();
     let (orphans, reaper) = (world.orphans(500), world.reaper());
-    let _slow = world.faults.inject(Fault::Delay(Duration::from_millis(5)), |_| true);
+    let _slow = world
+        .faults
+        .inject(Fault::Delay(Duration::from_millis(5)), |_| true);
     let call = async |n: u64| {
         sleep(Duration::from_millis(n)).await;
         if n % 100 == 99 {
@@ -172,10 +209,16 @@ async fn a_storm_of_calls_shares_lists_and_revokes_each_token_once() {
             reaper.reconcile("ns", &format!("gone-{}", n / 2)).await
         }
     };
-    let changed: usize =
-        join_all((0..1000).map(call)).await.into_iter().map(|it| it.unwrap().changed()).sum();
+    let changed: usize = join_all((0..1000).map(call))
+        .await
+        .into_iter()
+        .map(|it| it.unwrap().changed())
+        .sum();
     assert!(world.lists() <= 10, "{}", world.lists());
-    assert_eq!((changed, world.faults.writes().len(), world.left(&orphans)), (500, 500, 0));
+    assert_eq!(
+        (changed, world.faults.writes().len(), world.left(&orphans)),
+        (500, 500, 0)
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -197,12 +240,17 @@ async fn a_cancelled_call_blocks_nobody() {
     for verb in ["list", "delete"] {
         let world = World::default();
         let (token, reaper) = (world.orphan("web"), world.reaper());
-        let hang = world.faults.inject_once(Fault::Hang, move |it| it.verb() == verb);
+        let hang = world
+            .faults
+            .inject_once(Fault::Hang, move |it| it.verb() == verb);
         let mut stuck = reaper.sweep().boxed();
         tokio::select! { () = hang.reached() => {}, _ = &mut stuck => unreachable!() }
         if verb == "delete" {
             let meanwhile = reaper.sweep().await.unwrap();
-            assert_eq!((meanwhile.count(Reason::Deferred), meanwhile.requeue_after()), (1, Some(SECOND)));
+            assert_eq!(
+                (meanwhile.count(Reason::Deferred), meanwhile.requeue_after()),
+                (1, Some(SECOND))
+            );
         }
         drop(stuck);
         assert_eq!(reaper.sweep().await.unwrap().changed(), 1);
@@ -214,16 +262,30 @@ async fn a_cancelled_call_blocks_nobody() {
 async fn one_failed_revoke_stops_no_other_and_cannot_use_up_the_cap_for_ever() {
     let world = World::default();
     let orphans = world.orphans(4);
-    let _stuck = world.faults.inject(Fault::Status(500), |it| it.name() == Some("gone-0"));
-    let _changed = world.faults.inject_once(Fault::Status(409), |it| it.name() == Some("gone-1"));
+    let _stuck = world
+        .faults
+        .inject(Fault::Status(500), |it| it.name() == Some("gone-0"));
+    let _changed = world
+        .faults
+        .inject_once(Fault::Status(409), |it| it.name() == Some("gone-1"));
     let reaper = world.reaper().max_revokes(3);
     let error = reaper.sweep().await.unwrap_err();
-    let counts =
-        [Reason::Failed, Reason::Removed, Reason::Deferred].map(|it| error.report().unwrap().count(it));
+    let counts = [Reason::Failed, Reason::Removed, Reason::Deferred]
+        .map(|it| error.report().unwrap().count(it));
     assert_eq!((error.kind(), counts), (ErrorKind::Unavailable, [1, 1, 2]));
 
     let reaper = reaper.max_revokes(1);
-    assert_eq!(reaper.sweep().await.unwrap().entries().last().unwrap().subject(), orphans[3].id());
+    assert_eq!(
+        reaper
+            .sweep()
+            .await
+            .unwrap()
+            .entries()
+            .last()
+            .unwrap()
+            .subject(),
+        orphans[3].id()
+    );
     for _ in 0..2 {
         drop(reaper.sweep().await);
     }
@@ -234,10 +296,15 @@ async fn one_failed_revoke_stops_no_other_and_cannot_use_up_the_cap_for_ever() {
 async fn a_revoke_that_hangs_goes_behind_those_that_it_held_up() {
     let world = World::default();
     let (orphans, reaper) = (world.orphans(3), world.reaper().concurrency(1));
-    let _stuck = world.faults.inject(Fault::Hang, |it| it.name() == Some("gone-0"));
+    let _stuck = world
+        .faults
+        .inject(Fault::Hang, |it| it.name() == Some("gone-0"));
     for left in [3, 1] {
         assert_eq!(
-            (reaper.sweep().await.unwrap_err().kind(), world.left(&orphans)),
+            (
+                reaper.sweep().await.unwrap_err().kind(),
+                world.left(&orphans)
+            ),
             (ErrorKind::Timeout, left)
         );
     }
@@ -248,9 +315,17 @@ async fn a_store_that_refuses_every_revoke_is_not_sent_them_all() {
     for (code, sent) in [(403, 8), (401, 8), (500, 100)] {
         let world = World::default();
         world.orphans(100);
-        let _refused = world.faults.inject(Fault::Status(code), |it| it.verb() == "delete");
+        let _refused = world
+            .faults
+            .inject(Fault::Status(code), |it| it.verb() == "delete");
         let error = world.reaper().concurrency(1).sweep().await.unwrap_err();
-        assert_eq!((error.report().unwrap().count(Reason::Failed), world.faults.writes().len()), (100, sent));
+        assert_eq!(
+            (
+                error.report().unwrap().count(Reason::Failed),
+                world.faults.writes().len()
+            ),
+            (100, sent)
+        );
     }
     let world = World::default();
     let (orphans, mut count) = (world.orphans(100), 0);
@@ -266,11 +341,20 @@ async fn a_store_that_refuses_every_revoke_is_not_sent_them_all() {
 async fn a_pass_keeps_to_its_budget_and_its_concurrency_and_the_next_carries_on() {
     let world = World::default();
     let orphans = world.orphans(100);
-    let _slow = world.faults.inject(Fault::Delay(SECOND), |it| it.verb() == "delete");
-    let (reaper, started) = (world.reaper().budget(SECOND * 21 / 2).concurrency(4), Instant::now());
+    let _slow = world
+        .faults
+        .inject(Fault::Delay(SECOND), |it| it.verb() == "delete");
+    let (reaper, started) = (
+        world.reaper().budget(SECOND * 21 / 2).concurrency(4),
+        Instant::now(),
+    );
     let report = reaper.sweep().await.unwrap();
     assert_eq!(
-        (report.changed(), report.count(Reason::Deferred), started.elapsed()),
+        (
+            report.changed(),
+            report.count(Reason::Deferred),
+            started.elapsed()
+        ),
         (40, 60, SECOND * 21 / 2)
     );
     while reaper.sweep().await.unwrap().requeue_after().is_some() {}
@@ -283,8 +367,11 @@ async fn live_pods_that_the_cache_lacks_cannot_use_up_every_budget() {
     world.pods.set_lagging(true);
     (0..30).for_each(|n| drop(world.live(&format!("live-{n}"))));
     let last_in_line = world.orphan("gone");
-    let reaper =
-        world.reaper_with(|_| sleep(SECOND).map(Ok)).budget(21 * SECOND).concurrency(1).trust_cluster(true);
+    let reaper = world
+        .reaper_with(|_| sleep(SECOND).map(Ok))
+        .budget(21 * SECOND)
+        .concurrency(1)
+        .trust_cluster(true);
     let first = reaper.sweep().await.unwrap();
     assert_eq!(
         (first.count(Reason::Current), first.count(Reason::Deferred)),
@@ -302,10 +389,17 @@ async fn a_call_that_hangs_ends_with_the_budget_as_a_timeout() {
     for verb in ["list", "delete"] {
         let world = World::default();
         world.orphan("web");
-        let (_hang, started) =
-            (world.faults.inject(Fault::Hang, move |it| it.verb() == verb), Instant::now());
+        let (_hang, started) = (
+            world
+                .faults
+                .inject(Fault::Hang, move |it| it.verb() == verb),
+            Instant::now(),
+        );
         assert_eq!(
-            (world.reaper().sweep().await.unwrap_err().kind(), started.elapsed()),
+            (
+                world.reaper().sweep().await.unwrap_err().kind(),
+                started.elapsed()
+            ),
             (ErrorKind::Timeout, 60 * SECOND)
         );
     }
@@ -316,8 +410,13 @@ async fn a_pod_whose_read_always_fails_holds_up_its_neighbours_only_once() {
     for (kind, spared_at_first) in [(ErrorKind::Timeout, 3), (ErrorKind::Unavailable, 1)] {
         let world = World::default();
         let orphans = world.orphans(3);
-        let reaper = world
-            .reaper_with(|pod| async move { if pod.name() == "gone-0" { Err(error(kind)) } else { Ok(()) } });
+        let reaper = world.reaper_with(|pod| async move {
+            if pod.name() == "gone-0" {
+                Err(error(kind))
+            } else {
+                Ok(())
+            }
+        });
         reaper.sweep().await.unwrap_err();
         assert_eq!(world.left(&orphans), spared_at_first);
         reaper.sweep().await.unwrap_err();
@@ -348,9 +447,15 @@ async fn a_closed_gate_stops_a_pass_and_a_syncing_one_delays_it_for_a_bounded_ti
     world.orphan("web");
     let gate = MemoryGate::new(Readiness::standby());
     let (reaper, started) = (world.reaper().gate(gate.clone()), Instant::now());
-    assert_eq!(reaper.sweep().await.unwrap_err().kind(), ErrorKind::NotLeader);
+    assert_eq!(
+        reaper.sweep().await.unwrap_err().kind(),
+        ErrorKind::NotLeader
+    );
     gate.set_readiness(Readiness::failed(error(ErrorKind::Forbidden)));
-    assert_eq!(reaper.reconcile("ns", "web").await.unwrap_err().kind(), ErrorKind::Forbidden);
+    assert_eq!(
+        reaper.reconcile("ns", "web").await.unwrap_err().kind(),
+        ErrorKind::Forbidden
+    );
     assert!(world.faults.requests().is_empty() && started.elapsed().is_zero());
 
     gate.set_readiness(Readiness::ready());
@@ -359,10 +464,23 @@ async fn a_closed_gate_stops_a_pass_and_a_syncing_one_delays_it_for_a_bounded_ti
         (reaper.sweep().await.unwrap_err().kind(), started.elapsed()),
         (ErrorKind::NotReady, 30 * SECOND)
     );
-    let short = world.reaper().budget(10 * SECOND).sweep().await.unwrap_err();
-    assert_eq!((short.report().unwrap().count(Reason::Failed), started.elapsed()), (1, 35 * SECOND));
-    let (report, ()) =
-        tokio::join!(reaper.sweep(), sleep(SECOND).map(|()| world.pods.set_readiness(Readiness::ready())));
+    let short = world
+        .reaper()
+        .budget(10 * SECOND)
+        .sweep()
+        .await
+        .unwrap_err();
+    assert_eq!(
+        (
+            short.report().unwrap().count(Reason::Failed),
+            started.elapsed()
+        ),
+        (1, 35 * SECOND)
+    );
+    let (report, ()) = tokio::join!(
+        reaper.sweep(),
+        sleep(SECOND).map(|()| world.pods.set_readiness(Readiness::ready()))
+    );
     assert_eq!(report.unwrap().changed(), 1);
 }
 
@@ -370,11 +488,24 @@ async fn a_closed_gate_stops_a_pass_and_a_syncing_one_delays_it_for_a_bounded_ti
 async fn the_gate_is_checked_before_each_write_and_a_write_ends_with_the_lease() {
     let world = World::default();
     let orphans = world.orphans(5);
-    let lease = MemoryGate::new(Readiness::ready().until((Instant::now() + SECOND * 5 / 2).into_std()));
-    let _slow = world.faults.inject(Fault::Delay(SECOND), |it| it.verb() == "delete");
-    let error = world.reaper().gate(lease).concurrency(1).sweep().await.unwrap_err();
+    let lease =
+        MemoryGate::new(Readiness::ready().until((Instant::now() + SECOND * 5 / 2).into_std()));
+    let _slow = world
+        .faults
+        .inject(Fault::Delay(SECOND), |it| it.verb() == "delete");
+    let error = world
+        .reaper()
+        .gate(lease)
+        .concurrency(1)
+        .sweep()
+        .await
+        .unwrap_err();
     assert_eq!(
-        (error.kind(), world.faults.writes().len(), world.left(&orphans)),
+        (
+            error.kind(),
+            world.faults.writes().len(),
+            world.left(&orphans)
+        ),
         (ErrorKind::NotLeader, 3, 3)
     );
 }
@@ -396,7 +527,10 @@ async fn strangers_that_trickle_in_do_not_vouch_for_each_other() {
     world.strangers("other", 1);
     assert_eq!(reaper.sweep().await.unwrap_err().kind(), ErrorKind::Halted);
     sleep(30 * SECOND).await;
-    assert_eq!((reaper.sweep().await.unwrap_err().kind(), world.left(&few)), (ErrorKind::Halted, 9));
+    assert_eq!(
+        (reaper.sweep().await.unwrap_err().kind(), world.left(&few)),
+        (ErrorKind::Halted, 9)
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -405,15 +539,25 @@ async fn failed_reads_neither_hide_the_wrong_cluster_nor_pass_for_it() {
     let readable = world.strangers("ns", 2);
     world.strangers("flaky", 50);
     let reaper = world.reaper_with(|pod| async move {
-        if pod.namespace() == "flaky" { Err(error(ErrorKind::Unavailable)) } else { Ok(()) }
+        if pod.namespace() == "flaky" {
+            Err(error(ErrorKind::Unavailable))
+        } else {
+            Ok(())
+        }
     });
     assert_eq!(
-        (reaper.sweep().await.unwrap_err().kind(), world.left(&readable)),
+        (
+            reaper.sweep().await.unwrap_err().kind(),
+            world.left(&readable)
+        ),
         (ErrorKind::Unavailable, 2)
     );
     world.live("proof-of-the-right-cluster");
     assert_eq!(
-        (reaper.sweep().await.unwrap_err().kind(), world.left(&readable)),
+        (
+            reaper.sweep().await.unwrap_err().kind(),
+            world.left(&readable)
+        ),
         (ErrorKind::Unavailable, 0)
     );
 }
@@ -426,10 +570,17 @@ async fn a_pass_that_could_read_only_a_few_pods_vouches_for_none() {
     let down = &std::sync::atomic::AtomicBool::new(true);
     let lookup = |pod: PodRef| async move {
         let fails = pod.namespace() == "flaky" && down.load(std::sync::atomic::Ordering::SeqCst);
-        if fails { Err(error(ErrorKind::Unavailable)) } else { Ok(()) }
+        if fails {
+            Err(error(ErrorKind::Unavailable))
+        } else {
+            Ok(())
+        }
     };
     let reaper = world.reaper_with(lookup).grace(30 * SECOND);
-    assert_eq!(reaper.sweep().await.unwrap_err().kind(), ErrorKind::Unavailable);
+    assert_eq!(
+        reaper.sweep().await.unwrap_err().kind(),
+        ErrorKind::Unavailable
+    );
     down.store(false, std::sync::atomic::Ordering::SeqCst);
     sleep(30 * SECOND).await;
     assert_eq!(reaper.sweep().await.unwrap_err().kind(), ErrorKind::Halted);

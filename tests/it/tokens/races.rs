@@ -47,13 +47,24 @@ async fn keeps_the_tokens_of_pods_that_the_cache_has_not_seen_where_the_naive_or
     let sweeps = async {
         loop {
             // Until a few pods have logged in, fifty strangers look like the wrong cluster.
-            assert!(reaper.sweep().await.err().is_none_or(|error| error.kind() == ErrorKind::Halted));
+            assert!(
+                reaper
+                    .sweep()
+                    .await
+                    .err()
+                    .is_none_or(|error| error.kind() == ErrorKind::Halted)
+            );
         }
     };
-    let logins = each(0..200, async |n| mesh.start_pod(&cluster, &format!("live-{n}")).await);
+    let logins = each(0..200, async |n| {
+        mesh.start_pod(&cluster, &format!("live-{n}")).await
+    });
     let live = tokio::select! { live = logins => live, never = sweeps => never };
     assert_eq!(reaper.sweep().await.unwrap().count(Reason::Current), 200);
-    assert_eq!((mesh.surviving(&live).await, mesh.surviving(&gone).await), (200, 0));
+    assert_eq!(
+        (mesh.surviving(&live).await, mesh.surviving(&gone).await),
+        (200, 0)
+    );
 
     drop(between_its_lists);
     naive.await.unwrap();
@@ -68,12 +79,21 @@ async fn a_namesake_does_not_keep_its_predecessors_token() {
     cluster.delete::<Pod>("web-0").await;
     let new = mesh.start_pod(&cluster, "web-0").await;
 
-    let report = eager(mesh.store(), inventory(cluster.client.clone(), &cluster).await)
-        .reconcile(&cluster.ns, "web-0")
-        .await
-        .unwrap();
-    assert_eq!((mesh.surviving(&[old]).await, mesh.surviving(&[new]).await), (0, 1));
-    assert!(report.entries()[0].detail().contains("namesake"), "{report}");
+    let report = eager(
+        mesh.store(),
+        inventory(cluster.client.clone(), &cluster).await,
+    )
+    .reconcile(&cluster.ns, "web-0")
+    .await
+    .unwrap();
+    assert_eq!(
+        (mesh.surviving(&[old]).await, mesh.surviving(&[new]).await),
+        (0, 1)
+    );
+    assert!(
+        report.entries()[0].detail().contains("namesake"),
+        "{report}"
+    );
 }
 
 #[tokio::test]
@@ -98,17 +118,30 @@ async fn a_gate_that_lies_ready_over_an_empty_cache_costs_no_token() {
     }
     let (cluster, agent) = (Cluster::shared().await, Agent::shared().await);
     let mesh = Mesh::new(agent, &cluster, 3).await;
-    let live = each(0..20, async |n| mesh.start_pod(&cluster, &format!("live-{n}")).await).await;
+    let live = each(0..20, async |n| {
+        mesh.start_pod(&cluster, &format!("live-{n}")).await
+    })
+    .await;
     let gone = orphans(&mesh, &cluster, 2).await;
 
-    let reaper = eager(mesh.store(), Liar(inventory(cluster.client.clone(), &cluster).await));
+    let reaper = eager(
+        mesh.store(),
+        Liar(inventory(cluster.client.clone(), &cluster).await),
+    );
     assert_eq!(
-        reaper.reconcile(&cluster.ns, "gone-0").await.unwrap().changed(),
+        reaper
+            .reconcile(&cluster.ns, "gone-0")
+            .await
+            .unwrap()
+            .changed(),
         1,
         "an empty cache is no reason to halt"
     );
     assert_eq!(reaper.sweep().await.unwrap().changed(), 1);
-    assert_eq!((mesh.surviving(&live).await, mesh.surviving(&gone).await), (20, 0));
+    assert_eq!(
+        (mesh.surviving(&live).await, mesh.surviving(&gone).await),
+        (20, 0)
+    );
 }
 
 #[tokio::test]
@@ -116,24 +149,43 @@ async fn required_access_is_exact_and_each_refusal_is_fatal_within_a_few_round_t
     let (cluster, agent) = (Cluster::shared().await, Agent::shared().await);
     let mesh = Mesh::new(agent, &cluster, 1).await;
     let gone = orphans(&mesh, &cluster, 5).await;
-    let system = Cluster { ns: "kube-system".into(), ..cluster.clone() }
-        .namespace()
-        .await
-        .unwrap()
-        .metadata
-        .uid
-        .unwrap();
+    let system = Cluster {
+        ns: "kube-system".into(),
+        ..cluster.clone()
+    }
+    .namespace()
+    .await
+    .unwrap()
+    .metadata
+    .uid
+    .unwrap();
     let reaper = |client| {
-        eager(mesh.store(), Pods::builder(client).namespaces([&cluster.ns]).cluster_uid(&system).start())
+        eager(
+            mesh.store(),
+            Pods::builder(client)
+                .namespaces([&cluster.ns])
+                .cluster_uid(&system)
+                .start(),
+        )
     };
     let access = reaper(cluster.client.clone()).required_access();
 
     for (left_out, rest) in all_but_one(&access) {
         let (account, faults) = (cluster.plane.account(rest).await.unwrap(), Faults::new());
-        let error = soon(reaper(faults.client(account.client().unwrap())).sweep()).await.unwrap_err();
-        assert_eq!(error.kind(), ErrorKind::Forbidden, "without {left_out}: {error}");
+        let error = soon(reaper(faults.client(account.client().unwrap())).sweep())
+            .await
+            .unwrap_err();
+        assert_eq!(
+            error.kind(),
+            ErrorKind::Forbidden,
+            "without {left_out}: {error}"
+        );
         assert!(
-            error.missing_access().iter().flat_map(|it| it.each_verb()).any(|it| it == left_out),
+            error
+                .missing_access()
+                .iter()
+                .flat_map(|it| it.each_verb())
+                .any(|it| it == left_out),
             "{error}"
         );
         assert!(
@@ -143,8 +195,18 @@ async fn required_access_is_exact_and_each_refusal_is_fatal_within_a_few_round_t
         );
         assert_eq!(mesh.surviving(&gone).await, 5, "without {left_out}");
     }
-    let report =
-        reaper(cluster.plane.account(access).await.unwrap().client().unwrap()).sweep().await.unwrap();
+    let report = reaper(
+        cluster
+            .plane
+            .account(access)
+            .await
+            .unwrap()
+            .client()
+            .unwrap(),
+    )
+    .sweep()
+    .await
+    .unwrap();
     assert_eq!((report.changed(), mesh.surviving(&gone).await), (5, 0));
 }
 
@@ -162,21 +224,42 @@ async fn bad_credentials_on_either_side_are_fatal_and_revoke_nothing() {
     let faults = Faults::new();
     let stranger = Pods::builder(faults.client(client_from(file.path()))).start();
     assert_eq!(
-        soon(eager(mesh.store(), stranger).sweep()).await.unwrap_err().kind(),
+        soon(eager(mesh.store(), stranger).sweep())
+            .await
+            .unwrap_err()
+            .kind(),
         ErrorKind::Unauthenticated
     );
     assert!(faults.requests().len() <= 6);
 
     let pods = inventory(cluster.client.clone(), &cluster).await;
     for (token, kind, words) in [
-        (agent.token_with(r#"acl = "read""#).await, ErrorKind::Forbidden, r#"needs acl = "write""#),
-        (agent.token_with(r#"operator = "read""#).await, ErrorKind::Forbidden, r#"needs acl = "read""#),
-        ("11111111-2222-4333-8444-555555555555".into(), ErrorKind::Unauthenticated, "ACL not found"),
+        (
+            agent.token_with(r#"acl = "read""#).await,
+            ErrorKind::Forbidden,
+            r#"needs acl = "write""#,
+        ),
+        (
+            agent.token_with(r#"operator = "read""#).await,
+            ErrorKind::Forbidden,
+            r#"needs acl = "read""#,
+        ),
+        (
+            "11111111-2222-4333-8444-555555555555".into(),
+            ErrorKind::Unauthenticated,
+            "ACL not found",
+        ),
     ] {
-        let store = Consul::builder(&agent.address).token(&token).build().unwrap().tokens(&mesh.methods);
+        let store = Consul::builder(&agent.address)
+            .token(&token)
+            .build()
+            .unwrap()
+            .tokens(&mesh.methods);
         let error = soon(eager(store, &pods).sweep()).await.unwrap_err();
         assert!(
-            error.kind() == kind && error.message().contains(words) && !error.message().contains(&token),
+            error.kind() == kind
+                && error.message().contains(words)
+                && !error.message().contains(&token),
             "{error}"
         );
     }

@@ -70,7 +70,10 @@ async fn a_namespace_that_turns_out_to_be_out_of_scope_is_not_listed_as_empty() 
     strangers(&tokens, "far", 20);
     strangers(&tokens, "ns", 1);
     let report = eager(&tokens, &pods).sweep().await.unwrap();
-    assert_eq!((report.changed(), report.count(Reason::OutOfScope)), (1, 20));
+    assert_eq!(
+        (report.changed(), report.count(Reason::OutOfScope)),
+        (1, 20)
+    );
     assert_eq!(pods.take(), ["far/p0", "ns/p0"]);
 }
 
@@ -81,7 +84,16 @@ async fn the_check_for_the_wrong_cluster_reads_no_pod_twice_and_none_that_it_kno
     strangers(&tokens, "denied", 30);
     strangers(&tokens, "ns", 1);
     let reaper = eager(&tokens, &pods);
-    assert_eq!(reaper.sweep().await.unwrap_err().report().unwrap().changed(), 1);
+    assert_eq!(
+        reaper
+            .sweep()
+            .await
+            .unwrap_err()
+            .report()
+            .unwrap()
+            .changed(),
+        1
+    );
     assert_eq!(pods.take(), ["denied/p0", "ns/p0"]);
 
     strangers(&tokens, "ns", 1);

@@ -4,7 +4,12 @@ use serde_json::{Value, json};
 use super::*;
 use crate::internal::properties::{check_page, check_watch, read_page, seeded};
 
-const SMALL: Limits = Limits { object: 200, page: 2000, items: 5, batch: 1 };
+const SMALL: Limits = Limits {
+    object: 200,
+    page: 2000,
+    items: 5,
+    batch: 1,
+};
 
 fn object(name: &str, payload: impl Into<Value>) -> Value {
     json!({"metadata": {"name": name, "resourceVersion": "1"}, "data": payload.into()})
@@ -25,11 +30,24 @@ fn read(page: &str) -> Result<usize, String> {
 
 #[test]
 fn reads_items_and_the_place_to_go_on() {
-    let (meta, items) =
-        read_page(list([object("a", "]}\"{"), object("b", -1.5e10)]).as_bytes(), 1, SMALL).unwrap();
-    assert_eq!(meta, ListMeta { resource_version: "7".into(), next: Some("next".into()) });
+    let (meta, items) = read_page(
+        list([object("a", "]}\"{"), object("b", -1.5e10)]).as_bytes(),
+        1,
+        SMALL,
+    )
+    .unwrap();
+    assert_eq!(
+        meta,
+        ListMeta {
+            resource_version: "7".into(),
+            next: Some("next".into())
+        }
+    );
     assert_eq!(items[0], object("a", "]}\"{").to_string().as_bytes());
-    assert_eq!((read(&list(Value::Null)), read(&list(json!([])))), (Ok(0), Ok(0)));
+    assert_eq!(
+        (read(&list(Value::Null)), read(&list(json!([])))),
+        (Ok(0), Ok(0))
+    );
 }
 
 #[test]
@@ -56,21 +74,40 @@ fn nothing_but_a_whole_list_passes_for_one() {
 
 #[test]
 fn refuses_what_is_past_a_limit() {
-    assert!(read(&list([object("a", "x".repeat(500))])).unwrap_err().contains("an object is larger"));
+    assert!(
+        read(&list([object("a", "x".repeat(500))]))
+            .unwrap_err()
+            .contains("an object is larger")
+    );
     assert_eq!(read(&list(vec![object("a", 1); 5])), Ok(5));
-    assert!(read(&list(vec![object("a", 1); 6])).unwrap_err().contains("5 items"));
+    assert!(
+        read(&list(vec![object("a", 1); 6]))
+            .unwrap_err()
+            .contains("5 items")
+    );
     let endless = format!("{{{}", r#""x":"y","#.repeat(1000));
     assert!(read(&endless).unwrap_err().contains("a page is larger"));
 
     let mut lines = Lines::default();
-    let pushed = (0..100).try_for_each(|_| lines.push(&[b'x'; 10], 200).map(|()| assert!(!lines.has_line())));
+    let pushed = (0..100).try_for_each(|_| {
+        lines
+            .push(&[b'x'; 10], 200)
+            .map(|()| assert!(!lines.has_line()))
+    });
     assert!(pushed.unwrap_err().contains("limit of 200"));
 }
 
 #[test]
 fn knows_each_kind_of_event() {
     let parse = |kind: &str, object: Value| {
-        format!("{:?}", Event::parse(json!({"type": kind, "object": object}).to_string().as_bytes()))
+        format!(
+            "{:?}",
+            Event::parse(
+                json!({"type": kind, "object": object})
+                    .to_string()
+                    .as_bytes()
+            )
+        )
     };
     assert!(parse("ADDED", object("a", 1)).starts_with("Ok(Applied"));
     assert!(parse("MODIFIED", object("a", 1)).starts_with("Ok(Applied"));
@@ -89,9 +126,12 @@ fn any_json() -> impl Strategy<Value = Value> {
         r#"[\[\]}"\\\né,]{0,4}"#.prop_map(Value::from)
     ];
     leaf.prop_recursive(3, 8, 3, |inner| {
-        let map =
-            prop::collection::btree_map("items|metadata|name", inner.clone(), 0..3).prop_map(|it| json!(it));
-        prop_oneof![prop::collection::vec(inner, 0..3).prop_map(Value::from), map]
+        let map = prop::collection::btree_map("items|metadata|name", inner.clone(), 0..3)
+            .prop_map(|it| json!(it));
+        prop_oneof![
+            prop::collection::vec(inner, 0..3).prop_map(Value::from),
+            map
+        ]
     })
 }
 
@@ -104,7 +144,10 @@ fn damaged(text: String, damage: Option<(prop::sample::Index, u8)>) -> Vec<u8> {
 }
 
 fn any_damage() -> impl Strategy<Value = Option<(prop::sample::Index, u8)>> {
-    prop::option::of((any::<prop::sample::Index>(), prop::sample::select(b"{}[]\",: \n1\\\xff".to_vec())))
+    prop::option::of((
+        any::<prop::sample::Index>(),
+        prop::sample::select(b"{}[]\",: \n1\\\xff".to_vec()),
+    ))
 }
 
 proptest! {
