@@ -38,7 +38,7 @@ use tokio::sync::watch;
 pub(crate) use self::permit::Permit;
 pub use self::readiness::{Readiness, State};
 
-use crate::Result;
+use crate::{Result, internal::forward::for_pointers};
 
 /// Says whether it is safe to go on, and why not. Only [`readiness`](Self::readiness) is required.
 ///
@@ -85,19 +85,6 @@ pub trait ReadinessGate: Send + Sync {
         .check()
     }
 }
-
-/// Implements a trait for `&T`, `Box<T>` and `Arc<T>`.
-macro_rules! for_pointers {
-    ($trait:ident $(<$param:ident>)? { $($body:tt)* }) => {
-        #[async_trait::async_trait]
-        impl<$($param: Sync,)? T: $trait$(<$param>)? + ?Sized> $trait$(<$param>)? for &T { $($body)* }
-        #[async_trait::async_trait]
-        impl<$($param: Sync,)? T: $trait$(<$param>)? + ?Sized> $trait$(<$param>)? for Box<T> { $($body)* }
-        #[async_trait::async_trait]
-        impl<$($param: Sync,)? T: $trait$(<$param>)? + ?Sized> $trait$(<$param>)? for std::sync::Arc<T> { $($body)* }
-    };
-}
-pub(crate) use for_pointers;
 
 /// The methods of a gate that is a wrapper around another.
 macro_rules! delegate_gate {

@@ -4,6 +4,7 @@ pub(crate) mod client;
 pub(crate) mod condition;
 pub(crate) mod deadline;
 pub(crate) mod digest;
+pub(crate) mod forward;
 pub(crate) mod informer;
 pub(crate) mod json;
 pub(crate) mod marks;
@@ -12,3 +13,4 @@ pub(crate) mod pass;
 #[cfg(any(test, fuzzing))]
 pub mod properties;
 pub(crate) mod telemetry;
+pub(crate) mod text;

@@ -66,7 +66,8 @@ pub use self::internal::properties;
 pub use self::{
     access::{Access, Manifest},
     error::{Error, ErrorKind, Result},
-    preflight::{offline_client, preflight},
+    internal::client::offline_client,
+    preflight::preflight,
     report::{Entry, Reason, Report},
 };
 #[doc(inline)]

@@ -19,7 +19,10 @@ use std::fmt;
 use async_trait::async_trait;
 
 pub use self::kubernetes::{Pods, PodsBuilder};
-use crate::{Access, ReadinessGate, Result, gate::for_pointers, internal::names};
+use crate::{
+    Access, ReadinessGate, Result,
+    internal::{forward::for_pointers, names},
+};
 
 /// A pod's namespace and name, and its UID if that is known. The names are always valid.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]

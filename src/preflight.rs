@@ -1,7 +1,7 @@
 //! Checks all rights at once, before they are needed.
 
 use futures::{StreamExt, TryStreamExt, stream};
-use kube_client::{Client, client::Body};
+use kube_client::Client;
 use serde_json::{Value, json};
 
 use crate::{
@@ -47,28 +47,6 @@ pub async fn preflight(client: &Client, access: impl IntoIterator<Item = Access>
     );
     let reviews = Live::new(client.clone(), endpoint);
     refusal::believe(&reviews, &refusal::ignore, || review_all(&reviews, &access)).await
-}
-
-/// A client that reaches no server, for printing a [`Manifest`](crate::Manifest) with no cluster:
-/// build your caches and reconcilers on it, and ask them for their `required_access()`.
-///
-/// ```
-/// use k8s_openapi::api::core::v1::Secret;
-/// use kube_steady::{Cache, Manifest, offline_client};
-///
-/// # #[tokio::main] async fn main() {
-/// let secrets = Cache::<Secret>::builder(offline_client()).namespaces(["shop"]).start();
-/// print!("{}", Manifest::for_service_account("ops", "operator", secrets.required_access()));
-/// # }
-/// ```
-///
-/// # Panics
-///
-/// Outside a tokio runtime, as making any kube client does.
-pub fn offline_client() -> Client {
-    let never =
-        |_| std::future::pending::<Result<http::Response<Body>, std::convert::Infallible>>();
-    Client::new(tower::service_fn(never), "default")
 }
 
 async fn review_all(reviews: &Live, access: &[Access]) -> Result<()> {

@@ -36,7 +36,7 @@ mod propagator;
 use async_trait::async_trait;
 
 pub use self::propagator::Propagator;
-use crate::{Access, Result, gate::for_pointers};
+use crate::{Access, Result, internal::forward::for_pointers};
 
 /// Whether a source belongs in a namespace.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

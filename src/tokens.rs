@@ -26,7 +26,7 @@ mod reaper;
 use async_trait::async_trait;
 
 pub use self::reaper::TokenReaper;
-use crate::{Result, gate::for_pointers, pods::PodRef};
+use crate::{Result, internal::forward::for_pointers, pods::PodRef};
 
 /// A credential that was issued to a pod. It holds the handle that revokes it, never the secret.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -9,9 +9,10 @@ use super::{
 use crate::{
     Error,
     internal::{
-        client::{Endpoint, Live, Shape, classify::decode_failure},
+        client::{Endpoint, Live, Shape},
         informer::{Informer, Settings, common_settings},
         json::cursor::Meta,
+        text::decode_failure,
     },
 };
 

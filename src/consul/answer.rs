@@ -3,7 +3,7 @@
 use std::error::Error as StdError;
 
 use super::Consul;
-use crate::{Error, ErrorKind, internal::client::classify::excerpt};
+use crate::{Error, ErrorKind, internal::text::excerpt};
 
 /// Whether a failed request may have had its effect.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -10,7 +10,7 @@ use serde::Deserialize;
 use super::{Call, Caller, Consul, answer::Failure, description};
 use crate::{
     Error, ErrorKind, Result,
-    internal::client::classify::decode_failure,
+    internal::text::decode_failure,
     pods::PodRef,
     tokens::{Token, TokenStore},
 };

@@ -1,8 +1,10 @@
 //! Every request to the API server: strict reads, conditional writes, deadlines.
 
+mod call;
 pub(crate) mod classify;
 mod endpoint;
 mod list;
+mod offline;
 pub(crate) mod refusal;
 mod watch;
 mod write;
@@ -17,8 +19,10 @@ use serde::de::DeserializeOwned;
 
 #[cfg(feature = "consul")]
 pub(crate) use self::endpoint::with_params;
+pub use self::offline::offline_client;
 use self::refusal::Doubt;
 pub(crate) use self::{
+    call::Call,
     endpoint::{Endpoint, Query, Shape},
     list::Items,
     watch::{Watch, WatchEnd},
@@ -28,8 +32,9 @@ use crate::{
     Error, ErrorKind, Result,
     error::Signal,
     internal::{
-        client::classify::{Call, classify, decode_failure, unsent},
+        client::classify::{classify, unsent},
         deadline,
+        text::decode_failure,
     },
 };
 

@@ -1,7 +1,11 @@
 //! Reads the API server's JSON as it arrives, without decoding more of it than is needed.
 
 pub(crate) mod cursor;
-pub(crate) mod framing;
+pub(crate) mod event;
+pub(crate) mod lines;
+pub(crate) mod page;
+#[cfg(test)]
+mod tests;
 
 /// The limit on one object, and so on a watch line. etcd stores 1.5 MiB by default, and JSON
 /// escapes can make that six times longer.

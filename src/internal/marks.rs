@@ -36,7 +36,7 @@ pub(crate) fn parse<T: DeserializeOwned>(text: &str) -> Result<T, String> {
         return Err("it is not a JSON object".into());
     }
     serde_json::from_str(text)
-        .map_err(|error| crate::internal::client::classify::excerpt(&error.to_string(), 200))
+        .map_err(|error| crate::internal::text::excerpt(&error.to_string(), 200))
 }
 
 /// Our marks are plain structs with string keys, which always serialize.

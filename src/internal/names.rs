@@ -1,6 +1,6 @@
 //! Checks for every name that comes from outside, before it can reach a URL.
 
-use crate::{Error, Result, internal::client::classify::excerpt};
+use crate::{Error, Result, internal::text::excerpt};
 
 /// A namespace: a DNS label. An empty one would mean "all namespaces".
 pub(crate) fn namespace(name: &str) -> Result<()> {

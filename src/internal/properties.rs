@@ -9,10 +9,12 @@ use crate::{
     ErrorKind,
     error::Signal,
     internal::{
-        client::classify::{Call, classify},
+        client::{Call, classify::classify},
         json::{
             cursor::{Cursor, Meta},
-            framing::{Event, Limits, Lines, ListMeta, Page},
+            event::Event,
+            lines::Lines,
+            page::{Limits, ListMeta, Page},
         },
     },
 };

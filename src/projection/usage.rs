@@ -9,7 +9,10 @@ use super::{
     Projectable,
     spec::{Reference, Spec},
 };
-use crate::{Access, ReadinessGate, Result, gate::for_pointers, internal::names};
+use crate::{
+    Access, ReadinessGate, Result,
+    internal::{forward::for_pointers, names},
+};
 
 /// One ConfigMap or Secret. Its names are always valid.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]

@@ -9,7 +9,7 @@ use serde_json::{Map, Value, json};
 use super::marks::{MARKS, Marks, OWNER};
 use crate::{
     Error, Result,
-    internal::{client::classify::decode_failure, digest::digest, informer::Key, marks},
+    internal::{digest::digest, informer::Key, marks, text::decode_failure},
 };
 
 /// The first would make `kubectl apply` treat a copy as its own. The second is set by a controller,

@@ -4,7 +4,12 @@ use std::time::Duration;
 
 use kube_client::core::{Status, response::StatusDetails};
 
-use crate::{Access, Error, ErrorKind, error::Signal};
+use super::Call;
+use crate::{
+    Error, ErrorKind,
+    error::Signal,
+    internal::text::{decode_failure, excerpt},
+};
 
 const RBAC: &str = "rbac.authorization.k8s.io";
 
@@ -13,30 +18,7 @@ const NO_STATUS: &str = "the body is no Kubernetes Status";
 /// A longer `Retry-After` is a mistake, and would keep a cache from healing.
 const MAX_RETRY_AFTER: Duration = Duration::from_secs(300);
 
-/// What a request asked for.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Call<'a> {
-    pub verb: &'a str,
-    pub group: &'a str,
-    pub resource: &'a str,
-    pub namespace: Option<&'a str>,
-    pub name: Option<&'a str>,
-}
-
 impl Call<'_> {
-    /// An error that starts with what could not be done.
-    pub(crate) fn error(&self, kind: ErrorKind, why: &str) -> Error {
-        let access = self
-            .name
-            .into_iter()
-            .fold(self.access(self.verb, self.resource), Access::named);
-        Error::new(kind, format!("cannot {access}: {why}"))
-    }
-
-    fn access(&self, verb: &str, resource: &str) -> Access {
-        Access::new(self.group, resource, [verb]).in_scope(self.namespace)
-    }
-
     /// RBAC refuses to let anyone hand out rights that they lack, short of one special verb.
     fn escalation(&self, user: &str) -> Error {
         let (verb, resources): (&str, &[&str]) = match self.resource {
@@ -283,36 +265,6 @@ fn quoted_after<'a>(message: &'a str, marker: &str) -> Option<(String, &'a str)>
     let mut strings = serde_json::Deserializer::from_str(rest).into_iter::<String>();
     let text = strings.next()?.ok().filter(|text| !text.is_empty())?;
     Some((text, rest.get(strings.byte_offset()..)?))
-}
-
-/// A server's words, cut short and on one line.
-pub(crate) fn excerpt(text: &str, max: usize) -> String {
-    let text = text.trim();
-    let mut short: String = text
-        .chars()
-        .take(max)
-        .map(|it| if it.is_control() { ' ' } else { it })
-        .collect();
-    if text.chars().nth(max).is_some() {
-        short.push('…');
-    }
-    short
-}
-
-/// Why some JSON did not decode, without the values that serde quotes: they may be secret.
-pub(crate) fn decode_failure(error: &serde_json::Error) -> String {
-    let text = error.to_string();
-    if !error.is_data() || text.starts_with("missing field") {
-        return text;
-    }
-    match text.rsplit_once(", expected ") {
-        Some((_, expected)) => format!("expected {expected}"),
-        None => format!(
-            "a value is not valid at line {} column {}",
-            error.line(),
-            error.column()
-        ),
-    }
 }
 
 #[cfg(test)]

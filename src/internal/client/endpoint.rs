@@ -7,7 +7,7 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
 use crate::{
     Access, Error, Result,
-    internal::{client::classify::Call, names},
+    internal::{client::Call, names},
 };
 
 pub(super) const JSON: &str = "application/json";

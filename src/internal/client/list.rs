@@ -10,11 +10,11 @@ use super::{
 };
 use crate::internal::json::{
     cursor::{Cursor, Stop},
-    framing::{Limits, ListMeta, OnItem, Page},
+    page::{Limits, ListMeta, OnItem, Page},
 };
 use crate::{
     ErrorKind, Result,
-    internal::{client::classify::Call, deadline},
+    internal::{client::Call, deadline},
 };
 
 const PAGE_SIZE: &str = "500";

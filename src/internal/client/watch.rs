@@ -7,14 +7,11 @@ use kube_client::client::Body;
 use tokio::time::{Instant, Sleep};
 
 use super::{Live, Outgoing, Query, broken, nonsense, refusal::Doubt};
-use crate::internal::json::{
-    MAX_OBJECT,
-    framing::{Event, Lines},
-};
+use crate::internal::json::{MAX_OBJECT, event::Event, lines::Lines};
 use crate::{
     Error, ErrorKind, Result,
     internal::{
-        client::classify::{Call, classify_event},
+        client::{Call, classify::classify_event},
         deadline,
     },
 };

@@ -15,7 +15,7 @@ use crate::{
     Error, Result,
     error::Signal,
     gate::Permit,
-    internal::{client::classify::Call, deadline},
+    internal::{client::Call, deadline},
 };
 
 impl Live {

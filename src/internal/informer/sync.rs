@@ -20,7 +20,7 @@ use crate::{
     gate::{Readiness, State},
     internal::{
         client::{Items, Live, Query, Watch, WatchEnd},
-        json::{cursor::Meta, framing::Event},
+        json::{cursor::Meta, event::Event},
         telemetry,
     },
 };

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use serde::{Deserialize, de::IgnoredAny};
 
-use crate::internal::client::classify::decode_failure;
+use crate::internal::text::decode_failure;
 
 /// The fields that identify an object. Reading them skips the rest, and allocates nothing.
 #[derive(Debug, Default)]

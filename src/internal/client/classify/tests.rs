@@ -2,7 +2,10 @@ use proptest::prelude::*;
 use serde_json::{Value, json};
 
 use super::*;
-use crate::internal::properties::{check_refusal, seeded};
+use crate::{
+    Access,
+    internal::properties::{check_refusal, seeded},
+};
 
 const GET_POD: Call<'_> = Call {
     verb: "get",

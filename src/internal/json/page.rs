@@ -5,7 +5,7 @@ use serde::Deserialize;
 
 use super::{
     MAX_OBJECT,
-    cursor::{Cursor, Meta, Stop},
+    cursor::{Cursor, Stop},
 };
 
 /// Reads one item of a list from the cursor. It must have no effect unless it succeeds.
@@ -179,92 +179,3 @@ impl Page {
         Ok(Expect::AfterMember)
     }
 }
-
-/// One line of a watch.
-#[derive(Debug)]
-pub(crate) enum Event<'a> {
-    Applied(Meta<'a>, &'a [u8]),
-    Deleted(Meta<'a>),
-    Bookmark(Meta<'a>),
-    Error(&'a [u8]),
-}
-
-impl<'a> Event<'a> {
-    pub(crate) fn parse(line: &'a [u8]) -> Result<Self, String> {
-        Self::read(&mut Cursor::whole(line)).map_err(|stop| stop.why("a watch event is cut off"))
-    }
-
-    fn read(cursor: &mut Cursor<'a>) -> Result<Self, Stop> {
-        let (mut kind, mut object) = (None, None);
-        cursor.members(|cursor, name| match name {
-            "type" => cursor.text().map(|text| kind = Some(text)),
-            "object" if object.is_some() => Err(Stop::Bad("a watch event has two objects".into())),
-            "object" => cursor.head().map(|head| object = Some(head)),
-            _ => cursor.skip(),
-        })?;
-        let bad =
-            || Stop::Bad("a watch event lacks a known type, a name or a resource version".into());
-        let (metadata, json) = object.filter(|_| cursor.peek().is_err()).ok_or_else(bad)?;
-        match kind.as_deref() {
-            Some("ERROR") => Ok(Self::Error(json)),
-            _ if metadata.resource_version.is_empty() => Err(bad()),
-            Some("BOOKMARK") => Ok(Self::Bookmark(metadata)),
-            _ if metadata.name.is_empty() => Err(bad()),
-            Some("ADDED" | "MODIFIED") => Ok(Self::Applied(metadata, json)),
-            Some("DELETED") => Ok(Self::Deleted(metadata)),
-            _ => Err(bad()),
-        }
-    }
-}
-
-/// The lines of a watch.
-#[derive(Default)]
-pub(crate) struct Lines {
-    buffer: Vec<u8>,
-    /// Where the next line starts.
-    start: usize,
-    /// There is no line end from `start` up to here.
-    searched: usize,
-}
-
-impl Lines {
-    pub(crate) fn push(&mut self, bytes: &[u8], limit: usize) -> Result<(), String> {
-        self.buffer.drain(..self.start);
-        (self.searched, self.start) = (self.searched - self.start, 0);
-        if self.searched > limit {
-            return Err(format!(
-                "a watch line is longer than the limit of {limit} bytes"
-            ));
-        }
-        if self.buffer.is_empty() {
-            // One large object should not set the size of the buffer for good.
-            self.buffer.shrink_to(64 << 10);
-        }
-        self.buffer.extend_from_slice(bytes);
-        Ok(())
-    }
-
-    /// Whether [`take`](Self::take) has a line to give.
-    pub(crate) fn has_line(&mut self) -> bool {
-        let end = memchr::memchr(b'\n', &self.buffer[self.searched..]);
-        self.searched = end.map_or(self.buffer.len(), |end| self.searched + end);
-        end.is_some()
-    }
-
-    pub(crate) fn take(&mut self) -> Option<&[u8]> {
-        if !self.has_line() {
-            return None;
-        }
-        let line = self.start..self.searched;
-        self.searched += 1;
-        self.start = self.searched;
-        Some(&self.buffer[line])
-    }
-
-    pub(crate) fn is_mid_line(&self) -> bool {
-        self.start < self.buffer.len()
-    }
-}
-
-#[cfg(test)]
-mod tests;

@@ -1,7 +1,7 @@
 use proptest::prelude::*;
 use serde_json::{Value, json};
 
-use super::*;
+use super::{event::Event, lines::Lines, page::*};
 use crate::internal::properties::{check_page, check_watch, read_page, seeded};
 
 const SMALL: Limits = Limits {

@@ -1,0 +1,31 @@
+//! Makes what a server sent fit to be quoted in a message.
+
+/// A server's words, cut short and on one line.
+pub(crate) fn excerpt(text: &str, max: usize) -> String {
+    let text = text.trim();
+    let mut short: String = text
+        .chars()
+        .take(max)
+        .map(|it| if it.is_control() { ' ' } else { it })
+        .collect();
+    if text.chars().nth(max).is_some() {
+        short.push('…');
+    }
+    short
+}
+
+/// Why some JSON did not decode, without the values that serde quotes: they may be secret.
+pub(crate) fn decode_failure(error: &serde_json::Error) -> String {
+    let text = error.to_string();
+    if !error.is_data() || text.starts_with("missing field") {
+        return text;
+    }
+    match text.rsplit_once(", expected ") {
+        Some((_, expected)) => format!("expected {expected}"),
+        None => format!(
+            "a value is not valid at line {} column {}",
+            error.line(),
+            error.column()
+        ),
+    }
+}
