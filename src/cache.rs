@@ -41,7 +41,7 @@ use crate::{
     Access, Error, ReadinessGate, Result,
     gate::{Readiness, delegate_gate},
     internal::{
-        client::{Live, Shape},
+        client::{ResourceClient, Shape},
         informer::{Informer, Key, Table},
         names,
     },
@@ -87,7 +87,7 @@ impl<K> Object for K where
 pub struct Cache<K: Object> {
     informer: Informer<Objects<K>>,
     /// `None` for a test double.
-    live: Option<Live>,
+    live: Option<ResourceClient>,
     dyntype: K::DynamicType,
 }
 
@@ -212,7 +212,7 @@ impl<K: Object> Cache<K> {
     pub fn store(&self) -> Store<K> {
         self.informer.edit(|table| {
             let complete = table.is_complete();
-            table.keeper.store(complete.then_some(&mut table.spaces))
+            table.handler.store(complete.then_some(&mut table.spaces))
         })
     }
 
@@ -243,7 +243,7 @@ impl<K: Object> Cache<K> {
         &self.informer
     }
 
-    pub(crate) fn live(&self) -> Result<&Live> {
+    pub(crate) fn live(&self) -> Result<&ResourceClient> {
         self.live
             .as_ref()
             .ok_or_else(|| Error::invalid("invalid cache: it has no server"))
@@ -329,7 +329,7 @@ fn lookup<K: Object>(
     key: &str,
 ) -> Result<Listing<K>> {
     Ok(Listing::new(
-        table.keeper.lookup(index, key, namespace)?,
+        table.handler.lookup(index, key, namespace)?,
         table.unreadable(namespace),
     ))
 }

@@ -1,5 +1,6 @@
 //! The machinery that the public modules share. Nothing in here is reachable by its own path.
 
+pub(crate) mod backoff;
 pub(crate) mod client;
 pub(crate) mod condition;
 pub(crate) mod deadline;

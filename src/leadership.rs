@@ -37,7 +37,7 @@ use crate::{
     Access, Error, ReadinessGate, Result,
     gate::Readiness,
     internal::{
-        client::{Endpoint, Live},
+        client::{Endpoint, ResourceClient},
         names,
     },
 };
@@ -166,7 +166,7 @@ impl LeadershipBuilder {
             .and(tokio::runtime::Handle::try_current().map_err(outside))
             .map(|runtime| {
                 // One request that hangs must leave time for another.
-                let live = Live {
+                let live = ResourceClient {
                     client,
                     endpoint: Endpoint::of::<Lease>(&()),
                     timeout: terms.renew_deadline / 2,

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use crate::{
     Access, Error, ErrorKind, Result,
     internal::{
-        client::{Endpoint, Live, refusal},
+        client::{Endpoint, ResourceClient, refusal},
         names,
     },
 };
@@ -45,11 +45,11 @@ pub async fn preflight(client: &Client, access: impl IntoIterator<Item = Access>
         "selfsubjectaccessreviews",
         "SelfSubjectAccessReview",
     );
-    let reviews = Live::new(client.clone(), endpoint);
+    let reviews = ResourceClient::new(client.clone(), endpoint);
     refusal::believe(&reviews, &refusal::ignore, || review_all(&reviews, &access)).await
 }
 
-async fn review_all(reviews: &Live, access: &[Access]) -> Result<()> {
+async fn review_all(reviews: &ResourceClient, access: &[Access]) -> Result<()> {
     let rights: Vec<Access> = access.iter().flat_map(Access::each_verb).collect();
     let answers = stream::iter(rights)
         .map(|right| review(reviews, right))
@@ -68,7 +68,7 @@ async fn review_all(reviews: &Live, access: &[Access]) -> Result<()> {
 }
 
 /// Gives the right back if it is missing.
-async fn review(reviews: &Live, right: Access) -> Result<Option<Access>> {
+async fn review(reviews: &ResourceClient, right: Access) -> Result<Option<Access>> {
     let (resource, subresource) = right
         .resource()
         .split_once('/')
@@ -100,7 +100,7 @@ async fn user_name(client: &Client) -> Result<String> {
         "selfsubjectreviews",
         "SelfSubjectReview",
     );
-    match Live::new(client.clone(), endpoint)
+    match ResourceClient::new(client.clone(), endpoint)
         .review::<Value>(&json!({}))
         .await
     {

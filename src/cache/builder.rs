@@ -9,7 +9,7 @@ use super::{
 use crate::{
     Error,
     internal::{
-        client::{Endpoint, Live, Shape},
+        client::{Endpoint, ResourceClient, Shape},
         informer::{Informer, Settings, common_settings},
         json::cursor::Meta,
         text::decode_failure,
@@ -135,7 +135,7 @@ impl<K: Object> CacheBuilder<K> {
         } = self;
         let endpoint = Endpoint::of::<K>(&dyntype);
         let needs = endpoint.access(&["list", "watch"]);
-        let live = client.map(|client| Live {
+        let live = client.map(|client| ResourceClient {
             client,
             endpoint,
             timeout: settings.timeouts.request,

@@ -13,7 +13,7 @@ use kube_runtime::{
 use super::Object;
 use crate::{
     Error, Result,
-    internal::informer::{Keeper, Key, Spaces},
+    internal::informer::{EventHandler, Key, Spaces},
 };
 
 #[derive(Clone)]
@@ -140,7 +140,7 @@ impl<K: Object> Objects<K> {
     }
 }
 
-impl<K: Object> Keeper for Objects<K> {
+impl<K: Object> EventHandler for Objects<K> {
     type Value = Stored<K>;
 
     fn changed(

@@ -46,7 +46,7 @@ pub(crate) const UNFINISHED: &str = "status.phase!=Succeeded,status.phase!=Faile
 
 /// A client for one resource.
 #[derive(Clone)]
-pub(crate) struct Live {
+pub(crate) struct ResourceClient {
     pub client: Client,
     pub endpoint: Endpoint,
     pub timeout: Duration,
@@ -74,7 +74,7 @@ impl Outgoing {
     }
 }
 
-impl Live {
+impl ResourceClient {
     pub(crate) fn new(client: Client, endpoint: Endpoint) -> Self {
         Self {
             client,

@@ -1,6 +1,6 @@
-//! The list/watch machinery behind every cache. What it keeps of each object is up to a [`Keeper`].
+//! The list/watch machinery behind every cache. What it keeps of each object is up to a [`EventHandler`].
 
-mod feed;
+mod delta_queue;
 mod health;
 mod settings;
 mod sync;
@@ -18,9 +18,9 @@ use tokio::task::AbortHandle;
 
 pub use self::settings::Timeouts;
 pub(crate) use self::{
-    feed::Delta,
+    delta_queue::Delta,
     settings::{Settings, common_settings, namespace_set},
-    table::{Keeper, Key, Spaces, Table},
+    table::{EventHandler, Key, Spaces, Table},
 };
 use self::{
     health::{Health, Shard},
@@ -29,19 +29,19 @@ use self::{
 use crate::{
     Access, Error, ErrorKind, ReadinessGate, Result,
     gate::{Readiness, next_change, settle},
-    internal::{client::Live, deadline, json::cursor::Meta},
+    internal::{client::ResourceClient, deadline, json::cursor::Meta},
 };
 
 /// Turns an object's bytes into what is kept of it. It runs outside every lock.
 pub(crate) type Decode<V> = Box<dyn Fn(&Meta<'_>, &[u8]) -> Result<V, String> + Send + Sync>;
 
 /// A handle to a running list/watch task. Dropping the last one stops the task.
-pub(crate) struct Informer<S: Keeper> {
+pub(crate) struct Informer<S: EventHandler> {
     shared: Arc<Shared<S>>,
     _owner: Arc<Owner<S>>,
 }
 
-struct Shared<S: Keeper> {
+struct Shared<S: EventHandler> {
     /// Locked before the health, where both are.
     table: RwLock<Table<S>>,
     health: Health,
@@ -52,19 +52,19 @@ struct Shared<S: Keeper> {
     needs: Access,
 }
 
-struct Owner<S: Keeper> {
+struct Owner<S: EventHandler> {
     shared: Arc<Shared<S>>,
     task: Option<AbortHandle>,
 }
 
-impl<S: Keeper> Drop for Owner<S> {
+impl<S: EventHandler> Drop for Owner<S> {
     fn drop(&mut self) {
         self.shared.stop("its last handle was dropped", false);
         self.task.iter().for_each(AbortHandle::abort);
     }
 }
 
-impl<S: Keeper> Clone for Informer<S> {
+impl<S: EventHandler> Clone for Informer<S> {
     fn clone(&self) -> Self {
         Self {
             shared: self.shared.clone(),
@@ -73,13 +73,13 @@ impl<S: Keeper> Clone for Informer<S> {
     }
 }
 
-impl<S: Keeper> Informer<S> {
+impl<S: EventHandler> Informer<S> {
     /// Starts the task. With no `live`, nothing is started and the caller feeds the table.
     pub(crate) fn start(
-        live: Option<Live>,
+        live: Option<ResourceClient>,
         needs: Access,
         settings: Settings,
-        keeper: S,
+        handler: S,
         decode: Decode<S::Value>,
     ) -> Self {
         let resource = live.as_ref().map_or_else(
@@ -87,7 +87,7 @@ impl<S: Keeper> Informer<S> {
             |live| live.endpoint.to_string(),
         );
         let health = Health::new(settings.name.clone().unwrap_or_else(|| resource.clone()));
-        let table = RwLock::new(Table::new(keeper));
+        let table = RwLock::new(Table::new(handler));
         let shared = Arc::new(Shared {
             table,
             health,
@@ -257,7 +257,7 @@ impl<S: Keeper> Informer<S> {
     }
 }
 
-impl<S: Keeper> ReadinessGate for Informer<S> {
+impl<S: EventHandler> ReadinessGate for Informer<S> {
     fn readiness(&self) -> Readiness {
         self.shared.health.readiness(None)
     }
@@ -272,7 +272,7 @@ impl<S: Keeper> ReadinessGate for Informer<S> {
     }
 }
 
-impl<S: Keeper> Shared<S> {
+impl<S: EventHandler> Shared<S> {
     fn refuse(&self, error: Error) -> Option<AbortHandle> {
         self.health.end(error, true);
         self.table.write().close();
@@ -290,7 +290,7 @@ impl<S: Keeper> Shared<S> {
     }
 }
 
-impl<S: Keeper> Mirror for Shared<S> {
+impl<S: EventHandler> Mirror for Shared<S> {
     fn health(&self) -> &Health {
         &self.health
     }

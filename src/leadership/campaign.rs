@@ -21,7 +21,7 @@ use crate::{
     Error, ErrorKind, Result,
     gate::{Permit, Readiness, State, next_change},
     internal::{
-        client::{Live, Shape},
+        client::{ResourceClient, Shape},
         deadline, telemetry,
     },
     preflight,
@@ -86,7 +86,7 @@ impl Standing {
 }
 
 pub(super) struct Campaign {
-    live: Live,
+    live: ResourceClient,
     terms: Terms,
     standing: Arc<Standing>,
     /// The Lease as last seen, and when its record was last seen to change. The times in the record
@@ -112,7 +112,7 @@ impl Drop for Campaign {
 }
 
 impl Campaign {
-    pub(super) fn new(live: Live, terms: Terms, standing: Arc<Standing>) -> Self {
+    pub(super) fn new(live: ResourceClient, terms: Terms, standing: Arc<Standing>) -> Self {
         Self {
             live,
             terms,

@@ -15,7 +15,7 @@ use crate::{
     Access, Error, ErrorKind, ReadinessGate, Result,
     gate::delegate_gate,
     internal::{
-        client::{Endpoint, Live, Query, Shape, UNFINISHED},
+        client::{Endpoint, Query, ResourceClient, Shape, UNFINISHED},
         informer::{Informer, Settings, common_settings},
         json::cursor::Meta,
     },
@@ -33,7 +33,7 @@ const PIN_LIFETIME: Duration = Duration::from_secs(10);
 #[derive(Clone)]
 pub struct Pods {
     informer: Informer<Roster>,
-    live: Live,
+    live: ResourceClient,
     finished_is_gone: bool,
     pin: Option<Arc<Pin>>,
 }
@@ -101,7 +101,7 @@ impl PodsBuilder {
             finished_is_gone,
             cluster_uid,
         } = self;
-        let live = Live {
+        let live = ResourceClient {
             client,
             endpoint: Endpoint::of::<Pod>(&()),
             timeout: settings.timeouts.request,
@@ -197,7 +197,7 @@ impl Pods {
         let Some(pin) = self.pin.as_ref().filter(due) else {
             return Ok(());
         };
-        let namespaces = Live {
+        let namespaces = ResourceClient {
             endpoint: Endpoint::of::<Namespace>(&()),
             ..self.live.clone()
         };
@@ -281,7 +281,7 @@ impl PodInventory for Pods {
         match table.get(pod.namespace(), pod.name()) {
             Some(Ok(uid)) if pod.accepts(Some(uid)) => Sighting::Present,
             _ if !self.informer.covers(pod.namespace()) => Sighting::OutOfScope,
-            _ if table.keeper.has_departed(pod) => Sighting::Departed,
+            _ if table.handler.has_departed(pod) => Sighting::Departed,
             _ => Sighting::Unknown,
         }
     }

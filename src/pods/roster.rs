@@ -7,7 +7,7 @@ use std::{
 };
 
 use super::PodRef;
-use crate::internal::informer::{Keeper, Key};
+use crate::internal::informer::{EventHandler, Key};
 
 /// Two hashes a pod, and two generations: the last 25,000 pods at least, in about 1 MiB.
 const GENERATION: usize = 50_000;
@@ -30,7 +30,7 @@ impl Roster {
     }
 }
 
-impl Keeper for Roster {
+impl EventHandler for Roster {
     /// The pod's UID.
     type Value = Arc<str>;
 

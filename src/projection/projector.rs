@@ -12,7 +12,7 @@ use super::{Desired, KeyUsage, Projectable};
 use crate::{
     Access, Report, Result,
     internal::{
-        client::{Endpoint, Live},
+        client::{Endpoint, ResourceClient},
         names,
         pass::{Controls, Pass, common_controls},
     },
@@ -37,7 +37,7 @@ type KeyFilter = dyn Fn(&str) -> bool + Send + Sync;
 /// happens just after a removal, the last look is lost: a user that slipped in at that very moment
 /// shows as [`Missing`](crate::Reason::Missing), and a [fallback](Desired::fallback) heals it.
 pub struct Projector<K, U> {
-    live: Live,
+    live: ResourceClient,
     owner: String,
     usage: U,
     controls: Controls,
@@ -52,7 +52,7 @@ impl<K: Projectable, U: KeyUsage> Projector<K, U> {
     /// [`Invalid`](crate::ErrorKind::Invalid).
     pub fn new(client: Client, owner: impl Into<String>, usage: U) -> Self {
         let (live, grace) = (
-            Live::new(client, Endpoint::of::<K>(&())),
+            ResourceClient::new(client, Endpoint::of::<K>(&())),
             Duration::from_secs(30),
         );
         Self {

@@ -16,8 +16,8 @@ use crate::{
     Access, Error, ReadinessGate, Result,
     gate::{Gates, delegate_gate},
     internal::{
-        client::{Endpoint, Live, Query, UNFINISHED},
-        informer::{Informer, Keeper, Settings, common_settings, namespace_set},
+        client::{Endpoint, Query, ResourceClient, UNFINISHED},
+        informer::{EventHandler, Informer, Settings, common_settings, namespace_set},
         json::cursor::{Cursor, Meta, Stop},
     },
 };
@@ -54,7 +54,7 @@ pub struct Workloads {
 
 struct Watched {
     round: u8,
-    live: Live,
+    live: ResourceClient,
     query: Query,
     informer: Informer<Summaries>,
 }
@@ -68,7 +68,7 @@ pub struct WorkloadsBuilder {
 
 struct Summaries;
 
-impl Keeper for Summaries {
+impl EventHandler for Summaries {
     type Value = Arc<Summary>;
 }
 
@@ -228,7 +228,7 @@ impl WorkloadsBuilder {
         let prefix = self.settings.name.as_deref().unwrap_or("workloads");
         let kinds = KINDS.map(|(group, resource, kind, round)| {
             let endpoint = Endpoint::new(group, "v1", resource, kind);
-            let live = Live {
+            let live = ResourceClient {
                 client: self.client.clone(),
                 endpoint,
                 timeout: self.settings.timeouts.request,

@@ -5,7 +5,7 @@ use std::pin::pin;
 use http_body_util::BodyExt;
 
 use super::{
-    Live, Outgoing, Query, broken, nonsense,
+    Outgoing, Query, ResourceClient, broken, nonsense,
     refusal::{self, Doubt},
 };
 use crate::internal::json::{
@@ -30,7 +30,7 @@ pub(crate) struct Items<'a> {
     pub own_backoff: bool,
 }
 
-impl Live {
+impl ResourceClient {
     /// Lists everything, as of a moment after the call began, and returns that resource version.
     /// After an error, the items seen so far are only a part.
     pub(crate) async fn list(

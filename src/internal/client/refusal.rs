@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::{Live, Outgoing};
+use super::{Outgoing, ResourceClient};
 use crate::{Error, ErrorKind, Result, internal::deadline};
 
 /// A proxy or a hardened cluster may never let us read `/readyz`, so doubt has to end.
@@ -22,7 +22,7 @@ pub(crate) fn ignore(_: &Error) {}
 
 /// Runs `attempt`, and returns its refusal only if it is refused again after `/readyz` passed.
 pub(crate) async fn believe<T, F>(
-    live: &Live,
+    live: &ResourceClient,
     doubt: Doubt<'_>,
     attempt: impl Fn() -> F,
 ) -> Result<T>
@@ -67,7 +67,7 @@ enum Server {
     Unknown,
 }
 
-async fn ask_readyz(live: &Live) -> Server {
+async fn ask_readyz(live: &ResourceClient) -> Server {
     let call = live.endpoint.call("get", None, None);
     let probe = async {
         let response = live

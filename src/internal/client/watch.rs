@@ -6,7 +6,7 @@ use http_body_util::BodyExt;
 use kube_client::client::Body;
 use tokio::time::{Instant, Sleep};
 
-use super::{Live, Outgoing, Query, broken, nonsense, refusal::Doubt};
+use super::{Outgoing, Query, ResourceClient, broken, nonsense, refusal::Doubt};
 use crate::internal::json::{MAX_OBJECT, event::Event, lines::Lines};
 use crate::{
     Error, ErrorKind, Result,
@@ -43,7 +43,7 @@ pub(crate) enum WatchEnd {
     Failed(Error),
 }
 
-impl Live {
+impl ResourceClient {
     /// Opens a watch from `version`, which the server is to end within `lifetime`.
     pub(crate) async fn watch<'a>(
         &'a self,

@@ -8,7 +8,7 @@ use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
 use super::{
-    Live, Outgoing, decode, decode_named,
+    Outgoing, ResourceClient, decode, decode_named,
     endpoint::{JSON, with_params},
 };
 use crate::{
@@ -18,7 +18,7 @@ use crate::{
     internal::{client::Call, deadline},
 };
 
-impl Live {
+impl ResourceClient {
     pub(crate) async fn create<K: Resource + Serialize + DeserializeOwned>(
         &self,
         object: &K,

@@ -2,8 +2,7 @@
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
-use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
-
+use crate::internal::backoff::Backoff;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::APIResourceList;
 use tokio::{
     task::{AbortHandle, JoinSet},
@@ -19,7 +18,7 @@ use crate::{
     error::Signal,
     gate::{Readiness, State},
     internal::{
-        client::{Items, Live, Query, Watch, WatchEnd},
+        client::{Items, Query, ResourceClient, Watch, WatchEnd},
         json::{cursor::Meta, event::Event},
         telemetry,
     },
@@ -46,7 +45,7 @@ pub(super) trait Mirror: Send + Sync {
 }
 
 pub(super) struct Source {
-    pub live: Live,
+    pub live: ResourceClient,
     pub query: Query,
     pub timeouts: Timeouts,
     pub needs: Access,
@@ -136,7 +135,7 @@ struct Syncer<'a> {
     shard: Arc<Shard>,
     next: Next,
     epoch: u64,
-    backoff: ExponentialBackoff,
+    backoff: Backoff,
     /// Whether the last watch ended before it had shown that it works.
     suspect: bool,
 }
@@ -149,7 +148,8 @@ impl<'a> Syncer<'a> {
             shard,
             next: Next::List,
             epoch: 0,
-            backoff: backoff(),
+            backoff: Backoff::new(Duration::from_millis(100), Duration::from_secs(10))
+                .with_jitter(),
             suspect: false,
         }
     }
@@ -162,7 +162,7 @@ impl<'a> Syncer<'a> {
             let error =
                 error.also_missing([self.source.needs.clone().in_scope(self.shard.namespace())]);
             self.mirror.health().trouble(&self.shard, &error);
-            let mut delay = self.backoff.next().unwrap_or(MAX_BACKOFF);
+            let mut delay = self.backoff.next_pause();
             if error.is_fatal() {
                 // Someone is waiting to see their fix work, and a refusal costs the server little.
                 delay = delay.min(Duration::from_millis(fastrand::u64(2000..4000)));
@@ -290,7 +290,7 @@ impl<'a> Syncer<'a> {
 
     fn after_watch(&mut self, end: WatchEnd, version: String, lasted: bool) -> Result<()> {
         if lasted {
-            self.backoff = backoff();
+            self.backoff.reset();
         }
         // Two stillborn watches in a row may never deliver anything. A list does.
         let hopeless = std::mem::replace(&mut self.suspect, !lasted) && !lasted;
@@ -322,7 +322,7 @@ impl<'a> Syncer<'a> {
         else {
             return Served::Presumably;
         };
-        let quick = Live {
+        let quick = ResourceClient {
             timeout: live.timeout.min(Duration::from_secs(2)),
             ..live.clone()
         };
@@ -356,18 +356,4 @@ impl<'a> Syncer<'a> {
             .call("watch", self.shard.namespace(), None)
             .error(kind, why)
     }
-}
-
-const MAX_BACKOFF: Duration = Duration::from_secs(10);
-
-/// The jitter adds up to as much again.
-fn backoff() -> ExponentialBackoff {
-    let builder = ExponentialBuilder::new()
-        .with_min_delay(Duration::from_millis(100))
-        .with_max_delay(MAX_BACKOFF);
-    builder
-        .with_jitter()
-        .with_jitter_seed(fastrand::u64(..))
-        .without_max_times()
-        .build()
 }

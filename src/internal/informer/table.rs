@@ -10,7 +10,7 @@ use std::{
     },
 };
 
-use super::feed::{Delta, Feed, Subscription};
+use super::delta_queue::{Delta, Feed, Subscription};
 use crate::{Result, internal::json::cursor::Meta};
 
 /// An object's namespace (empty if it has none) and name.
@@ -40,7 +40,7 @@ impl fmt::Display for Key {
 }
 
 /// Keeps whatever is derived from a table in step with it. It runs under the table's lock.
-pub(crate) trait Keeper: Send + Sync + Sized + 'static {
+pub(crate) trait EventHandler: Send + Sync + Sized + 'static {
     /// What is kept of each object.
     type Value: Clone + Send + Sync + 'static;
 
@@ -72,8 +72,8 @@ type Space<V> = HashMap<Arc<str>, Entry<V>>;
 
 pub(crate) type Spaces<V> = HashMap<Arc<str>, Space<V>>;
 
-pub(crate) struct Table<S: Keeper> {
-    pub keeper: S,
+pub(crate) struct Table<S: EventHandler> {
+    pub handler: S,
     pub spaces: Spaces<S::Value>,
     /// The objects that do not decode.
     unreadable: BTreeSet<Key>,
@@ -83,10 +83,10 @@ pub(crate) struct Table<S: Keeper> {
     complete: bool,
 }
 
-impl<S: Keeper> Table<S> {
-    pub(super) fn new(keeper: S) -> Self {
+impl<S: EventHandler> Table<S> {
+    pub(super) fn new(handler: S) -> Self {
         Self {
-            keeper,
+            handler,
             spaces: Spaces::new(),
             unreadable: BTreeSet::new(),
             feed: Feed::default(),
@@ -168,7 +168,7 @@ impl<S: Keeper> Table<S> {
             self.unreadable.insert(key.clone());
         }
         let before = before.and_then(Result::ok);
-        self.keeper
+        self.handler
             .changed(&key, before.as_ref(), value.as_mut().ok());
         self.feed.publish(existed, || Delta {
             key: key.clone(),
@@ -198,7 +198,7 @@ impl<S: Keeper> Table<S> {
         }
         let (key, before) = (Key::new(namespace, name), entry.value.ok());
         self.unreadable.remove(&key);
-        self.keeper.changed(&key, before.as_ref(), None);
+        self.handler.changed(&key, before.as_ref(), None);
         self.feed.publish(true, || Delta {
             key: key.clone(),
             before: before.clone(),
@@ -218,7 +218,7 @@ impl<S: Keeper> Table<S> {
 
     pub(super) fn complete_if(&mut self, whole: bool) {
         if whole && !std::mem::replace(&mut self.complete, true) {
-            self.keeper.completed(&mut self.spaces);
+            self.handler.completed(&mut self.spaces);
         }
     }
 
@@ -238,7 +238,7 @@ impl<S: Keeper> Table<S> {
     }
 
     pub(super) fn close(&mut self) {
-        self.keeper.closed();
+        self.handler.closed();
         self.feed.close();
     }
 
