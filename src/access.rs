@@ -21,6 +21,7 @@ pub use manifest::Manifest;
 /// assert_eq!(access.to_string(), r#"list, watch secrets in namespace "shop""#);
 /// ```
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[doc(alias("RBAC", "PolicyRule", "permission"))]
 pub struct Access {
     namespace: Option<String>,
     group: String,
@@ -107,30 +108,13 @@ impl Access {
 
     /// The same rights in the fewest entries, in a stable order.
     pub(crate) fn merge(all: impl IntoIterator<Item = Self>) -> Vec<Self> {
-        let single: BTreeSet<Self> = all
-            .into_iter()
-            .flat_map(|it| it.each_verb().collect::<Vec<_>>())
-            .collect();
-        let covered = |it: &Self| {
-            let wider = [
-                Self {
-                    namespace: None,
-                    ..it.clone()
-                },
-                Self {
-                    name: None,
-                    ..it.clone()
-                },
-                Self {
-                    namespace: None,
-                    name: None,
-                    ..it.clone()
-                },
-            ];
-            wider.iter().any(|wide| wide != it && single.contains(wide))
-        };
+        let mut single = BTreeSet::new();
+        for access in all {
+            single.extend(access.each_verb());
+        }
+        // The set is sorted with the verbs last, so the verbs of one target are neighbours.
         let mut merged: Vec<Self> = Vec::new();
-        for access in single.iter().filter(|it| !covered(it)) {
+        for access in single.iter().filter(|it| !it.has_wider_in(&single)) {
             match merged.last_mut() {
                 Some(last) if last.target() == access.target() => {
                     last.verbs.extend(access.verbs.iter().cloned())
@@ -139,6 +123,21 @@ impl Access {
             }
         }
         merged
+    }
+
+    /// Whether `rights` has the same verbs in every namespace, or for every name.
+    fn has_wider_in(&self, rights: &BTreeSet<Self>) -> bool {
+        let everywhere = self.clone().in_scope(None);
+        let wider = [
+            everywhere.clone(),
+            everywhere.with_any_name(),
+            self.clone().with_any_name(),
+        ];
+        wider.iter().any(|it| it != self && rights.contains(it))
+    }
+
+    fn with_any_name(self) -> Self {
+        Self { name: None, ..self }
     }
 
     fn target(&self) -> (Option<&str>, &str, &str, Option<&str>) {

@@ -1,4 +1,4 @@
-//! A cache of any resource that never hangs and never lies.
+//! A cache of any resource that never hangs, and says when it cannot answer.
 //!
 //! ```no_run
 //! use std::time::Duration;
@@ -84,6 +84,7 @@ impl<K> Object for K where
 /// the others keep answering, and it heals when the right is granted.
 ///
 /// Clones share the watches, which stop when the last is dropped.
+#[doc(alias("Informer", "Reflector", "Store", "Lister", "watcher"))]
 pub struct Cache<K: Object> {
     informer: Informer<Objects<K>>,
     /// `None` for a test double.

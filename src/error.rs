@@ -1,79 +1,17 @@
 //! The one error type.
 
-use std::{error::Error as StdError, fmt, sync::Arc, time::Duration};
+mod kind;
+
+use std::{error::Error as StdError, fmt, ops::Deref, sync::Arc, time::Duration};
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use kube_runtime::controller::Action;
 
+pub use self::kind::ErrorKind;
 use crate::{Access, Manifest, Report, internal::condition::condition};
 
 /// A result with this crate's [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
-
-/// What went wrong. A *fatal* kind needs a person; a *transient* one may pass by itself.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum ErrorKind {
-    /// Fatal: the authorizer said no. See [`Error::fix`].
-    Forbidden,
-    /// Fatal: the server does not accept the credentials.
-    Unauthenticated,
-    /// Fatal: refused by something other than the authorizer, such as a quota, an admission policy
-    /// or a proxy.
-    Rejected,
-    /// Fatal: the server does not serve this API, for instance because a CRD is not installed.
-    NotServed,
-    /// Fatal: bad input, or an object that does not decode.
-    Invalid,
-    /// Fatal: the question is about a namespace outside the configured scope.
-    OutOfScope,
-    /// Fatal: the object belongs to someone else, and was left alone.
-    NotOwned,
-    /// Fatal: a safety check stopped the pass. The message says how to override it.
-    Halted,
-    /// Fatal: the task behind a gate has ended. Only this kind fails a liveness probe.
-    Stopped,
-    /// Transient: a cache has not synced yet.
-    NotReady,
-    /// Transient: another replica holds the Lease.
-    NotLeader,
-    /// Transient: no answer in time.
-    Timeout,
-    /// Transient: the object changed in the meantime.
-    Conflict,
-    /// Transient: the server is down, overloaded, or answered nonsense.
-    Unavailable,
-}
-
-impl ErrorKind {
-    /// Whether a person must act. Trying again is still right, at a slow pace: nothing is sticky.
-    pub fn is_fatal(self) -> bool {
-        !matches!(
-            self,
-            Self::NotReady | Self::NotLeader | Self::Timeout | Self::Conflict | Self::Unavailable
-        )
-    }
-
-    /// The kind in `snake_case`, as in metric labels and serialized reports.
-    pub fn as_str(self) -> &'static str {
-        match self {
-            Self::Forbidden => "forbidden",
-            Self::Unauthenticated => "unauthenticated",
-            Self::Rejected => "rejected",
-            Self::NotServed => "not_served",
-            Self::Invalid => "invalid",
-            Self::OutOfScope => "out_of_scope",
-            Self::NotOwned => "not_owned",
-            Self::Halted => "halted",
-            Self::Stopped => "stopped",
-            Self::NotReady => "not_ready",
-            Self::NotLeader => "not_leader",
-            Self::Timeout => "timeout",
-            Self::Conflict => "conflict",
-            Self::Unavailable => "unavailable",
-        }
-    }
-}
 
 /// What a server's answer means beyond its kind, for the callers that act on it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -102,19 +40,56 @@ pub(crate) enum Signal {
 /// assert_eq!(error.to_string(), "cannot reach Vault: connection refused");
 /// assert!(!error.is_fatal());
 /// ```
-#[derive(Clone)]
+#[derive(Clone, thiserror::Error)]
+#[error(transparent)]
 pub struct Error(Arc<Inner>);
 
-#[derive(Clone)]
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{message}{}", self.fix_text())]
 struct Inner {
     kind: ErrorKind,
     message: String,
-    source: Option<Arc<dyn StdError + Send + Sync>>,
+    source: Option<Source>,
     user: Option<String>,
     missing: Vec<Access>,
     signal: Option<Signal>,
     retry_after: Option<Duration>,
     report: Option<Report>,
+}
+
+impl Inner {
+    fn fix(&self) -> Option<Manifest> {
+        let user = self.user.as_ref()?;
+        Some(Manifest::for_user(user, self.missing.clone()))
+    }
+
+    fn fix_text(&self) -> String {
+        let Some(fix) = self.fix() else {
+            return String::new();
+        };
+        let manifest = fix.to_string();
+        format!("\ngrant it with this manifest:\n{}", manifest.trim_end())
+    }
+}
+
+/// A shared cause. A bare `Arc` is an error itself, and `source()` would return it instead of the
+/// cause that callers downcast.
+#[derive(Clone, Debug)]
+struct Source(Arc<dyn StdError + Send + Sync>);
+
+impl Deref for Source {
+    type Target = dyn StdError + Send + Sync;
+
+    fn deref(&self) -> &Self::Target {
+        &*self.0
+    }
+}
+
+/// `error`, its source, and so on. It is bounded, in case the chain is a cycle.
+pub(crate) fn chain<'a>(
+    error: &'a (dyn StdError + 'static),
+) -> impl Iterator<Item = &'a (dyn StdError + 'static)> {
+    std::iter::successors(Some(error), |it| (*it).source()).take(32)
 }
 
 impl Error {
@@ -136,22 +111,12 @@ impl Error {
     #[must_use]
     pub fn with_source(self, source: impl Into<Box<dyn StdError + Send + Sync>>) -> Self {
         let source: Arc<dyn StdError + Send + Sync> = source.into().into();
-        // Bounded, in case a chain of sources is a cycle.
-        let chain =
-            std::iter::successors(Some(&*source as &dyn StdError), |it| (*it).source()).take(32);
-        let root = chain.last().map(ToString::to_string).unwrap_or_default();
+        let root = chain(&*source).last();
+        let root = root.map(ToString::to_string).unwrap_or_default();
         self.edit(|inner| {
             inner.message = format!("{}: {root}", inner.message);
-            inner.source = Some(source);
+            inner.source = Some(Source(source));
         })
-    }
-
-    /// Classifies the error of one of your own kube calls; `what` is what it did, as in `create pod`.
-    ///
-    /// A single answer cannot show that a 403 is true rather than a starting server's, and it gives no
-    /// [`fix`](Self::fix). Only a `Status`'s words are passed on, since other errors may quote a body.
-    pub fn from_kube(what: &str, error: kube_client::Error) -> Self {
-        crate::internal::client::classify::from_kube(what, error)
     }
 
     /// What went wrong.
@@ -162,6 +127,17 @@ impl Error {
     /// Whether a person must act. See [`ErrorKind`].
     pub fn is_fatal(&self) -> bool {
         self.kind().is_fatal()
+    }
+
+    /// Whether the API server said that an object does not exist. The kind is then
+    /// [`Conflict`](ErrorKind::Conflict).
+    pub fn is_not_found(&self) -> bool {
+        self.signal() == Some(Signal::Absent)
+    }
+
+    /// Whether a create found its name taken. The kind is then [`Conflict`](ErrorKind::Conflict).
+    pub fn is_already_exists(&self) -> bool {
+        self.signal() == Some(Signal::Exists)
     }
 
     /// The error without its manifest, for a log line or a status.
@@ -183,8 +159,7 @@ impl Error {
     /// The Roles and bindings that grant [`missing_access`](Self::missing_access) to the
     /// [`user`](Self::user).
     pub fn fix(&self) -> Option<Manifest> {
-        self.user()
-            .map(|user| Manifest::for_user(user, self.missing_access().to_vec()))
+        self.0.fix()
     }
 
     /// What the pass had done when it failed. Every error from a reconciler has one.
@@ -201,11 +176,9 @@ impl Error {
             kind if kind.is_fatal() => 30,
             _ => 5,
         });
-        let due = self
-            .report()
-            .and_then(Report::requeue_after)
-            .map_or(pace, |due| due.min(pace));
-        Action::requeue(due.max(self.retry_after().unwrap_or_default()))
+        let due = self.report().and_then(Report::requeue_after);
+        let delay = due.map_or(pace, |due| due.min(pace));
+        Action::requeue(delay.max(self.retry_after().unwrap_or_default()))
     }
 
     /// A `False` status condition of this type, whose reason is the kind.
@@ -281,15 +254,15 @@ impl Error {
     /// The one of `errors` that a person should see first, with the missing rights of them all.
     pub(crate) fn worst<'a>(errors: impl IntoIterator<Item = &'a Self>) -> Option<Self> {
         let errors: Vec<&Self> = errors.into_iter().collect();
-        let worst = *errors
-            .iter()
-            .min_by_key(|it| (it.kind() != ErrorKind::Stopped, !it.is_fatal()))?;
-        let alike = errors.iter().filter(|it| it.user() == worst.user());
-        Some(
-            worst
-                .clone()
-                .also_missing(alike.flat_map(|it| it.missing_access().to_vec())),
-        )
+        // A dead task comes first, since only a restart cures it.
+        let rank = |error: &&&Self| (error.kind() != ErrorKind::Stopped, !error.is_fatal());
+        let worst = *errors.iter().min_by_key(rank)?;
+        if errors.len() == 1 {
+            return Some(worst.clone());
+        }
+        let of_same_user = errors.iter().filter(|it| it.user() == worst.user());
+        let missing = of_same_user.flat_map(|it| it.missing_access().to_vec());
+        Some(worst.clone().also_missing(missing))
     }
 
     fn edit(mut self, edit: impl FnOnce(&mut Inner)) -> Self {
@@ -298,33 +271,10 @@ impl Error {
     }
 }
 
-impl fmt::Display for Error {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.message())?;
-        match self.fix() {
-            Some(fix) => write!(
-                f,
-                "\ngrant it with this manifest:\n{}",
-                fix.to_string().trim_end()
-            ),
-            None => Ok(()),
-        }
-    }
-}
-
-/// Readable, because `main` and `unwrap` print it.
+/// It reads as a message, because `main` and `unwrap` print it.
 impl fmt::Debug for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:?}: {self}", self.kind())
-    }
-}
-
-impl StdError for Error {
-    fn source(&self) -> Option<&(dyn StdError + 'static)> {
-        self.0
-            .source
-            .as_deref()
-            .map(|source| source as &dyn StdError)
     }
 }
 

@@ -21,8 +21,14 @@
 //! of a suspended machine may not.
 
 mod campaign;
+mod state;
 
-use std::{fmt, sync::Arc, time::Duration};
+use std::{
+    fmt,
+    hash::{BuildHasher, RandomState},
+    sync::Arc,
+    time::Duration,
+};
 
 use futures::future::BoxFuture;
 use k8s_openapi::api::coordination::v1::Lease;
@@ -32,7 +38,7 @@ use tokio::{
     task::AbortHandle,
 };
 
-use self::campaign::{Campaign, Standing};
+use self::{campaign::Campaign, state::LeaderState};
 use crate::{
     Access, Error, ReadinessGate, Result,
     gate::Readiness,
@@ -47,14 +53,16 @@ use crate::{
 ///
 /// It follows client-go's rules, so a Go replica can share the Lease. A leader stops counting as one
 /// when its last renewal is older than the renew deadline, by its own monotonic clock and whether or
-/// not its task gets to run. It then campaigns again, where client-go would exit.
+/// not its task gets to run. It then campaigns again, where client-go would exit. Each unbroken
+/// stretch of leadership is a [term](Readiness::in_term) of its own.
 ///
 /// Clones share one task, which stops when the last is dropped. That does not release the Lease.
 #[derive(Clone)]
+#[doc(alias("LeaderElection", "LeaderElector", "LeaseLock"))]
 pub struct Leadership(Arc<Inner>);
 
 struct Inner {
-    standing: Arc<Standing>,
+    state: Arc<LeaderState>,
     identity: String,
     access: Vec<Access>,
     releases: mpsc::UnboundedSender<oneshot::Sender<Result<()>>>,
@@ -63,7 +71,9 @@ struct Inner {
 
 impl Drop for Inner {
     fn drop(&mut self) {
-        self.task.iter().for_each(AbortHandle::abort);
+        if let Some(task) = &self.task {
+            task.abort();
+        }
     }
 }
 
@@ -71,11 +81,11 @@ impl Drop for Inner {
 #[must_use = "there is no campaign until start()"]
 pub struct LeadershipBuilder {
     client: Client,
-    terms: Terms,
+    settings: Settings,
 }
 
 #[derive(Clone, Debug)]
-struct Terms {
+struct Settings {
     namespace: String,
     name: String,
     identity: String,
@@ -84,7 +94,7 @@ struct Terms {
     retry_period: Duration,
 }
 
-impl Terms {
+impl Settings {
     fn check(&self) -> Result<()> {
         names::namespace(&self.namespace)?;
         names::subdomain("Lease name", &self.name)?;
@@ -130,62 +140,63 @@ impl LeadershipBuilder {
     /// The name under which this replica holds the Lease. No two may share one. The default is
     /// `HOSTNAME`, which in a pod is the pod's name, and a random suffix.
     pub fn identity(mut self, identity: impl Into<String>) -> Self {
-        self.terms.identity = identity.into();
+        self.settings.identity = identity.into();
         self
     }
 
     /// How long others wait after the last renewal that they saw: 15 s by default. It is stored in
     /// whole seconds, rounded up.
     pub fn lease_duration(mut self, duration: Duration) -> Self {
-        self.terms.lease_duration = duration;
+        self.settings.lease_duration = duration;
         self
     }
 
     /// How long after sending its last successful renewal a leader counts as one: 10 s by default.
     pub fn renew_deadline(mut self, deadline: Duration) -> Self {
-        self.terms.renew_deadline = deadline;
+        self.settings.renew_deadline = deadline;
         self
     }
 
     /// The time between tries to renew or acquire: 2 s by default, with jitter for a standby.
     pub fn retry_period(mut self, period: Duration) -> Self {
-        self.terms.retry_period = period;
+        self.settings.retry_period = period;
         self
     }
 
     /// Starts the campaign on the current tokio runtime, and returns at once. Bad input fails the
     /// gate with [`Invalid`](crate::ErrorKind::Invalid).
     pub fn start(self) -> Leadership {
-        let Self { client, terms } = self;
-        let standing = Arc::new(Standing::new(format!("lease/{}", terms.name)));
+        let Self { client, settings } = self;
+        let state = Arc::new(LeaderState::new(format!("lease/{}", settings.name)));
         let (releases, requests) = mpsc::unbounded_channel();
-        let (identity, access) = (terms.identity.clone(), terms.access());
-        let outside = |_| Error::invalid("leadership must be started inside a tokio runtime");
-        let task = terms
-            .check()
-            .and(tokio::runtime::Handle::try_current().map_err(outside))
-            .map(|runtime| {
+        let identity = settings.identity.clone();
+        let access = settings.access();
+        let task = match settings.check().and_then(|()| current_runtime()) {
+            Ok(runtime) => {
                 // One request that hangs must leave time for another.
-                let live = ResourceClient {
-                    client,
-                    endpoint: Endpoint::of::<Lease>(&()),
-                    timeout: terms.renew_deadline / 2,
-                };
-                runtime
-                    .spawn(Campaign::new(live, terms, standing.clone()).run(requests))
-                    .abort_handle()
-            });
-        let task = task
-            .map_err(|error| standing.set(Readiness::failed(error)))
-            .ok();
+                let api = ResourceClient::new(client, Endpoint::of::<Lease>(&()))
+                    .with_timeout(settings.renew_deadline / 2);
+                let campaign = Campaign::new(api, settings, state.clone());
+                Some(runtime.spawn(campaign.run(requests)).abort_handle())
+            }
+            Err(error) => {
+                state.set(Readiness::failed(error));
+                None
+            }
+        };
         Leadership(Arc::new(Inner {
-            standing,
+            state,
             identity,
             access,
             releases,
             task,
         }))
     }
+}
+
+fn current_runtime() -> Result<tokio::runtime::Handle> {
+    tokio::runtime::Handle::try_current()
+        .map_err(|_| Error::invalid("leadership must be started inside a tokio runtime"))
 }
 
 impl Leadership {
@@ -196,19 +207,17 @@ impl Leadership {
         name: impl Into<String>,
     ) -> LeadershipBuilder {
         let host = std::env::var("HOSTNAME").unwrap_or_else(|_| "replica".into());
-        let terms = Terms {
+        // `fastrand` would not do: it seeds from the clock and the thread, which two replicas can share.
+        let suffix = RandomState::new().hash_one(());
+        let settings = Settings {
             namespace: namespace.into(),
             name: name.into(),
-            // Not `fastrand`: it seeds from the clock and the thread, which two replicas can share.
-            identity: format!(
-                "{host}_{:016x}",
-                std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), ())
-            ),
+            identity: format!("{host}_{suffix:016x}"),
             lease_duration: Duration::from_secs(15),
             renew_deadline: Duration::from_secs(10),
             retry_period: Duration::from_secs(2),
         };
-        LeadershipBuilder { client, terms }
+        LeadershipBuilder { client, settings }
     }
 
     /// The name under which this replica holds the Lease.
@@ -238,11 +247,11 @@ impl Leadership {
 
 impl ReadinessGate for Leadership {
     fn readiness(&self) -> Readiness {
-        self.0.standing.get()
+        self.0.state.get()
     }
 
     fn readiness_changed(&self) -> BoxFuture<'static, ()> {
-        self.0.standing.changed()
+        self.0.state.changed()
     }
 }
 
@@ -258,7 +267,7 @@ impl fmt::Debug for Leadership {
 impl fmt::Debug for LeadershipBuilder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("LeadershipBuilder")
-            .field("terms", &self.terms)
+            .field("settings", &self.settings)
             .finish_non_exhaustive()
     }
 }

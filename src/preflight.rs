@@ -1,5 +1,7 @@
 //! Checks all rights at once, before they are needed.
 
+use std::collections::BTreeSet;
+
 use futures::{StreamExt, TryStreamExt, stream};
 use kube_client::Client;
 use serde_json::{Value, json};
@@ -9,6 +11,7 @@ use crate::{
     internal::{
         client::{Endpoint, ResourceClient, refusal},
         names,
+        text::excerpt,
     },
 };
 
@@ -33,6 +36,7 @@ const CONCURRENCY: usize = 8;
 ///
 /// One [`Forbidden`](ErrorKind::Forbidden) error with every missing right, whose
 /// [`fix`](Error::fix) grants them all. A server that is still starting is asked again.
+#[doc(alias("SelfSubjectAccessReview", "can-i"))]
 pub async fn preflight(client: &Client, access: impl IntoIterator<Item = Access>) -> Result<()> {
     let access = Access::merge(access);
     access
@@ -49,30 +53,35 @@ pub async fn preflight(client: &Client, access: impl IntoIterator<Item = Access>
     refusal::believe(&reviews, &refusal::ignore, || review_all(&reviews, &access)).await
 }
 
-async fn review_all(reviews: &ResourceClient, access: &[Access]) -> Result<()> {
-    let rights: Vec<Access> = access.iter().flat_map(Access::each_verb).collect();
-    let answers = stream::iter(rights)
-        .map(|right| review(reviews, right))
-        .buffer_unordered(CONCURRENCY);
-    let missing = Access::merge(answers.try_collect::<Vec<_>>().await?.into_iter().flatten());
-    if missing.is_empty() {
-        return Ok(());
-    }
-    let user = user_name(&reviews.client).await?;
-    let list: Vec<String> = missing.iter().map(Access::to_string).collect();
-    Err(Error::new(
-        ErrorKind::Forbidden,
-        format!("{user} cannot {}", list.join("; ")),
-    )
-    .denied(&user, missing))
+/// A right that the authorizer does not grant, and the reason that it gave, if any.
+struct Refusal {
+    right: Access,
+    reason: String,
 }
 
-/// Gives the right back if it is missing.
-async fn review(reviews: &ResourceClient, right: Access) -> Result<Option<Access>> {
-    let (resource, subresource) = right
-        .resource()
-        .split_once('/')
-        .unwrap_or((right.resource(), ""));
+async fn review_all(reviews: &ResourceClient, access: &[Access]) -> Result<()> {
+    let rights: Vec<Access> = access.iter().flat_map(Access::each_verb).collect();
+    let answers = stream::iter(rights).map(|right| review(reviews, right));
+    let answers: Vec<_> = answers.buffered(CONCURRENCY).try_collect().await?;
+    let refusals: Vec<Refusal> = answers.into_iter().flatten().collect();
+    if refusals.is_empty() {
+        return Ok(());
+    }
+
+    let user = user_name(&reviews.client).await?;
+    let missing = Access::merge(refusals.iter().map(|it| it.right.clone()));
+    let list: Vec<String> = missing.iter().map(Access::to_string).collect();
+    let mut message = format!("{user} cannot {}", list.join("; "));
+    let reasons: BTreeSet<&str> = refusals.iter().map(|it| it.reason.as_str()).collect();
+    for reason in reasons.into_iter().filter(|it| !it.is_empty()) {
+        message = format!("{message} ({reason})");
+    }
+    Err(Error::new(ErrorKind::Forbidden, message).denied(&user, missing))
+}
+
+async fn review(reviews: &ResourceClient, right: Access) -> Result<Option<Refusal>> {
+    let whole = (right.resource(), "");
+    let (resource, subresource) = right.resource().split_once('/').unwrap_or(whole);
     let attributes = json!({
         "verb": right.verbs().next(),
         "group": right.group(),
@@ -81,15 +90,26 @@ async fn review(reviews: &ResourceClient, right: Access) -> Result<Option<Access
         "namespace": right.namespace(),
         "name": right.name(),
     });
-    let answer: Value = reviews
-        .review(&json!({"spec": {"resourceAttributes": attributes}}))
-        .await?;
-    match answer["status"]["allowed"].as_bool() {
-        Some(allowed) => Ok((!allowed).then_some(right)),
-        None => Err(Error::new(
-            ErrorKind::Unavailable,
-            format!("the review of \"{right}\" has no verdict"),
-        )),
+    let question = json!({"spec": {"resourceAttributes": attributes}});
+    let answer: Value = reviews.review(&question).await?;
+    let status = &answer["status"];
+    let words = |field: &str| excerpt(status[field].as_str().unwrap_or_default(), 300);
+    let unanswered = |why: &str| {
+        let message = format!("the review of \"{right}\" has no verdict{why}");
+        Err(Error::new(ErrorKind::Unavailable, message))
+    };
+    let outage = words("evaluationError");
+    match status["allowed"].as_bool() {
+        None => unanswered(""),
+        Some(true) => Ok(None),
+        // An authorizer that cannot be reached does not allow anything, and has not refused either.
+        Some(false) if !outage.is_empty() && status["denied"] != true => {
+            unanswered(&format!(": {outage}"))
+        }
+        Some(false) => Ok(Some(Refusal {
+            reason: words("reason"),
+            right,
+        })),
     }
 }
 

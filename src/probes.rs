@@ -42,6 +42,7 @@ use crate::{ErrorKind, ReadinessGate, Result, gate::State};
 /// that you already have; or call [`listen`](Self::listen).
 #[derive(Clone)]
 #[must_use]
+#[doc(alias("healthz", "readyz", "livez", "health"))]
 pub struct Probes {
     gates: Vec<(String, Arc<dyn ReadinessGate>)>,
     heartbeat: Heartbeat,
@@ -83,16 +84,17 @@ impl Probes {
 
     fn respond<B>(&self, request: &Request<B>) -> Response<String> {
         let path = request.uri().path().trim_matches('/');
-        let (probe, only) = path
-            .split_once('/')
-            .map_or((path, None), |(probe, name)| (probe, Some(decoded(name))));
+        let (probe, only) = match path.split_once('/') {
+            Some((probe, name)) => (probe, Some(decoded(name))),
+            None => (path, None),
+        };
         let mut checks = match probe {
             "readyz" => self.checks(readiness),
-            "livez" | "healthz" => [
-                self.checks(liveness),
-                vec![("runtime", self.heartbeat.check(self.stuck_after))],
-            ]
-            .concat(),
+            "livez" | "healthz" => {
+                let mut checks = self.checks(liveness);
+                checks.push(("runtime", self.heartbeat.check(self.stuck_after)));
+                checks
+            }
             _ => return text(StatusCode::NOT_FOUND, "try /readyz or /livez\n".into()),
         };
         if request.method() != Method::GET && request.method() != Method::HEAD {
@@ -104,35 +106,32 @@ impl Probes {
                 return text(StatusCode::NOT_FOUND, "no such check\n".into());
             }
         }
-        let params = || {
-            request
-                .uri()
-                .query()
-                .unwrap_or_default()
-                .split('&')
-                .map(|it| it.split_once('=').unwrap_or((it, "")))
-        };
-        checks.retain(|(name, _)| {
-            !params().any(|(key, value)| key == "exclude" && decoded(value) == *name)
-        });
+        let mut is_verbose = false;
+        for param in request.uri().query().unwrap_or_default().split('&') {
+            match param.split_once('=').unwrap_or((param, "")) {
+                ("exclude", excluded) => checks.retain(|(name, _)| *name != decoded(excluded)),
+                ("verbose", _) => is_verbose = true,
+                _ => {}
+            }
+        }
 
         let passed = checks.iter().all(|(_, outcome)| outcome.is_ok());
-        if passed && !params().any(|(key, _)| key == "verbose") {
+        if passed && !is_verbose {
             return text(StatusCode::OK, "ok".into());
         }
         let lines = checks.iter().map(|(name, outcome)| match outcome {
             Ok(note) => format!("[+]{name} ok{note}\n"),
             Err(cause) => format!("[-]{name} failed: {cause}\n"),
         });
-        let (code, verdict) = if passed {
-            (StatusCode::OK, "passed")
+        let lines: String = lines.collect();
+        if passed {
+            text(StatusCode::OK, format!("{lines}{probe} check passed\n"))
         } else {
-            (StatusCode::INTERNAL_SERVER_ERROR, "failed")
-        };
-        text(
-            code,
-            format!("{}{probe} check {verdict}\n", lines.collect::<String>()),
-        )
+            text(
+                StatusCode::INTERNAL_SERVER_ERROR,
+                format!("{lines}{probe} check failed\n"),
+            )
+        }
     }
 
     fn checks(&self, check: fn(&dyn ReadinessGate) -> Outcome) -> Vec<(&str, Outcome)> {

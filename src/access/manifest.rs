@@ -1,3 +1,5 @@
+//! Prints the Roles and bindings that grant some access.
+
 use std::fmt;
 
 use super::Access;
@@ -20,6 +22,7 @@ const RBAC: &str = "rbac.authorization.k8s.io";
 /// assert!(manifest.to_string().contains("kind: RoleBinding"));
 /// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[doc(alias("Role", "RoleBinding", "ClusterRole"))]
 pub struct Manifest {
     name: String,
     user: String,
@@ -32,7 +35,8 @@ impl Manifest {
     /// The objects' default name ends in a digest of the user and the rights, so that applying one
     /// manifest never takes away what another granted.
     pub fn for_user(user: impl Into<String>, access: impl IntoIterator<Item = Access>) -> Self {
-        let (user, access) = (user.into(), Access::merge(access));
+        let user = user.into();
+        let access = Access::merge(access);
         let rights: Vec<String> = access.iter().map(Access::to_string).collect();
         let digest = digest(format!("{user}\n{}", rights.join("\n")).as_bytes());
         Self {
@@ -58,41 +62,33 @@ impl Manifest {
         self
     }
 
-    fn header(
+    fn write_header(
         &self,
         f: &mut fmt::Formatter<'_>,
         kind: &str,
         namespace: Option<&str>,
     ) -> fmt::Result {
-        writeln!(
-            f,
-            "---\napiVersion: {RBAC}/v1\nkind: {kind}\nmetadata:\n  name: {}",
-            quoted(&self.name)
-        )?;
-        namespace.map_or(Ok(()), |namespace| {
-            writeln!(f, "  namespace: {}", quoted(namespace))
-        })
+        writeln!(f, "---")?;
+        writeln!(f, "apiVersion: {RBAC}/v1")?;
+        writeln!(f, "kind: {kind}")?;
+        writeln!(f, "metadata:")?;
+        writeln!(f, "  name: {}", quoted(&self.name))?;
+        if let Some(namespace) = namespace {
+            writeln!(f, "  namespace: {}", quoted(namespace))?;
+        }
+        Ok(())
     }
 
-    fn subject(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self
-            .user
-            .strip_prefix("system:serviceaccount:")
-            .and_then(|rest| rest.split_once(':'))
-        {
-            Some((namespace, name)) => {
-                writeln!(
-                    f,
-                    "- kind: ServiceAccount\n  name: {}\n  namespace: {}",
-                    quoted(name),
-                    quoted(namespace)
-                )
-            }
-            None => writeln!(
-                f,
-                "- apiGroup: {RBAC}\n  kind: User\n  name: {}",
-                quoted(&self.user)
-            ),
+    fn write_subject(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let account = self.user.strip_prefix("system:serviceaccount:");
+        if let Some((namespace, name)) = account.and_then(|it| it.split_once(':')) {
+            writeln!(f, "- kind: ServiceAccount")?;
+            writeln!(f, "  name: {}", quoted(name))?;
+            writeln!(f, "  namespace: {}", quoted(namespace))
+        } else {
+            writeln!(f, "- apiGroup: {RBAC}")?;
+            writeln!(f, "  kind: User")?;
+            writeln!(f, "  name: {}", quoted(&self.user))
         }
     }
 }
@@ -101,44 +97,56 @@ impl fmt::Display for Manifest {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for rules in self.access.chunk_by(|a, b| a.namespace == b.namespace) {
             let namespace = rules.first().and_then(Access::namespace);
-            let role = if namespace.is_some() {
-                "Role"
-            } else {
-                "ClusterRole"
+            let role = match namespace {
+                Some(_) => "Role",
+                None => "ClusterRole",
             };
-            self.header(f, role, namespace)?;
+            self.write_header(f, role, namespace)?;
             writeln!(f, "rules:")?;
             for rule in rules {
-                writeln!(
-                    f,
-                    "- apiGroups: [{}]\n  resources: [{}]",
-                    quoted(&rule.group),
-                    quoted(&rule.resource)
-                )?;
-                if let Some(name) = &rule.name {
-                    writeln!(f, "  resourceNames: [{}]", quoted(name))?;
-                }
-                writeln!(
-                    f,
-                    "  verbs: [{}]",
-                    rule.verbs().map(quoted).collect::<Vec<_>>().join(", ")
-                )?;
+                write_rule(f, rule)?;
             }
-            self.header(f, &format!("{role}Binding"), namespace)?;
-            writeln!(
-                f,
-                "roleRef:\n  apiGroup: {RBAC}\n  kind: {role}\n  name: {}\nsubjects:",
-                quoted(&self.name)
-            )?;
-            self.subject(f)?;
+
+            self.write_header(f, &format!("{role}Binding"), namespace)?;
+            writeln!(f, "roleRef:")?;
+            writeln!(f, "  apiGroup: {RBAC}")?;
+            writeln!(f, "  kind: {role}")?;
+            writeln!(f, "  name: {}", quoted(&self.name))?;
+            writeln!(f, "subjects:")?;
+            self.write_subject(f)?;
         }
         Ok(())
     }
 }
 
-/// A JSON string is a YAML string, whatever it holds.
+fn write_rule(f: &mut fmt::Formatter<'_>, rule: &Access) -> fmt::Result {
+    writeln!(f, "- apiGroups: [{}]", quoted(&rule.group))?;
+    writeln!(f, "  resources: [{}]", quoted(&rule.resource))?;
+    if let Some(name) = &rule.name {
+        writeln!(f, "  resourceNames: [{}]", quoted(name))?;
+    }
+    let verbs: Vec<String> = rule.verbs().map(quoted).collect();
+    writeln!(f, "  verbs: [{}]", verbs.join(", "))
+}
+
+/// A JSON string is a YAML string, but for the characters that only YAML forbids or takes for the
+/// end of a line.
 fn quoted(text: &str) -> String {
-    serde_json::Value::from(text).to_string()
+    let mut yaml = String::new();
+    for char in serde_json::Value::from(text).to_string().chars() {
+        match char {
+            '\u{7f}'..='\u{9f}'
+            | '\u{2028}'
+            | '\u{2029}'
+            | '\u{feff}'
+            | '\u{fffe}'
+            | '\u{ffff}' => {
+                yaml.push_str(&format!("\\u{:04x}", u32::from(char)));
+            }
+            _ => yaml.push(char),
+        }
+    }
+    yaml
 }
 
 #[cfg(test)]

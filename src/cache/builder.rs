@@ -1,3 +1,5 @@
+//! Sets up a cache, and says how its objects are decoded.
+
 use std::{borrow::Cow, fmt, sync::Arc};
 
 use kube_client::{Client, core::NamespaceScope};
@@ -161,29 +163,34 @@ impl<K: Object> Decoder<K> {
         let text = std::str::from_utf8(&json).map_err(|error| error.to_string())?;
         let mut object: K = serde_json::from_str(text).map_err(|error| decode_failure(&error))?;
         if !self.transforms.is_empty() {
-            self.transforms
-                .iter()
-                .for_each(|transform| transform(&mut object));
-            let present = |text: &str| Some(text.to_owned()).filter(|text| !text.is_empty());
-            let own = object.meta_mut();
-            (own.name, own.namespace) = (present(&meta.name), present(&meta.namespace));
-            (own.uid, own.resource_version) = (present(&meta.uid), present(&meta.resource_version));
+            for transform in &self.transforms {
+                transform(&mut object);
+            }
+            restore_identity(&mut object, meta);
         }
         if object.meta().name.is_none() {
             return Err("the type does not read metadata.name".into());
         }
-        let keys = self
-            .indexes
-            .iter()
-            .enumerate()
-            .flat_map(|(at, keys)| keys(&object).into_iter().map(move |key| (at, key)));
-        let keys: Vec<(usize, Arc<str>)> = keys.map(|(at, key)| (at, key.into())).collect();
-        // Decoding leaves spare room in every vector, and a clone has none.
+        let mut keys = Vec::new();
+        for (position, index) in self.indexes.iter().enumerate() {
+            keys.extend(index(&object).into_iter().map(|key| (position, key.into())));
+        }
         Ok(Stored {
+            // Decoding leaves spare room in every vector, and a clone has none.
             object: Arc::new(object.clone()),
             keys: keys.into(),
         })
     }
+}
+
+/// Undoes whatever a transform did to the fields that identify an object.
+fn restore_identity(object: &mut impl Object, original: &Meta<'_>) {
+    let present = |text: &str| (!text.is_empty()).then(|| text.to_owned());
+    let meta = object.meta_mut();
+    meta.name = present(&original.name);
+    meta.namespace = present(&original.namespace);
+    meta.uid = present(&original.uid);
+    meta.resource_version = present(&original.resource_version);
 }
 
 impl<K: Object> fmt::Debug for CacheBuilder<K> {

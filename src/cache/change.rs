@@ -1,3 +1,5 @@
+//! One change to a cache.
+
 use std::{fmt, sync::Arc};
 
 use kube_runtime::reflector::ObjectRef;

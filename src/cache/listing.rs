@@ -1,3 +1,5 @@
+//! The answer to a list of a cache.
+
 use std::{fmt, ops::Deref, sync::Arc};
 
 use crate::{Error, Result};

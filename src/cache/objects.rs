@@ -26,7 +26,7 @@ pub(crate) struct Stored<K> {
 struct Index<K> {
     name: String,
     /// It holds the objects themselves: looking each up in the table would take ten times as long.
-    files: HashMap<Arc<str>, BTreeMap<Key, Arc<K>>>,
+    buckets: HashMap<Arc<str>, BTreeMap<Key, Arc<K>>>,
 }
 
 pub(crate) struct Objects<K: Object> {
@@ -46,7 +46,7 @@ impl<K: Object> Objects<K> {
             .into_iter()
             .map(|name| Index {
                 name,
-                files: HashMap::new(),
+                buckets: HashMap::new(),
             })
             .collect();
         Self {
@@ -70,18 +70,18 @@ impl<K: Object> Objects<K> {
                 "invalid index {index:?}: the cache was built without it"
             ))
         };
-        let file = self
+        let bucket = self
             .indexes
             .iter()
             .find(|it| it.name == index)
             .ok_or_else(unknown)?
-            .files
+            .buckets
             .get(key);
-        Ok(match (file, namespace) {
+        Ok(match (bucket, namespace) {
             (None, _) => Vec::new(),
-            (Some(file), None) => file.values().cloned().collect(),
-            (Some(file), Some(namespace)) => {
-                let within = file
+            (Some(bucket), None) => bucket.values().cloned().collect(),
+            (Some(bucket), Some(namespace)) => {
+                let within = bucket
                     .range(Key::new(namespace, "")..)
                     .take_while(|(key, _)| *key.namespace == *namespace);
                 within.map(|(_, object)| object.clone()).collect()
@@ -106,25 +106,24 @@ impl<K: Object> Objects<K> {
         store
     }
 
-    fn file(&mut self, key: &Key, before: Option<&Stored<K>>, after: Option<&Stored<K>>) {
-        for (at, index_key) in before.iter().flat_map(|it| &it.keys) {
-            let files = &mut self.indexes[*at].files;
-            if files
-                .get_mut(index_key)
-                .is_some_and(|file| file.remove(key).is_some() && file.is_empty())
-            {
-                files.remove(index_key);
+    fn update_indexes(&mut self, key: &Key, before: Option<&Stored<K>>, after: Option<&Stored<K>>) {
+        for (position, index_key) in before.iter().flat_map(|it| &it.keys) {
+            let buckets = &mut self.indexes[*position].buckets;
+            let Some(bucket) = buckets.get_mut(index_key) else {
+                continue;
+            };
+            bucket.remove(key);
+            if bucket.is_empty() {
+                buckets.remove(index_key);
             }
         }
         let Some(Stored { object, keys }) = after else {
             return;
         };
-        for (at, index_key) in keys {
-            self.indexes[*at]
-                .files
-                .entry(index_key.clone())
-                .or_default()
-                .insert(key.clone(), object.clone());
+        for (position, index_key) in keys {
+            let buckets = &mut self.indexes[*position].buckets;
+            let bucket = buckets.entry(index_key.clone()).or_default();
+            bucket.insert(key.clone(), object.clone());
         }
     }
 
@@ -163,7 +162,7 @@ impl<K: Object> EventHandler for Objects<K> {
             }
             _ => {}
         }
-        self.file(key, before, after.as_deref());
+        self.update_indexes(key, before, after.as_deref());
     }
 
     /// A store becomes ready only by swapping in a whole new set of objects.
@@ -171,9 +170,10 @@ impl<K: Object> EventHandler for Objects<K> {
         let Some(writer) = &mut self.writer else {
             return;
         };
-        self.indexes
-            .iter_mut()
-            .for_each(|index| index.files.clear());
+        // The indexes hold the objects too, and would keep the old copies alive.
+        for index in &mut self.indexes {
+            index.buckets.clear();
+        }
         let mut stand_in: Option<Arc<K>> = None;
         for stored in spaces
             .values_mut()
@@ -200,14 +200,15 @@ impl<K: Object> EventHandler for Objects<K> {
                     name: name.clone(),
                 };
                 self.share(&key, &mut stored.object);
-                self.file(&key, None, Some(stored));
+                self.update_indexes(&key, None, Some(stored));
             }
         }
     }
 
     /// Dropping the writer releases whoever waits for the store to become ready.
     fn closed(&mut self) {
-        (self.writer, self.closed) = (None, true);
+        self.writer = None;
+        self.closed = true;
     }
 }
 

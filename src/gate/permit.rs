@@ -2,7 +2,7 @@
 
 use tokio::time::Instant;
 
-use super::Readiness;
+use super::{Readiness, term::still_in_term};
 use crate::{Error, ErrorKind, Result, internal::deadline};
 
 /// Proof that a gate was open a moment ago. Every write takes one, and ends when it does.
@@ -19,7 +19,7 @@ impl Permit {
         })
     }
 
-    /// For the Lease, which is what the other permits rest on.
+    /// The permit for writing the Lease, which is what the other permits rest on.
     pub(crate) fn unconditional() -> Self {
         Self { until: None }
     }
@@ -29,15 +29,13 @@ impl Permit {
     }
 
     pub(crate) async fn run<T>(self, write: impl Future<Output = Result<T>>) -> Result<T> {
+        still_in_term().await;
         let Some(until) = self.until else {
             return write.await;
         };
-        let expired = || {
-            Err(Error::new(
-                ErrorKind::NotLeader,
-                "the lease ran out before the write was answered",
-            ))
-        };
-        deadline::before(until, write).await.unwrap_or_else(expired)
+        deadline::before(until, write).await.unwrap_or_else(|| {
+            let message = "the lease ran out before the write was answered";
+            Err(Error::new(ErrorKind::NotLeader, message))
+        })
     }
 }

@@ -1,9 +1,13 @@
+//! The state of a gate.
+
 use std::{
     fmt,
+    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
+    sync::Arc,
     time::{Instant, SystemTime},
 };
 
-use crate::{Error, ErrorKind, Result};
+use crate::{Access, Error, ErrorKind, Result};
 
 /// The state of a gate.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -22,7 +26,7 @@ pub enum State {
 }
 
 impl State {
-    /// Best first. A composite takes the last that any member is in.
+    /// The best comes first. A composite takes the last that any member is in.
     pub(crate) const ALL: [Self; 5] = [
         Self::Ready,
         Self::Degraded,
@@ -30,6 +34,11 @@ impl State {
         Self::Syncing,
         Self::Failed,
     ];
+
+    pub(crate) fn worst(states: impl Iterator<Item = Self>) -> Self {
+        let rank = |state: &Self| Self::ALL.iter().position(|it| it == state);
+        states.max_by_key(rank).unwrap_or(Self::Ready)
+    }
 
     /// Whether reads are answered and reconcilers run.
     pub fn is_open(self) -> bool {
@@ -57,6 +66,12 @@ pub struct Readiness {
     since: Option<SystemTime>,
     last_contact: Option<SystemTime>,
     valid_until: Option<Instant>,
+    term: Option<u64>,
+    /// The rights that the parts which still sync depend on. Any of them may yet be refused.
+    untested: Vec<Arc<Access>>,
+    /// How often a part of the gate has opened. It shows a recovery that the state does not: one
+    /// beside a part that is still failed, or one between two looks.
+    openings: u64,
 }
 
 impl Readiness {
@@ -93,6 +108,16 @@ impl Readiness {
         self
     }
 
+    /// Names the unbroken stretch of leadership that this state belongs to. Keep the number while
+    /// a lease is renewed in time, and never use it again once the lease has lapsed. Work that
+    /// [`guarded`](super::guarded) or a [`Driver`](crate::Driver) began in one term is dropped when
+    /// the gate names another, or none.
+    #[must_use]
+    pub fn in_term(mut self, term: u64) -> Self {
+        self.term = Some(term);
+        self
+    }
+
     /// The state.
     pub fn state(&self) -> State {
         self.state
@@ -119,6 +144,11 @@ impl Readiness {
         self.valid_until
     }
 
+    /// The term set with [`in_term`](Self::in_term). Compare terms only for equality.
+    pub fn term(&self) -> Option<u64> {
+        self.term
+    }
+
     /// `Ok` if the gate is open.
     ///
     /// # Errors
@@ -131,9 +161,9 @@ impl Readiness {
             Some(cause) => cause.recast(kind, text),
             None => Error::new(kind, text),
         };
-        let expired = self
-            .valid_until
-            .is_some_and(|deadline| tokio::time::Instant::now().into_std() >= deadline);
+        // This is tokio's clock, so that it holds in a test that has paused time.
+        let has_passed = |deadline| tokio::time::Instant::now().into_std() >= deadline;
+        let expired = self.valid_until.is_some_and(has_passed);
         match self.state {
             State::Syncing | State::Failed => Err(closed(ErrorKind::NotReady, "not synced yet")),
             State::Standby => Err(closed(
@@ -152,6 +182,9 @@ impl Readiness {
             since: None,
             last_contact: None,
             valid_until: None,
+            term: None,
+            untested: Vec::new(),
+            openings: 0,
         }
     }
 
@@ -160,49 +193,80 @@ impl Readiness {
         self
     }
 
+    pub(crate) fn with_untested(mut self, needs: Arc<Access>) -> Self {
+        self.untested = vec![needs];
+        self
+    }
+
+    pub(crate) fn with_openings(mut self, openings: u64) -> Self {
+        self.openings = openings;
+        self
+    }
+
+    /// Whether the fix of a refusal includes rights that have not been tried yet.
+    pub(super) fn fix_is_provisional(&self) -> bool {
+        self.cause().is_some_and(|cause| cause.user().is_some()) && !self.untested.is_empty()
+    }
+
     /// Whether a person would see the same thing in both. The wording of a transient fault varies
     /// from try to try, and is no news.
     pub(crate) fn same_as(&self, other: &Self) -> bool {
-        fn news(it: &Readiness) -> Option<Option<(&str, &[crate::Access])>> {
-            it.cause().map(|cause| {
-                cause
-                    .is_fatal()
-                    .then(|| (cause.message(), cause.missing_access()))
-            })
-        }
-        self.state == other.state && news(self) == news(other)
+        let same_cause = match (self.cause(), other.cause()) {
+            (Some(ours), Some(theirs)) if ours.is_fatal() || theirs.is_fatal() => {
+                ours.message() == theirs.message()
+                    && ours.missing_access() == theirs.missing_access()
+            }
+            (ours, theirs) => ours.is_some() == theirs.is_some(),
+        };
+        self.state == other.state && same_cause
     }
 
     /// Takes the place of `previous`, whose `since` holds while the state does.
     pub(crate) fn after(mut self, previous: Option<&Self>) -> Self {
-        let held = previous
-            .filter(|it| it.state == self.state)
-            .and_then(Self::since);
-        self.since = held.or_else(|| Some(SystemTime::now()));
+        let unchanged = previous.filter(|it| it.state == self.state);
+        let since = unchanged.and_then(Self::since);
+        self.since = Some(since.unwrap_or_else(SystemTime::now));
         self
     }
 
     /// The state of a gate that has all of `members`.
     pub(crate) fn all(members: impl IntoIterator<Item = Self>) -> Self {
-        let members: Vec<Self> = members.into_iter().collect();
-        let present = |state: &State| members.iter().any(|it| it.state == *state);
-        let state = State::ALL
-            .into_iter()
-            .rfind(present)
-            .unwrap_or(State::Ready);
+        let mut members: Vec<Self> = members.into_iter().collect();
+        if members.len() == 1 {
+            return members.remove(0);
+        }
+        let state = State::worst(members.iter().map(Self::state));
         let deciding = || members.iter().filter(|it| it.state == state);
-        let since = deciding().filter_map(Self::since);
+
+        // The whole became ready with its last member, and entered any other state with the first.
+        let entered = deciding().filter_map(Self::since);
+        let since = match state {
+            State::Ready => entered.max(),
+            _ => entered.min(),
+        };
+        let untested: Vec<_> = members.iter().flat_map(|it| it.untested.clone()).collect();
+        // A fix should work the first time, so it also grants what may be refused in a moment.
+        let cause = Error::worst(deciding().filter_map(Self::cause))
+            .map(|cause| cause.also_missing(untested.iter().map(|it| Access::clone(it))));
         Self {
             state,
-            cause: Error::worst(deciding().filter_map(Self::cause)),
-            since: if state == State::Ready {
-                since.max()
-            } else {
-                since.min()
-            },
+            cause,
+            since,
             last_contact: members.iter().filter_map(Self::last_contact).min(),
             valid_until: members.iter().filter_map(Self::valid_until).min(),
+            term: joint_term(members.iter().filter_map(Self::term).collect()),
+            untested,
+            openings: members.iter().map(|it| it.openings).sum(),
         }
+    }
+}
+
+/// A number that changes when any of `terms` does.
+fn joint_term(terms: Vec<u64>) -> Option<u64> {
+    match terms[..] {
+        [] => None,
+        [term] => Some(term),
+        _ => Some(BuildHasherDefault::<DefaultHasher>::default().hash_one(terms)),
     }
 }
 
@@ -216,7 +280,9 @@ impl fmt::Display for Readiness {
         if let Some(contact) = self.last_contact {
             write!(f, ", last contact {}s ago", seconds(contact))?;
         }
-        self.cause()
-            .map_or(Ok(()), |cause| write!(f, ": {}", cause.message()))
+        if let Some(cause) = self.cause() {
+            write!(f, ": {}", cause.message())?;
+        }
+        Ok(())
     }
 }

@@ -20,7 +20,7 @@ pub(crate) fn condition(
     let unchanged = current
         .iter()
         .find(|it| it.type_ == type_ && it.status == status);
-    // Whole seconds, as the server stores it, so that a condition equals its stored self.
+    // The server stores whole seconds, and a condition must equal its stored self.
     let now = || Time(Timestamp::from_second(Timestamp::now().as_second()).unwrap_or_default());
     Condition {
         type_: type_.to_owned(),
@@ -33,9 +33,11 @@ pub(crate) fn condition(
 }
 
 fn capitalized(word: &str) -> String {
-    word.char_indices()
-        .map(|(at, it)| if at == 0 { it.to_ascii_uppercase() } else { it })
-        .collect()
+    let mut word = word.to_owned();
+    if let Some(first) = word.get_mut(..1) {
+        first.make_ascii_uppercase();
+    }
+    word
 }
 
 #[cfg(test)]

@@ -18,7 +18,8 @@ pub(crate) fn left(deadline: Instant) -> Duration {
 /// Runs `work` until `deadline`. Unlike `timeout_at` it never polls `work` late: after a pause,
 /// that one poll could send a retry.
 pub(crate) async fn before<T>(deadline: Instant, work: impl Future<Output = T>) -> Option<T> {
-    let (mut work, mut alarm) = (pin!(work), pin!(tokio::time::sleep_until(deadline)));
+    let mut work = pin!(work);
+    let mut alarm = pin!(tokio::time::sleep_until(deadline));
     poll_fn(|cx| {
         if Instant::now() >= deadline {
             return Poll::Ready(None);

@@ -1,12 +1,18 @@
-//! The list/watch machinery behind every cache. What it keeps of each object is up to a [`EventHandler`].
+//! The list/watch machinery behind every cache. Reflectors fill a table, and an [`EventHandler`]
+//! keeps whatever is derived from it in step.
 
 mod delta_queue;
+mod discovery;
+mod handle;
 mod health;
+mod rate_limit;
+mod reflector;
 mod settings;
-mod sync;
+mod store;
+mod supervisor;
 mod table;
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::sync::Arc;
 
 use futures::{
     Stream, StreamExt,
@@ -19,48 +25,43 @@ use tokio::task::AbortHandle;
 pub use self::settings::Timeouts;
 pub(crate) use self::{
     delta_queue::Delta,
+    handle::ReflectorHandle,
     settings::{Settings, common_settings, namespace_set},
+    store::Decode,
     table::{EventHandler, Key, Spaces, Table},
 };
 use self::{
-    health::{Health, Shard},
-    sync::{Mirror, Source},
+    health::Health,
+    rate_limit::RateLimit,
+    reflector::Source,
+    store::{Shared, Store},
+    supervisor::Supervisor,
 };
+#[cfg(feature = "testing")]
+use crate::internal::json::cursor::Meta;
 use crate::{
-    Access, Error, ErrorKind, ReadinessGate, Result,
+    Access, Error, ReadinessGate, Result,
     gate::{Readiness, next_change, settle},
-    internal::{client::ResourceClient, deadline, json::cursor::Meta},
+    internal::{client::ResourceClient, deadline},
 };
 
-/// Turns an object's bytes into what is kept of it. It runs outside every lock.
-pub(crate) type Decode<V> = Box<dyn Fn(&Meta<'_>, &[u8]) -> Result<V, String> + Send + Sync>;
-
-/// A handle to a running list/watch task. Dropping the last one stops the task.
+/// A handle to a running informer. Dropping the last one stops its tasks.
 pub(crate) struct Informer<S: EventHandler> {
     shared: Arc<Shared<S>>,
-    _owner: Arc<Owner<S>>,
+    _stop: Arc<StopOnDrop<S>>,
 }
 
-struct Shared<S: EventHandler> {
-    /// Locked before the health, where both are.
-    table: RwLock<Table<S>>,
-    health: Health,
-    decode: Decode<S::Value>,
-    /// The resource, for messages.
-    resource: String,
-    /// The rights that each namespace of the scope needs.
-    needs: Access,
-}
-
-struct Owner<S: EventHandler> {
+struct StopOnDrop<S: EventHandler> {
     shared: Arc<Shared<S>>,
     task: Option<AbortHandle>,
 }
 
-impl<S: EventHandler> Drop for Owner<S> {
+impl<S: EventHandler> Drop for StopOnDrop<S> {
     fn drop(&mut self) {
         self.shared.stop("its last handle was dropped", false);
-        self.task.iter().for_each(AbortHandle::abort);
+        if let Some(task) = &self.task {
+            task.abort();
+        }
     }
 }
 
@@ -68,66 +69,64 @@ impl<S: EventHandler> Clone for Informer<S> {
     fn clone(&self) -> Self {
         Self {
             shared: self.shared.clone(),
-            _owner: self._owner.clone(),
+            _stop: self._stop.clone(),
         }
     }
 }
 
 impl<S: EventHandler> Informer<S> {
-    /// Starts the task. With no `live`, nothing is started and the caller feeds the table.
+    /// Starts the tasks. With no `api`, nothing is started and the caller fills the table.
     pub(crate) fn start(
-        live: Option<ResourceClient>,
+        api: Option<ResourceClient>,
         needs: Access,
         settings: Settings,
         handler: S,
         decode: Decode<S::Value>,
     ) -> Self {
-        let resource = live.as_ref().map_or_else(
-            || needs.resource().to_owned(),
-            |live| live.endpoint.to_string(),
-        );
-        let health = Health::new(settings.name.clone().unwrap_or_else(|| resource.clone()));
-        let table = RwLock::new(Table::new(handler));
+        let resource = match &api {
+            Some(api) => api.endpoint.to_string(),
+            None => needs.resource().to_owned(),
+        };
+        let name = settings.name.clone().unwrap_or_else(|| resource.clone());
         let shared = Arc::new(Shared {
-            table,
-            health,
+            table: RwLock::new(Table::new(handler)),
+            health: Health::new(name, settings.query.narrow(needs)),
             decode,
             resource,
-            needs: needs.clone(),
         });
-
-        let scope = settings.scope();
-        shared
-            .health
-            .set_scope(scope.as_ref().map_or(BTreeSet::new(), Clone::clone));
-        let runtime = tokio::runtime::Handle::try_current();
-        let task = match (scope, live, runtime) {
-            (Err(error), ..) => shared.refuse(error),
-            (_, None, _) => None,
-            (_, _, Err(_)) => shared.refuse(Error::invalid(
-                "a cache must be started inside a tokio runtime",
-            )),
-            (_, Some(live), Ok(runtime)) => {
-                let source = Source {
-                    live,
-                    query: settings.query,
-                    timeouts: settings.timeouts,
-                    needs,
-                };
-                Some(
-                    runtime
-                        .spawn(sync::run(source, shared.clone()))
-                        .abort_handle(),
-                )
-            }
+        let task = Self::spawn(&shared, api, settings).unwrap_or_else(|error| {
+            shared.end(error, true);
+            None
+        });
+        let stop = StopOnDrop {
+            shared: shared.clone(),
+            task,
         };
         Self {
-            _owner: Arc::new(Owner {
-                shared: shared.clone(),
-                task,
-            }),
             shared,
+            _stop: Arc::new(stop),
         }
+    }
+
+    fn spawn(
+        shared: &Arc<Shared<S>>,
+        api: Option<ResourceClient>,
+        settings: Settings,
+    ) -> Result<Option<AbortHandle>> {
+        shared.health.set_scope(settings.scope()?);
+        let Some(api) = api else {
+            return Ok(None);
+        };
+        let runtime = tokio::runtime::Handle::try_current()
+            .map_err(|_| Error::invalid("a cache must be started inside a tokio runtime"))?;
+        let source = Source {
+            api,
+            query: settings.query,
+            timeouts: settings.timeouts,
+            rate_limit: RateLimit::new(),
+        };
+        let task = runtime.spawn(Supervisor::new(source, shared.clone()).run());
+        Ok(Some(task.abort_handle()))
     }
 
     /// The table, if it can be trusted for `namespace`, or for the whole scope.
@@ -162,7 +161,7 @@ impl<S: EventHandler> Informer<S> {
         let mut table = self.shared.table.write();
         self.shared.health.check_running()?;
         table.retain_namespaces(&namespaces);
-        table.complete_if(self.shared.health.would_be_whole(&namespaces));
+        table.complete_if(self.shared.health.all_synced_of(&namespaces));
         self.shared.health.set_scope(namespaces);
         Ok(())
     }
@@ -171,9 +170,9 @@ impl<S: EventHandler> Informer<S> {
     pub(crate) fn scoped(&self, access: &Access) -> Vec<Access> {
         self.shared
             .health
-            .shards()
+            .reflectors()
             .iter()
-            .map(|shard| access.clone().in_scope(shard.namespace()))
+            .map(|reflector| access.clone().in_scope(reflector.namespace()))
             .collect()
     }
 
@@ -181,8 +180,8 @@ impl<S: EventHandler> Informer<S> {
     /// gate as a whole that others still sync.
     pub(crate) async fn settle_each(&self, end: tokio::time::Instant) {
         if self.shared.health.check(None).is_err() {
-            for shard in self.shared.health.shards() {
-                settle(self, shard.namespace(), deadline::left(end)).await;
+            for reflector in self.shared.health.reflectors() {
+                settle(self, reflector.namespace(), deadline::left(end)).await;
             }
         }
     }
@@ -195,7 +194,7 @@ impl<S: EventHandler> Informer<S> {
     }
 
     pub(crate) fn required_access(&self) -> Vec<Access> {
-        self.scoped(&self.shared.needs)
+        self.scoped(self.shared.health.needs())
     }
 
     /// Changes from now on, after all present objects if `replay`.
@@ -232,15 +231,15 @@ impl<S: EventHandler> Informer<S> {
     /// Plays the server, for an informer that has none.
     #[cfg(feature = "testing")]
     pub(crate) fn inject(&self, meta: &Meta<'_>, json: &[u8], deleted: bool) {
-        let shards = self.shared.health.shards();
-        for shard in shards
+        let reflectors = self.shared.health.reflectors();
+        for reflector in reflectors
             .iter()
-            .filter(|shard| shard.namespace().is_none_or(|it| it == meta.namespace))
+            .filter(|reflector| reflector.namespace().is_none_or(|it| it == meta.namespace))
         {
             if deleted {
-                self.shared.delete(shard, meta)
+                self.shared.delete(reflector, meta)
             } else {
-                self.shared.apply(shard, 0, meta, json)
+                self.shared.apply(reflector, 0, meta, json)
             }
         }
     }
@@ -248,11 +247,11 @@ impl<S: EventHandler> Informer<S> {
     /// Plays the server's health, for an informer that has no server.
     #[cfg(feature = "testing")]
     pub(crate) fn inject_readiness(&self, readiness: &Readiness) {
-        for shard in self.shared.health.shards() {
+        for reflector in self.shared.health.reflectors() {
             if readiness.state().is_open() {
-                self.shared.synced(&shard);
+                self.shared.synced(&reflector);
             }
-            self.shared.health.force(&shard, readiness.clone());
+            self.shared.health.set(&reflector, readiness.clone());
         }
     }
 }
@@ -263,100 +262,10 @@ impl<S: EventHandler> ReadinessGate for Informer<S> {
     }
 
     fn readiness_in(&self, namespace: &str) -> Readiness {
-        // A gate has nothing against a namespace that it does not watch.
         self.shared.health.readiness(Some(namespace))
     }
 
     fn readiness_changed(&self) -> BoxFuture<'static, ()> {
         next_change(self.shared.health.changes())
-    }
-}
-
-impl<S: EventHandler> Shared<S> {
-    fn refuse(&self, error: Error) -> Option<AbortHandle> {
-        self.health.end(error, true);
-        self.table.write().close();
-        None
-    }
-
-    fn value(&self, meta: &Meta<'_>, json: &[u8]) -> Result<S::Value> {
-        (self.decode)(meta, json).map_err(|why| {
-            let key = Key::new(&meta.namespace, &meta.name);
-            Error::invalid(format!(
-                "{} \"{key}\" exists, but does not decode: {why}",
-                self.resource
-            ))
-        })
-    }
-}
-
-impl<S: EventHandler> Mirror for Shared<S> {
-    fn health(&self) -> &Health {
-        &self.health
-    }
-
-    fn begin_list(&self) -> u64 {
-        self.table.write().next_epoch()
-    }
-
-    fn apply(&self, shard: &Shard, epoch: u64, meta: &Meta<'_>, json: &[u8]) {
-        let table = self.table.read();
-        // A shard that has left may still be running, and must not mark its successor's objects. The
-        // rest is what makes a relist cheap: an unchanged object is not decoded again.
-        if !shard.is_active() || table.confirm(meta, epoch) {
-            return;
-        }
-        drop(table);
-        let value = self.value(meta, json);
-        if let Err(error) = &value {
-            tracing::warn!(
-                gate = self.health.name(),
-                error = error.message(),
-                "an object cannot be read"
-            );
-        }
-        let mut table = self.table.write();
-        if shard.is_active() {
-            table.insert(meta, epoch, value);
-        }
-    }
-
-    fn delete(&self, shard: &Shard, meta: &Meta<'_>) {
-        let mut table = self.table.write();
-        if shard.is_active() {
-            table.remove(&meta.namespace, &meta.name);
-        }
-    }
-
-    fn end_list(&self, shard: &Shard, epoch: u64) {
-        let mut table = self.table.write();
-        if shard.is_active() {
-            table.remove_older(shard.namespace(), epoch);
-        }
-    }
-
-    fn synced(&self, shard: &Shard) {
-        if shard.mark_synced() {
-            self.table.write().complete_if(self.health.is_whole());
-        }
-    }
-
-    fn len(&self) -> usize {
-        self.table.read().len(None)
-    }
-
-    fn holds_one(&self, shard: &Shard) -> bool {
-        self.table.read().values(shard.namespace()).take(2).count() == 1
-    }
-
-    fn stop(&self, why: &str, loud: bool) {
-        self.health.end(
-            Error::new(
-                ErrorKind::Stopped,
-                format!("the cache of {} has stopped: {why}", self.resource),
-            ),
-            loud,
-        );
-        self.table.write().close();
     }
 }

@@ -1,5 +1,6 @@
 //! Reads the API server's JSON as it arrives, without decoding more of it than is needed.
 
+mod brackets;
 pub(crate) mod cursor;
 pub(crate) mod event;
 pub(crate) mod lines;

@@ -42,6 +42,7 @@ impl fmt::Display for Scope<'_> {
     }
 }
 
+/// The settings that every reconciler has.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Controls {
     pub gate: Gates,
@@ -76,6 +77,7 @@ macro_rules! common_controls {
 }
 pub(crate) use common_controls;
 
+/// One call of a reconciler, from its beginning to its report.
 pub(crate) struct Pass {
     pub report: Report,
     pub span: Span,
@@ -90,7 +92,16 @@ impl Pass {
         controls: &Controls,
     ) -> Self {
         let dry_run = controls.dry_run;
-        let span = tracing::info_span!("pass", reconciler, %scope, dry_run, changed = Empty, kept = Empty, failed = Empty, result = Empty);
+        let span = tracing::info_span!(
+            "pass",
+            reconciler,
+            %scope,
+            dry_run,
+            changed = Empty,
+            kept = Empty,
+            failed = Empty,
+            result = Empty,
+        );
         Self {
             report: Report::new(dry_run),
             span,
@@ -107,19 +118,24 @@ impl Pass {
             reconciler,
             started,
         } = self;
-        let error = Error::worst(
-            result
-                .as_ref()
-                .err()
-                .into_iter()
-                .chain(report.entries().iter().filter_map(Entry::error)),
-        );
+        let mut failures: Vec<&Entry> = report.entries().iter().collect();
+        failures.retain(|entry| entry.error().is_some());
+        // Work that runs concurrently ends in any order, and the error should not depend on that.
+        failures.sort_by_key(|entry| entry.subject());
+        let failures = failures.into_iter().filter_map(Entry::error);
+        let error = Error::worst(result.as_ref().err().into_iter().chain(failures));
         let result = error.as_ref().map_or("ok", |error| error.kind().as_str());
         for outcome in ["changed", "kept", "failed"] {
             span.record(outcome, report.total(outcome));
         }
         span.record("result", result);
-        tracing::debug!(parent: &span, "pass ended");
+        match &error {
+            // A loop that drops the result must not hide what needs a person.
+            Some(error) if error.is_fatal() => {
+                tracing::warn!(parent: &span, error = error.message(), "pass ended");
+            }
+            _ => tracing::debug!(parent: &span, "pass ended"),
+        }
         telemetry::pass(reconciler, result, started.elapsed(), &report);
         match error {
             Some(error) => Err(error.with_report(report)),

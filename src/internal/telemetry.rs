@@ -1,10 +1,13 @@
 //! Every metric, in one place. Without the feature `metrics` these do nothing.
 //!
-//! Labels are bounded: a gate's name, and words from this crate's enums. Never a namespace or an
-//! object's name.
+//! Labels are bounded: a gate's name, and words from this crate's enums. A namespace or an object's
+//! name is never one.
 #![cfg_attr(not(feature = "metrics"), allow(unused_variables))]
 
 use std::time::Duration;
+
+#[cfg(feature = "metrics")]
+use metrics::{counter, gauge, histogram};
 
 use crate::{Report, gate::Readiness};
 
@@ -13,26 +16,27 @@ pub(crate) fn gate(name: &str, readiness: impl FnOnce() -> Readiness) {
     {
         let readiness = readiness();
         for state in crate::gate::State::ALL {
-            let current = u8::from(state == readiness.state());
-            metrics::gauge!("kube_steady_gate_state", "gate" => name.to_owned(), "state" => state.as_str())
-                .set(current);
+            let labels = [
+                ("gate", name.to_owned()),
+                ("state", state.as_str().to_owned()),
+            ];
+            gauge!("kube_steady_gate_state", &labels).set(u8::from(state == readiness.state()));
         }
         if let Some(contact) = readiness.last_contact() {
             let age = contact.elapsed().unwrap_or_default();
-            metrics::gauge!("kube_steady_gate_last_contact_age_seconds", "gate" => name.to_owned())
-                .set(age);
+            gauge!("kube_steady_gate_last_contact_age_seconds", "gate" => name.to_owned()).set(age);
         }
     }
 }
 
 pub(crate) fn cached_objects(name: &str, count: impl FnOnce() -> usize) {
     #[cfg(feature = "metrics")]
-    metrics::gauge!("kube_steady_cache_objects", "gate" => name.to_owned()).set(count() as f64);
+    gauge!("kube_steady_cache_objects", "gate" => name.to_owned()).set(count() as f64);
 }
 
 pub(crate) fn relist(name: &str) {
     #[cfg(feature = "metrics")]
-    metrics::counter!("kube_steady_cache_relists_total", "gate" => name.to_owned()).increment(1);
+    counter!("kube_steady_cache_relists_total", "gate" => name.to_owned()).increment(1);
 }
 
 pub(crate) fn pass(
@@ -43,31 +47,26 @@ pub(crate) fn pass(
 ) {
     #[cfg(feature = "metrics")]
     {
-        metrics::histogram!("kube_steady_pass_duration_seconds", "reconciler" => reconciler, "result" => result).record(took);
+        let labels = [("reconciler", reconciler), ("result", result)];
+        histogram!("kube_steady_pass_duration_seconds", &labels).record(took);
+
         let count = |outcome: &'static str, reason: &'static str, count: usize| {
             let labels = [
                 ("reconciler", reconciler),
                 ("outcome", outcome),
                 ("reason", reason),
             ];
-            metrics::counter!("kube_steady_pass_items_total", &labels).increment(count as u64);
+            counter!("kube_steady_pass_items_total", &labels).increment(count as u64);
         };
-        for (reason, total) in report
-            .counts()
-            .filter(|(reason, _)| *reason != crate::Reason::Failed)
-        {
-            let planned = reason.is_change() && report.is_dry_run();
-            count(
-                if planned { "planned" } else { reason.outcome() },
-                reason.as_str(),
-                total,
-            );
+        for (reason, total) in report.counts() {
+            if reason.is_change() && report.is_dry_run() {
+                count("planned", reason.as_str(), total);
+            } else if reason != crate::Reason::Failed {
+                count(reason.outcome(), reason.as_str(), total);
+            }
         }
-        for error in report
-            .entries()
-            .iter()
-            .filter_map(crate::report::Entry::error)
-        {
+        // A failure is counted by its error's kind, which says more than its reason.
+        for error in report.entries().iter().filter_map(crate::Entry::error) {
             count("failed", error.kind().as_str(), 1);
         }
     }

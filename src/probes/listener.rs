@@ -3,26 +3,35 @@
 use std::{
     collections::VecDeque,
     convert::Infallible,
-    fmt,
+    fmt, io,
     net::{SocketAddr, ToSocketAddrs},
-    sync::Arc,
+    sync::{Arc, mpsc},
     time::Duration,
 };
 
+use futures::FutureExt;
 use hyper::{server::conn::http1, service::service_fn};
 use hyper_util::rt::TokioIo;
-use tokio::{net::TcpListener, sync::oneshot, task::AbortHandle};
+use parking_lot::Mutex;
+use tokio::{
+    net::{TcpListener, TcpStream},
+    runtime::Runtime,
+    sync::oneshot,
+    task::AbortHandle,
+};
 
 use super::Probes;
 use crate::{Error, Result};
 
-/// For a whole connection, which carries one request.
+/// The limit on a whole connection, which carries one request.
 const TIME_LIMIT: Duration = Duration::from_secs(2);
 
 const HEAD_LIMIT: usize = 16 << 10;
 
 /// Past this the oldest connection is closed, so that idle ones cannot keep the kubelet out.
 const MAX_CONNECTIONS: usize = 128;
+
+const SPARE_DESCRIPTORS: usize = 8;
 
 /// Serves [`Probes`] until it is dropped.
 #[derive(Debug)]
@@ -34,41 +43,34 @@ pub struct Listener {
 
 impl Listener {
     pub(super) fn start(probes: Probes, address: impl ToSocketAddrs + fmt::Debug) -> Result<Self> {
-        let failed = |error: std::io::Error| {
+        Self::spawn(probes, &address).map_err(|error| {
             Error::invalid(format!("cannot serve probes on {address:?}")).with_source(error)
-        };
-        let socket = std::net::TcpListener::bind(&address).map_err(failed)?;
-        let bound = socket
-            .set_nonblocking(true)
-            .and_then(|()| socket.local_addr())
-            .map_err(failed)?;
+        })
+    }
+
+    fn spawn(probes: Probes, address: impl ToSocketAddrs) -> io::Result<Self> {
+        let socket = std::net::TcpListener::bind(address)?;
+        socket.set_nonblocking(true)?;
+        let address = socket.local_addr()?;
         let (stop, stopped) = oneshot::channel();
-        let (started, outcome) = std::sync::mpsc::channel();
+        let (report, started) = mpsc::channel();
         // The runtime is made on its thread, since one must not be dropped inside another.
-        let thread = move || {
-            match tokio::runtime::Builder::new_current_thread().enable_all().build() {
-            Err(error) => drop(started.send(Err(error))),
-            Ok(runtime) => runtime.block_on(async {
-                match TcpListener::from_std(socket) {
-                    Err(error) => drop(started.send(Err(error))),
-                    Ok(socket) => {
-                        drop(started.send(Ok(())));
-                        tokio::select! { _ = stopped => {}, never = accept(socket, Arc::new(probes)) => match never {} }
-                    }
-                }
-            }),
-        }
+        let serve = move || match Server::new(socket, probes) {
+            Ok((runtime, server)) => {
+                let _ = report.send(Ok(()));
+                let serving = Box::pin(server.run());
+                runtime.block_on(futures::future::select(stopped, serving));
+            }
+            Err(error) => {
+                let _ = report.send(Err(error));
+            }
         };
         std::thread::Builder::new()
             .name("probes".into())
-            .spawn(thread)
-            .map_err(failed)?;
-        outcome
-            .recv()
-            .unwrap_or_else(|error| Err(std::io::Error::other(error)))
-            .map_err(failed)?;
+            .spawn(serve)?;
+        started.recv().map_err(io::Error::other)??;
         Ok(Self {
-            address: bound,
+            address,
             _stop: stop,
         })
     }
@@ -79,30 +81,105 @@ impl Listener {
     }
 }
 
-async fn accept(socket: TcpListener, probes: Arc<Probes>) -> Infallible {
-    let mut open: VecDeque<AbortHandle> = VecDeque::new();
-    loop {
-        let accepted = socket.accept().await;
-        open.retain(|connection| !connection.is_finished());
-        if accepted.is_err() || open.len() == MAX_CONNECTIONS {
-            open.pop_front().iter().for_each(AbortHandle::abort);
-        }
-        let Ok((stream, _)) = accepted else {
-            // Most likely out of file descriptors.
-            tokio::time::sleep(Duration::from_millis(20)).await;
-            continue;
-        };
-        let probes = probes.clone();
-        let service = service_fn(move |request| {
-            std::future::ready(Ok::<_, Infallible>(probes.respond(&request)))
+struct Server {
+    socket: TcpListener,
+    probes: Arc<Probes>,
+    spares: Arc<Spares>,
+    /// The oldest comes first.
+    connections: VecDeque<AbortHandle>,
+}
+
+impl Server {
+    fn new(socket: std::net::TcpListener, probes: Probes) -> io::Result<(Runtime, Self)> {
+        let spares = Arc::new(Spares {
+            original: socket.try_clone()?,
+            held: Mutex::default(),
         });
+        spares.refill();
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .build()?;
+        let entered = runtime.enter();
+        let server = Self {
+            socket: TcpListener::from_std(socket)?,
+            probes: Arc::new(probes),
+            spares,
+            connections: VecDeque::new(),
+        };
+        drop(entered);
+        Ok((runtime, server))
+    }
+
+    async fn run(mut self) -> Infallible {
+        loop {
+            let accepted = self.accept().await;
+            self.connections.retain(|it| !it.is_finished());
+            match accepted {
+                Some(Ok(stream)) => self.serve(stream),
+                Some(Err(_)) => {
+                    // Even the spare descriptors are in use.
+                    tokio::time::sleep(Duration::from_millis(20)).await;
+                    self.close_oldest();
+                }
+                None => {}
+            }
+            // What has arrived is served before a flood of new connections can push it out.
+            tokio::task::yield_now().await;
+        }
+    }
+
+    async fn accept(&self) -> Option<io::Result<TcpStream>> {
+        if let Ok((stream, _)) = self.socket.accept().await {
+            return Some(Ok(stream));
+        }
+        // The process is most likely out of descriptors. A spare one is given up only for the moment
+        // that it takes to accept, or another thread would take it.
+        self.spares.held.lock().pop();
+        let accepted = self.socket.accept().now_or_never();
+        self.spares.refill();
+        accepted.map(|accepted| accepted.map(|(stream, _)| stream))
+    }
+
+    fn serve(&mut self, stream: TcpStream) {
+        if self.connections.len() == MAX_CONNECTIONS {
+            self.close_oldest();
+        }
+        let probes = self.probes.clone();
+        let respond =
+            move |request| std::future::ready(Ok::<_, Infallible>(probes.respond(&request)));
         let connection = http1::Builder::new()
             .keep_alive(false)
             .half_close(true)
             .max_buf_size(HEAD_LIMIT)
-            .serve_connection(TokioIo::new(stream), service);
-        open.push_back(tokio::spawn(tokio::time::timeout(TIME_LIMIT, connection)).abort_handle());
-        // Serve what has arrived before a flood of new connections can push it out.
-        tokio::task::yield_now().await;
+            .serve_connection(TokioIo::new(stream), service_fn(respond));
+        let spares = self.spares.clone();
+        let task = tokio::spawn(async move {
+            let _ = tokio::time::timeout(TIME_LIMIT, connection).await;
+            spares.refill();
+        });
+        self.connections.push_back(task.abort_handle());
+    }
+
+    fn close_oldest(&mut self) {
+        if let Some(connection) = self.connections.pop_front() {
+            connection.abort();
+        }
+    }
+}
+
+/// File descriptors that are held back, so that probes are answered when watches have taken the rest.
+struct Spares {
+    original: std::net::TcpListener,
+    held: Mutex<Vec<std::net::TcpListener>>,
+}
+
+impl Spares {
+    fn refill(&self) {
+        let mut held = self.held.lock();
+        while held.len() < SPARE_DESCRIPTORS
+            && let Ok(spare) = self.original.try_clone()
+        {
+            held.push(spare);
+        }
     }
 }

@@ -1,3 +1,4 @@
+mod delivery;
 mod faults;
 mod reads;
 mod refusals;

@@ -270,3 +270,38 @@ async fn shares_a_lease_with_client_go() {
     next.ready(LONG).await.unwrap();
     assert_eq!(record(&cluster).await.lease_transitions, Some(2));
 }
+
+#[tokio::test]
+async fn a_passing_401_does_not_end_the_term() {
+    let cluster = Cluster::shared().await;
+    let (faults, client) = cluster.faulty();
+    let leadership = leader(candidate(&client, &cluster)).await;
+    let outage = faults.inject(Fault::Status(401), |it| it.resource() == "leases");
+    eventually("a renewal has failed", async || {
+        leadership.readiness().cause().is_some()
+    })
+    .await;
+    assert_eq!(leadership.readiness().state(), State::Degraded);
+    assert_eq!(
+        failure(&leadership).await.kind(),
+        ErrorKind::Unauthenticated
+    );
+    drop(outage);
+    reaches(&leadership, State::Ready).await;
+}
+
+#[tokio::test]
+async fn guarded_work_lasts_while_the_term_does() {
+    let cluster = Cluster::shared().await;
+    let leadership = leader(candidate(&cluster.client, &cluster)).await;
+    let first_deadline = leadership.readiness().valid_until().unwrap();
+    let outlasting = tokio::time::sleep_until((first_deadline + Duration::from_secs(1)).into());
+    guarded(&leadership, outlasting).await.unwrap();
+
+    let releasing = async {
+        leadership.release().await.unwrap();
+        std::future::pending::<()>().await;
+    };
+    let ended = support::soon(guarded(&leadership, releasing)).await;
+    assert_eq!(ended.unwrap_err().kind(), ErrorKind::NotLeader);
+}

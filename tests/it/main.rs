@@ -6,6 +6,7 @@ mod cache;
 mod compatibility;
 mod consul;
 mod driver;
+mod errors;
 mod explorer;
 mod harness;
 mod installer;

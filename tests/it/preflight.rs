@@ -65,3 +65,20 @@ async fn a_failed_review_is_no_verdict() {
         ErrorKind::Invalid
     );
 }
+
+#[tokio::test]
+async fn an_authorizer_that_is_down_has_refused_nothing() {
+    let cluster = Cluster::shared().await;
+    let (faults, client) = cluster.faulty();
+    let review = async |status: serde_json::Value| {
+        let answer = Fault::respond(201, serde_json::json!({"status": status}).to_string());
+        let _reviews = faults.inject(answer, |it| it.resource() == "selfsubjectaccessreviews");
+        let access = [Access::to::<Node>(["get"])];
+        preflight(&client, access).await.unwrap_err()
+    };
+    let down = review(serde_json::json!({"allowed": false, "evaluationError": "no route"})).await;
+    assert_eq!(down.kind(), ErrorKind::Unavailable);
+    assert!(down.message().contains("no route"), "{down}");
+    let refused = review(serde_json::json!({"allowed": false, "reason": "not on call"})).await;
+    assert!(refused.message().contains("not on call"), "{refused}");
+}

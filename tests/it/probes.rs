@@ -155,3 +155,33 @@ fn slow_and_oversized_requests_cannot_hold_it_up() {
         assert!(dropped.elapsed() < LONG, "it never stops");
     }
 }
+
+#[tokio::test]
+async fn probes_answer_when_the_watches_have_taken_every_file_descriptor() {
+    use support::{Cluster, eventually, net, programs::Example};
+    let cluster = Cluster::shared().await;
+    let consul = net::stand_in(|_| std::future::ready((503, String::new()))).await;
+    let mut example = Example::new("consul_tokens")
+        .kubeconfig(cluster.kubeconfig())
+        .var("CONSUL_HTTP_ADDR", &consul.address.to_string())
+        .args(&["--auth-method", "k8s", "--probes", "127.0.0.1:0"]);
+    for number in 0..100 {
+        example = example.args(&["--namespace", &format!("n{number}")]);
+    }
+    let running = example.max_open_files(64).spawn();
+    let url = running.probes().await;
+    running.logs("Too many open files").await;
+
+    let ask = async |path: &str| support::soon(net::Http::new().get(&format!("{url}{path}"))).await;
+    for _ in 0..50 {
+        assert_eq!(ask("/livez").await, Some((200, "ok".into())));
+    }
+    eventually("/readyz gives the cause", async || {
+        ask("/readyz")
+            .await
+            .unwrap()
+            .1
+            .contains("Too many open files")
+    })
+    .await;
+}

@@ -101,3 +101,21 @@ async fn reports_gates_caches_and_passes_with_bounded_labels() {
     let span = r#"pass{reconciler="tokens" scope=* dry_run=false changed=1 kept=1 failed=1 result="unavailable"}"#;
     assert!(logs.text().contains(span), "{}", logs.text());
 }
+
+#[tokio::test]
+async fn a_pass_that_ends_with_a_fatal_error_is_a_warning() {
+    use kube_steady::{
+        Error, ErrorKind,
+        testing::{MemoryPods, MemoryTokens},
+        tokens::TokenReaper,
+    };
+    let (logs, _capturing) = Logs::capture("kube_steady=warn");
+    let tokens = MemoryTokens::default();
+    let reaper = TokenReaper::new(tokens.clone(), MemoryPods::default());
+    tokens.set_failure(Some(Error::new(ErrorKind::Timeout, "it may pass")));
+    reaper.sweep().await.unwrap_err();
+    assert_eq!(logs.text(), "");
+    tokens.set_failure(Some(Error::new(ErrorKind::Forbidden, "it needs a person")));
+    reaper.sweep().await.unwrap_err();
+    assert!(logs.text().contains("it needs a person"), "{}", logs.text());
+}

@@ -19,6 +19,12 @@ use tokio::{
 #[derive(Clone)]
 pub struct Http(Client<HttpConnector, Full<Bytes>>);
 
+impl Default for Http {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
 impl Http {
     pub fn new() -> Self {
         Self(Client::builder(TokioExecutor::new()).build_http())

@@ -43,6 +43,8 @@ static EXAMPLES: LazyLock<PathBuf> = LazyLock::new(|| {
 pub struct Example {
     program: PathBuf,
     vars: Vec<String>,
+    /// The command that starts the program, if any.
+    launcher: Vec<String>,
     args: Vec<String>,
 }
 
@@ -72,6 +74,7 @@ impl Example {
         Self {
             program: EXAMPLES.join(name),
             vars: Vec::new(),
+            launcher: Vec::new(),
             args: Vec::new(),
         }
     }
@@ -90,9 +93,16 @@ impl Example {
         self
     }
 
+    pub fn max_open_files(mut self, limit: usize) -> Self {
+        let script = format!(r#"ulimit -n {limit} && exec "$0" "$@""#);
+        self.launcher = vec!["/bin/sh".into(), "-c".into(), script];
+        self
+    }
+
     fn line(&self) -> Vec<String> {
         [
             &self.vars[..],
+            &self.launcher,
             &[self.program.to_str().unwrap().into()],
             &self.args,
         ]

@@ -15,10 +15,10 @@ pub(crate) struct Call<'a> {
 impl Call<'_> {
     /// An error that starts with what could not be done.
     pub(crate) fn error(&self, kind: ErrorKind, why: &str) -> Error {
-        let access = self
-            .name
-            .into_iter()
-            .fold(self.access(self.verb, self.resource), Access::named);
+        let mut access = self.access(self.verb, self.resource);
+        if let Some(name) = self.name {
+            access = access.named(name);
+        }
         Error::new(kind, format!("cannot {access}: {why}"))
     }
 

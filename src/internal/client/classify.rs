@@ -5,15 +5,11 @@ use std::time::Duration;
 use kube_client::core::{Status, response::StatusDetails};
 
 use super::Call;
-use crate::{
-    Error, ErrorKind,
-    error::Signal,
-    internal::text::{decode_failure, excerpt},
-};
+use crate::{Error, ErrorKind, error::Signal, internal::text::excerpt};
 
 const RBAC: &str = "rbac.authorization.k8s.io";
 
-const NO_STATUS: &str = "the body is no Kubernetes Status";
+pub(super) const NO_STATUS: &str = "the body is no Kubernetes Status";
 
 /// A longer `Retry-After` is a mistake, and would keep a cache from healing.
 const MAX_RETRY_AFTER: Duration = Duration::from_secs(300);
@@ -42,18 +38,22 @@ pub(crate) fn classify(
     body: &[u8],
 ) -> Error {
     let status = parse_status(body);
-    let hinted = status
-        .as_ref()
-        .and_then(|it| it.details.as_ref())
-        .map(|it| it.retry_after_seconds);
-    let retry_after = retry_after.or(hinted
-        .filter(|secs| *secs > 0)
-        .map(|secs| Duration::from_secs(secs.into())));
     let error = match &status {
         Some(status) => from_api_server(call, code, status),
         None => from_elsewhere(call, code, body),
     };
-    error.with_retry_after(retry_after.map(|delay| delay.min(MAX_RETRY_AFTER)))
+    let retry_after = retry_after.map(|pause| pause.min(MAX_RETRY_AFTER));
+    error.with_retry_after(retry_after.or_else(|| hinted_pause(status.as_ref()?)))
+}
+
+/// The pause that a `Status` asks for in its details.
+pub(super) fn hinted_pause(status: &Status) -> Option<Duration> {
+    let seconds = status.details.as_ref()?.retry_after_seconds;
+    (seconds > 0).then(|| Duration::from_secs(seconds.into()).min(MAX_RETRY_AFTER))
+}
+
+pub(super) fn words_of(status: &Status) -> String {
+    excerpt(&status.message, 1000)
 }
 
 /// Classifies the `Status` in a watch's `ERROR` event.
@@ -66,68 +66,6 @@ pub(crate) fn classify_event(call: &Call<'_>, object: &[u8]) -> Error {
     )
 }
 
-pub(crate) fn from_kube(what: &str, error: kube_client::Error) -> Error {
-    let failed = |kind: ErrorKind, why: &str| Error::new(kind, format!("cannot {what}: {why}"));
-    match error {
-        kube_client::Error::Api(status) => {
-            // kube wraps a proxy's page in a `Status` of its own, with a reason that is a sentence.
-            let words = if status.reason.contains(' ') {
-                NO_STATUS.into()
-            } else {
-                excerpt(&status.message, 1000)
-            };
-            let verb = words
-                .split_once("\" cannot ")
-                .and_then(|(_, rest)| rest.split(' ').next())
-                .unwrap_or_default();
-            let call = Call {
-                verb,
-                group: "",
-                resource: "",
-                namespace: None,
-                name: None,
-            };
-            let kind = if status.code == 404
-                && status
-                    .details
-                    .as_ref()
-                    .is_some_and(|it| !it.name.is_empty())
-            {
-                ErrorKind::Conflict
-            } else {
-                from_api_server(&call, status.code, &status).kind()
-            };
-            failed(kind, &format!("{} {words}", status.code))
-        }
-        kube_client::Error::SerdeError(error) => {
-            failed(ErrorKind::Invalid, &decode_failure(&error))
-        }
-        kube_client::Error::BuildRequest(error) => {
-            failed(ErrorKind::Invalid, "bad request").with_source(error)
-        }
-        other => unsent(failed, other),
-    }
-}
-
-/// Classifies a request that got no answer.
-pub(crate) fn unsent(
-    failed: impl Fn(ErrorKind, &str) -> Error,
-    error: kube_client::Error,
-) -> Error {
-    let chain = std::iter::successors(Some(&error as &dyn std::error::Error), |it| (*it).source());
-    // A credential plugin's error quotes the plugin's output, so it is not passed on.
-    if chain
-        .take(32)
-        .any(<dyn std::error::Error>::is::<kube_client::client::AuthError>)
-    {
-        return failed(
-            ErrorKind::Unauthenticated,
-            "the client cannot get credentials from its token file or plugin",
-        );
-    }
-    failed(ErrorKind::Unavailable, "the connection failed").with_source(error)
-}
-
 /// Every field of a `Status` is optional, so any JSON object would pass for one without its `kind`.
 fn parse_status(body: &[u8]) -> Option<Status> {
     let value: serde_json::Value = serde_json::from_slice(body).ok()?;
@@ -137,32 +75,41 @@ fn parse_status(body: &[u8]) -> Option<Status> {
     serde_json::from_value(value).ok()
 }
 
-fn from_api_server(call: &Call<'_>, code: u16, status: &Status) -> Error {
+pub(super) fn from_api_server(call: &Call<'_>, code: u16, status: &Status) -> Error {
     let message = status.message.as_str();
-    let said = |kind: ErrorKind| call.error(kind, &excerpt(message, 1000));
+    let words = words_of(status);
+    let said = |kind: ErrorKind| call.error(kind, &words);
     let details = status.details.as_ref();
-    let has_cause = |reason: &str| {
-        details.is_some_and(|it| it.causes.iter().any(|cause| cause.reason == reason))
-    };
+    let causes = details.map_or(&[][..], |it| &it.causes);
+    let has_cause = |reason: &str| causes.iter().any(|cause| cause.reason == reason);
     match code {
         403 if has_cause("NamespaceTerminating") => {
             said(ErrorKind::Rejected).with_signal(Signal::NamespaceClosed)
         }
-        403 | 400 | 422 if is_admission(message) => said(ErrorKind::Rejected),
+        // A webhook picks its own status code. Only with a 429 does it ask us to come back.
+        _ if code != 429 && is_admission(message) => said(ErrorKind::Rejected),
         403 => forbidden(call, message),
         404 if status.reason == "NotFound" => not_found(call, message, details),
         409 if status.reason == "AlreadyExists" => {
             said(ErrorKind::Conflict).with_signal(Signal::Exists)
         }
         409 => said(ErrorKind::Conflict),
+        422 if causes.is_empty() && is_failed_patch(message) => said(ErrorKind::Conflict),
+        // The write carried the UID of an object that a namesake has replaced.
+        422 if causes.iter().any(|it| it.field == "metadata.uid") => said(ErrorKind::Conflict),
         400 | 413 | 422 => said(ErrorKind::Invalid),
         _ if has_cause("ResourceVersionTooLarge")
             || message.contains("Too large resource version") =>
         {
             said(ErrorKind::Unavailable).with_signal(Signal::Expired)
         }
-        _ => by_code(call, code, &excerpt(message, 1000)),
+        _ => by_code(call, code, &words),
     }
+}
+
+/// This is all that the server says of a JSON patch whose `test` fails, or whose path has gone.
+fn is_failed_patch(message: &str) -> bool {
+    message.starts_with("the server rejected our request due to an error in our request")
 }
 
 /// A proxy's page, or the API server's plain-text 404 for a group that it does not know.
@@ -184,7 +131,9 @@ fn by_code(call: &Call<'_>, code: u16, text: &str) -> Error {
             ErrorKind::Unauthenticated,
             "the server does not accept the credentials",
         ),
-        404 | 405 => error(
+        405 if call.verb == "watch" => error(ErrorKind::NotServed, "this kind is not watchable"),
+        405 => error(ErrorKind::NotServed, "this kind does not have that verb"),
+        404 => error(
             ErrorKind::NotServed,
             "not served; is its CRD installed, and is this the API server?",
         ),
@@ -207,9 +156,14 @@ fn forbidden(call: &Call<'_>, message: &str) -> Error {
     if let Some((user, rest)) = quoted_after(message, " is forbidden: User ")
         && rest.starts_with(&format!(" cannot {} resource ", call.verb))
     {
+        let mut why = format!("forbidden for {user}");
+        // What the authorizer adds follows a colon, and no resource, group or namespace has one.
+        if let Some((_, reason)) = rest.split_once(": ") {
+            why = format!("{why}: {}", excerpt(reason, 1000));
+        }
         let missing = call.access(call.verb, call.resource);
         return call
-            .error(ErrorKind::Forbidden, &format!("forbidden for {user}"))
+            .error(ErrorKind::Forbidden, &why)
             .denied(&user, [missing]);
     }
     if let Some((user, rest)) = quoted_after(message, " is forbidden: user ")

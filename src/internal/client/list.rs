@@ -5,19 +5,25 @@ use std::pin::pin;
 use http_body_util::BodyExt;
 
 use super::{
-    Outgoing, Query, ResourceClient, broken, nonsense,
+    Call, Query, ResourceClient,
+    answer::{broken, nonsense},
+    in_time,
     refusal::{self, Doubt},
-};
-use crate::internal::json::{
-    cursor::{Cursor, Stop},
-    page::{Limits, ListMeta, OnItem, Page},
+    timed_out,
+    transport::{Outgoing, Retry},
 };
 use crate::{
     ErrorKind, Result,
-    internal::{client::Call, deadline},
+    internal::{
+        deadline,
+        json::{
+            cursor::{Cursor, Stop},
+            page::{Limits, ListMeta, OnItem, Page},
+        },
+    },
 };
 
-const PAGE_SIZE: &str = "500";
+const PAGE_SIZE: u32 = 500;
 
 /// A page may take this many request timeouts, so long as it never stalls for a whole one.
 const PAGE_TIMEOUTS: u32 = 4;
@@ -40,40 +46,24 @@ impl ResourceClient {
         mut items: Items<'_>,
     ) -> Result<String> {
         let call = self.endpoint.call("list", namespace, None);
-        let mut token = String::new();
+        let requests = self.endpoint.requests(namespace)?;
+        let mut params = query.list_params().limit(PAGE_SIZE);
         loop {
-            let path = self.endpoint.query_path(
-                namespace,
-                query,
-                &[("limit", PAGE_SIZE), ("continue", &token)],
-            )?;
-            let own_backoff = items.own_backoff && token.is_empty();
-            let request = Outgoing {
-                own_backoff,
-                ..Outgoing::get(path, query.shape.accept_list())
-            };
-            let limit = self.timeout.saturating_mul(PAGE_TIMEOUTS);
-            let page = deadline::before(
-                deadline::after(limit),
-                self.page(&call, &request, &mut items),
-            )
-            .await;
-            let slow = || {
-                Err(call.error(
-                    ErrorKind::Timeout,
-                    &format!("a page took more than {limit:?}"),
-                ))
-            };
-            let page = page
-                .unwrap_or_else(slow)
-                .map_err(|error| query.blame(error))?;
-            match page.next.filter(|next| !next.is_empty()) {
-                None => return Ok(page.resource_version),
-                Some(next) if next == token => {
-                    return Err(nonsense(&call, "the same page, over and over"));
-                }
-                Some(next) => token = next,
+            let mut request =
+                Outgoing::new(&call, requests.list(&params))?.accepting(query.shape.accept_list());
+            if items.own_backoff && params.continue_token.is_none() {
+                request = request.retried_by(Retry::Caller);
             }
+            let page = self.page_in_time(&call, &request, &mut items).await;
+            let page = page.map_err(|error| query.blame(error))?;
+            let next = page.next.filter(|token| !token.is_empty());
+            if next.is_none() {
+                return Ok(page.resource_version);
+            }
+            if next == params.continue_token {
+                return Err(nonsense(&call, "the same page, over and over"));
+            }
+            params.continue_token = next;
         }
     }
 
@@ -85,18 +75,30 @@ impl ResourceClient {
         read: impl Fn(&mut Cursor<'_>) -> Result<T, Stop> + Sync,
     ) -> Result<Vec<T>> {
         let mut all = Vec::new();
-        let on_item: &mut OnItem<'_> = &mut |cursor| read(cursor).map(|item| all.push(item));
-        self.list(
-            Some(namespace),
-            query,
-            Items {
-                on_item,
-                doubt: &refusal::ignore,
-                own_backoff: false,
+        let items = Items {
+            on_item: &mut |cursor| {
+                all.push(read(cursor)?);
+                Ok(())
             },
-        )
-        .await?;
+            doubt: &refusal::ignore,
+            own_backoff: false,
+        };
+        self.list(Some(namespace), query, items).await?;
         Ok(all)
+    }
+
+    async fn page_in_time(
+        &self,
+        call: &Call<'_>,
+        request: &Outgoing,
+        items: &mut Items<'_>,
+    ) -> Result<ListMeta> {
+        let limit = self.timeout.saturating_mul(PAGE_TIMEOUTS);
+        let page = deadline::before(deadline::after(limit), self.page(call, request, items)).await;
+        page.unwrap_or_else(|| {
+            let why = format!("a page took more than {limit:?}");
+            Err(call.error(ErrorKind::Timeout, &why))
+        })
     }
 
     async fn page(
@@ -105,35 +107,32 @@ impl ResourceClient {
         request: &Outgoing,
         items: &mut Items<'_>,
     ) -> Result<ListMeta> {
-        let mut body = self
-            .in_time(call, self.send(call, request, items.doubt))
-            .await?
-            .into_body();
+        let response = in_time(call, self.timeout, self.send(call, request, items.doubt)).await?;
+        let mut body = response.into_body();
         let mut page = Page::new(Limits::DEFAULT);
-        // One timer for the page: setting one for each of its thousand frames is a cost that shows.
+        // One timer serves the page: setting one for each of its thousand frames is a cost that shows.
         let mut stalls_at = deadline::after(self.timeout);
         let mut alarm = pin!(tokio::time::sleep_until(stalls_at));
         loop {
             let frame = tokio::select! {
                 biased;
-                frame = body.frame() => frame.transpose().map_err(|error| broken(call).with_source(error))?,
+                frame = body.frame() => frame,
                 () = &mut alarm => {
                     if deadline::left(stalls_at).is_zero() {
-                        return Err(self.timed_out(call));
+                        return Err(timed_out(call, self.timeout));
                     }
                     alarm.as_mut().reset(stalls_at);
                     continue;
                 }
             };
             let Some(frame) = frame else { break };
+            let frame = frame.map_err(|error| broken(call).with_source(error))?;
             stalls_at = deadline::after(self.timeout);
             let Some(bytes) = frame.data_ref() else {
                 continue;
             };
-            if page
-                .push(bytes, items.on_item)
-                .map_err(|why| nonsense(call, &why))?
-            {
+            let has_parsed = page.push(bytes, items.on_item);
+            if has_parsed.map_err(|why| nonsense(call, &why))? {
                 // Decoding is the costly part of a sync. In pieces, it starves no other task.
                 tokio::task::yield_now().await;
             }

@@ -7,22 +7,22 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::{Outgoing, ResourceClient};
-use crate::{Error, ErrorKind, Result, internal::deadline};
+use super::{Outgoing, ResourceClient, answer};
+use crate::{Error, ErrorKind, Result, internal::backoff::Backoff};
 
 /// A proxy or a hardened cluster may never let us read `/readyz`, so doubt has to end.
 const MAX_DOUBT: Duration = Duration::from_secs(6);
 
 const READYZ_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// Told of a refusal that is not believed yet.
+/// It is told of a refusal that is not believed yet.
 pub(crate) type Doubt<'a> = &'a (dyn Fn(&Error) + Sync);
 
 pub(crate) fn ignore(_: &Error) {}
 
 /// Runs `attempt`, and returns its refusal only if it is refused again after `/readyz` passed.
 pub(crate) async fn believe<T, F>(
-    live: &ResourceClient,
+    api: &ResourceClient,
     doubt: Doubt<'_>,
     attempt: impl Fn() -> F,
 ) -> Result<T>
@@ -30,7 +30,8 @@ where
     F: Future<Output = Result<T>>,
 {
     let started = Instant::now();
-    let (mut pause, mut loading) = (Duration::from_millis(100), false);
+    let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_millis(500));
+    let mut loading = false;
     loop {
         let refusal = match attempt().await {
             Err(error) if matches!(error.kind(), ErrorKind::Forbidden | ErrorKind::NotServed) => {
@@ -40,13 +41,14 @@ where
             Err(error) if error.kind() == ErrorKind::Unauthenticated => return attempt().await,
             other => return other,
         };
-        let server = ask_readyz(live).await;
+        let server = ask_readyz(api).await;
         if server == Server::Ready {
             return attempt().await;
         }
         loading |= server == Server::Loading;
-        // End before the request's own deadline, which would turn a true refusal into a timeout.
-        if started.elapsed() + pause >= MAX_DOUBT.min(live.timeout / 2) {
+        let pause = backoff.next_pause();
+        // Doubt ends before the request's own deadline, which would turn a true refusal into a timeout.
+        if started.elapsed() + pause >= MAX_DOUBT.min(api.timeout / 2) {
             return Err(if loading {
                 refusal.recast(ErrorKind::Unavailable, "the API server is starting")
             } else {
@@ -55,7 +57,6 @@ where
         }
         doubt(&refusal);
         tokio::time::sleep(pause).await;
-        pause = (pause * 2).min(Duration::from_millis(500));
     }
 }
 
@@ -67,23 +68,23 @@ enum Server {
     Unknown,
 }
 
-async fn ask_readyz(live: &ResourceClient) -> Server {
-    let call = live.endpoint.call("get", None, None);
-    let probe = async {
-        let response = live
-            .transmit(&call, &Outgoing::get("/readyz", "*/*"))
-            .await
-            .ok()?;
+async fn ask_readyz(api: &ResourceClient) -> Server {
+    let call = api.endpoint.call("get", None, None);
+    let ask = async {
+        let request = Outgoing::get(&call, "/readyz")?;
+        let response = request.send(&api.client, &call).await?;
         let passed = response.status().is_success();
-        // Read to the end in any case, so that the connection serves the retry.
-        let body = super::read(&call, response, 1 << 20).await.ok()?;
-        let loading = memchr::memmem::find(&body, b"[-]informer-sync failed").is_some();
-        passed
-            .then_some(Server::Ready)
-            .or(loading.then_some(Server::Loading))
+        // The body is read to its end in any case, so that the connection serves the retry.
+        let body = answer::read(&call, response, answer::MAX_TEXT).await?;
+        Ok(if passed {
+            Server::Ready
+        } else if memchr::memmem::find(&body, b"[-]informer-sync failed").is_some() {
+            Server::Loading
+        } else {
+            Server::Unknown
+        })
     };
-    deadline::before(deadline::after(READYZ_TIMEOUT.min(live.timeout / 4)), probe)
-        .await
-        .flatten()
-        .unwrap_or(Server::Unknown)
+    let timeout = READYZ_TIMEOUT.min(api.timeout / 4);
+    let server = super::in_time(&call, timeout, ask).await;
+    server.unwrap_or(Server::Unknown)
 }

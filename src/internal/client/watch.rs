@@ -2,41 +2,64 @@
 
 use std::{pin::Pin, time::Duration};
 
+use http::header;
 use http_body_util::BodyExt;
 use kube_client::client::Body;
 use tokio::time::{Instant, Sleep};
 
-use super::{Outgoing, Query, ResourceClient, broken, nonsense, refusal::Doubt};
-use crate::internal::json::{MAX_OBJECT, event::Event, lines::Lines};
+use super::{
+    Call, Query, ResourceClient,
+    answer::{broken, nonsense},
+    classify::classify_event,
+    in_time,
+    refusal::Doubt,
+    transport::{Outgoing, Retry},
+};
 use crate::{
     Error, ErrorKind, Result,
     internal::{
-        client::{Call, classify::classify_event},
         deadline,
+        json::{MAX_OBJECT, event::Event, lines::Lines},
     },
 };
 
 /// Other tasks get a turn after this many bytes of events.
 const BYTES_PER_TURN: usize = 128 << 10;
 
+/// How long one watch may take over each thing.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct WatchTimes {
+    /// The server is to end the watch after this many seconds.
+    pub seconds: u32,
+    /// A connection that is still silent this long after that is dead.
+    pub slack: Duration,
+    pub headers: Duration,
+    /// The watch is given up as [`WatchEnd::Idle`] after this long with no byte.
+    pub idle: Duration,
+}
+
 /// An open watch.
 pub(crate) struct Watch<'a> {
     call: Call<'a>,
     body: Body,
     lines: Lines,
+    times: WatchTimes,
     /// When the server should end the watch.
     due: Instant,
-    /// A little later: a connection that is still silent then is dead.
-    overdue: Pin<Box<Sleep>>,
+    alarm: Pin<Box<Sleep>>,
     last_bytes: Instant,
-    since_turn: usize,
+    bytes_since_turn: usize,
 }
 
 /// How a watch ended.
 #[derive(Debug)]
 pub(crate) enum WatchEnd {
-    /// As agreed.
+    /// It ended as agreed.
     Closed,
+    /// It still had time to run, and had been quiet for too long to be trusted.
+    Idle,
+    /// It did not end when it should have, and nothing came.
+    Silent(Error),
     /// The connection failed. Another watch can carry on from the last event.
     Broken(Error),
     /// The server reported an error or sent nonsense, so events may be missing.
@@ -44,60 +67,53 @@ pub(crate) enum WatchEnd {
 }
 
 impl ResourceClient {
-    /// Opens a watch from `version`, which the server is to end within `lifetime`.
+    /// Opens a watch from `version`. An empty version means the present.
     pub(crate) async fn watch<'a>(
         &'a self,
         namespace: Option<&'a str>,
         query: &Query,
         version: &str,
-        lifetime: Duration,
+        times: WatchTimes,
         doubt: Doubt<'_>,
     ) -> Result<Watch<'a>> {
         let call = self.endpoint.call("watch", namespace, None);
-        // Jittered, so that the watches of many caches do not all end together.
-        let longest = lifetime.as_secs().clamp(1, 3600);
-        let seconds = fastrand::u64((longest * 2).div_ceil(3)..=longest);
-        let params = [
-            ("watch", "true"),
-            ("allowWatchBookmarks", "true"),
-            ("resourceVersion", version),
-            ("timeoutSeconds", &seconds.to_string()),
-        ];
-        let path = self.endpoint.query_path(namespace, query, &params)?;
-        let request = Outgoing {
-            own_backoff: true,
-            ..Outgoing::get(path, query.shape.accept_object())
-        };
-        let response = self
-            .in_time(&call, self.send(&call, &request, doubt))
-            .await
-            .map_err(|error| query.blame(error))?;
-        let due = deadline::after(Duration::from_secs(seconds));
-        let slack = Duration::from_secs((longest / 6).clamp(2, 30));
+        let params = query.watch_params().timeout(times.seconds);
+        let request = self.endpoint.requests(namespace)?.watch(&params, version);
+        let request = Outgoing::new(&call, request)?
+            .accepting(query.shape.accept_object())
+            // A compressed watch is one gzip member an event, and kube's decoder stops at the first.
+            .with_header(header::ACCEPT_ENCODING, "identity")
+            .retried_by(Retry::Caller);
+
+        let response = in_time(&call, times.headers, self.send(&call, &request, doubt)).await;
+        let response = response.map_err(|error| query.blame(error))?;
+        let lifetime = Duration::from_secs(times.seconds.into());
+        let first_alarm = times.idle.min(lifetime + times.slack);
         Ok(Watch {
             call,
             body: response.into_body(),
             lines: Lines::default(),
-            due,
-            overdue: Box::pin(tokio::time::sleep_until(due + slack)),
+            times,
+            due: deadline::after(lifetime),
+            alarm: Box::pin(tokio::time::sleep(first_alarm)),
             last_bytes: Instant::now(),
-            since_turn: 0,
+            bytes_since_turn: 0,
         })
     }
 }
 
 impl Watch<'_> {
-    /// The next event; never [`Event::Error`].
+    /// The next event; never [`Event::Error`]. It may be dropped at any await.
     pub(crate) async fn next(&mut self) -> Result<Event<'_>, WatchEnd> {
-        if self.since_turn >= BYTES_PER_TURN {
-            self.since_turn = 0;
+        if self.bytes_since_turn >= BYTES_PER_TURN {
+            self.bytes_since_turn = 0;
             tokio::task::yield_now().await;
         }
         while !self.lines.has_line() {
             self.receive().await?;
         }
         let line = self.lines.take().unwrap_or_default();
-        self.since_turn += line.len();
+        self.bytes_since_turn += line.len();
         match Event::parse(line) {
             Ok(Event::Error(status)) => Err(WatchEnd::Failed(classify_event(&self.call, status))),
             Ok(event) => Ok(event),
@@ -109,7 +125,7 @@ impl Watch<'_> {
         let frame = tokio::select! {
             biased;
             frame = self.body.frame() => frame,
-            () = &mut self.overdue => return Err(self.overdue()),
+            () = &mut self.alarm => return self.on_alarm(),
         };
         match frame {
             None if self.lines.is_mid_line() => Err(WatchEnd::Broken(broken(&self.call))),
@@ -118,21 +134,30 @@ impl Watch<'_> {
             Some(Ok(frame)) => {
                 self.last_bytes = Instant::now();
                 let bytes = frame.data_ref().map_or(&[][..], |bytes| bytes);
-                self.lines
-                    .push(bytes, MAX_OBJECT)
-                    .map_err(|why| WatchEnd::Failed(nonsense(&self.call, &why)))
+                let pushed = self.lines.push(bytes, MAX_OBJECT);
+                pushed.map_err(|why| WatchEnd::Failed(nonsense(&self.call, &why)))
             }
         }
     }
 
-    fn overdue(&self) -> WatchEnd {
-        if self.last_bytes > self.due {
-            // Alive, but behind a backlog or a proxy that drops `timeoutSeconds`.
-            return WatchEnd::Closed;
+    fn on_alarm(&mut self) -> Result<(), WatchEnd> {
+        let overdue = self.due + self.times.slack;
+        if Instant::now() < overdue {
+            let idle_left = self.times.idle.saturating_sub(self.last_bytes.elapsed());
+            if idle_left.is_zero() {
+                return Err(WatchEnd::Idle);
+            }
+            let next_alarm = deadline::after(idle_left).min(overdue);
+            self.alarm.as_mut().reset(next_alarm);
+            return Ok(());
         }
-        WatchEnd::Broken(
-            self.call
-                .error(ErrorKind::Timeout, "the connection went silent"),
-        )
+        // The watch is alive, but behind a backlog or a proxy that drops `timeoutSeconds`.
+        if self.last_bytes > self.due {
+            return Err(WatchEnd::Closed);
+        }
+        let silence = self
+            .call
+            .error(ErrorKind::Timeout, "the connection went silent");
+        Err(WatchEnd::Silent(silence))
     }
 }

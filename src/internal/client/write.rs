@@ -1,21 +1,22 @@
 //! Writes. Each is conditional: a create on the name being free, the others on a resource version.
 
 use bytes::Bytes;
-use http::Method;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
-use kube_client::Resource;
+use kube_client::{
+    Resource,
+    api::{DeleteParams, PostParams, Preconditions},
+};
 use serde::{Serialize, de::DeserializeOwned};
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::{
-    Outgoing, ResourceClient, decode, decode_named,
-    endpoint::{JSON, with_params},
+    Call, Outgoing, ResourceClient,
+    answer::{decode, decode_named},
 };
 use crate::{
     Error, Result,
-    error::Signal,
     gate::Permit,
-    internal::{client::Call, deadline},
+    internal::{deadline, names},
 };
 
 impl ResourceClient {
@@ -24,7 +25,8 @@ impl ResourceClient {
         object: &K,
         permit: Permit,
     ) -> Result<K> {
-        self.post(object, "", permit).await
+        let call = self.call_on("create", object.meta());
+        self.post(&call, object, false, permit).await
     }
 
     /// Asks whether `object` could be created, and stores nothing.
@@ -33,7 +35,8 @@ impl ResourceClient {
         object: &K,
         permit: Permit,
     ) -> Result<K> {
-        self.post(object, "All", permit).await
+        let call = self.call_on("create", object.meta());
+        self.post(&call, object, true, permit).await
     }
 
     /// Replaces `object` if it still has the resource version that it carries.
@@ -44,30 +47,32 @@ impl ResourceClient {
     ) -> Result<K> {
         let call = self.call_on("update", object.meta());
         observed(object.meta())?;
-        let path = self
-            .endpoint
-            .object_path(call.namespace, call.name.unwrap_or_default())?;
-        decode_named(
-            &call,
-            &self
-                .write(&call, Method::PUT, path, self.typed(object)?, permit)
-                .await?,
-        )
+        let body = self.typed(object)?.to_string().into_bytes();
+        let requests = self.endpoint.requests(call.namespace)?;
+        let request = requests.replace(name_of(&call)?, &PostParams::default(), body);
+        let answer = self
+            .write(&call, Outgoing::new(&call, request)?, permit)
+            .await?;
+        decode_named(&call, &answer)
     }
 
     /// Deletes the object if it is still the one observed, unchanged. One that is gone is no error.
     pub(crate) async fn delete(&self, meta: &ObjectMeta, permit: Permit) -> Result<()> {
         let call = self.call_on("delete", meta);
         let (uid, version) = observed(meta)?;
-        let path = self
+        let params = DeleteParams::default().preconditions(Preconditions {
+            uid: Some(uid.to_owned()),
+            resource_version: Some(version.to_owned()),
+        });
+        let request = self
             .endpoint
-            .object_path(call.namespace, call.name.unwrap_or_default())?;
-        let options = json!({"preconditions": {"uid": uid, "resourceVersion": version}});
+            .requests(call.namespace)?
+            .delete(name_of(&call)?, &params);
         match self
-            .write(&call, Method::DELETE, path, options, permit)
+            .write(&call, Outgoing::new(&call, request)?, permit)
             .await
         {
-            Err(error) if error.signal() != Some(Signal::Absent) => Err(error),
+            Err(error) if !error.is_not_found() => Err(error),
             _ => Ok(()),
         }
     }
@@ -75,66 +80,37 @@ impl ResourceClient {
     /// Posts a review: a question in the form of a create, which stores nothing.
     pub(crate) async fn review<T: DeserializeOwned>(&self, review: &Value) -> Result<T> {
         let call = self.endpoint.call("create", None, None);
-        let path = self.endpoint.collection_path(None)?;
-        decode(
-            &call,
-            &self
-                .write(
-                    &call,
-                    Method::POST,
-                    path,
-                    self.typed(review)?,
-                    Permit::unconditional(),
-                )
-                .await?,
-        )
+        self.post(&call, review, false, Permit::unconditional())
+            .await
     }
 
-    async fn post<K: Resource + Serialize + DeserializeOwned>(
-        &self,
-        object: &K,
-        dry_run: &str,
-        permit: Permit,
-    ) -> Result<K> {
-        let call = self.call_on("create", object.meta());
-        let path = with_params(
-            self.endpoint.collection_path(call.namespace)?,
-            &[("dryRun", dry_run)],
-        );
-        decode(
-            &call,
-            &self
-                .write(&call, Method::POST, path, self.typed(object)?, permit)
-                .await?,
-        )
-    }
-
-    async fn write(
+    async fn post<T: DeserializeOwned>(
         &self,
         call: &Call<'_>,
-        method: Method,
-        path: String,
-        body: Value,
+        object: &impl Serialize,
+        dry_run: bool,
         permit: Permit,
-    ) -> Result<Bytes> {
-        // The server too should give up when we do, rather than write for a leader that is no more.
-        let left = permit.until().map_or(self.timeout, |until| {
-            deadline::left(until).min(self.timeout)
-        });
-        let path = with_params(
-            path,
-            &[(
-                "timeout",
-                &*format!("{}ms", left.as_millis().clamp(1, 60_000)),
-            )],
-        );
-        let request = Outgoing {
-            method,
-            path,
-            accept: JSON,
-            body: body.to_string().into(),
-            own_backoff: false,
+    ) -> Result<T> {
+        let params = PostParams {
+            dry_run,
+            field_manager: None,
         };
+        let body = self.typed(object)?.to_string().into_bytes();
+        let request = self
+            .endpoint
+            .requests(call.namespace)?
+            .create(&params, body);
+        let answer = self
+            .write(call, Outgoing::new(call, request)?, permit)
+            .await?;
+        decode(call, &answer)
+    }
+
+    async fn write(&self, call: &Call<'_>, request: Outgoing, permit: Permit) -> Result<Bytes> {
+        // The server too should give up when we do, rather than write for a leader that is no more.
+        let lease_left = permit.until().map_or(self.timeout, deadline::left);
+        let millis = lease_left.min(self.timeout).as_millis().clamp(1, 60_000);
+        let request = request.with_server_timeout(call, millis)?;
         permit.run(self.exchange(call, &request)).await
     }
 
@@ -155,6 +131,12 @@ impl ResourceClient {
         fields.insert("kind".into(), self.endpoint.kind.clone().into());
         Ok(fields.into())
     }
+}
+
+fn name_of<'a>(call: &Call<'a>) -> Result<&'a str> {
+    let name = call.name.unwrap_or_default();
+    names::segment(name)?;
+    Ok(name)
 }
 
 /// Without both, the server would take the write as unconditional.

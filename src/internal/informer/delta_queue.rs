@@ -49,9 +49,11 @@ struct Queue<V> {
 impl<V> Queue<V> {
     fn push(&mut self, existed: bool, mut delta: Delta<V>) {
         self.next_position += 1;
-        let (mut position, mut known) = (self.next_position, existed);
+        let mut position = self.next_position;
+        let mut known = existed;
         if let Some(earlier) = self.take(&delta.key) {
-            (position, known) = (earlier.position, earlier.known);
+            position = earlier.position;
+            known = earlier.known;
             delta.before = earlier.delta.before.or(delta.before);
         }
         let pending = Pending {
@@ -76,16 +78,18 @@ impl<V> Queue<V> {
     }
 
     fn wake(&mut self) {
-        self.waker.take().into_iter().for_each(Waker::wake);
+        if let Some(waker) = self.waker.take() {
+            waker.wake();
+        }
     }
 }
 
-pub(super) struct Feed<V> {
+pub(super) struct Subscribers<V> {
     queues: Vec<Weak<Mutex<Queue<V>>>>,
     closed: bool,
 }
 
-impl<V> Default for Feed<V> {
+impl<V> Default for Subscribers<V> {
     fn default() -> Self {
         Self {
             queues: Vec::new(),
@@ -94,30 +98,32 @@ impl<V> Default for Feed<V> {
     }
 }
 
-impl<V> Feed<V> {
-    pub(super) fn subscribe(&mut self, present: impl Iterator<Item = Delta<V>>) -> Subscription<V> {
-        let (order, pending) = (BTreeMap::new(), HashMap::new());
+impl<V> Subscribers<V> {
+    pub(super) fn subscribe(&mut self, present: impl Iterator<Item = Delta<V>>) -> DeltaQueue<V> {
         let mut queue = Queue {
-            order,
-            pending,
+            order: BTreeMap::new(),
+            pending: HashMap::new(),
             next_position: 0,
             fleeting: 0,
             waker: None,
             closed: self.closed,
         };
-        present.for_each(|delta| queue.push(false, delta));
+        for delta in present {
+            queue.push(false, delta);
+        }
         let queue = Arc::new(Mutex::new(queue));
         self.queues.retain(|queue| queue.strong_count() > 0);
         self.queues.push(Arc::downgrade(&queue));
-        Subscription(queue)
+        DeltaQueue(queue)
     }
 
     pub(super) fn publish(&mut self, existed: bool, delta: impl Fn() -> Delta<V>) {
         self.queues.retain(|queue| {
-            queue
-                .upgrade()
-                .inspect(|queue| queue.lock().push(existed, delta()))
-                .is_some()
+            let Some(queue) = queue.upgrade() else {
+                return false;
+            };
+            queue.lock().push(existed, delta());
+            true
         });
     }
 
@@ -131,9 +137,10 @@ impl<V> Feed<V> {
     }
 }
 
-pub(crate) struct Subscription<V>(Arc<Mutex<Queue<V>>>);
+/// The changes that one subscriber has not read yet.
+pub(crate) struct DeltaQueue<V>(Arc<Mutex<Queue<V>>>);
 
-impl<V> Stream for Subscription<V> {
+impl<V> Stream for DeltaQueue<V> {
     type Item = Delta<V>;
 
     fn poll_next(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Delta<V>>> {
@@ -157,8 +164,13 @@ mod tests {
 
     use super::*;
 
-    fn change(feed: &mut Feed<u32>, name: &str, before: Option<u32>, after: Option<u32>) {
-        feed.publish(before.is_some(), || Delta {
+    fn change(
+        subscribers: &mut Subscribers<u32>,
+        name: &str,
+        before: Option<u32>,
+        after: Option<u32>,
+    ) {
+        subscribers.publish(before.is_some(), || Delta {
             key: Key::new("", name),
             before,
             after,
@@ -166,36 +178,36 @@ mod tests {
         });
     }
 
-    fn drain(subscription: &mut Subscription<u32>) -> Vec<(String, Option<u32>, Option<u32>)> {
-        std::iter::from_fn(|| subscription.next().now_or_never()?)
+    fn drain(queue: &mut DeltaQueue<u32>) -> Vec<(String, Option<u32>, Option<u32>)> {
+        std::iter::from_fn(|| queue.next().now_or_never()?)
             .map(|it| (it.key.to_string(), it.before, it.after))
             .collect()
     }
 
     #[test]
     fn merges_the_changes_of_one_object_and_keeps_its_place() {
-        let mut feed = Feed::default();
-        let mut subscription = feed.subscribe(std::iter::empty());
-        change(&mut feed, "a", Some(1), Some(2));
-        change(&mut feed, "b", Some(1), None);
-        change(&mut feed, "a", Some(2), Some(3));
+        let mut subscribers = Subscribers::default();
+        let mut queue = subscribers.subscribe(std::iter::empty());
+        change(&mut subscribers, "a", Some(1), Some(2));
+        change(&mut subscribers, "b", Some(1), None);
+        change(&mut subscribers, "a", Some(2), Some(3));
         assert_eq!(
-            drain(&mut subscription),
+            drain(&mut queue),
             [("a".into(), Some(1), Some(3)), ("b".into(), Some(1), None)]
         );
     }
 
     #[test]
     fn churn_cannot_grow_a_stalled_queue_nor_push_out_a_known_delete() {
-        let mut feed = Feed::default();
-        let mut subscription = feed.subscribe(std::iter::empty());
+        let mut subscribers = Subscribers::default();
+        let mut queue = subscribers.subscribe(std::iter::empty());
         for _round in 0..2 {
             for n in 0..3 * MAX_FLEETING {
-                change(&mut feed, &n.to_string(), None, Some(1));
-                change(&mut feed, &n.to_string(), Some(1), None);
+                change(&mut subscribers, &n.to_string(), None, Some(1));
+                change(&mut subscribers, &n.to_string(), Some(1), None);
             }
-            change(&mut feed, "known", Some(1), None);
-            let told = drain(&mut subscription);
+            change(&mut subscribers, "known", Some(1), None);
+            let told = drain(&mut queue);
             assert_eq!(told.len(), MAX_FLEETING + 1);
             assert_eq!(told[MAX_FLEETING], ("known".into(), Some(1), None));
         }

@@ -2,102 +2,94 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
-    time::{Duration, SystemTime},
+    sync::{Arc, OnceLock},
+    time::Duration,
 };
 
-use parking_lot::{Mutex, RwLock};
-use tokio::{sync::watch, time::Instant};
+use parking_lot::RwLock;
+use tokio::sync::watch;
 
+use super::ReflectorHandle;
 use crate::{
-    Error, ErrorKind, Result,
+    Access, Error, ErrorKind, Result,
+    error::Signal,
     gate::{Readiness, State},
     internal::telemetry,
 };
 
-/// One list/watch loop: a namespace, or the whole cluster.
-pub(super) struct Shard {
-    /// Empty for the whole cluster.
-    key: String,
-    active: AtomicBool,
-    synced: AtomicBool,
-    started: Instant,
-    contact: Mutex<Option<Instant>>,
-}
-
-impl Shard {
-    pub(super) fn namespace(&self) -> Option<&str> {
-        Some(&*self.key).filter(|key| !key.is_empty())
-    }
-
-    /// False once it has left the scope. That changes only under the table's write lock.
-    pub(super) fn is_active(&self) -> bool {
-        self.active.load(Relaxed)
-    }
-
-    pub(super) fn was_synced(&self) -> bool {
-        self.synced.load(Relaxed)
-    }
-
-    /// True the first time.
-    pub(super) fn mark_synced(&self) -> bool {
-        !self.synced.swap(true, Relaxed)
-    }
-
-    /// Notes that the shard is up to date with the server.
-    pub(super) fn touch(&self) {
-        *self.contact.lock() = Some(Instant::now());
-    }
-
-    fn last_contact(&self) -> Option<SystemTime> {
-        SystemTime::now().checked_sub(self.contact.lock().as_ref()?.elapsed())
-    }
-
-    fn silence(&self) -> Duration {
-        self.contact.lock().unwrap_or(self.started).elapsed()
-    }
-}
-
 /// It has a lock of its own, so that a probe never waits for the objects.
 pub(super) struct Health {
     name: String,
+    /// The rights that each namespace of the scope needs.
+    needs: Access,
     inner: RwLock<Inner>,
     changes: watch::Sender<()>,
     scope_changes: watch::Sender<()>,
 }
 
 struct Inner {
-    shards: BTreeMap<String, (Arc<Shard>, Readiness)>,
+    members: BTreeMap<String, Member>,
+    /// The state of the whole and since when it holds, without its cause.
     overall: Readiness,
-    /// Whether the informer is over, or never began. `overall` then says why.
-    ended: bool,
+    /// The whole with its cause, made when it is first asked for. Joining the fixes of a thousand
+    /// namespaces at each of their changes would take quadratic time.
+    summary: OnceLock<Readiness>,
+    openings: u64,
+    /// Why the informer is over, or never began.
+    ended: Option<Readiness>,
 }
 
-impl Inner {
-    fn shard_of(&self, namespace: &str) -> Option<&(Arc<Shard>, Readiness)> {
-        self.shards.get("").or_else(|| self.shards.get(namespace))
-    }
+struct Member {
+    reflector: Arc<ReflectorHandle>,
+    needs: Arc<Access>,
+    readiness: Readiness,
+}
 
-    fn summarize(&mut self) {
-        if !self.ended {
-            self.overall = Readiness::all(self.shards.values().map(|(_, it)| it.clone()))
-                .after(Some(&self.overall));
+impl Member {
+    fn readiness(&self) -> Readiness {
+        match self.readiness.state() {
+            State::Syncing => self.readiness.clone().with_untested(self.needs.clone()),
+            _ => self.readiness.clone(),
         }
     }
 }
 
+impl Inner {
+    fn member_for(&self, namespace: &str) -> Option<&Member> {
+        self.members.get("").or_else(|| self.members.get(namespace))
+    }
+
+    fn summary(&self) -> &Readiness {
+        self.ended.as_ref().unwrap_or_else(|| {
+            self.summary.get_or_init(|| {
+                let all = Readiness::all(self.members.values().map(Member::readiness));
+                all.after(Some(&self.overall)).with_openings(self.openings)
+            })
+        })
+    }
+
+    /// Takes in a change of the members, and says whether the state of the whole has changed.
+    fn refresh(&mut self) -> bool {
+        self.summary.take();
+        let state = State::worst(self.members.values().map(|it| it.readiness.state()));
+        let has_changed = state != self.overall.state();
+        self.overall = Readiness::new(state, None).after(Some(&self.overall));
+        has_changed
+    }
+}
+
 impl Health {
-    pub(super) fn new(name: String) -> Self {
+    pub(super) fn new(name: String, needs: Access) -> Self {
         let inner = Inner {
-            shards: BTreeMap::new(),
+            members: BTreeMap::new(),
             overall: Readiness::syncing(),
-            ended: false,
+            summary: OnceLock::new(),
+            openings: 0,
+            ended: None,
         };
         Self {
             name,
+            needs,
             inner: RwLock::new(inner),
             changes: watch::Sender::new(()),
             scope_changes: watch::Sender::new(()),
@@ -108,6 +100,10 @@ impl Health {
         &self.name
     }
 
+    pub(super) fn needs(&self) -> &Access {
+        &self.needs
+    }
+
     pub(super) fn changes(&self) -> &watch::Sender<()> {
         &self.changes
     }
@@ -116,207 +112,214 @@ impl Health {
         self.scope_changes.subscribe()
     }
 
-    pub(super) fn shards(&self) -> Vec<Arc<Shard>> {
-        self.inner
-            .read()
-            .shards
+    pub(super) fn reflectors(&self) -> Vec<Arc<ReflectorHandle>> {
+        let inner = self.inner.read();
+        inner
+            .members
             .values()
-            .map(|(shard, _)| shard.clone())
+            .map(|it| it.reflector.clone())
             .collect()
     }
 
     pub(super) fn readiness(&self, namespace: Option<&str>) -> Readiness {
         let inner = self.inner.read();
-        match namespace
-            .filter(|_| !inner.ended)
-            .map(|namespace| inner.shard_of(namespace))
-        {
-            Some(Some((shard, readiness))) => {
-                readiness.clone().with_last_contact(shard.last_contact())
-            }
-            Some(None) => Readiness::ready(),
-            None => {
-                let contact = inner
-                    .shards
-                    .values()
-                    .filter_map(|(shard, _)| shard.last_contact())
-                    .min();
-                inner.overall.clone().with_last_contact(contact)
-            }
+        let Some(namespace) = namespace.filter(|_| inner.ended.is_none()) else {
+            let contacts = inner
+                .members
+                .values()
+                .filter_map(|it| it.reflector.last_contact());
+            return inner.summary().clone().with_last_contact(contacts.min());
+        };
+        match inner.member_for(namespace) {
+            Some(member) => member
+                .readiness()
+                .with_last_contact(member.reflector.last_contact()),
+            // A gate has nothing against a namespace that it does not watch.
+            None => Readiness::ready(),
         }
     }
 
     /// Whether reads of `namespace`, or of everything, can be answered.
     pub(super) fn check(&self, namespace: Option<&str>) -> Result<()> {
         let inner = self.inner.read();
-        match namespace.filter(|_| !inner.ended) {
-            Some(namespace) => inner
-                .shard_of(namespace)
-                .ok_or_else(|| self.out_of_scope(namespace))?
-                .1
-                .check(),
-            None => inner.overall.check(),
+        let Some(namespace) = namespace.filter(|_| inner.ended.is_none()) else {
+            return inner.summary().check();
+        };
+        match inner.member_for(namespace) {
+            Some(member) => member.readiness.check(),
+            None => Err(self.out_of_scope(namespace)),
         }
     }
 
     pub(super) fn check_running(&self) -> Result<()> {
-        let inner = self.inner.read();
-        if inner.ended {
-            inner.overall.check()
-        } else {
-            Ok(())
-        }
+        self.inner
+            .read()
+            .ended
+            .as_ref()
+            .map_or(Ok(()), Readiness::check)
     }
 
     pub(super) fn check_scope(&self, namespace: &str) -> Result<()> {
         self.check_running()?;
-        if self.covers(namespace) {
-            Ok(())
-        } else {
-            Err(self.out_of_scope(namespace))
+        if !self.covers(namespace) {
+            return Err(self.out_of_scope(namespace));
         }
+        Ok(())
     }
 
     pub(super) fn covers(&self, namespace: &str) -> bool {
-        self.inner.read().shard_of(namespace).is_some()
+        self.inner.read().member_for(namespace).is_some()
     }
 
-    pub(super) fn is_whole(&self) -> bool {
-        self.inner
-            .read()
-            .shards
-            .values()
-            .all(|(shard, _)| shard.was_synced())
-    }
-
-    pub(super) fn would_be_whole(&self, scope: &BTreeSet<String>) -> bool {
+    /// Whether every namespace of the scope has synced at least once.
+    pub(super) fn all_synced(&self) -> bool {
         let inner = self.inner.read();
-        scope.iter().all(|key| {
+        inner.members.values().all(|it| it.reflector.was_synced())
+    }
+
+    /// Whether every namespace of `scope` has synced at least once.
+    pub(super) fn all_synced_of(&self, scope: &BTreeSet<String>) -> bool {
+        let inner = self.inner.read();
+        let was_synced = |key| {
             inner
-                .shards
+                .members
                 .get(key)
-                .is_some_and(|(shard, _)| shard.was_synced())
-        })
+                .is_some_and(|it| it.reflector.was_synced())
+        };
+        scope.iter().all(was_synced)
     }
 
     pub(super) fn set_scope(&self, scope: BTreeSet<String>) {
         let mut inner = self.inner.write();
-        for (_, (shard, _)) in inner.shards.extract_if(.., |key, _| !scope.contains(key)) {
-            shard.active.store(false, Relaxed);
+        for (_, member) in inner.members.extract_if(.., |key, _| !scope.contains(key)) {
+            member.reflector.deactivate();
         }
         for key in scope {
-            inner.shards.entry(key.clone()).or_insert_with(|| {
-                let (active, synced) = (AtomicBool::new(true), AtomicBool::new(false));
-                let shard = Shard {
-                    key,
-                    active,
-                    synced,
-                    started: Instant::now(),
-                    contact: Mutex::new(None),
-                };
-                (Arc::new(shard), Readiness::syncing().after(None))
+            inner.members.entry(key).or_insert_with_key(|key| {
+                let reflector = Arc::new(ReflectorHandle::new(key.clone()));
+                Member {
+                    needs: Arc::new(self.needs.clone().in_scope(reflector.namespace())),
+                    readiness: Readiness::syncing().after(None),
+                    reflector,
+                }
             });
         }
-        inner.summarize();
+        inner.refresh();
         drop(inner);
         self.scope_changes.send_replace(());
-        self.announce();
+        self.announce(true);
     }
 
-    pub(super) fn state_of(&self, shard: &Shard) -> Option<State> {
-        self.inner
-            .read()
-            .shards
-            .get(&shard.key)
-            .map(|(_, readiness)| readiness.state())
+    pub(super) fn state_of(&self, reflector: &ReflectorHandle) -> Option<State> {
+        let inner = self.inner.read();
+        inner
+            .members
+            .get(&reflector.key)
+            .map(|it| it.readiness.state())
     }
 
     /// Records a failed try.
-    pub(super) fn trouble(&self, shard: &Shard, error: &Error) {
-        self.update(shard, |now| match now.state() {
-            _ if error.is_fatal() => Some(Readiness::failed(error.clone())),
-            State::Ready | State::Degraded => Some(Readiness::degraded(error.clone())),
-            state => Some(Readiness::new(state, Some(error.clone()))),
+    pub(super) fn note_failure(&self, reflector: &ReflectorHandle, error: &Error) {
+        self.update(reflector, |now| {
+            let was_refused = now.cause().is_some_and(Error::is_fatal);
+            let state = match now.state() {
+                _ if error.is_fatal() => State::Failed,
+                State::Ready => State::Degraded,
+                // A server says 429 while it fills the watch cache of a CRD that has just been
+                // installed. What a person had to do is done.
+                State::Failed if was_refused && error.signal() == Some(Signal::Throttled) => {
+                    reflector.restart_clock();
+                    State::Syncing
+                }
+                state => state,
+            };
+            Some(Readiness::new(state, Some(error.clone())))
         });
     }
 
     /// Shows a refusal that is not believed yet.
-    pub(super) fn doubt(&self, shard: &Shard, refusal: &Error) {
-        if self.state_of(shard) != Some(State::Failed) {
-            self.trouble(
-                shard,
-                &refusal.recast(ErrorKind::Unavailable, "the API server may be starting"),
-            );
+    pub(super) fn note_doubt(&self, reflector: &ReflectorHandle, refusal: &Error) {
+        if self.state_of(reflector) != Some(State::Failed) {
+            let doubted = refusal.recast(ErrorKind::Unavailable, "the API server may be starting");
+            self.note_failure(reflector, &doubted);
         }
     }
 
-    pub(super) fn force(&self, shard: &Shard, readiness: Readiness) {
-        self.update(shard, |_| Some(readiness));
+    pub(super) fn set(&self, reflector: &ReflectorHandle, readiness: Readiness) {
+        self.update(reflector, |_| Some(readiness));
     }
 
-    /// Fails the shards that have been in trouble for too long.
-    pub(super) fn expire(&self, staleness: Duration) {
-        for shard in self
-            .shards()
-            .iter()
-            .filter(|shard| shard.silence() > staleness)
-        {
-            self.update(shard, |now| {
-                let cause = now.cause().filter(|_| now.state() != State::Failed)?;
-                Some(Readiness::failed(cause.recast(
-                    cause.kind(),
-                    &format!("out of touch for over {staleness:?}"),
-                )))
-            });
+    /// Fails `reflector` if it is in trouble, and has been out of touch for too long.
+    pub(super) fn expire(&self, reflector: &ReflectorHandle, staleness: Duration) {
+        if reflector.silence() <= staleness {
+            return;
         }
+        self.update(reflector, |now| {
+            let cause = now.cause().filter(|_| now.state() != State::Failed)?;
+            let why = format!("out of touch for over {staleness:?}");
+            Some(Readiness::failed(cause.recast(cause.kind(), &why)))
+        });
     }
 
     /// Fails the gate for good. The first cause stands.
-    pub(super) fn end(&self, cause: Error, loud: bool) {
+    pub(super) fn end(&self, cause: Error, is_unexpected: bool) {
         let mut inner = self.inner.write();
-        if std::mem::replace(&mut inner.ended, true) {
+        if inner.ended.is_some() {
             return;
         }
-        inner.overall = Readiness::failed(cause.clone()).after(None);
-        inner
-            .shards
-            .values()
-            .for_each(|(shard, _)| shard.active.store(false, Relaxed));
-        drop(inner);
-        if loud {
-            tracing::error!(gate = self.name, state = State::Failed.as_str(), error = %cause, "gate changed");
+        inner.ended = Some(Readiness::failed(cause.clone()).after(None));
+        for member in inner.members.values() {
+            member.reflector.deactivate();
         }
-        self.announce();
+        drop(inner);
+        if is_unexpected {
+            let state = State::Failed.as_str();
+            tracing::error!(gate = self.name, state, error = %cause, "gate changed");
+        }
+        self.announce(true);
     }
 
-    fn update(&self, shard: &Shard, next: impl FnOnce(&Readiness) -> Option<Readiness>) {
+    fn update(
+        &self,
+        reflector: &ReflectorHandle,
+        next: impl FnOnce(&Readiness) -> Option<Readiness>,
+    ) {
         let mut inner = self.inner.write();
-        let Some((_, now)) = inner
-            .shards
-            .get_mut(&shard.key)
-            .filter(|_| shard.is_active())
-        else {
-            return;
-        };
-        let Some(next) = next(now).map(|next| next.after(Some(now))) else {
-            return;
-        };
-        if next.cause().is_none() && next.same_as(now) {
+        // A reflector that has left the scope may still be running, and must not speak for its successor.
+        if !reflector.is_active() {
             return;
         }
-        let previous = std::mem::replace(now, next.clone());
-        inner.summarize();
+        let Some(member) = inner.members.get_mut(&reflector.key) else {
+            return;
+        };
+        let Some(next) = next(&member.readiness) else {
+            return;
+        };
+        let next = next.after(Some(&member.readiness));
+        let previous = std::mem::replace(&mut member.readiness, next.clone());
+        if next.same_as(&previous) {
+            // The wording of a transient fault is no news, but a reader should get the latest.
+            if next.cause().is_some_and(|cause| !cause.is_fatal()) {
+                inner.summary.take();
+            }
+            return;
+        }
+        if next.state().is_open() && !previous.state().is_open() {
+            inner.openings += 1;
+        }
+        let whole_has_changed = inner.refresh();
         drop(inner);
-        if !next.same_as(&previous) {
-            self.log(shard, &previous, &next);
-            self.announce();
-        }
+        self.log(reflector, &previous, &next);
+        self.announce(whole_has_changed);
     }
 
-    fn log(&self, shard: &Shard, previous: &Readiness, now: &Readiness) {
-        let (gate, namespace, state) = (&self.name, shard.namespace(), now.state().as_str());
+    fn log(&self, reflector: &ReflectorHandle, previous: &Readiness, now: &Readiness) {
+        let gate = &self.name;
+        let namespace = reflector.namespace();
+        let state = now.state().as_str();
+        let has_just_failed = now.state() == State::Failed && previous.state() != State::Failed;
         match now.cause() {
-            Some(error) if now.state() == State::Failed => {
+            Some(error) if has_just_failed || error.is_fatal() => {
                 tracing::error!(gate, namespace, state, %error, "gate changed")
             }
             Some(error) => tracing::warn!(gate, namespace, state, %error, "gate changed"),
@@ -327,18 +330,16 @@ impl Health {
         }
     }
 
-    fn announce(&self) {
+    fn announce(&self, whole_has_changed: bool) {
         self.changes.send_replace(());
-        telemetry::gate(&self.name, || self.readiness(None));
+        if whole_has_changed {
+            telemetry::gate(&self.name, || self.readiness(None));
+        }
     }
 
     fn out_of_scope(&self, namespace: &str) -> Error {
-        Error::new(
-            ErrorKind::OutOfScope,
-            format!(
-                "namespace {namespace:?} is outside the scope of {}",
-                self.name
-            ),
-        )
+        let name = &self.name;
+        let message = format!("namespace {namespace:?} is outside the scope of {name}");
+        Error::new(ErrorKind::OutOfScope, message)
     }
 }

@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, time::Duration};
 use crate::{
     Error, Result,
     internal::{
-        client::{DEFAULT_TIMEOUT, Query},
+        client::{DEFAULT_TIMEOUT, Query, WatchTimes},
         names,
     },
 };
@@ -35,7 +35,8 @@ impl Default for Timeouts {
 
 impl Timeouts {
     /// How long a request may go unanswered, retries included: 15 s by default. A page of a list
-    /// may take four times as long, provided that it keeps arriving.
+    /// may take four times as long, provided that it keeps arriving. The headers of a watch may take
+    /// a third longer, since a server may queue it for 15 s before it answers 429.
     #[must_use]
     pub fn request(mut self, timeout: Duration) -> Self {
         self.request = timeout;
@@ -44,7 +45,8 @@ impl Timeouts {
 
     /// The longest life of one watch request: 30 s by default, and from 1 s to an hour. A connection
     /// that has gone silent is replaced a sixth later (2 s at least, 30 s at most), and rights that
-    /// were revoked are noticed at the next watch.
+    /// were revoked are noticed at the next watch. Under a staleness limit of less than 90 s, a watch
+    /// lives for half that limit at most.
     #[must_use]
     pub fn watch(mut self, timeout: Duration) -> Self {
         self.watch = timeout;
@@ -52,12 +54,51 @@ impl Timeouts {
     }
 
     /// How long after its last contact with the server a cache in trouble keeps answering, or
-    /// keeps its waiters waiting, before it fails: 2 minutes by default.
+    /// keeps its waiters waiting, before it fails: 2 minutes by default. A list, an event, a bookmark
+    /// and the clean end of a watch are contact. The headers of a watch are not.
     #[must_use]
     pub fn staleness(mut self, limit: Duration) -> Self {
         self.staleness = limit;
         self
     }
+
+    pub(super) fn of_watch(&self, style: WatchStyle) -> WatchTimes {
+        let lifetime = match style {
+            WatchStyle::Short => Duration::ZERO,
+            // A quiet watch can prove itself in time only by ending.
+            _ if self.staleness < BOOKMARK_INTERVAL => self.watch.min(self.staleness / 2),
+            _ => self.watch,
+        };
+        let longest = lifetime.as_secs().clamp(1, 3600) as u32;
+        // The jitter keeps the watches of many caches from all ending together.
+        let seconds = fastrand::u32((longest * 2).div_ceil(3)..=longest);
+        let slack = Duration::from_secs((longest / 6).clamp(2, 30).into());
+        let queued = self.request.saturating_add(self.request / 3);
+        let until_its_end = Duration::from_secs(seconds.into()) + slack;
+        WatchTimes {
+            seconds,
+            slack,
+            headers: match style {
+                WatchStyle::Plain => queued,
+                WatchStyle::Patient | WatchStyle::Short => queued.max(until_its_end),
+            },
+            idle: self.staleness.max(BOOKMARK_INTERVAL),
+        }
+    }
+}
+
+/// An API server sends a quiet watch a bookmark about once a minute. This leaves room for its jitter.
+const BOOKMARK_INTERVAL: Duration = Duration::from_secs(90);
+
+/// What a watch expects of its headers.
+#[derive(Clone, Copy)]
+pub(super) enum WatchStyle {
+    /// They come as promptly as those of any request.
+    Plain,
+    /// They may come as late as its end.
+    Patient,
+    /// They may come as late as its end, which is after a second.
+    Short,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -81,9 +122,10 @@ impl Settings {
                 "invalid request timeout: it must be above zero",
             ));
         }
-        self.namespaces
-            .clone()
-            .map_or_else(|| Ok(BTreeSet::from([String::new()])), namespace_set)
+        match &self.namespaces {
+            Some(namespaces) => namespace_set(namespaces.clone()),
+            None => Ok(BTreeSet::from([String::new()])),
+        }
     }
 }
 

@@ -3,15 +3,20 @@
 use std::{
     collections::{BTreeSet, HashMap},
     fmt,
-    hash::{BuildHasher, RandomState},
+    hash::{BuildHasher, Hasher},
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering::Relaxed},
     },
 };
 
-use super::delta_queue::{Delta, Feed, Subscription};
-use crate::{Result, internal::json::cursor::Meta};
+use ahash::RandomState;
+
+use super::delta_queue::{Delta, DeltaQueue, Subscribers};
+use crate::{
+    Result,
+    internal::json::cursor::{Meta, after_type},
+};
 
 /// An object's namespace (empty if it has none) and name.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -61,8 +66,7 @@ pub(crate) trait EventHandler: Send + Sync + Sized + 'static {
 }
 
 pub(crate) struct Entry<V> {
-    /// A hash of the UID and the resource version.
-    version: u64,
+    fingerprint: u64,
     /// The latest list that had it.
     epoch: AtomicU64,
     pub value: Result<V>,
@@ -77,7 +81,7 @@ pub(crate) struct Table<S: EventHandler> {
     pub spaces: Spaces<S::Value>,
     /// The objects that do not decode.
     unreadable: BTreeSet<Key>,
-    feed: Feed<S::Value>,
+    subscribers: Subscribers<S::Value>,
     hasher: RandomState,
     epoch: u64,
     complete: bool,
@@ -89,7 +93,7 @@ impl<S: EventHandler> Table<S> {
             handler,
             spaces: Spaces::new(),
             unreadable: BTreeSet::new(),
-            feed: Feed::default(),
+            subscribers: Subscribers::default(),
             hasher: RandomState::new(),
             epoch: 0,
             complete: false,
@@ -97,7 +101,11 @@ impl<S: EventHandler> Table<S> {
     }
 
     pub(crate) fn get(&self, namespace: &str, name: &str) -> Option<&Result<S::Value>> {
-        Some(&self.spaces.get(namespace)?.get(name)?.value)
+        Some(&self.entry(namespace, name)?.value)
+    }
+
+    fn entry(&self, namespace: &str, name: &str) -> Option<&Entry<S::Value>> {
+        self.spaces.get(namespace)?.get(name)
     }
 
     /// The values in `namespace`, or in all.
@@ -134,26 +142,44 @@ impl<S: EventHandler> Table<S> {
         self.epoch
     }
 
-    /// If this very version is held, notes that list `epoch` has it.
-    pub(super) fn confirm(&self, meta: &Meta<'_>, epoch: u64) -> bool {
-        let entry = self
-            .spaces
-            .get(&*meta.namespace)
-            .and_then(|space| space.get(&*meta.name));
-        let held = entry.filter(|entry| {
-            !meta.resource_version.is_empty() && entry.version == self.version(meta)
-        });
-        held.inspect(|entry| entry.epoch.store(epoch, Relaxed))
-            .is_some()
+    /// A hash of an object's content. Its resource version would not do: after etcd is restored
+    /// from a backup, the same version can be given to other content.
+    pub(super) fn fingerprint(&self, meta: &Meta<'_>, json: &[u8]) -> u64 {
+        let content = after_type(json);
+        let mut hasher = self.hasher.build_hasher();
+        for part in meta
+            .around_managed_fields(content)
+            .unwrap_or([content, &[]])
+        {
+            hasher.write(part);
+        }
+        hasher.finish()
     }
 
-    pub(super) fn insert(&mut self, meta: &Meta<'_>, epoch: u64, mut value: Result<S::Value>) {
-        let version = self.version(meta);
-        let namespace = self
-            .spaces
-            .get_key_value(&*meta.namespace)
-            .map(|(key, _)| key.clone());
-        let namespace = namespace.unwrap_or_else(|| Arc::from(&*meta.namespace));
+    /// If this very content is held, notes that list `epoch` has it.
+    pub(super) fn confirm(&self, meta: &Meta<'_>, fingerprint: u64, epoch: u64) -> bool {
+        let Some(entry) = self.entry(&meta.namespace, &meta.name) else {
+            return false;
+        };
+        let is_held = !meta.resource_version.is_empty() && entry.fingerprint == fingerprint;
+        if is_held {
+            entry.epoch.store(epoch, Relaxed);
+        }
+        is_held
+    }
+
+    pub(super) fn insert(
+        &mut self,
+        meta: &Meta<'_>,
+        fingerprint: u64,
+        epoch: u64,
+        mut value: Result<S::Value>,
+    ) {
+        // The table's own strings are used again, so that all keys of a namespace share one.
+        let namespace = match self.spaces.get_key_value(&*meta.namespace) {
+            Some((namespace, _)) => namespace.clone(),
+            None => Arc::from(&*meta.namespace),
+        };
         let space = self.spaces.entry(namespace.clone()).or_default();
         let (name, before) = match space.remove_entry(&*meta.name) {
             Some((name, entry)) => (name, Some(entry.value)),
@@ -170,7 +196,7 @@ impl<S: EventHandler> Table<S> {
         let before = before.and_then(Result::ok);
         self.handler
             .changed(&key, before.as_ref(), value.as_mut().ok());
-        self.feed.publish(existed, || Delta {
+        self.subscribers.publish(existed, || Delta {
             key: key.clone(),
             before: before.clone(),
             after: value.as_ref().ok().cloned(),
@@ -179,7 +205,7 @@ impl<S: EventHandler> Table<S> {
         space.insert(
             key.name,
             Entry {
-                version,
+                fingerprint,
                 epoch: AtomicU64::new(epoch),
                 value,
             },
@@ -196,10 +222,11 @@ impl<S: EventHandler> Table<S> {
         if space.is_empty() {
             self.spaces.remove(namespace);
         }
-        let (key, before) = (Key::new(namespace, name), entry.value.ok());
+        let key = Key::new(namespace, name);
+        let before = entry.value.ok();
         self.unreadable.remove(&key);
         self.handler.changed(&key, before.as_ref(), None);
-        self.feed.publish(true, || Delta {
+        self.subscribers.publish(true, || Delta {
             key: key.clone(),
             before: before.clone(),
             after: None,
@@ -216,47 +243,52 @@ impl<S: EventHandler> Table<S> {
         self.remove_where(None, |namespace, _| !scope.contains(namespace));
     }
 
-    pub(super) fn complete_if(&mut self, whole: bool) {
-        if whole && !std::mem::replace(&mut self.complete, true) {
+    pub(super) fn complete_if(&mut self, all_synced: bool) {
+        if all_synced && !self.complete {
+            self.complete = true;
             self.handler.completed(&mut self.spaces);
         }
     }
 
-    pub(super) fn subscribe(&mut self, replay: bool) -> Subscription<S::Value> {
+    pub(super) fn subscribe(&mut self, replay: bool) -> DeltaQueue<S::Value> {
         let spaces = self.spaces.iter().filter(|_| replay);
-        self.feed.subscribe(spaces.flat_map(|(namespace, space)| {
-            space.iter().map(|(name, entry)| Delta {
-                key: Key {
-                    namespace: namespace.clone(),
-                    name: name.clone(),
-                },
-                before: None,
-                after: entry.value.as_ref().ok().cloned(),
-                deleted: false,
-            })
-        }))
+        self.subscribers
+            .subscribe(spaces.flat_map(|(namespace, space)| {
+                space.iter().map(|(name, entry)| Delta {
+                    key: Key {
+                        namespace: namespace.clone(),
+                        name: name.clone(),
+                    },
+                    before: None,
+                    after: entry.value.as_ref().ok().cloned(),
+                    deleted: false,
+                })
+            }))
     }
 
     pub(super) fn close(&mut self) {
         self.handler.closed();
-        self.feed.close();
+        self.subscribers.close();
     }
 
     fn remove_where(
         &mut self,
         namespace: Option<&str>,
-        doomed: impl Fn(&str, &Entry<S::Value>) -> bool,
+        should_go: impl Fn(&str, &Entry<S::Value>) -> bool,
     ) {
         let mut keys = Vec::new();
         for (namespace, space) in self.spaces_in(namespace) {
-            let names = space.iter().filter(|(_, entry)| doomed(namespace, entry));
+            let names = space
+                .iter()
+                .filter(|(_, entry)| should_go(namespace, entry));
             keys.extend(names.map(|(name, _)| Key {
                 namespace: namespace.clone(),
                 name: name.clone(),
             }));
         }
-        keys.iter()
-            .for_each(|key| self.remove(&key.namespace, &key.name));
+        for key in keys {
+            self.remove(&key.namespace, &key.name);
+        }
     }
 
     fn spaces_in(
@@ -264,16 +296,7 @@ impl<S: EventHandler> Table<S> {
         namespace: Option<&str>,
     ) -> impl Iterator<Item = (&Arc<str>, &Space<S::Value>)> {
         let one = namespace.and_then(|namespace| self.spaces.get_key_value(namespace));
-        one.into_iter().chain(
-            namespace
-                .is_none()
-                .then(|| self.spaces.iter())
-                .into_iter()
-                .flatten(),
-        )
-    }
-
-    fn version(&self, meta: &Meta<'_>) -> u64 {
-        self.hasher.hash_one((&meta.uid, &meta.resource_version))
+        let all = namespace.is_none().then(|| self.spaces.iter());
+        one.into_iter().chain(all.into_iter().flatten())
     }
 }

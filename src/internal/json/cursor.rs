@@ -4,6 +4,7 @@ use std::borrow::Cow;
 
 use serde::{Deserialize, de::IgnoredAny};
 
+use super::brackets::array_length;
 use crate::internal::text::decode_failure;
 
 /// The fields that identify an object. Reading them skips the rest, and allocates nothing.
@@ -13,7 +14,7 @@ pub(crate) struct Meta<'a> {
     pub namespace: Cow<'a, str>,
     pub uid: Cow<'a, str>,
     pub resource_version: Cow<'a, str>,
-    /// The bytes of that array, unchecked.
+    /// The bytes of that array. They have not been checked for being JSON.
     pub managed_fields: &'a [u8],
 }
 
@@ -28,18 +29,38 @@ impl<'a> Meta<'a> {
     /// `json`, which this was read from, with `null` for its `managedFields`. That saves building a
     /// tree of several hundred maps only to drop it.
     pub(crate) fn without_managed_fields(&self, json: &'a [u8]) -> Cow<'a, [u8]> {
-        let cut = self.managed_fields.first().and_then(|first| {
-            let start = json.element_offset(first)?;
-            Some(
-                [
-                    json.get(..start)?,
-                    b"null",
-                    json.get(start + self.managed_fields.len()..)?,
-                ]
-                .concat(),
-            )
-        });
-        cut.map_or(Cow::Borrowed(json), Cow::Owned)
+        match self.around_managed_fields(json) {
+            Some([before, after]) => Cow::Owned([before, b"null", after].concat()),
+            None => Cow::Borrowed(json),
+        }
+    }
+
+    /// What comes before and after `managedFields` in `json`, which this was read from.
+    pub(crate) fn around_managed_fields<'j>(&self, json: &'j [u8]) -> Option<[&'j [u8]; 2]> {
+        let start = json.element_offset(self.managed_fields.first()?)?;
+        let end = start + self.managed_fields.len();
+        Some([json.get(..start)?, json.get(end..)?])
+    }
+}
+
+/// An object from its first member that is not `kind` or `apiVersion`. A watch event begins with
+/// those two and an item of a list may not, so only this part is the same in both.
+pub(crate) fn after_type(json: &[u8]) -> &[u8] {
+    let mut cursor = Cursor::whole(json);
+    if cursor.expect(b'{').is_err() {
+        return json;
+    }
+    loop {
+        let rest = cursor.rest;
+        let is_type = matches!(cursor.text().as_deref(), Ok("kind" | "apiVersion"));
+        let mut skip_value = || {
+            cursor.expect(b':')?;
+            cursor.skip()?;
+            cursor.expect(b',')
+        };
+        if !is_type || skip_value().is_err() {
+            return rest;
+        }
     }
 }
 
@@ -114,7 +135,8 @@ impl<'a> Cursor<'a> {
         mut other: impl FnMut(&mut Self, &str) -> Result<(), Stop>,
     ) -> Result<(Meta<'a>, &'a [u8]), Stop> {
         self.peek()?;
-        let (start, mut meta) = (self.rest, None);
+        let start = self.rest;
+        let mut meta = None;
         self.members(|cursor, name| match name {
             "metadata" if meta.is_some() => {
                 Err(Stop::Bad("an object has two sets of metadata".into()))
@@ -138,7 +160,8 @@ impl<'a> Cursor<'a> {
                 "resourceVersion" => meta.resource_version = cursor.text()?,
                 "managedFields" if meta.managed_fields.is_empty() && cursor.peek()? == b'[' => {
                     let length = array_length(cursor.rest).ok_or(Stop::Short)?;
-                    (meta.managed_fields, cursor.rest) = cursor.rest.split_at(length);
+                    meta.managed_fields = &cursor.rest[..length];
+                    cursor.rest = &cursor.rest[length..];
                 }
                 _ => cursor.skip()?,
             }
@@ -213,43 +236,4 @@ impl<'a> Cursor<'a> {
             Err(Stop::Bad(format!("expected {:?}", char::from(byte))))
         }
     }
-}
-
-/// The length of the array that `json` starts with; `None` if it is cut off.
-///
-/// `managedFields` is nine tenths of an object's metadata: thousands of tiny tokens, and next to no
-/// brackets. So this goes from bracket to bracket, and only asks whether each is inside a string.
-fn array_length(json: &[u8]) -> Option<usize> {
-    let (mut depth, mut in_string, mut previous) = (0, false, 0);
-    for at in memchr::memchr2_iter(b'[', b']', json) {
-        in_string ^= has_odd_quotes(&json[previous..at]);
-        previous = at;
-        if !in_string {
-            depth += if json[at] == b'[' { 1 } else { -1 };
-            if depth == 0 {
-                return Some(at + 1);
-            }
-        }
-    }
-    None
-}
-
-/// Whether an odd number of quotes in `text`, which starts with a bracket, are not escaped.
-fn has_odd_quotes(text: &[u8]) -> bool {
-    // With no branch in it, this loop is vectorized.
-    let (mut odd, mut doubled) = (0, 0);
-    for (before, byte) in text.iter().zip(text.get(1..).unwrap_or_default()) {
-        odd ^= u8::from(*before != b'\\') & u8::from(*byte == b'"');
-        doubled |= u8::from(*before == b'\\') & u8::from(*byte == b'\\');
-    }
-    if doubled == 0 {
-        return odd == 1;
-    }
-    let step = |(odd, escaped): (bool, bool), byte: &u8| {
-        (
-            odd ^ (!escaped && *byte == b'"'),
-            !escaped && *byte == b'\\',
-        )
-    };
-    text.iter().fold((false, false), step).0
 }

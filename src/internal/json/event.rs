@@ -17,23 +17,31 @@ impl<'a> Event<'a> {
     }
 
     fn read(cursor: &mut Cursor<'a>) -> Result<Self, Stop> {
-        let (mut kind, mut object) = (None, None);
-        cursor.members(|cursor, name| match name {
-            "type" => cursor.text().map(|text| kind = Some(text)),
-            "object" if object.is_some() => Err(Stop::Bad("a watch event has two objects".into())),
-            "object" => cursor.head().map(|head| object = Some(head)),
-            _ => cursor.skip(),
+        let mut kind = None;
+        let mut object = None;
+        cursor.members(|cursor, name| {
+            match name {
+                "type" => kind = Some(cursor.text()?),
+                "object" if object.is_some() => {
+                    return Err(Stop::Bad("a watch event has two objects".into()));
+                }
+                "object" => object = Some(cursor.head()?),
+                _ => cursor.skip()?,
+            }
+            Ok(())
         })?;
-        let bad =
-            || Stop::Bad("a watch event lacks a known type, a name or a resource version".into());
-        let (metadata, json) = object.filter(|_| cursor.peek().is_err()).ok_or_else(bad)?;
+        let bad = || Stop::Bad("a watch event lacks a known type, a name or a version".into());
+        let has_trailing_bytes = cursor.peek().is_ok();
+        if has_trailing_bytes {
+            return Err(bad());
+        }
+        let (meta, json) = object.ok_or_else(bad)?;
         match kind.as_deref() {
             Some("ERROR") => Ok(Self::Error(json)),
-            _ if metadata.resource_version.is_empty() => Err(bad()),
-            Some("BOOKMARK") => Ok(Self::Bookmark(metadata)),
-            _ if metadata.name.is_empty() => Err(bad()),
-            Some("ADDED" | "MODIFIED") => Ok(Self::Applied(metadata, json)),
-            Some("DELETED") => Ok(Self::Deleted(metadata)),
+            Some("BOOKMARK") if !meta.resource_version.is_empty() => Ok(Self::Bookmark(meta)),
+            _ if meta.name.is_empty() => Err(bad()),
+            Some("ADDED" | "MODIFIED") => Ok(Self::Applied(meta, json)),
+            Some("DELETED") => Ok(Self::Deleted(meta)),
             _ => Err(bad()),
         }
     }

@@ -13,7 +13,8 @@ pub(crate) struct Lines {
 impl Lines {
     pub(crate) fn push(&mut self, bytes: &[u8], limit: usize) -> Result<(), String> {
         self.buffer.drain(..self.start);
-        (self.searched, self.start) = (self.searched - self.start, 0);
+        self.searched -= self.start;
+        self.start = 0;
         if self.searched > limit {
             return Err(format!(
                 "a watch line is longer than the limit of {limit} bytes"

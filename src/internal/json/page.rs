@@ -1,5 +1,5 @@
-//! Splits list pages and watch streams into objects as the bytes arrive, so that memory holds a
-//! few objects and never a page.
+//! Splits a page of a list into objects as the bytes arrive, so that memory holds a few objects and
+//! never a page.
 
 use serde::Deserialize;
 
@@ -15,6 +15,7 @@ pub(crate) type OnItem<'a> = dyn FnMut(&mut Cursor<'_>) -> Result<(), Stop> + Se
 #[derive(Debug, Default, Deserialize, PartialEq, Eq)]
 #[serde(default, rename_all = "camelCase")]
 pub(crate) struct ListMeta {
+    /// It is empty for some aggregated APIs.
     pub resource_version: String,
     #[serde(rename = "continue")]
     pub next: Option<String>,
@@ -42,6 +43,7 @@ impl Limits {
     };
 }
 
+/// What comes next in a page.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Expect {
     Open,
@@ -114,8 +116,8 @@ impl Page {
         if self.expect != Expect::Nothing || Cursor::whole(&self.buffer).peek().is_ok() {
             return Err("the page is cut off, or has trailing bytes".into());
         }
-        if !self.is_list || !self.has_items || self.meta.resource_version.is_empty() {
-            return Err("it is not a list with items and a resource version".into());
+        if !self.is_list || !self.has_items {
+            return Err("it is not a list with items".into());
         }
         Ok(self.meta)
     }
@@ -123,10 +125,15 @@ impl Page {
     fn parse(&mut self, on_item: &mut OnItem<'_>) -> Result<(), String> {
         let mut buffer = std::mem::take(&mut self.buffer);
         let mut cursor = Cursor::partial(&buffer);
-        let (total, mut done) = (cursor.left(), 0);
+        let total = cursor.left();
+        // A step that runs out of bytes is taken again from its start, when more have come.
+        let mut done = 0;
         loop {
             match self.step(&mut cursor, on_item) {
-                Ok(expect) => (self.expect, done) = (expect, total - cursor.left()),
+                Ok(expect) => {
+                    self.expect = expect;
+                    done = total - cursor.left();
+                }
                 Err(Stop::Short) => break,
                 Err(Stop::Bad(why)) => return Err(why),
             }
@@ -171,7 +178,10 @@ impl Page {
                 return Ok(Expect::FirstItem);
             }
             // Go writes an empty slice as `null`.
-            "items" => self.has_items = cursor.value().map(|()| true)?,
+            "items" => {
+                cursor.value::<()>()?;
+                self.has_items = true;
+            }
             "kind" => self.is_list = cursor.text()? != "Status",
             "metadata" => self.meta = cursor.value()?,
             _ => cursor.skip()?,

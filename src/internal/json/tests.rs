@@ -60,7 +60,6 @@ fn nothing_but_a_whole_list_passes_for_one() {
         "{}",
         "[]",
         "<html>ok</html>",
-        r#"{"kind":"PodList","items":[]}"#,
         r#"{"metadata":{"resourceVersion":"1"},"items":[]}"#,
         r#"{"kind":"Pod","metadata":{"resourceVersion":"1"}}"#,
         r#"{"kind":"Status","metadata":{"resourceVersion":"1"},"items":[]}"#,
@@ -116,7 +115,8 @@ fn knows_each_kind_of_event() {
     assert!(parse("ERROR", json!({"kind": "Status"})).starts_with("Ok(Error"));
     assert!(parse("RENAMED", object("a", 1)).starts_with("Err"));
     assert!(parse("DELETED", object("", 1)).starts_with("Err"));
-    assert!(parse("ADDED", json!({"metadata": {"name": "a"}})).starts_with("Err"));
+    assert!(parse("ADDED", json!({"metadata": {"name": "a"}})).starts_with("Ok(Applied"));
+    assert!(parse("BOOKMARK", json!({"metadata": {}})).starts_with("Err"));
 }
 
 fn any_json() -> impl Strategy<Value = Value> {

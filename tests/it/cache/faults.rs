@@ -18,7 +18,10 @@ use support::{
     soon,
 };
 
-fn count(faults: &Faults, verb: &str) -> usize {
+pub(super) const EMPTY_LIST: &str =
+    r#"{"kind":"ConfigMapList","metadata":{"resourceVersion":"1"},"items":[]}"#;
+
+pub(super) fn count(faults: &Faults, verb: &str) -> usize {
     faults
         .requests()
         .iter()
@@ -26,7 +29,7 @@ fn count(faults: &Faults, verb: &str) -> usize {
         .count()
 }
 
-fn error_event(status: Value) -> Fault {
+pub(super) fn error_event(status: Value) -> Fault {
     Fault::respond(
         200,
         format!("{}\n", json!({"type": "ERROR", "object": status})),
@@ -99,12 +102,10 @@ async fn a_black_holed_watch_is_replaced_and_a_quiet_one_stays_ready() {
 }
 
 /// A client whose server has no ConfigMaps, and whose watches never say anything. For virtual time.
-fn mute_server() -> Client {
+pub(super) fn mute_server() -> Client {
     Client::new(
         tower::service_fn(async |request: http::Request<_>| {
-            let list = Bytes::from(
-                r#"{"kind":"ConfigMapList","metadata":{"resourceVersion":"1"},"items":[]}"#,
-            );
+            let list = Bytes::from(EMPTY_LIST);
             let chunks = if request.uri().to_string().contains("watch=true") {
                 futures::stream::pending().boxed()
             } else {
@@ -116,7 +117,7 @@ fn mute_server() -> Client {
     )
 }
 
-fn streamed(
+pub(super) fn streamed(
     chunks: impl Stream<Item = Bytes> + Send,
 ) -> http::Response<impl http_body::Body<Data = Bytes, Error = Infallible> + Send> {
     http::Response::new(http_body_util::StreamBody::new(
@@ -418,9 +419,7 @@ async fn a_page_may_be_slow_so_long_as_it_never_stalls() {
         (14, 5, Some("a page took")),
     ] {
         let server = tower::service_fn(move |request: http::Request<_>| {
-            let list = Bytes::from(
-                r#"{"kind":"ConfigMapList","metadata":{"resourceVersion":"1"},"items":[]}"#,
-            );
+            let list = Bytes::from(EMPTY_LIST);
             let slow = futures::stream::iter(
                 std::iter::repeat_n(Bytes::from(" "), chunks - 1).chain([list]),
             )

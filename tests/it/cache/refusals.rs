@@ -456,3 +456,18 @@ async fn nor_is_one_whose_last_delete_arrives_after_the_crd_has_gone() {
         "it was empty before it failed"
     );
 }
+
+#[tokio::test]
+async fn the_authorizers_own_reason_is_shown() {
+    let cluster = Cluster::shared().await;
+    let account = cluster.account::<ConfigMap>(&[]).await;
+    let mut binding = support::hnc::binding("no-such-role", "unused");
+    binding["subjects"][0]["name"] = account.user().into();
+    type RoleBinding = k8s_openapi::api::rbac::v1::RoleBinding;
+    cluster.create::<RoleBinding>("dangling", binding).await;
+    let cache = maps(account.client().unwrap(), &cluster).start();
+    eventually("the reason is shown", async || {
+        cache.readiness().to_string().contains("no-such-role")
+    })
+    .await;
+}

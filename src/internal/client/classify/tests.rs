@@ -53,7 +53,7 @@ fn the_authorizers_no_names_the_user_and_the_right() {
         );
         assert_eq!(
             error.message(),
-            r#"cannot get pods "web" in namespace "shop": forbidden for ann "a""#
+            format!(r#"cannot get pods "web" in namespace "shop": forbidden for ann "a"{ending}"#)
         );
         assert_eq!(
             (error.kind(), error.user()),
@@ -381,7 +381,9 @@ fn a_decode_failure_quotes_no_value() {
         size: u8,
         data: Option<k8s_openapi::ByteString>,
     }
-    let failure = |json: &str| decode_failure(&serde_json::from_str::<Sample>(json).unwrap_err());
+    let failure = |json: &str| {
+        crate::internal::text::decode_failure(&serde_json::from_str::<Sample>(json).unwrap_err())
+    };
     assert!(failure(r#"{"size": "hunter2, expected x"}"#).starts_with("expected u8"));
     assert!(failure(r#"{"size": 1, "data": "hunter2!"}"#).starts_with("a value is not valid"));
     assert!(failure("{}").starts_with("missing field `size`"));

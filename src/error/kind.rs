@@ -1,0 +1,66 @@
+//! The kinds of error.
+
+/// What went wrong. A *fatal* kind needs a person; a *transient* one may pass by itself.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// Fatal: the authorizer said no. See [`Error::fix`].
+    Forbidden,
+    /// Fatal: the server does not accept the credentials.
+    Unauthenticated,
+    /// Fatal: refused by something other than the authorizer, such as a quota, an admission policy
+    /// or a proxy.
+    Rejected,
+    /// Fatal: the server does not serve this API, for instance because a CRD is not installed.
+    NotServed,
+    /// Fatal: bad input, or an object that does not decode.
+    Invalid,
+    /// Fatal: the question is about a namespace outside the configured scope.
+    OutOfScope,
+    /// Fatal: the object belongs to someone else, and was left alone.
+    NotOwned,
+    /// Fatal: a safety check stopped the pass. The message says how to override it.
+    Halted,
+    /// Fatal: the task behind a gate has ended. Only this kind fails a liveness probe.
+    Stopped,
+    /// Transient: a cache has not synced yet.
+    NotReady,
+    /// Transient: another replica holds the Lease.
+    NotLeader,
+    /// Transient: no answer in time.
+    Timeout,
+    /// Transient: the object changed in the meantime.
+    Conflict,
+    /// Transient: the server is down, overloaded, or answered nonsense.
+    Unavailable,
+}
+
+impl ErrorKind {
+    /// Whether a person must act. Trying again is still right, at a slow pace: nothing is sticky.
+    pub fn is_fatal(self) -> bool {
+        !matches!(
+            self,
+            Self::NotReady | Self::NotLeader | Self::Timeout | Self::Conflict | Self::Unavailable
+        )
+    }
+
+    /// The kind in `snake_case`, as in metric labels and serialized reports.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Forbidden => "forbidden",
+            Self::Unauthenticated => "unauthenticated",
+            Self::Rejected => "rejected",
+            Self::NotServed => "not_served",
+            Self::Invalid => "invalid",
+            Self::OutOfScope => "out_of_scope",
+            Self::NotOwned => "not_owned",
+            Self::Halted => "halted",
+            Self::Stopped => "stopped",
+            Self::NotReady => "not_ready",
+            Self::NotLeader => "not_leader",
+            Self::Timeout => "timeout",
+            Self::Conflict => "conflict",
+            Self::Unavailable => "unavailable",
+        }
+    }
+}

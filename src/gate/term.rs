@@ -1,0 +1,105 @@
+//! Ties work to the term of leadership in which it began.
+
+use std::{future::poll_fn, pin::pin, task::Poll};
+
+use futures::FutureExt;
+use tokio::time::Instant;
+
+use super::{Permit, Readiness, ReadinessGate};
+use crate::{Error, ErrorKind, Result};
+
+tokio::task_local! {
+    /// When the term of the work that is being polled runs out, as last seen.
+    static TERM_ENDS: Option<Instant>;
+}
+
+/// Runs your own work as the reconcilers run their writes: only if `gate` is open now, and no
+/// longer than it is sure to stay so.
+///
+/// If the gate names a [term](Readiness::in_term), as `Leadership` does, the work may last as long
+/// as that term, and is dropped when it ends. Otherwise it is dropped at the gate's
+/// [deadline](Readiness::until), if there is one.
+///
+/// ```no_run
+/// # use k8s_openapi::api::core::v1::Pod;
+/// # use kube_steady::leadership::Leadership;
+/// # async fn run(leadership: Leadership, pods: kube::Api<Pod>, pod: Pod) -> anyhow::Result<()> {
+/// kube_steady::gate::guarded(&leadership, pods.create(&Default::default(), &pod)).await??;
+/// # Ok(()) }
+/// ```
+///
+/// # Errors
+///
+/// As [`Readiness::check`]; [`NotLeader`](ErrorKind::NotLeader) if the term or the lease ends first.
+pub async fn guarded<T>(
+    gate: &(impl ReadinessGate + ?Sized),
+    write: impl Future<Output = T>,
+) -> Result<T> {
+    still_in_term().await;
+    let readiness = gate.readiness();
+    let permit = Permit::of(&readiness)?;
+    match readiness.term() {
+        Some(term) => within_term(gate, term, write).await.ok_or_else(term_ended),
+        None => permit.run(write.map(Ok)).await,
+    }
+}
+
+/// Runs `work` until `term` of `gate` ends. Only the term counts: another member of the gate may
+/// close meanwhile.
+pub(crate) async fn within_term<T>(
+    gate: &(impl ReadinessGate + ?Sized),
+    term: u64,
+    work: impl Future<Output = T>,
+) -> Option<T> {
+    let mut work = pin!(work);
+    loop {
+        let mut changed = gate.readiness_changed();
+        let readiness = gate.readiness();
+        if !is_current(&readiness, term) {
+            return None;
+        }
+        let ends = readiness.valid_until().map(Instant::from_std);
+        let mut alarm = pin!(async {
+            match ends {
+                Some(ends) => tokio::time::sleep_until(ends).await,
+                None => std::future::pending().await,
+            }
+        });
+        let finished = poll_fn(|cx| {
+            // The clock comes first: after a pause of the process, one more poll could send a write.
+            let is_due = has_passed(ends) || alarm.as_mut().poll(cx).is_ready();
+            if is_due || changed.poll_unpin(cx).is_ready() {
+                return Poll::Ready(None);
+            }
+            let outer = TERM_ENDS.try_with(Clone::clone).ok().flatten();
+            let soonest = ends.into_iter().chain(outer).min();
+            TERM_ENDS.sync_scope(soonest, || work.as_mut().poll(cx).map(Some))
+        });
+        if let Some(value) = finished.await {
+            return Some(value);
+        }
+    }
+}
+
+/// Call it just before a write. A process can be paused in the middle of a poll, lose its Lease and
+/// win it again. If that may have happened, this yields, and [`within_term`] looks at its gate
+/// before it goes on.
+pub(crate) async fn still_in_term() {
+    while TERM_ENDS.try_with(|ends| has_passed(*ends)) == Ok(true) {
+        tokio::task::yield_now().await;
+    }
+}
+
+fn is_current(readiness: &Readiness, term: u64) -> bool {
+    let ends = readiness.valid_until().map(Instant::from_std);
+    readiness.term() == Some(term) && !has_passed(ends)
+}
+
+fn has_passed(deadline: Option<Instant>) -> bool {
+    deadline.is_some_and(|deadline| Instant::now() >= deadline)
+}
+
+fn term_ended() -> Error {
+    let message = "this replica's term as the leader ended before the work did";
+    Error::new(ErrorKind::NotLeader, message)
+}

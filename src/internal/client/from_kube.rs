@@ -1,0 +1,82 @@
+//! Classifies the errors of kube's own client.
+
+use kube_client::{client::AuthError, core::Status};
+
+use super::{
+    Call,
+    classify::{NO_STATUS, from_api_server, hinted_pause, words_of},
+};
+use crate::{
+    Error, ErrorKind,
+    error::{Signal, chain},
+    internal::text::decode_failure,
+};
+
+/// The reason of the `Status` in which kube wraps an answer that is none, such as a proxy's page.
+const NOT_A_STATUS: &str = "Failed to parse error data";
+
+impl Error {
+    /// Classifies the error of one of your own kube calls; `what` is what it did, as in `create pod`.
+    ///
+    /// A single answer cannot show that a 403 is true rather than a starting server's, and it gives no
+    /// [`fix`](Self::fix). Only a `Status`'s words are passed on, since other errors may quote a body.
+    pub fn from_kube(what: &str, error: kube_client::Error) -> Self {
+        let failed = |kind: ErrorKind, why: &str| Self::new(kind, format!("cannot {what}: {why}"));
+        match error {
+            kube_client::Error::Api(status) => from_status(failed, *status),
+            kube_client::Error::SerdeError(error) => {
+                failed(ErrorKind::Invalid, &decode_failure(&error))
+            }
+            kube_client::Error::BuildRequest(error) => {
+                failed(ErrorKind::Invalid, "bad request").with_source(error)
+            }
+            other => unanswered(failed, other),
+        }
+    }
+}
+
+fn from_status(failed: impl Fn(ErrorKind, &str) -> Error, mut status: Status) -> Error {
+    if status.reason == NOT_A_STATUS {
+        status.message = NO_STATUS.into();
+    }
+    let words = words_of(&status);
+    // The authorizer's message is the only record of the verb that was asked for.
+    let after_user = words.split_once("\" cannot ").map(|(_, rest)| rest);
+    let verb = after_user.and_then(|rest| rest.split(' ').next());
+    let call = Call {
+        verb: verb.unwrap_or_default(),
+        group: "",
+        resource: "",
+        namespace: None,
+        name: None,
+    };
+    let meaning = from_api_server(&call, status.code, &status);
+
+    let why = format!("{} {words}", status.code);
+    let names_an_object = status
+        .details
+        .as_ref()
+        .is_some_and(|it| !it.name.is_empty());
+    let error = match meaning.signal() {
+        // We do not know which object was asked for, so any that the server names will do.
+        _ if status.code == 404 && names_an_object => {
+            failed(ErrorKind::Conflict, &why).with_signal(Signal::Absent)
+        }
+        Some(signal) => failed(meaning.kind(), &why).with_signal(signal),
+        None => failed(meaning.kind(), &why),
+    };
+    error.with_retry_after(hinted_pause(&status))
+}
+
+/// Classifies a request that got no answer.
+pub(super) fn unanswered(
+    failed: impl Fn(ErrorKind, &str) -> Error,
+    error: kube_client::Error,
+) -> Error {
+    // A credential plugin's error quotes the plugin's output, so it is not passed on.
+    if chain(&error).any(|cause| cause.is::<AuthError>()) {
+        let why = "the client cannot get credentials from its token file or plugin";
+        return failed(ErrorKind::Unauthenticated, why);
+    }
+    failed(ErrorKind::Unavailable, "the connection failed").with_source(error)
+}

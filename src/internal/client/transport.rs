@@ -1,0 +1,98 @@
+//! Hands a request to kube's `Client`, with or without the retries of its middleware.
+
+use std::convert::Infallible;
+
+use bytes::Bytes;
+use http::{HeaderName, HeaderValue, Request, Response, header};
+use kube_client::{Client, client::Body, core::request};
+
+use super::{Call, from_kube::unanswered};
+use crate::{Error, ErrorKind, Result};
+
+/// Who tries a request again after a 429, 503 or 504.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Retry {
+    /// kube's middleware does, if the client has it.
+    Client,
+    /// The caller does. kube would sleep where we cannot see it, and our deadline would cut a long
+    /// `Retry-After` short.
+    Caller,
+}
+
+/// A request that can be sent more than once.
+pub(super) struct Outgoing {
+    request: Request<Bytes>,
+    retry: Retry,
+}
+
+impl Outgoing {
+    /// Takes what one of kube's request builders returned.
+    pub(super) fn new(
+        call: &Call<'_>,
+        built: Result<Request<Vec<u8>>, request::Error>,
+    ) -> Result<Self> {
+        let request = built.map_err(|error| bad_request(call).with_source(error))?;
+        Ok(Self {
+            request: request.map(Bytes::from),
+            retry: Retry::Client,
+        })
+    }
+
+    pub(super) fn get(call: &Call<'_>, path: &str) -> Result<Self> {
+        let built = Request::get(path).body(Vec::new());
+        Self::new(call, built.map_err(request::Error::BuildRequest))
+    }
+
+    pub(super) fn accepting(self, media_types: &'static str) -> Self {
+        self.with_header(header::ACCEPT, media_types)
+    }
+
+    pub(super) fn with_header(mut self, name: HeaderName, value: &'static str) -> Self {
+        let value = HeaderValue::from_static(value);
+        self.request.headers_mut().insert(name, value);
+        self
+    }
+
+    pub(super) fn retried_by(self, retry: Retry) -> Self {
+        Self { retry, ..self }
+    }
+
+    /// Tells the server when to give up. kube's parameters for writes have no such field.
+    pub(super) fn with_server_timeout(mut self, call: &Call<'_>, millis: u128) -> Result<Self> {
+        // kube ends the path of every write with a `?`.
+        let uri = format!("{}&timeout={millis}ms", self.request.uri()).parse();
+        let invalid = |error: http::uri::InvalidUri| bad_request(call).with_source(error);
+        *self.request.uri_mut() = uri.map_err(invalid)?;
+        Ok(self)
+    }
+
+    pub(super) async fn send(&self, client: &Client, call: &Call<'_>) -> Result<Response<Body>> {
+        let response = match self.retry {
+            Retry::Client => client.send(self.request.clone().map(Body::from)).await,
+            Retry::Caller => send_once(client, &self.request).await,
+        };
+        response.map_err(|error| unanswered(|kind, why| call.error(kind, why), error))
+    }
+}
+
+/// Sends a request with a body that kube's retry middleware cannot clone, and so does not repeat.
+async fn send_once(
+    client: &Client,
+    request: &Request<Bytes>,
+) -> kube_client::Result<Response<Body>> {
+    // kube makes such a body only of a response, so the bytes take a turn through a client.
+    let echo = tower::service_fn(async |request: Request<Body>| {
+        Ok::<_, Infallible>(Response::new(request.into_body()))
+    });
+    let (head, bytes) = request.clone().into_parts();
+    let echoed = Client::new(echo, "")
+        .send(Request::new(bytes.into()))
+        .await?;
+    client
+        .send(Request::from_parts(head, echoed.into_body()))
+        .await
+}
+
+fn bad_request(call: &Call<'_>) -> Error {
+    call.error(ErrorKind::Invalid, "bad request")
+}

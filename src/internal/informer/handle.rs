@@ -1,0 +1,83 @@
+//! What the rest of an informer knows about one of its reflectors.
+
+use std::{
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    time::{Duration, SystemTime},
+};
+
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+/// The shared state of the reflector of one namespace, or of the whole cluster.
+pub(crate) struct ReflectorHandle {
+    /// It is empty for the whole cluster.
+    pub(super) key: String,
+    active: AtomicBool,
+    synced: AtomicBool,
+    clock: Mutex<Clock>,
+}
+
+struct Clock {
+    contact: Option<Instant>,
+    /// Staleness is counted from here.
+    waiting_since: Instant,
+}
+
+impl ReflectorHandle {
+    pub(super) fn new(key: String) -> Self {
+        Self {
+            key,
+            active: AtomicBool::new(true),
+            synced: AtomicBool::new(false),
+            clock: Mutex::new(Clock {
+                contact: None,
+                waiting_since: Instant::now(),
+            }),
+        }
+    }
+
+    pub(crate) fn namespace(&self) -> Option<&str> {
+        Some(&*self.key).filter(|key| !key.is_empty())
+    }
+
+    /// False once it has left the scope. That changes only under the table's write lock.
+    pub(crate) fn is_active(&self) -> bool {
+        self.active.load(Relaxed)
+    }
+
+    pub(super) fn deactivate(&self) {
+        self.active.store(false, Relaxed);
+    }
+
+    pub(super) fn was_synced(&self) -> bool {
+        self.synced.load(Relaxed)
+    }
+
+    /// True the first time.
+    pub(super) fn mark_synced(&self) -> bool {
+        !self.synced.swap(true, Relaxed)
+    }
+
+    /// Notes proof that the server's changes reach the table: a list, an event, a bookmark, or the
+    /// clean end of a watch. The headers of a watch are none, since a proxy may hold its body.
+    pub(super) fn note_contact(&self) {
+        let now = Instant::now();
+        let mut clock = self.clock.lock();
+        clock.contact = Some(now);
+        clock.waiting_since = now;
+    }
+
+    /// Gives a reflector that goes back to syncing the whole staleness limit to do so.
+    pub(super) fn restart_clock(&self) {
+        self.clock.lock().waiting_since = Instant::now();
+    }
+
+    pub(super) fn last_contact(&self) -> Option<SystemTime> {
+        let contact = self.clock.lock().contact?;
+        SystemTime::now().checked_sub(contact.elapsed())
+    }
+
+    pub(super) fn silence(&self) -> Duration {
+        self.clock.lock().waiting_since.elapsed()
+    }
+}

@@ -1,0 +1,323 @@
+//! Lists one namespace, watches it, and lists again when the watch is lost.
+
+use std::{sync::Arc, time::Duration};
+
+use tokio::time::Instant;
+
+use super::{
+    ReflectorHandle, Timeouts,
+    discovery::{self, Served},
+    rate_limit::RateLimit,
+    settings::WatchStyle,
+    store::Store,
+};
+use crate::{
+    Error, ErrorKind, Result,
+    error::Signal,
+    gate::{Readiness, State},
+    internal::{
+        backoff::Backoff,
+        client::{Items, Query, ResourceClient, Watch, WatchEnd},
+        json::event::Event,
+        telemetry,
+    },
+};
+
+/// A watch that ends sooner than this has not shown that it works.
+const HEALTHY_WATCH: Duration = Duration::from_millis(900);
+
+/// A server may accept a watch, and refuse it in its first event. A probe waits this long for that.
+const PROBE: Duration = Duration::from_millis(50);
+
+/// What the reflectors of one informer list and watch.
+pub(super) struct Source {
+    pub api: ResourceClient,
+    pub query: Query,
+    pub timeouts: Timeouts,
+    pub rate_limit: RateLimit,
+}
+
+/// How the next try begins.
+#[derive(Clone, Copy, PartialEq)]
+enum Next {
+    List,
+    /// It watches from the version that the table has reached.
+    Resume,
+    /// It tests whether a watch opens. A list is too costly to repeat until one does.
+    Probe,
+}
+
+pub(super) struct Reflector {
+    source: Arc<Source>,
+    store: Arc<dyn Store>,
+    handle: Arc<ReflectorHandle>,
+    next: Next,
+    /// The resource version that the table has reached.
+    version: String,
+    /// The number of the last list.
+    epoch: u64,
+    backoff: Backoff,
+    /// Whether a watch has worked since the last list.
+    has_watched: bool,
+    /// Whether the last watch ended at once or went silent, and nothing has shown since that one works.
+    last_watch_failed: bool,
+    /// Whether the headers of a watch have ever been late. Some proxies hold them until the first event.
+    headers_may_be_held: bool,
+}
+
+impl Reflector {
+    pub(super) fn new(
+        source: Arc<Source>,
+        store: Arc<dyn Store>,
+        handle: Arc<ReflectorHandle>,
+    ) -> Self {
+        let backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(10));
+        Self {
+            source,
+            store,
+            handle,
+            next: Next::List,
+            version: String::new(),
+            epoch: 0,
+            backoff: backoff.with_jitter(),
+            has_watched: false,
+            last_watch_failed: false,
+            headers_may_be_held: false,
+        }
+    }
+
+    pub(super) async fn run(mut self) {
+        loop {
+            if let Err(error) = self.attempt().await {
+                self.back_off(error).await;
+            }
+        }
+    }
+
+    async fn back_off(&mut self, error: Error) {
+        let health = self.store.health();
+        let needs = health.needs().clone().in_scope(self.handle.namespace());
+        let error = error.only_missing(vec![needs]);
+        health.note_failure(&self.handle, &error);
+        health.expire(&self.handle, self.source.timeouts.staleness);
+
+        let mut pause = self.backoff.next_pause();
+        if error.is_fatal() {
+            // Someone is waiting to see their fix work, and a refusal costs the server little.
+            pause = pause.min(Duration::from_millis(fastrand::u64(2000..4000)));
+        }
+        tokio::time::sleep(pause.max(error.retry_after().unwrap_or_default())).await;
+        if error.is_fatal() {
+            self.source.rate_limit.wait_for_turn().await;
+        }
+    }
+
+    async fn attempt(&mut self) -> Result<()> {
+        // After a failure, a resumed watch would be "ready" while it was still catching up.
+        if self.next == Next::Resume && self.state() == Some(State::Failed) {
+            self.next = Next::Probe;
+        }
+        if self.next == Next::Probe {
+            self.probe().await?;
+            self.next = Next::List;
+        }
+        if self.next == Next::List {
+            self.list().await?;
+            self.next = Next::Resume;
+        }
+
+        let source = self.source.clone();
+        let handle = self.handle.clone();
+        let sent = Instant::now();
+        let opened = self.open(&source, &handle).await;
+        let mut watch = opened.inspect_err(|error| self.next = self.after_refusal(error))?;
+        if self.state() == Some(State::Failed) {
+            source.rate_limit.note_recovery();
+        }
+        self.store.synced(&handle);
+        self.store.health().set(&handle, Readiness::ready());
+
+        let end = self.follow(&mut watch).await;
+        self.after_watch(end, sent.elapsed() >= HEALTHY_WATCH)
+    }
+
+    /// Applies a list as a diff, page by page. The list is consistent, so each of its objects is
+    /// at least as new as the one that it replaces, even if a later page fails.
+    async fn list(&mut self) -> Result<()> {
+        let Self {
+            source,
+            store,
+            handle,
+            ..
+        } = &*self;
+        if handle.was_synced() {
+            telemetry::relist(store.health().name());
+        }
+        let epoch = store.begin_list();
+        let mut is_empty = true;
+        let items = Items {
+            on_item: &mut |cursor| {
+                let (meta, json) = cursor.object()?;
+                store.apply(handle, epoch, &meta, json);
+                is_empty = false;
+                Ok(())
+            },
+            doubt: &|refusal| store.health().note_doubt(handle, refusal),
+            own_backoff: true,
+        };
+        let version = source
+            .api
+            .list(handle.namespace(), &source.query, items)
+            .await?;
+        if is_empty && discovery::served(&source.api).await == Served::BeingDeleted {
+            return Err(self.being_deleted());
+        }
+        store.end_list(handle, epoch);
+        handle.note_contact();
+        self.version = version;
+        self.epoch = epoch;
+        self.has_watched = false;
+        Ok(())
+    }
+
+    /// `Ok` if a watch would work, given a version that has not expired.
+    async fn probe(&mut self) -> Result<()> {
+        let source = self.source.clone();
+        let handle = self.handle.clone();
+        let refusal = match self.open(&source, &handle).await {
+            Err(error) => error,
+            Ok(mut watch) => match tokio::time::timeout(PROBE, watch.next()).await {
+                Ok(Err(WatchEnd::Failed(error))) if is_refusal(&error) => error,
+                _ => return Ok(()),
+            },
+        };
+        match refusal.signal() {
+            Some(Signal::Expired) => Ok(()),
+            _ => Err(refusal),
+        }
+    }
+
+    async fn open<'a>(&self, source: &'a Source, handle: &'a ReflectorHandle) -> Result<Watch<'a>> {
+        let style = match self.state() {
+            _ if !self.headers_may_be_held => WatchStyle::Plain,
+            Some(State::Ready) => WatchStyle::Patient,
+            // The end of a watch pushes its headers through, so a short one opens the gate soon.
+            _ => WatchStyle::Short,
+        };
+        let times = source.timeouts.of_watch(style);
+        let doubt = |refusal: &Error| self.store.health().note_doubt(handle, refusal);
+        let Source { api, query, .. } = source;
+        api.watch(handle.namespace(), query, &self.version, times, &doubt)
+            .await
+    }
+
+    fn after_refusal(&mut self, error: &Error) -> Next {
+        match error.signal() {
+            Some(Signal::Expired) => return Next::List,
+            Some(Signal::Throttled) => return Next::Resume,
+            _ => {}
+        }
+        if error.kind() == ErrorKind::Timeout && !self.headers_may_be_held {
+            self.headers_may_be_held = true;
+            return Next::Resume;
+        }
+        // From here on the watch is not resumed: the server may be back from an older backup, and
+        // would then accept our resource version and send nothing.
+        if self.has_watched && !error.is_fatal() {
+            Next::List
+        } else {
+            Next::Probe
+        }
+    }
+
+    async fn follow(&mut self, watch: &mut Watch<'_>) -> WatchEnd {
+        loop {
+            let meta = match watch.next().await {
+                Err(end) => return end,
+                Ok(Event::Applied(meta, json)) => {
+                    self.store.apply(&self.handle, self.epoch, &meta, json);
+                    meta
+                }
+                Ok(Event::Deleted(meta)) => {
+                    if let Err(error) = self.check_still_served().await {
+                        return WatchEnd::Failed(error);
+                    }
+                    self.store.delete(&self.handle, &meta);
+                    meta
+                }
+                Ok(Event::Bookmark(meta)) => meta,
+                Ok(Event::Error(_)) => continue,
+            };
+            if !meta.resource_version.is_empty() {
+                self.version.replace_range(.., &meta.resource_version);
+            }
+            self.handle.note_contact();
+            self.has_watched = true;
+        }
+    }
+
+    /// Before the last object goes, asks whether its CRD is going too.
+    async fn check_still_served(&self) -> Result<()> {
+        if !self.store.holds_one(&self.handle) {
+            return Ok(());
+        }
+        match discovery::served(&self.source.api).await {
+            Served::Presumably => Ok(()),
+            Served::BeingDeleted => Err(self.being_deleted()),
+            // A list will tell whether it is gone, or only hidden from us.
+            Served::Unlisted => {
+                Err(self.error(ErrorKind::Unavailable, "discovery does not have it"))
+            }
+        }
+    }
+
+    fn after_watch(&mut self, end: WatchEnd, has_lasted: bool) -> Result<()> {
+        if has_lasted {
+            self.backoff.reset();
+            self.has_watched = true;
+        }
+        // Two such watches in a row may never deliver anything. A list does.
+        let has_failed = !has_lasted || matches!(end, WatchEnd::Silent(_));
+        let has_failed_twice = has_failed && self.last_watch_failed;
+        self.last_watch_failed = has_failed;
+        self.next = match &end {
+            WatchEnd::Failed(error) if is_refusal(error) => self.after_refusal(error),
+            WatchEnd::Failed(_) | WatchEnd::Idle => Next::List,
+            _ if has_failed_twice => Next::List,
+            _ => Next::Resume,
+        };
+        match end {
+            WatchEnd::Closed if has_failed_twice => {
+                Err(self.error(ErrorKind::Unavailable, "the server ends each watch at once"))
+            }
+            WatchEnd::Closed => {
+                self.handle.note_contact();
+                Ok(())
+            }
+            WatchEnd::Idle => Ok(()),
+            WatchEnd::Silent(error) | WatchEnd::Broken(error) | WatchEnd::Failed(error) => {
+                Err(error)
+            }
+        }
+    }
+
+    fn state(&self) -> Option<State> {
+        self.store.health().state_of(&self.handle)
+    }
+
+    fn being_deleted(&self) -> Error {
+        self.error(ErrorKind::NotServed, "not served: its CRD is being deleted")
+    }
+
+    fn error(&self, kind: ErrorKind, why: &str) -> Error {
+        let endpoint = &self.source.api.endpoint;
+        endpoint
+            .call("watch", self.handle.namespace(), None)
+            .error(kind, why)
+    }
+}
+
+/// Whether an error in the body of a watch is one that a list would not cure.
+fn is_refusal(error: &Error) -> bool {
+    error.is_fatal() || error.signal() == Some(Signal::Throttled)
+}

@@ -1,0 +1,116 @@
+//! The table and the health of an informer, as its reflectors fill them.
+
+use parking_lot::RwLock;
+
+use super::{EventHandler, Key, ReflectorHandle, Table, health::Health};
+use crate::{Error, ErrorKind, Result, internal::json::cursor::Meta};
+
+/// Turns an object's bytes into what is kept of it. It runs outside every lock.
+pub(crate) type Decode<V> = Box<dyn Fn(&Meta<'_>, &[u8]) -> Result<V, String> + Send + Sync>;
+
+/// What a reflector writes to. It is a trait object, so that the reflector is compiled only once.
+pub(super) trait Store: Send + Sync {
+    fn health(&self) -> &Health;
+    /// A number that marks the objects of one list.
+    fn begin_list(&self) -> u64;
+    fn apply(&self, reflector: &ReflectorHandle, epoch: u64, meta: &Meta<'_>, json: &[u8]);
+    fn delete(&self, reflector: &ReflectorHandle, meta: &Meta<'_>);
+    /// The list is whole: what it lacked is gone.
+    fn end_list(&self, reflector: &ReflectorHandle, epoch: u64);
+    /// The reflector has listed, and is watching.
+    fn synced(&self, reflector: &ReflectorHandle);
+    fn len(&self) -> usize;
+    /// Whether the next delete would leave the reflector with no object.
+    fn holds_one(&self, reflector: &ReflectorHandle) -> bool;
+    fn stop(&self, why: &str, is_unexpected: bool);
+}
+
+/// What the handles and the tasks of an informer share.
+pub(super) struct Shared<H: EventHandler> {
+    /// Where both are locked, this is locked before the health.
+    pub table: RwLock<Table<H>>,
+    pub health: Health,
+    pub decode: Decode<H::Value>,
+    /// The resource, for messages.
+    pub resource: String,
+}
+
+impl<H: EventHandler> Shared<H> {
+    /// Fails the gate for good, and ends every stream of changes.
+    pub(super) fn end(&self, cause: Error, is_unexpected: bool) {
+        self.health.end(cause, is_unexpected);
+        self.table.write().close();
+    }
+
+    fn value(&self, meta: &Meta<'_>, json: &[u8]) -> Result<H::Value> {
+        (self.decode)(meta, json).map_err(|why| {
+            let resource = &self.resource;
+            let key = Key::new(&meta.namespace, &meta.name);
+            let message = format!("{resource} \"{key}\" exists, but does not decode: {why}");
+            let gate = self.health.name();
+            tracing::warn!(gate, error = message, "an object cannot be read");
+            Error::invalid(message)
+        })
+    }
+}
+
+// A reflector that has left the scope may still be running, and must not touch the objects of its
+// successor. So each method checks that it is active, under the table's lock.
+impl<H: EventHandler> Store for Shared<H> {
+    fn health(&self) -> &Health {
+        &self.health
+    }
+
+    fn begin_list(&self) -> u64 {
+        self.table.write().next_epoch()
+    }
+
+    fn apply(&self, reflector: &ReflectorHandle, epoch: u64, meta: &Meta<'_>, json: &[u8]) {
+        let table = self.table.read();
+        let fingerprint = table.fingerprint(meta, json);
+        // An unchanged object is not decoded again, which makes a relist cheap.
+        if !reflector.is_active() || table.confirm(meta, fingerprint, epoch) {
+            return;
+        }
+        drop(table);
+        let value = self.value(meta, json);
+        let mut table = self.table.write();
+        if reflector.is_active() {
+            table.insert(meta, fingerprint, epoch, value);
+        }
+    }
+
+    fn delete(&self, reflector: &ReflectorHandle, meta: &Meta<'_>) {
+        let mut table = self.table.write();
+        if reflector.is_active() {
+            table.remove(&meta.namespace, &meta.name);
+        }
+    }
+
+    fn end_list(&self, reflector: &ReflectorHandle, epoch: u64) {
+        let mut table = self.table.write();
+        if reflector.is_active() {
+            table.remove_older(reflector.namespace(), epoch);
+        }
+    }
+
+    fn synced(&self, reflector: &ReflectorHandle) {
+        if reflector.mark_synced() {
+            self.table.write().complete_if(self.health.all_synced());
+        }
+    }
+
+    fn len(&self) -> usize {
+        self.table.read().len(None)
+    }
+
+    fn holds_one(&self, reflector: &ReflectorHandle) -> bool {
+        let table = self.table.read();
+        table.values(reflector.namespace()).take(2).count() == 1
+    }
+
+    fn stop(&self, why: &str, is_unexpected: bool) {
+        let message = format!("the cache of {} has stopped: {why}", self.resource);
+        self.end(Error::new(ErrorKind::Stopped, message), is_unexpected);
+    }
+}

@@ -1,0 +1,98 @@
+//! The state of the gate, shared between the campaign and the handles.
+
+use std::convert::Infallible;
+
+use futures::future::BoxFuture;
+use tokio::sync::watch;
+
+use crate::{
+    Error, ErrorKind,
+    gate::{Readiness, State, next_change},
+    internal::telemetry,
+};
+
+pub(super) struct LeaderState {
+    pub name: String,
+    current: watch::Sender<Current>,
+}
+
+struct Current {
+    readiness: Readiness,
+    /// How many terms have begun.
+    terms: u64,
+}
+
+impl LeaderState {
+    pub(super) fn new(name: String) -> Self {
+        let current = Current {
+            readiness: Readiness::syncing().after(None),
+            terms: 0,
+        };
+        Self {
+            name,
+            current: watch::Sender::new(current),
+        }
+    }
+
+    /// The clock is read here, so that leadership ends on time even if the task never runs again.
+    pub(super) fn get(&self) -> Readiness {
+        // The lock is held until the clock has been read, or a renewal could come in between.
+        let current = self.current.borrow();
+        let readiness = &current.readiness;
+        match readiness.check() {
+            Err(lapse) if readiness.state().is_open() => {
+                Readiness::new(State::Standby, Some(lapse))
+                    .with_last_contact(readiness.last_contact())
+            }
+            _ => readiness.clone(),
+        }
+    }
+
+    pub(super) fn changed(&self) -> BoxFuture<'static, ()> {
+        next_change(&self.current)
+    }
+
+    pub(super) fn set(&self, mut next: Readiness) {
+        let gate = &self.name;
+        let state = next.state().as_str();
+        let error = next.cause().map(Error::to_string);
+        let is_shutdown = next
+            .cause()
+            .is_some_and(|it| it.kind() == ErrorKind::Stopped);
+        let is_failure = next.state() == State::Failed && !is_shutdown;
+
+        let is_news = self.current.send_if_modified(|current| {
+            let now = &current.readiness;
+            // A term that lapsed unannounced is over too, even if nobody else has led since.
+            let begins_term = next.state().is_open() && now.check().is_err();
+            let is_news = begins_term || !next.same_as(now);
+            current.terms += u64::from(begins_term);
+            if next.state().is_open() {
+                next = next.in_term(current.terms);
+            }
+            let contact = next.last_contact().or(now.last_contact());
+            current.readiness = next.after(Some(now)).with_last_contact(contact);
+            is_news
+        });
+        if is_news && is_failure {
+            tracing::error!(gate, state, error, "gate changed");
+        } else if is_news {
+            tracing::info!(gate, state, error, "gate changed");
+        }
+        telemetry::gate(gate, || self.get());
+    }
+
+    /// Tells waiters and the log when leadership lapses while a request hangs.
+    pub(super) async fn announce_lapses(&self) -> Infallible {
+        loop {
+            let changed = self.changed();
+            let now = self.get();
+            let was_announced = !self.current.borrow().readiness.state().is_open();
+            match now.valid_until() {
+                Some(until) => tokio::time::sleep_until(until.into()).await,
+                None if was_announced => changed.await,
+                None => self.set(now),
+            }
+        }
+    }
+}
