@@ -10,6 +10,7 @@ pub(crate) mod informer;
 pub(crate) mod json;
 pub(crate) mod marks;
 pub(crate) mod names;
+pub(crate) mod owners;
 pub(crate) mod pass;
 #[cfg(any(test, fuzzing))]
 pub mod properties;

@@ -8,9 +8,12 @@
 //! use kube::runtime::controller::Action;
 //! use kube_steady::projection::{Desired, Projector, Workloads};
 //!
-//! # async fn run(client: kube::Client, wanted: ConfigMap, cluster: ConfigMap) -> kube_steady::Result<Action> {
+//! # type Cluster = ConfigMap;
+//! # async fn run(client: kube::Client, wanted: ConfigMap, cluster: Cluster)
+//! # -> kube_steady::Result<Action> {
 //! let usage = Workloads::builder(client.clone()).namespaces(["shop"]).start();
-//! let projector = Projector::<ConfigMap, _>::new(client, "my-operator", usage);
+//! let projector = Projector::<ConfigMap, _>::new(client, "my-operator", usage)
+//!     .confirm_owner::<Cluster>(); // since `cluster` comes from a cache
 //!
 //! // In your reconcile function. A key that `wanted` no longer has stays while it is in use.
 //! let report = projector.reconcile(Desired::new(wanted).owned_by(&cluster)).await?;
@@ -20,7 +23,12 @@
 
 mod content;
 mod desired;
+mod key_use;
+mod limits;
 pub(crate) mod marks;
+mod metadata;
+mod owner_check;
+mod ownership;
 mod plan;
 mod projector;
 mod spec;
@@ -32,8 +40,9 @@ use k8s_openapi::api::core::v1::Pod;
 pub use self::{
     content::Projectable,
     desired::Desired,
+    key_use::{KeyUse, Need},
     projector::Projector,
-    usage::{KeySource, KeyUsage, KeyUse, Need},
+    usage::{KeySource, KeyUsage},
     workloads::{Workloads, WorkloadsBuilder},
 };
 

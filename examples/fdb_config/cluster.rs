@@ -56,11 +56,13 @@ pub struct Generations {
 /// Every cluster has this class, and its first pods are the coordinators.
 pub const STORAGE: &str = "storage";
 
+const DEFAULT_STORAGE_COUNT: i64 = 3;
+
 /// One expected pod.
 pub struct Process {
     pub class: String,
     pub id: String,
-    pub pod: String,
+    pub pod_name: String,
 }
 
 impl FoundationDBCluster {
@@ -70,32 +72,33 @@ impl FoundationDBCluster {
 
     /// The contents of `ca-file`. FoundationDB rejects an empty one.
     pub fn ca(&self) -> Option<String> {
-        Some(self.spec.trusted_cas.join("\n")).filter(|ca| !ca.trim().is_empty())
+        let ca = self.spec.trusted_cas.join("\n");
+        if ca.trim().is_empty() { None } else { Some(ca) }
     }
 
-    /// The classes with a count above zero, and three storage processes unless they have one.
+    /// How many processes of each class there should be. Classes with none are left out.
     pub fn counts(&self) -> BTreeMap<&str, i64> {
-        let given = self
-            .spec
-            .process_counts
-            .iter()
-            .filter(|(_, count)| **count > 0)
-            .map(|(class, count)| (&**class, *count));
-        [(STORAGE, 3)].into_iter().chain(given).collect()
+        let mut counts = BTreeMap::from([(STORAGE, DEFAULT_STORAGE_COUNT)]);
+        for (class, count) in &self.spec.process_counts {
+            if *count > 0 {
+                counts.insert(class, *count);
+            }
+        }
+        counts
     }
 
     pub fn processes(&self) -> Vec<Process> {
-        let process = |class: &str, number: i64| {
-            let id = format!("{class}-{number}");
-            Process {
-                class: class.into(),
-                pod: format!("{}-{}", self.name_any(), id.replace('_', "-")),
-                id,
+        let mut processes = Vec::new();
+        for (class, count) in self.counts() {
+            for number in 1..=count {
+                let id = format!("{class}-{number}");
+                processes.push(Process {
+                    class: class.into(),
+                    pod_name: format!("{}-{}", self.name_any(), id.replace('_', "-")),
+                    id,
+                });
             }
-        };
-        self.counts()
-            .into_iter()
-            .flat_map(|(class, count)| (1..=count).map(move |number| process(class, number)))
-            .collect()
+        }
+        processes
     }
 }

@@ -3,6 +3,7 @@
 mod cluster;
 #[path = "../common/mod.rs"]
 mod common;
+mod desired;
 mod operator;
 mod pods;
 mod stage;
@@ -62,6 +63,8 @@ async fn run(host: &mut Host<'_>, args: &Args) -> anyhow::Result<()> {
     let usage = usage.start();
     let projector = Projector::new(host.client.clone(), pods::MANAGER, usage.clone())
         .grace(args.grace)
+        // Each cluster comes from a cache, which may lag for longer than the grace period.
+        .confirm_owner::<FoundationDBCluster>()
         .dry_run(args.flags.dry_run)
         .gate(host.leadership());
 
@@ -98,8 +101,8 @@ async fn run(host: &mut Host<'_>, args: &Args) -> anyhow::Result<()> {
                 .owns(&config_maps)
                 .depends_on(usage)
                 .gate(host.leadership());
-            common::drive(driver.run(reconcile, |_, error, _| error.action(), Arc::new(operator)))
-                .await
+            let outcomes = driver.run(reconcile, |_, error, _| error.action(), Arc::new(operator));
+            common::drive(outcomes).await
         }
     }
 }
@@ -117,15 +120,15 @@ async fn every_cluster(
     operator: &Operator,
 ) -> Result<Report, Error> {
     clusters.ready(Duration::from_secs(30)).await?;
-    let (listing, mut results) = (clusters.list()?, Vec::new());
+    let listing = clusters.list()?;
+    let mut results = Vec::new();
     for cluster in &listing {
         results.push(operator.reconcile(cluster).await);
     }
-    Report::combine(
-        results
-            .into_iter()
-            .chain(listing.unreadable().iter().cloned().map(Err)),
-    )
+    for error in listing.unreadable() {
+        results.push(Err(error.clone()));
+    }
+    Report::combine(results)
 }
 
 fn cache<K: Object<DynamicType = (), Scope: NamespaceScope>>(

@@ -1,27 +1,30 @@
-//! One reconcile of one cluster.
+//! One reconcile of one cluster: its reads and writes, and their order.
+
+use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::{ConfigMap, Pod};
 use kube::{
     Api, Client, ResourceExt,
-    api::{DeleteParams, ListParams, ObjectMeta, Patch, Preconditions},
+    api::{DeleteParams, ListParams, Patch, PatchParams, PostParams, Preconditions},
     core::PartialObjectMeta,
     runtime::reflector::ObjectRef,
 };
 use kube_steady::{
     Cache, Error, ErrorKind, Report, Result,
     gate::{Gates, guarded},
-    projection::{Desired, Projector, Workloads, not_mounting},
+    projection::{Desired, Projector, Workloads},
 };
 use serde_json::json;
 
 use crate::{
-    cluster::{FoundationDBCluster, Generations, RequiredAddresses, Status},
+    cluster::FoundationDBCluster,
     common,
+    desired::{bad_spec, choose_stage, desired_config_map, desired_pods, desired_status},
     pods::{self, Rollout},
-    stage::{CA_FILE, Stage},
+    stage::Stage,
 };
 
-/// More is surely a typing error.
+/// A higher count is surely a typing error.
 const MAX_PROCESSES: i64 = 1000;
 
 pub struct Operator {
@@ -51,210 +54,169 @@ impl Operator {
     }
 
     async fn converge(&self, cluster: &FoundationDBCluster) -> Result<Report> {
-        let namespace = cluster.namespace().unwrap_or_default();
-        let refuse = |why: &str| {
-            let message = format!(
-                "refusing the spec of {namespace}/{}: {why}; its running configuration stays",
-                cluster.name_any()
-            );
-            Error::new(ErrorKind::Invalid, message)
-        };
         if cluster
             .counts()
             .values()
             .any(|count| *count > MAX_PROCESSES)
         {
-            return Err(refuse(&format!("a process count is above {MAX_PROCESSES}")));
+            let why = format!("a process count is above {MAX_PROCESSES}");
+            return Err(bad_spec(cluster, &why));
         }
-        let config = self
-            .config_maps
-            .get_live(&ObjectRef::new(&cluster.config_map_name()).within(&namespace))
-            .await?;
-        if config
-            .as_ref()
-            .is_some_and(|config| !pods::is_ours(&**config, cluster))
-        {
-            return Err(not_ours("ConfigMap", &cluster.config_map_name()));
-        }
+        let config = self.own_config_map(cluster).await?;
         let existing = self.own_pods(cluster).await?;
-        let target = Stage::target(cluster).map_err(refuse)?;
+        let target = Stage::target(cluster).map_err(|why| bad_spec(cluster, why))?;
+        let stage = choose_stage(cluster, config.as_deref(), &existing, target)?;
 
-        // A new cluster has nothing to stay compatible with.
-        let observed = config
-            .as_deref()
-            .and_then(Stage::observed)
-            .or_else(|| existing.iter().filter_map(pods::made_for).min());
-        let mut stage = observed.unwrap_or(target);
-        let have_the_ca =
-            not_mounting::<ConfigMap>(&existing, &cluster.config_map_name(), CA_FILE).is_empty();
-        let next = stage.towards(target);
-        if next != stage
-            && Rollout::new(&expected(cluster, stage)?, &existing).is_complete()
-            && (have_the_ca || !next.listens_with_tls())
-        {
-            tracing::info!(cluster = cluster.name_any(), "entering stage {next:?}");
-            stage = next;
-        }
-
-        let mut data = stage.config(cluster);
-        // On the way down the spec may have no CA any more, and new pods still mount it. Once no new
-        // pod does, the key is no longer desired, and the projector keeps it for the old ones.
-        let last_ca = config
-            .as_ref()
-            .and_then(|it| it.data.as_ref()?.get(CA_FILE).cloned())
-            .filter(|_| stage.has_certificates());
-        match cluster.ca().or(last_ca) {
-            Some(ca) => drop(data.insert(CA_FILE.into(), ca)),
-            None if stage.has_certificates() => {
-                return Err(refuse(
-                    "pods still need a CA, and the ConfigMap has lost it; put it back in trustedCAs",
-                ));
-            }
-            None => {}
-        }
-        let metadata = ObjectMeta {
-            name: Some(cluster.config_map_name()),
-            namespace: Some(namespace.clone()),
-            labels: Some(pods::labels(cluster)),
-            ..Default::default()
-        };
-        let desired = Desired::new(ConfigMap {
-            metadata,
-            data: Some(data),
-            ..Default::default()
-        })
-        .owned_by(cluster);
+        let config = desired_config_map(cluster, stage, config.as_deref())?;
+        let desired = Desired::new(config).owned_by(cluster);
         let report = self.projector.reconcile(desired).await?;
 
-        // Only now: every key that the new pods list is there.
-        let expected = expected(cluster, stage)?;
-        let rollout = Rollout::new(&expected, &existing);
-        self.roll(cluster, &expected, &rollout).await?;
-        self.publish(cluster, stage, stage == target && rollout.is_complete())
-            .await?;
+        // The pods come after the ConfigMap, so that every key which a new pod lists is there.
+        let desired = desired_pods(cluster, stage)?;
+        let rollout = Rollout::new(&desired, &existing);
+        self.roll(cluster, &desired, &rollout).await?;
+
+        // The status comes last. The projector removes no key for a cluster that has changed since
+        // it was read, and a new status is such a change.
+        let is_done = stage == target && rollout.is_complete();
+        self.update_status(cluster, stage, is_done).await?;
         Ok(report)
     }
 
-    /// Read live, since replacing one pod at a time must not rest on a cache.
+    /// The ConfigMap, read live, since the stage is derived from it.
+    async fn own_config_map(
+        &self,
+        cluster: &FoundationDBCluster,
+    ) -> Result<Option<Arc<ConfigMap>>> {
+        let name = cluster.config_map_name();
+        let reference = ObjectRef::new(&name).within(&namespace(cluster));
+        match self.config_maps.get_live(&reference).await? {
+            Some(config) if !pods::is_ours(&*config, cluster) => Err(not_ours("ConfigMap", &name)),
+            config => Ok(config),
+        }
+    }
+
+    /// The pods, read live, since replacing one pod at a time must not rest on a cache.
     async fn own_pods(&self, cluster: &FoundationDBCluster) -> Result<Vec<Pod>> {
-        let labelled =
-            ListParams::default().labels(&format!("{}={}", pods::CLUSTER_NAME, cluster.name_any()));
-        let existing = common::request("list pods", self.api(cluster).list(&labelled))
+        let selector = format!("{}={}", pods::CLUSTER_NAME, cluster.name_any());
+        let labelled = ListParams::default().labels(&selector);
+        let api = self.pod_api(cluster);
+        let existing = common::request("list pods", api.list(&labelled))
             .await?
             .items;
         if let Some(pod) = existing.iter().find(|pod| !pods::is_ours(*pod, cluster)) {
             return Err(not_ours("pod", &pod.name_any()));
         }
-        for process in cluster
-            .processes()
-            .iter()
-            .filter(|it| !existing.iter().any(|pod| pod.name_any() == it.pod))
-        {
-            let namesake = self
-                .pods
-                .get_live(
-                    &ObjectRef::new(&process.pod).within(&cluster.namespace().unwrap_or_default()),
-                )
-                .await?;
-            if namesake.is_some_and(|pod| !pods::is_ours(&*pod, cluster)) {
-                return Err(not_ours("pod", &process.pod));
+        // Someone else's pod may have one of our names without having the label.
+        for process in cluster.processes() {
+            let name = &process.pod_name;
+            if !existing.iter().any(|pod| pod.name_any() == *name)
+                && let Some(namesake) = self.read_pod(cluster, name).await?
+                && !pods::is_ours(&*namesake, cluster)
+            {
+                return Err(not_ours("pod", name));
             }
         }
         Ok(existing)
     }
 
+    /// Creates the missing pods, and replaces at most one.
     async fn roll(
         &self,
         cluster: &FoundationDBCluster,
-        expected: &[Pod],
+        desired: &[Pod],
         rollout: &Rollout<'_>,
     ) -> Result<()> {
-        let (api, options) = (self.api(cluster), Default::default());
         for pod in &rollout.missing {
-            self.write(
-                &format!("create pod {}", pod.name_any()),
-                api.create(&options, pod),
-            )
-            .await?;
+            self.create_pod(cluster, pod).await?;
         }
         let Some(victim) = rollout.next_victim() else {
             return Ok(());
         };
-        let (name, unchanged) = (
-            victim.name_any(),
-            Preconditions {
-                uid: victim.uid(),
-                resource_version: victim.resource_version(),
-            },
-        );
-        #[expect(clippy::disallowed_methods, reason = "it has preconditions")]
-        self.write(
-            &format!("delete pod {name}"),
-            api.delete(&name, &DeleteParams::default().preconditions(unchanged)),
-        )
-        .await?;
-
-        // A pod that no node runs is gone at once. Otherwise its last event brings us back.
-        let gone = self
-            .pods
-            .get_live(&ObjectRef::new(&name).within(&victim.namespace().unwrap_or_default()))
-            .await?
-            .is_none();
-        match expected.iter().find(|pod| gone && pod.name_any() == name) {
-            Some(pod) => {
-                self.write(&format!("create pod {name}"), api.create(&options, pod))
-                    .await
-            }
-            None => Ok(()),
-        }
-    }
-
-    async fn publish(&self, cluster: &FoundationDBCluster, stage: Stage, done: bool) -> Result<()> {
-        let (generation, old) = (
-            cluster.metadata.generation,
-            cluster.status.clone().unwrap_or_default(),
-        );
-        let required_addresses = RequiredAddresses {
-            tls: stage.listens_with_tls(),
-            non_tls: stage.listens_without_tls(),
-        };
-        let generations = Generations {
-            reconciled: if done {
-                generation
-            } else {
-                old.generations.reconciled
-            },
-            has_extra_listeners: generation
-                .filter(|_| required_addresses.tls && required_addresses.non_tls),
-        };
-        let (connection_string, name) =
-            (stage.connection_string(cluster), Some(format!("{stage:?}")));
-        let status = Status {
-            required_addresses,
-            connection_string,
-            generations,
-            stage: name.clone(),
-        };
-        if status
-            == (Status {
-                stage: old.stage.or(name),
-                ..old
-            })
-        {
+        // The spec that condemns the pod comes from a cache. If it is stale, the newer one will
+        // trigger another reconcile.
+        if !self.spec_is_current(cluster).await? {
             return Ok(());
         }
-        let api: Api<FoundationDBCluster> = Api::namespaced(
-            self.client.clone(),
-            &cluster.namespace().unwrap_or_default(),
-        );
-        let (name, patch) = (cluster.name_any(), Patch::Merge(json!({"status": status})));
+        self.delete_pod(cluster, victim).await?;
+
+        // A pod that no node runs is gone at once. Otherwise its last event brings us back.
+        let name = victim.name_any();
+        if let Some(replacement) = desired.iter().find(|pod| pod.name_any() == name)
+            && self.read_pod(cluster, &name).await?.is_none()
+        {
+            self.create_pod(cluster, replacement).await?;
+        }
+        Ok(())
+    }
+
+    /// A list by name is a consistent read, and needs only the right that the cache has anyway.
+    async fn spec_is_current(&self, cluster: &FoundationDBCluster) -> Result<bool> {
+        let by_name =
+            ListParams::default().fields(&format!("metadata.name={}", cluster.name_any()));
+        let api = self.cluster_api(cluster);
+        let found = common::request("read the cluster", api.list_metadata(&by_name)).await?;
+        Ok(found.iter().any(|live| {
+            live.metadata.uid == cluster.metadata.uid
+                && live.metadata.generation == cluster.metadata.generation
+        }))
+    }
+
+    async fn read_pod(
+        &self,
+        cluster: &FoundationDBCluster,
+        name: &str,
+    ) -> Result<Option<Arc<PartialObjectMeta<Pod>>>> {
+        let reference = ObjectRef::new(name).within(&namespace(cluster));
+        self.pods.get_live(&reference).await
+    }
+
+    async fn create_pod(&self, cluster: &FoundationDBCluster, pod: &Pod) -> Result<()> {
+        let api = self.pod_api(cluster);
+        let what = format!("create pod {}", pod.name_any());
+        self.write(&what, api.create(&PostParams::default(), pod))
+            .await
+    }
+
+    #[expect(clippy::disallowed_methods, reason = "the delete has preconditions")]
+    async fn delete_pod(&self, cluster: &FoundationDBCluster, pod: &Pod) -> Result<()> {
+        let if_unchanged = DeleteParams::default().preconditions(Preconditions {
+            uid: pod.uid(),
+            resource_version: pod.resource_version(),
+        });
+        let api = self.pod_api(cluster);
+        let name = pod.name_any();
+        let what = format!("delete pod {name}");
+        self.write(&what, api.delete(&name, &if_unchanged)).await
+    }
+
+    async fn update_status(
+        &self,
+        cluster: &FoundationDBCluster,
+        stage: Stage,
+        is_done: bool,
+    ) -> Result<()> {
+        let mut stored = cluster.status.clone().unwrap_or_default();
+        let status = desired_status(cluster, stage, is_done, &stored);
+        // The real CRD prunes the stage. Writing it again would not bring it back.
+        if stored.stage.is_none() {
+            stored.stage.clone_from(&status.stage);
+        }
+        if status == stored {
+            return Ok(());
+        }
+        let api = self.cluster_api(cluster);
+        let name = cluster.name_any();
+        let patch = Patch::Merge(json!({"status": status}));
+        let what = format!("show stage {stage:?} in the status of {name}");
         self.write(
-            &format!("show stage {stage:?} in the status of {name}"),
-            api.patch_status(&name, &Default::default(), &patch),
+            &what,
+            api.patch_status(&name, &PatchParams::default(), &patch),
         )
         .await
     }
 
+    /// Sends one of the operator's own writes, but not in a dry run or without the Lease.
     async fn write<T>(
         &self,
         what: &str,
@@ -267,21 +229,17 @@ impl Operator {
         Ok(())
     }
 
-    fn api(&self, cluster: &FoundationDBCluster) -> Api<Pod> {
-        Api::namespaced(
-            self.client.clone(),
-            &cluster.namespace().unwrap_or_default(),
-        )
+    fn pod_api(&self, cluster: &FoundationDBCluster) -> Api<Pod> {
+        Api::namespaced(self.client.clone(), &namespace(cluster))
+    }
+
+    fn cluster_api(&self, cluster: &FoundationDBCluster) -> Api<FoundationDBCluster> {
+        Api::namespaced(self.client.clone(), &namespace(cluster))
     }
 }
 
-fn expected(cluster: &FoundationDBCluster, stage: Stage) -> Result<Vec<Pod>> {
-    let pods: Result<_, _> = cluster
-        .processes()
-        .iter()
-        .map(|process| pods::build(cluster, process, stage))
-        .collect();
-    pods.map_err(|error| Error::new(ErrorKind::Invalid, "cannot build a pod").with_source(error))
+fn namespace(cluster: &FoundationDBCluster) -> String {
+    cluster.namespace().unwrap_or_default()
 }
 
 fn not_ours(kind: &str, name: &str) -> Error {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use k8s_openapi::api::core::v1::Pod;
 use kube::{Resource, ResourceExt};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::{
     cluster::{FoundationDBCluster, Process},
@@ -12,6 +12,8 @@ use crate::{
 };
 
 pub const CLUSTER_NAME: &str = "foundationdb.org/fdb-cluster-name";
+const PROCESS_CLASS: &str = "foundationdb.org/fdb-process-class";
+const PROCESS_GROUP_ID: &str = "foundationdb.org/fdb-process-group-id";
 
 /// The real operator's objects have the same owner and labels as ours, but for this one.
 pub const MANAGED_BY: &str = "app.kubernetes.io/managed-by";
@@ -30,32 +32,43 @@ pub fn labels(cluster: &FoundationDBCluster) -> BTreeMap<String, String> {
     ])
 }
 
-pub fn is_ours(pod: &impl Resource, cluster: &FoundationDBCluster) -> bool {
-    let owned = pod
-        .owner_references()
-        .iter()
-        .any(|owner| Some(&owner.uid) == cluster.metadata.uid.as_ref());
-    owned && pod.labels().get(MANAGED_BY).is_some_and(|it| it == MANAGER)
+/// Whether this operator made `object` for `cluster`.
+pub fn is_ours(object: &impl Resource, cluster: &FoundationDBCluster) -> bool {
+    // As for the garbage collector, the version in a reference does not matter.
+    let group = format!("{}/", FoundationDBCluster::group(&()));
+    let is_owned = object.owner_references().iter().any(|owner| {
+        owner.api_version.starts_with(&group)
+            && owner.kind == FoundationDBCluster::kind(&())
+            && Some(&owner.name) == cluster.metadata.name.as_ref()
+            && Some(&owner.uid) == cluster.metadata.uid.as_ref()
+    });
+    is_owned
+        && object
+            .labels()
+            .get(MANAGED_BY)
+            .is_some_and(|it| it == MANAGER)
 }
 
 pub fn made_for(pod: &Pod) -> Option<Stage> {
     Stage::parse(pod.annotations().get(STAGE)?)
 }
 
-pub fn is_ready(pod: &Pod) -> bool {
+fn is_terminating(pod: &Pod) -> bool {
+    pod.metadata.deletion_timestamp.is_some()
+}
+
+fn is_ready(pod: &Pod) -> bool {
     let mut conditions = pod
         .status
         .iter()
-        .flat_map(|status| status.conditions.iter().flatten());
-    pod.metadata.deletion_timestamp.is_none()
-        && conditions.any(|it| it.type_ == "Ready" && it.status == "True")
+        .flat_map(|it| it.conditions.iter().flatten());
+    !is_terminating(pod) && conditions.any(|it| it.type_ == "Ready" && it.status == "True")
 }
 
 /// An evicted pod never runs again.
 fn has_finished(pod: &Pod) -> bool {
-    pod.status
-        .as_ref()
-        .is_some_and(|it| matches!(it.phase.as_deref(), Some("Failed" | "Succeeded")))
+    let phase = pod.status.as_ref().and_then(|it| it.phase.as_deref());
+    matches!(phase, Some("Failed" | "Succeeded"))
 }
 
 pub fn build(
@@ -64,54 +77,38 @@ pub fn build(
     stage: Stage,
 ) -> serde_json::Result<Pod> {
     let mut labels = labels(cluster);
-    labels.insert(
-        "foundationdb.org/fdb-process-class".into(),
-        process.class.clone(),
-    );
-    labels.insert(
-        "foundationdb.org/fdb-process-group-id".into(),
-        process.id.clone(),
-    );
-    let mut items = vec![
-        json!({"key": CLUSTER_FILE, "path": "fdb.cluster"}),
-        json!({"key": monitor_key(&process.class), "path": "fdbmonitor.conf"}),
-    ];
-    items.extend(
-        stage
-            .has_certificates()
-            .then(|| json!({"key": CA_FILE, "path": "ca.pem"})),
-    );
-    let listeners = [
-        ("tls", 4500, stage.listens_with_tls()),
-        ("non-tls", 4501, stage.listens_without_tls()),
-    ];
-    let ports: Vec<_> = listeners
-        .iter()
-        .filter(|(.., open)| *open)
-        .map(|(name, port, _)| json!({"name": name, "containerPort": port}))
-        .collect();
-    let (version, mounts) = (
-        &cluster.spec.version,
-        json!([{"name": "config-map", "mountPath": "/var/input-files"}]),
-    );
-    let sidecar_args: Vec<&str> = (cluster.spec.sidecar_container.enable_tls
-        && stage.has_certificates())
-    .then_some("--tls")
-    .into_iter()
-    .collect();
+    labels.insert(PROCESS_CLASS.into(), process.class.clone());
+    labels.insert(PROCESS_GROUP_ID.into(), process.id.clone());
+    let mut sidecar_args = Vec::new();
+    if cluster.spec.sidecar_container.enable_tls && stage.has_certificates() {
+        sidecar_args.push("--tls");
+    }
+    let version = &cluster.spec.version;
+    let mounts = json!([{"name": "config-map", "mountPath": "/var/input-files"}]);
     serde_json::from_value(json!({
         "metadata": {
-            "name": process.pod,
+            "name": process.pod_name,
             "namespace": cluster.namespace(),
             "labels": labels,
-            "annotations": {STAGE: format!("{stage:?}"), INPUTS: format!("{version} {}", sidecar_args.join(" "))},
+            "annotations": {
+                STAGE: format!("{stage:?}"),
+                INPUTS: format!("{version} {}", sidecar_args.join(" ")),
+            },
             "ownerReferences": [cluster.controller_owner_ref(&())],
         },
         "spec": {
-            "hostname": process.pod.replace('.', "-"),
-            "volumes": [{"name": "config-map", "configMap": {"name": cluster.config_map_name(), "items": items}}],
+            "hostname": process.pod_name.replace('.', "-"),
+            "volumes": [{
+                "name": "config-map",
+                "configMap": {"name": cluster.config_map_name(), "items": items(process, stage)},
+            }],
             "containers": [
-                {"name": "foundationdb", "image": format!("foundationdb/foundationdb:{version}"), "ports": ports, "volumeMounts": mounts},
+                {
+                    "name": "foundationdb",
+                    "image": format!("foundationdb/foundationdb:{version}"),
+                    "ports": ports(stage),
+                    "volumeMounts": mounts,
+                },
                 {
                     "name": "foundationdb-kubernetes-sidecar",
                     "image": format!("foundationdb/foundationdb-kubernetes-sidecar:{version}-1"),
@@ -123,6 +120,29 @@ pub fn build(
     }))
 }
 
+/// The keys that a pod requires. If one of them goes missing, its whole volume freezes.
+fn items(process: &Process, stage: Stage) -> Vec<Value> {
+    let mut items = vec![
+        json!({"key": CLUSTER_FILE, "path": "fdb.cluster"}),
+        json!({"key": monitor_key(&process.class), "path": "fdbmonitor.conf"}),
+    ];
+    if stage.has_certificates() {
+        items.push(json!({"key": CA_FILE, "path": "ca.pem"}));
+    }
+    items
+}
+
+fn ports(stage: Stage) -> Vec<Value> {
+    let mut ports = Vec::new();
+    if stage.listens_with_tls() {
+        ports.push(json!({"name": "tls", "containerPort": 4500}));
+    }
+    if stage.listens_without_tls() {
+        ports.push(json!({"name": "non-tls", "containerPort": 4501}));
+    }
+    ports
+}
+
 /// How the pods that exist compare with those that should.
 pub struct Rollout<'a> {
     pub missing: Vec<&'a Pod>,
@@ -132,23 +152,19 @@ pub struct Rollout<'a> {
 }
 
 impl<'a> Rollout<'a> {
-    pub fn new(expected: &'a [Pod], existing: &'a [Pod]) -> Self {
-        let same_name = |a: &Pod, b: &Pod| a.metadata.name == b.metadata.name;
-        let same_make = |a: &Pod, b: &Pod| {
-            [STAGE, INPUTS]
+    pub fn new(desired: &'a [Pod], existing: &'a [Pod]) -> Self {
+        let mut missing: Vec<&Pod> = desired.iter().collect();
+        let mut current = Vec::new();
+        let mut unwanted = Vec::new();
+        for pod in existing {
+            let position = missing
                 .iter()
-                .all(|name| a.annotations().get(*name) == b.annotations().get(*name))
-        };
-        let (current, unwanted) = existing.iter().partition(|pod| {
-            !has_finished(pod)
-                && expected
-                    .iter()
-                    .any(|it| same_name(it, pod) && same_make(it, pod))
-        });
-        let missing = expected
-            .iter()
-            .filter(|pod| !existing.iter().any(|it| same_name(it, pod)))
-            .collect();
+                .position(|it| it.metadata.name == pod.metadata.name);
+            match position.map(|at| missing.remove(at)) {
+                Some(desired) if is_up_to_date(pod, desired) => current.push(pod),
+                _ => unwanted.push(pod),
+            }
+        }
         Self {
             missing,
             current,
@@ -156,7 +172,7 @@ impl<'a> Rollout<'a> {
         }
     }
 
-    /// Every expected pod exists, is up to date and is Ready, and there is no other.
+    /// Every desired pod exists, is up to date and is Ready, and there is no other.
     pub fn is_complete(&self) -> bool {
         self.is_steady() && self.unwanted.is_empty()
     }
@@ -164,18 +180,21 @@ impl<'a> Rollout<'a> {
     /// The one pod that may go now: none until the last replacement is Ready, and one that is down
     /// anyway before one that serves.
     pub fn next_victim(&self) -> Option<&'a Pod> {
-        let leaving = self
-            .unwanted
-            .iter()
-            .any(|pod| pod.metadata.deletion_timestamp.is_some());
+        if !self.is_steady() || self.unwanted.iter().any(|pod| is_terminating(pod)) {
+            return None;
+        }
         self.unwanted
             .iter()
             .copied()
             .min_by_key(|pod| is_ready(pod))
-            .filter(|_| self.is_steady() && !leaving)
     }
 
     fn is_steady(&self) -> bool {
         self.missing.is_empty() && self.current.iter().all(|pod| is_ready(pod))
     }
+}
+
+fn is_up_to_date(pod: &Pod, desired: &Pod) -> bool {
+    let agree_on = |name| pod.annotations().get(name) == desired.annotations().get(name);
+    agree_on(STAGE) && agree_on(INPUTS) && !has_finished(pod)
 }

@@ -1,6 +1,6 @@
 //! The stages between plain text and TLS, and the configuration of each.
 
-use std::collections::BTreeMap;
+use std::{cmp::Ordering, collections::BTreeMap};
 
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::ResourceExt;
@@ -9,6 +9,8 @@ use crate::cluster::{FoundationDBCluster, STORAGE};
 
 pub const CA_FILE: &str = "ca-file";
 pub const CLUSTER_FILE: &str = "cluster-file";
+
+const COORDINATORS: usize = 3;
 
 /// Any two neighbouring stages can talk to each other, so pods can move one at a time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -37,39 +39,41 @@ impl Stage {
 
     /// Where the spec wants to end up.
     pub fn target(cluster: &FoundationDBCluster) -> Result<Self, &'static str> {
-        let (main, sidecar) = (
-            cluster.spec.main_container.enable_tls,
-            cluster.spec.sidecar_container.enable_tls,
-        );
+        let main_tls = cluster.spec.main_container.enable_tls;
+        let sidecar_tls = cluster.spec.sidecar_container.enable_tls;
         match cluster.ca() {
-            None if main || sidecar => Err("enableTls needs a CA in trustedCAs"),
+            None if main_tls || sidecar_tls => Err("enableTls needs a CA in trustedCAs"),
             None => Ok(Self::Plain),
-            Some(_) => Ok(if main {
-                Self::TlsOnly
-            } else {
-                Self::Certificates
-            }),
+            Some(_) if main_tls => Ok(Self::TlsOnly),
+            Some(_) => Ok(Self::Certificates),
         }
     }
 
-    /// The stage that a ConfigMap describes. It is stored nowhere else, so it cannot be out of date.
+    /// The stage that a ConfigMap describes. It is derived and not stored, so it cannot be out of
+    /// date.
     pub fn observed(config: &ConfigMap) -> Option<Self> {
         let data = config.data.as_ref()?;
-        let (monitor, coordinators) = (data.get(&monitor_key(STORAGE))?, data.get(CLUSTER_FILE)?);
-        Some(
-            match (monitor.contains(":4500:tls"), monitor.contains(":4501")) {
-                (true, false) => Self::TlsOnly,
-                (true, true) if coordinators.contains(":tls") => Self::TlsCoordinators,
-                (true, true) => Self::BothListeners,
-                (false, _) if monitor.contains("tls_ca_file") => Self::Certificates,
-                (false, _) => Self::Plain,
-            },
-        )
+        let monitor = data.get(&monitor_key(STORAGE))?;
+        let coordinators = data.get(CLUSTER_FILE)?;
+        let listens_with_tls = monitor.contains(":4500:tls");
+        let listens_without_tls = monitor.contains(":4501");
+        let stage = match (listens_with_tls, listens_without_tls) {
+            (true, false) => Self::TlsOnly,
+            (true, true) if coordinators.contains(":tls") => Self::TlsCoordinators,
+            (true, true) => Self::BothListeners,
+            (false, _) if monitor.contains("tls_ca_file") => Self::Certificates,
+            (false, _) => Self::Plain,
+        };
+        Some(stage)
     }
 
+    /// The neighbouring stage on the way to `target`, or this one if it is the target.
     pub fn towards(self, target: Self) -> Self {
-        let here = self as usize;
-        Self::ALL[(target as usize).clamp(here.saturating_sub(1), here + 1)]
+        match target.cmp(&self) {
+            Ordering::Greater => Self::ALL[self as usize + 1],
+            Ordering::Less => Self::ALL[self as usize - 1],
+            Ordering::Equal => self,
+        }
     }
 
     pub fn has_certificates(self) -> bool {
@@ -85,65 +89,63 @@ impl Stage {
     }
 
     pub fn connection_string(self, cluster: &FoundationDBCluster) -> String {
-        let (name, namespace) = (cluster.name_any(), cluster.namespace().unwrap_or_default());
+        let name = cluster.name_any();
+        let namespace = cluster.namespace().unwrap_or_default();
         let port = if self >= Self::TlsCoordinators {
             "4500:tls"
         } else {
             "4501"
         };
-        let storage = cluster
+        let coordinators: Vec<String> = cluster
             .processes()
-            .into_iter()
+            .iter()
             .filter(|process| process.class == STORAGE)
-            .take(3);
-        let coordinators: Vec<String> = storage
-            .map(|it| format!("{}.{name}.{namespace}.svc:{port}", it.pod))
+            .take(COORDINATORS)
+            .map(|process| format!("{}.{name}.{namespace}.svc:{port}", process.pod_name))
             .collect();
-        let id: String = cluster
-            .uid()
-            .unwrap_or_default()
+        let description = name.replace(['-', '.'], "_");
+        let uid = cluster.uid().unwrap_or_default();
+        let id: String = uid
             .chars()
             .filter(char::is_ascii_alphanumeric)
             .take(8)
             .collect();
-        format!(
-            "{}:{id}@{}",
-            name.replace(['-', '.'], "_"),
-            coordinators.join(",")
-        )
+        format!("{description}:{id}@{}", coordinators.join(","))
     }
 
     /// Every key but `ca-file`.
     pub fn config(self, cluster: &FoundationDBCluster) -> BTreeMap<String, String> {
-        let monitors = cluster
-            .counts()
-            .into_keys()
-            .map(|class| (monitor_key(class), self.monitor_conf(class)));
-        let fixed = [
-            (CLUSTER_FILE, self.connection_string(cluster)),
-            ("running-version", cluster.spec.version.clone()),
-        ];
-        monitors
-            .chain(fixed.map(|(key, value)| (key.to_owned(), value)))
-            .collect()
+        let mut data = BTreeMap::from([
+            (CLUSTER_FILE.into(), self.connection_string(cluster)),
+            ("running-version".into(), cluster.spec.version.clone()),
+        ]);
+        for class in cluster.counts().into_keys() {
+            data.insert(monitor_key(class), self.monitor_conf(class));
+        }
+        data
     }
 
     fn monitor_conf(self, class: &str) -> String {
-        let tls = self.listens_with_tls().then_some("$FDB_PUBLIC_IP:4500:tls");
-        let addresses: Vec<&str> = tls
-            .into_iter()
-            .chain(self.listens_without_tls().then_some("$FDB_PUBLIC_IP:4501"))
-            .collect();
-        let ca = if self.has_certificates() {
-            "tls_ca_file = /var/input-files/ca.pem\n"
-        } else {
-            ""
-        };
-        format!(
-            "[fdbserver.1]\ncommand = /usr/bin/fdbserver\ncluster_file = /var/fdb/data/fdb.cluster\n\
-             seed_cluster_file = /var/input-files/fdb.cluster\npublic_address = {}\nclass = {class}\n{ca}",
+        let mut addresses = Vec::new();
+        if self.listens_with_tls() {
+            addresses.push("$FDB_PUBLIC_IP:4500:tls");
+        }
+        if self.listens_without_tls() {
+            addresses.push("$FDB_PUBLIC_IP:4501");
+        }
+        let mut conf = format!(
+            "[fdbserver.1]\n\
+             command = /usr/bin/fdbserver\n\
+             cluster_file = /var/fdb/data/fdb.cluster\n\
+             seed_cluster_file = /var/input-files/fdb.cluster\n\
+             public_address = {}\n\
+             class = {class}\n",
             addresses.join(","),
-        )
+        );
+        if self.has_certificates() {
+            conf.push_str("tls_ca_file = /var/input-files/ca.pem\n");
+        }
+        conf
     }
 }
 

@@ -10,7 +10,7 @@ use kube_client::Resource;
 use serde::Serialize;
 
 use self::sealed::Sealed;
-pub(super) use self::sealed::{Content, Item};
+pub(super) use self::sealed::{Content, Value};
 use crate::{Error, Result, cache::Object};
 
 /// A kind whose keys pods project: `ConfigMap` or `Secret`. It cannot be implemented for others.
@@ -29,22 +29,54 @@ pub(super) mod sealed {
     /// The value of one key. It has no `Debug`, since it may be secret.
     #[derive(Clone, PartialEq, Eq)]
     #[expect(missing_debug_implementations)]
-    pub struct Item {
-        pub bytes: Vec<u8>,
-        /// Whether it is in a ConfigMap's `binaryData`, where environment variables do not look.
-        pub binary: bool,
+    pub enum Value {
+        /// A value in a ConfigMap's `data`.
+        Text(String),
+        /// A value in a ConfigMap's `binaryData`, where environment variables do not look.
+        Binary(Vec<u8>),
+        /// A value in a Secret, which has one map for all of them.
+        Secret(Vec<u8>),
     }
 
-    pub type Content = BTreeMap<String, Item>;
+    /// An object's keys and their values.
+    pub type Content = BTreeMap<String, Value>;
 
     pub trait Sealed {
         const KIND_NAME: &'static str;
 
         fn content(&self) -> crate::Result<Content>;
+
         fn set_content(&mut self, content: Content);
+
+        /// How this kind stores a fallback, which the caller gives as bytes.
+        fn fallback_value(bytes: Vec<u8>) -> Value;
+
         fn is_immutable(&self) -> bool;
-        /// Takes what else of `desired` matters, beside its keys and metadata.
-        fn take_on(&mut self, _desired: &Self) {}
+
+        /// Copies the fields of `desired` that are neither keys nor metadata.
+        fn copy_other_fields(&mut self, _desired: &Self) {}
+    }
+}
+
+impl Value {
+    /// How many bytes count towards the API server's limit.
+    pub(super) fn size(&self) -> usize {
+        match self {
+            Self::Text(text) => text.len(),
+            Self::Binary(bytes) | Self::Secret(bytes) => bytes.len(),
+        }
+    }
+
+    /// Whether a container's `valueFrom` can read it.
+    pub(super) fn is_visible_to_env(&self) -> bool {
+        !matches!(self, Self::Binary(_))
+    }
+
+    fn into_bytes(self) -> ByteString {
+        match self {
+            Self::Text(text) => ByteString(text.into_bytes()),
+            Self::Binary(bytes) | Self::Secret(bytes) => ByteString(bytes),
+        }
     }
 }
 
@@ -52,36 +84,40 @@ impl Sealed for ConfigMap {
     const KIND_NAME: &'static str = "ConfigMap";
 
     fn content(&self) -> Result<Content> {
-        let mut content: Content = text_items(&self.data).collect();
+        let mut content = Content::new();
+        for (key, text) in self.data.iter().flatten() {
+            content.insert(key.clone(), Value::Text(text.clone()));
+        }
         for (key, ByteString(bytes)) in self.binary_data.iter().flatten() {
-            if content
-                .insert(
-                    key.clone(),
-                    Item {
-                        bytes: bytes.clone(),
-                        binary: true,
-                    },
-                )
-                .is_some()
-            {
+            if content.contains_key(key) {
                 return Err(Error::invalid(format!(
                     "invalid key {key:?}: it is in both data and binaryData"
                 )));
             }
+            content.insert(key.clone(), Value::Binary(bytes.clone()));
         }
         Ok(content)
     }
 
     fn set_content(&mut self, content: Content) {
-        let (mut data, mut binary) = (BTreeMap::new(), BTreeMap::new());
-        for (key, item) in content {
-            match String::from_utf8(item.bytes) {
-                Ok(text) if !item.binary => drop(data.insert(key, text)),
-                Ok(text) => drop(binary.insert(key, ByteString(text.into_bytes()))),
-                Err(other) => drop(binary.insert(key, ByteString(other.into_bytes()))),
+        let mut data = BTreeMap::new();
+        let mut binary_data = BTreeMap::new();
+        for (key, value) in content {
+            if let Value::Text(text) = value {
+                data.insert(key, text);
+            } else {
+                binary_data.insert(key, value.into_bytes());
             }
         }
-        (self.data, self.binary_data) = (unless_empty(data), unless_empty(binary));
+        self.data = unless_empty(data);
+        self.binary_data = unless_empty(binary_data);
+    }
+
+    fn fallback_value(bytes: Vec<u8>) -> Value {
+        match String::from_utf8(bytes) {
+            Ok(text) => Value::Text(text),
+            Err(not_text) => Value::Binary(not_text.into_bytes()),
+        }
     }
 
     fn is_immutable(&self) -> bool {
@@ -92,60 +128,43 @@ impl Sealed for ConfigMap {
 impl Sealed for Secret {
     const KIND_NAME: &'static str = "Secret";
 
-    /// `stringData` wins, as it does on the server.
     fn content(&self) -> Result<Content> {
-        let data = self.data.iter().flatten().map(|(key, value)| {
-            (
-                key.clone(),
-                Item {
-                    bytes: value.0.clone(),
-                    binary: false,
-                },
-            )
-        });
-        Ok(data.chain(text_items(&self.string_data)).collect())
+        let mut content = Content::new();
+        for (key, ByteString(bytes)) in self.data.iter().flatten() {
+            content.insert(key.clone(), Value::Secret(bytes.clone()));
+        }
+        // `stringData` comes second, because it wins on the server too.
+        for (key, text) in self.string_data.iter().flatten() {
+            content.insert(key.clone(), Value::Secret(text.clone().into_bytes()));
+        }
+        Ok(content)
     }
 
     fn set_content(&mut self, content: Content) {
-        self.data = unless_empty(
-            content
-                .into_iter()
-                .map(|(key, item)| (key, ByteString(item.bytes)))
-                .collect(),
-        );
+        let data = content
+            .into_iter()
+            .map(|(key, value)| (key, value.into_bytes()));
+        self.data = unless_empty(data.collect());
         self.string_data = None;
+    }
+
+    fn fallback_value(bytes: Vec<u8>) -> Value {
+        Value::Secret(bytes)
     }
 
     fn is_immutable(&self) -> bool {
         self.immutable == Some(true)
     }
 
-    /// A change of type is for the server to refuse.
-    fn take_on(&mut self, desired: &Self) {
-        self.type_ = desired.type_.clone().or(self.type_.take());
+    fn copy_other_fields(&mut self, desired: &Self) {
+        // The type cannot change. It is sent all the same, so that the server says so.
+        if desired.type_.is_some() {
+            self.type_.clone_from(&desired.type_);
+        }
     }
-}
-
-fn text_items(map: &Option<BTreeMap<String, String>>) -> impl Iterator<Item = (String, Item)> {
-    map.iter().flatten().map(|(key, text)| {
-        (
-            key.clone(),
-            Item {
-                bytes: text.clone().into_bytes(),
-                binary: false,
-            },
-        )
-    })
 }
 
 /// The server omits an empty map, and a converged object must equal what it sends.
 fn unless_empty<V>(map: BTreeMap<String, V>) -> Option<BTreeMap<String, V>> {
-    Some(map).filter(|map| !map.is_empty())
-}
-
-/// The API server's limit on the values of one object, taken together.
-pub(super) const MAX_SIZE: usize = 1 << 20;
-
-pub(super) fn size(content: &Content) -> usize {
-    content.values().map(|item| item.bytes.len()).sum()
+    if map.is_empty() { None } else { Some(map) }
 }

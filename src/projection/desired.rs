@@ -1,41 +1,58 @@
+//! What the caller asks of the projector, and the checks that need no request.
+
 use std::{collections::BTreeMap, fmt};
 
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube_client::{Resource, ResourceExt};
 
 use super::{
     KeySource, Projectable,
-    content::{Content, Item, MAX_SIZE, size},
-    marks::{MARKS, OWNER},
+    content::Content,
+    limits,
+    marks::{MARKS_ANNOTATION, OWNER_LABEL},
 };
-use crate::{Error, Result, internal::names};
+use crate::{
+    Error, Result,
+    internal::{names, owners},
+};
 
 /// What a ConfigMap or Secret should hold, and on whose behalf. A bare object converts into one.
 #[derive(Clone)]
 #[must_use]
 pub struct Desired<K> {
     object: K,
+    owner: Option<Owner>,
     generation: Option<i64>,
     fallbacks: BTreeMap<String, Vec<u8>>,
+    /// A setter's bad input, which the pass returns.
     invalid: Option<Error>,
 }
 
-/// A [`Desired`] that has been checked.
-pub(super) struct Wish<K> {
+/// The object that was given to [`Desired::owned_by`], as the caller saw it.
+#[derive(Clone)]
+pub(super) struct Owner {
+    pub reference: OwnerReference,
+    pub resource_version: Option<String>,
+}
+
+/// A [`Desired`] that has passed every check.
+pub(super) struct ValidDesired<K> {
     pub object: K,
     pub source: KeySource,
     pub content: Content,
     pub fallbacks: Content,
     pub generation: Option<i64>,
-    /// The UID of the object's controller.
-    pub controller: Option<String>,
+    pub owner: Option<Owner>,
 }
 
 impl<K: Projectable> Desired<K> {
     /// The object, with its namespace and name. Its labels, annotations and owner references are
-    /// added to the stored object's, and never removed.
+    /// added to the stored object's. None is removed, unless the projector has
+    /// [`prune_metadata`](super::Projector::prune_metadata).
     pub fn new(object: K) -> Self {
         Self {
             object,
+            owner: None,
             generation: None,
             fallbacks: BTreeMap::new(),
             invalid: None,
@@ -45,25 +62,32 @@ impl<K: Projectable> Desired<K> {
     /// Makes `owner` the object's controller, and takes its [`generation`](Self::generation). Pass
     /// the owner as it was read from the cluster. A reference that someone has removed, as a delete
     /// with `--cascade=orphan` does, is not put back.
+    ///
+    /// The owner must be cluster-scoped or in the object's namespace, or the garbage collector
+    /// would delete the object. With any other, the pass is [`Invalid`](crate::ErrorKind::Invalid).
+    #[doc(alias = "SetControllerReference")]
+    #[doc(alias = "ownerReferences")]
     pub fn owned_by(mut self, owner: &impl Resource<DynamicType = ()>) -> Self {
-        match owner.controller_owner_ref(&()) {
-            Some(reference) => {
-                self.object
-                    .owner_references_mut()
-                    .retain(|it| it.uid != reference.uid);
-                self.object.owner_references_mut().push(reference);
+        self.generation = owner.meta().generation;
+        match self.reference_to(owner) {
+            Ok(reference) => {
+                let references = self.object.owner_references_mut();
+                references.retain(|other| !owners::is_same_owner(other, &reference));
+                references.push(reference.clone());
+                self.owner = Some(Owner {
+                    reference,
+                    resource_version: owner.resource_version(),
+                });
             }
-            None => self.invalid = Some(Error::invalid("invalid owner: it has no name or no UID")),
+            Err(error) => self.invalid = Some(error),
         }
-        Self {
-            generation: owner.meta().generation,
-            ..self
-        }
+        self
     }
 
     /// The generation of whatever this was derived from. It is stored on the object, and a later
-    /// call with an older one changes nothing, so a stale reconcile cannot undo a newer one. The count
-    /// starts over only with a new [controller](Self::owned_by); without one it must never go back.
+    /// call with an older one changes nothing, so a stale reconcile cannot undo a newer one. The
+    /// count starts over only with a new [controller](Self::owned_by); without one it must never
+    /// go back.
     pub fn generation(mut self, generation: i64) -> Self {
         self.generation = Some(generation);
         self
@@ -71,69 +95,83 @@ impl<K: Projectable> Desired<K> {
 
     /// A value for a key that is not desired, to be put in only if pods require the key and the
     /// object lacks it. That thaws their volumes. The key goes again after its last user.
+    ///
+    /// A Secret takes the bytes as they are. In a ConfigMap, valid UTF-8 goes into `data`. Any
+    /// other bytes go into `binaryData`, which a volume shows and an environment variable does not.
+    #[doc(alias = "default")]
     pub fn fallback(mut self, key: impl Into<String>, value: impl Into<Vec<u8>>) -> Self {
         self.fallbacks.insert(key.into(), value.into());
         self
     }
 
-    pub(super) fn check(self) -> Result<Wish<K>> {
-        let Self {
-            object,
-            generation,
-            fallbacks,
-            invalid,
-        } = self;
-        invalid.map_or(Ok(()), Err)?;
-        let source = KeySource::new::<K>(
-            object.namespace().unwrap_or_default(),
-            object.meta().name.clone().unwrap_or_default(),
-        )?;
-        let refuse = |why: &str| Err(Error::invalid(format!("invalid {source}: {why}")));
+    fn reference_to(&self, owner: &impl Resource<DynamicType = ()>) -> Result<OwnerReference> {
+        let reference = owner
+            .controller_owner_ref(&())
+            .ok_or_else(|| Error::invalid("invalid owner: it has no name or no UID"))?;
+        // The server gives a namespace to every namespaced object, and to no other.
+        let owner_namespace = owner.namespace().filter(|it| !it.is_empty());
+        let namespace = self.object.namespace().unwrap_or_default();
+        if !owners::can_own(owner_namespace.as_deref(), Some(&namespace)) {
+            return Err(Error::invalid(format!(
+                "invalid owner {} {}/{}: it must be cluster-scoped or in the namespace \
+                 {namespace:?}, or the garbage collector would delete the {}",
+                reference.kind,
+                owner_namespace.unwrap_or_default(),
+                reference.name,
+                K::KIND_NAME,
+            )));
+        }
+        Ok(reference)
+    }
+
+    pub(super) fn validate(self) -> Result<ValidDesired<K>> {
+        let object = self.object;
+        let namespace = object.namespace().unwrap_or_default();
+        let name = object.meta().name.clone().unwrap_or_default();
+        let source = KeySource::new::<K>(namespace, name)?;
+        if let Some(error) = self.invalid {
+            return Err(error);
+        }
+
         let content = object.content()?;
-        content
-            .keys()
-            .chain(fallbacks.keys())
-            .try_for_each(|key| names::key(key))?;
-        if size(&content) > MAX_SIZE {
-            return refuse(&format!(
-                "its values take {} bytes, over the limit of 1 MiB",
-                size(&content)
+        for key in content.keys().chain(self.fallbacks.keys()) {
+            names::key(key)?;
+        }
+        let invalid = |why: &str| Error::invalid(format!("invalid {source}: {why}"));
+        limits::check_desired(&object, &content).map_err(|why| invalid(&why))?;
+        if object.is_immutable() {
+            return Err(invalid("it is immutable, so its keys could never change"));
+        }
+        if object.labels().contains_key(OWNER_LABEL)
+            || object.annotations().contains_key(MARKS_ANNOTATION)
+        {
+            return Err(invalid(
+                "it carries the projector's own marks; build it anew rather than from the stored \
+                 object",
             ));
         }
-        if object.is_immutable() {
-            return refuse("it is immutable, so its keys could never change");
-        }
-        if object.labels().contains_key(OWNER) || object.annotations().contains_key(MARKS) {
-            return refuse(
-                "it carries the projector's own marks; build it anew rather than from the stored object",
-            );
-        }
-        let item = |bytes: Vec<u8>| Item {
-            binary: K::KIND_NAME == "ConfigMap" && str::from_utf8(&bytes).is_err(),
-            bytes,
-        };
-        let fallbacks = fallbacks
+
+        let fallbacks = self
+            .fallbacks
             .into_iter()
-            .map(|(key, bytes)| (key, item(bytes)))
+            .map(|(key, bytes)| (key, K::fallback_value(bytes)))
             .collect();
-        Ok(Wish {
-            controller: controller_of(&object).map(|it| it.uid.clone()),
+        Ok(ValidDesired {
             object,
             source,
             content,
             fallbacks,
-            generation,
+            generation: self.generation,
+            owner: self.owner,
         })
     }
 }
 
-pub(super) fn controller_of(
-    object: &impl Resource,
-) -> Option<&k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference> {
-    object
-        .owner_references()
-        .iter()
-        .find(|it| it.controller == Some(true))
+impl<K: Resource> ValidDesired<K> {
+    /// The desired controller, whether `owned_by` or the caller put its reference on the object.
+    pub(super) fn controller(&self) -> Option<&OwnerReference> {
+        owners::controller_of(self.object.meta())
+    }
 }
 
 impl<K: Projectable> From<K> for Desired<K> {

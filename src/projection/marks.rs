@@ -7,11 +7,11 @@ use serde::{Deserialize, Serialize};
 
 use crate::internal::marks::{self, Format};
 
-/// The label that names the projector's owner.
-pub(crate) const OWNER: &str = "kube-steady/projector";
+/// The label that names the operator whose projector manages the object.
+pub(crate) const OWNER_LABEL: &str = "kube-steady/projector";
 
 /// The annotation that holds [`Marks`].
-pub(crate) const MARKS: &str = "kube-steady/projection";
+pub(crate) const MARKS_ANNOTATION: &str = "kube-steady/projection";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -28,6 +28,12 @@ pub(crate) struct Marks {
     /// The UID of the controller that it was last reconciled for, and whose generation that is.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub controller: Option<String>,
+    /// The labels that a projector which prunes metadata has set.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub labels: BTreeSet<String>,
+    /// The annotations that a projector which prunes metadata has set.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub annotations: BTreeSet<String>,
 }
 
 impl Marks {
@@ -35,3 +41,11 @@ impl Marks {
         marks::parse(text)
     }
 }
+
+/// The most that `key` adds to the annotation by being in [`Marks::unused`].
+pub(super) fn grace_mark_size(key: &str) -> usize {
+    key.len() + r#""":"-009999-01-02T03:04:05.678901234Z","#.len()
+}
+
+/// What [`Marks::unused`] adds to the annotation, beside its entries.
+pub(super) const GRACE_MARKS_OVERHEAD: usize = r#","unused":{}"#.len();

@@ -1,23 +1,28 @@
-//! The projector's judgement: facts in, the next state of the object out.
+//! The projector's judgement: facts in, the next state of the object out. It sends no request.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use k8s_openapi::jiff::Timestamp;
 
 use super::{
     KeyUse, Need,
-    content::{Content, Item},
-    marks::Marks,
-    usage::ANY_KEY,
+    content::{Content, Value},
+    key_use::ANY_KEY,
+    marks::{GRACE_MARKS_OVERHEAD, Marks, grace_mark_size},
 };
 use crate::Reason;
 
-/// How many holders a report names.
-const NAMED_HOLDERS: usize = 10;
+/// How many holders or keys a message names.
+const MAX_NAMED: usize = 10;
+
+const RETIRED: &str = "not desired, and not in use";
 
 /// An object's keys and marks.
 #[derive(Clone, Default, PartialEq)]
-pub(super) struct Keys {
+pub(super) struct State {
     pub content: Content,
     pub marks: Marks,
 }
@@ -25,7 +30,7 @@ pub(super) struct Keys {
 pub(super) struct Facts<'a> {
     pub desired: &'a Content,
     pub fallbacks: &'a Content,
-    /// From the cache; `None` while it cannot be read.
+    /// The uses that the cache knows of; `None` while it cannot be read.
     pub uses: Option<&'a [KeyUse]>,
     /// False if the values must stay as they are, for want of room or because they are immutable.
     pub writable: bool,
@@ -34,11 +39,15 @@ pub(super) struct Facts<'a> {
 }
 
 /// A line for the report: what happens to which key, and why.
-pub(super) type Note = (Reason, String, String);
+pub(super) struct Note {
+    pub reason: Reason,
+    pub key: String,
+    pub detail: String,
+}
 
 #[derive(Default)]
 pub(super) struct Plan {
-    pub next: Keys,
+    pub next: State,
     pub notes: Vec<Note>,
     /// When the first grace period ends.
     pub due: Option<Duration>,
@@ -46,218 +55,265 @@ pub(super) struct Plan {
     pub candidates: Vec<String>,
 }
 
-impl Plan {
-    fn note(&mut self, reason: Reason, key: &str, detail: impl Into<String>) {
-        self.notes.push((reason, key.to_owned(), detail.into()));
-    }
-}
-
 /// Everything that is safe on the word of a cache. It takes nothing away.
-pub(super) fn converge(now: &Keys, facts: &Facts<'_>) -> Plan {
-    let mut plan = Plan {
-        next: now.clone(),
-        ..Plan::default()
-    };
-    for (key, item) in facts.desired {
-        match now.content.get(key) {
-            Some(current) if current == item => {}
-            _ if !facts.writable => {}
-            Some(current) if hides_from_env(current, item) => {
-                match holders(breaks(facts.uses.unwrap_or_default(), key, Some(item))) {
-                    Some(holders) => plan.note(Reason::InUse, key, format!("held by {holders}")),
-                    None => plan.candidates.push(key.clone()),
-                }
-            }
-            current => {
-                plan.note(
-                    if current.is_some() {
-                        Reason::Updated
-                    } else {
-                        Reason::Created
-                    },
-                    key,
-                    "as desired",
-                );
-                plan.next.content.insert(key.clone(), item.clone());
-            }
+pub(super) fn converge(current: &State, facts: &Facts<'_>) -> Plan {
+    let mut plan = Plan::starting_from(current);
+    let uses = UsesByKey::new(facts.uses.unwrap_or_default());
+    if facts.writable {
+        for (key, value) in facts.desired {
+            plan.set(key, value, &uses);
         }
     }
-    let Keys { content, marks } = &mut plan.next;
-    marks.keys.extend(facts.desired.keys().cloned());
-    marks.keys.retain(|key| content.contains_key(key));
-    marks
-        .unused
-        .retain(|key, _| marks.keys.contains(key) && !facts.desired.contains_key(key));
+    plan.update_managed_keys(facts.desired);
 
-    if let Some(uses) = facts.uses {
-        let retired: Vec<String> = marks
-            .keys
-            .iter()
-            .filter(|key| !facts.desired.contains_key(*key))
-            .cloned()
-            .collect();
-        retired
-            .iter()
-            .for_each(|key| retire(&mut plan, key, uses, facts));
-        supply(&mut plan, uses, facts);
+    // Without the cache nothing is known to be unused, so no grace period begins or ends.
+    if facts.uses.is_some() {
+        for key in &current.marks.keys {
+            if current.content.contains_key(key) && !facts.desired.contains_key(key) {
+                plan.retire(key, &uses, facts);
+            }
+        }
+        plan.supply_missing_keys(&uses, facts);
     }
     plan
-}
-
-/// A key that is no longer desired is held, marked, waiting, or a candidate.
-fn retire(plan: &mut Plan, key: &str, uses: &[KeyUse], facts: &Facts<'_>) {
-    if let Some(holders) = holders(uses.iter().filter(|it| it.holds(key))) {
-        plan.next.marks.unused.remove(key);
-        return plan.note(Reason::InUse, key, format!("held by {holders}"));
-    }
-    // Another replica's clock may be ahead. A mark further ahead than a whole period is set anew.
-    let age = plan
-        .next
-        .marks
-        .unused
-        .get(key)
-        .map(|since| facts.now.duration_since(*since));
-    let age = age.filter(|age| age.is_positive() || age.unsigned_abs() <= facts.grace);
-    let left = facts
-        .grace
-        .saturating_sub(age.and_then(|age| age.try_into().ok()).unwrap_or_default());
-    if left.is_zero() {
-        return plan.candidates.push(key.to_owned());
-    }
-    if age.is_none() {
-        plan.next.marks.unused.insert(key.to_owned(), facts.now);
-    }
-    plan.note(
-        if age.is_none() {
-            Reason::Marked
-        } else {
-            Reason::Grace
-        },
-        key,
-        "not desired, and not in use",
-    );
-    plan.due = Some(plan.due.map_or(left, |due| due.min(left)));
-}
-
-/// Reports the keys that something requires and the object lacks, and restores those that it can.
-fn supply(plan: &mut Plan, uses: &[KeyUse], facts: &Facts<'_>) {
-    let lacking: Vec<&KeyUse> = uses
-        .iter()
-        .filter(|it| it.key() != ANY_KEY && is_broken(it, plan.next.content.get(it.key())))
-        .collect();
-    for key in lacking.iter().map(|it| it.key()).collect::<BTreeSet<_>>() {
-        let holders =
-            holders(lacking.iter().copied().filter(|it| it.key() == key)).unwrap_or_default();
-        match facts
-            .fallbacks
-            .get(key)
-            .filter(|_| facts.writable && !plan.next.content.contains_key(key))
-        {
-            Some(item) => {
-                plan.next.content.insert(key.to_owned(), item.clone());
-                plan.next.marks.keys.insert(key.to_owned());
-                plan.note(
-                    Reason::Restored,
-                    key,
-                    format!("from its fallback, for {holders}"),
-                );
-            }
-            None => plan.note(Reason::Missing, key, format!("required by {holders}")),
-        }
-    }
 }
 
 /// Takes away the candidates that a live read shows to be free.
 pub(super) fn remove(
-    now: &Keys,
+    current: &State,
     candidates: &[String],
     desired: &Content,
     live: &[KeyUse],
 ) -> Plan {
-    let mut plan = Plan {
-        next: now.clone(),
-        ..Plan::default()
-    };
+    let mut plan = Plan::starting_from(current);
+    let uses = UsesByKey::new(live);
     for key in candidates {
+        // If the key turns out to be held, its grace period starts anew after that holder.
         plan.next.marks.unused.remove(key);
-        match (
-            holders(breaks(live, key, desired.get(key))),
-            desired.get(key),
-        ) {
-            (Some(holders), _) => plan.note(Reason::InUse, key, format!("held by {holders}")),
-            (None, Some(item)) => {
-                plan.next.content.insert(key.clone(), item.clone());
-                plan.note(Reason::Updated, key, "moved to binaryData");
-            }
-            (None, None) => {
-                plan.next.content.remove(key);
-                plan.next.marks.keys.remove(key);
-                plan.note(Reason::Removed, key, "not desired, and not in use");
-            }
+        if let Some(holders) = uses.broken_by(key, desired.get(key)) {
+            plan.note_held(key, &holders);
+        } else if let Some(value) = desired.get(key) {
+            plan.next.content.insert(key.clone(), value.clone());
+            plan.note(Reason::Updated, key, "moved to binaryData");
+        } else {
+            plan.next.content.remove(key);
+            plan.next.marks.keys.remove(key);
+            plan.note(Reason::Removed, key, RETIRED);
         }
     }
     plan
 }
 
-/// Puts back what was `taken`, where someone has begun to use it; or all of it, if the last look
+/// Puts back what was `removed`, where someone has begun to use it; or all of it, if the last look
 /// failed and `live` is `None`.
-pub(super) fn put_back(now: &Keys, taken: &Content, live: Option<&[KeyUse]>) -> Plan {
-    let mut plan = Plan {
-        next: now.clone(),
-        ..Plan::default()
-    };
-    for (key, item) in taken {
-        let current = now.content.get(key);
-        let why = match live {
-            _ if current.is_some_and(|current| !hides_from_env(item, current)) => None,
-            Some(live) => holders(breaks(live, key, current))
-                .map(|holders| format!("{holders} began to use it as it was removed")),
-            None => Some("its use could not be checked after its removal".into()),
-        };
-        if let Some(why) = why {
-            plan.next.content.insert(key.clone(), item.clone());
-            plan.next.marks.keys.insert(key.clone());
-            plan.note(Reason::Restored, key, why);
+pub(super) fn put_back(current: &State, removed: &Content, live: Option<&[KeyUse]>) -> Plan {
+    let mut plan = Plan::starting_from(current);
+    let uses = live.map(UsesByKey::new);
+    for (key, value) in removed {
+        let present = current.content.get(key);
+        // Either the removal did not go through, or someone has set the key since.
+        if present.is_some_and(|present| !hides_from_env(value, present)) {
+            continue;
         }
+        let why = match &uses {
+            Some(uses) => match uses.broken_by(key, present) {
+                Some(holders) => format!("{holders} began to use it as it was removed"),
+                None => continue,
+            },
+            None => "its use could not be checked after its removal".into(),
+        };
+        plan.restore(key, value, why);
     }
     plan
 }
 
-/// The uses that break if `key` becomes `after`.
-fn breaks<'a>(
-    uses: &'a [KeyUse],
-    key: &'a str,
-    after: Option<&'a Item>,
-) -> impl Iterator<Item = &'a KeyUse> {
-    uses.iter()
-        .filter(move |it| it.holds(key) && (after.is_none() || is_broken(it, after)))
+impl Plan {
+    fn starting_from(current: &State) -> Self {
+        Self {
+            next: current.clone(),
+            ..Self::default()
+        }
+    }
+
+    /// Whether it has a note with this reason.
+    pub(super) fn has(&self, reason: Reason) -> bool {
+        self.notes.iter().any(|note| note.reason == reason)
+    }
+
+    /// Keeps only as many grace marks as fit into `room` bytes. The other keys are deferred: their
+    /// grace periods begin when these have gone.
+    pub(super) fn limit_grace_marks(&mut self, current: &State, room: usize) {
+        let mut marks = Vec::from_iter(std::mem::take(&mut self.next.marks.unused));
+        // Periods that are running come first, or new ones could displace them for ever.
+        marks.sort_by_key(|(key, since)| (current.marks.unused.get(key) != Some(since), *since));
+        let mut size = GRACE_MARKS_OVERHEAD;
+        for (key, since) in marks {
+            size += grace_mark_size(&key);
+            if size > room {
+                break;
+            }
+            self.next.marks.unused.insert(key, since);
+        }
+
+        for note in &mut self.notes {
+            let is_waiting = matches!(note.reason, Reason::Marked | Reason::Grace);
+            if is_waiting && !self.next.marks.unused.contains_key(&note.key) {
+                note.reason = Reason::Deferred;
+                note.detail = "there is no room yet to record the start of its grace period".into();
+            }
+        }
+    }
+
+    /// Gives a key its desired value.
+    fn set(&mut self, key: &str, value: &Value, uses: &UsesByKey<'_>) {
+        let reason = match self.next.content.get(key) {
+            None => Reason::Created,
+            Some(current) if current == value => return,
+            Some(current) if hides_from_env(current, value) => {
+                match uses.broken_by(key, Some(value)) {
+                    Some(holders) => self.note_held(key, &holders),
+                    None => self.candidates.push(key.to_owned()),
+                }
+                return;
+            }
+            Some(_) => Reason::Updated,
+        };
+        self.next.content.insert(key.to_owned(), value.clone());
+        self.note(reason, key, "as desired");
+    }
+
+    /// A desired key is a managed key, and a key that someone else has removed is forgotten.
+    fn update_managed_keys(&mut self, desired: &Content) {
+        let State { content, marks } = &mut self.next;
+        marks.keys.extend(desired.keys().cloned());
+        marks.keys.retain(|key| content.contains_key(key));
+        marks
+            .unused
+            .retain(|key, _| marks.keys.contains(key) && !desired.contains_key(key));
+    }
+
+    /// A key that is no longer desired is held, marked, waiting, or a candidate.
+    fn retire(&mut self, key: &str, uses: &UsesByKey<'_>, facts: &Facts<'_>) {
+        if let Some(holders) = uses.broken_by(key, None) {
+            self.next.marks.unused.remove(key);
+            self.note_held(key, &holders);
+            return;
+        }
+        let since = self.next.marks.unused.get(key);
+        let unused_for = since.and_then(|since| time_since(*since, facts));
+        let left = facts.grace.saturating_sub(unused_for.unwrap_or_default());
+        if left.is_zero() {
+            self.candidates.push(key.to_owned());
+            return;
+        }
+        if unused_for.is_some() {
+            self.note(Reason::Grace, key, RETIRED);
+        } else {
+            self.next.marks.unused.insert(key.to_owned(), facts.now);
+            self.note(Reason::Marked, key, RETIRED);
+        }
+        self.due = Some(self.due.map_or(left, |due| due.min(left)));
+    }
+
+    /// Reports the keys that something requires and the object lacks, and restores those that have
+    /// a fallback.
+    fn supply_missing_keys(&mut self, uses: &UsesByKey<'_>, facts: &Facts<'_>) {
+        for (key, uses) in &uses.0 {
+            if *key == ANY_KEY {
+                continue;
+            }
+            let value = self.next.content.get(*key);
+            let failing = uses.iter().filter(|key_use| fails_with(key_use, value));
+            let Some(holders) = name_a_few(failing.map(|key_use| key_use.holder())) else {
+                continue;
+            };
+            match facts.fallbacks.get(*key) {
+                Some(fallback) if facts.writable && value.is_none() => {
+                    self.restore(key, fallback, format!("from its fallback, for {holders}"));
+                }
+                _ => self.note(Reason::Missing, key, format!("required by {holders}")),
+            }
+        }
+    }
+
+    fn restore(&mut self, key: &str, value: &Value, why: String) {
+        self.next.content.insert(key.to_owned(), value.clone());
+        self.next.marks.keys.insert(key.to_owned());
+        self.note(Reason::Restored, key, why);
+    }
+
+    fn note_held(&mut self, key: &str, holders: &str) {
+        self.note(Reason::InUse, key, format!("held by {holders}"));
+    }
+
+    fn note(&mut self, reason: Reason, key: &str, detail: impl Into<String>) {
+        self.notes.push(Note {
+            reason,
+            key: key.to_owned(),
+            detail: detail.into(),
+        });
+    }
 }
 
-fn is_broken(key_use: &KeyUse, item: Option<&Item>) -> bool {
+/// How long ago a grace period began, or `None` if its mark cannot be believed.
+fn time_since(since: Timestamp, facts: &Facts<'_>) -> Option<Duration> {
+    let age = facts.now.duration_since(since);
+    if !age.is_negative() {
+        return Some(age.unsigned_abs());
+    }
+    // Another replica's clock may be a little ahead. A mark that is more than a whole period ahead
+    // could hold its key for ever.
+    if age.unsigned_abs() <= facts.grace {
+        Some(Duration::ZERO)
+    } else {
+        None
+    }
+}
+
+struct UsesByKey<'a>(BTreeMap<&'a str, Vec<&'a KeyUse>>);
+
+impl<'a> UsesByKey<'a> {
+    fn new(uses: &'a [KeyUse]) -> Self {
+        let mut by_key: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        for key_use in uses {
+            by_key.entry(key_use.key()).or_default().push(key_use);
+        }
+        Self(by_key)
+    }
+
+    /// Names the holders that break if `key` gets the value `after`, or goes.
+    fn broken_by(&self, key: &str, after: Option<&Value>) -> Option<String> {
+        let lists = [self.0.get(key), self.0.get(ANY_KEY)];
+        let uses = lists.into_iter().flatten().flatten();
+        let broken = uses.filter(|key_use| after.is_none() || fails_with(key_use, after));
+        name_a_few(broken.map(|key_use| key_use.holder()))
+    }
+}
+
+/// Whether a use is sure to fail while its key has this value, or none.
+fn fails_with(key_use: &KeyUse, value: Option<&Value>) -> bool {
     match key_use.need() {
-        Need::Volume => item.is_none(),
-        Need::Env => item.is_none_or(|item| item.binary),
+        Need::Volume => value.is_none(),
+        Need::Env => value.is_none_or(|value| !value.is_visible_to_env()),
+        // The path may never have been meant as a key.
         Need::SubPath => false,
     }
 }
 
 /// For an environment variable, a move to `binaryData` is a removal.
-fn hides_from_env(before: &Item, after: &Item) -> bool {
-    after.binary && !before.binary
+fn hides_from_env(before: &Value, after: &Value) -> bool {
+    before.is_visible_to_env() && !after.is_visible_to_env()
 }
 
-fn holders<'a>(uses: impl Iterator<Item = &'a KeyUse>) -> Option<String> {
-    let all: BTreeSet<&str> = uses.map(KeyUse::holder).collect();
-    let named = all
-        .iter()
-        .copied()
-        .take(NAMED_HOLDERS)
-        .collect::<Vec<_>>()
-        .join(", ");
+/// The first few of `names` in order, and how many more there are. `None` if there is none.
+pub(super) fn name_a_few<'a>(names: impl Iterator<Item = &'a str>) -> Option<String> {
+    let all: BTreeSet<&str> = names.collect();
+    let first: Vec<&str> = all.iter().copied().take(MAX_NAMED).collect();
+    let first = first.join(", ");
     match all.len() {
         0 => None,
-        1..=NAMED_HOLDERS => Some(named),
-        count => Some(format!("{named} and {} more", count - NAMED_HOLDERS)),
+        1..=MAX_NAMED => Some(first),
+        count => Some(format!("{first} and {} more", count - MAX_NAMED)),
     }
 }
 

@@ -1,48 +1,66 @@
 //! The projector: its settings, and its one call.
 
+mod last_look;
+mod requests;
 mod run;
 
 use std::{collections::BTreeSet, fmt, marker::PhantomData, time::Duration};
 
-use kube_client::{Client, ResourceExt};
+use kube_client::Client;
 use tracing::Instrument;
 
-use self::run::Run;
-use super::{Desired, KeyUsage, Projectable};
+use self::{last_look::UncheckedRemovals, run::Run};
+use super::{
+    Desired, KeyUsage, Projectable, desired::ValidDesired, owner_check::OwnerCheck,
+    ownership::Ownership,
+};
 use crate::{
     Access, Report, Result,
+    cache::Object,
     internal::{
         client::{Endpoint, ResourceClient},
         names,
-        pass::{Controls, Pass, common_controls},
+        pass::{Controls, Pass, Scope, common_controls},
     },
 };
 
 const VERBS: &[&str] = &["get", "create", "update"];
 
-type KeyFilter = dyn Fn(&str) -> bool + Send + Sync;
+const DEFAULT_GRACE: Duration = Duration::from_secs(30);
 
 /// Keeps ConfigMaps or Secrets as desired, and never removes a key that a pod still needs. See the
 /// [module](super) for an example.
 ///
-/// Desired keys are added and updated at once, but for a move to `binaryData`, which waits for the last
-/// `valueFrom` that reads the key.
+/// Desired keys are added and updated at once, but for a move to `binaryData`, which waits for the
+/// last `valueFrom` that reads the key.
 ///
-/// A key that is no longer desired keeps its value while anything uses it.
-/// Then it is marked, waits out a grace period, is checked live, and is removed by
-/// a conditional write; one more look puts it back if a user slipped in. Keys that were never
-/// desired are left alone.
+/// A key that is no longer desired keeps its value while anything uses it. Then it is marked, waits
+/// out a grace period, is checked live, and is removed by a conditional write. A *last look* at its
+/// users puts it back if one slipped in. Keys that were never desired are left alone.
 ///
-/// All its state is on the objects, so it may be restarted or cancelled at any point. If that
-/// happens just after a removal, the last look is lost: a user that slipped in at that very moment
-/// shows as [`Missing`](crate::Reason::Missing), and a [fallback](Desired::fallback) heals it.
+/// # Limits
+///
+/// An object's values may take 1 MiB. Its annotations may take 255 KiB, and one of them lists the
+/// managed keys, at three bytes more than each name: about 6,000 keys of 40 characters fit. When
+/// more keys retire at once than that annotation can time, the rest are
+/// [`Deferred`](crate::Reason::Deferred), and begin their grace periods as the first go.
+///
+/// # Cancel safety
+///
+/// A call may be cancelled at any point. If that is just after a removal, the projector keeps the
+/// values, and its next call for that object makes the last look first. If the projector itself is
+/// dropped just then, a user that slipped in shows as [`Missing`](crate::Reason::Missing), and a
+/// [fallback](Desired::fallback) heals it. All other state is on the objects.
+#[doc(alias = "CreateOrUpdate")]
 pub struct Projector<K, U> {
-    live: ResourceClient,
-    owner: String,
+    client: ResourceClient,
     usage: U,
     controls: Controls,
     grace: Duration,
-    adopt: Option<Box<KeyFilter>>,
+    ownership: Ownership,
+    owner_check: Option<OwnerCheck>,
+    prune_metadata: bool,
+    unchecked_removals: UncheckedRemovals,
     kind: PhantomData<fn() -> K>,
 }
 
@@ -51,17 +69,18 @@ impl<K: Projectable, U: KeyUsage> Projector<K, U> {
     /// name, and never change it. If it is no valid label value, each pass is
     /// [`Invalid`](crate::ErrorKind::Invalid).
     pub fn new(client: Client, owner: impl Into<String>, usage: U) -> Self {
-        let (live, grace) = (
-            ResourceClient::new(client, Endpoint::of::<K>(&())),
-            Duration::from_secs(30),
-        );
         Self {
-            live,
-            owner: owner.into(),
+            client: ResourceClient::new(client, Endpoint::of::<K>(&())),
             usage,
             controls: Controls::default(),
-            grace,
-            adopt: None,
+            grace: DEFAULT_GRACE,
+            ownership: Ownership {
+                operator: owner.into(),
+                adopt: None,
+            },
+            owner_check: None,
+            prune_metadata: false,
+            unchecked_removals: UncheckedRemovals::default(),
             kind: PhantomData,
         }
     }
@@ -79,7 +98,7 @@ impl<K: Projectable, U: KeyUsage> Projector<K, U> {
     /// How long one request of its own may take: 15 s by default.
     #[must_use]
     pub fn timeout(mut self, timeout: Duration) -> Self {
-        self.live.timeout = timeout;
+        self.client.timeout = timeout;
         self
     }
 
@@ -87,7 +106,36 @@ impl<K: Projectable, U: KeyUsage> Projector<K, U> {
     /// keys for which `wrote` is true. An object of another projector or controller is never taken.
     #[must_use]
     pub fn adopt(mut self, wrote: impl Fn(&str) -> bool + Send + Sync + 'static) -> Self {
-        self.adopt = Some(Box::new(wrote));
+        self.ownership.adopt = Some(Box::new(wrote));
+        self
+    }
+
+    /// Reads the owner, an `O`, live before each removal of keys. Use it whenever the owner comes
+    /// from a cache: one that lags for longer than the grace period would otherwise cost a key that
+    /// the owner wants again.
+    ///
+    /// Keys go only if the server has the very version that was given to [`Desired::owned_by`], and
+    /// are [`Deferred`](crate::Reason::Deferred) otherwise. So write the owner's status after
+    /// [`reconcile`](Self::reconcile), or pass the object that the write returned. A desired object
+    /// that is not owned by an `O` is [`Invalid`](crate::ErrorKind::Invalid).
+    ///
+    /// The read needs the verb `list` on `O`, as a cache of it does. A pass that has nothing to
+    /// remove does not make it.
+    #[must_use]
+    pub fn confirm_owner<O: Object<DynamicType = ()>>(mut self) -> Self {
+        self.owner_check = Some(OwnerCheck::of::<O>());
+        self
+    }
+
+    /// Removes a label or annotation when the desired object no longer has it. By default it stays.
+    ///
+    /// Only those go that were desired while this was on, so others' always stay. They go at once,
+    /// as a value is updated: with no grace period and no check of their use.
+    #[must_use]
+    #[doc(alias = "prune_labels")]
+    #[doc(alias = "prune_annotations")]
+    pub fn prune_metadata(mut self, prune: bool) -> Self {
+        self.prune_metadata = prune;
         self
     }
 
@@ -98,48 +146,63 @@ impl<K: Projectable, U: KeyUsage> Projector<K, U> {
     ///
     /// - [`NotOwned`](crate::ErrorKind::NotOwned) if the object is someone else's.
     /// - [`Conflict`](crate::ErrorKind::Conflict) if a newer generation has been reconciled.
-    /// - [`Invalid`](crate::ErrorKind::Invalid) for a bad key, values over 1 MiB, or an immutable object.
-    /// - The cause, if usage cannot be read. Adds and updates have then been made, and nothing removed.
+    /// - [`Invalid`](crate::ErrorKind::Invalid) for a bad key or owner, an immutable object, or one
+    ///   that is over the [limits](Self#limits).
+    /// - The cause, if usage or the owner cannot be read. Adds and updates have then been made, and
+    ///   nothing removed.
     pub async fn reconcile(&self, desired: impl Into<Desired<K>>) -> Result<Report> {
-        let wish = names::owner(&self.owner).and(desired.into().check());
-        let scope = wish
-            .as_ref()
-            .map(|it| format!("{}/{}", it.source.namespace(), it.object.name_any()))
-            .unwrap_or_default();
-        let mut pass = Pass::begin("projection", scope, &self.controls);
-        let result = match &wish {
-            Ok(wish) => {
-                Box::pin(Run::new(self, wish, &mut pass.report).run())
-                    .instrument(pass.span.clone())
-                    .await
-            }
-            Err(error) => Err(error.clone()),
+        let desired = match self.validate(desired.into()) {
+            Ok(desired) => desired,
+            Err(error) => return Pass::begin("projection", "", &self.controls).end(Err(error)),
         };
+        let scope = Scope::Object(desired.source.namespace(), desired.source.name());
+        let mut pass = Pass::begin("projection", scope, &self.controls);
+        // The run is boxed to keep the caller's future small.
+        let run = Box::pin(Run::new(self, &desired, &mut pass.report).run());
+        let result = run.instrument(pass.span.clone()).await;
         pass.end(result)
     }
 
     /// The rights that the projector needs: those of its usage, and `get`, `create` and `update` in
-    /// the same namespaces; cluster-wide if the usage names none.
+    /// the same namespaces; cluster-wide if the usage names none. With
+    /// [`confirm_owner`](Self::confirm_owner), also `list` on the owners.
     pub fn required_access(&self) -> Vec<Access> {
-        let mut access = self.usage.required_access();
-        let mut namespaces: BTreeSet<Option<String>> = access
-            .iter()
-            .map(|it| it.namespace().map(str::to_owned))
-            .collect();
-        namespaces.extend(access.is_empty().then_some(None));
-        access.extend(
-            namespaces
-                .iter()
-                .map(|it| self.live.endpoint.access(VERBS).in_scope(it.as_deref())),
-        );
+        let for_usage = self.usage.required_access();
+        let mut namespaces: BTreeSet<_> = for_usage.iter().map(Access::namespace).collect();
+        if namespaces.is_empty() {
+            namespaces.insert(None);
+        }
+        let mut access = for_usage.clone();
+        for namespace in namespaces {
+            access.extend(self.own_access(namespace));
+        }
         Access::merge(access)
+    }
+
+    /// The rights for the projector's own requests about objects in `namespace`.
+    fn own_access(&self, namespace: Option<&str>) -> Vec<Access> {
+        let mut access = vec![self.client.endpoint.access(VERBS).in_scope(namespace)];
+        if let Some(owner_check) = &self.owner_check {
+            access.push(owner_check.access(namespace));
+        }
+        access
+    }
+
+    fn validate(&self, desired: Desired<K>) -> Result<ValidDesired<K>> {
+        names::owner(&self.ownership.operator)?;
+        let desired = desired.validate()?;
+        // A missing owner shows on the first pass, and not months later at the first removal.
+        if let Some(owner_check) = &self.owner_check {
+            owner_check.owner_of(&desired)?;
+        }
+        Ok(desired)
     }
 }
 
 impl<K, U> fmt::Debug for Projector<K, U> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Projector")
-            .field("owner", &self.owner)
+            .field("owner", &self.ownership.operator)
             .field("controls", &self.controls)
             .finish_non_exhaustive()
     }

@@ -3,11 +3,11 @@
 use k8s_openapi::api::core::v1::PodSpec;
 use serde::Deserialize;
 
-use super::{Need, usage::ANY_KEY};
+use super::{Need, key_use::ANY_KEY};
 
 /// A use of one key by one pod spec.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Reference {
+pub(super) struct KeyReference {
     /// `ConfigMap` or `Secret`.
     pub kind: &'static str,
     pub name: Box<str>,
@@ -15,7 +15,8 @@ pub(super) struct Reference {
     pub need: Need,
 }
 
-/// The spec of a pod, or of anything with a template of one.
+/// The spec of a pod, or of anything with a template of one. This and the types below have only
+/// the fields that matter here, since every workload of the scope is decoded into them.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub(super) struct Spec {
@@ -26,7 +27,7 @@ pub(super) struct Spec {
     template: Option<Box<Template>>,
     job_template: Option<Box<Template>>,
     pub replicas: Option<i64>,
-    pub update_strategy: Option<Typed>,
+    pub update_strategy: Option<UpdateStrategy>,
 }
 
 #[derive(Default, Deserialize)]
@@ -37,7 +38,7 @@ pub(super) struct Template {
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-pub(super) struct Typed {
+pub(super) struct UpdateStrategy {
     pub r#type: String,
 }
 
@@ -45,8 +46,8 @@ pub(super) struct Typed {
 #[serde(default, rename_all = "camelCase")]
 struct Volume {
     name: String,
-    config_map: Option<Files>,
-    secret: Option<Files>,
+    config_map: Option<VolumeSource>,
+    secret: Option<VolumeSource>,
     projected: Option<Projected>,
 }
 
@@ -57,18 +58,19 @@ struct Projected {
     sources: Option<Vec<Volume>>,
 }
 
+/// The ConfigMap or Secret behind a volume.
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Files {
+struct VolumeSource {
     #[serde(alias = "secretName")]
     name: String,
-    items: Option<Vec<File>>,
+    items: Option<Vec<KeyToPath>>,
     optional: Option<bool>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct File {
+struct KeyToPath {
     key: String,
     path: String,
 }
@@ -76,13 +78,13 @@ struct File {
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Container {
-    volume_mounts: Option<Vec<Mount>>,
-    env: Option<Vec<Variable>>,
+    volume_mounts: Option<Vec<VolumeMount>>,
+    env: Option<Vec<EnvVar>>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Mount {
+struct VolumeMount {
     name: String,
     sub_path: String,
     sub_path_expr: String,
@@ -90,67 +92,93 @@ struct Mount {
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Variable {
+struct EnvVar {
     value_from: Option<Box<ValueFrom>>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct ValueFrom {
-    config_map_key_ref: Option<KeyRef>,
-    secret_key_ref: Option<KeyRef>,
+    config_map_key_ref: Option<KeySelector>,
+    secret_key_ref: Option<KeySelector>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct KeyRef {
+struct KeySelector {
     name: String,
     key: String,
     optional: Option<bool>,
 }
 
 /// How much of a volume a mount shows.
-enum Shown<'a> {
-    All,
-    Path(Vec<&'a str>),
-    /// It depends on a variable.
+enum SubPath<'a> {
+    WholeVolume,
+    /// What is at or below the path with these components.
+    Below(Vec<&'a str>),
+    /// The path depends on a variable.
     Unknown,
 }
 
-impl Mount {
-    fn shown(&self) -> Shown<'_> {
-        let path = steps(if self.sub_path.is_empty() {
-            &self.sub_path_expr
+/// A ConfigMap or Secret that a container mounts.
+struct Mounted<'a> {
+    kind: &'static str,
+    source: &'a VolumeSource,
+    mount: &'a VolumeMount,
+}
+
+impl VolumeMount {
+    fn sub_path(&self) -> SubPath<'_> {
+        if self.sub_path_expr.contains("$(") {
+            return SubPath::Unknown;
+        }
+        let path = if self.sub_path.is_empty() {
+            components(&self.sub_path_expr)
         } else {
-            &self.sub_path
-        });
-        match path {
-            _ if self.sub_path_expr.contains("$(") => Shown::Unknown,
-            path if path.is_empty() => Shown::All,
-            path => Shown::Path(path),
+            components(&self.sub_path)
+        };
+        if path.is_empty() {
+            SubPath::WholeVolume
+        } else {
+            SubPath::Below(path)
         }
     }
 }
 
-/// `..data` is the kubelet's link to the volume's current files.
-fn steps(path: &str) -> Vec<&str> {
+/// The components of a path that lead anywhere. `..data` is the kubelet's link to the volume's
+/// current files.
+fn components(path: &str) -> Vec<&str> {
     path.split('/')
-        .filter(|step| !matches!(*step, "" | "." | "..data"))
+        .filter(|component| !matches!(*component, "" | "." | "..data"))
         .collect()
 }
 
-impl Files {
-    fn items(&self) -> &[File] {
+impl Volume {
+    /// The ConfigMaps and Secrets whose keys are this volume's files.
+    fn sources(&self) -> impl Iterator<Item = (&'static str, &VolumeSource)> {
+        let projected = self
+            .projected
+            .iter()
+            .flat_map(|it| it.sources.iter().flatten());
+        std::iter::once(self)
+            .chain(projected)
+            .flat_map(|volume| with_kind(&volume.config_map, &volume.secret))
+    }
+}
+
+impl VolumeSource {
+    fn items(&self) -> &[KeyToPath] {
         self.items.as_deref().unwrap_or_default()
     }
 
     /// The keys whose files are at or below `path`.
-    fn keys_at<'a>(&'a self, path: &[&'a str]) -> Vec<&'a str> {
+    fn keys_below<'a>(&'a self, path: &[&'a str]) -> Vec<&'a str> {
         match (self.items(), path) {
+            // With no items, each key is a file of its own name.
             ([], [key]) => vec![key],
             (items, _) => items
                 .iter()
-                .filter(|item| steps(&item.path).starts_with(path))
+                .filter(|item| components(&item.path).starts_with(path))
                 .map(|item| &*item.key)
                 .collect(),
         }
@@ -160,194 +188,136 @@ impl Files {
         if self.items().is_empty() {
             vec![ANY_KEY]
         } else {
-            self.keys_at(&[])
+            self.keys_below(&[])
         }
     }
 }
 
-fn by_kind<'a, T>(
+/// Whichever of the two is there, with the name of its kind.
+fn with_kind<'a, T>(
     config_map: &'a Option<T>,
     secret: &'a Option<T>,
 ) -> impl Iterator<Item = (&'static str, &'a T)> {
-    config_map
-        .iter()
-        .map(|it| ("ConfigMap", it))
-        .chain(secret.iter().map(|it| ("Secret", it)))
+    let config_map = config_map.iter().map(|it| ("ConfigMap", it));
+    let secret = secret.iter().map(|it| ("Secret", it));
+    config_map.chain(secret)
+}
+
+impl KeyReference {
+    fn new(kind: &'static str, name: &str, key: &str, need: Need) -> Self {
+        Self {
+            kind,
+            name: name.into(),
+            key: key.into(),
+            need,
+        }
+    }
 }
 
 impl Spec {
     pub(super) fn of(spec: &PodSpec) -> Option<Self> {
-        serde_json::from_slice(&serde_json::to_vec(spec).ok()?).ok()
+        let json = serde_json::to_vec(spec).ok()?;
+        serde_json::from_slice(&json).ok()
     }
 
     /// The uses that would break without their key.
-    pub(super) fn references(&self) -> Vec<Reference> {
+    pub(super) fn references(&self) -> Vec<KeyReference> {
         if let Some(template) = self.template.as_ref().or(self.job_template.as_ref()) {
             return template.spec.references();
         }
         let mut found = Vec::new();
-        let mut add = |kind, name: &str, key: &str, need| {
-            found.push(Reference {
-                kind,
-                name: name.into(),
-                key: key.into(),
-                need,
-            })
-        };
-        for (kind, files, mount) in self.mounted() {
-            let required = files
-                .items()
-                .iter()
-                .filter(|_| files.optional != Some(true));
-            required.for_each(|item| add(kind, &files.name, &item.key, Need::Volume));
-            let named = match mount.shown() {
-                Shown::All => Vec::new(),
-                Shown::Path(path) => files.keys_at(&path),
-                Shown::Unknown => files.all_keys(),
-            };
-            named
-                .into_iter()
-                .for_each(|key| add(kind, &files.name, key, Need::SubPath));
-        }
-        let variables = self
-            .all_containers()
-            .flat_map(|it| it.env.iter().flatten())
-            .filter_map(|it| it.value_from.as_ref());
-        for (kind, selector) in
-            variables.flat_map(|from| by_kind(&from.config_map_key_ref, &from.secret_key_ref))
-        {
-            if selector.optional != Some(true) {
-                add(kind, &selector.name, &selector.key, Need::Env);
-            }
-        }
+        self.add_volume_references(&mut found);
+        self.add_env_references(&mut found);
         found.sort();
         found.dedup();
         found
     }
 
-    /// Whether some container is sure to have `key` as a file.
-    pub(super) fn mounts(&self, kind: &str, name: &str, key: &str) -> bool {
-        self.mounted()
-            .filter(|(its_kind, files, _)| *its_kind == kind && files.name == name)
-            .any(|(_, files, mount)| match mount.shown() {
-                Shown::All => files
-                    .all_keys()
-                    .iter()
-                    .any(|it| *it == key || *it == ANY_KEY),
-                Shown::Path(path) => files.keys_at(&path).contains(&key),
-                Shown::Unknown => false,
-            })
+    fn add_volume_references(&self, found: &mut Vec<KeyReference>) {
+        for Mounted {
+            kind,
+            source,
+            mount,
+        } in self.mounted()
+        {
+            if source.optional != Some(true) {
+                for item in source.items() {
+                    found.push(KeyReference::new(
+                        kind,
+                        &source.name,
+                        &item.key,
+                        Need::Volume,
+                    ));
+                }
+            }
+            // A subPath to a missing file mounts an empty directory, even if the key is optional.
+            let named = match mount.sub_path() {
+                SubPath::WholeVolume => Vec::new(),
+                SubPath::Below(path) => source.keys_below(&path),
+                SubPath::Unknown => source.all_keys(),
+            };
+            for key in named {
+                found.push(KeyReference::new(kind, &source.name, key, Need::SubPath));
+            }
+        }
     }
 
-    /// The kubelet does not set up a volume that no container mounts.
-    fn mounted(&self) -> impl Iterator<Item = (&'static str, &Files, &Mount)> {
+    fn add_env_references(&self, found: &mut Vec<KeyReference>) {
+        let variables = self.all_containers().flat_map(|it| it.env.iter().flatten());
+        for from in variables.filter_map(|it| it.value_from.as_ref()) {
+            for (kind, selector) in with_kind(&from.config_map_key_ref, &from.secret_key_ref) {
+                if selector.optional != Some(true) {
+                    found.push(KeyReference::new(
+                        kind,
+                        &selector.name,
+                        &selector.key,
+                        Need::Env,
+                    ));
+                }
+            }
+        }
+    }
+
+    /// Whether some container is sure to have `key` as a file.
+    pub(super) fn mounts(&self, kind: &str, name: &str, key: &str) -> bool {
+        let shows_the_key = |mounted: Mounted<'_>| match mounted.mount.sub_path() {
+            SubPath::WholeVolume => {
+                let keys = mounted.source.all_keys();
+                keys.contains(&key) || keys.contains(&ANY_KEY)
+            }
+            SubPath::Below(path) => mounted.source.keys_below(&path).contains(&key),
+            SubPath::Unknown => false,
+        };
+        self.mounted()
+            .filter(|mounted| mounted.kind == kind && mounted.source.name == name)
+            .any(shows_the_key)
+    }
+
+    /// It goes by the mounts, because the kubelet does not set up a volume that has none.
+    fn mounted(&self) -> impl Iterator<Item = Mounted<'_>> {
         let mounts = self
             .all_containers()
             .flat_map(|container| container.volume_mounts.iter().flatten());
         mounts.flat_map(|mount| {
-            let volumes = self
-                .volumes
-                .iter()
-                .flatten()
-                .filter(|volume| volume.name == mount.name);
-            let sources = volumes.flat_map(|it| {
-                std::iter::once(it).chain(
-                    it.projected
-                        .iter()
-                        .flat_map(|it| it.sources.iter().flatten()),
-                )
-            });
-            sources
-                .flat_map(|it| by_kind(&it.config_map, &it.secret))
-                .map(move |(kind, files)| (kind, files, mount))
+            let volumes = self.volumes.iter().flatten();
+            volumes
+                .filter(|volume| volume.name == mount.name)
+                .flat_map(Volume::sources)
+                .map(move |(kind, source)| Mounted {
+                    kind,
+                    source,
+                    mount,
+                })
         })
     }
 
     fn all_containers(&self) -> impl Iterator<Item = &Container> {
-        [
-            &self.containers,
-            &self.init_containers,
-            &self.ephemeral_containers,
-        ]
-        .into_iter()
-        .flatten()
-        .flatten()
+        let containers = self.containers.iter().flatten();
+        containers
+            .chain(self.init_containers.iter().flatten())
+            .chain(self.ephemeral_containers.iter().flatten())
     }
 }
 
 #[cfg(test)]
-mod tests {
-    use serde_json::{Value, json};
-
-    use super::*;
-
-    fn spec(volume: Value, mount: Value) -> Spec {
-        let named = |mut value: Value| {
-            value["name"] = "v".into();
-            value
-        };
-        serde_json::from_value(
-            json!({"volumes": [named(volume)], "ephemeralContainers": [{"volumeMounts": [named(mount)]}]}),
-        )
-        .unwrap()
-    }
-
-    fn held(spec: &Spec) -> Vec<String> {
-        spec.references()
-            .iter()
-            .map(|it| format!("{} {} {} {:?}", it.kind, it.name, it.key, it.need))
-            .collect()
-    }
-
-    #[test]
-    fn a_sub_path_holds_the_keys_at_or_below_it() {
-        let items = json!([{"key": "a", "path": "tls/a.pem"}, {"key": "b", "path": "tlsx"}]);
-        let optional = || json!({"secret": {"secretName": "s", "optional": true, "items": items}});
-        let whole = || json!({"configMap": {"name": "c"}});
-        assert_eq!(
-            held(&spec(optional(), json!({"subPath": "./tls/"}))),
-            ["Secret s a SubPath"]
-        );
-        assert_eq!(
-            held(&spec(optional(), json!({"subPathExpr": "tlsx"}))),
-            ["Secret s b SubPath"]
-        );
-        assert_eq!(
-            held(&spec(optional(), json!({"subPathExpr": "$(X)"}))),
-            ["Secret s a SubPath", "Secret s b SubPath"]
-        );
-        assert_eq!(
-            held(&spec(whole(), json!({"subPath": "..data/a"}))),
-            ["ConfigMap c a SubPath"]
-        );
-        assert_eq!(
-            held(&spec(whole(), json!({"subPathExpr": "$(X).conf"}))),
-            ["ConfigMap c * SubPath"]
-        );
-        assert!(held(&spec(whole(), json!({"subPath": "."}))).is_empty());
-        assert!(held(&spec(json!({"projected": {"sources": null}}), json!({}))).is_empty());
-    }
-
-    #[test]
-    fn a_key_is_mounted_only_where_its_file_shows() {
-        let mounts = |volume: &Value, mount: Value| {
-            spec(volume.clone(), mount).mounts("ConfigMap", "c", "a")
-        };
-        let whole = json!({"configMap": {"name": "c"}});
-        let listing = |key: &str| json!({"projected": {"sources": [{"configMap": {"name": "c", "items": [{"key": key, "path": "p"}]}}]}});
-        assert!(
-            mounts(&whole, json!({}))
-                && mounts(&whole, json!({"subPath": "a"}))
-                && mounts(&listing("a"), json!({}))
-        );
-        assert!(
-            !mounts(&whole, json!({"subPath": "b"}))
-                && !mounts(&whole, json!({"subPathExpr": "$(X)"}))
-        );
-        assert!(!mounts(&listing("b"), json!({})));
-        assert!(
-            !mounts(&json!({"configMap": {"name": "d"}}), json!({}))
-                && !mounts(&json!({"secret": {"secretName": "c"}}), json!({}))
-        );
-    }
-}
+mod tests;

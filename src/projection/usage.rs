@@ -6,8 +6,9 @@ use async_trait::async_trait;
 use k8s_openapi::api::core::v1::PodSpec;
 
 use super::{
-    Projectable,
-    spec::{Reference, Spec},
+    KeyUse, Need, Projectable,
+    key_use::ANY_KEY,
+    spec::{KeyReference, Spec},
 };
 use crate::{
     Access, ReadinessGate, Result,
@@ -32,7 +33,8 @@ impl KeySource {
         namespace: impl Into<String>,
         name: impl Into<String>,
     ) -> Result<Self> {
-        let (namespace, name) = (namespace.into(), name.into());
+        let namespace = namespace.into();
+        let name = name.into();
         names::namespace(&namespace)?;
         names::subdomain("name", &name)?;
         Ok(Self {
@@ -61,14 +63,19 @@ impl KeySource {
     /// [`Workloads`](super::Workloads) follows. It is for a [`KeyUsage`] of your own templates.
     pub fn uses_by(&self, holder: &str, spec: &PodSpec) -> Vec<KeyUse> {
         match Spec::of(spec) {
-            Some(spec) => self.among(&spec.references(), || holder.into()).collect(),
+            Some(spec) => self
+                .uses_among(&spec.references(), || holder.into())
+                .collect(),
+            // A spec that cannot be read may use anything.
             None => vec![KeyUse::new(holder, ANY_KEY, Need::Volume)],
         }
     }
 
-    pub(super) fn among(
+    /// Those of one holder's `references` that are to this object. Most holders have none, so the
+    /// holder's name is made only on demand.
+    pub(super) fn uses_among(
         &self,
-        references: &[Reference],
+        references: &[KeyReference],
         holder: impl Fn() -> String,
     ) -> impl Iterator<Item = KeyUse> {
         let ours = references
@@ -84,61 +91,9 @@ impl fmt::Display for KeySource {
     }
 }
 
-/// How a key is used, and so what breaks without it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-#[non_exhaustive]
-pub enum Need {
-    /// A required entry in a volume's `items`. Without the key, the whole volume freezes.
-    Volume,
-    /// A required `valueFrom`. Without the key, the container cannot start again.
-    Env,
-    /// A `subPath` that names, or may name, the key's file. Without the key, the container gets an
-    /// empty directory. It holds a key that is there, and is not reported when the key is missing.
-    SubPath,
-}
-
-/// One thing that would break without a key.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct KeyUse {
-    holder: String,
-    key: String,
-    need: Need,
-}
-
-impl KeyUse {
-    /// `holder` names the user for a person, as in `Pod/web-0`. The key `*` stands for every key.
-    pub fn new(holder: impl Into<String>, key: impl Into<String>, need: Need) -> Self {
-        Self {
-            holder: holder.into(),
-            key: key.into(),
-            need,
-        }
-    }
-
-    /// Who uses the key.
-    pub fn holder(&self) -> &str {
-        &self.holder
-    }
-
-    /// The key, or `*`.
-    pub fn key(&self) -> &str {
-        &self.key
-    }
-
-    /// How it is used.
-    pub fn need(&self) -> Need {
-        self.need
-    }
-
-    pub(super) fn holds(&self, key: &str) -> bool {
-        self.key == key || self.key == ANY_KEY
-    }
-}
-
-pub(super) const ANY_KEY: &str = "*";
-
 /// Knows who uses the keys of a ConfigMap or Secret. [`Workloads`](super::Workloads) knows the
-/// built-in kinds; wrap it to add the templates in your own custom resources, with [`KeySource::uses_by`].
+/// built-in kinds; wrap it to add the templates in your own custom resources, with
+/// [`KeySource::uses_by`].
 ///
 /// # Contract
 ///
@@ -148,7 +103,8 @@ pub(super) const ANY_KEY: &str = "*";
 /// - Any doubt is an `Err`, never a short list.
 /// - `cached` may be stale or empty. It can hold a key; it never releases one. It should catch up
 ///   with `live`: a key that only `live` holds is marked and checked anew in each grace period.
-/// - Every future ends: give its requests a deadline, for the pass sets none. It may be dropped at any await.
+/// - Every future ends: give its requests a deadline, for the pass sets none. It may be dropped at
+///   any await.
 #[async_trait]
 pub trait KeyUsage: ReadinessGate {
     /// Every use of the keys of `source`, read now.

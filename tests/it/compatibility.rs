@@ -118,3 +118,27 @@ async fn reads_a_lease_of_format_1_and_does_not_trust_its_clock() {
         Some(5)
     );
 }
+
+#[tokio::test]
+async fn the_marks_of_a_projector_that_prunes_metadata_are_still_format_1() {
+    let cluster = Cluster::shared().await;
+    let usage = Workloads::builder(cluster.client.clone())
+        .namespaces([&cluster.ns])
+        .start();
+    let projector = Projector::new(cluster.client.clone(), "my-operator", usage);
+    let fields = json!({"metadata": {"labels": {"team": "a"}}, "data": {"key": "1"}});
+    let desired = cluster.object::<ConfigMap>("projected", fields);
+    let marks_after = async |projector: &Projector<ConfigMap, Workloads>| {
+        drop(projector.reconcile(desired.clone()).await.unwrap());
+        let stored = cluster.get::<ConfigMap>("projected").await.unwrap();
+        stored.annotations()["kube-steady/projection"].clone()
+    };
+    // By default an upgrade writes nothing new.
+    assert_eq!(
+        marks_after(&projector).await,
+        r#"{"format":1,"keys":["key"]}"#
+    );
+
+    let marks = marks_after(&projector.prune_metadata(true)).await;
+    assert_eq!(marks, r#"{"format":1,"keys":["key"],"labels":["team"]}"#);
+}

@@ -1,5 +1,10 @@
 mod fdb;
+mod fdb_stale;
 mod holders;
+mod last_look;
+mod limits;
+mod metadata;
+mod owner_check;
 mod ownership;
 mod removal;
 mod writes;

@@ -19,24 +19,23 @@ pub struct Fdb<'a>(pub Cluster<'a>);
 
 /// A spec with two storage processes.
 pub fn spec(ca: bool, tls: bool) -> Value {
-    let cas = Vec::from_iter(ca.then_some(CA));
-    json!({"version": "7.3.63", "processCounts": {"storage": 2}, "trustedCAs": cas, "mainContainer": {"enableTls": tls}})
+    let cas = if ca { vec![CA] } else { Vec::new() };
+    json!({
+        "version": "7.3.63",
+        "processCounts": {"storage": 2},
+        "trustedCAs": cas,
+        "mainContainer": {"enableTls": tls},
+    })
 }
 
 impl<'a> Fdb<'a> {
     /// Installs our minimal CRD, or the one in the file that `KUBE_STEADY_FDB_CRD` names.
     pub async fn new(cluster: Cluster<'a>, spec: Value) -> Self {
-        let real = std::env::var_os("KUBE_STEADY_FDB_CRD")
-            .map(|path| std::fs::read_to_string(path).unwrap());
-        cluster
-            .plane
-            .apply(
-                &real.unwrap_or_else(|| {
-                    crd("apps.foundationdb.org", "v1beta2", "FoundationDBCluster")
-                }),
-            )
-            .await
-            .unwrap();
+        let definition = match std::env::var_os("KUBE_STEADY_FDB_CRD") {
+            Some(path) => std::fs::read_to_string(path).unwrap(),
+            None => crd("apps.foundationdb.org", "v1beta2", "FoundationDBCluster"),
+        };
+        cluster.plane.apply(&definition).await.unwrap();
         let fdb = Self(cluster);
         fdb.set_spec(spec).await;
         fdb
@@ -52,13 +51,15 @@ impl<'a> Fdb<'a> {
     }
 
     pub async fn set_spec(&self, spec: Value) {
-        let object = json!({"apiVersion": "apps.foundationdb.org/v1beta2", "kind": "FoundationDBCluster", "metadata": {"name": "db"}, "spec": spec});
+        let object = json!({
+            "apiVersion": "apps.foundationdb.org/v1beta2",
+            "kind": "FoundationDBCluster",
+            "metadata": {"name": "db"},
+            "spec": spec,
+        });
+        let options = PatchParams::apply("test").force();
         self.api()
-            .patch(
-                "db",
-                &PatchParams::apply("test").force(),
-                &Patch::Apply(object),
-            )
+            .patch("db", &options, &Patch::Apply(object))
             .await
             .unwrap();
     }
@@ -74,36 +75,21 @@ impl<'a> Fdb<'a> {
     }
 
     pub async fn make_pods_ready(&self) {
-        let pods = self.0.list::<Pod>().await;
-        // A delete whose client was killed half-way leaves the pod for a kubelet to finish.
-        for pod in pods
-            .iter()
-            .filter(|pod| pod.metadata.deletion_timestamp.is_some())
-        {
-            let same = Preconditions {
-                uid: pod.uid(),
-                resource_version: None,
-            };
-            drop(
-                self.0
-                    .api::<Pod>()
-                    .delete(
-                        &pod.name_any(),
-                        &DeleteParams::default().preconditions(same),
-                    )
-                    .await,
-            );
-        }
-        for pod in pods.iter().filter(|pod| !is_ready(pod)) {
-            // It may have been replaced since the list.
-            drop(
-                self.0
-                    .set_pod_status(
-                        &pod.name_any(),
-                        json!({"conditions": [{"type": "Ready", "status": "True"}]}),
-                    )
-                    .await,
-            );
+        // Errors are ignored, since any pod may have been replaced after the list.
+        for pod in self.0.list::<Pod>().await {
+            let name = pod.name_any();
+            // A delete whose client was killed half-way leaves the pod for a kubelet to finish.
+            if pod.metadata.deletion_timestamp.is_some() {
+                let same_pod = DeleteParams::default().preconditions(Preconditions {
+                    uid: pod.uid(),
+                    resource_version: None,
+                });
+                let _ = self.0.api::<Pod>().delete(&name, &same_pod).await;
+            }
+            if !is_ready(&pod) {
+                let ready = json!({"conditions": [{"type": "Ready", "status": "True"}]});
+                let _ = self.0.set_pod_status(&name, ready).await;
+            }
         }
     }
 

@@ -1,3 +1,5 @@
+//! States are compared with `assert!`, because values have no `Debug`.
+
 use super::*;
 
 const GRACE: Duration = Duration::from_secs(30);
@@ -7,54 +9,50 @@ fn at(seconds: i64) -> Timestamp {
 }
 
 /// `k=v` is in `data`, and `k:v` in `binaryData`.
-fn content(items: &[&str]) -> Content {
-    let item = |text: &&str| {
-        let (key, value) = text.split_once(['=', ':']).unwrap();
-        (
-            key.to_owned(),
-            Item {
-                bytes: value.into(),
-                binary: text.contains(':'),
-            },
-        )
-    };
-    items.iter().map(item).collect()
+fn content(entries: &[&str]) -> Content {
+    let mut content = Content::new();
+    for entry in entries {
+        let (key, text) = entry.split_once(['=', ':']).unwrap();
+        let value = if entry.contains(':') {
+            Value::Binary(text.into())
+        } else {
+            Value::Text(text.into())
+        };
+        content.insert(key.into(), value);
+    }
+    content
 }
 
-fn managed(items: &[&str]) -> Keys {
-    let mut keys = Keys {
-        content: content(items),
+fn managed(entries: &[&str]) -> State {
+    let mut state = State {
+        content: content(entries),
         marks: Marks::default(),
     };
-    keys.marks.keys.extend(keys.content.keys().cloned());
-    keys
+    state.marks.keys.extend(state.content.keys().cloned());
+    state
 }
 
-fn marked(items: &[&str], key: &str, since: i64) -> Keys {
-    let mut keys = managed(items);
-    keys.marks.unused.insert(key.into(), at(since));
-    keys
+fn marked(entries: &[&str], key: &str, since: i64) -> State {
+    let mut state = managed(entries);
+    state.marks.unused.insert(key.into(), at(since));
+    state
 }
 
-fn plan(now: &Keys, desired: &[&str], uses: Option<&[KeyUse]>) -> Plan {
-    converge(
-        now,
-        &Facts {
-            desired: &content(desired),
-            fallbacks: &content(&["f=fallback"]),
-            uses,
-            writable: true,
-            now: at(0),
-            grace: GRACE,
-        },
-    )
+fn plan(current: &State, desired: &[&str], uses: Option<&[KeyUse]>) -> Plan {
+    let facts = Facts {
+        desired: &content(desired),
+        fallbacks: &content(&["f=fallback"]),
+        uses,
+        writable: true,
+        now: at(0),
+        grace: GRACE,
+    };
+    converge(current, &facts)
 }
 
 fn reasons(plan: &Plan) -> Vec<(Reason, &str)> {
-    plan.notes
-        .iter()
-        .map(|(reason, key, _)| (*reason, &**key))
-        .collect()
+    let notes = plan.notes.iter();
+    notes.map(|note| (note.reason, &*note.key)).collect()
 }
 
 fn uses(key: &str, need: Need) -> [KeyUse; 1] {
@@ -63,165 +61,144 @@ fn uses(key: &str, need: Need) -> [KeyUse; 1] {
 
 #[test]
 fn a_mark_waits_out_its_grace_and_the_earliest_is_due() {
-    let mut now = marked(&["a=1", "b=1", "c=1"], "a", -20);
-    now.marks.unused.insert("b".into(), at(-30));
-    let plan = plan(&now, &[], Some(&[]));
+    let mut current = marked(&["a=1", "b=1", "c=1"], "a", -20);
+    current.marks.unused.insert("b".into(), at(-30));
+    let plan = plan(&current, &[], Some(&[]));
     assert_eq!(
         reasons(&plan),
         [(Reason::Grace, "a"), (Reason::Marked, "c")]
     );
-    assert_eq!(
-        (plan.due, &*plan.candidates),
-        (Some(Duration::from_secs(10)), &["b".to_owned()][..])
-    );
-    assert!(
-        plan.next.content == now.content
-            && plan.next.marks.unused["a"] == at(-20)
-            && plan.next.marks.unused["c"] == at(0)
-    );
+    assert_eq!(plan.due, Some(Duration::from_secs(10)));
+    assert_eq!(plan.candidates, ["b"]);
+    assert!(plan.next.content == current.content);
+    assert_eq!(plan.next.marks.unused["a"], at(-20));
+    assert_eq!(plan.next.marks.unused["c"], at(0));
 }
 
 #[test]
 fn a_mark_from_the_future_cannot_hold_a_key_for_ever() {
-    let skewed = plan(&marked(&["a=1"], "a", 30), &[], Some(&[]));
+    let marked_at = |since| plan(&marked(&["a=1"], "a", since), &[], Some(&[]));
+    assert_eq!(reasons(&marked_at(30)), [(Reason::Grace, "a")]);
+    assert_eq!(marked_at(30).due, Some(GRACE));
+    assert_eq!(marked_at(31).next.marks.unused["a"], at(0));
+    assert_eq!(marked_at(-1000).candidates, ["a"]);
+}
+
+#[test]
+fn where_marks_do_not_all_fit_a_running_period_comes_first_even_from_a_clock_that_is_ahead() {
+    let current = marked(&["a=1", "b=1", "c=1"], "c", 5);
+    let mut plan = plan(&current, &[], Some(&[]));
+    plan.limit_grace_marks(&current, GRACE_MARKS_OVERHEAD + 2 * grace_mark_size("a"));
+    assert!(plan.next.marks.unused.keys().eq(["a", "c"]));
     assert_eq!(
-        (reasons(&skewed), skewed.due),
-        (vec![(Reason::Grace, "a")], Some(GRACE))
-    );
-    assert_eq!(
-        plan(&marked(&["a=1"], "a", 31), &[], Some(&[]))
-            .next
-            .marks
-            .unused["a"],
-        at(0)
-    );
-    assert_eq!(
-        plan(&marked(&["a=1"], "a", -1000), &[], Some(&[])).candidates,
-        ["a"]
+        reasons(&plan),
+        [
+            (Reason::Marked, "a"),
+            (Reason::Deferred, "b"),
+            (Reason::Grace, "c")
+        ]
     );
 }
 
 #[test]
-fn a_use_or_a_wish_clears_the_mark_and_no_usage_leaves_it() {
-    let now = marked(&["a=1"], "a", -100);
-    for cleared in [
-        plan(&now, &[], Some(&uses("*", Need::SubPath))),
-        plan(&now, &["a=1"], None),
-    ] {
-        assert!(cleared.next == managed(&["a=1"]) && cleared.candidates.is_empty());
+fn a_key_that_is_used_or_desired_again_loses_its_mark_and_no_usage_leaves_it() {
+    let current = marked(&["a=1"], "a", -100);
+    let used = plan(&current, &[], Some(&uses("*", Need::SubPath)));
+    let desired = plan(&current, &["a=1"], None);
+    for cleared in [used, desired] {
+        assert!(cleared.next == managed(&["a=1"]));
+        assert!(cleared.candidates.is_empty());
     }
-    let blind = plan(&now, &[], None);
-    assert!(blind.next == now && blind.candidates.is_empty());
+    let blind = plan(&current, &[], None);
+    assert!(blind.next == current);
+    assert!(blind.candidates.is_empty());
 }
 
 #[test]
 fn a_key_that_someone_else_removed_is_forgotten() {
-    let mut now = marked(&["a=1"], "a", -1);
-    now.content.clear();
-    assert!(plan(&now, &[], Some(&[])).next == Keys::default());
+    let mut current = marked(&["a=1"], "a", -1);
+    current.content.clear();
+    assert!(plan(&current, &[], Some(&[])).next == State::default());
 }
 
 #[test]
-fn only_a_required_key_is_missing_and_a_fallback_overwrites_nothing() {
+fn only_a_required_key_is_missing() {
+    let lacking = |uses: &[KeyUse]| plan(&State::default(), &[], Some(uses));
     assert_eq!(
-        reasons(&plan(&Keys::default(), &[], Some(&uses("a", Need::Volume)))),
+        reasons(&lacking(&uses("a", Need::Volume))),
         [(Reason::Missing, "a")]
     );
+    assert_eq!(reasons(&lacking(&uses("f", Need::SubPath))), []);
+    assert_eq!(reasons(&lacking(&uses("*", Need::Volume))), []);
     let two = [
         KeyUse::new("Pod/p", "a", Need::Env),
         KeyUse::new("Pod/q", "b", Need::Env),
     ];
-    assert_eq!(
-        plan(&Keys::default(), &[], Some(&two)).notes[0].2,
-        "required by Pod/p"
-    );
-    assert_eq!(
-        reasons(&plan(
-            &Keys::default(),
-            &[],
-            Some(&uses("f", Need::SubPath))
-        )),
-        []
-    );
-    assert!(
-        plan(&Keys::default(), &[], Some(&uses("f", Need::Env))).next == managed(&["f=fallback"])
-    );
-    let binary = plan(&managed(&["f:1"]), &["f:1"], Some(&uses("f", Need::Env)));
-    assert!(reasons(&binary) == [(Reason::Missing, "f")] && binary.next == managed(&["f:1"]));
+    assert_eq!(lacking(&two).notes[0].detail, "required by Pod/p");
+}
+
+#[test]
+fn a_fallback_supplies_a_missing_key_and_overwrites_nothing() {
+    let uses = uses("f", Need::Env);
+    assert!(plan(&State::default(), &[], Some(&uses)).next == managed(&["f=fallback"]));
+    let binary = plan(&managed(&["f:1"]), &["f:1"], Some(&uses));
+    assert_eq!(reasons(&binary), [(Reason::Missing, "f")]);
+    assert!(binary.next == managed(&["f:1"]));
 }
 
 #[test]
 fn an_object_that_cannot_be_written_keeps_its_values() {
-    let (now, desired, fallbacks) = (
-        managed(&["a=1"]),
-        content(&["a=2", "b=1"]),
-        content(&["f=1"]),
-    );
-    let uses = uses("f", Need::Volume);
-    let plan = converge(
-        &now,
-        &Facts {
-            desired: &desired,
-            fallbacks: &fallbacks,
-            uses: Some(&uses),
-            writable: false,
-            now: at(0),
-            grace: GRACE,
-        },
-    );
-    assert!(plan.next == now && reasons(&plan) == [(Reason::Missing, "f")]);
+    let current = managed(&["a=1"]);
+    let facts = Facts {
+        desired: &content(&["a=2", "b=1"]),
+        fallbacks: &content(&["f=1"]),
+        uses: Some(&uses("f", Need::Volume)),
+        writable: false,
+        now: at(0),
+        grace: GRACE,
+    };
+    let plan = converge(&current, &facts);
+    assert!(plan.next == current);
+    assert_eq!(reasons(&plan), [(Reason::Missing, "f")]);
 }
 
 #[test]
 fn a_move_to_binary_data_waits_only_for_environment_variables() {
-    let (now, desired) = (managed(&["a=1"]), content(&["a:2"]));
-    let first = plan(&now, &["a:2"], Some(&[]));
-    assert!(first.next == now && first.candidates == ["a"]);
-    let held = plan(&now, &["a:2"], Some(&uses("a", Need::Env)));
-    assert!(held.candidates.is_empty() && reasons(&held) == [(Reason::InUse, "a")]);
-    assert!(remove(&now, &first.candidates, &desired, &uses("a", Need::Env)).next == now);
-    assert!(
-        remove(&now, &first.candidates, &desired, &uses("a", Need::Volume)).next
-            == managed(&["a:2"])
-    );
-    assert!(
-        plan(&managed(&["a:1", "b:1"]), &["a=2", "b:2"], None).next == managed(&["a=2", "b:2"])
-    );
+    let current = managed(&["a=1"]);
+    let free = plan(&current, &["a:2"], Some(&[]));
+    assert!(free.next == current);
+    assert_eq!(free.candidates, ["a"]);
+    let held = plan(&current, &["a:2"], Some(&uses("a", Need::Env)));
+    assert!(held.candidates.is_empty());
+    assert_eq!(reasons(&held), [(Reason::InUse, "a")]);
+
+    let desired = content(&["a:2"]);
+    let used_by = |need| remove(&current, &free.candidates, &desired, &uses("a", need)).next;
+    assert!(used_by(Need::Env) == current);
+    assert!(used_by(Need::Volume) == managed(&["a:2"]));
+
+    let from_binary = plan(&managed(&["a:1", "b:1"]), &["a=2", "b:2"], None);
+    assert!(from_binary.next == managed(&["a=2", "b:2"]));
 }
 
 #[test]
 fn the_last_look_puts_back_only_what_is_needed_and_still_missing() {
-    let (taken, empty) = (content(&["a=1", "b=1"]), Keys::default());
-    assert!(put_back(&empty, &taken, Some(&uses("a", Need::SubPath))).next == managed(&["a=1"]));
-    assert!(put_back(&empty, &taken, None).next == managed(&["a=1", "b=1"]));
-    assert!(
-        put_back(&managed(&["a=newer", "b:moved"]), &taken, None).next
-            == managed(&["a=newer", "b=1"])
-    );
-    assert!(
-        put_back(
-            &managed(&["b:moved"]),
-            &taken,
-            Some(&uses("b", Need::Volume))
-        )
-        .notes
-        .is_empty()
-    );
+    let removed = content(&["a=1", "b=1"]);
+    let after = |current: &[&str], live| put_back(&managed(current), &removed, live).next;
+    let sub_path = uses("a", Need::SubPath);
+    let volume = uses("b", Need::Volume);
+    assert!(after(&[], Some(&sub_path)) == managed(&["a=1"]));
+    assert!(after(&[], None) == managed(&["a=1", "b=1"]));
+    assert!(after(&["a=newer", "b:moved"], None) == managed(&["a=newer", "b=1"]));
+    assert!(after(&["b:moved"], Some(&volume)) == managed(&["b:moved"]));
 }
 
 #[test]
 fn names_ten_holders_and_counts_the_rest() {
-    let many = |count| {
-        (0..count)
-            .map(|n| KeyUse::new(format!("{n:x}"), "a", Need::Env))
-            .collect::<Vec<_>>()
+    let named = |count| {
+        let names: Vec<String> = (0..count).map(|n| format!("{n:x}")).collect();
+        name_a_few(names.iter().map(String::as_str)).unwrap()
     };
-    assert_eq!(
-        holders(many(10).iter()).unwrap(),
-        "0, 1, 2, 3, 4, 5, 6, 7, 8, 9"
-    );
-    assert_eq!(
-        holders(many(13).iter()).unwrap(),
-        "0, 1, 2, 3, 4, 5, 6, 7, 8, 9 and 3 more"
-    );
+    assert_eq!(named(10), "0, 1, 2, 3, 4, 5, 6, 7, 8, 9");
+    assert_eq!(named(13), "0, 1, 2, 3, 4, 5, 6, 7, 8, 9 and 3 more");
 }

@@ -1,432 +1,289 @@
-//! One pass of the projector.
+//! One pass of the projector: first all that is safe on the word of a cache, then the removals.
 
-use std::time::Duration;
+use std::collections::HashSet;
 
 use k8s_openapi::jiff::Timestamp;
-use kube_client::{ResourceExt, core::ObjectMeta};
+use kube_client::ResourceExt;
 
-use super::{Projector, VERBS};
+use super::{
+    Projector,
+    last_look::{Removal, RemovalGuard},
+};
 use crate::{
-    Error, ErrorKind, Reason, Report, Result,
+    Entry, Error, ErrorKind, Reason, Report, Result,
     gate::settle,
-    internal::{client::Shape, marks, pass::SYNC_WAIT},
+    internal::pass::SYNC_WAIT,
     projection::{
         KeyUsage, KeyUse, Projectable,
-        content::{Content, MAX_SIZE, size},
-        desired::{Wish, controller_of},
-        marks::{MARKS, Marks, OWNER},
-        plan::{self, Facts, Keys, Plan},
+        content::Content,
+        desired::ValidDesired,
+        limits,
+        marks::OWNER_LABEL,
+        metadata, ownership,
+        plan::{self, Facts, Plan, State},
     },
 };
 
-/// How often a write is tried on an object that others keep changing.
-const TRIES: usize = 4;
+/// How often an update is tried again on an object that others keep changing.
+const CONFLICT_RETRIES: usize = 4;
 
 pub(super) struct Run<'r, K, U> {
-    projector: &'r Projector<K, U>,
-    wish: &'r Wish<K>,
-    report: &'r mut Report,
+    pub projector: &'r Projector<K, U>,
+    pub desired: &'r ValidDesired<K>,
     /// The object as last read or written; in a dry run, as it would have been written.
-    object: Option<K>,
-    /// Whether the desired controller has owned the object before.
-    was_owned: bool,
+    pub stored: Option<K>,
+    pub removal_guard: RemovalGuard<'r>,
+    report: &'r mut Report,
 }
 
-/// What stands after the safe part of a pass.
-struct Converged {
-    keys: Keys,
-    candidates: Vec<String>,
-    /// Why the desired values could not be written.
+/// The write that adds, updates and marks keys.
+struct Update {
+    plan: Plan,
+    /// Why it falls short of what is desired, if it does.
     blocked: Option<Error>,
 }
 
 impl<'r, K: Projectable, U: KeyUsage> Run<'r, K, U> {
     pub(super) fn new(
         projector: &'r Projector<K, U>,
-        wish: &'r Wish<K>,
+        desired: &'r ValidDesired<K>,
         report: &'r mut Report,
     ) -> Self {
         Self {
             projector,
-            wish,
+            desired,
+            stored: None,
+            removal_guard: projector.unchecked_removals.take(&desired.source),
             report,
-            object: None,
-            was_owned: false,
         }
     }
 
     pub(super) async fn run(mut self) -> Result<()> {
-        let (
-            Projector {
-                controls, usage, ..
-            },
-            source,
-        ) = (self.projector, &self.wish.source);
-        let namespace = Some(source.namespace());
-        settle(&controls.gate, namespace, SYNC_WAIT).await.check()?;
+        let namespace = Some(self.desired.source.namespace());
+        let gate = &self.projector.controls.gate;
+        settle(gate, namespace, SYNC_WAIT).await.check()?;
         self.read().await?;
+        // The look that an earlier pass left comes first. If it fails, updates go on all the same.
+        let earlier_look = self.last_look().await;
 
-        let cached = || {
-            usage
-                .readiness_in(source.namespace())
-                .check()
-                .and_then(|()| usage.cached(source))
-        };
-        let uses = match cached() {
+        let uses = match self.cached_uses() {
             Ok(uses) => uses,
             Err(_) => {
                 // Adds and updates do not wait for usage, nor depend on it.
-                self.converge(None).await?;
-                settle(usage, namespace, SYNC_WAIT).await.check()?;
-                cached()?
+                self.update(None).await?;
+                settle(&self.projector.usage, namespace, SYNC_WAIT)
+                    .await
+                    .check()?;
+                self.cached_uses()?
             }
         };
-        let Converged {
-            keys,
-            candidates,
-            blocked,
-        } = self.converge(Some(&uses)).await?;
-        if !candidates.is_empty() {
-            self.remove(&keys, &candidates).await?;
+        let Update { plan, blocked } = self.update(Some(&uses)).await?;
+        earlier_look?;
+        if !plan.candidates.is_empty() {
+            self.remove(&plan.next, &plan.candidates).await?;
         }
-        let reported = |key: &String| {
-            self.report
-                .entries()
-                .iter()
-                .any(|entry| entry.subject() == key)
-        };
-        let current = self
-            .wish
-            .content
-            .iter()
-            .filter(|(key, item)| keys.content.get(*key) == Some(item) && !reported(key))
-            .count();
-        self.report.tally(Reason::Current, current);
-        if blocked.is_some() && self.report.count(Reason::Removed) > 0 {
+
+        self.count_current_keys(&plan.next.content);
+        let needs_room = blocked.is_some() || plan.has(Reason::Deferred);
+        if needs_room && self.report.count(Reason::Removed) > 0 {
             self.report.due_soon();
         }
-        blocked.map_or(Ok(()), Err)
+        match blocked {
+            Some(error) => Err(error),
+            None => Ok(()),
+        }
     }
 
-    async fn converge(&mut self, uses: Option<&[KeyUse]>) -> Result<Converged> {
-        let mut tries = 1..=TRIES;
+    fn cached_uses(&self) -> Result<Vec<KeyUse>> {
+        let usage = &self.projector.usage;
+        let source = &self.desired.source;
+        usage.readiness_in(source.namespace()).check()?;
+        usage.cached(source)
+    }
+
+    /// The stored object's keys and marks, if it is ours to touch.
+    pub(super) fn stored_state(&self) -> Result<State> {
+        match &self.stored {
+            Some(stored) => self.projector.ownership.state_of(stored, self.desired),
+            None => Ok(State::default()),
+        }
+    }
+
+    /// Makes every change that takes no key away.
+    async fn update(&mut self, uses: Option<&[KeyUse]>) -> Result<Update> {
+        let mut retries = 0;
         loop {
-            let now = self.keys()?;
-            self.was_owned =
-                now.marks.controller.is_some() && now.marks.controller == self.wish.controller;
-            let Wish {
-                content: desired,
-                fallbacks,
-                ..
-            } = self.wish;
-            let mut facts = Facts {
-                desired,
-                fallbacks,
-                uses,
-                writable: true,
-                now: Timestamp::now(),
-                grace: self.projector.grace,
-            };
-            let mut plan = plan::converge(&now, &facts);
-            let blocked = self.check_writable(&now, &plan.next).err();
-            if blocked.is_some() {
-                // Marks go on: a removal may be what makes room.
-                facts.writable = false;
-                plan = plan::converge(&now, &facts);
-            }
-            self.stamp(&mut plan.next.marks)?;
-            match self.write(&plan, true).await {
-                Err(error) if error.kind() == ErrorKind::Conflict && tries.next().is_some() => {
-                    self.read().await?
+            // A conflict in here is an older generation, which no retry can help.
+            let (object, current) = self.with_desired_metadata()?;
+            let metadata_note = self.describe_metadata_change(&object);
+            let update = self.plan_update(&object, &current, uses);
+            match self.write(object, &update.plan.next).await {
+                Ok(()) => {
+                    if let Some((reason, detail)) = metadata_note {
+                        self.report
+                            .push(reason, self.desired.source.to_string(), detail);
+                    }
+                    self.report_plan(&update.plan);
+                    return Ok(update);
                 }
-                written => {
-                    return written.map(|()| Converged {
-                        keys: plan.next,
-                        candidates: plan.candidates,
-                        blocked,
-                    });
+                Err(error) if error.kind() == ErrorKind::Conflict && retries < CONFLICT_RETRIES => {
+                    retries += 1;
+                    self.read().await?;
                 }
+                Err(error) => return Err(error),
             }
         }
     }
 
-    /// The object was observed before this is called, so the write fails if it changes meanwhile.
-    async fn remove(&mut self, now: &Keys, candidates: &[String]) -> Result<()> {
-        let (usage, source) = (&self.projector.usage, &self.wish.source);
-        let plan = plan::remove(
-            now,
-            candidates,
-            &self.wish.content,
-            &usage.live(source).await?,
-        );
-        self.check_writable(now, &plan.next)?;
-        let removal = self.write(&plan, false).await;
-
-        let changed = |(key, item): &(&String, &_)| plan.next.content.get(*key) != Some(*item);
-        let taken: Content = now
-            .content
-            .iter()
-            .filter(changed)
-            .map(|(key, item)| (key.clone(), item.clone()))
-            .collect();
-        // A write that failed without a clear refusal may have gone through.
-        let refused = removal.as_ref().is_err_and(Error::is_fatal);
-        if !taken.is_empty() && !refused && !self.projector.controls.dry_run {
-            let look = usage.live(source).await;
-            self.put_back(&taken, look.as_deref().ok(), &plan.next)
-                .await?;
-            look?;
+    /// The object and its state, with all that is desired except the keys.
+    fn with_desired_metadata(&self) -> Result<(K, State)> {
+        let mut state = self.stored_state()?;
+        let mut object = match &self.stored {
+            Some(stored) => stored.clone(),
+            None => metadata::new_object(self.desired),
+        };
+        // The merge tells an orphaned object by its old marks, so it comes before they change.
+        metadata::merge(&mut object, self.desired, &state.marks);
+        ownership::record_generation(&mut state.marks, self.desired)?;
+        if self.projector.prune_metadata {
+            metadata::prune(&mut object, &self.desired.object, &mut state.marks);
+        } else {
+            // A list that is not kept up would one day name what someone else has set.
+            state.marks.labels.clear();
+            state.marks.annotations.clear();
         }
-        match removal {
-            Err(error) if error.kind() == ErrorKind::Conflict => {
-                candidates.iter().for_each(|key| {
-                    self.report
-                        .defer(key, "the object changed while its use was checked")
-                });
-                Ok(())
-            }
-            removal => removal,
+        Ok((object, state))
+    }
+
+    fn describe_metadata_change(&self, object: &K) -> Option<(Reason, &'static str)> {
+        let stored = self.stored.as_ref()?;
+        if !stored.labels().contains_key(OWNER_LABEL) {
+            Some((Reason::Adopted, "it had no projector's marks"))
+        } else if stored != object {
+            Some((Reason::Updated, "its metadata, as desired"))
+        } else {
+            None
         }
     }
 
-    /// This pass alone has the values, so it tries again after any transient failure.
-    async fn put_back(
-        &mut self,
-        taken: &Content,
-        live: Option<&[KeyUse]>,
-        after_removal: &Keys,
-    ) -> Result<()> {
-        if plan::put_back(after_removal, taken, live).notes.is_empty() {
+    fn plan_update(&self, object: &K, current: &State, uses: Option<&[KeyUse]>) -> Update {
+        let mut facts = Facts {
+            desired: &self.desired.content,
+            fallbacks: &self.desired.fallbacks,
+            uses,
+            writable: true,
+            now: Timestamp::now(),
+            grace: self.projector.grace,
+        };
+        let mut plan = plan::converge(current, &facts);
+        let mut blocked = self.check_limits(object, current, &plan.next).err();
+        if blocked.is_some() {
+            // Retired keys are still marked and removed, since that may be what makes room.
+            facts.writable = false;
+            plan = plan::converge(current, &facts);
+        }
+
+        let room = limits::room_for_grace_marks(object, &plan.next.marks);
+        plan.limit_grace_marks(current, room);
+        let is_stuck = plan.has(Reason::Deferred)
+            && plan.next.marks.unused.is_empty()
+            && plan.candidates.is_empty();
+        if is_stuck && blocked.is_none() {
+            blocked = Some(self.cannot_change(
+                "its annotations are at the limit of 256 KiB, with no room to record the start of \
+                 a grace period; remove one of them",
+            ));
+        }
+        Update { plan, blocked }
+    }
+
+    /// Takes away those of `candidates` that live reads agree on.
+    ///
+    /// The object was observed before these reads begin, so the write fails if it changes meanwhile.
+    async fn remove(&mut self, current: &State, candidates: &[String]) -> Result<()> {
+        let Some(stored) = self.stored.clone() else {
+            return Ok(());
+        };
+        // The owner is one small read, and usage is many, so the owner comes first.
+        if !self.owner_is_current().await? {
+            self.defer(candidates, "its owner has changed since the caller read it");
             return Ok(());
         }
-        let mut pauses = [0, 250, 500, 1000, 2000, 4000]
-            .map(Duration::from_millis)
-            .into_iter();
-        loop {
-            let attempt = async {
-                self.read().await?;
-                if self.object.is_none() {
-                    return Ok(());
-                }
-                let plan = plan::put_back(&self.keys()?, taken, live);
-                self.write(&plan, false).await
-            };
-            match (attempt.await, pauses.next()) {
-                (Err(error), Some(pause)) if !error.is_fatal() => tokio::time::sleep(pause).await,
-                (done, _) => return done,
-            }
-        }
-    }
+        let live = self.projector.usage.live(&self.desired.source).await?;
+        let plan = plan::remove(current, candidates, &self.desired.content, &live);
+        self.check_limits(&stored, current, &plan.next)?;
 
-    async fn read(&mut self) -> Result<()> {
-        let source = &self.wish.source;
-        let found = self
-            .projector
-            .live
-            .get(Some(source.namespace()), source.name(), Shape::Whole)
-            .await;
-        self.object = found.map_err(|error| self.with_full_fix(error))?;
+        if !self.projector.controls.dry_run
+            && let Some(removal) = Removal::between(&stored, &current.content, &plan.next.content)
+        {
+            self.removal_guard.record(removal);
+        }
+        let Err(error) = self.write(stored, &plan.next).await else {
+            self.report_plan(&plan);
+            return self.last_look().await;
+        };
+
+        // No error proves that the write failed: a proxy or a retry may have answered in its place.
+        match self.read().await {
+            Ok(()) => self.last_look().await?,
+            Err(_) => self.last_look_assuming(&plan.next.content).await?,
+        }
+        if error.kind() != ErrorKind::Conflict {
+            return Err(error);
+        }
+        self.defer(candidates, "the object changed while its use was checked");
         Ok(())
     }
 
-    /// Sends the plan's write, if it changes anything, and reports it. With `decorate`, the desired
-    /// labels, annotations and owners go along.
-    async fn write(&mut self, plan: &Plan, decorate: bool) -> Result<()> {
-        let Projector {
-            live,
-            controls,
-            owner,
-            ..
-        } = self.projector;
-        let mut next = self.object.clone().unwrap_or_else(|| self.blank());
-        if decorate {
-            merge_into(&mut next, &self.wish.object, self.was_owned);
-        }
-        let redecorated = self.object.as_ref().is_some_and(|object| *object != next);
-        next.set_content(plan.next.content.clone());
-        let adopted = next
-            .labels_mut()
-            .insert(OWNER.into(), owner.clone())
-            .is_none()
-            && self.object.is_some();
-        next.annotations_mut()
-            .insert(MARKS.into(), marks::print(&plan.next.marks));
+    fn check_limits(&self, object: &K, current: &State, next: &State) -> Result<()> {
+        let desired = &self.desired.content;
+        limits::check_values(
+            self.stored.as_ref(),
+            &current.content,
+            &next.content,
+            desired,
+        )
+        .and_then(|()| limits::check_key_list(object, current, next, desired))
+        .map_err(|why| self.cannot_change(&why))
+    }
 
-        if self.object.as_ref() != Some(&next) {
-            let permit = controls.permit(self.wish.source.namespace())?;
-            let written = match &self.object {
-                _ if controls.dry_run => Ok(next),
-                Some(_) => live.replace(&next, permit).await,
-                None => live.create(&next, permit).await,
-            };
-            self.object = Some(written.map_err(|error| self.with_full_fix(error))?);
-        }
-        if adopted {
-            self.report.push(
-                Reason::Adopted,
-                self.wish.source.to_string(),
-                "it had no projector's marks",
-            );
-        } else if redecorated {
-            self.report.push(
-                Reason::Updated,
-                self.wish.source.to_string(),
-                "its metadata, as desired",
-            );
-        }
-        for (reason, key, detail) in &plan.notes {
-            self.report.push(*reason, key, detail);
-            if matches!(reason, Reason::InUse | Reason::Missing | Reason::Restored) {
+    fn cannot_change(&self, why: &str) -> Error {
+        Error::invalid(format!(
+            "cannot change the keys of {}: {why}",
+            self.desired.source
+        ))
+    }
+
+    pub(super) fn report_plan(&mut self, plan: &Plan) {
+        for note in &plan.notes {
+            self.report.push(note.reason, &note.key, &note.detail);
+            // These depend on pods and workloads, whose changes may not trigger the caller.
+            if matches!(
+                note.reason,
+                Reason::InUse | Reason::Missing | Reason::Restored
+            ) {
                 self.report.resync();
             }
         }
-        plan.due.into_iter().for_each(|due| self.report.due_in(due));
-        Ok(())
+        if let Some(due) = plan.due {
+            self.report.due_in(due);
+        }
     }
 
-    fn blank(&self) -> K {
-        let (mut blank, source) = (self.wish.object.clone(), &self.wish.source);
-        let (namespace, name) = (
-            Some(source.namespace().to_owned()),
-            Some(source.name().to_owned()),
-        );
-        *blank.meta_mut() = ObjectMeta {
-            namespace,
-            name,
-            finalizers: blank.meta_mut().finalizers.take(),
-            ..ObjectMeta::default()
-        };
-        blank
+    fn defer(&mut self, keys: &[String], why: &str) {
+        for key in keys {
+            self.report.defer(key, why);
+        }
     }
 
-    /// The object's keys and marks, if it is ours to touch.
-    fn keys(&self) -> Result<Keys> {
-        let Some(object) = &self.object else {
-            return Ok(Keys::default());
-        };
-        let (Projector { owner, adopt, .. }, source) = (self.projector, &self.wish.source);
-        let foreign = |why: String| {
-            Err(Error::new(
-                ErrorKind::NotOwned,
-                format!("left {source} alone: {why}"),
-            ))
-        };
-        let label = object.labels().get(OWNER);
-        if let Some(controller) =
-            controller_of(object).filter(|it| Some(&it.uid) != self.wish.controller.as_ref())
-        {
-            return foreign(format!(
-                "its controller is {} {:?} with UID {}",
-                controller.kind, controller.name, controller.uid
-            ));
-        }
-        let content = object.content()?;
-        let marks = match (label, adopt, object.annotations().get(MARKS)) {
-            (Some(other), ..) if other != owner => {
-                return foreign(format!("it belongs to the projector of {other:?}"));
-            }
-            (None, None, _) => {
-                return foreign(format!(
-                    "it lacks the label {OWNER}={owner}; if this operator wrote it, opt in with adopt()"
-                ));
-            }
-            (_, _, Some(text)) => Marks::parse(text).map_err(|why| {
-                Error::invalid(format!(
-                    "cannot read the annotation {MARKS} of {source}: {why}; removing it keeps every key"
-                ))
-            })?,
-            (None, Some(wrote), None) => {
-                let mut marks = Marks::default();
-                marks.keys.extend(content.keys().filter(|key| wrote(key)).cloned());
-                marks
-            }
-            (Some(_), _, None) => Marks::default(),
-        };
-        Ok(Keys { content, marks })
-    }
-
-    /// Records this pass's controller and generation, unless a newer one has been here.
-    fn stamp(&self, marks: &mut Marks) -> Result<()> {
-        let Wish {
-            generation,
-            controller,
-            source,
-            ..
-        } = self.wish;
-        // A new controller counts from 1 again.
-        if marks.controller != *controller && (controller.is_some() || generation.is_some()) {
-            (marks.generation, marks.controller) = (None, controller.clone());
-        }
-        if let Some((ours, newer)) = generation
-            .zip(marks.generation)
-            .filter(|(ours, newest)| newest > ours)
-        {
-            return Err(Error::new(
-                ErrorKind::Conflict,
-                format!(
-                    "left {source} alone: generation {ours} is older than {newer}, which it has"
-                ),
-            ));
-        }
-        marks.generation = generation.or(marks.generation);
-        Ok(())
-    }
-
-    fn check_writable(&self, now: &Keys, next: &Keys) -> Result<()> {
-        let refuse = |why: String| {
-            Err(Error::invalid(format!(
-                "cannot change the keys of {}: {why}",
-                self.wish.source
-            )))
-        };
-        if next.content != now.content && self.object.as_ref().is_some_and(K::is_immutable) {
-            return refuse("it is immutable".into());
-        }
-        if size(&next.content) > MAX_SIZE {
-            let others: Vec<&str> = next
-                .content
-                .keys()
-                .filter(|key| !self.wish.content.contains_key(*key))
-                .map(|key| &**key)
-                .collect();
-            return refuse(format!(
-                "with the keys that must stay ({}), its values would be over the limit of 1 MiB",
-                others.join(", ")
-            ));
-        }
-        Ok(())
-    }
-
-    fn with_full_fix(&self, error: Error) -> Error {
-        error.also_missing([self
-            .projector
-            .live
-            .endpoint
-            .access(VERBS)
-            .within(self.wish.source.namespace())])
-    }
-}
-
-fn merge_into<K: Projectable>(object: &mut K, desired: &K, was_owned: bool) {
-    object.take_on(desired);
-    for (name, value) in desired.labels() {
-        object.labels_mut().insert(name.clone(), value.clone());
-    }
-    for (name, value) in desired.annotations() {
-        object.annotations_mut().insert(name.clone(), value.clone());
-    }
-    for reference in desired.owner_references() {
-        match object
-            .meta_mut()
-            .owner_references
-            .iter_mut()
-            .flatten()
-            .find(|it| it.uid == reference.uid)
-        {
-            Some(present) => present.clone_from(reference),
-            // It was orphaned. With the reference back, it would be collected along with its owner.
-            None if was_owned && reference.controller == Some(true) => {}
-            None => object.owner_references_mut().push(reference.clone()),
-        }
+    /// Counts the desired keys that were right already.
+    fn count_current_keys(&mut self, content: &Content) {
+        let reported: HashSet<&str> = self.report.entries().iter().map(Entry::subject).collect();
+        let desired = self.desired.content.iter();
+        let current = desired
+            .filter(|(key, value)| content.get(*key) == Some(value))
+            .filter(|(key, _)| !reported.contains(key.as_str()))
+            .count();
+        self.report.tally(Reason::Current, current);
     }
 }

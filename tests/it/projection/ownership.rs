@@ -333,3 +333,46 @@ async fn an_object_that_was_orphaned_is_not_tied_to_its_dying_owner_again() {
         (0, 2)
     );
 }
+
+#[tokio::test]
+async fn an_owner_in_another_namespace_is_refused_and_a_cluster_scoped_one_is_not() {
+    let cluster = Cluster::shared().await;
+    let projector = eager(&cluster.client, &cluster).await;
+    let desired = || Desired::new(wanted(&cluster, &["a"]));
+
+    let elsewhere = cluster.sibling().await;
+    let owner = elsewhere.config_map("owner", json!({})).await;
+    let refused = projector.reconcile(desired().owned_by(&owner)).await;
+    let error = refused.unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Invalid);
+    assert!(error.message().contains(&elsewhere.ns), "{error}");
+    assert_eq!(cluster.get::<ConfigMap>(NAME).await, None);
+
+    let owner = elsewhere.namespace().await.unwrap();
+    let report = projector.reconcile(desired().owned_by(&owner)).await;
+    assert_eq!(report.unwrap().count(Reason::Created), 1);
+}
+
+#[tokio::test]
+async fn a_controller_is_known_by_its_group_kind_name_and_uid_whatever_its_version() {
+    let cluster = Cluster::shared().await;
+    let projector = eager(&cluster.client, &cluster).await;
+    let owner = cluster.config_map("owner", json!({})).await;
+    let desired = || Desired::new(wanted(&cluster, &["a"])).owned_by(&owner);
+    drop(projector.reconcile(desired()).await.unwrap());
+
+    for (field, value, expected) in [
+        ("apiVersion", "v2", Ok(())),
+        ("apiVersion", "example.test/v1", Err(ErrorKind::NotOwned)),
+        ("kind", "Secret", Err(ErrorKind::NotOwned)),
+        ("name", "another", Err(ErrorKind::NotOwned)),
+    ] {
+        let mut reference = json!(owner.controller_owner_ref(&()));
+        reference[field] = value.into();
+        let patch = json!({"metadata": {"ownerReferences": [reference]}});
+        cluster.patch::<ConfigMap>(NAME, patch).await;
+        let result = projector.reconcile(desired()).await;
+        let outcome = result.map(drop).map_err(|error| error.kind());
+        assert_eq!(outcome, expected, "{field}: {value}");
+    }
+}

@@ -1,0 +1,117 @@
+//! Which objects and keys are a projector's to touch, and whose turn it is.
+
+use kube_client::ResourceExt;
+
+use super::{
+    KeySource, Projectable,
+    desired::ValidDesired,
+    marks::{MARKS_ANNOTATION, Marks, OWNER_LABEL},
+    plan::State,
+};
+use crate::{Error, ErrorKind, Result, internal::owners};
+
+type KeyFilter = dyn Fn(&str) -> bool + Send + Sync;
+
+pub(super) struct Ownership {
+    /// The operator's name, which is the value of [`OWNER_LABEL`] on its objects.
+    pub operator: String,
+    /// Which keys of an object with no marks the operator wrote. With `None` no object is adopted.
+    pub adopt: Option<Box<KeyFilter>>,
+}
+
+impl Ownership {
+    /// The keys and marks of `stored`, if it is ours to touch.
+    pub(super) fn state_of<K: Projectable>(
+        &self,
+        stored: &K,
+        desired: &ValidDesired<K>,
+    ) -> Result<State> {
+        check_controller(stored, desired)?;
+        let source = &desired.source;
+        let adopted_keys = self.check_label(stored, source)?;
+
+        let content = stored.content()?;
+        let mut marks = Marks::default();
+        if let Some(text) = stored.annotations().get(MARKS_ANNOTATION) {
+            marks = Marks::parse(text).map_err(|why| {
+                Error::invalid(format!(
+                    "cannot read the annotation {MARKS_ANNOTATION} of {source}: {why}; removing \
+                     it keeps every key"
+                ))
+            })?;
+        } else if let Some(wrote) = adopted_keys {
+            marks.keys = content.keys().filter(|key| wrote(key)).cloned().collect();
+        }
+        Ok(State { content, marks })
+    }
+
+    /// `Ok` if the object has our label or may be adopted. In the second case it says which keys.
+    fn check_label(
+        &self,
+        stored: &impl Projectable,
+        source: &KeySource,
+    ) -> Result<Option<&KeyFilter>> {
+        let operator = &self.operator;
+        let why = match (stored.labels().get(OWNER_LABEL), &self.adopt) {
+            (Some(label), _) if label == operator => return Ok(None),
+            (None, Some(wrote)) => return Ok(Some(&**wrote)),
+            (Some(other), _) => format!("it belongs to the projector of {other:?}"),
+            (None, None) => format!(
+                "it lacks the label {OWNER_LABEL}={operator}; if this operator wrote it, opt in \
+                 with adopt()"
+            ),
+        };
+        Err(left_alone(ErrorKind::NotOwned, source, &why))
+    }
+}
+
+/// `Ok` if the object has the desired controller, or none.
+fn check_controller<K: Projectable>(stored: &K, desired: &ValidDesired<K>) -> Result<()> {
+    let Some(controller) = owners::controller_of(stored.meta()) else {
+        return Ok(());
+    };
+    if desired
+        .controller()
+        .is_some_and(|ours| owners::is_same_owner(ours, controller))
+    {
+        return Ok(());
+    }
+    let why = format!(
+        "its controller is {} {:?} with UID {}",
+        controller.kind, controller.name, controller.uid
+    );
+    Err(left_alone(ErrorKind::NotOwned, &desired.source, &why))
+}
+
+/// Records the desired controller and generation, unless a newer generation has been reconciled.
+pub(super) fn record_generation<K: Projectable>(
+    marks: &mut Marks,
+    desired: &ValidDesired<K>,
+) -> Result<()> {
+    let controller = desired.controller().map(|it| it.uid.clone());
+    // A call with neither says nothing about whose turn it is, so the record stays for those that
+    // do.
+    if controller.is_none() && desired.generation.is_none() {
+        return Ok(());
+    }
+    // Each controller counts its own generations.
+    if marks.controller != controller {
+        marks.controller = controller;
+        marks.generation = None;
+    }
+    let Some(generation) = desired.generation else {
+        return Ok(());
+    };
+    if let Some(newest) = marks.generation
+        && newest > generation
+    {
+        let why = format!("generation {generation} is older than {newest}, which it has");
+        return Err(left_alone(ErrorKind::Conflict, &desired.source, &why));
+    }
+    marks.generation = Some(generation);
+    Ok(())
+}
+
+fn left_alone(kind: ErrorKind, source: &KeySource, why: &str) -> Error {
+    Error::new(kind, format!("left {source} alone: {why}"))
+}

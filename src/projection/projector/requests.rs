@@ -1,0 +1,73 @@
+//! The requests of a pass: the reads of its object and of the owner, and its one kind of write.
+
+use kube_client::ResourceExt;
+
+use super::run::Run;
+use crate::{
+    Error, Result,
+    internal::{client::Shape, marks},
+    projection::{
+        KeyUsage, Projectable,
+        marks::{MARKS_ANNOTATION, OWNER_LABEL},
+        plan::State,
+    },
+};
+
+impl<K: Projectable, U: KeyUsage> Run<'_, K, U> {
+    /// Observes the object. The next write is conditional on this version.
+    pub(super) async fn read(&mut self) -> Result<()> {
+        let source = &self.desired.source;
+        let client = &self.projector.client;
+        let found = client
+            .get(Some(source.namespace()), source.name(), Shape::Whole)
+            .await;
+        self.stored = found.map_err(|error| self.with_full_fix(error))?;
+        Ok(())
+    }
+
+    /// Whether the owner is as the caller saw it, or need not be confirmed.
+    pub(super) async fn owner_is_current(&self) -> Result<bool> {
+        let Some(owner_check) = &self.projector.owner_check else {
+            return Ok(true);
+        };
+        let answer = owner_check
+            .is_current(&self.projector.client, self.desired)
+            .await;
+        answer.map_err(|error| self.with_full_fix(error))
+    }
+
+    /// Stores `object` with the keys and marks of `state`, unless it is stored so already.
+    pub(super) async fn write(&mut self, mut object: K, state: &State) -> Result<()> {
+        let operator = self.projector.ownership.operator.clone();
+        object.set_content(state.content.clone());
+        object.labels_mut().insert(OWNER_LABEL.into(), operator);
+        object
+            .annotations_mut()
+            .insert(MARKS_ANNOTATION.into(), marks::print(&state.marks));
+        if self.stored.as_ref() != Some(&object) {
+            let written = self.send(object).await;
+            self.stored = Some(written.map_err(|error| self.with_full_fix(error))?);
+        }
+        Ok(())
+    }
+
+    /// Creates or replaces the object, and returns what is stored then.
+    async fn send(&self, object: K) -> Result<K> {
+        let controls = &self.projector.controls;
+        // A dry run needs the permit too, so that it fails where a real pass would.
+        let permit = controls.permit(self.desired.source.namespace())?;
+        if controls.dry_run {
+            Ok(object)
+        } else if self.stored.is_some() {
+            self.projector.client.replace(&object, permit).await
+        } else {
+            self.projector.client.create(&object, permit).await
+        }
+    }
+
+    /// Widens the fix of a refusal to all the rights of a pass, so that applying it once is enough.
+    fn with_full_fix(&self, error: Error) -> Error {
+        let namespace = self.desired.source.namespace();
+        error.also_missing(self.projector.own_access(Some(namespace)))
+    }
+}
