@@ -1,6 +1,11 @@
 //! Copies objects into other namespaces, and restarts without touching a copy that is right.
 //!
+//! An object that is copied is a *source*, and its namespace is the copy's *origin*. A [`Rule`]
+//! says which namespaces each source belongs in, and a [`Propagator`] keeps the copies there.
+//!
 //! ```no_run
+//! use std::time::Duration;
+//! use futures::StreamExt;
 //! use k8s_openapi::api::core::v1::Secret;
 //! use kube::ResourceExt;
 //! use kube_steady::{Cache, Result, async_trait, propagation::{Propagator, Rule, Verdict}};
@@ -11,9 +16,11 @@
 //! #[async_trait]
 //! impl Rule<Secret> for Annotated {
 //!     fn targets(&self, source: &Secret) -> Result<Vec<String>> {
-//!         let list = source.annotations().get("example.com/copy-to");
-//!         let list = list.filter(|_| source.namespace().as_deref() == Some("ops"));
-//!         Ok(list.iter().flat_map(|list| list.split(',')).map(String::from).collect())
+//!         let is_in_ops = source.namespace().as_deref() == Some("ops");
+//!         match source.annotations().get("example.com/copy-to") {
+//!             Some(list) if is_in_ops => Ok(list.split(',').map(String::from).collect()),
+//!             _ => Ok(Vec::new()),
+//!         }
 //!     }
 //!
 //!     // The source was read live, and this rule depends on nothing else.
@@ -22,16 +29,28 @@
 //!     }
 //! }
 //!
-//! # async fn run(client: kube::Client) -> Result<()> {
+//! # async fn run(client: kube::Client) {
 //! let propagator = Propagator::new(Cache::<Secret>::builder(client), "my-operator", Annotated);
-//! println!("{}", propagator.sweep().await?);
-//! # Ok(()) }
+//! let mut changes = propagator.cache().changes();
+//! // A sweep also tries again whatever has failed since the last one.
+//! let mut sweeps = tokio::time::interval(Duration::from_secs(60));
+//! loop {
+//!     let result = tokio::select! {
+//!         Some(change) = changes.next() => propagator.reconcile_change(&change).await,
+//!         _ = sweeps.tick() => propagator.sweep().await,
+//!     };
+//!     if let Err(error) = result {
+//!         eprintln!("{error}");
+//!     }
+//! }
+//! # }
 //! ```
 
-mod blueprint;
+mod desired;
 pub(crate) mod marks;
 mod plan;
 mod propagator;
+mod yielded;
 
 use async_trait::async_trait;
 
@@ -64,19 +83,24 @@ impl From<bool> for Verdict {
 ///
 /// # Contract
 ///
-/// - The plain methods answer from caches, and do not wait. They only nominate work: a stale or empty
-///   answer costs requests or delays a copy, and never deletes one.
+/// - The plain methods answer from caches, and do not wait. They only nominate work: a stale or
+///   empty answer costs requests or delays a copy, and never deletes one.
 /// - The async methods decide, so they read *live* whatever they depend on beside the source.
 ///   Any doubt is [`Verdict::CannotTell`] or an `Err`; both keep the copy.
 /// - The rule is never asked about a copy as if it were a source.
-/// - Every future ends: give its requests a deadline, for the pass sets none. It may be dropped at any await.
+/// - Every future ends: give its requests a deadline, for the pass sets none. It may be dropped at
+///   any await.
 #[async_trait]
 pub trait Rule<K: Sync>: Send + Sync {
     /// The namespaces that `source` probably belongs in. Its own is ignored.
+    ///
+    /// A name that no namespace can have makes the pass [`Invalid`](crate::ErrorKind::Invalid). The
+    /// other targets get their copies all the same. No copy is deleted for being left out of such a
+    /// list, since it may be the one that was meant.
     fn targets(&self, source: &K) -> Result<Vec<String>>;
 
-    /// Whether `source`, which has just been read live, belongs in `namespace`. This is asked before
-    /// every write.
+    /// Whether `source`, which has just been read live, belongs in `namespace`. This is asked
+    /// before every write.
     async fn belongs(&self, source: &K, namespace: &str) -> Result<Verdict>;
 
     /// Whether the copies in `namespace` must stay although their source in `origin` is gone, as
@@ -85,22 +109,21 @@ pub trait Rule<K: Sync>: Send + Sync {
         Ok(false)
     }
 
-    /// Chooses among sources of one name that belong in `namespace`: the lowest rank wins, and then
-    /// the namespace that sorts first.
+    /// Chooses among sources of one name that belong in `namespace`: the lowest rank wins, and
+    /// then the namespace that sorts first.
     fn rank(&self, _source: &K, _namespace: &str) -> i64 {
         0
     }
 
-    /// Whether `namespace` is among the [`targets`](Self::targets). Override it where that list is long.
+    /// Whether `namespace` is among the [`targets`](Self::targets). Override it where that list is
+    /// long.
     fn expects(&self, source: &K, namespace: &str) -> Result<bool> {
-        Ok(self
-            .targets(source)?
-            .iter()
-            .any(|target| target == namespace))
+        let targets = self.targets(source)?;
+        Ok(targets.iter().any(|target| target == namespace))
     }
 
-    /// The only namespaces whose sources can belong in `namespace`. With the default, `None`, work on
-    /// one namespace asks [`expects`](Self::expects) about every source.
+    /// The only namespaces whose sources can belong in `namespace`. With the default, `None`, work
+    /// on one namespace asks [`expects`](Self::expects) about every source.
     fn origins(&self, _namespace: &str) -> Result<Option<Vec<String>>> {
         Ok(None)
     }

@@ -124,6 +124,11 @@ impl Report {
         self.dry_run |= other.dry_run;
     }
 
+    /// Puts the entries in the order of their subjects. Those of one subject keep their order.
+    pub(crate) fn sort_by_subject(&mut self) {
+        self.entries.sort_by(|a, b| a.subject.cmp(&b.subject));
+    }
+
     pub(crate) fn new(dry_run: bool) -> Self {
         Self {
             dry_run,

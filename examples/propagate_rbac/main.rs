@@ -1,11 +1,12 @@
 //! Hierarchical RBAC: copies Roles and RoleBindings into every descendant namespace.
 
+mod annotations;
 #[path = "../common/mod.rs"]
 mod common;
-mod reach;
 mod rule;
 mod selector;
 mod tree;
+mod work;
 
 use std::{process::ExitCode, sync::Arc, time::Duration};
 
@@ -18,8 +19,8 @@ use k8s_openapi::api::{
 };
 use kube::{
     Api, ResourceExt,
-    api::Patch,
-    core::NamespaceScope,
+    api::{Patch, PatchParams},
+    core::{NamespaceScope, PartialObjectMeta},
     runtime::controller::{Action, Config},
 };
 use kube_steady::{
@@ -31,14 +32,16 @@ use kube_steady::{
 use rule::{INHERITED_FROM, Inherit};
 use serde::Serialize;
 use tree::Tree;
+use work::{Changed, Work};
 
 const OWNER: &str = "propagate-rbac";
 
 /// Copies the Roles and RoleBindings of each namespace into all its descendants, and keeps the tree
 /// labels of the hierarchical-namespaces controller (HNC).
 ///
-/// A namespace's parent is spec.parent of its HierarchyConfiguration. A cycle, a missing parent or a
-/// configuration that has vanished freezes the subtree. It finds the cluster as kubectl does.
+/// A namespace's parent is spec.parent of its HierarchyConfiguration. A cycle, a missing parent or
+/// a configuration that has vanished freezes the subtree. OpenShift's and Rancher's own objects are
+/// not copied. It finds the cluster as kubectl does.
 #[derive(Parser)]
 struct Args {
     /// Take over the copies that HNC made. Stop HNC first
@@ -57,14 +60,6 @@ struct Operator {
     dry_run: bool,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-enum Work {
-    Sweep,
-    Namespace(String),
-    Role(String, String),
-    Binding(String, String),
-}
-
 fn main() -> ExitCode {
     let args = Args::parse();
     common::operate(OWNER, &args.flags, async |host| run(host, &args).await)
@@ -81,13 +76,9 @@ async fn run(host: &mut Host<'_>, args: &Args) -> anyhow::Result<()> {
         dry_run: args.flags.dry_run,
         tree: tree.clone(),
     };
-    let (roles, bindings) = (
-        operator.roles.cache().clone(),
-        operator.bindings.cache().clone(),
-    );
     host.check("hierarchy", tree.gate());
-    host.check("roles", roles.clone());
-    host.check("rolebindings", bindings.clone());
+    host.check("roles", operator.roles.cache().clone());
+    host.check("rolebindings", operator.bindings.cache().clone());
     let access = [
         operator.roles.required_access(),
         operator.bindings.required_access(),
@@ -98,31 +89,9 @@ async fn run(host: &mut Host<'_>, args: &Args) -> anyhow::Result<()> {
         Mode::Exit => Ok(()),
         Mode::Once => common::once(Duration::ZERO, async || operator.sweep().await).await,
         Mode::Loop => {
-            let (moved, changed) = (tree.clone(), tree.clone());
-            let driver = Driver::for_keys(stream::iter([Work::Sweep]).chain(stream::pending()))
-                .watches(&tree.configurations, move |it| {
-                    moved.touched_by(it).into_iter().map(Work::Namespace)
-                })
-                .watches(&tree.namespaces, move |it| {
-                    changed
-                        .subtree(&it.name_any())
-                        .into_iter()
-                        .map(Work::Namespace)
-                })
-                .watches(&roles, |it| {
-                    it.namespace()
-                        .map(|namespace| Work::Role(namespace, it.name_any()))
-                })
-                .watches(&bindings, |it| {
-                    it.namespace()
-                        .map(|namespace| Work::Binding(namespace, it.name_any()))
-                })
-                .gate(tree.gate())
-                .gate(host.leadership())
-                // Keys overlap in the copies that they cover. Each call is concurrent in itself.
-                .with_config(Config::default().concurrency(1));
-            common::drive(driver.run(reconcile, |_, error, _| error.action(), Arc::new(operator)))
-                .await
+            let driver = operator.driver();
+            let outcomes = driver.run(reconcile, |_, error, _| error.action(), Arc::new(operator));
+            common::drive(outcomes).await
         }
     }
 }
@@ -131,73 +100,103 @@ fn propagator<K>(host: &Host<'_>, args: &Args, tree: &Tree) -> Propagator<K, Inh
 where
     K: Object<DynamicType = (), Scope: NamespaceScope> + Serialize,
 {
-    let adopt = args.adopt;
-    Propagator::new(
-        Cache::<K>::builder(host.client.clone()),
-        OWNER,
-        Inherit {
-            tree: tree.clone(),
-            dry_run: args.flags.dry_run,
-        },
-    )
-    .transform(|copy| {
-        let origin = copy.namespace().unwrap_or_default();
-        copy.labels_mut().insert(INHERITED_FROM.into(), origin);
-    })
-    .adopt(move |object| {
-        object
-            .labels()
-            .get(INHERITED_FROM)
-            .filter(|_| adopt)
-            .cloned()
-    })
-    .dry_run(args.flags.dry_run)
-    .gate(tree.gate())
-    .gate(host.leadership())
+    let cache = Cache::<K>::builder(host.client.clone());
+    let rule = Inherit {
+        tree: tree.clone(),
+        dry_run: args.flags.dry_run,
+    };
+    let propagator = Propagator::new(cache, OWNER, rule)
+        .transform(|source| {
+            let origin = source.namespace().unwrap_or_default();
+            source.labels_mut().insert(INHERITED_FROM.into(), origin);
+        })
+        .dry_run(args.flags.dry_run)
+        .gate(tree.gate())
+        .gate(host.leadership());
+    if args.adopt {
+        propagator.adopt(|object| object.labels().get(INHERITED_FROM).cloned())
+    } else {
+        propagator
+    }
 }
 
 async fn reconcile(work: Work, operator: Arc<Operator>) -> Result<Action, Error> {
-    let Operator {
-        roles, bindings, ..
-    } = &*operator;
     let report = match work {
-        Work::Sweep => operator.sweep().await,
-        Work::Role(namespace, name) => roles.reconcile(&namespace, &name).await,
-        Work::Binding(namespace, name) => bindings.reconcile(&namespace, &name).await,
+        Work::Sweep => operator.sweep().await?,
+        Work::Role(Changed(change)) => operator.roles.reconcile_change(&change).await?,
+        Work::Binding(Changed(change)) => operator.bindings.reconcile_change(&change).await?,
         Work::Namespace(namespace) => Report::combine([
-            operator.label(&namespace).await,
-            roles.reconcile_namespace(&namespace).await,
-            bindings.reconcile_namespace(&namespace).await,
-        ]),
+            operator.set_tree_labels(&namespace).await,
+            operator.roles.reconcile_namespace(&namespace).await,
+            operator.bindings.reconcile_namespace(&namespace).await,
+        ])?,
     };
-    Ok(report.inspect(common::warn_of_problems)?.action())
+    common::warn_of_problems(&report);
+    Ok(report.action())
 }
 
 impl Operator {
+    /// Says what triggers which work.
+    fn driver(&self) -> Driver<Work, Work> {
+        let tree = self.tree.clone();
+        let on_configuration = move |configuration: &_| {
+            let namespaces = tree.touched_by(configuration);
+            namespaces.into_iter().map(Work::Namespace)
+        };
+        let tree = self.tree.clone();
+        let on_namespace = move |namespace: &PartialObjectMeta<Namespace>| {
+            let namespaces = tree.subtree(&namespace.name_any());
+            namespaces.into_iter().map(Work::Namespace)
+        };
+        let roles = self.roles.cache();
+        let bindings = self.bindings.cache();
+
+        // One sweep is enough to trigger, since its action requeues it.
+        Driver::for_keys(stream::iter([Work::Sweep]).chain(stream::pending()))
+            .watches(&self.tree.configurations, on_configuration)
+            .watches(&self.tree.namespaces, on_namespace)
+            .trigger(roles.changes().map(|change| Work::Role(Changed(change))))
+            .trigger(
+                bindings
+                    .changes()
+                    .map(|change| Work::Binding(Changed(change))),
+            )
+            .depends_on(roles.clone())
+            .depends_on(bindings.clone())
+            .gate(self.tree.gate())
+            .gate(self.leadership.clone())
+            // Keys overlap in the copies that they cover. Each call is concurrent in itself.
+            .with_config(Config::default().concurrency(1))
+    }
+
     async fn sweep(&self) -> Result<Report> {
         self.tree.gate().ready(Duration::from_secs(30)).await?;
         let mut results = Vec::new();
+        // The labels come first, because the rule lets nothing into a namespace without them.
         for namespace in self.tree.namespaces.list()? {
-            results.push(self.label(&namespace.name_any()).await);
+            results.push(self.set_tree_labels(&namespace.name_any()).await);
         }
-        // Roles first, so that no binding grants a Role that is not there yet.
+        // Roles come before bindings, so that no binding grants a Role that is not there yet.
         results.push(self.roles.sweep().await);
         results.push(self.bindings.sweep().await);
         Report::combine(results)
     }
 
-    async fn label(&self, namespace: &str) -> Result<Report> {
-        if let Some(patch) = self.tree.label_patch(namespace).await? {
-            if !self.dry_run {
-                let (options, patch) = (Default::default(), Patch::Merge(patch));
-                let write = common::request(
-                    "label a namespace",
-                    self.namespaces.patch_metadata(namespace, &options, &patch),
-                );
-                guarded(&self.leadership, write).await??;
-            }
-            tracing::info!(namespace, dry_run = self.dry_run, "set the tree labels");
+    async fn set_tree_labels(&self, namespace: &str) -> Result<Report> {
+        let Some(patch) = self.tree.label_patch(namespace).await? else {
+            return Ok(Report::default());
+        };
+        if !self.dry_run {
+            let options = PatchParams::default();
+            let patch = Patch::Merge(patch);
+            let write = self.namespaces.patch_metadata(namespace, &options, &patch);
+            guarded(
+                &self.leadership,
+                common::request("label a namespace", write),
+            )
+            .await??;
         }
+        tracing::info!(namespace, dry_run = self.dry_run, "set the tree labels");
         Ok(Report::default())
     }
 }

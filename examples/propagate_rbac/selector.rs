@@ -1,86 +1,107 @@
 //! Label selectors in their text form, which kube can print but not read.
 
-use std::collections::BTreeMap;
+use std::{cmp::Ordering, collections::BTreeMap};
 
-/// The empty selector matches everything. All of it must parse, even if a part already fails to match.
+/// The empty selector matches everything. All of it must parse, even if a part fails to match.
 pub fn matches(selector: &str, labels: &BTreeMap<String, String>) -> Result<bool, String> {
     if selector.trim().is_empty() {
         return Ok(true);
     }
+    let mut all_match = true;
+    for requirement in requirements(selector) {
+        let requirement = requirement.trim();
+        match evaluate(requirement, labels) {
+            Some(matches) => all_match &= matches,
+            None => return Err(format!("{requirement:?} does not parse")),
+        }
+    }
+    Ok(all_match)
+}
+
+/// Splits a selector at the commas that are not in a set.
+fn requirements(selector: &str) -> impl Iterator<Item = &str> {
     let mut in_set = false;
-    let mut terms = selector.split(move |it| {
-        in_set = (in_set || it == '(') && it != ')';
-        it == ',' && !in_set
-    });
-    terms.try_fold(true, |all, text| {
-        Ok(
-            term(text.trim(), labels).ok_or_else(|| format!("{:?} does not parse", text.trim()))?
-                && all,
-        )
+    selector.split(move |character| {
+        match character {
+            '(' => in_set = true,
+            ')' => in_set = false,
+            _ => {}
+        }
+        character == ',' && !in_set
     })
 }
 
-fn term(text: &str, labels: &BTreeMap<String, String>) -> Option<bool> {
-    if let Some(key) = text.strip_prefix('!') {
-        return Some(!labels.contains_key(checked_key(key.trim())?));
+/// Whether one requirement, such as `env in (dev, prod)`, holds. `None` if it does not parse.
+fn evaluate(requirement: &str, labels: &BTreeMap<String, String>) -> Option<bool> {
+    if let Some(key) = requirement.strip_prefix('!') {
+        return Some(!labels.contains_key(parse_key(key.trim())?));
     }
-    let (key, rest) = text.split_at(
-        text.find(|it: char| it.is_whitespace() || "=!<>".contains(it))
-            .unwrap_or(text.len()),
-    );
-    let (label, rest) = (labels.get(checked_key(key)?), rest.trim());
-    let is = |value: &str| {
-        Some(value.trim())
-            .filter(|it| it.is_empty() || is_name(it))
-            .map(|it| label.is_some_and(|label| label == it))
-    };
-    let is_in = |set: &str| {
-        set.trim()
-            .strip_prefix('(')?
-            .strip_suffix(')')?
-            .split(',')
-            .try_fold(false, |any, value| Some(is(value)? || any))
-    };
-    let number = label.and_then(|it| it.parse::<i64>().ok());
-    let order = |bound: &str| {
-        bound
-            .trim()
-            .parse::<i64>()
-            .ok()
-            .map(|bound| number.map(|number| number.cmp(&bound)))
-    };
+    let key_end = requirement.find(|it: char| it.is_whitespace() || "=!<>".contains(it));
+    let (key, rest) = requirement.split_at(key_end.unwrap_or(requirement.len()));
+    let label = labels.get(parse_key(key)?).map(String::as_str);
+    let rest = rest.trim();
+    if rest.is_empty() {
+        return Some(label.is_some());
+    }
 
-    let operator = ["==", "!=", "=", "<", ">", "in", "notin"]
-        .into_iter()
-        .find(|it| rest.starts_with(it));
-    match operator.map(|it| (it, &rest[it.len()..])) {
-        None => rest.is_empty().then_some(label.is_some()),
-        Some(("==" | "=", value)) => is(value),
-        Some(("!=", value)) => is(value).map(|it| !it),
-        Some(("<", bound)) => order(bound).map(|it| it == Some(std::cmp::Ordering::Less)),
-        Some((">", bound)) => order(bound).map(|it| it == Some(std::cmp::Ordering::Greater)),
-        Some((operator, set)) => is_in(set).map(|it| it == (operator == "in")),
+    // `==` is tried before `=`, which it starts with.
+    let operators = ["==", "=", "!=", "<", ">", "in", "notin"];
+    let operator = operators.into_iter().find(|it| rest.starts_with(it))?;
+    let operand = rest[operator.len()..].trim();
+    match operator {
+        "==" | "=" => equals(label, operand),
+        "!=" => Some(!equals(label, operand)?),
+        "<" => compares_as(label, operand, Ordering::Less),
+        ">" => compares_as(label, operand, Ordering::Greater),
+        "in" => is_in(label, operand),
+        _ => Some(!is_in(label, operand)?),
     }
 }
 
-fn checked_key(key: &str) -> Option<&str> {
-    let valid = match key.split_once('/') {
-        Some((prefix, name)) => {
-            let is_domain = prefix.split('.').all(is_name)
-                && !prefix.contains(|it: char| it == '_' || it.is_uppercase());
-            is_domain && is_name(name)
-        }
+fn equals(label: Option<&str>, value: &str) -> Option<bool> {
+    if !value.is_empty() && !is_name(value) {
+        return None;
+    }
+    Some(label == Some(value))
+}
+
+fn is_in(label: Option<&str>, set: &str) -> Option<bool> {
+    let values = set.strip_prefix('(')?.strip_suffix(')')?;
+    let mut found = false;
+    for value in values.split(',') {
+        found |= equals(label, value.trim())?;
+    }
+    Some(found)
+}
+
+/// A label that is missing or is no number is neither less nor greater.
+fn compares_as(label: Option<&str>, bound: &str, wanted: Ordering) -> Option<bool> {
+    let bound: i64 = bound.parse().ok()?;
+    let number = label.and_then(|label| label.parse::<i64>().ok());
+    Some(number.is_some_and(|number| number.cmp(&bound) == wanted))
+}
+
+fn parse_key(key: &str) -> Option<&str> {
+    let is_valid = match key.split_once('/') {
+        Some((prefix, name)) => is_domain(prefix) && is_name(name),
         None => is_name(key),
     };
-    valid.then_some(key)
+    if is_valid { Some(key) } else { None }
 }
 
+fn is_domain(text: &str) -> bool {
+    text.split('.').all(is_name) && !text.contains(|it: char| it == '_' || it.is_uppercase())
+}
+
+/// Whether `text` can be a label's value, or its key without the prefix.
 pub fn is_name(text: &str) -> bool {
-    let plain = |it: char| it.is_ascii_alphanumeric();
+    let is_alphanumeric = |it: char| it.is_ascii_alphanumeric();
     text.len() <= 63
-        && text.starts_with(plain)
-        && text.ends_with(plain)
-        && text.chars().all(|it| plain(it) || "-_.".contains(it))
+        && text.starts_with(is_alphanumeric)
+        && text.ends_with(is_alphanumeric)
+        && text
+            .chars()
+            .all(|it| is_alphanumeric(it) || "-_.".contains(it))
 }
 
 #[cfg(test)]

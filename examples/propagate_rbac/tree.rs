@@ -19,7 +19,7 @@ use serde_json::{Value, json};
     group = "hnc.x-k8s.io",
     version = "v1alpha2",
     kind = "HierarchyConfiguration",
-    root = "Typed"
+    root = "Derived"
 )]
 #[kube(namespaced, schema = "disabled")]
 pub struct Spec {
@@ -29,7 +29,7 @@ pub struct Spec {
 
 /// HNC leaves out the spec of a root, which the derived type would not decode.
 #[derive(kube::Resource, Clone, Debug, Deserialize)]
-#[resource(inherit = Typed)]
+#[resource(inherit = Derived)]
 pub struct Configuration {
     metadata: kube::api::ObjectMeta,
     #[serde(default)]
@@ -42,6 +42,12 @@ const DEPTH: &str = ".tree.hnc.x-k8s.io/depth";
 
 pub fn depth_label(ancestor: &str) -> String {
     format!("{ancestor}{DEPTH}")
+}
+
+#[derive(Clone, Copy)]
+enum Read {
+    Cached,
+    Live,
 }
 
 /// A namespace whose place in the tree is known.
@@ -60,11 +66,10 @@ impl Lineage {
     pub fn labels(&self) -> BTreeMap<String, String> {
         let mut labels = self.namespace.labels().clone();
         labels.retain(|name, _| !name.ends_with(DEPTH));
-        let line = std::iter::once(self.namespace.name_any()).chain(self.ancestors.iter().cloned());
-        labels.extend(
-            line.enumerate()
-                .map(|(depth, name)| (depth_label(&name), depth.to_string())),
-        );
+        labels.insert(depth_label(&self.namespace.name_any()), "0".into());
+        for (depth, ancestor) in (1..).zip(&self.ancestors) {
+            labels.insert(depth_label(ancestor), depth.to_string());
+        }
         labels
     }
 }
@@ -78,8 +83,7 @@ pub struct Tree {
 impl Tree {
     pub fn start(client: &Client) -> Self {
         let configurations = Cache::<Configuration>::builder(client.clone())
-            .fields(format!("metadata.name={CONFIGURATION}"));
-        let configurations = configurations
+            .fields(format!("metadata.name={CONFIGURATION}"))
             .index(BY_PARENT, |it| [it.spec.parent.clone()])
             .start();
         Self {
@@ -95,29 +99,25 @@ impl Tree {
     }
 
     pub fn required_access(&self) -> Vec<Access> {
-        let live = vec![
-            Access::to::<Configuration>(["get"]),
-            Access::to::<Namespace>(["get"]),
-        ];
-        [
-            self.configurations.required_access(),
-            self.namespaces.required_access(),
-            live,
-        ]
-        .concat()
+        let mut access = self.configurations.required_access();
+        access.extend(self.namespaces.required_access());
+        // These are for the live reads.
+        access.push(Access::to::<Configuration>(["get"]));
+        access.push(Access::to::<Namespace>(["get"]));
+        access
     }
 
     /// A namespace and its descendants, as far as the cache can tell.
     pub fn subtree(&self, root: &str) -> BTreeSet<String> {
-        let (mut found, mut next) = (BTreeSet::new(), vec![root.to_owned()]);
-        while let Some(namespace) = next.pop() {
-            let children = self
-                .configurations
-                .by_index(BY_PARENT, &namespace)
-                .into_iter()
-                .flatten();
-            if found.insert(namespace) {
-                next.extend(children.filter_map(|child| child.namespace()));
+        let mut found = BTreeSet::new();
+        let mut to_visit = vec![root.to_owned()];
+        while let Some(namespace) = to_visit.pop() {
+            // Parents can form a cycle.
+            if !found.insert(namespace.clone()) {
+                continue;
+            }
+            if let Ok(children) = self.configurations.by_index(BY_PARENT, &namespace) {
+                to_visit.extend(children.into_iter().filter_map(|child| child.namespace()));
             }
         }
         found
@@ -126,108 +126,115 @@ impl Tree {
     /// The namespaces whose labels or copies depend on a configuration.
     pub fn touched_by(&self, configuration: &Configuration) -> BTreeSet<String> {
         let mut touched = self.subtree(&configuration.namespace().unwrap_or_default());
-        let parent = self
-            .namespaces
-            .get(&ObjectRef::new(&configuration.spec.parent))
-            .ok()
-            .flatten();
-        touched.extend(parent.map(|parent| parent.name_any()));
+        // A root gets its own label with its first child.
+        let parent = &configuration.spec.parent;
+        if let Ok(Some(_)) = self.namespaces.get(&ObjectRef::new(parent)) {
+            touched.insert(parent.clone());
+        }
         touched
     }
 
     /// `None` if the subtree is frozen.
     pub fn cached_lineage(&self, namespace: &str) -> Result<Option<Lineage>> {
-        // Cached reads never wait.
-        self.lineage(namespace, false)
-            .now_or_never()
-            .unwrap_or(Ok(None))
+        // Cached reads never wait, so the future is ready at once.
+        let lineage = self.lineage(namespace, Read::Cached).now_or_never();
+        lineage.unwrap_or(Ok(None))
     }
 
+    /// `None` if the subtree is frozen.
     pub async fn live_lineage(&self, namespace: &str) -> Result<Option<Lineage>> {
-        self.lineage(namespace, true).await
+        self.lineage(namespace, Read::Live).await
     }
 
-    /// The merge patch that puts a namespace's tree labels right, if it is in a tree and they are not.
+    /// The merge patch that puts a namespace's tree labels right, if it is in a tree and they are
+    /// wrong.
     pub async fn label_patch(&self, namespace: &str) -> Result<Option<Value>> {
-        let has_children = !self
-            .configurations
-            .by_index(BY_PARENT, namespace)?
-            .is_empty();
-        let is_wrong =
-            |it: &Lineage| (it.configured || has_children) && it.labels() != *it.namespace.labels();
+        let children = self.configurations.by_index(BY_PARENT, namespace)?;
+        let is_wrong = |lineage: &Lineage| {
+            let is_in_a_tree = lineage.configured || !children.is_empty();
+            is_in_a_tree && lineage.labels() != *lineage.namespace.labels()
+        };
+        // The caches may justify doing nothing. A write rests on live reads.
         if self.cached_lineage(namespace)?.filter(is_wrong).is_none() {
             return Ok(None);
         }
-        Ok(self.live_lineage(namespace).await?.filter(is_wrong).map(|lineage| {
-            let (old, new) = (lineage.namespace.labels(), lineage.labels());
-            let labels: BTreeMap<_, _> =
-                old.keys().chain(new.keys()).map(|name| (name, new.get(name))).collect();
-            json!({"metadata": {"resourceVersion": lineage.namespace.resource_version(), "labels": labels}})
-        }))
+        let Some(lineage) = self.live_lineage(namespace).await?.filter(is_wrong) else {
+            return Ok(None);
+        };
+        let old = lineage.namespace.labels();
+        let new = lineage.labels();
+        // A label that is only in the old set gets `null`, which removes it.
+        let names = old.keys().chain(new.keys());
+        let labels: BTreeMap<_, _> = names.map(|name| (name, new.get(name))).collect();
+        let version = lineage.namespace.resource_version();
+        Ok(Some(
+            json!({"metadata": {"resourceVersion": version, "labels": labels}}),
+        ))
     }
 
-    async fn lineage(&self, start: &str, live: bool) -> Result<Option<Lineage>> {
-        let mut line: Vec<Arc<PartialObjectMeta<Namespace>>> = Vec::new();
+    /// Walks from `start` up to its root.
+    async fn lineage(&self, start: &str, how: Read) -> Result<Option<Lineage>> {
+        let mut path: Vec<Arc<PartialObjectMeta<Namespace>>> = Vec::new();
         let mut name = start.to_owned();
         let configured = loop {
-            // A parent that is being deleted loses its Roles first. It is as good as missing.
-            let found = read(&self.namespaces, ObjectRef::new(&name), live).await?;
-            let Some(namespace) = found.filter(|it| it.metadata.deletion_timestamp.is_none())
-            else {
+            let Some(namespace) = self.read_namespace(&name, how).await? else {
                 return Ok(None);
             };
-            if line.iter().any(|seen| seen.name_any() == name) {
+            let is_cycle = path.iter().any(|seen| seen.name_any() == name);
+            if is_cycle {
                 return Ok(None);
             }
             let had_a_parent = shows_a_parent(&namespace);
-            line.push(namespace);
-            match read(
-                &self.configurations,
-                ObjectRef::new(CONFIGURATION).within(&name),
-                live,
-            )
-            .await?
-            {
+            path.push(namespace);
+
+            let reference = ObjectRef::new(CONFIGURATION).within(&name);
+            match read(&self.configurations, &reference, how).await? {
                 Some(configuration) if configuration.spec.parent.is_empty() => break true,
                 Some(configuration) => name.clone_from(&configuration.spec.parent),
                 // A root needs no configuration. Our own labels tell it from one that has lost it.
                 None if had_a_parent => return Ok(None),
-                None => break line.len() > 1,
+                None => break path.len() > 1,
             }
         };
-        let ancestors = line.iter().skip(1).map(|it| it.name_any()).collect();
-        let labelled = line.iter().rev().skip(1).all(|it| shows_a_parent(it));
-        Ok(line.into_iter().next().map(|namespace| Lineage {
-            namespace,
-            ancestors,
+        let below_the_root = &path[..path.len() - 1];
+        Ok(Some(Lineage {
+            namespace: path[0].clone(),
+            ancestors: path[1..].iter().map(|it| it.name_any()).collect(),
             configured,
-            labelled,
+            labelled: below_the_root.iter().all(|it| shows_a_parent(it)),
         }))
+    }
+
+    async fn read_namespace(
+        &self,
+        name: &str,
+        how: Read,
+    ) -> Result<Option<Arc<PartialObjectMeta<Namespace>>>> {
+        match read(&self.namespaces, &ObjectRef::new(name), how).await {
+            // A parent that is being deleted loses its Roles first. It is as good as missing.
+            Ok(found) => Ok(found.filter(|it| it.metadata.deletion_timestamp.is_none())),
+            // No namespace can have that name, so this parent is missing.
+            Err(error) if error.kind() == ErrorKind::Invalid => Ok(None),
+            Err(error) => Err(error),
+        }
     }
 }
 
 fn shows_a_parent(namespace: &PartialObjectMeta<Namespace>) -> bool {
     let own = namespace.name_any();
-    namespace
-        .labels()
-        .keys()
-        .any(|label| label.strip_suffix(DEPTH).is_some_and(|it| it != own))
+    let labels = namespace.labels().keys();
+    labels
+        .filter_map(|label| label.strip_suffix(DEPTH))
+        .any(|ancestor| ancestor != own)
 }
 
 async fn read<K: Object>(
     cache: &Cache<K>,
-    reference: ObjectRef<K>,
-    live: bool,
+    reference: &ObjectRef<K>,
+    how: Read,
 ) -> Result<Option<Arc<K>>> {
-    match if live {
-        cache.get_live(&reference).await
-    } else {
-        cache.get(&reference)
-    } {
-        // No namespace can have that name, so this parent is missing.
-        Err(error) if error.kind() == ErrorKind::Invalid && reference.namespace.is_none() => {
-            Ok(None)
-        }
-        found => found,
+    match how {
+        Read::Cached => cache.get(reference),
+        Read::Live => cache.get_live(reference).await,
     }
 }

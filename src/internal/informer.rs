@@ -41,8 +41,8 @@ use self::{
 use crate::internal::json::cursor::Meta;
 use crate::{
     Access, Error, ReadinessGate, Result,
-    gate::{Readiness, next_change, settle},
-    internal::{client::ResourceClient, deadline},
+    gate::{Readiness, next_change},
+    internal::client::ResourceClient,
 };
 
 /// A handle to a running informer. Dropping the last one stops its tasks.
@@ -176,14 +176,13 @@ impl<S: EventHandler> Informer<S> {
             .collect()
     }
 
-    /// Waits until `end` for every namespace to sync or fail. One that has failed hides from the
-    /// gate as a whole that others still sync.
-    pub(crate) async fn settle_each(&self, end: tokio::time::Instant) {
-        if self.shared.health.check(None).is_err() {
-            for reflector in self.shared.health.reflectors() {
-                settle(self, reflector.namespace(), deadline::left(end)).await;
-            }
-        }
+    /// The namespaces of the scope. It is one `None` for the whole cluster.
+    pub(crate) fn namespaces(&self) -> Vec<Option<String>> {
+        let reflectors = self.shared.health.reflectors();
+        reflectors
+            .iter()
+            .map(|reflector| reflector.namespace().map(str::to_owned))
+            .collect()
     }
 
     /// `access`, where the scope needs it for `namespace`: there, or cluster-wide.

@@ -10,11 +10,11 @@ use crate::internal::{
     names,
 };
 
-/// The label that names the propagator's owner.
-pub(crate) const OWNER: &str = "kube-steady/propagator";
+/// The label that names the operator whose propagator made the copy.
+pub(crate) const OWNER_LABEL: &str = "kube-steady/propagator";
 
 /// The annotation that holds [`Marks`].
-pub(crate) const MARKS: &str = "kube-steady/propagation";
+pub(crate) const MARKS_ANNOTATION: &str = "kube-steady/propagation";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Marks {
@@ -26,7 +26,7 @@ pub(crate) struct Marks {
     /// The labels that came from the source, and go when the source drops them.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub labels: BTreeSet<String>,
-    /// Likewise the annotations.
+    /// The annotations that came from the source, and go when the source drops them.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub annotations: BTreeSet<String>,
     /// A digest of how the server changed what we wrote, if it did. That much drift is no edit.
@@ -43,32 +43,55 @@ impl Marks {
 
     /// The marks of `object`, if it is a copy that `owner` made.
     pub(super) fn of(object: &impl Resource, owner: &str) -> Option<Self> {
-        object.labels().get(OWNER).filter(|label| *label == owner)?;
-        let marks = Self::parse(object.annotations().get(MARKS)?).ok()?;
-        let (namespace, name) = (
-            object.meta().namespace.as_deref()?,
-            object.meta().name.as_deref()?,
-        );
-        (marks.copy.split_once('/') == Some((namespace, name)) && marks.origin != namespace)
-            .then_some(marks)
+        if !has_label_of(object, owner) {
+            return None;
+        }
+        let marks = Self::parse(object.annotations().get(MARKS_ANNOTATION)?).ok()?;
+        let namespace = object.meta().namespace.as_deref()?;
+        let name = object.meta().name.as_deref()?;
+        let is_clone = marks.copy.split_once('/') != Some((namespace, name));
+        if is_clone || marks.origin == namespace {
+            return None;
+        }
+        Some(marks)
+    }
+
+    /// What stands in for the marks of an earlier controller's copy, which has none.
+    pub(super) fn for_adoption(origin: String) -> Self {
+        Self {
+            origin,
+            ..Self::default()
+        }
+    }
+
+    /// Whether these come from [`for_adoption`](Self::for_adoption), and are not stored yet.
+    pub(super) fn are_for_adoption(&self) -> bool {
+        self.copy.is_empty()
     }
 }
 
 /// Whether some propagator has had a hand in `object`. Such an object is never a source.
 pub(super) fn is_marked(object: &impl Resource) -> bool {
-    object.labels().contains_key(OWNER) || object.annotations().contains_key(MARKS)
+    object.labels().contains_key(OWNER_LABEL) || object.annotations().contains_key(MARKS_ANNOTATION)
 }
 
 /// Why an object that has the label of `owner` cannot be known for a copy or a clone of one.
-pub(super) fn damage(object: &impl Resource, owner: &str) -> Option<String> {
-    object.labels().get(OWNER).filter(|label| *label == owner)?;
-    let why = object
-        .annotations()
-        .get(MARKS)
-        .map_or(Some("it is missing".into()), |text| {
-            Marks::parse(text).err()
-        })?;
+pub(super) fn why_unreadable(object: &impl Resource, owner: &str) -> Option<String> {
+    if !has_label_of(object, owner) {
+        return None;
+    }
+    let why = match object.annotations().get(MARKS_ANNOTATION) {
+        Some(text) => Marks::parse(text).err()?,
+        None => "it is missing".into(),
+    };
     Some(format!(
-        "left alone: it has our label, but its annotation {MARKS} cannot be read: {why}"
+        "left alone: it has our label, but its annotation {MARKS_ANNOTATION} cannot be read: {why}"
     ))
+}
+
+fn has_label_of(object: &impl Resource, owner: &str) -> bool {
+    object
+        .labels()
+        .get(OWNER_LABEL)
+        .is_some_and(|label| label == owner)
 }

@@ -5,6 +5,7 @@ use super::Verdict;
 /// What live reads say about one source that may want the name.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct Claim {
+    /// The source's namespace.
     pub origin: String,
     /// `None` if the source is gone.
     pub rank: Option<i64>,
@@ -16,24 +17,30 @@ pub(super) enum Decision<'a> {
     /// The name is for a copy from this origin.
     Copy(&'a str),
     /// No source wants the name.
-    Vacate,
+    NoCopy,
     /// The rule cannot tell for this origin, and the outcome depends on it.
     Freeze(&'a str),
 }
 
 /// `incumbent` is the origin of the copy that is there now.
 pub(super) fn decide<'a>(claims: &'a [Claim], incumbent: Option<&str>) -> Decision<'a> {
-    let frozen = claims
+    // A copy whose own source is in doubt stays as it is, even if another source outranks it.
+    let own_claim = claims
         .iter()
-        .find(|it| it.verdict == Verdict::CannotTell && Some(&*it.origin) == incumbent);
+        .find(|claim| Some(&*claim.origin) == incumbent);
+    if let Some(claim) = own_claim
+        && claim.verdict == Verdict::CannotTell
+    {
+        return Decision::Freeze(&claim.origin);
+    }
     let best = claims
         .iter()
-        .filter(|it| it.verdict != Verdict::DoesNotBelong)
-        .min_by_key(|it| (it.rank, &it.origin));
-    match frozen.or(best) {
+        .filter(|claim| claim.verdict != Verdict::DoesNotBelong)
+        .min_by_key(|claim| (claim.rank, &claim.origin));
+    match best {
         Some(claim) if claim.verdict == Verdict::Belongs => Decision::Copy(&claim.origin),
         Some(claim) => Decision::Freeze(&claim.origin),
-        None => Decision::Vacate,
+        None => Decision::NoCopy,
     }
 }
 
@@ -63,10 +70,10 @@ mod tests {
     }
 
     #[test]
-    fn only_a_clear_no_from_all_vacates_the_name() {
+    fn only_a_clear_no_from_all_leaves_no_copy() {
         assert_eq!(
             decide(&[claim("a", 0, DoesNotBelong)], Some("a")),
-            Decision::Vacate
+            Decision::NoCopy
         );
         assert_eq!(
             decide(

@@ -1,42 +1,47 @@
-//! The propagator: its settings, and the three ways to call it.
+//! The propagator: its settings, and the ways to call it.
 
-mod place;
-mod survey;
+mod copy;
+mod first_sync;
+mod last_look;
+mod nominate;
+mod objects;
+mod requests;
+mod run;
 
 use std::{collections::HashMap, fmt, sync::Arc};
 
-use futures::{StreamExt, stream};
 use kube_client::{ResourceExt, core::NamespaceScope};
 use parking_lot::Mutex;
 use serde::Serialize;
-use tracing::Instrument;
 
-use self::survey::Survey;
+use self::{last_look::UncheckedDeletes, nominate::ReadFrom, objects::LastWrite};
 use super::{
     Rule,
-    blueprint::Blueprint,
     marks::{Marks, is_marked},
+    yielded::YieldedFields,
 };
 use crate::{
     Access, Cache, Error, Report, Result,
-    cache::{CacheBuilder, Object},
-    gate::{State, settle},
+    cache::{CacheBuilder, Change, Object},
     internal::{
         client::Endpoint,
-        deadline,
         informer::Key,
         names,
-        pass::{Controls, Pass, SYNC_WAIT, Scope, common_controls},
+        pass::{Controls, Scope, common_controls},
     },
 };
 
 const VERBS: &[&str] = &["get", "list", "watch", "create", "update", "delete"];
 
-/// Files our copies under their source's `namespace/name`.
+/// The index of our copies, by their source's `namespace/name`.
 const BY_SOURCE: &str = "kube-steady/source";
 
-/// Files unmarked objects under their name, and under the empty key.
+/// The index of the objects that may be sources, by their name and by [`ANY_NAME`].
 const BY_NAME: &str = "kube-steady/name";
+
+const ANY_NAME: &str = "";
+
+const DEFAULT_CONCURRENCY: usize = 8;
 
 type Adopt<K> = dyn Fn(&K) -> Option<String> + Send + Sync;
 type Transform<K> = dyn Fn(&mut K) + Send + Sync;
@@ -44,13 +49,23 @@ type Transform<K> = dyn Fn(&mut K) + Send + Sync;
 /// Keeps a copy of each source in the namespaces that a [`Rule`] names. See the [module](super) for
 /// an example.
 ///
-/// Its cache only finds the places that need a look. Every write follows live reads of the source
+/// Its cache only finds the copies that look wrong. Every write follows live reads of the source
 /// and of the rule, and is conditional on the copy being unchanged. So a converged pass sends no
 /// write, whatever the cache has or has not seen, and several replicas can run at once.
 ///
 /// A copy has the source's name, labels, annotations and content, and none of its other metadata or
-/// its status. An object that is not this propagator's copy is never changed or deleted. Every call
-/// is cancel-safe.
+/// its status. An object that is not this propagator's copy is never changed or deleted.
+///
+/// A namespace that cannot sync holds up no copy between others. A report's entries are in the
+/// order of their subjects.
+///
+/// # Cancel safety
+///
+/// Every call may be cancelled at any point. After a delete, a *last look* at the source makes the
+/// copy again if it has come back. If a call ends before that look, the next call that covers the
+/// copy or its source makes it first.
+#[doc(alias = "Replicator")]
+#[doc(alias = "HNC")]
 pub struct Propagator<K: Object, R> {
     cache: Cache<K>,
     owner: String,
@@ -60,65 +75,36 @@ pub struct Propagator<K: Object, R> {
     recreate: bool,
     adopt: Option<Box<Adopt<K>>>,
     transform: Option<Box<Transform<K>>>,
-    /// Copies that the server changes differently on every write, so that no digest can describe
-    /// them: the version that we last wrote, and from what.
-    restless: Mutex<HashMap<Key, (String, Arc<Blueprint>)>>,
-}
-
-/// What an object is to this propagator.
-enum Part {
-    Source,
-    Copy(Marks),
-    /// An earlier controller's copy, to be adopted.
-    Legacy(Marks),
-    /// Another propagator's copy, or a user's clone of one.
-    Foreign,
+    yielded: Arc<YieldedFields>,
+    /// A setter's bad input, which each pass returns.
+    invalid: Option<Error>,
+    /// Our last write of each copy that the server changes differently on every write. No digest in
+    /// its marks can describe such a copy.
+    last_writes: Mutex<HashMap<Key, LastWrite>>,
+    unchecked_deletes: UncheckedDeletes,
 }
 
 impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Propagator<K, R> {
-    /// Starts `cache`, and makes a propagator of its objects. The cache's scope and timeouts are the
-    /// propagator's; it must take in sources and copies alike, and whole.
+    /// Starts `cache`, and makes a propagator of its objects. The cache's scope and timeouts are
+    /// the propagator's; it must take in sources and copies alike, and whole.
     ///
     /// Copies are labelled with `owner`. Use your operator's name, and never change it. If it is no
     /// valid label value, each pass is [`Invalid`](crate::ErrorKind::Invalid).
-    pub fn new(mut cache: CacheBuilder<K>, owner: impl Into<String>, rule: R) -> Self {
-        let owner: String = owner.into();
-        let whole = || {
-            Error::invalid(
-                "invalid cache: a propagator needs whole objects, with no transform and not only metadata",
-            )
-        };
-        cache.settings.invalid = cache
-            .settings
-            .invalid
-            .take()
-            .or(names::owner(&owner).err())
-            .or(cache.shrinks().then(whole));
-        let ours = owner.clone();
-        let cache = cache
-            .index(BY_SOURCE, move |object| {
-                Marks::of(object, &ours)
-                    .map(|marks| format!("{}/{}", marks.origin, object.name_any()))
-            })
-            .index(BY_NAME, |object| {
-                if is_marked(object) {
-                    Vec::new()
-                } else {
-                    vec![object.name_any(), String::new()]
-                }
-            })
-            .start();
-        let (controls, restless) = (Controls::default(), Mutex::default());
+    pub fn new(cache: CacheBuilder<K>, owner: impl Into<String>, rule: R) -> Self {
+        let owner = owner.into();
         Self {
-            cache,
+            cache: start_cache(cache, owner.clone()),
             owner,
             rule,
-            controls,
-            concurrency: 8,
+            controls: Controls::default(),
+            concurrency: DEFAULT_CONCURRENCY,
             recreate: false,
             adopt: None,
             transform: None,
-            restless,
+            yielded: Arc::default(),
+            invalid: None,
+            last_writes: Mutex::default(),
+            unchecked_deletes: UncheckedDeletes::default(),
         }
     }
 
@@ -143,25 +129,56 @@ impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Propagator<K, R> 
         self
     }
 
-    /// Takes over, in place, the copies that an earlier controller made. `origin` gives the namespace
-    /// that such a copy came from, and `None` for any other object. They then count as this
-    /// propagator's own: one whose source is gone is deleted. Stop that controller first.
+    /// Takes over, in place, the copies that an earlier controller made. `origin` gives the
+    /// namespace that such a copy came from, and `None` for any other object. They then count as
+    /// this propagator's own: one whose source is gone is deleted. Stop that controller first.
     #[must_use]
     pub fn adopt(mut self, origin: impl Fn(&K) -> Option<String> + Send + Sync + 'static) -> Self {
         self.adopt = Some(Box::new(origin));
         self
     }
 
-    /// Edits a clone of the source before it is copied: to add a label, or to clear a field that
-    /// the server assigns, such as a Service's `clusterIP`. It must depend only on the source.
+    /// Edits a clone of the source before it is copied, for instance to add a label. It must depend
+    /// only on the source.
+    ///
+    /// A field that it clears is kept clear: if a controller sets it on the copy, the next pass
+    /// undoes that. For such a field use [`yield_fields`](Self::yield_fields).
     #[must_use]
     pub fn transform(mut self, transform: impl Fn(&mut K) + Send + Sync + 'static) -> Self {
         self.transform = Some(Box::new(transform));
         self
     }
 
-    /// The cache of sources and copies: a gate for your probes, and the
-    /// [changes](Cache::changes) to call [`reconcile`](Self::reconcile) for.
+    /// Leaves these fields to whoever sets them on a copy. They are not copied from the source, a
+    /// change to them is no edit, and an update keeps the copy's values. A copy that is
+    /// [recreated](Self::recreate) starts without them.
+    ///
+    /// Each is a JSON pointer, in which `~1` stands for a `/` in a key. It may lead through a list
+    /// by an index, and may not end at an item of one. With a bad pointer, a pass is
+    /// [`Invalid`](crate::ErrorKind::Invalid). Each call adds to the fields of the last.
+    ///
+    /// ```no_run
+    /// # use k8s_openapi::api::core::v1::ServiceAccount;
+    /// # use kube_steady::{Cache, propagation::{Propagator, Rule}};
+    /// # fn run(client: kube::Client, rule: impl Rule<ServiceAccount>) {
+    /// let accounts = Propagator::new(Cache::builder(client), "my-operator", rule)
+    ///     .yield_fields(["/secrets", "/metadata/annotations/example.com~1role"]);
+    /// # }
+    /// ```
+    #[must_use]
+    #[doc(alias = "ignoreDifferences")]
+    #[doc(alias = "ignore_fields")]
+    pub fn yield_fields(mut self, pointers: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        for pointer in pointers {
+            if let Err(error) = Arc::make_mut(&mut self.yielded).add(pointer.into()) {
+                self.invalid.get_or_insert(error);
+            }
+        }
+        self
+    }
+
+    /// The cache of sources and copies: a gate for your probes, and the [changes](Cache::changes)
+    /// to call [`reconcile_change`](Self::reconcile_change) with.
     pub fn cache(&self) -> &Cache<K> {
         &self.cache
     }
@@ -172,139 +189,103 @@ impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Propagator<K, R> 
     ///
     /// The worst failure of the pass, which first does all it can in the other namespaces.
     /// [`Error::report`] lists every failure.
+    #[doc(alias = "resync")]
     pub async fn sweep(&self) -> Result<Report> {
-        self.pass(Scope::All).await
+        self.pass(Scope::All, ReadFrom::Cache).await
     }
 
-    /// Puts the copies in one namespace in order: call it when the rule's answer for it may have changed.
+    /// Puts the copies in one namespace in order: call it when the rule's answer for it may have
+    /// changed.
     ///
     /// # Errors
     ///
     /// As [`sweep`](Self::sweep); [`Invalid`](crate::ErrorKind::Invalid) for a bad name.
     pub async fn reconcile_namespace(&self, namespace: &str) -> Result<Report> {
-        self.pass(Scope::Namespace(namespace)).await
+        self.pass(Scope::Namespace(namespace), ReadFrom::Cache)
+            .await
     }
 
     /// Puts in order whatever depends on one object, which may be gone: all the copies of a source;
     /// or one copy; or the name that a user's namesake had taken.
     ///
+    /// You may have heard of a change before the propagator's cache has, so this reads the object
+    /// live, unless it is a copy. For the cache's own changes use
+    /// [`reconcile_change`](Self::reconcile_change), which saves that request.
+    ///
     /// # Errors
     ///
     /// As [`sweep`](Self::sweep); [`Invalid`](crate::ErrorKind::Invalid) for a bad name.
     pub async fn reconcile(&self, namespace: &str, name: &str) -> Result<Report> {
-        self.pass(Scope::Object(namespace, name)).await
+        self.pass(Scope::Object(namespace, name), ReadFrom::Server)
+            .await
+    }
+
+    /// As [`reconcile`](Self::reconcile), for one of the [changes](Cache::changes) of this
+    /// propagator's own [`cache`](Self::cache). It sends no request unless a copy looks wrong.
+    ///
+    /// It goes by what the cache has now, so an old change is as good as the latest for the same
+    /// object.
+    ///
+    /// # Errors
+    ///
+    /// As [`sweep`](Self::sweep).
+    pub async fn reconcile_change(&self, change: &Change<K>) -> Result<Report> {
+        let reference = change.reference();
+        let namespace = reference.namespace.as_deref().unwrap_or_default();
+        // The objects of a namespace that leaves the scope arrive as deletes, and need no work.
+        if !self.cache.informer().covers(namespace) {
+            return Ok(Report::new(self.controls.dry_run));
+        }
+        self.pass(Scope::Object(namespace, &reference.name), ReadFrom::Cache)
+            .await
     }
 
     /// The rights that the propagator and its rule need. For Roles they include `escalate`, and for
     /// RoleBindings `bind`; a user that itself holds every right that it copies can do without.
     pub fn required_access(&self) -> Vec<Access> {
-        let endpoint = Endpoint::of::<K>(self.cache.dyntype());
-        let special = match (&*endpoint.group, &*endpoint.resource) {
-            ("rbac.authorization.k8s.io", "roles") => vec![endpoint.access(&["escalate"])],
-            ("rbac.authorization.k8s.io", "rolebindings") => ["roles", "clusterroles"]
-                .map(|it| Access::new(&endpoint.group, it, ["bind"]))
-                .into(),
-            _ => Vec::new(),
-        };
-        let own = special
-            .into_iter()
-            .chain([endpoint.access(VERBS)])
-            .flat_map(|access| self.cache.informer().scoped(&access));
-        Access::merge(own.chain(self.rule.required_access()))
-    }
-
-    async fn pass(&self, scope: Scope<'_>) -> Result<Report> {
-        let mut pass = Pass::begin("propagation", scope, &self.controls);
-        let result = Box::pin(self.run(scope, &mut pass.report))
-            .instrument(pass.span.clone())
-            .await;
-        let verbs = Endpoint::of::<K>(self.cache.dyntype()).access(VERBS);
-        pass.end(result).map_err(|error| {
-            let refused = error.missing_access().iter().filter(|it| {
-                it.resource() == verbs.resource() && it.verbs().any(|it| VERBS.contains(&it))
-            });
-            let more: Vec<Access> = refused
-                .flat_map(|it| {
-                    self.cache
-                        .informer()
-                        .scoped_to(&verbs, it.namespace().unwrap_or_default())
-                })
-                .collect();
-            error.also_missing(more)
-        })
-    }
-
-    async fn run(&self, scope: Scope<'_>, report: &mut Report) -> Result<()> {
-        scope.namespace().map(names::namespace).transpose()?;
-        if let Scope::Object(_, name) = scope {
-            names::segment(name)?;
-        }
-        let sync_end = deadline::after(SYNC_WAIT);
-        let gate = settle(&self.controls.gate, scope.namespace(), SYNC_WAIT).await;
-        if gate.state() == State::Standby {
-            return gate.check();
-        }
-        let gates = gate.check().and(
-            settle(&self.cache, scope.namespace(), deadline::left(sync_end))
-                .await
-                .check(),
-        );
-        match scope {
-            // A sweep may still find healthy namespaces.
-            Scope::All => report.resync(),
-            _ => gates.clone()?,
-        }
-        let jobs = Survey::new(self, report, sync_end).take(scope).await?;
-        let work = stream::iter(0..jobs.len()).map(|at| self.put_in_order(&jobs[at]));
-        let mut reports = work.buffer_unordered(self.concurrency);
-        while let Some(done) = reports.next().await {
-            report.merge(done);
-        }
-        gates
-    }
-
-    fn part(&self, object: &K) -> Part {
-        if is_marked(object) {
-            return Marks::of(object, &self.owner).map_or(Part::Foreign, Part::Copy);
-        }
-        match self.adopt.as_ref().and_then(|origin| origin(object)) {
-            None => Part::Source,
-            Some(origin)
-                if names::namespace(&origin).is_err()
-                    || object.meta().namespace.as_ref() == Some(&origin) =>
-            {
-                Part::Foreign
+        let endpoint = self.endpoint();
+        let mut own = vec![endpoint.access(VERBS)];
+        match (&*endpoint.group, &*endpoint.resource) {
+            ("rbac.authorization.k8s.io", "roles") => own.push(endpoint.access(&["escalate"])),
+            ("rbac.authorization.k8s.io", "rolebindings") => {
+                own.push(Access::new(&endpoint.group, "roles", ["bind"]));
+                own.push(Access::new(&endpoint.group, "clusterroles", ["bind"]));
             }
-            Some(origin) => Part::Legacy(Marks {
-                origin,
-                ..Marks::default()
-            }),
+            _ => {}
         }
+        let scoped = own.iter().flat_map(|it| self.cache.informer().scoped(it));
+        Access::merge(scoped.chain(self.rule.required_access()))
     }
 
-    fn blueprint(&self, source: &K) -> Result<Arc<Blueprint>> {
-        let origin = source.meta().namespace.as_deref().unwrap_or_default();
-        let Some(transform) = &self.transform else {
-            return Blueprint::of(source, origin).map(Arc::new);
-        };
-        let mut clone = source.clone();
-        transform(&mut clone);
-        Blueprint::of(&clone, origin).map(Arc::new)
+    fn endpoint(&self) -> Endpoint {
+        Endpoint::of::<K>(self.cache.dyntype())
     }
+}
 
-    fn is_current(
-        &self,
-        place: &Key,
-        blueprint: &Blueprint,
-        copy: &K,
-        marks: &Marks,
-    ) -> Result<bool> {
-        let as_written = |(version, from): &(String, Arc<Blueprint>)| {
-            Some(version) == copy.meta().resource_version.as_ref() && **from == *blueprint
-        };
-        Ok(blueprint.matches(copy, marks)?
-            || self.restless.lock().get(place).is_some_and(as_written))
+/// Starts a propagator's cache. Bad input fails its gate, so that the probes show it too.
+fn start_cache<K: Object>(mut builder: CacheBuilder<K>, owner: String) -> Cache<K> {
+    if let Err(error) = names::owner(&owner) {
+        builder.settings.invalid.get_or_insert(error);
     }
+    if builder.shrinks() {
+        builder.settings.invalid.get_or_insert(Error::invalid(
+            "invalid cache: a propagator needs whole objects, with no transform and not only \
+             metadata",
+        ));
+    }
+    builder
+        .index(BY_SOURCE, move |object| {
+            let marks = Marks::of(object, &owner)?;
+            Some(format!("{}/{}", marks.origin, object.name_any()))
+        })
+        .index(BY_NAME, |object| {
+            if is_marked(object) {
+                Vec::new()
+            } else {
+                vec![object.name_any(), ANY_NAME.to_owned()]
+            }
+        })
+        .start()
 }
 
 impl<K: Object, R> fmt::Debug for Propagator<K, R> {

@@ -1,9 +1,13 @@
 mod attempts;
+mod changes;
 mod copies;
 mod hierarchy;
+mod isolation;
 mod kinds;
+mod last_look;
 mod refusals;
 mod restarts;
+mod yielding;
 
 use std::{collections::BTreeMap, sync::Arc};
 

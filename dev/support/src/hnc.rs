@@ -42,7 +42,12 @@ pub fn configurations(namespace: &Cluster<'_>) -> Api<DynamicObject> {
 }
 
 pub async fn set_parent(child: &Cluster<'_>, parent: &str) {
-    let object = json!({"apiVersion": "hnc.x-k8s.io/v1alpha2", "kind": "HierarchyConfiguration", "metadata": {"name": "hierarchy"}, "spec": {"parent": parent}});
+    let object = json!({
+        "apiVersion": "hnc.x-k8s.io/v1alpha2",
+        "kind": "HierarchyConfiguration",
+        "metadata": {"name": "hierarchy"},
+        "spec": {"parent": parent},
+    });
     configurations(child)
         .patch(
             "hierarchy",
@@ -66,7 +71,10 @@ pub fn role(resource: &str) -> Value {
 
 /// The fields of a binding of `role` to `user`.
 pub fn binding(role: &str, user: &str) -> Value {
-    json!({"roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": "Role", "name": role}, "subjects": [{"kind": "User", "name": user}]})
+    json!({
+        "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": "Role", "name": role},
+        "subjects": [{"kind": "User", "name": user}],
+    })
 }
 
 /// The UID and resource version of every copy in the cluster.
@@ -82,42 +90,51 @@ pub async fn copies(plane: &ControlPlane) -> BTreeMap<String, (String, String)> 
             .await
             .unwrap()
         {
-            let place = format!(
+            let key = format!(
                 "{} {}/{}",
                 kind.kind,
                 copy.namespace().unwrap(),
                 copy.name_any()
             );
-            copies.insert(
-                place,
-                (copy.uid().unwrap(), copy.resource_version().unwrap()),
-            );
+            copies.insert(key, (copy.uid().unwrap(), copy.resource_version().unwrap()));
         }
     }
     copies
 }
 
-/// How many write requests for RBAC objects and namespaces the API server has counted, refused ones too.
+/// How many write requests for RBAC objects and namespaces the API server has counted, refused
+/// ones too.
 pub async fn writes_served(plane: &ControlPlane) -> u64 {
-    let metrics = plane
-        .client()
-        .unwrap()
-        .request_text(http::Request::get("/metrics").body(Vec::new()).unwrap())
-        .await
-        .unwrap();
-    let has = |line: &str, label: &str, values: &[&str]| {
-        values
-            .iter()
-            .any(|value| line.contains(&format!(",{label}=\"{value}\"")))
-    };
-    let counters = metrics
+    let resources = ["roles", "rolebindings", "namespaces"];
+    let is_write = |counter: &str| !has_label(counter, "verb", &["GET", "LIST", "WATCH"]);
+    requests_served(plane, |it| {
+        has_label(it, "resource", &resources) && is_write(it)
+    })
+    .await
+}
+
+/// How many reads of a single Role the API server has counted.
+pub async fn role_reads_served(plane: &ControlPlane) -> u64 {
+    requests_served(plane, |counter| {
+        has_label(counter, "resource", &["roles"]) && has_label(counter, "verb", &["GET"])
+    })
+    .await
+}
+
+/// The sum of those of the API server's request counters that are `wanted`.
+async fn requests_served(plane: &ControlPlane, wanted: impl Fn(&str) -> bool) -> u64 {
+    let client = plane.client().unwrap();
+    let request = http::Request::get("/metrics").body(Vec::new()).unwrap();
+    let metrics = client.request_text(request).await.unwrap();
+    metrics
         .lines()
-        .filter(|line| line.starts_with("apiserver_request_total{"));
-    let writes = counters.filter(|line| {
-        has(line, "resource", &["roles", "rolebindings", "namespaces"])
-            && !has(line, "verb", &["GET", "LIST", "WATCH"])
-    });
-    writes
+        .filter(|line| line.starts_with("apiserver_request_total{") && wanted(line))
         .map(|line| line.rsplit(' ').next().unwrap().parse::<u64>().unwrap())
         .sum()
+}
+
+fn has_label(counter: &str, label: &str, values: &[&str]) -> bool {
+    values
+        .iter()
+        .any(|value| counter.contains(&format!(",{label}=\"{value}\"")))
 }

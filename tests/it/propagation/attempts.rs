@@ -1,4 +1,4 @@
-//! What a pass sends and reports for one place, and when it stops trying.
+//! What a pass sends and reports for one copy, and when it stops trying.
 
 use futures::FutureExt;
 use kube_steady::{
@@ -185,7 +185,7 @@ async fn a_standby_does_not_wait_for_its_cache() {
 }
 
 #[tokio::test]
-async fn a_large_survey_gives_other_tasks_a_turn_now_and_then() {
+async fn a_large_sweep_gives_other_tasks_a_turn_now_and_then() {
     let Family { parent, routes, .. } = &Family::new().await;
     parent.config_map("a", json!({})).await;
     for n in 0..1000 {

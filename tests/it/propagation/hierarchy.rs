@@ -302,7 +302,7 @@ async fn two_replicas_with_no_leader_converge_and_fall_silent() {
     let [org, a, _, leaf] = &org(&plane).await;
     let replicas = [(); 2].map(|()| {
         hnc::operator(&plane)
-            .var("RUST_LOG", "info,kube_steady::pass=debug")
+            .var("RUST_LOG", "info,kube_steady=debug")
             .spawn()
     });
     gets(leaf, &["of-a", "of-org"]).await;
@@ -366,4 +366,71 @@ async fn nothing_is_copied_until_the_labels_that_tell_a_vanished_parent_are_set(
             .contains("label a namespace")
     );
     assert!(roles(&leaf).await.is_empty());
+}
+
+#[tokio::test]
+async fn a_platforms_own_bindings_get_no_new_copies_and_keep_those_that_they_have() {
+    let plane = hnc::plane().await;
+    let org = &Cluster::named(&plane, "org").await;
+    let old = &child(org, "old").await;
+    let sources = [
+        (
+            "openshift",
+            json!({"annotations": {"openshift.io/description": "Pulls images"}}),
+        ),
+        (
+            "rancher",
+            json!({"labels": {"cattle.io/creator": "norman"}}),
+        ),
+        ("users", json!({"labels": {"cattle.io/creator": "ann"}})),
+    ];
+    for (name, _) in &sources {
+        org.create::<RoleBinding>(name, binding("r", "ann")).await;
+    }
+    once(&plane).await;
+    for (name, metadata) in &sources {
+        org.patch::<RoleBinding>(name, json!({"metadata": metadata}))
+            .await;
+    }
+    let new = &child(org, "new").await;
+    let bindings = async |namespace: &Cluster<'_>| -> Vec<String> {
+        let all = namespace.list::<RoleBinding>().await;
+        all.iter().map(|it| it.name_any()).collect()
+    };
+
+    let report = once(&plane).await;
+    assert_eq!(bindings(new).await, ["users"]);
+    assert_eq!(bindings(old).await, ["openshift", "rancher", "users"]);
+    assert!(report.contains("cannot_tell old/openshift"), "{report}");
+    assert!(report.contains("cannot_tell old/rancher"), "{report}");
+
+    // A kept copy still goes with its source, and when its namespace leaves the tree.
+    org.delete::<RoleBinding>("rancher").await;
+    once(&plane).await;
+    assert_eq!(bindings(old).await, ["openshift", "users"]);
+    set_parent(old, "").await;
+    once(&plane).await;
+    assert_eq!(bindings(old).await, [""; 0]);
+}
+
+#[tokio::test]
+async fn a_start_beside_unrelated_roles_reads_none_of_them() {
+    const ROLES: usize = 200;
+    let plane = hnc::plane().await;
+    let unrelated = Cluster::named(&plane, "unrelated").await;
+    support::each(0..ROLES, async |n| {
+        unrelated.create::<Role>(&format!("r{n}"), json!({})).await
+    })
+    .await;
+    // The API server reads its own bootstrap Roles, and is done with that once it is ready.
+    let before = hnc::role_reads_served(&plane).await;
+    let running = hnc::operator(&plane)
+        .var("RUST_LOG", "info,kube_steady=debug")
+        .spawn();
+    eventually("it has reconciled each Role", async || {
+        let log = running.0.log();
+        (0..ROLES).all(|n| log.contains(&format!("scope=unrelated/r{n} ")))
+    })
+    .await;
+    assert_eq!(hnc::role_reads_served(&plane).await - before, 0);
 }

@@ -1,0 +1,224 @@
+//! What a copy of a source should look like, and how an object differs from that.
+
+use std::{
+    borrow::Cow,
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
+
+use kube_client::{Resource, ResourceExt, core::ObjectMeta};
+use serde::{Serialize, de::DeserializeOwned};
+use serde_json::{Value, json};
+
+use super::{
+    marks::{MARKS_ANNOTATION, Marks, OWNER_LABEL},
+    yielded::{EmptyParents, YieldedFields},
+};
+use crate::{
+    Error, Result,
+    internal::{digest::digest, informer::Key, marks, text::decode_failure},
+};
+
+const NEVER_COPIED: [&str; 2] = [
+    // With this one `kubectl apply` would treat a copy as its own.
+    "kubectl.kubernetes.io/last-applied-configuration",
+    // A controller sets this one, and would undo each write.
+    "deployment.kubernetes.io/revision",
+];
+
+/// Everything that is copied from a source. It has no `Debug`, since it may be secret.
+#[derive(PartialEq)]
+pub(super) struct DesiredCopy {
+    /// The source's namespace.
+    pub origin: String,
+    labels: BTreeMap<String, String>,
+    annotations: BTreeMap<String, String>,
+    /// All but the type, the metadata, the status and the yielded fields.
+    body: Value,
+    yielded: Arc<YieldedFields>,
+}
+
+impl DesiredCopy {
+    pub(super) fn of(
+        source: &(impl Resource + Serialize),
+        origin: &str,
+        yielded: Arc<YieldedFields>,
+    ) -> Result<Self> {
+        let copied = |map: &str, all: &BTreeMap<String, String>| {
+            let mut copied = all.clone();
+            copied.retain(|name, _| {
+                !name.starts_with(marks::PREFIX)
+                    && !NEVER_COPIED.contains(&name.as_str())
+                    && !yielded.has_metadata(map, name)
+            });
+            copied
+        };
+        let labels = copied("labels", source.labels());
+        let annotations = copied("annotations", source.annotations());
+        let mut body = body_of(source)?;
+        yielded.remove_from(&mut body, EmptyParents::Keep)?;
+        Ok(Self {
+            origin: origin.to_owned(),
+            labels,
+            annotations,
+            body,
+            yielded,
+        })
+    }
+
+    /// The copy to create under `key`.
+    pub(super) fn new_copy<K: DeserializeOwned>(&self, key: &Key, owner: &str) -> Result<K> {
+        let meta = ObjectMeta {
+            namespace: Some(key.namespace.to_string()),
+            name: Some(key.name.to_string()),
+            ..ObjectMeta::default()
+        };
+        let meta = self.merge_metadata(meta, &Marks::default(), key, owner);
+        assemble(self.body.clone(), &meta, key)
+    }
+
+    /// What to replace `copy` with. What others have put in its metadata or yielded fields stays.
+    pub(super) fn updated_copy<K>(
+        &self,
+        key: &Key,
+        owner: &str,
+        copy: &K,
+        marks: &Marks,
+    ) -> Result<K>
+    where
+        K: Resource + Serialize + DeserializeOwned,
+    {
+        let mut body = self.body.clone();
+        self.yielded.carry_over(&to_json(copy)?, &mut body);
+        let meta = self.merge_metadata(copy.meta().clone(), marks, key, owner);
+        assemble(body, &meta, key)
+    }
+
+    /// Replaces the labels and annotations that `old` lists with the source's present ones.
+    fn merge_metadata(
+        &self,
+        mut meta: ObjectMeta,
+        old: &Marks,
+        key: &Key,
+        owner: &str,
+    ) -> ObjectMeta {
+        let yielded = &self.yielded;
+        let labels = meta.labels.get_or_insert_default();
+        labels.retain(|name, _| !old.labels.contains(name) || yielded.has_metadata("labels", name));
+        labels.extend(self.labels.clone());
+        labels.insert(OWNER_LABEL.into(), owner.into());
+
+        let marks = Marks {
+            origin: self.origin.clone(),
+            copy: key.to_string(),
+            labels: self.labels.keys().cloned().collect(),
+            annotations: self.annotations.keys().cloned().collect(),
+            ..old.clone()
+        };
+        let annotations = meta.annotations.get_or_insert_default();
+        annotations.retain(|name, _| {
+            !old.annotations.contains(name) || yielded.has_metadata("annotations", name)
+        });
+        annotations.extend(self.annotations.clone());
+        annotations.insert(MARKS_ANNOTATION.into(), marks::print(&marks));
+        meta
+    }
+
+    /// Whether `copy` is what writing this gives, with the server's defaults.
+    pub(super) fn matches(
+        &self,
+        copy: &(impl Resource + Serialize),
+        marks: &Marks,
+    ) -> Result<bool> {
+        let marks_match = marks.origin == self.origin
+            && marks.labels.iter().eq(self.labels.keys())
+            && marks.annotations.iter().eq(self.annotations.keys());
+        if !marks_match {
+            return Ok(false);
+        }
+        let drift = self.drift(copy)?;
+        Ok(drift.is_none() || drift == marks.defaults)
+    }
+
+    /// A digest of the values in which `copy` differs, if any. It is stored in clusters, so the way
+    /// in which it is made is part of the format.
+    pub(super) fn drift(&self, copy: &(impl Resource + Serialize)) -> Result<Option<String>> {
+        let mut differences = Vec::new();
+        compare_entries(&self.labels, copy.labels(), &mut differences);
+        compare_entries(&self.annotations, copy.annotations(), &mut differences);
+
+        let mut desired = Cow::Borrowed(&self.body);
+        let mut actual = body_of(copy)?;
+        if !self.yielded.is_empty() {
+            self.yielded
+                .remove_from(desired.to_mut(), EmptyParents::Remove)?;
+            self.yielded
+                .remove_from(&mut actual, EmptyParents::Remove)?;
+        }
+        compare("", &desired, &actual, &mut differences);
+
+        if differences.is_empty() {
+            return Ok(None);
+        }
+        let mut differences = Value::from(differences);
+        // Another crate may have turned on serde_json's `preserve_order`.
+        differences.sort_all_objects();
+        let digest = digest(differences.to_string().as_bytes());
+        Ok(Some(format!("{digest:016x}")))
+    }
+}
+
+fn to_json(object: &impl Serialize) -> Result<Value> {
+    let json = serde_json::to_value(object).ok().filter(Value::is_object);
+    json.ok_or_else(|| Error::invalid("an object does not serialize as a JSON object"))
+}
+
+fn body_of(object: &impl Serialize) -> Result<Value> {
+    let mut body = to_json(object)?;
+    if let Value::Object(fields) = &mut body {
+        fields.retain(|name, _| !matches!(&**name, "apiVersion" | "kind" | "metadata" | "status"));
+    }
+    Ok(body)
+}
+
+fn assemble<K: DeserializeOwned>(mut body: Value, meta: &ObjectMeta, key: &Key) -> Result<K> {
+    body["metadata"] = json!(meta);
+    serde_json::from_value(body).map_err(|error| {
+        let why = decode_failure(&error);
+        Error::invalid(format!("cannot build the copy {key}: {why}"))
+    })
+}
+
+/// Compares only the desired labels or annotations, since others may add their own.
+fn compare_entries(
+    desired: &BTreeMap<String, String>,
+    actual: &BTreeMap<String, String>,
+    differences: &mut Vec<Value>,
+) {
+    for (name, value) in desired {
+        if actual.get(name) != Some(value) {
+            differences.push(json!([name, value, actual.get(name)]));
+        }
+    }
+}
+
+/// Compares the fields of both sides. The desired ones alone would miss an edit that adds one, such
+/// as a binding's subject.
+fn compare(path: &str, desired: &Value, actual: &Value, differences: &mut Vec<Value>) {
+    match (desired, actual) {
+        _ if desired == actual => {}
+        (Value::Object(a), Value::Object(b)) => {
+            let names: BTreeSet<&String> = a.keys().chain(b.keys()).collect();
+            for name in names {
+                let path = format!("{path}/{name}");
+                compare(&path, &desired[name], &actual[name], differences);
+            }
+        }
+        (Value::Array(a), Value::Array(b)) if a.len() == b.len() => {
+            for (index, (a, b)) in a.iter().zip(b).enumerate() {
+                compare(&format!("{path}/{index}"), a, b, differences);
+            }
+        }
+        _ => differences.push(json!([path, desired, actual])),
+    }
+}

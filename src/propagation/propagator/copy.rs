@@ -1,0 +1,285 @@
+//! Puts one name in one namespace in order, from live reads.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
+
+use kube_client::{ResourceExt, core::NamespaceScope};
+use serde::Serialize;
+
+use super::{
+    Propagator,
+    nominate::{Nominee, name_taken, outranked},
+    objects::Relation,
+};
+use crate::{
+    ErrorKind, Reason, Report, Result,
+    cache::Object,
+    error::Signal,
+    internal::{informer::Key, marks},
+    propagation::{
+        Rule, Verdict,
+        desired::DesiredCopy,
+        marks::{MARKS_ANNOTATION, Marks},
+        plan::{self, Claim, Decision},
+    },
+};
+
+/// How often a copy is tried again while others keep changing it.
+const CONFLICT_RETRIES: usize = 2;
+
+impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Propagator<K, R> {
+    pub(super) async fn put_in_order(&self, nominee: &Nominee) -> Report {
+        let mut run = CopyRun::new(self, &nominee.key);
+        // A create is conditional in itself, so a name that looks free needs no read first. A dry
+        // run sends no create that could tell.
+        let read_first = nominee.is_occupied || self.controls.dry_run;
+        let mut result = run.attempt(&nominee.origins, read_first).await;
+        for _ in 0..CONFLICT_RETRIES {
+            if !result
+                .as_ref()
+                .is_err_and(|it| it.kind() == ErrorKind::Conflict)
+            {
+                break;
+            }
+            result = run.attempt(&nominee.origins, true).await;
+        }
+        run.finish(result)
+    }
+}
+
+/// The work of one pass on one copy.
+pub(super) struct CopyRun<'a, K: Object, R> {
+    pub propagator: &'a Propagator<K, R>,
+    /// Where the copy is, or should be.
+    pub key: &'a Key,
+    report: Report,
+}
+
+/// Our copy, as it was read live.
+struct StoredCopy<K> {
+    object: K,
+    marks: Marks,
+}
+
+impl<'a, K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> CopyRun<'a, K, R> {
+    pub(super) fn new(propagator: &'a Propagator<K, R>, key: &'a Key) -> Self {
+        Self {
+            propagator,
+            key,
+            report: Report::new(propagator.controls.dry_run),
+        }
+    }
+
+    /// The report, with the error if there was one. Not every error is a failure of the pass.
+    pub(super) fn finish(mut self, result: Result<()>) -> Report {
+        let Err(error) = result else {
+            return self.report;
+        };
+        if error.kind() == ErrorKind::Conflict {
+            self.report.defer(self.key.to_string(), "it keeps changing");
+        } else if error.signal() == Some(Signal::NamespaceClosed) {
+            self.note(Reason::NamespaceClosed, error.message());
+        } else if error.kind() == ErrorKind::OutOfScope {
+            self.note(Reason::OutOfScope, error.message());
+        } else {
+            self.report.fail(self.key.to_string(), error);
+        }
+        self.report
+    }
+
+    /// One try. `origins` are the namespaces whose sources may want the name.
+    async fn attempt(&mut self, origins: &[String], read_first: bool) -> Result<()> {
+        // The copy is read first, because the reads that condemn it must begin after that.
+        let mut copy = None;
+        if read_first && let Some(object) = self.read(&self.key.namespace).await? {
+            let Relation::Copy(marks) = self.propagator.relation(&object) else {
+                for origin in origins {
+                    self.note(Reason::NameTaken, name_taken(origin));
+                }
+                return Ok(());
+            };
+            copy = Some(StoredCopy { object, marks });
+        }
+
+        // The copy's own source has a say, even if no cache has nominated it.
+        let incumbent = copy.as_ref().map(|copy| &*copy.marks.origin);
+        let origins: BTreeSet<&str> = origins
+            .iter()
+            .map(String::as_str)
+            .chain(incumbent)
+            .collect();
+        let mut claims = Vec::new();
+        let mut sources = BTreeMap::new();
+        for origin in origins {
+            let source = self.read_source(origin).await?;
+            let is_incumbent = Some(origin) == incumbent;
+            claims.push(self.claim(origin, source.as_ref(), is_incumbent).await?);
+            if let Some(source) = source {
+                sources.insert(origin, source);
+            }
+        }
+
+        match plan::decide(&claims, incumbent) {
+            Decision::Freeze(origin) => {
+                let doubt = format!("whether the source in {origin} belongs here");
+                self.note(Reason::CannotTell, doubt);
+            }
+            Decision::NoCopy => {
+                if let Some(copy) = &copy {
+                    let source_exists = sources.contains_key(&*copy.marks.origin);
+                    self.delete(copy, source_exists).await?;
+                }
+            }
+            Decision::Copy(winner) => {
+                // Only a source that was read can belong, so the winner is among them.
+                let desired = self.propagator.desired_copy(&sources[winner])?;
+                match &copy {
+                    Some(copy) => self.update(&desired, copy).await?,
+                    None => self.create(&desired, Reason::Created).await?,
+                }
+                for claim in &claims {
+                    if claim.verdict == Verdict::Belongs && claim.origin != winner {
+                        self.note(Reason::NameTaken, outranked(&claim.origin, winner));
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// The source of this name in `origin`, read live.
+    pub(super) async fn read_source(&self, origin: &str) -> Result<Option<K>> {
+        self.propagator.cache.informer().check_scope(origin)?;
+        let object = self.read(origin).await?;
+        Ok(object.filter(|object| self.propagator.is_source(object)))
+    }
+
+    /// What the rule says about the source in `origin`, which is `None` if it is gone.
+    async fn claim(&self, origin: &str, source: Option<&K>, is_incumbent: bool) -> Result<Claim> {
+        let rule = &self.propagator.rule;
+        let namespace = &*self.key.namespace;
+        let verdict = match source {
+            Some(source) => rule.belongs(source, namespace).await?,
+            None if is_incumbent && rule.is_frozen(origin, namespace).await? => Verdict::CannotTell,
+            None => Verdict::DoesNotBelong,
+        };
+        Ok(Claim {
+            origin: origin.to_owned(),
+            rank: source.map(|source| rule.rank(source, namespace)),
+            verdict,
+        })
+    }
+
+    pub(super) async fn create(
+        &mut self,
+        desired: &Arc<DesiredCopy>,
+        reason: Reason,
+    ) -> Result<()> {
+        let copy = desired.new_copy(self.key, &self.propagator.owner)?;
+        let written = self.send_create(&copy).await?;
+        self.note(reason, format!("from {}", desired.origin));
+        self.record_defaults(desired, written).await
+    }
+
+    async fn update(&mut self, desired: &Arc<DesiredCopy>, copy: &StoredCopy<K>) -> Result<()> {
+        let StoredCopy { object, marks } = copy;
+        if self
+            .propagator
+            .is_current(self.key, desired, object, marks)?
+        {
+            self.report.tally(Reason::Current, 1);
+            return Ok(());
+        }
+        let next = desired.updated_copy(self.key, &self.propagator.owner, object, marks)?;
+        let written = match self.send_replace(&next).await {
+            Ok(written) => written,
+            Err(refusal) if refusal.kind() == ErrorKind::Invalid => {
+                return self.recreate(desired, object, refusal.message()).await;
+            }
+            Err(error) => return Err(error),
+        };
+        let reason = if marks.are_for_adoption() {
+            Reason::Adopted
+        } else {
+            Reason::Updated
+        };
+        self.note(reason, format!("from {}", desired.origin));
+        self.record_defaults(desired, written).await
+    }
+
+    /// Follows an update that the server refused. If it would take the same object as new, a field
+    /// is immutable.
+    async fn recreate(
+        &mut self,
+        desired: &Arc<DesiredCopy>,
+        copy: &K,
+        refusal: &str,
+    ) -> Result<()> {
+        if copy.meta().deletion_timestamp.is_some() {
+            let why = "the old copy is being deleted, and waits for a finalizer";
+            self.note(Reason::Deferred, why);
+            self.report.resync();
+            return Ok(());
+        }
+        let new_copy = desired.new_copy(self.key, &self.propagator.owner)?;
+        self.check_creatable(&new_copy).await?;
+        if !self.propagator.recreate {
+            self.note(Reason::Immutable, refusal);
+            return Ok(());
+        }
+        // The create does the work of the last look.
+        let delete = self.delete_guarded(copy, &desired.origin).await?;
+        let created = self.create(desired, Reason::Recreated).await;
+        delete.finish(&created);
+        created
+    }
+
+    async fn delete(&mut self, copy: &StoredCopy<K>, source_exists: bool) -> Result<()> {
+        let origin = &copy.marks.origin;
+        let why = if source_exists {
+            format!("its source in {origin} no longer belongs here")
+        } else {
+            format!("its source in {origin} is gone")
+        };
+        if self.propagator.controls.dry_run {
+            // This only checks the gate. With nothing deleted, no look is owed.
+            self.send_delete(&copy.object).await?;
+            self.note(Reason::Removed, why);
+            return Ok(());
+        }
+        let delete = self.delete_guarded(&copy.object, origin).await?;
+        self.note(Reason::Removed, why);
+        self.last_look(delete).await
+    }
+
+    /// If the server changed what was written, records that on the copy, so that no later pass or
+    /// process takes it for an edit.
+    async fn record_defaults(&self, desired: &Arc<DesiredCopy>, written: Option<K>) -> Result<()> {
+        let Some(mut copy) = written else {
+            return Ok(());
+        };
+        // If a webhook has stripped our marks, the object is no longer ours to write.
+        let Some(mut marks) = Marks::of(&copy, &self.propagator.owner) else {
+            return Ok(());
+        };
+        if desired.matches(&copy, &marks)? {
+            return Ok(());
+        }
+        marks.defaults = desired.drift(&copy)?;
+        copy.annotations_mut()
+            .insert(MARKS_ANNOTATION.into(), marks::print(&marks));
+        if let Some(copy) = self.send_replace(&copy).await?
+            && !desired.matches(&copy, &marks)?
+        {
+            // The server has changed this write differently, and would change a third too.
+            self.propagator.remember_write(self.key, desired, &copy);
+        }
+        Ok(())
+    }
+
+    fn note(&mut self, reason: Reason, detail: impl Into<String>) {
+        self.report.push(reason, self.key.to_string(), detail);
+    }
+}

@@ -1,0 +1,108 @@
+//! What an object is to a propagator, and whether a copy is up to date. It sends no request.
+
+use std::sync::Arc;
+
+use kube_client::{ResourceExt, core::NamespaceScope};
+use serde::Serialize;
+
+use super::Propagator;
+use crate::{
+    Result,
+    cache::Object,
+    internal::{informer::Key, names},
+    propagation::{
+        Rule,
+        desired::DesiredCopy,
+        marks::{Marks, is_marked},
+    },
+};
+
+/// What an object is to this propagator.
+pub(super) enum Relation {
+    /// An object that may be copied.
+    Source,
+    /// Our own copy, or an earlier controller's that is to be adopted.
+    Copy(Marks),
+    /// Another propagator's copy, or a user's clone of one.
+    Foreign,
+}
+
+/// The version of a copy that we wrote, and what we wrote it from.
+pub(super) struct LastWrite {
+    resource_version: Option<String>,
+    desired: Arc<DesiredCopy>,
+}
+
+impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Propagator<K, R> {
+    pub(super) fn relation(&self, object: &K) -> Relation {
+        if is_marked(object) {
+            return Marks::of(object, &self.owner).map_or(Relation::Foreign, Relation::Copy);
+        }
+        let Some(origin) = self.adopt.as_ref().and_then(|origin_of| origin_of(object)) else {
+            return Relation::Source;
+        };
+        // A copy whose source cannot be looked up is not adopted, or it would be deleted as an
+        // orphan.
+        if names::namespace(&origin).is_err() || origin == namespace_of(object) {
+            return Relation::Foreign;
+        }
+        Relation::Copy(Marks::for_adoption(origin))
+    }
+
+    pub(super) fn is_source(&self, object: &K) -> bool {
+        matches!(self.relation(object), Relation::Source)
+    }
+
+    pub(super) fn desired_copy(&self, source: &K) -> Result<Arc<DesiredCopy>> {
+        // The origin is taken first, since the transform may change the metadata.
+        let origin = namespace_of(source);
+        let yielded = self.yielded.clone();
+        let desired = match &self.transform {
+            Some(transform) => {
+                let mut transformed = source.clone();
+                transform(&mut transformed);
+                DesiredCopy::of(&transformed, origin, yielded)?
+            }
+            None => DesiredCopy::of(source, origin, yielded)?,
+        };
+        Ok(Arc::new(desired))
+    }
+
+    /// Whether `copy`, which is stored under `key`, needs no write.
+    pub(super) fn is_current(
+        &self,
+        key: &Key,
+        desired: &DesiredCopy,
+        copy: &K,
+        marks: &Marks,
+    ) -> Result<bool> {
+        if marks.are_for_adoption() {
+            return Ok(false);
+        }
+        if desired.matches(copy, marks)? {
+            return Ok(true);
+        }
+        let last_writes = self.last_writes.lock();
+        Ok(last_writes.get(key).is_some_and(|write| {
+            write.resource_version == copy.meta().resource_version && *write.desired == *desired
+        }))
+    }
+
+    /// Takes this version of `copy` for current, however it differs from `desired`.
+    pub(super) fn remember_write(&self, key: &Key, desired: &Arc<DesiredCopy>, copy: &K) {
+        let write = LastWrite {
+            resource_version: copy.resource_version(),
+            desired: desired.clone(),
+        };
+        self.last_writes.lock().insert(key.clone(), write);
+    }
+}
+
+pub(super) fn namespace_of(object: &impl Object) -> &str {
+    object.meta().namespace.as_deref().unwrap_or_default()
+}
+
+pub(super) fn key_of(object: &impl Object) -> Key {
+    let name = object.meta().name.as_deref().unwrap_or_default();
+    Key::new(namespace_of(object), name)
+}

@@ -1,0 +1,111 @@
+//! One pass of the propagator: wait for the gates, nominate copies, and put each in order.
+
+use futures::{Stream, StreamExt, stream};
+use kube_client::core::NamespaceScope;
+use serde::Serialize;
+use tracing::Instrument;
+
+use super::{
+    Propagator, VERBS,
+    first_sync::FirstSync,
+    nominate::{Nominator, ReadFrom},
+};
+use crate::{
+    Error, Report, Result,
+    cache::Object,
+    gate::{State, settle},
+    internal::{
+        names,
+        pass::{Pass, SYNC_WAIT, Scope},
+    },
+    propagation::Rule,
+};
+
+impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Propagator<K, R> {
+    pub(super) async fn pass(&self, scope: Scope<'_>, read_from: ReadFrom) -> Result<Report> {
+        let mut pass = Pass::begin("propagation", scope, &self.controls);
+        // The run is boxed to keep the caller's future small.
+        let run = Box::pin(self.run(scope, read_from, &mut pass.report));
+        let result = run.instrument(pass.span.clone()).await;
+        // Copies finish in any order. A status that shows the report must not change with that.
+        pass.report.sort_by_subject();
+        pass.end(result).map_err(|error| self.with_full_fix(error))
+    }
+
+    async fn run(&self, scope: Scope<'_>, read_from: ReadFrom, report: &mut Report) -> Result<()> {
+        self.check_input(scope)?;
+        let first_sync = FirstSync::begin(&self.cache, &self.controls.gate);
+        let gate = settle(&self.controls.gate, scope.namespace(), SYNC_WAIT).await;
+        // A standby has nothing to do, so it does not wait for its cache.
+        if gate.state() == State::Standby {
+            return gate.check();
+        }
+        let gates_open = match scope.namespace() {
+            // A sweep does all that it can in the healthy namespaces, and then returns the error.
+            None => {
+                report.resync();
+                let cache_open = first_sync.wait_for_all().await;
+                gate.check().and(cache_open)
+            }
+            Some(namespace) => {
+                gate.check()?;
+                first_sync.wait_for(namespace).await?;
+                if !first_sync.wait_for_the_rest().await {
+                    // A namespace that is still to sync may have a source or a copy that matters.
+                    report.resync();
+                }
+                Ok(())
+            }
+        };
+
+        let owed = self.unchecked_deletes.take(scope).into_iter();
+        let looks: Vec<_> = owed.map(|delete| self.make_owed_look(delete)).collect();
+        self.run_concurrently(stream::iter(looks), report).await;
+
+        let nominator = Nominator::new(self, report, first_sync);
+        let nominees = nominator.nominate(scope, read_from).await?;
+        // With a closure that takes a reference, the compiler cannot prove that this future is Send.
+        let work = stream::iter(0..nominees.len()).map(|at| self.put_in_order(&nominees[at]));
+        self.run_concurrently(work, report).await;
+        gates_open
+    }
+
+    fn check_input(&self, scope: Scope<'_>) -> Result<()> {
+        if let Some(error) = &self.invalid {
+            return Err(error.clone());
+        }
+        if let Some(namespace) = scope.namespace() {
+            names::namespace(namespace)?;
+        }
+        if let Scope::Object(_, name) = scope {
+            names::segment(name)?;
+        }
+        Ok(())
+    }
+
+    async fn run_concurrently(
+        &self,
+        work: impl Stream<Item = impl Future<Output = Report>> + Unpin,
+        report: &mut Report,
+    ) {
+        let mut reports = work.buffer_unordered(self.concurrency);
+        while let Some(done) = reports.next().await {
+            report.merge(done);
+        }
+    }
+
+    /// Widens the fix of a refusal to all our verbs there, so that applying it once is enough.
+    fn with_full_fix(&self, error: Error) -> Error {
+        let all_verbs = self.endpoint().access(VERBS);
+        let mut more = Vec::new();
+        for refused in error.missing_access() {
+            let is_ours = refused.resource() == all_verbs.resource()
+                && refused.verbs().any(|verb| VERBS.contains(&verb));
+            if is_ours {
+                let namespace = refused.namespace().unwrap_or_default();
+                more.extend(self.cache.informer().scoped_to(&all_verbs, namespace));
+            }
+        }
+        error.also_missing(more)
+    }
+}
