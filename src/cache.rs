@@ -22,6 +22,7 @@
 mod builder;
 mod change;
 mod listing;
+mod live;
 mod objects;
 
 use std::{any::TypeId, fmt, hash::Hash, sync::Arc};
@@ -41,7 +42,7 @@ use crate::{
     Access, Error, ReadinessGate, Result,
     gate::{Readiness, delegate_gate},
     internal::{
-        client::{ResourceClient, Shape},
+        client::{Query, ResourceClient, Shape},
         informer::{Informer, Key, Table},
         names,
     },
@@ -89,6 +90,7 @@ pub struct Cache<K: Object> {
     informer: Informer<Objects<K>>,
     /// `None` for a test double.
     live: Option<ResourceClient>,
+    query: Query,
     dyntype: K::DynamicType,
 }
 
@@ -293,10 +295,10 @@ impl<K: Object> Cache<K> {
     }
 }
 
-fn namespace_of<K: Object>(reference: &ObjectRef<K>) -> Result<Option<&str>> {
+pub(crate) fn namespace_of<K: Object>(reference: &ObjectRef<K>) -> Result<Option<&str>> {
     names::segment(&reference.name)?;
     match reference.namespace.as_deref() {
-        None if has_scope::<K, NamespaceResourceScope>() => Err(no_namespace(reference)),
+        None if is_namespaced::<K>() => Err(no_namespace(reference)),
         namespace => Ok(namespace.filter(|_| !is_cluster_scoped::<K>())),
     }
 }
@@ -339,6 +341,10 @@ pub(crate) fn is_cluster_scoped<K: Object>() -> bool {
     has_scope::<K, ClusterResourceScope>()
 }
 
+pub(crate) fn is_namespaced<K: Object>() -> bool {
+    has_scope::<K, NamespaceResourceScope>()
+}
+
 fn has_scope<K: Object, S: 'static>() -> bool {
     TypeId::of::<K::Scope>() == TypeId::of::<S>()
 }
@@ -352,6 +358,7 @@ impl<K: Object> Clone for Cache<K> {
         Self {
             informer: self.informer.clone(),
             live: self.live.clone(),
+            query: self.query.clone(),
             dyntype: self.dyntype.clone(),
         }
     }

@@ -15,6 +15,7 @@
 //! |---|---|
 //! | Read from a cache that never hangs | [`Cache`] |
 //! | Run a `reconcile` function from such caches | [`Driver`] |
+//! | Write only what has not changed since you looked | [`write`](mod@write) |
 //! | Revoke the tokens of pods that are gone | [`tokens`], with [`pods`] |
 //! | Update a ConfigMap or Secret, and keep the keys that pods need | [`projection`] |
 //! | Copy objects into other namespaces | [`propagation`] |
@@ -57,6 +58,7 @@ mod report;
 #[cfg(feature = "testing")]
 pub mod testing;
 pub mod tokens;
+pub mod write;
 
 pub use async_trait::async_trait;
 
@@ -86,4 +88,6 @@ mod manual {
     struct Rbac;
     #[doc = include_str!("../docs/testing.md")]
     struct Testing;
+    #[doc = include_str!("../docs/writes.md")]
+    struct Writes;
 }

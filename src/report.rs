@@ -16,6 +16,18 @@ use crate::{Error, Result, internal::condition::condition};
 ///
 /// A pass in which anything failed returns an [`Error`], whose [`report`](Error::report) this is.
 /// `Display` prints a summary line and one line an entry; `Serialize` gives the same as data.
+///
+/// Your own code can report in the same way:
+///
+/// ```
+/// # use std::time::Duration;
+/// use kube_steady::{Reason, Report};
+///
+/// let mut report = Report::default();
+/// report.push(Reason::Grace, "bucket logs", "it still has objects");
+/// report.due_in(Duration::from_secs(30));
+/// assert_eq!(report.count(Reason::Grace), 1);
+/// ```
 #[derive(Clone, Debug, Default)]
 #[must_use = "a report says when to come back: return its action()"]
 pub struct Report {
@@ -129,7 +141,8 @@ impl Report {
         self.entries.sort_by(|a, b| a.subject.cmp(&b.subject));
     }
 
-    pub(crate) fn new(dry_run: bool) -> Self {
+    /// An empty report, of a dry run or of a real pass. `default()` gives the latter.
+    pub fn new(dry_run: bool) -> Self {
         Self {
             dry_run,
             ..Self::default()
@@ -142,12 +155,11 @@ impl Report {
         }
     }
 
-    pub(crate) fn push(
-        &mut self,
-        reason: Reason,
-        subject: impl Into<String>,
-        detail: impl Into<String>,
-    ) {
+    /// Adds an entry: what happened, to what, and the particulars. A change is also logged.
+    ///
+    /// The entries that need a person make up the message of the [`condition`](Self::condition), so
+    /// their text should not vary between passes.
+    pub fn push(&mut self, reason: Reason, subject: impl Into<String>, detail: impl Into<String>) {
         self.record(Entry {
             reason,
             subject: subject.into(),
@@ -176,7 +188,8 @@ impl Report {
         self.due_in(Duration::from_secs(1));
     }
 
-    pub(crate) fn due_in(&mut self, delay: Duration) {
+    /// Says that work falls due after `delay`. The soonest such time counts.
+    pub fn due_in(&mut self, delay: Duration) {
         self.due = sooner(self.due, Some(delay));
     }
 

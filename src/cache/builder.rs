@@ -145,6 +145,7 @@ impl<K: Object> CacheBuilder<K> {
         let objects = Objects::new(dyntype.clone(), index_names);
         let decode = Box::new(move |meta: &Meta<'_>, json: &[u8]| decoder.decode(meta, json));
         Cache {
+            query: settings.query.clone(),
             informer: Informer::start(live.clone(), needs, settings, objects, decode),
             live,
             dyntype,

@@ -14,7 +14,7 @@ mod query;
 pub(crate) mod refusal;
 mod transport;
 mod watch;
-mod write;
+pub(crate) mod write;
 
 use std::time::Duration;
 

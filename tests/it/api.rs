@@ -6,7 +6,7 @@ use k8s_openapi::api::core::v1::Secret;
 use kube::{Client, runtime::reflector::ObjectRef};
 use kube_steady::{
     cache::*, consul::*, gate::*, leadership::*, pods::*, probes::*, projection::*, propagation::*,
-    testing::*, tokens::*, *,
+    testing::*, tokens::*, write::*, *,
 };
 
 type Reaper = TokenReaper<Box<dyn TokenStore>, Arc<dyn PodInventory>>;
@@ -47,6 +47,7 @@ shareable!(
     Probes,
     Listener
 );
+shareable!(Writer<Secret>, Observed<Secret>, Outcome<Secret>);
 shareable!(
     Consul,
     Login,
@@ -75,6 +76,11 @@ spawnable! {
     fn projects(it: Projecting) { it.reconcile(Secret::default()).await; }
     fn propagates(it: Propagating) { (it.sweep().await, it.reconcile("", "").await, it.reconcile_namespace("").await); }
     fn reads(it: Cache<Secret>) { (it.ready(Duration::MAX).await, it.get_live(&ObjectRef::new("")).await); }
+    fn lists(it: Cache<Secret>) { (it.list_live().await, it.list_live_in("").await); }
+    fn creates(it: Writer<Secret>) { (it.observe(&ObjectRef::new("")).await, it.create(&Secret::default()).await, it.apply(None, &Secret::default()).await); }
+    fn updates(it: Writer<Secret>, a: Observed<Secret>, b: Observed<Secret>, c: Observed<Secret>) { (it.update(a, |_| {}).await, it.patch(b, ().into()).await, it.delete(c).await); }
+    fn deletes(it: Writer<Secret>, seen: Observed<Secret>, cache: Cache<Secret>) { it.delete_if(seen, async |secret| Ok(cache.get_live(&ObjectRef::from_obj(secret)).await?.is_none())).await; }
+    fn looks(it: Writer<Secret>, seen: Observed<Secret>, cache: Cache<Secret>) { it.delete_with_last_look(seen, async |secret| Ok(cache.get_live(&ObjectRef::from_obj(secret)).await?.is_none())).await; }
     fn checks(it: Client) { preflight(&it, []).await; }
     fn leads(it: Leadership) { (guarded(&it, async {}).await, it.release().await); }
     fn logs_in(it: Consul) { (it.login(Login::new("", "")).await, it.wait_for_token("", Duration::MAX).await, it.logout("").await); }

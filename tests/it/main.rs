@@ -19,3 +19,4 @@ mod projection;
 mod propagation;
 mod telemetry;
 mod tokens;
+mod write;

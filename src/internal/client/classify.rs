@@ -154,14 +154,14 @@ fn is_admission(message: &str) -> bool {
 
 fn forbidden(call: &Call<'_>, message: &str) -> Error {
     if let Some((user, rest)) = quoted_after(message, " is forbidden: User ")
-        && rest.starts_with(&format!(" cannot {} resource ", call.verb))
+        && let Some(verb) = refused_verb(call, rest)
     {
         let mut why = format!("forbidden for {user}");
         // What the authorizer adds follows a colon, and no resource, group or namespace has one.
         if let Some((_, reason)) = rest.split_once(": ") {
             why = format!("{why}: {}", excerpt(reason, 1000));
         }
-        let missing = call.access(call.verb, call.resource);
+        let missing = call.access(verb, call.resource);
         return call
             .error(ErrorKind::Forbidden, &why)
             .denied(&user, [missing]);
@@ -180,11 +180,21 @@ fn forbidden(call: &Call<'_>, message: &str) -> Error {
     call.error(kind, &excerpt(message, 1000))
 }
 
+/// The verb that the authorizer's words name, if the request needed it.
+fn refused_verb<'a>(call: &Call<'a>, words: &str) -> Option<&'a str> {
+    // An apply that makes its object needs the verb `create` as well.
+    let also = (call.verb == "patch").then_some("create");
+    let mut needed = std::iter::once(call.verb).chain(also);
+    needed.find(|verb| words.starts_with(&format!(" cannot {verb} resource ")))
+}
+
 fn not_found(call: &Call<'_>, message: &str, details: Option<&StatusDetails>) -> Error {
     let Some(details) = details.filter(|it| !it.name.is_empty()) else {
         return by_code(call, 404, &excerpt(message, 1000));
     };
-    let names_it = details.kind == call.resource
+    // The details name the object, also where a subresource of it was asked for.
+    let resource = call.resource.split('/').next();
+    let names_it = Some(&*details.kind) == resource
         && details.group == call.group
         && Some(&*details.name) == call.name;
     // The API server also fills in the details when it passes on a 404 from a server behind it.
@@ -200,7 +210,7 @@ fn not_found(call: &Call<'_>, message: &str, details: Option<&StatusDetails>) ->
             .with_signal(Signal::NamespaceClosed)
     } else if call.group == RBAC
         && call.resource == "rolebindings"
-        && matches!(call.verb, "create" | "update")
+        && matches!(call.verb, "create" | "update" | "patch")
     {
         let why = format!(
             "its role {:?} does not exist, and binding a missing role takes the verb \"bind\"",

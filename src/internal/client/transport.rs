@@ -1,13 +1,18 @@
 //! Hands a request to kube's `Client`, with or without the retries of its middleware.
 
-use std::convert::Infallible;
+use std::{convert::Infallible, time::Duration};
 
 use bytes::Bytes;
-use http::{HeaderName, HeaderValue, Request, Response, header};
+use http::{HeaderName, HeaderValue, Request, Response, StatusCode, header};
 use kube_client::{Client, client::Body, core::request};
 
-use super::{Call, from_kube::unanswered};
-use crate::{Error, ErrorKind, Result};
+use super::{Call, answer::retry_after, from_kube::unanswered};
+use crate::{Error, ErrorKind, Result, internal::backoff::Backoff};
+
+const THROTTLED_RETRIES: usize = 4;
+
+/// A server that asks for a longer pause than this is left to the caller.
+const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 
 /// Who tries a request again after a 429, 503 or 504.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -17,6 +22,8 @@ pub(super) enum Retry {
     /// The caller does. kube would sleep where we cannot see it, and our deadline would cut a long
     /// `Retry-After` short.
     Caller,
+    /// We do, and only after a 429: see [`send_unrepeated`].
+    Throttled,
 }
 
 /// A request that can be sent more than once.
@@ -70,9 +77,28 @@ impl Outgoing {
         let response = match self.retry {
             Retry::Client => client.send(self.request.clone().map(Body::from)).await,
             Retry::Caller => send_once(client, &self.request).await,
+            Retry::Throttled => send_unrepeated(client, &self.request).await,
         };
         response.map_err(|error| unanswered(|kind, why| call.error(kind, why), error))
     }
+}
+
+/// Sends a write that must not be served twice. It tries again only after a 429, since that alone
+/// proves that the server did nothing.
+pub(crate) async fn send_unrepeated(
+    client: &Client,
+    request: &Request<Bytes>,
+) -> kube_client::Result<Response<Body>> {
+    let mut backoff = Backoff::new(Duration::from_millis(100), LONGEST_PAUSE).with_jitter();
+    for _ in 0..THROTTLED_RETRIES {
+        let response = send_once(client, request).await?;
+        let asked = retry_after(response.headers()).unwrap_or_default();
+        if response.status() != StatusCode::TOO_MANY_REQUESTS || asked > LONGEST_PAUSE {
+            return Ok(response);
+        }
+        tokio::time::sleep(asked.max(backoff.next_pause())).await;
+    }
+    send_once(client, request).await
 }
 
 /// Sends a request with a body that kube's retry middleware cannot clone, and so does not repeat.

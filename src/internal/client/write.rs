@@ -1,32 +1,165 @@
-//! Writes. Each is conditional: a create on the name being free, the others on a resource version.
+//! The requests that write. Whoever builds a body puts its preconditions there.
 
 use bytes::Bytes;
+use http::{Request, header};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use kube_client::{
     Resource,
-    api::{DeleteParams, PostParams, Preconditions},
+    api::{DeleteParams, Patch, PatchParams, PostParams},
+    core::request,
 };
 use serde::{Serialize, de::DeserializeOwned};
-use serde_json::Value;
+use serde_json::{Value, value::RawValue};
 
 use super::{
     Call, Outgoing, ResourceClient,
-    answer::{decode, decode_named},
+    answer::{decode, decode_named, nonsense},
+    transport::Retry,
 };
 use crate::{
     Error, Result,
     gate::Permit,
-    internal::{deadline, names},
+    internal::{deadline, json::cursor::Meta, names},
 };
 
+/// What a write does, and its body.
+#[derive(Clone, Copy)]
+pub(crate) enum Operation<'a> {
+    Create(&'a Value),
+    Replace(&'a Value),
+    MergePatch(&'a Value),
+    #[allow(dead_code, reason = "status and finalizers are not built on this yet")]
+    JsonPatch(&'a Value),
+    /// A server-side apply, forced.
+    Apply(&'a Value),
+    Delete(&'a DeleteParams),
+}
+
+impl Operation<'_> {
+    pub(crate) fn verb(self) -> &'static str {
+        match self {
+            Self::Create(_) => "create",
+            Self::Replace(_) => "update",
+            Self::MergePatch(_) | Self::JsonPatch(_) | Self::Apply(_) => "patch",
+            Self::Delete(_) => "delete",
+        }
+    }
+}
+
+/// One write.
+#[derive(Clone, Copy)]
+pub(crate) struct Write<'a> {
+    pub operation: Operation<'a>,
+    pub namespace: Option<&'a str>,
+    /// Only a create may lack it.
+    pub name: Option<&'a str>,
+    /// Only a patch may have one.
+    pub subresource: Option<&'a str>,
+    pub field_manager: Option<&'a str>,
+    /// Whether the server is only asked what it would do.
+    pub server_dry_run: bool,
+}
+
+impl<'a> Write<'a> {
+    pub(crate) fn new(
+        operation: Operation<'a>,
+        namespace: Option<&'a str>,
+        name: Option<&'a str>,
+    ) -> Self {
+        Self {
+            operation,
+            namespace,
+            name,
+            subresource: None,
+            field_manager: None,
+            server_dry_run: false,
+        }
+    }
+
+    fn build(&self, requests: &request::Request) -> Result<Request<Vec<u8>>, request::Error> {
+        let name = self.name.unwrap_or_default();
+        let post = PostParams {
+            dry_run: self.server_dry_run,
+            field_manager: self.field_manager.map(str::to_owned),
+        };
+        match self.operation {
+            Operation::Create(body) => requests.create(&post, body.to_string().into()),
+            Operation::Replace(body) => requests.replace(name, &post, body.to_string().into()),
+            Operation::MergePatch(body) => self.build_patch(requests, &Patch::Merge(body)),
+            Operation::Apply(body) => self.build_patch(requests, &Patch::Apply(body)),
+            Operation::JsonPatch(body) => {
+                // kube's own JSON patch would choose the spelling of our strings.
+                let body = RawValue::from_string(as_go_prints(body));
+                let body = body.map_err(request::Error::SerializeBody)?;
+                let mut request = self.build_patch(requests, &Patch::Merge(body))?;
+                let json_patch = header::HeaderValue::from_static("application/json-patch+json");
+                request
+                    .headers_mut()
+                    .insert(header::CONTENT_TYPE, json_patch);
+                Ok(request)
+            }
+            Operation::Delete(params) => requests.delete(name, params),
+        }
+    }
+
+    fn build_patch(
+        &self,
+        requests: &request::Request,
+        patch: &Patch<impl Serialize>,
+    ) -> Result<Request<Vec<u8>>, request::Error> {
+        let name = self.name.unwrap_or_default();
+        let params = PatchParams {
+            dry_run: self.server_dry_run,
+            force: matches!(patch, Patch::Apply(_)),
+            field_manager: self.field_manager.map(str::to_owned),
+            field_validation: None,
+        };
+        match self.subresource {
+            Some(subresource) => requests.patch_subresource(subresource, name, &params, patch),
+            None => requests.patch(name, &params, patch),
+        }
+    }
+}
+
+/// The `test` of a JSON patch compares strings as they are spelled, and Go escapes these characters.
+fn as_go_prints(value: &Value) -> String {
+    let mut text = value.to_string();
+    for special in ['<', '>', '&', '\u{2028}', '\u{2029}'] {
+        text = text.replace(special, &format!("\\u{:04x}", u32::from(special)));
+    }
+    text
+}
+
 impl ResourceClient {
+    /// Sends a write, and returns the body of its answer. Unless the server has said that it did
+    /// nothing, the write is never repeated: a second try could make a second object, or meet the
+    /// first as a conflict.
+    pub(crate) async fn write_once(&self, write: Write<'_>, permit: Permit) -> Result<Bytes> {
+        self.write(write, Retry::Throttled, permit).await
+    }
+
+    /// The object in the answer to `write`.
+    pub(crate) fn stored_by(&self, write: Write<'_>, answer: &[u8]) -> Result<Value> {
+        let call = self.call_for(write);
+        if write.name.is_some() {
+            return decode_named(&call, answer);
+        }
+        let meta = Meta::parse(answer).map_err(|why| nonsense(&call, &why))?;
+        if meta.name.is_empty() {
+            return Err(nonsense(&call, "it has no name"));
+        }
+        decode(&call, answer)
+    }
+
     pub(crate) async fn create<K: Resource + Serialize + DeserializeOwned>(
         &self,
         object: &K,
         permit: Permit,
     ) -> Result<K> {
-        let call = self.call_on("create", object.meta());
-        self.post(&call, object, false, permit).await
+        let body = self.typed(object)?;
+        let write = write_to(object.meta(), Operation::Create(&body));
+        let answer = self.write(write, Retry::Client, permit).await?;
+        decode(&self.call_for(write), &answer)
     }
 
     /// Asks whether `object` could be created, and stores nothing.
@@ -35,8 +168,11 @@ impl ResourceClient {
         object: &K,
         permit: Permit,
     ) -> Result<K> {
-        let call = self.call_on("create", object.meta());
-        self.post(&call, object, true, permit).await
+        let body = self.typed(object)?;
+        let mut write = write_to(object.meta(), Operation::Create(&body));
+        write.server_dry_run = true;
+        let answer = self.write(write, Retry::Client, permit).await?;
+        decode(&self.call_for(write), &answer)
     }
 
     /// Replaces `object` if it still has the resource version that it carries.
@@ -45,33 +181,22 @@ impl ResourceClient {
         object: &K,
         permit: Permit,
     ) -> Result<K> {
-        let call = self.call_on("update", object.meta());
-        observed(object.meta())?;
-        let body = self.typed(object)?.to_string().into_bytes();
-        let requests = self.endpoint.requests(call.namespace)?;
-        let request = requests.replace(name_of(&call)?, &PostParams::default(), body);
-        let answer = self
-            .write(&call, Outgoing::new(&call, request)?, permit)
-            .await?;
-        decode_named(&call, &answer)
+        uid_and_version(object.meta())?;
+        let body = self.typed(object)?;
+        let write = write_to(object.meta(), Operation::Replace(&body));
+        let answer = self.write(write, Retry::Client, permit).await?;
+        decode_named(&self.call_for(write), &answer)
     }
 
     /// Deletes the object if it is still the one observed, unchanged. One that is gone is no error.
     pub(crate) async fn delete(&self, meta: &ObjectMeta, permit: Permit) -> Result<()> {
-        let call = self.call_on("delete", meta);
-        let (uid, version) = observed(meta)?;
-        let params = DeleteParams::default().preconditions(Preconditions {
+        let (uid, version) = uid_and_version(meta)?;
+        let params = DeleteParams::default().preconditions(kube_client::api::Preconditions {
             uid: Some(uid.to_owned()),
             resource_version: Some(version.to_owned()),
         });
-        let request = self
-            .endpoint
-            .requests(call.namespace)?
-            .delete(name_of(&call)?, &params);
-        match self
-            .write(&call, Outgoing::new(&call, request)?, permit)
-            .await
-        {
+        let write = write_to(meta, Operation::Delete(&params));
+        match self.write(write, Retry::Client, permit).await {
             Err(error) if !error.is_not_found() => Err(error),
             _ => Ok(()),
         }
@@ -79,48 +204,16 @@ impl ResourceClient {
 
     /// Posts a review: a question in the form of a create, which stores nothing.
     pub(crate) async fn review<T: DeserializeOwned>(&self, review: &Value) -> Result<T> {
-        let call = self.endpoint.call("create", None, None);
-        self.post(&call, review, false, Permit::unconditional())
-            .await
-    }
-
-    async fn post<T: DeserializeOwned>(
-        &self,
-        call: &Call<'_>,
-        object: &impl Serialize,
-        dry_run: bool,
-        permit: Permit,
-    ) -> Result<T> {
-        let params = PostParams {
-            dry_run,
-            field_manager: None,
-        };
-        let body = self.typed(object)?.to_string().into_bytes();
-        let request = self
-            .endpoint
-            .requests(call.namespace)?
-            .create(&params, body);
+        let body = self.typed(review)?;
+        let write = Write::new(Operation::Create(&body), None, None);
         let answer = self
-            .write(call, Outgoing::new(call, request)?, permit)
+            .write(write, Retry::Client, Permit::unconditional())
             .await?;
-        decode(call, &answer)
+        decode(&self.call_for(write), &answer)
     }
 
-    async fn write(&self, call: &Call<'_>, request: Outgoing, permit: Permit) -> Result<Bytes> {
-        // The server too should give up when we do, rather than write for a leader that is no more.
-        let lease_left = permit.until().map_or(self.timeout, deadline::left);
-        let millis = lease_left.min(self.timeout).as_millis().clamp(1, 60_000);
-        let request = request.with_server_timeout(call, millis)?;
-        permit.run(self.exchange(call, &request)).await
-    }
-
-    fn call_on<'a>(&'a self, verb: &'a str, meta: &'a ObjectMeta) -> Call<'a> {
-        self.endpoint
-            .call(verb, meta.namespace.as_deref(), meta.name.as_deref())
-    }
-
-    /// A `DynamicObject` that came from a list does not know its type.
-    fn typed(&self, object: &impl Serialize) -> Result<Value> {
+    /// `object` as JSON, with its type. A `DynamicObject` that came from a list does not know that.
+    pub(crate) fn typed(&self, object: &impl Serialize) -> Result<Value> {
         let Ok(Value::Object(mut fields)) = serde_json::to_value(object) else {
             return Err(Error::invalid(format!(
                 "a {} does not serialize as a JSON object",
@@ -131,16 +224,41 @@ impl ResourceClient {
         fields.insert("kind".into(), self.endpoint.kind.clone().into());
         Ok(fields.into())
     }
+
+    async fn write(&self, write: Write<'_>, retry: Retry, permit: Permit) -> Result<Bytes> {
+        if !matches!(write.operation, Operation::Create(_)) {
+            names::segment(write.name.unwrap_or_default())?;
+        }
+        let resource = match write.subresource {
+            Some(subresource) => format!("{}/{subresource}", self.endpoint.resource),
+            None => self.endpoint.resource.clone(),
+        };
+        let call = Call {
+            resource: &resource,
+            ..self.call_for(write)
+        };
+        // The server too should give up when we do, rather than write for a leader that is no more.
+        let lease_left = permit.until().map_or(self.timeout, deadline::left);
+        let millis = lease_left.min(self.timeout).as_millis().clamp(1, 60_000);
+        let built = write.build(&self.endpoint.requests(write.namespace)?);
+        let request = Outgoing::new(&call, built)?
+            .retried_by(retry)
+            .with_server_timeout(&call, millis)?;
+        permit.run(self.exchange(&call, &request)).await
+    }
+
+    fn call_for<'a>(&'a self, write: Write<'a>) -> Call<'a> {
+        self.endpoint
+            .call(write.operation.verb(), write.namespace, write.name)
+    }
 }
 
-fn name_of<'a>(call: &Call<'a>) -> Result<&'a str> {
-    let name = call.name.unwrap_or_default();
-    names::segment(name)?;
-    Ok(name)
+fn write_to<'a>(meta: &'a ObjectMeta, operation: Operation<'a>) -> Write<'a> {
+    Write::new(operation, meta.namespace.as_deref(), meta.name.as_deref())
 }
 
-/// Without both, the server would take the write as unconditional.
-fn observed(meta: &ObjectMeta) -> Result<(&str, &str)> {
+/// Without both, the server would take a write as unconditional.
+pub(crate) fn uid_and_version(meta: &ObjectMeta) -> Result<(&str, &str)> {
     let both = meta.uid.as_deref().zip(meta.resource_version.as_deref());
     both.filter(|(uid, version)| !uid.is_empty() && !version.is_empty())
         .ok_or_else(|| {

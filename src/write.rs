@@ -1,0 +1,28 @@
+//! The rule, for your own writes: observe, check live, and write only if nothing has changed.
+//!
+//! ```no_run
+//! use k8s_openapi::api::{coordination::v1::Lease, core::v1::Pod};
+//! use kube::runtime::reflector::ObjectRef;
+//! use kube_steady::{Cache, write::Writer};
+//!
+//! # async fn run(client: kube::Client, pods: Cache<Pod>) -> kube_steady::Result<()> {
+//! let leases = Writer::<Lease>::new(client);
+//! let Some(lease) = leases.observe(&ObjectRef::new("web-0").within("shop")).await? else {
+//!     return Ok(());
+//! };
+//! let holder = ObjectRef::new("web-0").within("shop");
+//! let holder_is_gone = async |_: &Lease| Ok(pods.get_live(&holder).await?.is_none());
+//! leases.delete_if(lease, holder_is_gone).await?.into_result()?;
+//! # Ok(()) }
+//! ```
+//!
+//! Everything here works from a stock `Controller` as well as from the [`Driver`](crate::Driver).
+
+mod observed;
+mod outcome;
+mod overlay;
+mod settings;
+pub(crate) mod step;
+mod writer;
+
+pub use self::{observed::Observed, outcome::Outcome, writer::Writer};

@@ -1,0 +1,295 @@
+//! The write step, on JSON: the gate, the dry run, the preconditions, and what an answer means.
+
+use bytes::Bytes;
+use k8s_openapi::{ByteString, apimachinery::pkg::apis::meta::v1::ObjectMeta};
+use kube_client::api::{DeleteParams, Preconditions, PropagationPolicy};
+use serde_json::{Map, Value, json};
+
+use super::Outcome;
+use crate::{
+    Error, ErrorKind, Result,
+    error::Signal,
+    gate::{Permit, readiness_of},
+    internal::{
+        client::{
+            ResourceClient, Shape,
+            write::{Operation, Write, uid_and_version},
+        },
+        names,
+        pass::Controls,
+    },
+};
+
+/// No stored object has this version. An apply that carries it creates, or meets a conflict.
+const NEVER_STORED: &str = "1";
+
+/// The one version of one object that a write may change.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Target<'a> {
+    pub namespace: Option<&'a str>,
+    pub name: &'a str,
+    pub uid: &'a str,
+    pub resource_version: &'a str,
+}
+
+impl<'a> Target<'a> {
+    pub(crate) fn of(meta: &'a ObjectMeta) -> Result<Self> {
+        let (uid, resource_version) = uid_and_version(meta)?;
+        Ok(Self {
+            namespace: meta.namespace.as_deref(),
+            name: meta.name.as_deref().unwrap_or_default(),
+            uid,
+            resource_version,
+        })
+    }
+
+    /// Makes `body` an object, or a patch, that the server takes only for this target.
+    pub(super) fn pin(&self, body: &mut Value) -> Result<()> {
+        let meta = metadata(body)?;
+        for (field, observed) in [("namespace", self.namespace), ("name", Some(self.name))] {
+            let given = meta.remove(field);
+            let Some(observed) = observed else { continue };
+            if let Some(other) = given.filter(|given| given != observed) {
+                return Err(Error::invalid(format!(
+                    "invalid write: its {field} is {other}, but {observed:?} was observed"
+                )));
+            }
+            meta.insert(field.into(), observed.into());
+        }
+        meta.insert("uid".into(), self.uid.into());
+        meta.insert("resourceVersion".into(), self.resource_version.into());
+        Ok(())
+    }
+
+    fn write(&self, operation: Operation<'a>) -> Write<'a> {
+        Write::new(operation, self.namespace, Some(self.name))
+    }
+}
+
+/// Sends conditional writes to one resource. Each takes a permit from the gate, and gives the object
+/// as stored; in a dry run, the body that would have been sent.
+///
+/// A namesake is a [`Conflict`](Outcome::Conflict). So an `Err` of kind `Invalid` is about the
+/// content, and [`check_create`](Self::check_create) tells whether a field is merely immutable.
+#[derive(Clone)]
+pub(crate) struct Step<'a> {
+    pub api: &'a ResourceClient,
+    pub controls: &'a Controls,
+    pub field_manager: Option<&'a str>,
+    pub propagation: PropagationPolicy,
+    /// Whether the server is only asked what it would store.
+    pub server_dry_run: bool,
+}
+
+impl<'a> Step<'a> {
+    pub(crate) fn new(api: &'a ResourceClient, controls: &'a Controls) -> Self {
+        Self {
+            api,
+            controls,
+            field_manager: None,
+            propagation: PropagationPolicy::Background,
+            server_dry_run: false,
+        }
+    }
+
+    /// A consistent read of the whole object.
+    pub(crate) async fn read(&self, namespace: Option<&str>, name: &str) -> Result<Option<Value>> {
+        self.api.get(namespace, name, Shape::Whole).await
+    }
+
+    pub(crate) async fn create(&self, mut object: Value) -> Result<Outcome<Value>> {
+        self.set_type(&mut object)?;
+        let meta = metadata(&mut object)?;
+        meta.remove("uid");
+        meta.remove("resourceVersion");
+        let write = write_for(&object, Operation::Create(&object));
+        let prefix = object["metadata"]["generateName"].as_str();
+        if write.name.is_none() && prefix.is_none_or(str::is_empty) {
+            return Err(self.invalid("it has neither a name nor a generateName"));
+        }
+        self.store(write, &object).await
+    }
+
+    /// `Ok` if the server would create `object` once its name is free. It stores nothing.
+    #[allow(dead_code, reason = "the reconcilers are not built on this step yet")]
+    pub(crate) async fn check_create(&self, object: Value) -> Result<()> {
+        let trial = Self {
+            server_dry_run: true,
+            ..self.clone()
+        };
+        match trial.create(object).await?.into_result() {
+            // The server validates an object before it finds the name taken.
+            Err(error) if !error.is_already_exists() => Err(error),
+            _ => Ok(()),
+        }
+    }
+
+    pub(crate) async fn replace(
+        &self,
+        target: Target<'_>,
+        mut object: Value,
+    ) -> Result<Outcome<Value>> {
+        self.set_type(&mut object)?;
+        target.pin(&mut object)?;
+        let write = target.write(Operation::Replace(&object));
+        self.store(write, &object).await
+    }
+
+    pub(crate) async fn merge_patch(
+        &self,
+        target: Target<'_>,
+        mut patch: Value,
+    ) -> Result<Outcome<Value>> {
+        target.pin(&mut patch)?;
+        let write = target.write(Operation::MergePatch(&patch));
+        self.store(write, &patch).await
+    }
+
+    /// A forced server-side apply. With no `target` it only creates.
+    pub(crate) async fn apply(
+        &self,
+        target: Option<Target<'_>>,
+        mut object: Value,
+    ) -> Result<Outcome<Value>> {
+        if self.field_manager.is_none_or(str::is_empty) {
+            return Err(
+                self.invalid("an apply needs a field manager; set one with field_manager()")
+            );
+        }
+        self.set_type(&mut object)?;
+        if self.api.endpoint.group.is_empty() && self.api.endpoint.resource == "secrets" {
+            fold_string_data(&mut object);
+        }
+        let meta = metadata(&mut object)?;
+        meta.remove("managedFields");
+        meta.remove("uid");
+        meta.insert("resourceVersion".into(), NEVER_STORED.into());
+        if let Some(target) = target {
+            target.pin(&mut object)?;
+        }
+        let write = write_for(&object, Operation::Apply(&object));
+        if target.is_none() && write.name.is_none() {
+            return Err(self.invalid("an apply needs a name"));
+        }
+        Ok(match self.store(write, &object).await? {
+            Outcome::Conflict(_) if target.is_none() => {
+                let call = self
+                    .api
+                    .endpoint
+                    .call("create", write.namespace, write.name);
+                let taken = call.error(ErrorKind::Conflict, "it already exists");
+                Outcome::Conflict(taken.with_signal(Signal::Exists))
+            }
+            outcome => outcome,
+        })
+    }
+
+    /// An object that is gone already is a conflict, whose error [is not found](Error::is_not_found).
+    pub(crate) async fn delete(&self, target: Target<'_>) -> Result<Outcome<()>> {
+        let params = DeleteParams {
+            dry_run: self.server_dry_run,
+            // With no policy, the pods of a Job would be orphaned.
+            propagation_policy: Some(self.propagation.clone()),
+            preconditions: Some(Preconditions {
+                uid: Some(target.uid.to_owned()),
+                resource_version: Some(target.resource_version.to_owned()),
+            }),
+            ..DeleteParams::default()
+        };
+        let outcome = self.send(target.write(Operation::Delete(&params))).await?;
+        Ok(outcome.read(|_| Ok(())))
+    }
+
+    /// Call it just before a write, with no await in between.
+    pub(super) fn permit(&self, namespace: Option<&str>) -> Result<Permit> {
+        Permit::of(&readiness_of(&self.controls.gate, namespace))
+    }
+
+    /// Sends a write whose answer is the object.
+    async fn store(&self, write: Write<'_>, body: &Value) -> Result<Outcome<Value>> {
+        let outcome = self.send(write).await?;
+        Ok(outcome.read(|answer| match answer {
+            Some(answer) => self.api.stored_by(write, &answer),
+            None => Ok(body.clone()),
+        }))
+    }
+
+    /// There is no answer in a dry run.
+    async fn send(&self, write: Write<'_>) -> Result<Outcome<Option<Bytes>>> {
+        // A dry run makes these checks too, so that it fails where a real run would.
+        write.namespace.map(names::namespace).transpose()?;
+        write.name.map(names::segment).transpose()?;
+        let permit = self.permit(write.namespace)?;
+        if self.controls.dry_run {
+            return Ok(Outcome::Done(None));
+        }
+        let write = Write {
+            field_manager: self.field_manager,
+            server_dry_run: self.server_dry_run,
+            ..write
+        };
+        match self.api.write_once(write, permit).await {
+            Ok(answer) => Ok(Outcome::Done(Some(answer))),
+            Err(error) if error.kind() == ErrorKind::Conflict => Ok(Outcome::Conflict(error)),
+            Err(error) if is_refusal(&error) => Err(error),
+            Err(error) => Ok(Outcome::Unknown(error)),
+        }
+    }
+
+    fn set_type(&self, object: &mut Value) -> Result<()> {
+        let Some(fields) = object.as_object_mut() else {
+            return Err(self.invalid("it is no JSON object"));
+        };
+        fields.insert("apiVersion".into(), self.api.endpoint.api_version().into());
+        fields.insert("kind".into(), self.api.endpoint.kind.clone().into());
+        Ok(())
+    }
+
+    fn invalid(&self, why: &str) -> Error {
+        Error::invalid(format!("cannot write a {}: {why}", self.api.endpoint.kind))
+    }
+}
+
+/// Whether the error of a write proves that the server did nothing.
+fn is_refusal(error: &Error) -> bool {
+    error.is_fatal() || error.signal() == Some(Signal::Throttled)
+}
+
+/// A write to the place that `object` names.
+fn write_for<'a>(object: &'a Value, operation: Operation<'a>) -> Write<'a> {
+    let meta = &object["metadata"];
+    let name = meta["name"].as_str().filter(|name| !name.is_empty());
+    Write::new(operation, meta["namespace"].as_str(), name)
+}
+
+fn metadata(body: &mut Value) -> Result<&mut Map<String, Value>> {
+    let meta = body
+        .as_object_mut()
+        .map(|fields| fields.entry("metadata").or_insert_with(|| json!({})));
+    meta.and_then(Value::as_object_mut)
+        .ok_or_else(|| Error::invalid("invalid write: it and its metadata must be JSON objects"))
+}
+
+/// Moves a Secret's `stringData` into its `data`. The server would do the same, but then forget who
+/// applied those keys, and never remove one.
+pub(crate) fn fold_string_data(secret: &mut Value) {
+    let Some(fields) = secret.as_object_mut() else {
+        return;
+    };
+    // What is malformed stays as it is, for the server to refuse.
+    let texts = fields.get("stringData").and_then(Value::as_object);
+    let Some(texts) = texts.filter(|texts| texts.values().all(Value::is_string)) else {
+        return;
+    };
+    let mut data = match fields.get("data") {
+        Some(Value::Object(data)) => data.clone(),
+        None | Some(Value::Null) => Map::new(),
+        Some(_) => return,
+    };
+    for (key, text) in texts {
+        let bytes = ByteString(text.as_str().unwrap_or_default().into());
+        data.insert(key.clone(), json!(bytes));
+    }
+    fields.remove("stringData");
+    fields.insert("data".into(), data.into());
+}
