@@ -16,13 +16,27 @@
 //! # Ok(()) }
 //! ```
 //!
+//! | To | Use |
+//! |---|---|
+//! | Create, change or delete an object | [`Writer`] |
+//! | Set conditions, and publish their transitions as Events | [`StatusWriter`] |
+//! | Clean up before an object goes | [`Finalizer`] |
+//!
 //! Everything here works from a stock `Controller` as well as from the [`Driver`](crate::Driver).
 
+mod finalizer;
 mod observed;
 mod outcome;
 mod overlay;
 mod settings;
+mod status;
 pub(crate) mod step;
 mod writer;
 
-pub use self::{observed::Observed, outcome::Outcome, writer::Writer};
+pub use self::{
+    finalizer::{Cleanup, Finalizer},
+    observed::Observed,
+    outcome::Outcome,
+    status::{StatusUpdate, StatusWriter},
+    writer::Writer,
+};

@@ -6,7 +6,7 @@ use k8s_openapi::{
 };
 
 /// The API server's limit on a condition's message.
-const MAX_MESSAGE: usize = 32_768;
+pub(crate) const MAX_MESSAGE: usize = 32_768;
 
 pub(crate) fn condition(
     type_: &str,

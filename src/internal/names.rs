@@ -46,6 +46,15 @@ pub(crate) fn owner(name: &str) -> Result<()> {
     )
 }
 
+/// A finalizer. The names without a domain are Kubernetes' own.
+pub(crate) fn finalizer(name: &str) -> Result<()> {
+    let valid = name
+        .split_once('/')
+        .is_some_and(|(domain, rest)| subdomain("", domain).and(owner(rest)).is_ok());
+    let rule = "a domain, a '/' and a name of at most 63 characters, as in example.com/cleanup";
+    check(valid, "finalizer", name, rule)
+}
+
 /// A key of a ConfigMap or Secret.
 pub(crate) fn key(name: &str) -> Result<()> {
     let valid = (1..=253).contains(&name.len())

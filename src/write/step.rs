@@ -145,6 +145,30 @@ impl<'a> Step<'a> {
         self.store(write, &patch).await
     }
 
+    /// A JSON patch, which is conditional on the UID and on its own tests rather than on the version.
+    /// So a change of some other field is no conflict.
+    pub(super) async fn json_patch(
+        &self,
+        target: Target<'_>,
+        subresource: Option<&str>,
+        operations: Vec<Value>,
+    ) -> Result<Outcome<Value>> {
+        let mut patch = vec![test("/metadata/uid", target.uid)];
+        patch.extend(operations);
+        let patch = Value::from(patch);
+        let write = Write {
+            subresource,
+            ..target.write(Operation::JsonPatch(&patch))
+        };
+        self.store(write, &patch).await
+    }
+
+    /// Reads `target` again. It is `None` if that object is gone, whether or not it has a namesake.
+    pub(super) async fn read_again(&self, target: Target<'_>) -> Result<Option<Value>> {
+        let found = self.read(target.namespace, target.name).await?;
+        Ok(found.filter(|object| object["metadata"]["uid"] == target.uid))
+    }
+
     /// A forced server-side apply. With no `target` it only creates.
     pub(crate) async fn apply(
         &self,
@@ -248,6 +272,11 @@ impl<'a> Step<'a> {
     fn invalid(&self, why: &str) -> Error {
         Error::invalid(format!("cannot write a {}: {why}", self.api.endpoint.kind))
     }
+}
+
+/// The operation of a JSON patch that makes it conditional. A missing field counts as `null`.
+pub(super) fn test(path: &str, value: impl Into<Value>) -> Value {
+    json!({"op": "test", "path": path, "value": value.into()})
 }
 
 /// Whether the error of a write proves that the server did nothing.

@@ -47,7 +47,14 @@ shareable!(
     Probes,
     Listener
 );
-shareable!(Writer<Secret>, Observed<Secret>, Outcome<Secret>);
+shareable!(
+    Writer<Secret>,
+    Observed<Secret>,
+    Outcome<Secret>,
+    StatusWriter<Secret>,
+    StatusUpdate,
+    Finalizer<Secret>
+);
 shareable!(
     Consul,
     Login,
@@ -81,6 +88,8 @@ spawnable! {
     fn updates(it: Writer<Secret>, a: Observed<Secret>, b: Observed<Secret>, c: Observed<Secret>) { (it.update(a, |_| {}).await, it.patch(b, ().into()).await, it.delete(c).await); }
     fn deletes(it: Writer<Secret>, seen: Observed<Secret>, cache: Cache<Secret>) { it.delete_if(seen, async |secret| Ok(cache.get_live(&ObjectRef::from_obj(secret)).await?.is_none())).await; }
     fn looks(it: Writer<Secret>, seen: Observed<Secret>, cache: Cache<Secret>) { it.delete_with_last_look(seen, async |secret| Ok(cache.get_live(&ObjectRef::from_obj(secret)).await?.is_none())).await; }
+    fn records(it: StatusWriter<Secret>, secret: Arc<Secret>, outcome: anyhow::Result<Report>) { (it.record(&secret, "", &outcome).await, it.set(&secret, StatusUpdate::new()).await); }
+    fn finalizes(it: Finalizer<Secret>, secret: Arc<Secret>, cache: Cache<Secret>) { it.reconcile(&secret, async |_| cache.list_live().await.map(|_| Report::default()), async |secret| cache.get_live(&ObjectRef::from_obj(&secret)).await.map(|_| Cleanup::Done)).await; }
     fn checks(it: Client) { preflight(&it, []).await; }
     fn leads(it: Leadership) { (guarded(&it, async {}).await, it.release().await); }
     fn logs_in(it: Consul) { (it.login(Login::new("", "")).await, it.wait_for_token("", Duration::MAX).await, it.logout("").await); }

@@ -4,11 +4,19 @@ mod answers;
 mod apply;
 mod conditional;
 mod deletes;
+mod finalizers;
 mod live_lists;
+mod operator;
+mod status;
+mod status_faults;
 
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use kube::{CustomResource, runtime::reflector::ObjectRef};
 use kube_steady::{
+    Error, ErrorKind, ReadinessGate,
     cache::Object,
+    gate::Readiness,
+    testing::Faults,
     write::{Observed, Outcome, Writer},
 };
 use serde::{Deserialize, Serialize};
@@ -23,6 +31,7 @@ const GROUP: &str = "write.example.test";
     version = "v1",
     kind = "App",
     namespaced,
+    status = "AppStatus",
     schema = "disabled"
 )]
 pub struct AppSpec {
@@ -37,6 +46,36 @@ pub struct Part {
     name: String,
     size: u8,
 }
+
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct AppStatus {
+    observed_generation: Option<i64>,
+    #[serde(default)]
+    conditions: Vec<Condition>,
+    url: Option<String>,
+}
+
+/// A gate that never opens.
+struct Closed;
+
+impl ReadinessGate for Closed {
+    fn readiness(&self) -> Readiness {
+        Readiness::failed(Error::new(ErrorKind::Halted, "closed"))
+    }
+}
+
+/// The requests since the last call, each as its verb and resource.
+fn sent(faults: &Faults) -> Vec<String> {
+    let requests = faults.requests();
+    faults.clear();
+    let requests = requests.iter();
+    requests
+        .map(|it| format!("{} {}", it.verb(), it.resource()))
+        .collect()
+}
+
+const NOTHING: [&str; 0] = [];
 
 /// A fresh namespace on a server that serves `App`.
 async fn cluster() -> Cluster<'static> {
@@ -63,7 +102,7 @@ fn done<T>(outcome: kube_steady::Result<Outcome<T>>) -> T {
 }
 
 #[track_caller]
-fn conflict<T>(outcome: kube_steady::Result<Outcome<T>>) -> kube_steady::Error {
+fn conflict<T>(outcome: kube_steady::Result<Outcome<T>>) -> Error {
     match outcome {
         Ok(Outcome::Conflict(error)) => error,
         other => panic!("no conflict: {other:?}"),

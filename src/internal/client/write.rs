@@ -28,7 +28,6 @@ pub(crate) enum Operation<'a> {
     Create(&'a Value),
     Replace(&'a Value),
     MergePatch(&'a Value),
-    #[allow(dead_code, reason = "status and finalizers are not built on this yet")]
     JsonPatch(&'a Value),
     /// A server-side apply, forced.
     Apply(&'a Value),

@@ -11,16 +11,15 @@ use kube::{
     runtime::reflector::ObjectRef,
 };
 use kube_steady::{
-    Error, ErrorKind, ReadinessGate,
+    ErrorKind,
     cache::Object,
-    gate::Readiness,
     write::{Outcome, Writer},
 };
 use serde::Serialize;
 use serde_json::json;
 use support::unique;
 
-use super::{App, cluster, conflict, done, label, observe};
+use super::{App, Closed, cluster, conflict, done, label, observe};
 
 /// Takes `object` through every write: after an edit, after a delete, and beside a namesake.
 async fn only_the_observed_version_is_written<K: Object + Serialize>(
@@ -221,14 +220,6 @@ async fn a_dry_run_sends_nothing_and_its_objects_cannot_be_written() {
     let error = real.update(map, label("real")).await.unwrap_err();
     assert!(error.message().contains("dry run"), "{error}");
     assert_eq!(faults.writes(), []);
-}
-
-pub struct Closed;
-
-impl ReadinessGate for Closed {
-    fn readiness(&self) -> Readiness {
-        Readiness::failed(Error::new(ErrorKind::Halted, "closed"))
-    }
 }
 
 #[tokio::test]

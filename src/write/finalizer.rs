@@ -1,0 +1,250 @@
+//! A finalizer that cleans up only after a live read.
+
+use std::{fmt, marker::PhantomData, sync::Arc, time::Duration};
+
+use kube_client::{Client, ResourceExt};
+use serde_json::{Value, json};
+
+use super::{
+    Observed, Outcome,
+    settings::{Settings, common_setters},
+    step::{Target, test},
+};
+use crate::{
+    Access, Error, Reason, Report, Result,
+    cache::Object,
+    gate::{readiness_of, settle},
+    internal::{names, pass::SYNC_WAIT},
+};
+
+const VERBS: &[&str] = &["get", "patch"];
+
+/// How often a write is tried again while others keep changing the finalizers.
+const CONFLICT_RETRIES: usize = 3;
+
+/// How far a cleanup has got.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Cleanup {
+    /// Nothing is left. The finalizer is removed.
+    Done,
+    /// Something is left. The finalizer stays, and the report falls due after this long.
+    RetryAfter(Duration),
+}
+
+/// Holds an object back from deletion until you have cleaned up after it.
+///
+/// ```no_run
+/// # use std::sync::Arc;
+/// # use k8s_openapi::api::core::v1::Service;
+/// use kube_steady::{Report, Result, write::{Cleanup, Finalizer}};
+///
+/// # async fn register(_: &Service) -> Result<Report> { unimplemented!() }
+/// # async fn deregister(_: &Service) -> Result<()> { unimplemented!() }
+/// async fn reconcile(service: Arc<Service>, finalizer: &Finalizer<Service>) -> Result<Report> {
+///     let apply = async |service: Arc<Service>| register(&service).await;
+///     let cleanup = async |service: Arc<Service>| deregister(&service).await.map(|()| Cleanup::Done);
+///     finalizer.reconcile(&service, apply, cleanup).await
+/// }
+/// ```
+#[derive(Clone)]
+pub struct Finalizer<K> {
+    settings: Settings,
+    name: String,
+    kind: PhantomData<fn() -> K>,
+}
+
+impl<K: Object> Finalizer<K> {
+    /// A finalizer for a static kind. `name` has a domain, as in `example.com/cleanup`, or each call
+    /// is [`Invalid`](crate::ErrorKind::Invalid). Never change it: objects would wait for the old one.
+    pub fn new(client: Client, name: impl Into<String>) -> Self
+    where
+        K::DynamicType: Default,
+    {
+        Self::new_with(client, name, K::DynamicType::default())
+    }
+
+    /// A finalizer for a kind that is known only at run time, such as a `DynamicObject`.
+    pub fn new_with(client: Client, name: impl Into<String>, dyntype: K::DynamicType) -> Self {
+        Self {
+            settings: Settings::new::<K>(client, &dyntype),
+            name: name.into(),
+            kind: PhantomData,
+        }
+    }
+
+    common_setters!();
+
+    /// Runs `apply` or `cleanup` for `object`, which may come from a cache, or runs neither.
+    ///
+    /// | The object | What happens |
+    /// |---|---|
+    /// | Has the finalizer | `apply` runs, with no request before it |
+    /// | Lacks it | One write adds it, and `apply` gets the object as stored |
+    /// | Is terminating | It is read live, and `cleanup` gets that. After [`Cleanup::Done`] this finalizer is removed |
+    /// | Turns out to be gone, replaced by a namesake, or finalized | Neither runs |
+    ///
+    /// Neither runs while a gate is closed. In a dry run they do run, so what they call must be in a
+    /// dry run too.
+    ///
+    /// # Errors
+    ///
+    /// That of the closure, or of a request. The finalizer is never removed after a failed cleanup.
+    ///
+    /// # Cancel safety
+    ///
+    /// It may be dropped at any await. `cleanup` may then run again, as after a crash.
+    pub async fn reconcile<E: From<Error>>(
+        &self,
+        object: &Arc<K>,
+        apply: impl AsyncFnOnce(Arc<K>) -> Result<Report, E>,
+        cleanup: impl AsyncFnOnce(Arc<K>) -> Result<Cleanup, E>,
+    ) -> Result<Report, E> {
+        names::finalizer(&self.name)?;
+        let target = Target::of(object.meta())?;
+        let gate = &self.settings.controls.gate;
+        settle(gate, target.namespace, SYNC_WAIT).await.check()?;
+        let mut report = Report::new(self.settings.controls.dry_run);
+
+        if !is_terminating(&**object) {
+            if let Some(object) = self.add(object.clone(), &mut report).await? {
+                report.merge(apply(object).await?);
+            }
+            return Ok(report);
+        }
+
+        // Nobody can add a finalizer to a terminating object, so even an old copy can rule ours out.
+        if !self.is_on(object) {
+            return Ok(report);
+        }
+        let live = self.read_again(object).await?;
+        let Some(object) = live.filter(|live| self.is_on(live)) else {
+            return Ok(report);
+        };
+        // The gate may have closed during the read.
+        readiness_of(gate, target.namespace).check()?;
+        match cleanup(object.clone()).await? {
+            Cleanup::Done => self.remove(object, &mut report).await?,
+            Cleanup::RetryAfter(delay) => {
+                let why = format!("the cleanup of {} is unfinished", self.name);
+                report.push(Reason::Deferred, subject(&*object), why);
+                report.due_in(delay);
+            }
+        }
+        Ok(report)
+    }
+
+    /// The rights that the finalizer needs: `get` and `patch` in its [`namespaces`](Self::namespaces).
+    pub fn required_access(&self) -> Vec<Access> {
+        self.settings.scoped(&self.access())
+    }
+
+    /// The object with our finalizer, unless it is gone or terminating.
+    async fn add(&self, mut object: Arc<K>, report: &mut Report) -> Result<Option<Arc<K>>> {
+        let mut retries = 0;
+        while !self.is_on(&object) {
+            let mut finalizers = object.finalizers().to_vec();
+            finalizers.push(self.name.clone());
+            match self.write(&object, finalizers).await? {
+                Outcome::Conflict(_) if retries < CONFLICT_RETRIES => retries += 1,
+                outcome => {
+                    let stored = outcome.into_result()?;
+                    let what = format!("added the finalizer {}", self.name);
+                    report.push(Reason::Updated, subject(&*object), what);
+                    if self.settings.controls.dry_run {
+                        return Ok(Some(object));
+                    }
+                    return self.decode(stored).map(Some);
+                }
+            }
+            match self.read_again(&object).await? {
+                Some(live) if !is_terminating(&*live) => object = live,
+                // The cleanup waits until the cache knows too. Otherwise a copy that the cache has
+                // yet to deliver could run `apply` after it.
+                _ => return Ok(None),
+            }
+        }
+        Ok(Some(object))
+    }
+
+    async fn remove(&self, mut object: Arc<K>, report: &mut Report) -> Result<()> {
+        let mut retries = 0;
+        while self.is_on(&object) {
+            let mut finalizers = object.finalizers().to_vec();
+            finalizers.retain(|name| *name != self.name);
+            match self.write(&object, finalizers).await? {
+                Outcome::Conflict(_) if retries < CONFLICT_RETRIES => retries += 1,
+                outcome => {
+                    outcome.into_result()?;
+                    let what = format!("removed the finalizer {}", self.name);
+                    report.push(Reason::Updated, subject(&*object), what);
+                    return Ok(());
+                }
+            }
+            match self.read_again(&object).await? {
+                Some(live) => object = live,
+                None => return Ok(()),
+            }
+        }
+        Ok(())
+    }
+
+    /// Replaces the finalizers, if they are still those of `object`.
+    async fn write(&self, object: &K, finalizers: Vec<String>) -> Result<Outcome<Value>> {
+        const PATH: &str = "/metadata/finalizers";
+        let present = Some(object.finalizers()).filter(|list| !list.is_empty());
+        let mut operations = vec![test(PATH, present)];
+        if !is_terminating(object) {
+            // The server would call a new finalizer on a terminating object invalid. It is a conflict.
+            operations.push(test("/metadata/deletionTimestamp", Value::Null));
+        }
+        operations.push(json!({"op": "add", "path": PATH, "value": finalizers}));
+        let step = self.settings.step();
+        let outcome = step.json_patch(Target::of(object.meta())?, None, operations);
+        outcome.await.map_err(|error| self.with_full_fix(error))
+    }
+
+    async fn read_again(&self, object: &K) -> Result<Option<Arc<K>>> {
+        let target = Target::of(object.meta())?;
+        let found = self.settings.step().read_again(target).await;
+        let found = found.map_err(|error| self.with_full_fix(error))?;
+        found.map(|json| self.decode(json)).transpose()
+    }
+
+    fn decode(&self, json: Value) -> Result<Arc<K>> {
+        let observed = Observed::<K>::decode(&self.settings.api.endpoint, json)?;
+        Ok(Arc::new(observed.into_inner()))
+    }
+
+    fn is_on(&self, object: &K) -> bool {
+        object.finalizers().contains(&self.name)
+    }
+
+    fn access(&self) -> Access {
+        self.settings.api.endpoint.access(VERBS)
+    }
+
+    fn with_full_fix(&self, error: Error) -> Error {
+        self.settings.widen(error, self.access())
+    }
+}
+
+fn is_terminating(object: &impl Object) -> bool {
+    object.meta().deletion_timestamp.is_some()
+}
+
+fn subject(object: &impl Object) -> String {
+    match object.namespace() {
+        Some(namespace) => format!("{namespace}/{}", object.name_any()),
+        None => object.name_any(),
+    }
+}
+
+impl<K> fmt::Debug for Finalizer<K> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Finalizer")
+            .field("name", &self.name)
+            .field("controls", &self.settings.controls)
+            .finish_non_exhaustive()
+    }
+}

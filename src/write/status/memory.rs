@@ -1,0 +1,213 @@
+//! What a status writer has lately written or read, and a cache may not show yet.
+
+use std::{cmp::Ordering, collections::HashMap, sync::Arc, time::Duration};
+
+use serde_json::Value;
+use tokio::time::Instant;
+
+use super::StatusUpdate;
+use crate::{Error, Result};
+
+/// How long a status is remembered. No working cache lags this long: ours fail after two minutes
+/// without contact, and kube's replace a silent watch after five.
+const RETENTION: Duration = Duration::from_secs(15 * 60);
+
+/// How long a fault of the CRD is answered from memory, before a write tries whether it is mended.
+const FAULT_PAUSE: Duration = Duration::from_secs(60);
+
+/// A status, and the version of the object that has it.
+#[derive(Clone)]
+pub(super) struct Snapshot {
+    pub resource_version: String,
+    /// The newest generation that the status may be about.
+    pub generation: Option<i64>,
+    pub status: Value,
+}
+
+impl Snapshot {
+    pub(super) fn of(mut object: Value) -> Self {
+        let meta = &object["metadata"];
+        Self {
+            resource_version: meta["resourceVersion"].as_str().unwrap_or_default().into(),
+            generation: meta["generation"].as_i64(),
+            status: object
+                .get_mut("status")
+                .map(Value::take)
+                .unwrap_or_default(),
+        }
+    }
+}
+
+/// Our last write to an object.
+pub(super) struct LastWrite {
+    pub update: StatusUpdate,
+    /// An error, if the server pruned a part of it.
+    pub result: Result<()>,
+    /// How many writes in a row have only reworded an error.
+    pub rewordings: usize,
+    pub at: Instant,
+}
+
+impl LastWrite {
+    /// The result that writing `update` would have, if this was that very write.
+    pub(super) fn result_of(&self, update: &StatusUpdate) -> Option<Result<()>> {
+        let is_due = self.result.is_err() && self.at.elapsed() >= FAULT_PAUSE;
+        (self.update == *update && !is_due).then(|| self.result.clone())
+    }
+}
+
+/// What to judge a status against.
+pub(super) enum Basis {
+    /// The caller's copy is the newest that we know of.
+    Copy,
+    /// What we remember is at least as new, and our last write, if that gave it.
+    Remembered(Arc<Snapshot>, Option<Arc<LastWrite>>),
+    /// Only a live read can tell.
+    Unknown,
+}
+
+struct Entry {
+    /// `None` while a write is under way, or after one whose outcome is unknown.
+    snapshot: Option<Arc<Snapshot>>,
+    last_write: Option<Arc<LastWrite>>,
+    touched: Instant,
+}
+
+/// The entries are by UID.
+pub(super) struct Memory {
+    entries: HashMap<String, Entry>,
+    swept: Instant,
+    no_subresource: Option<(Error, Instant)>,
+}
+
+impl Memory {
+    pub(super) fn new() -> Self {
+        Self {
+            entries: HashMap::new(),
+            swept: Instant::now(),
+            no_subresource: None,
+        }
+    }
+
+    /// `version` is that of the caller's copy.
+    pub(super) fn basis(&mut self, uid: &str, version: &str) -> Basis {
+        self.sweep();
+        let Some(entry) = self.entries.get(uid) else {
+            return Basis::Copy;
+        };
+        let Some(snapshot) = &entry.snapshot else {
+            return Basis::Unknown;
+        };
+        match compare(version, &snapshot.resource_version) {
+            Some(Ordering::Greater) => Basis::Copy,
+            Some(_) => Basis::Remembered(snapshot.clone(), entry.last_write.clone()),
+            None => Basis::Unknown,
+        }
+    }
+
+    pub(super) fn last_write(&self, uid: &str) -> Option<Arc<LastWrite>> {
+        self.entries.get(uid)?.last_write.clone()
+    }
+
+    /// Call it before a write, which may be cancelled or lose its answer.
+    pub(super) fn doubt(&mut self, uid: &str) {
+        self.insert(uid, None, None);
+    }
+
+    pub(super) fn remember(
+        &mut self,
+        uid: &str,
+        snapshot: Arc<Snapshot>,
+        write: Option<LastWrite>,
+    ) {
+        // Concurrent calls for one object may end in any order.
+        let known = self.entries.get(uid).and_then(|it| it.snapshot.as_ref());
+        let order = known.and_then(|it| compare(&it.resource_version, &snapshot.resource_version));
+        if order != Some(Ordering::Greater) {
+            self.insert(uid, Some(snapshot), write.map(Arc::new));
+        }
+    }
+
+    pub(super) fn forget(&mut self, uid: &str) {
+        self.entries.remove(uid);
+    }
+
+    /// The error, if the kind was lately found to have no status subresource.
+    pub(super) fn check_subresource(&self) -> Result<()> {
+        match &self.no_subresource {
+            Some((error, at)) if at.elapsed() < FAULT_PAUSE => Err(error.clone()),
+            _ => Ok(()),
+        }
+    }
+
+    pub(super) fn note_no_subresource(&mut self, error: Error) {
+        self.no_subresource = Some((error, Instant::now()));
+    }
+
+    fn insert(
+        &mut self,
+        uid: &str,
+        snapshot: Option<Arc<Snapshot>>,
+        write: Option<Arc<LastWrite>>,
+    ) {
+        let entry = Entry {
+            snapshot,
+            last_write: write,
+            touched: Instant::now(),
+        };
+        self.entries.insert(uid.to_owned(), entry);
+    }
+
+    /// Nobody tells a status writer that an object has gone, so entries go by age.
+    fn sweep(&mut self) {
+        if self.swept.elapsed() >= RETENTION / 10 {
+            self.swept = Instant::now();
+            self.entries
+                .retain(|_, it| it.touched.elapsed() < RETENTION);
+            self.entries.shrink_to_fit();
+        }
+    }
+}
+
+/// The order of two resource versions. Those of an extension server may have none.
+fn compare(a: &str, b: &str) -> Option<Ordering> {
+    let is_number = |text: &str| !text.is_empty() && text.bytes().all(|it| it.is_ascii_digit());
+    if a == b || (is_number(a) && is_number(b)) {
+        Some(a.len().cmp(&b.len()).then_with(|| a.cmp(b)))
+    } else {
+        None
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn at_version(version: &str) -> Arc<Snapshot> {
+        Snapshot::of(json!({"metadata": {"resourceVersion": version}})).into()
+    }
+
+    #[tokio::test]
+    async fn only_a_newer_copy_is_believed() {
+        let mut memory = Memory::new();
+        memory.remember("uid", at_version("10"), None);
+        memory.remember("uid", at_version("8"), None);
+        assert!(matches!(memory.basis("uid", "9"), Basis::Remembered(..)));
+        assert!(matches!(memory.basis("uid", "11"), Basis::Copy));
+        assert!(matches!(memory.basis("uid", "opaque"), Basis::Unknown));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn objects_that_come_and_go_do_not_pile_up() {
+        let mut memory = Memory::new();
+        for minute in 0..1000 {
+            let uid = minute.to_string();
+            memory.basis(&uid, "1");
+            memory.remember(&uid, at_version("2"), None);
+            tokio::time::advance(Duration::from_secs(60)).await;
+        }
+        assert!((15..=17).contains(&memory.entries.len()));
+    }
+}

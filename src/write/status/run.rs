@@ -1,0 +1,200 @@
+//! One call of a status writer: judge, write, and read again after a conflict.
+
+use std::{sync::Arc, time::Duration};
+
+use parking_lot::Mutex;
+use serde_json::Value;
+use tokio::time::Instant;
+
+use super::{
+    events,
+    memory::{Basis, LastWrite, Memory, Snapshot},
+    plan::Plan,
+    update::StatusUpdate,
+};
+use crate::{
+    Error, ErrorKind, Result,
+    write::{
+        Outcome,
+        step::{Step, Target, test},
+    },
+};
+
+/// How often a write is tried again while others keep changing the object.
+const CONFLICT_RETRIES: usize = 3;
+
+/// An error may read differently each time, as one that quotes a generated name does. Each write
+/// of it would start another reconcile at once, so after this many the next must wait.
+const FREE_REWORDINGS: usize = 2;
+const REWORDING_PAUSE: Duration = Duration::from_secs(30);
+
+pub(super) struct Run<'a> {
+    pub step: Step<'a>,
+    pub memory: &'a Mutex<Memory>,
+    pub recorder: Option<&'a kube_runtime::events::Recorder>,
+    /// The caller's copy of the object.
+    pub target: Target<'a>,
+    pub generation: Option<i64>,
+    pub update: StatusUpdate,
+}
+
+impl Run<'_> {
+    /// `copy` is the status of the caller's copy.
+    pub(super) async fn run(self, copy: Snapshot) -> Result<()> {
+        let Target {
+            uid,
+            resource_version,
+            ..
+        } = self.target;
+        let last_write = self.memory.lock().last_write(uid);
+        let basis = self.memory.lock().basis(uid, resource_version);
+        let mut known = match basis {
+            Basis::Copy => Some(Arc::new(copy)),
+            Basis::Remembered(snapshot, last_write) => {
+                // The server may store something other than what it is sent, and would do so again.
+                let repeated = last_write.and_then(|it| it.result_of(&self.update));
+                match repeated {
+                    Some(result) if snapshot.generation == self.generation => return result,
+                    _ => Some(snapshot),
+                }
+            }
+            Basis::Unknown => None,
+        };
+
+        let mut retries = 0;
+        loop {
+            let is_live = known.is_none();
+            if is_live {
+                known = self.read().await?;
+            }
+            let Some(stored) = known.take() else {
+                return Ok(());
+            };
+            // The status may be about a newer generation, whose reconcile is then still to come.
+            if stored.generation > self.generation {
+                return Ok(());
+            }
+            let plan = Plan::new(&stored.status, &self.update, self.generation);
+            if plan.is_empty() || must_wait(&plan, last_write.as_deref()) {
+                return Ok(());
+            }
+            // Our copy of a value may never match the server's spelling, but a version does.
+            let tests = if is_live {
+                vec![test("/metadata/resourceVersion", &*stored.resource_version)]
+            } else {
+                plan.tests()
+            };
+            match self.write(tests, &plan).await? {
+                Outcome::Conflict(error) if error.is_not_found() => return self.not_found().await,
+                Outcome::Conflict(_) if retries < CONFLICT_RETRIES => retries += 1,
+                outcome => {
+                    let answer = outcome.into_result()?;
+                    return self.written(answer, &plan, last_write.as_deref()).await;
+                }
+            }
+        }
+    }
+
+    /// `None` if the object is gone.
+    async fn read(&self) -> Result<Option<Arc<Snapshot>>> {
+        let found = self.step.read_again(self.target).await?;
+        let snapshot = found.map(Snapshot::of).map(Arc::new);
+        let mut memory = self.memory.lock();
+        match &snapshot {
+            Some(snapshot) => memory.remember(self.target.uid, snapshot.clone(), None),
+            None => memory.forget(self.target.uid),
+        }
+        Ok(snapshot)
+    }
+
+    async fn write(&self, mut patch: Vec<Value>, plan: &Plan<'_>) -> Result<Outcome<Value>> {
+        self.memory.lock().check_subresource()?;
+        // A write that will not be sent leaves nothing in doubt.
+        if !self.step.controls.dry_run && self.step.permit(self.target.namespace).is_ok() {
+            self.memory.lock().doubt(self.target.uid);
+        }
+        patch.extend(plan.operations());
+        self.step
+            .json_patch(self.target, Some("status"), patch)
+            .await
+    }
+
+    /// The server answers alike for an object that is gone and for a subresource that is missing.
+    async fn not_found(&self) -> Result<()> {
+        if self.read().await?.is_none() {
+            return Ok(());
+        }
+        let message = format!(
+            "cannot write the status of {}: its CRD has no status subresource; \
+             add `subresources: {{status: {{}}}}` to version {}",
+            self.step.api.endpoint, self.step.api.endpoint.version
+        );
+        let error = Error::new(ErrorKind::NotServed, message);
+        self.memory.lock().note_no_subresource(error.clone());
+        Err(error)
+    }
+
+    async fn written(
+        &self,
+        answer: Value,
+        plan: &Plan<'_>,
+        earlier: Option<&LastWrite>,
+    ) -> Result<()> {
+        let Target {
+            namespace, name, ..
+        } = self.target;
+        if self.step.controls.dry_run {
+            tracing::info!(namespace, name, dry_run = true, "the status would change");
+            return Ok(());
+        }
+        let snapshot = Arc::new(Snapshot {
+            generation: self.generation,
+            ..Snapshot::of(answer)
+        });
+        let result = self.check_pruned(plan, &snapshot.status);
+        let rewordings = match earlier {
+            Some(earlier) if plan.only_rewords_an_error => earlier.rewordings + 1,
+            _ => 0,
+        };
+        let write = LastWrite {
+            update: self.update.clone(),
+            result: result.clone(),
+            rewordings,
+            at: Instant::now(),
+        };
+        self.memory
+            .lock()
+            .remember(self.target.uid, snapshot, Some(write));
+        // A transition that was pruned would be published again at each try.
+        result?;
+        if let Some(recorder) = self.recorder {
+            for condition in &plan.transitions {
+                events::publish(recorder, &self.step, self.target, condition).await;
+            }
+        }
+        Ok(())
+    }
+
+    fn check_pruned(&self, plan: &Plan<'_>, stored: &Value) -> Result<()> {
+        let endpoint = &self.step.api.endpoint;
+        let mut pruned = plan.pruned_from(stored);
+        // The conditions of many built-in kinds have no such field, and nobody can add it.
+        if !endpoint.group.contains('.') || endpoint.group.ends_with(".k8s.io") {
+            pruned.remove("status.conditions[].observedGeneration");
+        }
+        if pruned.is_empty() {
+            return Ok(());
+        }
+        Err(Error::invalid(format!(
+            "the server drops {} from the status of {endpoint}: add that to the schema of its CRD",
+            Vec::from_iter(pruned).join(", ")
+        )))
+    }
+}
+
+fn must_wait(plan: &Plan<'_>, last_write: Option<&LastWrite>) -> bool {
+    plan.only_rewords_an_error
+        && last_write.is_some_and(|last| {
+            last.rewordings >= FREE_REWORDINGS && last.at.elapsed() < REWORDING_PAUSE
+        })
+}
