@@ -2,14 +2,21 @@
 
 mod common;
 
-use std::{process::ExitCode, sync::Arc, time::Duration};
+use std::{
+    process::ExitCode,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
 
 use clap::Parser;
 use common::{Host, Mode};
-use futures::{StreamExt, future, stream};
+use futures::{StreamExt, channel::mpsc, future, stream};
 use kube::runtime::controller::Action;
 use kube_steady::{
-    Driver, Error, ErrorKind, ReadinessGate, Report,
+    Driver, Error, ErrorKind, ReadinessGate,
     consul::{Consul, ConsulTokens},
     pods::{PodInventory, PodRef, Pods},
     tokens::TokenReaper,
@@ -46,12 +53,20 @@ struct Args {
     flags: common::Flags,
 }
 
-type Reaper = TokenReaper<ConsulTokens, Pods>;
-
+/// A key of the driver's work queue.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 enum Work {
+    /// Judge every token. It requeues itself, and is the only work that is tried again.
     Sweep,
+    /// Judge the tokens of a pod that has just left, without waiting for the next sweep.
     Pod(PodRef),
+}
+
+struct Context {
+    reaper: TokenReaper<ConsulTokens, Pods>,
+    queue: mpsc::UnboundedSender<Work>,
+    /// Whether a sweep is already queued, or being tried again, because something failed.
+    sweep_is_retrying: AtomicBool,
 }
 
 fn main() -> ExitCode {
@@ -76,47 +91,69 @@ async fn operator(host: &mut Host<'_>, args: &Args) -> anyhow::Result<()> {
         return Ok(());
     }
 
-    let reaper = TokenReaper::new(Consul::from_env()?.tokens(&args.auth_method), pods.clone())
+    let tokens = Consul::from_env()?.tokens(&args.auth_method);
+    let reaper = TokenReaper::new(tokens, pods.clone())
         .grace(args.grace)
         .max_revokes(args.max_revokes.unwrap_or(usize::MAX))
         .trust_cluster(args.trust_cluster)
         .dry_run(args.flags.dry_run)
         .gate(host.leadership());
     if let Mode::Once = mode {
-        return common::once(args.grace, async || hinted(reaper.sweep().await)).await;
+        let sweep = async || reaper.sweep().await.inspect_err(name_the_flag);
+        return common::once(args.grace, sweep).await;
     }
 
-    // The sweep requeues itself. Departures only make it prompt, so a standby need not remember them.
+    // A standby drops departures, or they would pile up. Its first sweep as leader covers them.
     let leadership = host.leadership();
     let departures = pods
         .departures()
-        .filter(move |_| future::ready(leadership.readiness().check().is_ok()));
-    let work = stream::iter([Work::Sweep]).chain(departures.map(Work::Pod));
-    let driver = Driver::for_keys(work)
+        .filter(move |_| future::ready(leadership.readiness().check().is_ok()))
+        .map(Work::Pod);
+    let (queue, queued) = mpsc::unbounded();
+    let context = Arc::new(Context {
+        reaper,
+        queue,
+        sweep_is_retrying: AtomicBool::new(false),
+    });
+    let driver = Driver::for_keys(stream::iter([Work::Sweep]))
+        .trigger(departures)
+        .trigger(queued)
         .depends_on(pods)
         .gate(host.leadership());
-    common::drive(driver.run(reconcile, |_, error, _| error.action(), Arc::new(reaper))).await
+    common::drive(driver.run(reconcile, |_, error, _| error.action(), context)).await
 }
 
-async fn reconcile(work: Work, reaper: Arc<Reaper>) -> Result<Action, Error> {
-    let report = match work {
-        Work::Sweep => reaper.sweep().await,
-        Work::Pod(pod) => match reaper.reconcile(pod.namespace(), pod.name()).await {
-            // The sweep tries again. A retry for each pod that ever left would have no end.
-            Err(error) if error.is_fatal() => {
-                tracing::error!(%pod, "{error}");
-                return Ok(Action::await_change());
-            }
-            report => report,
-        },
-    };
-    Ok(hinted(report)?.action())
-}
-
-fn hinted(result: Result<Report, Error>) -> Result<Report, Error> {
-    result.inspect_err(|error| {
-        if error.kind() == ErrorKind::Halted && error.message().contains("trust_cluster") {
-            tracing::warn!("here, trust_cluster(true) is the flag --trust-cluster");
+async fn reconcile(work: Work, context: Arc<Context>) -> Result<Action, Error> {
+    let Context {
+        reaper,
+        queue,
+        sweep_is_retrying,
+    } = &*context;
+    match work {
+        Work::Sweep => {
+            let result = reaper.sweep().await.inspect_err(name_the_flag);
+            sweep_is_retrying.store(result.is_err(), Ordering::Relaxed);
+            Ok(result?.action())
         }
-    })
+        Work::Pod(pod) => match reaper.reconcile(pod.namespace(), pod.name()).await {
+            Ok(report) => Ok(report.action()),
+            // While Consul is down this fails for every pod that leaves. One sweep covers them all,
+            // so only the sweep is tried again, and only its error is shown.
+            Err(error) => {
+                tracing::debug!(%pod, "left to the sweep: {error}");
+                if !sweep_is_retrying.swap(true, Ordering::Relaxed) {
+                    // This fails only if the driver has been dropped, and then no sweep is needed.
+                    let _ = queue.unbounded_send(Work::Sweep);
+                }
+                Ok(Action::await_change())
+            }
+        },
+    }
+}
+
+/// The library's message names a method, and the user of this program needs the flag.
+fn name_the_flag(error: &Error) {
+    if error.kind() == ErrorKind::Halted && error.message().contains("trust_cluster") {
+        tracing::warn!("here, trust_cluster(true) is the flag --trust-cluster");
+    }
 }

@@ -11,8 +11,9 @@
 //! # Ok(()) }
 //! ```
 
+mod cluster_uid;
+mod departed;
 mod kubernetes;
-mod roster;
 
 use std::fmt;
 
@@ -39,7 +40,8 @@ impl PodRef {
     ///
     /// [`Invalid`](crate::ErrorKind::Invalid) if no pod could have this namespace or name.
     pub fn new(namespace: impl Into<String>, name: impl Into<String>) -> Result<Self> {
-        let (namespace, name) = (namespace.into(), name.into());
+        let namespace = namespace.into();
+        let name = name.into();
         names::namespace(&namespace)?;
         names::subdomain("pod name", &name)?;
         Ok(Self {
@@ -53,7 +55,8 @@ impl PodRef {
     /// none. A wrong one makes a live pod look replaced, so pass nothing that you are unsure of.
     #[must_use]
     pub fn with_uid(mut self, uid: impl Into<String>) -> Self {
-        self.uid = Some(uid.into()).filter(|uid| !uid.is_empty());
+        let uid = uid.into();
+        self.uid = if uid.is_empty() { None } else { Some(uid) };
         self
     }
 
@@ -74,9 +77,11 @@ impl PodRef {
 
     /// Whether a pod of this name with `uid` may be the one meant.
     pub(crate) fn accepts(&self, uid: Option<&str>) -> bool {
-        self.uid()
-            .zip(uid)
-            .is_none_or(|(ours, theirs)| ours == theirs)
+        match (self.uid(), uid) {
+            (Some(ours), Some(theirs)) => ours == theirs,
+            // With either UID unknown, the name has to do.
+            _ => true,
+        }
     }
 }
 
@@ -91,7 +96,8 @@ impl fmt::Display for PodRef {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Presence {
-    /// A pod has this name. Its UID may show that it is a namesake.
+    /// A pod has this name. Its UID may show that it is a *namesake*: another pod than the one
+    /// that was asked about.
     Present(PodRef),
     /// No pod has this name.
     Absent,
@@ -121,13 +127,14 @@ pub enum Sighting {
 ///   acknowledged when the call began. They never answer from a cache, and apply no selector.
 /// - A pod that is Pending, not ready or Terminating exists.
 /// - Any doubt is an `Err`, never [`Presence::Absent`] or a short list.
-/// - `cached` may be stale or empty. It can spare a token; it never condemns one.
+/// - `cached` may be stale or empty. It can be the reason to keep a token, never to revoke one.
 /// - Every future may be dropped at any await.
 ///
 /// `testing::check_pod_inventory` checks an implementation against this.
 #[async_trait]
 pub trait PodInventory: ReadinessGate {
     /// Reads the pod that has this namespace and name now, whatever the UID in `pod`.
+    #[doc(alias = "get", alias = "exists")]
     async fn lookup(&self, pod: &PodRef) -> Result<Presence>;
 
     /// Reads every pod in a namespace, with its UID, to confirm many at once. A namespace that is

@@ -14,14 +14,18 @@
 //! # }
 //! ```
 //!
-//! The order makes it safe. Tokens are listed first; a pod exists before its token does; so a live
-//! read that starts after the list sees the pod of every listed token, unless that pod is gone.
+//! The order makes it safe. Tokens are listed first, and a pod exists before its token does. So a
+//! live read that starts after the list sees the pod of every listed token, unless it is gone.
 
-mod confirm;
-mod ledger;
-mod lister;
+mod history;
+mod live_reads;
+mod phase;
 mod plan;
 mod reaper;
+pub(crate) mod single_flight;
+mod wrong_cluster;
+
+use std::sync::Arc;
 
 use async_trait::async_trait;
 
@@ -37,8 +41,8 @@ pub struct Token {
 }
 
 impl Token {
-    /// `id` is unique in the store, and appears in logs: an accessor or a row's key. A token with no
-    /// `pod` is counted, and never revoked.
+    /// `id` is unique in the store, and appears in logs: an accessor or a row's key. A token with
+    /// no `pod` is counted, and never revoked.
     pub fn new(id: impl Into<String>, pod: Option<PodRef>) -> Self {
         Self {
             id: id.into(),
@@ -67,6 +71,20 @@ impl Token {
     /// The version that was listed.
     pub fn version(&self) -> Option<&str> {
         self.version.as_deref()
+    }
+}
+
+/// One answer of [`TokenStore::list`], which the passes that overlap share.
+struct TokenList {
+    /// A list that began later has a higher number.
+    number: u64,
+    tokens: Arc<Vec<Token>>,
+}
+
+impl TokenList {
+    /// The pod of each token that names one. A pod with several tokens comes several times.
+    fn pods(&self) -> impl Iterator<Item = &PodRef> {
+        self.tokens.iter().filter_map(Token::pod)
     }
 }
 
@@ -105,12 +123,14 @@ impl Token {
 /// - Every future may be dropped at any await.
 ///
 /// `testing::check_token_store` checks an implementation against this.
+#[doc(alias = "Vault", alias = "backend")]
 #[async_trait]
 pub trait TokenStore: Send + Sync {
     /// Every token that the reaper is to judge.
     async fn list(&self) -> Result<Vec<Token>>;
 
     /// Revokes one token from an earlier list.
+    #[doc(alias = "delete")]
     async fn revoke(&self, token: &Token) -> Result<()>;
 }
 

@@ -1,16 +1,18 @@
 //! The [`PodInventory`] that asks the API server.
 
-use std::{fmt, sync::Arc, time::Duration};
+use std::{fmt, sync::Arc};
 
 use async_trait::async_trait;
 use futures::{Stream, StreamExt, future};
-use k8s_openapi::api::core::v1::{Namespace, Pod};
+use k8s_openapi::api::core::v1::Pod;
 use kube_client::Client;
-use parking_lot::Mutex;
 use serde::Deserialize;
-use tokio::time::Instant;
 
-use super::{PodInventory, PodRef, Presence, Sighting, roster::Roster};
+use super::{
+    PodInventory, PodRef, Presence, Sighting,
+    cluster_uid::{ClusterUid, UidOnly},
+    departed::DepartedPods,
+};
 use crate::{
     Access, Error, ErrorKind, ReadinessGate, Result,
     gate::delegate_gate,
@@ -23,19 +25,17 @@ use crate::{
 
 const VERBS: &[&str] = &["get", "list", "watch"];
 
-/// How long a check of the cluster's identity holds.
-const PIN_LIFETIME: Duration = Duration::from_secs(10);
-
 /// The pods of a cluster, or of some namespaces. It is a [`PodInventory`] and a [`ReadinessGate`].
 ///
-/// It watches only metadata, and keeps only each pod's name and UID. Clones share the watches, which
-/// stop when the last is dropped.
+/// It watches only metadata, and keeps only each pod's name and UID. Clones share the watches,
+/// which stop when the last is dropped.
+#[doc(alias = "PodCache", alias = "PodInformer", alias = "PodLister")]
 #[derive(Clone)]
 pub struct Pods {
-    informer: Informer<Roster>,
+    informer: Informer<DepartedPods>,
     live: ResourceClient,
     finished_is_gone: bool,
-    pin: Option<Arc<Pin>>,
+    cluster_uid: Option<Arc<ClusterUid>>,
 }
 
 /// Sets up [`Pods`].
@@ -47,26 +47,23 @@ pub struct PodsBuilder {
     cluster_uid: Option<String>,
 }
 
-struct Pin {
-    uid: String,
-    verified: Mutex<Option<Instant>>,
-}
-
+/// The fields of a pod that a live read decodes.
 #[derive(Deserialize)]
-struct Slim {
-    metadata: SlimMeta,
+struct PodFields {
+    metadata: UidOnly,
     #[serde(default)]
-    status: SlimStatus,
-}
-
-#[derive(Deserialize)]
-struct SlimMeta {
-    uid: String,
+    status: PhaseOnly,
 }
 
 #[derive(Default, Deserialize)]
-struct SlimStatus {
+struct PhaseOnly {
     phase: Option<String>,
+}
+
+impl PodFields {
+    fn is_finished(&self) -> bool {
+        matches!(self.status.phase.as_deref(), Some("Succeeded" | "Failed"))
+    }
 }
 
 impl PodsBuilder {
@@ -87,6 +84,7 @@ impl PodsBuilder {
 
     /// Pins the cluster by the UID of its namespace `kube-system`. In any other cluster, every live
     /// read is a [`Halted`](ErrorKind::Halted) error. It needs `get` on that namespace.
+    #[doc(alias = "cluster_id")]
     pub fn cluster_uid(mut self, uid: impl Into<String>) -> Self {
         self.cluster_uid = Some(uid.into());
         self
@@ -108,33 +106,30 @@ impl PodsBuilder {
         };
         settings.query = Query {
             labels: settings.query.labels,
-            ..query(finished_is_gone)
+            ..existing_pods(finished_is_gone)
         };
         settings.name.get_or_insert_with(|| "pod-inventory".into());
-        let uid = Box::new(|meta: &Meta<'_>, _: &[u8]| Ok(Arc::from(&*meta.uid)));
+        let keep_only_uid = Box::new(|meta: &Meta<'_>, _: &[u8]| Ok(Arc::from(&*meta.uid)));
         let informer = Informer::start(
             Some(live.clone()),
             live.endpoint.access(VERBS),
             settings,
-            Roster::default(),
-            uid,
+            DepartedPods::default(),
+            keep_only_uid,
         );
-        let pin = cluster_uid.map(|uid| {
-            Arc::new(Pin {
-                uid,
-                verified: Mutex::new(None),
-            })
-        });
+        let cluster_uid = cluster_uid.map(|uid| Arc::new(ClusterUid::new(&live, uid)));
         Pods {
             informer,
             live,
             finished_is_gone,
-            pin,
+            cluster_uid,
         }
     }
 }
 
-fn query(finished_is_gone: bool) -> Query {
+/// The query for every pod that counts as existing. It has no label selector, since a live list
+/// must also find the pods that the cache leaves out.
+fn existing_pods(finished_is_gone: bool) -> Query {
     let fields = if finished_is_gone {
         UNFINISHED.into()
     } else {
@@ -161,18 +156,18 @@ impl Pods {
     /// Each pod that leaves the cache from now on, or is replaced by a namesake: a hint to call
     /// [`TokenReaper::reconcile`](crate::tokens::TokenReaper::reconcile). A slow reader may miss
     /// some, which a sweep makes up for. The stream ends when the inventory stops.
+    #[doc(alias = "deletions", alias = "deleted")]
     pub fn departures(&self) -> impl Stream<Item = PodRef> + Send + Unpin + use<> {
         self.informer.subscribe(false).filter_map(|delta| {
-            let uid = delta
-                .before
-                .filter(|before| Some(before) != delta.after.as_ref());
-            future::ready(uid.and_then(|uid| {
-                Some(
-                    PodRef::new(&*delta.key.namespace, &*delta.key.name)
-                        .ok()?
-                        .with_uid(&*uid),
-                )
-            }))
+            let departed = match &delta.before {
+                // The same UID before and after means that the pod was only updated.
+                Some(uid) if delta.after.as_ref() != Some(uid) => {
+                    let pod = PodRef::new(&*delta.key.namespace, &*delta.key.name);
+                    pod.ok().map(|pod| pod.with_uid(&**uid))
+                }
+                _ => None,
+            };
+            future::ready(departed)
         })
     }
 
@@ -188,57 +183,30 @@ impl Pods {
         self.informer.set_namespaces(namespaces)
     }
 
-    async fn check_pin(&self) -> Result<()> {
-        let due = |pin: &&Arc<Pin>| {
-            pin.verified
-                .lock()
-                .is_none_or(|at| at.elapsed() > PIN_LIFETIME)
-        };
-        let Some(pin) = self.pin.as_ref().filter(due) else {
-            return Ok(());
-        };
-        let namespaces = ResourceClient {
-            endpoint: Endpoint::of::<Namespace>(&()),
-            ..self.live.clone()
-        };
-        let found = namespaces
-            .get::<Slim>(None, "kube-system", Shape::Metadata)
-            .await;
-        let uid = found
-            .map_err(|error| error.only_missing(vec![pin_access()]))?
-            .map(|it| it.metadata.uid)
-            .unwrap_or_default();
-        if uid != pin.uid {
-            let message = format!(
-                "this is not the pinned cluster: its kube-system has the UID {uid:?}, not {:?}",
-                pin.uid
-            );
-            return Err(Error::new(ErrorKind::Halted, message));
+    async fn verify_cluster(&self) -> Result<()> {
+        match &self.cluster_uid {
+            Some(cluster_uid) => cluster_uid.verify().await,
+            None => Ok(()),
         }
-        *pin.verified.lock() = Some(Instant::now());
-        Ok(())
     }
 
+    /// Makes a refusal name every right on pods that we need, so that one fix is enough.
     fn with_full_fix(&self, error: Error, namespace: &str) -> Error {
-        error.also_missing(
-            self.informer
-                .scoped_to(&self.live.endpoint.access(VERBS), namespace),
-        )
+        let access = self.live.endpoint.access(VERBS);
+        error.also_missing(self.informer.scoped_to(&access, namespace))
     }
-}
-
-fn pin_access() -> Access {
-    Access::to::<Namespace>(["get"]).named("kube-system")
 }
 
 #[async_trait]
 impl PodInventory for Pods {
     async fn lookup(&self, pod: &PodRef) -> Result<Presence> {
         match self.informer.check_scope(pod.namespace()) {
+            Ok(()) => {}
             Err(error) if error.kind() == ErrorKind::OutOfScope => return Ok(Presence::OutOfScope),
-            other => other?,
+            Err(error) => return Err(error),
         }
-        self.check_pin().await?;
+        self.verify_cluster().await?;
+        // The phase is not in the metadata, and a `get` takes no field selector.
         let shape = if self.finished_is_gone {
             Shape::Whole
         } else {
@@ -246,34 +214,30 @@ impl PodInventory for Pods {
         };
         let found = self
             .live
-            .get::<Slim>(Some(pod.namespace()), pod.name(), shape)
-            .await;
-        let finished =
-            |it: &Slim| matches!(it.status.phase.as_deref(), Some("Succeeded" | "Failed"));
-        Ok(
-            match found.map_err(|error| self.with_full_fix(error, pod.namespace()))? {
-                Some(it) if !(self.finished_is_gone && finished(&it)) => {
-                    Presence::Present(pod.clone().with_uid(it.metadata.uid))
-                }
-                _ => Presence::Absent,
-            },
-        )
+            .get::<PodFields>(Some(pod.namespace()), pod.name(), shape)
+            .await
+            .map_err(|error| self.with_full_fix(error, pod.namespace()))?;
+        Ok(match found {
+            None => Presence::Absent,
+            Some(found) if self.finished_is_gone && found.is_finished() => Presence::Absent,
+            Some(found) => Presence::Present(pod.clone().with_uid(found.metadata.uid)),
+        })
     }
 
     async fn list(&self, namespace: &str) -> Result<Vec<PodRef>> {
         self.informer.check_scope(namespace)?;
-        self.check_pin().await?;
-        let query = query(self.finished_is_gone);
-        let listed = self.live.list_as(namespace, &query, |cursor| {
-            cursor.object().map(|(meta, _)| {
-                PodRef::new(namespace, meta.name).map(|pod| pod.with_uid(meta.uid))
+        self.verify_cluster().await?;
+        let query = existing_pods(self.finished_is_gone);
+        let pods = self
+            .live
+            .list_as(namespace, &query, |cursor| {
+                let (meta, _) = cursor.object()?;
+                Ok(PodRef::new(namespace, meta.name).map(|pod| pod.with_uid(meta.uid)))
             })
-        });
-        listed
             .await
-            .map_err(|error| self.with_full_fix(error, namespace))?
-            .into_iter()
-            .collect()
+            .map_err(|error| self.with_full_fix(error, namespace))?;
+        // One impossible name fails the whole list, since a short list would pass for absence.
+        pods.into_iter().collect()
     }
 
     fn cached(&self, pod: &PodRef) -> Sighting {
@@ -281,7 +245,7 @@ impl PodInventory for Pods {
         match table.get(pod.namespace(), pod.name()) {
             Some(Ok(uid)) if pod.accepts(Some(uid)) => Sighting::Present,
             _ if !self.informer.covers(pod.namespace()) => Sighting::OutOfScope,
-            _ if table.handler.has_departed(pod) => Sighting::Departed,
+            _ if table.handler.contains(pod) => Sighting::Departed,
             _ => Sighting::Unknown,
         }
     }
@@ -291,11 +255,11 @@ impl PodInventory for Pods {
     }
 
     fn required_access(&self) -> Vec<Access> {
-        self.informer
-            .required_access()
-            .into_iter()
-            .chain(self.pin.as_ref().map(|_| pin_access()))
-            .collect()
+        let mut access = self.informer.required_access();
+        if self.cluster_uid.is_some() {
+            access.push(ClusterUid::required_access());
+        }
+        access
     }
 }
 

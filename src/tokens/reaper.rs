@@ -1,14 +1,18 @@
 //! The reaper: its settings, and the three ways to call it.
 
+mod revoke;
 mod run;
 
-use std::{fmt, time::Duration};
+use std::{fmt, sync::Arc, time::Duration};
 
 use tokio::sync::Semaphore;
 use tracing::Instrument;
 
 use self::run::Run;
-use super::{TokenStore, ledger::Ledger, lister::Lister};
+use super::{
+    Token, TokenStore, history::History, single_flight::SingleFlight,
+    wrong_cluster::WrongClusterCheck,
+};
 use crate::{
     Access, Report, Result,
     internal::pass::{Controls, Pass, Scope, common_controls},
@@ -17,11 +21,12 @@ use crate::{
 
 /// Revokes the tokens of pods that are gone. See the [module](super) for an example.
 ///
-/// A token is revoked only when a live read, begun after the token was listed, shows that no pod has
-/// its pod's name, or that the pod of that name has another UID. On any doubt it is kept.
+/// A token is revoked only when a live read, begun after the token was listed, shows that no pod
+/// has its pod's name, or that the pod of that name has another UID. On any doubt it is kept.
 ///
 /// Build one and share it: it remembers grace periods, and calls that overlap share their work.
 /// No call acts on a token list that began before the call did. Every call is cancel-safe.
+#[doc(alias = "garbage collector", alias = "cleanup", alias = "orphan")]
 pub struct TokenReaper<S, P> {
     store: S,
     pods: P,
@@ -30,10 +35,12 @@ pub struct TokenReaper<S, P> {
     budget: Duration,
     concurrency: usize,
     max_revokes: usize,
-    trust_cluster: bool,
-    slots: Semaphore,
-    lister: Lister,
-    ledger: Ledger,
+    /// `None` if the user trusts the cluster.
+    wrong_cluster: Option<WrongClusterCheck>,
+    /// One permit for each read or revoke that may be in flight, over all calls.
+    in_flight: Semaphore,
+    lists: SingleFlight<Arc<Vec<Token>>>,
+    history: History,
 }
 
 impl<S: TokenStore, P: PodInventory> TokenReaper<S, P> {
@@ -48,10 +55,10 @@ impl<S: TokenStore, P: PodInventory> TokenReaper<S, P> {
             budget: Duration::from_secs(60),
             concurrency: CONCURRENCY,
             max_revokes: usize::MAX,
-            trust_cluster: false,
-            slots: Semaphore::new(CONCURRENCY),
-            lister: Lister::default(),
-            ledger: Ledger::default(),
+            wrong_cluster: Some(WrongClusterCheck::default()),
+            in_flight: Semaphore::new(CONCURRENCY),
+            lists: SingleFlight::new(),
+            history: History::default(),
         }
     }
 
@@ -60,6 +67,7 @@ impl<S: TokenStore, P: PodInventory> TokenReaper<S, P> {
     /// How long a token outlives its pod: 30 s by default, since a force-deleted pod may still run.
     /// It counts on the monotonic clock from when the pod was first confirmed gone, and starts over
     /// if the process does.
+    #[doc(alias = "grace_period")]
     #[must_use]
     pub fn grace(mut self, grace: Duration) -> Self {
         self.grace = grace;
@@ -68,6 +76,7 @@ impl<S: TokenStore, P: PodInventory> TokenReaper<S, P> {
 
     /// How long one call may take: a minute by default. What it does not reach is
     /// [deferred](crate::Reason::Deferred), and comes first in the next.
+    #[doc(alias = "timeout", alias = "deadline")]
     #[must_use]
     pub fn budget(mut self, budget: Duration) -> Self {
         self.budget = budget;
@@ -78,7 +87,7 @@ impl<S: TokenStore, P: PodInventory> TokenReaper<S, P> {
     #[must_use]
     pub fn concurrency(mut self, limit: usize) -> Self {
         self.concurrency = limit.clamp(1, Semaphore::MAX_PERMITS);
-        self.slots = Semaphore::new(self.concurrency);
+        self.in_flight = Semaphore::new(self.concurrency);
         self
     }
 
@@ -91,15 +100,19 @@ impl<S: TokenStore, P: PodInventory> TokenReaper<S, P> {
 
     /// Turns off the check for the wrong cluster.
     ///
-    /// With another cluster's kubeconfig every pod looks gone. So when tokens name ten pods or more,
-    /// and the inventory has or has seen fewer than one in twenty of them, calls return
-    /// [`Halted`](crate::ErrorKind::Halted) and revoke nothing. That is a heuristic: it also stops a
-    /// reaper that was down while everything was scaled to zero, and it misses a small mistake.
-    /// [`PodsBuilder::cluster_uid`](crate::pods::PodsBuilder::cluster_uid) is exact, and does not turn
-    /// this check off, which also catches the tokens of another cluster.
+    /// With another cluster's kubeconfig every pod looks gone. So when tokens name ten pods or
+    /// more, and the inventory has or has seen fewer than one in twenty of them, calls return
+    /// [`Halted`](crate::ErrorKind::Halted) and revoke nothing. That is a heuristic: it also stops
+    /// a reaper that was down while everything was scaled to zero, and it misses a small mistake.
+    /// [`PodsBuilder::cluster_uid`](crate::pods::PodsBuilder::cluster_uid) is exact, and does not
+    /// turn this check off, which also catches the tokens of another cluster.
     #[must_use]
     pub fn trust_cluster(mut self, trust: bool) -> Self {
-        self.trust_cluster = trust;
+        if trust {
+            self.wrong_cluster = None;
+        } else {
+            self.wrong_cluster.get_or_insert_default();
+        }
         self
     }
 
@@ -109,7 +122,9 @@ impl<S: TokenStore, P: PodInventory> TokenReaper<S, P> {
     /// # Errors
     ///
     /// The worst failure of the pass, which first does all it can in the healthy namespaces. The
-    /// tokens that a failure concerns are kept, and [`Error::report`](crate::Error::report) lists them.
+    /// tokens that a failure concerns are kept, and [`Error::report`](crate::Error::report) lists
+    /// them.
+    #[doc(alias = "resync", alias = "reconcile_all")]
     pub async fn sweep(&self) -> Result<Report> {
         self.pass(Scope::All).await
     }
@@ -124,7 +139,8 @@ impl<S: TokenStore, P: PodInventory> TokenReaper<S, P> {
     }
 
     /// Judges the tokens of the pods that have or had this name. It is cheap enough for every pod
-    /// event: however many calls there are, tokens are listed at most eight times a second.
+    /// event, since calls share token lists. The pause after a list is nine times as long as the
+    /// list took: at least 125 ms, and at most 10 s or a quarter of the [`budget`](Self::budget).
     ///
     /// # Errors
     ///
@@ -140,9 +156,9 @@ impl<S: TokenStore, P: PodInventory> TokenReaper<S, P> {
 
     async fn pass(&self, scope: Scope<'_>) -> Result<Report> {
         let mut pass = Pass::begin("tokens", scope, &self.controls);
-        let result = Box::pin(Run::new(self, scope, &mut pass.report).run())
-            .instrument(pass.span.clone())
-            .await;
+        // The future is large, and boxing it keeps the caller's own small.
+        let run = Box::pin(Run::new(self, scope, &mut pass.report).run());
+        let result = run.instrument(pass.span.clone()).await;
         pass.end(result)
     }
 }

@@ -1,5 +1,6 @@
 mod example;
 mod judgement;
+mod load;
 mod model;
 mod passes;
 mod races;

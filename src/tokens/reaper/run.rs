@@ -1,12 +1,14 @@
-//! One pass of the reaper.
+//! One pass of the reaper: list the tokens, read their pods live, and revoke.
 
-use std::collections::{HashMap, HashSet};
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+    time::Duration,
+};
 
-use futures::{StreamExt, stream};
-use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::TokenReaper;
+use super::{TokenReaper, revoke::revoke_all};
 use crate::{
     Error, ErrorKind, ReadinessGate, Reason, Report, Result,
     gate::{State, readiness_of, settle},
@@ -14,30 +16,29 @@ use crate::{
         deadline, names,
         pass::{SYNC_WAIT, Scope},
     },
-    pods::{PodInventory, PodRef, Sighting},
+    pods::{PodInventory, PodRef},
     tokens::{
-        TokenStore,
-        confirm::{Findings, Phase, confirm, name_of},
-        ledger::{Claim, Gone, Turn},
-        lister::Listed,
-        plan::{self, Census, Held, Standing, Verdict},
+        TokenList, TokenStore,
+        history::{Claim, Unclaimable},
+        live_reads::LiveReads,
+        phase::{OUT_OF_TIME, Phase},
+        plan::{self, Orphan, PodState, PodToken},
     },
 };
 
-/// A token whose pod a live read has shown to be gone.
-struct Orphan<'a> {
-    held: Held<'a>,
-    why: String,
-}
+/// However slow the store is, a call waits no longer than this between two lists.
+const LONGEST_PAUSE: Duration = Duration::from_secs(10);
 
 pub(super) struct Run<'r, S, P> {
     reaper: &'r TokenReaper<S, P>,
     scope: Scope<'r>,
     report: &'r mut Report,
-    /// The last list that is too old for this call.
-    stale_list: u64,
-    sync_end: Instant,
-    end: Instant,
+    /// The number of the last list that began before this call did.
+    too_old: u64,
+    /// When to stop waiting for a gate's first sync.
+    sync_deadline: Instant,
+    /// When the budget runs out.
+    deadline: Instant,
 }
 
 impl<'r, S: TokenStore, P: PodInventory> Run<'r, S, P> {
@@ -46,17 +47,13 @@ impl<'r, S: TokenStore, P: PodInventory> Run<'r, S, P> {
         scope: Scope<'r>,
         report: &'r mut Report,
     ) -> Self {
-        let (sync_end, end) = (
-            deadline::after(SYNC_WAIT.min(reaper.budget / 2)),
-            deadline::after(reaper.budget),
-        );
         Self {
             reaper,
             scope,
             report,
-            stale_list: reaper.lister.begun(),
-            sync_end,
-            end,
+            too_old: reaper.lists.last_started(),
+            sync_deadline: deadline::after(SYNC_WAIT.min(reaper.budget / 2)),
+            deadline: deadline::after(reaper.budget),
         }
     }
 
@@ -64,374 +61,233 @@ impl<'r, S: TokenStore, P: PodInventory> Run<'r, S, P> {
         match self.scope {
             Scope::All => self.report.resync(),
             Scope::Namespace(namespace) => names::namespace(namespace)?,
-            Scope::Object(namespace, name) => PodRef::new(namespace, name).map(drop)?,
+            Scope::Object(namespace, name) => {
+                PodRef::new(namespace, name)?;
+            }
         }
-        let gates = self.open(self.scope.namespace()).await;
-        // A sweep may still find healthy namespaces. A standby has none.
-        let standby = self.reaper.controls.gate.readiness().state() == State::Standby;
-        if gates.is_err() && (standby || self.scope.namespace().is_some()) {
-            return gates;
+        let Err(closed) = self.wait_for_gates(self.scope.namespace()).await else {
+            return self.reap().await;
+        };
+        // A sweep goes on, since other namespaces may be healthy. On a standby none is.
+        let is_standby = self.reaper.controls.gate.readiness().state() == State::Standby;
+        if is_standby || self.scope.namespace().is_some() {
+            return Err(closed);
         }
-        let work = self.reap().await;
-        Error::worst([gates.err(), work.err()].iter().flatten()).map_or(Ok(()), Err)
+        match self.reap().await {
+            Ok(()) => Err(closed),
+            Err(failed) => Err(Error::worst([&closed, &failed]).unwrap_or(failed)),
+        }
     }
 
     async fn reap(&mut self) -> Result<()> {
-        // Tokens first: a pod that logs in after this list is not in it, so it cannot be a suspect.
-        let listed = self.list().await?;
-        let (suspects, _claims) = self.suspects(&listed).await;
-        let reading = self.phase(2);
-        let mut findings = confirm(
-            &self.reaper.pods,
-            &reading,
-            suspects.iter().map(|held| held.pod).collect(),
-        )
-        .await;
-        let orphans = self.judge(&listed, suspects, &findings);
-        if orphans.is_empty() {
-            return Ok(());
+        let reaper = self.reaper;
+        // Tokens are listed before pods are read. A pod that logs in after the list is not in it,
+        // so a read cannot be too early to see the pod of a listed token.
+        let list = self.list_tokens().await?;
+
+        // The claims last until the revokes have ended.
+        let (candidates, _claims) = self.claim_candidates(&list).await;
+        let pods: Vec<&PodRef> = candidates.iter().map(|token| token.pod).collect();
+        let mut reads = LiveReads::default();
+        reads.read(&reaper.pods, &self.read_phase(), &pods).await;
+        let orphans = self.find_orphans(&list, &candidates, &reads);
+
+        if let Some(check) = &reaper.wrong_cluster {
+            check.note_reads(&pods, &reads);
+            // The check comes before any grace period begins, so that a halt starts no clock.
+            if !orphans.is_empty() {
+                let phase = self.read_phase();
+                check
+                    .run(&reaper.pods, &phase, &list, &mut reads, &orphans)
+                    .await?;
+            }
         }
-        let vouched = self.check_cluster(&listed, &mut findings).await?;
-        let due = self.past_grace(orphans, vouched);
-        self.revoke(&listed, due).await;
+
+        let due = self.past_grace(orphans);
+        let phase = self.phase(deadline::left(self.deadline));
+        revoke_all(reaper, &phase, list.number, due, self.report).await;
         Ok(())
     }
 
-    /// Waits for the gates to sync, and checks them.
-    async fn open(&self, namespace: Option<&str>) -> Result<()> {
+    /// Waits for the gates and the inventory to sync, and checks that they are open.
+    async fn wait_for_gates(&self, namespace: Option<&str>) -> Result<()> {
         let TokenReaper { controls, pods, .. } = self.reaper;
-        settle(&controls.gate, namespace, deadline::left(self.sync_end))
-            .await
-            .check()?;
-        settle(pods, namespace, deadline::left(self.sync_end))
-            .await
-            .check()
+        let gates = settle(
+            &controls.gate,
+            namespace,
+            deadline::left(self.sync_deadline),
+        )
+        .await;
+        gates.check()?;
+        let inventory = settle(pods, namespace, deadline::left(self.sync_deadline)).await;
+        inventory.check()
     }
 
-    async fn list(&self) -> Result<Listed> {
-        let TokenReaper {
-            lister,
-            store,
-            ledger,
-            budget,
-            ..
-        } = self.reaper;
-        let slow = || {
-            Err(Error::new(
-                ErrorKind::Timeout,
-                format!("cannot list tokens: no answer within the budget of {budget:?}"),
-            ))
+    async fn list_tokens(&self) -> Result<TokenList> {
+        let reaper = self.reaper;
+        let budget = reaper.budget;
+        // The pause counts against the budget, so it must leave most of that for the work.
+        let longest_pause = LONGEST_PAUSE.min(budget / 4);
+        let request = || async { reaper.store.list().await.map(Arc::new) };
+        let shared = reaper.lists.get(self.too_old, longest_pause, request);
+        let Some(shared) = deadline::before(self.deadline, shared).await else {
+            let message = format!("cannot list tokens: no answer within the budget of {budget:?}");
+            return Err(Error::new(ErrorKind::Timeout, message));
         };
-        let listed = deadline::before(self.end, lister.list(store, self.stale_list))
-            .await
-            .unwrap_or_else(slow)?;
-        ledger.prune(&listed);
-        Ok(listed)
+        let shared = shared?;
+        let list = TokenList {
+            number: shared.number,
+            tokens: shared.value,
+        };
+        reaper.history.prune(&list);
+        if let Some(check) = &reaper.wrong_cluster {
+            check.prune(&list);
+        }
+        Ok(list)
     }
 
-    /// The tokens that this pass must read live, and its claims on them.
-    async fn suspects<'a>(&mut self, listed: &'a Listed) -> (Vec<Held<'a>>, Vec<Claim<'a>>)
+    /// The tokens whose pods this pass must read live, and its claims on them. Every other token in
+    /// scope is reported here.
+    async fn claim_candidates<'a>(
+        &mut self,
+        list: &'a TokenList,
+    ) -> (Vec<PodToken<'a>>, Vec<Claim<'a>>)
     where
         'r: 'a,
     {
-        let TokenReaper { pods, ledger, .. } = self.reaper;
-        let closed = self.closed_namespaces(listed).await;
-        let triage = plan::triage(&listed.tokens, self.scope, |pod| pods.cached(pod));
-        self.report.tally(Reason::Current, triage.spared.len());
+        let TokenReaper { pods, history, .. } = self.reaper;
+        let closed = self.closed_namespaces(list).await;
+        let triage = plan::triage(&list.tokens, self.scope, |pod| pods.cached(pod));
+        self.report.tally(Reason::Current, triage.cached.len());
         self.report.tally(Reason::NoPod, triage.no_pod);
         self.report.tally(Reason::OutOfScope, triage.out_of_scope);
-        ledger.note_alive(&triage.spared);
+        history.note_alive(&triage.cached);
 
-        let (mut suspects, mut claims) = (Vec::new(), Vec::new());
-        for held in triage.suspects {
-            if let Some(error) = closed.get(held.pod.namespace()) {
-                self.report.fail(held.token.id(), error.clone());
-            } else if !ledger
-                .gone(held)
-                .is_some_and(|gone| self.waits(held, gone.since))
-            {
-                match ledger.claim(held.token.id(), listed.number) {
-                    Turn::Ours(claim) => {
-                        suspects.push(held);
-                        claims.push(claim);
-                    }
-                    Turn::Theirs => self
-                        .report
-                        .defer(held.token.id(), "another call is dealing with it"),
-                    Turn::Revoked => {}
+        let mut candidates = Vec::new();
+        let mut claims = Vec::new();
+        for token in triage.candidates {
+            if let Some(error) = closed.get(token.pod.namespace()) {
+                self.report.fail(token.id(), error.clone());
+                continue;
+            }
+            // A pod is not read again until its grace period has ended.
+            let gone_since = history.gone_since(token);
+            if let Some(left) = gone_since.and_then(|since| self.grace_left(since)) {
+                self.report_grace(token, left);
+                continue;
+            }
+            match history.claim(token.id(), list.number) {
+                Ok(claim) => {
+                    candidates.push(token);
+                    claims.push(claim);
                 }
+                Err(Unclaimable::Busy) => {
+                    let why = "another call is dealing with it";
+                    self.report.defer(token.id(), why);
+                }
+                // The call that revoked it has reported it.
+                Err(Unclaimable::Revoked) => {}
             }
         }
-        ledger.sort_by_turn(&mut suspects);
-        (suspects, claims)
+        history.sort_by_last_attempt(&mut candidates);
+        (candidates, claims)
     }
 
-    async fn closed_namespaces<'a>(&self, listed: &'a Listed) -> HashMap<&'a str, Error> {
-        let (scope, mut closed) = (self.scope.namespace(), HashMap::new());
-        if readiness_of(&self.reaper.pods, scope)
-            .check()
-            .and(readiness_of(&self.reaper.controls.gate, scope).check())
-            .is_err()
-        {
-            let pods = listed
-                .tokens
-                .iter()
-                .filter_map(|token| token.pod())
-                .filter(|pod| plan::covers(self.scope, Some(pod)));
-            let namespaces: HashSet<&str> = pods.map(PodRef::namespace).collect();
-            for namespace in namespaces {
-                closed.extend(
-                    self.open(Some(namespace))
-                        .await
-                        .err()
-                        .map(|error| (namespace, error)),
-                );
+    /// The namespaces of this pass's tokens for which a gate or the inventory is closed, and why.
+    async fn closed_namespaces<'a>(&self, list: &'a TokenList) -> HashMap<&'a str, Error> {
+        let TokenReaper { controls, pods, .. } = self.reaper;
+        let mut closed = HashMap::new();
+        let inventory = readiness_of(pods, self.scope.namespace());
+        let gates = readiness_of(&controls.gate, self.scope.namespace());
+        if inventory.check().is_ok() && gates.check().is_ok() {
+            return closed;
+        }
+        let namespaces: HashSet<&str> = list
+            .pods()
+            .filter(|pod| plan::covers(self.scope, Some(pod)))
+            .map(PodRef::namespace)
+            .collect();
+        for namespace in namespaces {
+            if let Err(error) = self.wait_for_gates(Some(namespace)).await {
+                closed.insert(namespace, error);
             }
         }
         closed
     }
 
-    fn judge<'a>(
+    /// The candidates whose pods are gone. The others are reported here.
+    fn find_orphans<'a>(
         &mut self,
-        listed: &Listed,
-        suspects: Vec<Held<'a>>,
-        findings: &Findings<'_>,
+        list: &TokenList,
+        candidates: &[PodToken<'a>],
+        reads: &LiveReads<'a>,
     ) -> Vec<Orphan<'a>> {
-        let (ledger, mut orphans) = (&self.reaper.ledger, Vec::new());
-        for held in suspects {
-            let (id, pod) = (held.token.id(), held.pod);
-            let Some(finding) = findings.get(&name_of(pod)) else {
-                self.report.defer(id, OUT_OF_TIME);
+        let history = &self.reaper.history;
+        let mut orphans = Vec::new();
+        for &token in candidates {
+            let pod = token.pod;
+            let Some(read) = reads.get(pod) else {
+                self.report.defer(token.id(), OUT_OF_TIME);
                 continue;
             };
-            let before = orphans.len();
-            match finding
-                .presence
-                .as_ref()
-                .map(|live| plan::verdict(pod, live))
-            {
-                Ok(Verdict::Gone) => orphans.push(Orphan {
-                    held,
-                    why: format!("pod {pod} is gone"),
-                }),
-                Ok(Verdict::Replaced) => orphans.push(Orphan {
-                    held,
-                    why: format!("pod {pod} was replaced by a namesake"),
-                }),
-                Ok(Verdict::OutOfScope) => self.report.tally(Reason::OutOfScope, 1),
-                Ok(Verdict::Alive) => {
-                    ledger.note_alive(&[held]);
+            match read.presence.as_ref().map(|live| PodState::of(pod, live)) {
+                Ok(PodState::Gone) => {
+                    let why = format!("pod {pod} is gone");
+                    orphans.push(Orphan { token, why });
+                    continue;
+                }
+                Ok(PodState::Replaced) => {
+                    let why = format!("pod {pod} was replaced by a namesake");
+                    orphans.push(Orphan { token, why });
+                    continue;
+                }
+                Ok(PodState::Alive) => {
+                    history.note_alive(&[token]);
                     self.report.tally(Reason::Current, 1);
                 }
-                Err(error) => self.report.fail(id, error.clone()),
+                Ok(PodState::OutOfScope) => self.report.tally(Reason::OutOfScope, 1),
+                Err(error) => self.report.fail(token.id(), error.clone()),
             }
-            if finding.tried && orphans.len() == before {
-                ledger.note_tried(id, listed.number);
+            // The token stays, and will be a candidate again. Others go first next time.
+            if read.attempted {
+                history.note_attempt(token.id(), list.number);
             }
         }
         orphans
     }
 
-    /// Halts if this looks like the wrong cluster. `true` if it is positively the right one.
-    async fn check_cluster<'a>(
-        &self,
-        listed: &'a Listed,
-        findings: &mut Findings<'a>,
-    ) -> Result<bool> {
-        if self.reaper.trust_cluster {
-            return Ok(false);
-        }
-        let mut census = Census::take(&listed.tokens, |held| self.standing(held, findings));
-        if census.may_be_foreign() {
-            // The cache may only be behind, and a narrow call has read next to nothing yet.
-            let held = listed.tokens.iter().filter_map(|token| {
-                Some(Held {
-                    token,
-                    pod: token.pod()?,
-                })
-            });
-            let unread = |held: &Held<'_>| {
-                self.standing(*held, findings) == Standing::Unchecked
-                    && !findings.contains_key(&name_of(held.pod))
-            };
-            let readable = |pod: &&PodRef| {
-                self.reaper
-                    .pods
-                    .readiness_in(pod.namespace())
-                    .state()
-                    .is_open()
-            };
-            let pods: Vec<&PodRef> = held
-                .filter(unread)
-                .map(|held| held.pod)
-                .filter(readable)
-                .collect();
-            findings.extend(confirm(&self.reaper.pods, &self.phase(2), pods).await);
-            census = Census::take(&listed.tokens, |held| self.standing(held, findings));
-        }
-        if !census.looks_foreign() {
-            return Ok(census.is_many() && !census.may_be_foreign());
-        }
-        // With reads missing, the picture may be wrong: that is their error, not the user's.
-        Err(Error::worst(
-            findings
-                .values()
-                .filter_map(|it| it.presence.as_ref().err()),
-        )
-        .unwrap_or_else(|| halted(census)))
-    }
-
-    fn standing(&self, held: Held<'_>, findings: &Findings<'_>) -> Standing {
-        let live = findings
-            .get(&name_of(held.pod))
-            .and_then(|it| it.presence.as_ref().ok());
-        match (
-            self.reaper.pods.cached(held.pod),
-            live.map(|live| plan::verdict(held.pod, live)),
-        ) {
-            (Sighting::OutOfScope, _) | (_, Some(Verdict::OutOfScope)) => Standing::OutOfScope,
-            (Sighting::Present | Sighting::Departed, _) | (_, Some(Verdict::Alive)) => {
-                Standing::Recognized
+    /// Begins the grace periods of new orphans, and returns those whose period has ended.
+    fn past_grace<'a>(&mut self, orphans: Vec<Orphan<'a>>) -> Vec<Orphan<'a>> {
+        let now = Instant::now();
+        let mut due = Vec::new();
+        for orphan in orphans {
+            let gone_since = self.reaper.history.note_gone(orphan.token, now);
+            match self.grace_left(gone_since) {
+                Some(left) => self.report_grace(orphan.token, left),
+                None => due.push(orphan),
             }
-            (Sighting::Unknown, verdict) => match self.reaper.ledger.gone(held) {
-                // Or revoking the pods that we saw go would leave only strangers, and halt.
-                Some(gone) if gone.vouched => Standing::Recognized,
-                None if verdict.is_none() => Standing::Unchecked,
-                _ => Standing::Stranger,
-            },
         }
+        due
     }
 
-    fn past_grace<'a>(&mut self, mut orphans: Vec<Orphan<'a>>, vouched: bool) -> Vec<Orphan<'a>> {
-        let now = Gone {
-            since: Instant::now(),
-            vouched,
-        };
-        orphans.retain(|orphan| {
-            !self.waits(orphan.held, self.reaper.ledger.note_gone(orphan.held, now))
-        });
-        orphans
-    }
-
-    /// Reports a token whose grace period has not ended.
-    fn waits(&mut self, held: Held<'_>, gone_since: Instant) -> bool {
+    /// `None` once the grace period has ended.
+    fn grace_left(&self, gone_since: Instant) -> Option<Duration> {
         let left = self.reaper.grace.saturating_sub(gone_since.elapsed());
-        if !left.is_zero() {
-            self.report.push(
-                Reason::Grace,
-                held.token.id(),
-                format!("pod {} is gone", held.pod),
-            );
-            self.report.due_in(left);
-        }
-        !left.is_zero()
+        if left.is_zero() { None } else { Some(left) }
     }
 
-    async fn revoke(&mut self, listed: &Listed, mut orphans: Vec<Orphan<'_>>) {
-        for orphan in orphans.split_off(self.reaper.max_revokes.min(orphans.len())) {
-            self.report.push(
-                Reason::Deferred,
-                orphan.held.token.id(),
-                "over the cap on revokes",
-            );
-            // A dry run would get no further.
-            if !self.reaper.controls.dry_run {
-                self.report.due_soon();
-            }
-        }
-        let (reaper, phase, refusals) = (self.reaper, self.phase(1), Refusals::default());
-        let revokes: Vec<_> = orphans
-            .into_iter()
-            .map(|orphan| revoke_one(reaper, &phase, &refusals, orphan))
-            .collect();
-        let mut outcomes = stream::iter(revokes).buffer_unordered(phase.concurrency);
-        while let Some((Orphan { held, why }, outcome, tried)) = outcomes.next().await {
-            let id = held.token.id();
-            if tried && !matches!(outcome, Some(Ok(()))) {
-                reaper.ledger.note_tried(id, listed.number);
-            }
-            match outcome {
-                Some(Ok(())) => self.report.push(Reason::Removed, id, why),
-                Some(Err(error)) if error.kind() == ErrorKind::Conflict => {
-                    self.report.defer(id, "it changed after it was listed")
-                }
-                Some(Err(error)) => self.report.fail(id, error),
-                None => self.report.defer(id, OUT_OF_TIME),
-            }
-        }
+    fn report_grace(&mut self, token: PodToken<'_>, left: Duration) {
+        let why = format!("pod {} is gone", token.pod);
+        self.report.push(Reason::Grace, token.id(), why);
+        self.report.due_in(left);
     }
 
-    /// One `parts`th of the time that is left. Reads get half, so that revokes are never starved.
-    fn phase(&self, parts: u32) -> Phase<'r> {
-        Phase::new(
-            &self.reaper.slots,
-            self.reaper.concurrency,
-            deadline::left(self.end) / parts,
-        )
-    }
-}
-
-const OUT_OF_TIME: &str = "the budget of the pass ran out";
-
-/// The outcome of one revoke, and whether the store answered it.
-async fn revoke_one<'a, S: TokenStore, P>(
-    reaper: &TokenReaper<S, P>,
-    phase: &Phase<'_>,
-    refusals: &Refusals,
-    orphan: Orphan<'a>,
-) -> (Orphan<'a>, Option<Result<()>>, bool) {
-    let Held { token, pod } = orphan.held;
-    if let Some(refusal) = refusals.settled() {
-        return (orphan, Some(Err(refusal)), false);
-    }
-    let revoke = async {
-        let permit = reaper.controls.permit(pod.namespace())?;
-        if !reaper.controls.dry_run {
-            permit.run(reaper.store.revoke(token)).await?;
-            reaper
-                .ledger
-                .note_revoked(token.id(), reaper.lister.begun());
-        }
-        Ok(())
-    };
-    let outcome = phase.run("revoke a token", revoke).await;
-    outcome.iter().for_each(|outcome| refusals.note(outcome));
-    let tried = outcome.is_some();
-    (orphan, outcome, tried)
-}
-
-/// Notices a store that refuses every revoke, so that thousands are not sent in vain.
-#[derive(Default)]
-struct Refusals(Mutex<Vec<Error>>);
-
-impl Refusals {
-    const IN_A_ROW: usize = 8;
-
-    fn note(&self, outcome: &Result<()>) {
-        match outcome {
-            Err(error)
-                if matches!(
-                    error.kind(),
-                    ErrorKind::Forbidden | ErrorKind::Unauthenticated
-                ) =>
-            {
-                self.0.lock().push(error.clone())
-            }
-            _ => self.0.lock().clear(),
-        }
+    /// Reads get half of the time that is left, so that they never starve the revokes.
+    fn read_phase(&self) -> Phase<'r> {
+        self.phase(deadline::left(self.deadline) / 2)
     }
 
-    fn settled(&self) -> Option<Error> {
-        self.0.lock().get(Self::IN_A_ROW - 1).cloned()
+    fn phase(&self, length: Duration) -> Phase<'r> {
+        Phase::new(&self.reaper.in_flight, self.reaper.concurrency, length)
     }
-}
-
-fn halted(census: Census) -> Error {
-    let message = format!(
-        "halted with nothing revoked: tokens name {} pods, and this cluster knows only {} of them. \
-         Is the kubeconfig another cluster's? If those pods are really gone, override with trust_cluster(true)",
-        census.total(),
-        census.recognized,
-    );
-    Error::new(ErrorKind::Halted, message)
 }

@@ -1,23 +1,28 @@
 //! The programs `consul_tokens` and `rbac_fail_fast`.
 
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, Ordering::SeqCst},
+};
+
 use k8s_openapi::api::core::v1::{Pod, Secret};
 use serde_json::json;
 
 use super::*;
 use support::{
     consul::{Agent, Mesh},
-    eventually,
+    each, eventually,
+    net::{Http, stand_in},
     programs::{Example, kubectl_apply},
 };
 
 #[tokio::test]
 async fn once_makes_a_second_pass_after_the_grace_period_and_a_dry_run_revokes_nothing() {
-    let (cluster, agent) = (Cluster::shared().await, Agent::shared().await);
+    let cluster = Cluster::shared().await;
+    let agent = Agent::shared().await;
     let mesh = Mesh::new(agent, &cluster, 2).await;
-    let (live, gone) = (
-        [mesh.start_pod(&cluster, "live").await],
-        [mesh.start_pod(&cluster, "gone").await],
-    );
+    let live = [mesh.start_pod(&cluster, "live").await];
+    let gone = [mesh.start_pod(&cluster, "gone").await];
     cluster.delete::<Pod>("gone").await;
     let once = mesh.reaper(&cluster).args(&["--once", "--grace", "0.5"]);
 
@@ -27,10 +32,8 @@ async fn once_makes_a_second_pass_after_the_grace_period_and_a_dry_run_revokes_n
         .output()
         .await
         .expect_code(0);
-    assert!(
-        dry.stdout.contains("dry run: 1 changed") && mesh.surviving(&gone).await == 1,
-        "{dry:?}"
-    );
+    assert!(dry.stdout.contains("dry run: 1 changed"), "{dry:?}");
+    assert_eq!(mesh.surviving(&gone).await, 1, "{dry:?}");
     let real = once.output().await.expect_code(0);
     assert!(
         real.stdout.contains(&format!(
@@ -50,21 +53,18 @@ async fn once_makes_a_second_pass_after_the_grace_period_and_a_dry_run_revokes_n
         (["--namespace", ""], "invalid namespace"),
     ] {
         let failed = once.clone().args(&args).output().await.expect_code(1);
-        assert!(
-            failed.stdout.is_empty() && failed.stderr.contains(words),
-            "{failed:?}"
-        );
+        assert!(failed.stdout.is_empty(), "{failed:?}");
+        assert!(failed.stderr.contains(words), "{failed:?}");
     }
 }
 
 #[tokio::test]
 async fn the_loop_logs_a_fatal_error_lives_on_heals_and_follows_departures() {
-    let (cluster, agent) = (Cluster::shared().await, Agent::shared().await);
+    let cluster = Cluster::shared().await;
+    let agent = Agent::shared().await;
     let mesh = Mesh::new(agent, &cluster, 1).await;
-    let (early, late) = (
-        [mesh.start_pod(&cluster, "early").await],
-        [mesh.start_pod(&cluster, "late").await],
-    );
+    let early = [mesh.start_pod(&cluster, "early").await];
+    let late = [mesh.start_pod(&cluster, "late").await];
     cluster.delete::<Pod>("early").await;
     let account = cluster.account::<Pod>(&[]).await;
     let running = mesh
@@ -93,6 +93,58 @@ async fn the_loop_logs_a_fatal_error_lives_on_heals_and_follows_departures() {
 }
 
 #[tokio::test]
+async fn while_consul_is_down_only_the_sweep_tries_again() {
+    const PODS: usize = 8;
+    let cluster = Cluster::shared().await;
+    let agent = Agent::shared().await;
+    let mesh = Mesh::new(agent, &cluster, 1).await;
+    let names: Vec<String> = (0..PODS).map(|n| format!("web-{n}")).collect();
+    let tokens = each(&names, |name| mesh.start_pod(&cluster, name)).await;
+
+    let down = Arc::new(AtomicBool::new(false));
+    let is_down = down.clone();
+    let proxy = stand_in(move |mut request| {
+        let url = format!("http://{}{}", agent.address, request.uri());
+        *request.uri_mut() = url.parse().unwrap();
+        let is_down = is_down.load(SeqCst);
+        async move {
+            if is_down {
+                return (500, "No cluster leader".into());
+            }
+            let answer = Http::new().send(request).await.unwrap();
+            (answer.status().as_u16(), answer.into_body())
+        }
+    })
+    .await;
+    let running = mesh
+        .reaper(&cluster)
+        .var("CONSUL_HTTP_ADDR", &proxy.address.to_string())
+        .var("RUST_LOG", "info,kube_steady::internal::pass=debug")
+        .args(&["--grace", "0"])
+        .spawn();
+    let lines_with = |words: &[&str]| {
+        let log = running.0.log();
+        let matches = |line: &&str| words.iter().all(|word| line.contains(word));
+        log.lines().filter(matches).count()
+    };
+    running.logs("pass ended").await;
+
+    down.store(true, SeqCst);
+    each(&names, |name| cluster.delete::<Pod>(name)).await;
+    let pod_passes = || lines_with(&["pass ended", "/web-"]);
+    eventually("each pod has had a pass", async || pod_passes() >= PODS).await;
+    eventually("something has tried again", async || {
+        lines_with(&["WARN", "No cluster leader"]) >= 2
+    })
+    .await;
+    assert_eq!(lines_with(&["WARN", "key=Pod"]), 0);
+
+    down.store(false, SeqCst);
+    eventually("the tokens go", async || mesh.surviving(&tokens).await == 0).await;
+    assert_eq!(pod_passes(), PODS);
+}
+
+#[tokio::test]
 async fn rbac_fail_fast_prints_only_the_fix_on_stdout_and_waits_if_asked() {
     let cluster = Cluster::shared().await;
     cluster
@@ -117,7 +169,8 @@ async fn rbac_fail_fast_prints_only_the_fix_on_stdout_and_waits_if_asked() {
     waiting.logs("the cache is failed").await;
     kubectl_apply(cluster.kubeconfig(), &refused.stdout).await;
     assert_eq!(waiting.exit_code().await, Some(0));
-    assert!(waiting.0.log().contains("the cache is ready") && !waiting.0.log().contains("hunter2"));
+    assert!(waiting.0.log().contains("the cache is ready"));
+    assert!(!waiting.0.log().contains("hunter2"));
     assert_eq!(
         read.output().await.expect_code(0).stdout,
         "tls.crt\ntls.key\n"
@@ -135,7 +188,8 @@ async fn rbac_fail_fast_prints_only_the_fix_on_stdout_and_waits_if_asked() {
 
 #[tokio::test]
 async fn once_still_revokes_in_the_namespaces_that_it_may_read() {
-    let (cluster, agent) = (Cluster::shared().await, Agent::shared().await);
+    let cluster = Cluster::shared().await;
+    let agent = Agent::shared().await;
     let mesh = Mesh::new(agent, &cluster, 1).await;
     let gone = [mesh.start_pod(&cluster, "gone").await];
     cluster.delete::<Pod>("gone").await;
@@ -146,19 +200,16 @@ async fn once_still_revokes_in_the_namespaces_that_it_may_read() {
         .output()
         .await
         .expect_code(1);
-    assert!(
-        failed.stdout.is_empty() && mesh.surviving(&gone).await == 0,
-        "{failed:?}"
-    );
+    assert!(failed.stdout.is_empty(), "{failed:?}");
+    assert_eq!(mesh.surviving(&gone).await, 0, "{failed:?}");
 }
 
 #[tokio::test]
 async fn the_loop_names_a_missing_right_before_it_is_needed() {
-    let (cluster, agent) = (Cluster::shared().await, Agent::shared().await);
-    let (mesh, account) = (
-        Mesh::new(agent, &cluster, 1).await,
-        cluster.account::<Pod>(&["list", "watch"]).await,
-    );
+    let cluster = Cluster::shared().await;
+    let agent = Agent::shared().await;
+    let mesh = Mesh::new(agent, &cluster, 1).await;
+    let account = cluster.account::<Pod>(&["list", "watch"]).await;
     mesh.reaper(&cluster)
         .kubeconfig(account.kubeconfig())
         .spawn()

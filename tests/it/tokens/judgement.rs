@@ -20,7 +20,8 @@ fn never_existed(tokens: &MemoryTokens, cluster: &Cluster<'_>, name: &str) -> To
 
 #[tokio::test]
 async fn a_pod_that_exists_in_any_state_keeps_its_token_unless_finished_ones_are_opted_out() {
-    let (cluster, tokens) = (Cluster::shared().await, MemoryTokens::default());
+    let cluster = Cluster::shared().await;
+    let tokens = MemoryTokens::default();
     let mut issued = Vec::new();
     for name in [
         "pending",
@@ -64,7 +65,7 @@ async fn a_pod_that_exists_in_any_state_keeps_its_token_unless_finished_ones_are
             .labels(selector)
     };
 
-    // With a selector that matches nothing, every pod is read live: once by name, and once in a list.
+    // With a selector that matches nothing, every pod is read live: by name, and in a list.
     for selector in ["mesh=yes", "nothing=matches"] {
         let reaper = eager(&tokens, pods(selector).start());
         assert_eq!(reaper.sweep().await.unwrap().count(Reason::Current), 7);
@@ -103,7 +104,8 @@ async fn a_pod_that_exists_in_any_state_keeps_its_token_unless_finished_ones_are
 
 #[tokio::test]
 async fn tokens_outside_the_scope_or_without_a_pod_are_counted_and_cost_no_request() {
-    let (cluster, tokens) = (Cluster::shared().await, MemoryTokens::default());
+    let cluster = Cluster::shared().await;
+    let tokens = MemoryTokens::default();
     tokens.issue(None);
     let outside = tokens.issue(Some(PodRef::new("elsewhere", "web").unwrap()));
     tokens.issue(Some(cluster.pod("live").await));
@@ -159,12 +161,11 @@ async fn tokens_outside_the_scope_or_without_a_pod_are_counted_and_cost_no_reque
 
 #[tokio::test]
 async fn a_namespace_that_is_gone_loses_its_tokens_unless_the_role_went_with_it() {
-    let (doomed, tokens) = (Cluster::with_controllers().await, MemoryTokens::default());
+    let doomed = Cluster::with_controllers().await;
+    let tokens = MemoryTokens::default();
     let healthy = doomed.sibling().await;
-    let (lost, orphan) = (
-        tokens.issue(Some(doomed.pod("web").await)),
-        never_existed(&tokens, &healthy, "web"),
-    );
+    let lost = tokens.issue(Some(doomed.pod("web").await));
+    let orphan = never_existed(&tokens, &healthy, "web");
     let start = |client| {
         Pods::builder(client)
             .namespaces([&doomed.ns, &healthy.ns])
@@ -190,7 +191,8 @@ async fn a_namespace_that_is_gone_loses_its_tokens_unless_the_role_went_with_it(
         (error.kind(), report.count(Reason::Failed), report.changed()),
         (ErrorKind::Forbidden, 1, 1)
     );
-    assert!(tokens.contains(&lost) && !tokens.contains(&orphan));
+    assert!(tokens.contains(&lost));
+    assert!(!tokens.contains(&orphan));
 
     assert_eq!(
         eager(&tokens, Pods::builder(doomed.client.clone()).start())
@@ -253,7 +255,8 @@ async fn a_read_that_fails_times_out_or_meets_a_proxy_keeps_the_token() {
 
 #[tokio::test]
 async fn the_wrong_cluster_halts_with_nothing_revoked_even_when_names_match() {
-    let (cluster, tokens) = (Cluster::shared().await, MemoryTokens::default());
+    let cluster = Cluster::shared().await;
+    let tokens = MemoryTokens::default();
     let namesakes = each(0..12, async |n| cluster.pod(&format!("web-{n}")).await).await;
     let issued: Vec<Token> = namesakes
         .iter()
@@ -266,10 +269,8 @@ async fn the_wrong_cluster_halts_with_nothing_revoked_even_when_names_match() {
         reaper.reconcile(&cluster.ns, "web-0").await,
     ] {
         let error = result.unwrap_err();
-        assert!(
-            error.kind() == ErrorKind::Halted && error.message().contains("trust_cluster(true)"),
-            "{error}"
-        );
+        assert_eq!(error.kind(), ErrorKind::Halted, "{error}");
+        assert!(error.message().contains("trust_cluster(true)"), "{error}");
     }
     assert!(issued.iter().all(|token| tokens.contains(token)));
     assert_eq!(
@@ -280,7 +281,8 @@ async fn the_wrong_cluster_halts_with_nothing_revoked_even_when_names_match() {
 
 #[tokio::test]
 async fn a_scale_to_zero_that_was_watched_does_not_halt() {
-    let (cluster, tokens) = (Cluster::shared().await, MemoryTokens::default());
+    let cluster = Cluster::shared().await;
+    let tokens = MemoryTokens::default();
     let pods = inventory(cluster.client.clone(), &cluster).await;
     let departures = pods.departures();
     let all = each(0..12, async |n| cluster.pod(&format!("web-{n}")).await).await;
@@ -302,7 +304,8 @@ async fn a_scale_to_zero_that_was_watched_does_not_halt() {
 
 #[tokio::test]
 async fn a_pin_on_another_cluster_halts_even_for_one_token() {
-    let (cluster, tokens) = (Cluster::shared().await, MemoryTokens::default());
+    let cluster = Cluster::shared().await;
+    let tokens = MemoryTokens::default();
     let token = never_existed(&tokens, &cluster, "web");
     let pods = Pods::builder(cluster.client.clone())
         .namespaces([&cluster.ns])
@@ -313,10 +316,7 @@ async fn a_pin_on_another_cluster_halts_even_for_one_token() {
         .sweep()
         .await
         .unwrap_err();
-    assert!(
-        error.kind() == ErrorKind::Halted
-            && error.message().contains("pinned")
-            && tokens.contains(&token),
-        "{error}"
-    );
+    assert_eq!(error.kind(), ErrorKind::Halted, "{error}");
+    assert!(error.message().contains("pinned"), "{error}");
+    assert!(tokens.contains(&token), "{error}");
 }

@@ -1,4 +1,4 @@
-//! The reaper against a model, over random interleavings. Things happen between any two of its calls.
+//! The reaper against a model, over random interleavings. Things happen between any two calls.
 
 use std::{collections::VecDeque, sync::Arc};
 
@@ -18,7 +18,7 @@ use super::*;
 enum Step {
     Start(u8),
     Delete(u8),
-    /// By the latest pod of that name, even if it was deleted a moment ago; with its UID or without.
+    /// By the latest pod of that name, even if it was deleted a moment ago; with or without a UID.
     Login(u8, bool),
     CacheLags(bool),
     ListLags(bool),
@@ -132,7 +132,8 @@ impl TokenStore for Model {
 }
 
 fn any_step() -> impl Strategy<Value = Step> {
-    let (pod, rarely) = (|| 0..10u8, || prop::bool::weighted(0.3));
+    let pod = || 0..10u8;
+    let rarely = || prop::bool::weighted(0.3);
     prop_oneof![
         4 => pod().prop_map(Step::Start),
         2 => pod().prop_map(Step::Delete),
@@ -178,7 +179,8 @@ async fn play(script: Vec<Step>, grace: Duration, cap: usize) {
             *alive && Some(&pod.clone().with_uid("")) == token.pod()
         };
         // Without a UID, a token that outlived its pod until a namesake came may stay or go.
-        let (kept, alive) = (model.tokens.contains(token), lives[*life].1);
+        let kept = model.tokens.contains(token);
+        let alive = lives[*life].1;
         assert!(
             kept == alive || (kept && lives.iter().any(namesake)),
             "{token:?}"
@@ -187,11 +189,21 @@ async fn play(script: Vec<Step>, grace: Duration, cap: usize) {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 300, rng_seed: RngSeed::Fixed(0x5eed), failure_persistence: None, ..ProptestConfig::default() })]
+    #![proptest_config(ProptestConfig {
+        cases: 300,
+        rng_seed: RngSeed::Fixed(0x5eed),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    })]
 
     #[test]
-    fn no_live_pods_token_is_ever_revoked_and_every_orphan_goes(script in prop::collection::vec(any_step(), 0..150), grace in 0..2u64, cap in 1..6usize) {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
+    fn no_live_pods_token_is_ever_revoked_and_every_orphan_goes(
+        script in prop::collection::vec(any_step(), 0..150),
+        grace in 0..2u64,
+        cap in 1..6usize,
+    ) {
+        let mut builder = tokio::runtime::Builder::new_current_thread();
+        let runtime = builder.enable_time().start_paused(true).build().unwrap();
         runtime.block_on(play(script, Duration::from_secs(grace), cap));
     }
 }

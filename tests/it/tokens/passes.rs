@@ -115,10 +115,8 @@ fn error(kind: ErrorKind) -> Error {
 async fn the_grace_period_runs_from_when_the_pod_was_first_confirmed_gone() {
     let (logs, _capturing) = Logs::capture("info");
     let world = World::default();
-    let (token, reaper) = (
-        world.orphan("web"),
-        TokenReaper::new(&world.tokens, &world.pods),
-    );
+    let token = world.orphan("web");
+    let reaper = TokenReaper::new(&world.tokens, &world.pods);
     sleep(100 * SECOND).await;
     let report = reaper.sweep().await.unwrap();
     assert_eq!(
@@ -142,11 +140,10 @@ async fn the_grace_period_runs_from_when_the_pod_was_first_confirmed_gone() {
         r#"reason="removed" subject="{}" detail="pod ns/web is gone""#,
         token.id()
     );
+    assert!(logs.text().contains(&line), "{}", logs.text());
     assert!(
-        logs.text().contains(&line)
-            && logs
-                .text()
-                .contains(r#"pass{reconciler="tokens" scope=* dry_run=false}"#),
+        logs.text()
+            .contains(r#"pass{reconciler="tokens" scope=* dry_run=false}"#),
         "{}",
         logs.text()
     );
@@ -158,10 +155,8 @@ async fn without_a_uid_each_life_of_a_name_gets_its_own_grace_period() {
         let world = World::default();
         world.pods.set_lagging(lagging);
         let name = PodRef::new("ns", "web").unwrap();
-        let (first, reaper) = (
-            world.tokens.issue(Some(name.clone())),
-            world.reaper().grace(30 * SECOND),
-        );
+        let first = world.tokens.issue(Some(name.clone()));
+        let reaper = world.reaper().grace(30 * SECOND);
         assert_eq!(reaper.sweep().await.unwrap().count(Reason::Grace), 1);
         sleep(30 * SECOND).await;
         world.pods.create("ns", "web").unwrap();
@@ -172,14 +167,16 @@ async fn without_a_uid_each_life_of_a_name_gets_its_own_grace_period() {
         sleep(30 * SECOND).await;
         let of_an_unseen_namesake = world.tokens.issue(Some(name));
         assert_eq!(reaper.sweep().await.unwrap().changed(), 1);
-        assert!(!world.tokens.contains(&first) && world.tokens.contains(&of_an_unseen_namesake));
+        assert!(!world.tokens.contains(&first));
+        assert!(world.tokens.contains(&of_an_unseen_namesake));
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_narrow_call_touches_only_its_own_tokens() {
     let world = World::default();
-    let (a, b) = (world.orphan("a"), world.orphan("b"));
+    let a = world.orphan("a");
+    let b = world.orphan("b");
     let elsewhere = world.tokens.issue(Some(PodRef::new("other", "a").unwrap()));
     let reaper = world.reaper();
     assert_eq!(
@@ -197,7 +194,8 @@ async fn a_narrow_call_touches_only_its_own_tokens() {
 #[tokio::test(start_paused = true)]
 async fn a_storm_of_calls_shares_lists_and_revokes_each_token_once() {
     let world = World::default();
-    let (orphans, reaper) = (world.orphans(500), world.reaper());
+    let orphans = world.orphans(500);
+    let reaper = world.reaper();
     let _slow = world
         .faults
         .inject(Fault::Delay(Duration::from_millis(5)), |_| true);
@@ -231,7 +229,9 @@ async fn a_call_never_acts_on_a_list_that_began_before_it() {
         tokio::join!(reaper.sweep(), reaper.sweep())
     };
     let (first, (second, third)) = tokio::join!(reaper.sweep(), latecomers);
-    assert!(first.is_ok() && second.is_ok() && third.is_ok());
+    assert!(first.is_ok());
+    assert!(second.is_ok());
+    assert!(third.is_ok());
     assert_eq!(world.lists(), 2);
 }
 
@@ -239,7 +239,8 @@ async fn a_call_never_acts_on_a_list_that_began_before_it() {
 async fn a_cancelled_call_blocks_nobody() {
     for verb in ["list", "delete"] {
         let world = World::default();
-        let (token, reaper) = (world.orphan("web"), world.reaper());
+        let token = world.orphan("web");
+        let reaper = world.reaper();
         let hang = world
             .faults
             .inject_once(Fault::Hang, move |it| it.verb() == verb);
@@ -295,7 +296,8 @@ async fn one_failed_revoke_stops_no_other_and_cannot_use_up_the_cap_for_ever() {
 #[tokio::test(start_paused = true)]
 async fn a_revoke_that_hangs_goes_behind_those_that_it_held_up() {
     let world = World::default();
-    let (orphans, reaper) = (world.orphans(3), world.reaper().concurrency(1));
+    let orphans = world.orphans(3);
+    let reaper = world.reaper().concurrency(1);
     let _stuck = world
         .faults
         .inject(Fault::Hang, |it| it.name() == Some("gone-0"));
@@ -328,7 +330,8 @@ async fn a_store_that_refuses_every_revoke_is_not_sent_them_all() {
         );
     }
     let world = World::default();
-    let (orphans, mut count) = (world.orphans(100), 0);
+    let orphans = world.orphans(100);
+    let mut count = 0;
     let _some = world.faults.inject(Fault::Status(403), move |it| {
         count += usize::from(it.verb() == "delete");
         count % 2 == 1
@@ -344,10 +347,8 @@ async fn a_pass_keeps_to_its_budget_and_its_concurrency_and_the_next_carries_on(
     let _slow = world
         .faults
         .inject(Fault::Delay(SECOND), |it| it.verb() == "delete");
-    let (reaper, started) = (
-        world.reaper().budget(SECOND * 21 / 2).concurrency(4),
-        Instant::now(),
-    );
+    let reaper = world.reaper().budget(SECOND * 21 / 2).concurrency(4);
+    let started = Instant::now();
     let report = reaper.sweep().await.unwrap();
     assert_eq!(
         (
@@ -389,12 +390,10 @@ async fn a_call_that_hangs_ends_with_the_budget_as_a_timeout() {
     for verb in ["list", "delete"] {
         let world = World::default();
         world.orphan("web");
-        let (_hang, started) = (
-            world
-                .faults
-                .inject(Fault::Hang, move |it| it.verb() == verb),
-            Instant::now(),
-        );
+        let _hang = world
+            .faults
+            .inject(Fault::Hang, move |it| it.verb() == verb);
+        let started = Instant::now();
         assert_eq!(
             (
                 world.reaper().sweep().await.unwrap_err().kind(),
@@ -431,7 +430,9 @@ async fn a_dry_run_reports_and_writes_nothing() {
     let reaper = world.reaper().dry_run(true);
     for _ in 0..2 {
         let report = reaper.sweep().await.unwrap();
-        assert!(report.is_dry_run() && report.changed() == 2 && world.faults.writes().is_empty());
+        assert!(report.is_dry_run());
+        assert_eq!(report.changed(), 2);
+        assert!(world.faults.writes().is_empty());
     }
     let capped = reaper.max_revokes(1).sweep().await.unwrap();
     assert_eq!(
@@ -446,7 +447,8 @@ async fn a_closed_gate_stops_a_pass_and_a_syncing_one_delays_it_for_a_bounded_ti
     let world = World::default();
     world.orphan("web");
     let gate = MemoryGate::new(Readiness::standby());
-    let (reaper, started) = (world.reaper().gate(gate.clone()), Instant::now());
+    let reaper = world.reaper().gate(gate.clone());
+    let started = Instant::now();
     assert_eq!(
         reaper.sweep().await.unwrap_err().kind(),
         ErrorKind::NotLeader
@@ -456,7 +458,8 @@ async fn a_closed_gate_stops_a_pass_and_a_syncing_one_delays_it_for_a_bounded_ti
         reaper.reconcile("ns", "web").await.unwrap_err().kind(),
         ErrorKind::Forbidden
     );
-    assert!(world.faults.requests().is_empty() && started.elapsed().is_zero());
+    assert!(world.faults.requests().is_empty());
+    assert!(started.elapsed().is_zero());
 
     gate.set_readiness(Readiness::ready());
     world.pods.set_readiness(Readiness::syncing());
@@ -522,7 +525,8 @@ async fn revoking_the_pods_that_it_saw_go_does_not_turn_the_rest_into_a_halt() {
 #[tokio::test(start_paused = true)]
 async fn strangers_that_trickle_in_do_not_vouch_for_each_other() {
     let world = World::default();
-    let (few, reaper) = (world.strangers("ns", 9), world.reaper().grace(30 * SECOND));
+    let few = world.strangers("ns", 9);
+    let reaper = world.reaper().grace(30 * SECOND);
     assert_eq!(reaper.sweep().await.unwrap().count(Reason::Grace), 9);
     world.strangers("other", 1);
     assert_eq!(reaper.sweep().await.unwrap_err().kind(), ErrorKind::Halted);
@@ -566,7 +570,8 @@ async fn failed_reads_neither_hide_the_wrong_cluster_nor_pass_for_it() {
 async fn a_pass_that_could_read_only_a_few_pods_vouches_for_none() {
     let world = World::default();
     world.live("a-namesake-by-chance");
-    let (readable, flaky) = (world.strangers("ns", 19), world.strangers("flaky", 100));
+    let readable = world.strangers("ns", 19);
+    let flaky = world.strangers("flaky", 100);
     let down = &std::sync::atomic::AtomicBool::new(true);
     let lookup = |pod: PodRef| async move {
         let fails = pod.namespace() == "flaky" && down.load(std::sync::atomic::Ordering::SeqCst);

@@ -1,8 +1,10 @@
 //! The main job, on a real API server and a real Consul.
 
+use futures::StreamExt;
 use k8s_openapi::api::core::v1::Pod;
 use kube_steady::{
     ErrorKind, Reason, Result, async_trait,
+    cache::Timeouts,
     consul::Consul,
     gate::Readiness,
     pods::{PodRef, Presence, Sighting},
@@ -29,7 +31,8 @@ async fn orphans(mesh: &Mesh, cluster: &Cluster<'_>, count: usize) -> Vec<String
 
 #[tokio::test]
 async fn keeps_the_tokens_of_pods_that_the_cache_has_not_seen_where_the_naive_order_does_not() {
-    let (cluster, agent) = (Cluster::shared().await, Agent::shared().await);
+    let cluster = Cluster::shared().await;
+    let agent = Agent::shared().await;
     let mesh = Mesh::new(agent, &cluster, 25).await;
     let (faults, client) = cluster.faulty();
     let gone = orphans(&mesh, &cluster, 50).await;
@@ -72,8 +75,32 @@ async fn keeps_the_tokens_of_pods_that_the_cache_has_not_seen_where_the_naive_or
 }
 
 #[tokio::test]
+async fn a_gone_pods_token_is_revoked_behind_a_proxy_that_holds_the_body_of_every_watch() {
+    let cluster = Cluster::shared().await;
+    let mesh = Mesh::new(Agent::shared().await, &cluster, 1).await;
+    let live = [mesh.start_pod(&cluster, "live").await];
+    let gone = [mesh.start_pod(&cluster, "gone").await];
+    let (faults, client) = cluster.faulty();
+    let _held = faults.inject(Fault::HoldEvents, |it| it.is("watch", "pods"));
+    let pods = Pods::builder(client)
+        .namespaces([&cluster.ns])
+        .timeouts(Timeouts::default().watch(Duration::from_secs(1)))
+        .start();
+    pods.ready(LONG).await.unwrap();
+    let mut departures = pods.departures();
+    let reaper = eager(mesh.store(), pods);
+
+    cluster.delete::<Pod>("gone").await;
+    assert_eq!(soon(departures.next()).await.unwrap().name(), "gone");
+    assert_eq!(reaper.sweep().await.unwrap().changed(), 1);
+    assert_eq!(mesh.surviving(&gone).await, 0);
+    assert_eq!(mesh.surviving(&live).await, 1);
+}
+
+#[tokio::test]
 async fn a_namesake_does_not_keep_its_predecessors_token() {
-    let (cluster, agent) = (Cluster::shared().await, Agent::shared().await);
+    let cluster = Cluster::shared().await;
+    let agent = Agent::shared().await;
     let mesh = Mesh::new(agent, &cluster, 1).await;
     let old = mesh.start_pod(&cluster, "web-0").await;
     cluster.delete::<Pod>("web-0").await;
@@ -116,7 +143,8 @@ async fn a_gate_that_lies_ready_over_an_empty_cache_costs_no_token() {
             Sighting::Unknown
         }
     }
-    let (cluster, agent) = (Cluster::shared().await, Agent::shared().await);
+    let cluster = Cluster::shared().await;
+    let agent = Agent::shared().await;
     let mesh = Mesh::new(agent, &cluster, 3).await;
     let live = each(0..20, async |n| {
         mesh.start_pod(&cluster, &format!("live-{n}")).await
@@ -146,7 +174,8 @@ async fn a_gate_that_lies_ready_over_an_empty_cache_costs_no_token() {
 
 #[tokio::test]
 async fn required_access_is_exact_and_each_refusal_is_fatal_within_a_few_round_trips() {
-    let (cluster, agent) = (Cluster::shared().await, Agent::shared().await);
+    let cluster = Cluster::shared().await;
+    let agent = Agent::shared().await;
     let mesh = Mesh::new(agent, &cluster, 1).await;
     let gone = orphans(&mesh, &cluster, 5).await;
     let system = Cluster {
@@ -171,7 +200,8 @@ async fn required_access_is_exact_and_each_refusal_is_fatal_within_a_few_round_t
     let access = reaper(cluster.client.clone()).required_access();
 
     for (left_out, rest) in all_but_one(&access) {
-        let (account, faults) = (cluster.plane.account(rest).await.unwrap(), Faults::new());
+        let account = cluster.plane.account(rest).await.unwrap();
+        let faults = Faults::new();
         let error = soon(reaper(faults.client(account.client().unwrap())).sweep())
             .await
             .unwrap_err();
@@ -188,8 +218,10 @@ async fn required_access_is_exact_and_each_refusal_is_fatal_within_a_few_round_t
                 .any(|it| it == left_out),
             "{error}"
         );
-        assert!(
-            faults.requests().len() <= 10 && error.report().unwrap().changed() == 0,
+        assert!(faults.requests().len() <= 10, "{:?}", faults.requests());
+        assert_eq!(
+            error.report().unwrap().changed(),
+            0,
             "{:?}",
             faults.requests()
         );
@@ -212,7 +244,8 @@ async fn required_access_is_exact_and_each_refusal_is_fatal_within_a_few_round_t
 
 #[tokio::test]
 async fn bad_credentials_on_either_side_are_fatal_and_revoke_nothing() {
-    let (cluster, agent) = (Cluster::shared().await, Agent::shared().await);
+    let cluster = Cluster::shared().await;
+    let agent = Agent::shared().await;
     let mesh = Mesh::new(agent, &cluster, 1).await;
     let gone = orphans(&mesh, &cluster, 3).await;
 
@@ -256,12 +289,9 @@ async fn bad_credentials_on_either_side_are_fatal_and_revoke_nothing() {
             .unwrap()
             .tokens(&mesh.methods);
         let error = soon(eager(store, &pods).sweep()).await.unwrap_err();
-        assert!(
-            error.kind() == kind
-                && error.message().contains(words)
-                && !error.message().contains(&token),
-            "{error}"
-        );
+        assert_eq!(error.kind(), kind, "{error}");
+        assert!(error.message().contains(words), "{error}");
+        assert!(!error.message().contains(&token), "{error}");
     }
     assert_eq!(mesh.surviving(&gone).await, 3);
 }

@@ -52,8 +52,9 @@ impl PodInventory for Recorded {
 }
 
 #[tokio::test(start_paused = true)]
-async fn many_suspects_cost_one_lookup_and_one_list() {
-    let (pods, tokens) = (Recorded::default(), MemoryTokens::default());
+async fn many_candidates_cost_one_lookup_and_one_list() {
+    let pods = Recorded::default();
+    let tokens = MemoryTokens::default();
     pods.pods.set_lagging(true);
     strangers(&tokens, "ns", 5);
     pods.pods.create("ns", "p3").unwrap();
@@ -66,7 +67,8 @@ async fn many_suspects_cost_one_lookup_and_one_list() {
 
 #[tokio::test(start_paused = true)]
 async fn a_namespace_that_turns_out_to_be_out_of_scope_is_not_listed_as_empty() {
-    let (pods, tokens) = (Recorded::default(), MemoryTokens::default());
+    let pods = Recorded::default();
+    let tokens = MemoryTokens::default();
     strangers(&tokens, "far", 20);
     strangers(&tokens, "ns", 1);
     let report = eager(&tokens, &pods).sweep().await.unwrap();
@@ -79,7 +81,8 @@ async fn a_namespace_that_turns_out_to_be_out_of_scope_is_not_listed_as_empty() 
 
 #[tokio::test(start_paused = true)]
 async fn the_check_for_the_wrong_cluster_reads_no_pod_twice_and_none_that_it_knows() {
-    let (pods, tokens) = (Recorded::default(), MemoryTokens::default());
+    let pods = Recorded::default();
+    let tokens = MemoryTokens::default();
     tokens.issue(pods.pods.create("known", "web").ok());
     strangers(&tokens, "denied", 30);
     strangers(&tokens, "ns", 1);

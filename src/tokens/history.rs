@@ -1,0 +1,192 @@
+//! What the reaper remembers of tokens between passes. Losing it only restarts the grace periods.
+
+use std::collections::{HashMap, HashSet};
+
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use super::{TokenList, plan::PodToken};
+use crate::pods::PodRef;
+
+#[derive(Default)]
+pub(super) struct History(Mutex<Inner>);
+
+/// Lists are known here by their [`number`](TokenList::number).
+#[derive(Default)]
+struct Inner {
+    /// When each pod was first confirmed gone.
+    gone_since: HashMap<GraceKey, Instant>,
+    /// The tokens that a pass is working on.
+    claimed: HashSet<String>,
+    /// The tokens that were revoked, each with the last list that may still show it.
+    revoked: HashMap<String, u64>,
+    /// The tokens that took a request and stayed, each with the list of the last such pass.
+    last_attempt: HashMap<String, u64>,
+    /// The newest list that the history was pruned with.
+    pruned_with: u64,
+}
+
+/// What one grace period belongs to.
+#[derive(PartialEq, Eq, Hash)]
+enum GraceKey {
+    /// A pod with a UID. Its tokens share the period.
+    Pod(PodRef),
+    /// A token that names no UID. A later pod of the same name deserves a period of its own, and
+    /// only the token tells the two apart.
+    Token(String),
+}
+
+impl GraceKey {
+    fn of(token: PodToken<'_>) -> Self {
+        match token.pod.uid() {
+            Some(_) => Self::Pod(token.pod.clone()),
+            None => Self::Token(token.id().to_owned()),
+        }
+    }
+}
+
+/// The right of one pass to deal with a token. It is released on drop, so also on cancellation.
+pub(super) struct Claim<'a> {
+    history: &'a History,
+    id: &'a str,
+}
+
+impl Drop for Claim<'_> {
+    fn drop(&mut self) {
+        self.history.0.lock().claimed.remove(self.id);
+    }
+}
+
+/// Why a token cannot be claimed.
+#[derive(Debug, PartialEq, Eq)]
+pub(super) enum Unclaimable {
+    /// Another pass is working on it.
+    Busy,
+    /// Another pass has revoked it since the list began.
+    Revoked,
+}
+
+impl History {
+    /// Forgets the tokens that are no longer listed.
+    pub(super) fn prune(&self, list: &TokenList) {
+        let mut inner = self.0.lock();
+        // Passes overlap, and an older list lacks the tokens that are newer than it.
+        if list.number <= inner.pruned_with {
+            return;
+        }
+        inner.pruned_with = list.number;
+        inner.revoked.retain(|_, last| *last >= list.number);
+        if inner.gone_since.is_empty() && inner.last_attempt.is_empty() {
+            return;
+        }
+        let ids: HashSet<&str> = list.tokens.iter().map(|token| token.id()).collect();
+        let pods: HashSet<&PodRef> = list.pods().collect();
+        inner.last_attempt.retain(|id, _| ids.contains(id.as_str()));
+        inner.gone_since.retain(|key, _| match key {
+            GraceKey::Pod(pod) => pods.contains(pod),
+            GraceKey::Token(id) => ids.contains(id.as_str()),
+        });
+    }
+
+    /// Claims a token that was found in the list of this number.
+    pub(super) fn claim<'a>(&'a self, id: &'a str, list: u64) -> Result<Claim<'a>, Unclaimable> {
+        let mut inner = self.0.lock();
+        if inner.revoked.get(id).is_some_and(|last| *last >= list) {
+            return Err(Unclaimable::Revoked);
+        }
+        if !inner.claimed.insert(id.to_owned()) {
+            return Err(Unclaimable::Busy);
+        }
+        Ok(Claim { history: self, id })
+    }
+
+    /// When the token's grace period began, if it has.
+    pub(super) fn gone_since(&self, token: PodToken<'_>) -> Option<Instant> {
+        self.0.lock().gone_since.get(&GraceKey::of(token)).copied()
+    }
+
+    /// Begins the token's grace period unless it has begun, and returns when it did.
+    pub(super) fn note_gone(&self, token: PodToken<'_>, now: Instant) -> Instant {
+        let mut inner = self.0.lock();
+        *inner.gone_since.entry(GraceKey::of(token)).or_insert(now)
+    }
+
+    /// Cancels the grace periods of these tokens. A pod that is known only by name can come back.
+    pub(super) fn note_alive(&self, tokens: &[PodToken<'_>]) {
+        let mut inner = self.0.lock();
+        // Making a key allocates, and most sweeps have no grace period to cancel.
+        if inner.gone_since.is_empty() {
+            return;
+        }
+        for token in tokens {
+            inner.gone_since.remove(&GraceKey::of(*token));
+        }
+    }
+
+    /// Keeps passes that hold a list up to `last_list` from revoking the token again.
+    pub(super) fn note_revoked(&self, id: &str, last_list: u64) {
+        self.0.lock().revoked.insert(id.to_owned(), last_list);
+    }
+
+    /// Sends a token to the back of the queue, so that it cannot use up the budget of every pass.
+    pub(super) fn note_attempt(&self, id: &str, list: u64) {
+        self.0.lock().last_attempt.insert(id.to_owned(), list);
+    }
+
+    /// Puts first the tokens that were never attempted, and last those attempted most recently.
+    pub(super) fn sort_by_last_attempt(&self, tokens: &mut [PodToken<'_>]) {
+        let inner = self.0.lock();
+        tokens.sort_by_cached_key(|token| inner.last_attempt.get(token.id()).copied());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::tokens::Token;
+
+    fn token(id: &str, uid: &str) -> Token {
+        Token::new(id, Some(PodRef::new("ns", id).unwrap().with_uid(uid)))
+    }
+
+    fn list(number: u64, tokens: &[Token]) -> TokenList {
+        TokenList {
+            number,
+            tokens: tokens.to_vec().into(),
+        }
+    }
+
+    #[test]
+    fn a_grace_period_is_forgotten_only_on_the_word_of_a_newer_list() {
+        for token in [token("a", "uid"), token("a", "")] {
+            let history = History::default();
+            let pod_token = PodToken::new(&token).unwrap();
+            history.note_gone(pod_token, Instant::now());
+            history.prune(&list(2, std::slice::from_ref(&token)));
+            history.prune(&list(1, &[]));
+            assert!(history.gone_since(pod_token).is_some());
+            history.prune(&list(3, &[]));
+            assert!(history.gone_since(pod_token).is_none());
+        }
+    }
+
+    #[test]
+    fn a_revoke_and_an_attempt_are_remembered_while_a_list_may_show_the_token() {
+        let history = History::default();
+        history.note_revoked("revoked", 2);
+        history.note_attempt("attempted", 1);
+        history.prune(&list(2, &[token("attempted", "")]));
+        assert_eq!(history.0.lock().last_attempt.len(), 1);
+        assert_eq!(
+            history.claim("revoked", 2).err(),
+            Some(Unclaimable::Revoked)
+        );
+        assert!(history.claim("revoked", 3).is_ok(), "it is listed again");
+
+        history.prune(&list(3, &[]));
+        let inner = history.0.lock();
+        assert!(inner.revoked.is_empty());
+        assert!(inner.last_attempt.is_empty());
+        assert!(inner.claimed.is_empty());
+    }
+}

@@ -1,0 +1,122 @@
+//! The last step of a pass: sends the revokes, and reports how each ended.
+
+use futures::{StreamExt, stream};
+use parking_lot::Mutex;
+
+use super::TokenReaper;
+use crate::{
+    Error, ErrorKind, Reason, Report, Result,
+    tokens::{
+        TokenStore,
+        phase::{OUT_OF_TIME, Phase},
+        plan::{Orphan, PodToken},
+    },
+};
+
+/// How one revoke ended.
+enum Outcome {
+    Revoked,
+    Failed(Error),
+    /// It was not sent, because the store has refused the ones before it.
+    Skipped(Error),
+    OutOfTime,
+}
+
+/// Revokes `orphans`, which were found in the list with the number `list`.
+pub(super) async fn revoke_all<S: TokenStore, P>(
+    reaper: &TokenReaper<S, P>,
+    phase: &Phase<'_>,
+    list: u64,
+    mut orphans: Vec<Orphan<'_>>,
+    report: &mut Report,
+) {
+    let over_the_cap = orphans.split_off(reaper.max_revokes.min(orphans.len()));
+    for orphan in over_the_cap {
+        let id = orphan.token.id();
+        report.push(Reason::Deferred, id, "over the cap on revokes");
+        // Another dry run would get no further, so only a real one asks to be called again.
+        if !reaper.controls.dry_run {
+            report.due_soon();
+        }
+    }
+
+    let breaker = CircuitBreaker::default();
+    let mut revokes = Vec::new();
+    for orphan in orphans {
+        let revoke = revoke_one(reaper, phase, &breaker, orphan.token);
+        revokes.push(async move { (orphan, revoke.await) });
+    }
+    let mut outcomes = stream::iter(revokes).buffer_unordered(phase.concurrency);
+    while let Some((orphan, outcome)) = outcomes.next().await {
+        let id = orphan.token.id();
+        match outcome {
+            Outcome::Revoked => report.push(Reason::Removed, id, orphan.why),
+            Outcome::Failed(error) => {
+                reaper.history.note_attempt(id, list);
+                if error.kind() == ErrorKind::Conflict {
+                    report.defer(id, "it changed after it was listed");
+                } else {
+                    report.fail(id, error);
+                }
+            }
+            Outcome::Skipped(refusal) => report.fail(id, refusal),
+            Outcome::OutOfTime => report.defer(id, OUT_OF_TIME),
+        }
+    }
+}
+
+async fn revoke_one<S: TokenStore, P>(
+    reaper: &TokenReaper<S, P>,
+    phase: &Phase<'_>,
+    breaker: &CircuitBreaker,
+    PodToken { token, pod }: PodToken<'_>,
+) -> Outcome {
+    if let Some(refusal) = breaker.tripped_by() {
+        return Outcome::Skipped(refusal);
+    }
+    let revoke = async {
+        // The gates are checked in here, after any wait for a turn, and just before the write.
+        let permit = reaper.controls.permit(pod.namespace())?;
+        if !reaper.controls.dry_run {
+            permit.run(reaper.store.revoke(token)).await?;
+            let last_list = reaper.lists.last_started();
+            reaper.history.note_revoked(token.id(), last_list);
+        }
+        Ok(())
+    };
+    let Some(result) = phase.run("revoke a token", revoke).await else {
+        return Outcome::OutOfTime;
+    };
+    breaker.note(&result);
+    match result {
+        Ok(()) => Outcome::Revoked,
+        Err(error) => Outcome::Failed(error),
+    }
+}
+
+/// Notices a store that refuses every revoke, so that thousands are not sent in vain.
+#[derive(Default)]
+struct CircuitBreaker {
+    refusals_in_a_row: Mutex<Vec<Error>>,
+}
+
+impl CircuitBreaker {
+    const TRIPS_AT: usize = 8;
+
+    fn note(&self, result: &Result<()>) {
+        use ErrorKind::{Forbidden, Invalid, Unauthenticated};
+        let mut refusals = self.refusals_in_a_row.lock();
+        match result {
+            Err(error) if matches!(error.kind(), Forbidden | Unauthenticated | Invalid) => {
+                refusals.push(error.clone());
+            }
+            _ => refusals.clear(),
+        }
+    }
+
+    /// The refusal that tripped it, if it has tripped.
+    fn tripped_by(&self) -> Option<Error> {
+        let refusals = self.refusals_in_a_row.lock();
+        refusals.get(Self::TRIPS_AT - 1).cloned()
+    }
+}
