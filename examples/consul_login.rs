@@ -51,10 +51,12 @@ fn main() -> ExitCode {
 async fn log_in(args: Args) -> anyhow::Result<()> {
     let terminated = common::termination()?.boxed().shared();
     let consul = Consul::from_env()?;
-    let pod = PodRef::new(args.pod.0, args.pod.1)?.with_uid(args.pod_uid.unwrap_or_default());
+    let (namespace, name) = args.pod;
+    let pod = PodRef::new(namespace, name)?.with_uid(args.pod_uid.unwrap_or_default());
     let jwt = std::fs::read_to_string(&args.jwt_file)
         .with_context(|| format!("cannot read {}", args.jwt_file.display()))?;
-    // Made first, so that a bad path costs no token.
+
+    // The file is made before the login, so that a bad path costs no token.
     let unwritable = || format!("cannot write {}", args.token_file.display());
     let file = private_file_beside(&args.token_file).with_context(unwritable)?;
 
@@ -63,33 +65,36 @@ async fn log_in(args: Args) -> anyhow::Result<()> {
         .timeout(args.timeout)
         .abort_on(terminated.clone());
     let token = match consul.login(login).await {
+        Ok(token) => token,
+        // The pod is being stopped, which is no failure of this program.
         Err(error) if terminated.peek().is_some() => {
             tracing::warn!("{error}");
             return Ok(());
         }
-        token => token?,
+        Err(error) => return Err(error.into()),
     };
 
     if let Err(error) = publish(file, token.expose_secret(), &args.token_file) {
-        consul
-            .logout(token.expose_secret())
-            .await
-            .unwrap_or_else(|error| tracing::warn!("{error}"));
+        // Nobody will ever read this token, so it should not stay valid.
+        if let Err(error) = consul.logout(token.expose_secret()).await {
+            tracing::warn!("{error}");
+        }
         return Err(error.context(unwritable()));
     }
     tracing::info!(accessor_id = token.accessor_id(), %pod, "logged in");
     Ok(())
 }
 
-/// It has mode 0600, and is in the same folder, since a rename is atomic only within a file system.
+/// A temporary file with mode 0600. It is in the folder of `path`, since a rename is atomic only
+/// within one file system.
 fn private_file_beside(path: &Path) -> std::io::Result<NamedTempFile> {
-    NamedTempFile::new_in(
-        path.parent()
-            .filter(|folder| !folder.as_os_str().is_empty())
-            .unwrap_or(Path::new(".")),
-    )
+    match path.parent() {
+        Some(folder) if folder != Path::new("") => NamedTempFile::new_in(folder),
+        _ => NamedTempFile::new_in("."),
+    }
 }
 
+/// Renames the file into place only once it is whole, so that no reader sees half a token.
 fn publish(mut file: NamedTempFile, secret: &str, path: &Path) -> anyhow::Result<()> {
     file.write_all(secret.as_bytes())?;
     file.as_file().sync_all()?;

@@ -8,7 +8,8 @@
 //! let consul = Consul::from_env()?;
 //!
 //! // In a pod: the token works on the local agent as soon as this returns.
-//! let token = consul.login(Login::new("k8s-auth", jwt).pod(&PodRef::new("shop", "web-0")?)).await?;
+//! let pod = PodRef::new("shop", "web-0")?;
+//! let token = consul.login(Login::new("k8s-auth", jwt).pod(&pod)).await?;
 //!
 //! // In the operator: revoke it once that pod is gone.
 //! let reaper = TokenReaper::new(consul.tokens(["k8s-auth"]), Pods::builder(client).start());
@@ -18,35 +19,34 @@
 
 pub(crate) mod address;
 mod answer;
+mod auth_method;
+mod barrier;
 mod builder;
 mod connect;
+mod credential;
+mod decode;
 pub(crate) mod description;
+mod list;
 mod login;
+mod request;
 mod store;
 mod tls;
 
-use std::{fmt, path::PathBuf, sync::Arc, time::Duration};
+use std::{fmt, sync::Arc, time::Duration};
 
-use bytes::Bytes;
-use http::{HeaderValue, Method, Request, header};
-use http_body_util::{BodyExt, Full, Limited};
-use secrecy::{ExposeSecret, SecretString};
+use http::HeaderValue;
 
-use self::answer::{Failure, Fate};
+use self::credential::Credential;
 pub use self::{
     builder::ConsulBuilder,
+    decode::TokenInfo,
     login::{AclToken, Login},
-    store::{ConsulTokens, TokenInfo},
+    store::ConsulTokens,
 };
-use crate::{
-    Error, ErrorKind, Result,
-    internal::{client::with_params, deadline},
-};
-
-/// A token list has no pages. This is about two million tokens.
-const MAX_ANSWER: usize = 1 << 30;
+use crate::{Error, ErrorKind, Result};
 
 /// A client for one Consul agent. Clones share its connections.
+#[doc(alias = "Client", alias = "ConsulClient")]
 #[derive(Clone)]
 pub struct Consul(Arc<Inner>);
 
@@ -54,57 +54,15 @@ struct Inner {
     http: connect::Http,
     /// The scheme, the host and any path prefix.
     base: String,
-    /// The address as it was given, for messages.
+    /// The address, for messages.
     address: String,
     credential: Credential,
     basic_auth: Option<HeaderValue>,
+    /// This field and the next two are empty where the choice is left to Consul.
     datacenter: String,
     namespace: String,
     partition: String,
     timeout: Duration,
-}
-
-#[derive(Clone, Debug, Default)]
-enum Credential {
-    #[default]
-    Anonymous,
-    Token(SecretString),
-    File(PathBuf),
-}
-
-/// One request.
-struct Call<'a> {
-    /// What is being done, for messages.
-    what: &'a str,
-    method: Method,
-    path: &'a str,
-    params: &'a [(&'a str, &'a str)],
-    caller: Caller<'a>,
-    /// For the agent's own datacenter, whichever is configured.
-    local: bool,
-    body: Option<(serde_json::Value, &'a SecretString)>,
-}
-
-#[derive(Clone, Copy)]
-enum Caller<'a> {
-    /// The configured token.
-    Configured,
-    Token(&'a SecretString),
-    Nobody,
-}
-
-impl<'a> Call<'a> {
-    fn new(what: &'a str, method: Method, path: &'a str, caller: Caller<'a>) -> Self {
-        Self {
-            what,
-            method,
-            path,
-            params: &[],
-            caller,
-            local: false,
-            body: None,
-        }
-    }
 }
 
 impl Consul {
@@ -129,168 +87,30 @@ impl Consul {
         &self,
         auth_methods: impl IntoIterator<Item = impl Into<String>>,
     ) -> ConsulTokens {
-        ConsulTokens::new(
-            self.clone(),
-            auth_methods.into_iter().map(Into::into).collect(),
-        )
+        let auth_methods = auth_methods.into_iter().map(Into::into).collect();
+        ConsulTokens::new(self.clone(), auth_methods)
     }
 
-    async fn send(&self, call: Call<'_>) -> Result<Bytes, Failure> {
-        let slow = || {
-            let why = format!("no answer within {:?}", self.0.timeout);
-            Err(Failure::new(
-                self.error(ErrorKind::Timeout, call.what, &why),
-                Fate::Unknown,
-            ))
-        };
-        deadline::before(
-            deadline::after(self.0.timeout),
-            Box::pin(self.exchange(&call)),
-        )
-        .await
-        .unwrap_or_else(slow)
+    /// Whether the namespace is Consul Enterprise's wildcard.
+    fn covers_all_namespaces(&self) -> bool {
+        self.0.namespace == "*"
     }
 
-    async fn exchange(&self, call: &Call<'_>) -> Result<Bytes, Failure> {
-        let unsent = |error: Error| Failure::new(error, Fate::NotDone);
-        let token = match call.caller {
-            Caller::Configured => self.0.credential.read().await.map_err(unsent)?,
-            Caller::Token(token) => Some(token.clone()),
-            Caller::Nobody => None,
-        };
-        let response = self
-            .0
-            .http
-            .request(self.request(call, token.as_ref()).map_err(unsent)?)
-            .await;
-        let response = response.map_err(|error| answer::unanswered(self, call.what, error))?;
-        let code = response.status().as_u16();
-        let limit = if code == 200 { MAX_ANSWER } else { 1 << 20 };
-        let body = Limited::new(response.into_body(), limit)
-            .collect()
-            .await
-            .map_err(|error| {
-                Failure::new(
-                    self.error(ErrorKind::Unavailable, call.what, "the answer broke off")
-                        .with_source(error),
-                    Fate::Unknown,
-                )
-            })?;
-        if code == 200 {
-            return Ok(body.to_bytes());
+    /// The Consul namespace that holds the auth methods.
+    fn auth_method_namespace(&self) -> &str {
+        // A method that mirrors Kubernetes namespaces is kept in `default`.
+        if self.covers_all_namespaces() {
+            "default"
+        } else {
+            &self.0.namespace
         }
-        let secrets = token
-            .iter()
-            .chain(call.body.as_ref().map(|(_, secret)| *secret))
-            .map(ExposeSecret::expose_secret);
-        let basic = self
-            .0
-            .basic_auth
-            .iter()
-            .filter_map(|header| header.to_str().ok());
-        Err(answer::classify(
-            self,
-            call.what,
-            code,
-            &body.to_bytes(),
-            secrets.chain(basic),
-        ))
     }
 
-    fn request(
-        &self,
-        call: &Call<'_>,
-        token: Option<&SecretString>,
-    ) -> Result<Request<Full<Bytes>>> {
-        let Inner {
-            base,
-            datacenter,
-            namespace,
-            partition,
-            ..
-        } = &*self.0;
-        let place = [
-            ("dc", if call.local { "" } else { &**datacenter }),
-            ("ns", &**namespace),
-            ("partition", &**partition),
-        ];
-        let uri = with_params(
-            format!("{base}{}", call.path),
-            call.params.iter().chain(&place),
-        );
-        let mut request = Request::builder().method(&call.method).uri(uri);
-        if let Some(token) = token {
-            request = request.header(
-                "x-consul-token",
-                secret_header(token.expose_secret(), "Consul token")?,
-            );
-        }
-        if let Some(basic) = &self.0.basic_auth {
-            request = request.header(header::AUTHORIZATION, basic);
-        }
-        if call.body.is_some() {
-            request = request.header(header::CONTENT_TYPE, "application/json");
-        }
-        let body = call
-            .body
-            .as_ref()
-            .map(|(json, _)| json.to_string())
-            .unwrap_or_default();
-        request.body(body.into()).map_err(|error| {
-            self.error(ErrorKind::Invalid, call.what, "bad request")
-                .with_source(error)
-        })
-    }
-
+    /// An error that names the agent. `what` is what was being done, as in "log out".
     fn error(&self, kind: ErrorKind, what: &str, why: &str) -> Error {
-        Error::new(
-            kind,
-            format!("cannot {what} on Consul at {}: {why}", self.0.address),
-        )
+        let message = format!("cannot {what} on Consul at {}: {why}", self.0.address);
+        Error::new(kind, message)
     }
-}
-
-impl Credential {
-    /// A file is read for each request, so that rotating it needs no restart.
-    async fn read(&self) -> Result<Option<SecretString>> {
-        match self {
-            Self::Anonymous => Ok(None),
-            Self::Token(token) => Ok(Some(token.clone())),
-            Self::File(path) => {
-                let unreadable = |error| {
-                    Error::invalid(format!(
-                        "cannot read the Consul token file {}",
-                        path.display()
-                    ))
-                    .with_source(error)
-                };
-                let text =
-                    SecretString::from(tokio::fs::read_to_string(path).await.map_err(unreadable)?);
-                match trimmed(text.expose_secret()) {
-                    "" => Err(Error::invalid(format!(
-                        "the Consul token file {} is empty",
-                        path.display()
-                    ))),
-                    token => Ok(Some(token.into())),
-                }
-            }
-        }
-    }
-}
-
-/// Editors add a line end, and some a byte-order mark.
-fn trimmed(secret: &str) -> &str {
-    secret.trim_start_matches('\u{feff}').trim()
-}
-
-fn secret_header(secret: &str, what: &str) -> Result<HeaderValue> {
-    let invalid = || Error::invalid(format!("invalid {what}: it must be one line of ASCII text"));
-    let mut value = HeaderValue::from_str(secret)
-        .ok()
-        .filter(|_| secret.is_ascii())
-        .ok_or_else(invalid)?;
-    value.set_sensitive(true);
-    Ok(value)
 }
 
 impl fmt::Debug for Consul {

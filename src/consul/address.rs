@@ -10,16 +10,16 @@ use crate::{Error, Result};
 pub(crate) struct Address {
     /// The scheme, the host and any path prefix, with no trailing slash.
     pub base: String,
+    /// The Unix socket to connect to, in place of the host in `base`.
     pub socket: Option<PathBuf>,
 }
 
 impl Address {
-    /// `tls` gives the scheme of an address that has none.
-    pub(crate) fn parse(text: &str, tls: bool) -> Result<Self> {
+    /// With `require_tls`, even an `http://` address means HTTPS, as it does to the `consul`
+    /// command. A Unix socket never has TLS.
+    pub(crate) fn parse(text: &str, require_tls: bool) -> Result<Self> {
         let text = text.trim();
-        let (scheme, rest) = text
-            .split_once("://")
-            .unwrap_or((if tls { "https" } else { "http" }, text));
+        let (scheme, rest) = text.split_once("://").unwrap_or(("http", text));
         let scheme = scheme.to_ascii_lowercase();
         if scheme == "unix" && !rest.is_empty() {
             return Ok(Self {
@@ -34,21 +34,18 @@ impl Address {
             ));
         }
         let invalid = |why: &str| Error::invalid(format!("invalid Consul address {text:?}: {why}"));
-        if scheme != "http" && scheme != "https" {
-            return Err(invalid(
-                "it must be host:port, an http:// or https:// URL, or unix://path",
-            ));
-        }
-        let (authority, path) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
+        let scheme = match scheme.as_str() {
+            "http" if !require_tls => "http",
+            "http" | "https" => "https",
+            _ => {
+                let why = "it must be host:port, an http:// or https:// URL, or unix://path";
+                return Err(invalid(why));
+            }
+        };
+        let (authority, path) = split_before(rest, '/');
         check_authority(authority).map_err(invalid)?;
         let path = path.trim_end_matches('/');
-        if !path.is_empty()
-            && (!path.is_ascii()
-                || path
-                    .parse::<PathAndQuery>()
-                    .ok()
-                    .is_none_or(|it| it.path() != path))
-        {
+        if !path.is_empty() && !is_plain_path(path) {
             return Err(invalid("its path is not valid in a URL"));
         }
         Ok(Self {
@@ -58,37 +55,50 @@ impl Address {
     }
 }
 
+/// Splits `text` in front of the first `separator`. With none, the second part is empty.
+fn split_before(text: &str, separator: char) -> (&str, &str) {
+    text.split_at(text.find(separator).unwrap_or(text.len()))
+}
+
+/// Whether all of `path` is a URL's path. The parser alone would silently drop a fragment.
+fn is_plain_path(path: &str) -> bool {
+    let parsed = path.parse::<PathAndQuery>();
+    path.is_ascii() && parsed.is_ok_and(|parsed| parsed.path() == path)
+}
+
+/// `http`'s parser accepts too much, such as an unexpanded `$(HOST_IP)` or a port of 99999.
 fn check_authority(authority: &str) -> Result<(), &'static str> {
-    let (host_is_valid, port) = match authority
+    let bracketed = authority
         .strip_prefix('[')
-        .and_then(|rest| rest.split_once(']'))
-    {
-        Some((host, port)) => (host.parse::<Ipv6Addr>().is_ok(), port),
+        .and_then(|rest| rest.split_once(']'));
+    let (host_is_valid, after_host) = match bracketed {
+        Some((host, rest)) => (host.parse::<Ipv6Addr>().is_ok(), rest),
         None if authority.matches(':').count() > 1 => {
             return Err("an IPv6 address needs brackets, as in [::1]:8500");
         }
         None => {
-            let (host, port) = authority.split_at(authority.find(':').unwrap_or(authority.len()));
-            (
-                !host.is_empty()
-                    && host
-                        .bytes()
-                        .all(|byte| byte.is_ascii_alphanumeric() || b"-._".contains(&byte)),
-                port,
-            )
+            let (host, rest) = split_before(authority, ':');
+            (is_host_name(host), rest)
         }
     };
-    let is_port = |digits: &str| {
-        digits.bytes().all(|byte| byte.is_ascii_digit())
-            && digits.parse::<u16>().is_ok_and(|port| port > 0)
-    };
     if !host_is_valid || authority.parse::<Authority>().is_err() {
-        Err("its host is missing or not valid")
-    } else if !port.is_empty() && !port.strip_prefix(':').is_some_and(is_port) {
-        Err("its port is not a number from 1 to 65535")
-    } else {
-        Ok(())
+        return Err("its host is missing or not valid");
     }
+    if !after_host.is_empty() && !after_host.strip_prefix(':').is_some_and(is_port) {
+        return Err("its port is not a number from 1 to 65535");
+    }
+    Ok(())
+}
+
+fn is_host_name(host: &str) -> bool {
+    let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-._".contains(&byte);
+    !host.is_empty() && host.bytes().all(is_allowed)
+}
+
+fn is_port(text: &str) -> bool {
+    // `parse` alone would accept a leading `+`.
+    let is_digits = text.bytes().all(|byte| byte.is_ascii_digit());
+    is_digits && text.parse::<u16>().is_ok_and(|port| port > 0)
 }
 
 #[cfg(test)]
@@ -103,7 +113,8 @@ mod tests {
         for (text, tls, base) in [
             ("127.0.0.1:8500", false, "http://127.0.0.1:8500"),
             ("consul:8501", true, "https://consul:8501"),
-            (" HTTP://consul:8500/\n", true, "http://consul:8500"),
+            (" HTTP://consul:8500/\n", false, "http://consul:8500"),
+            ("http://consul:8501", true, "https://consul:8501"),
             (
                 "https://example.test/mesh/consul//",
                 false,
@@ -171,7 +182,9 @@ mod tests {
         #![proptest_config(seeded(2000))]
 
         #[test]
-        fn what_it_accepts_goes_to_the_host_that_was_typed(text in r"(https?://|unix://)?[a-c0-9:\[\]./@?# %é-]{0,14}") {
+        fn what_it_accepts_goes_to_the_host_that_was_typed(
+            text in r"(https?://|unix://)?[a-c0-9:\[\]./@?# %é-]{0,14}",
+        ) {
             check_address(text.as_bytes());
         }
     }

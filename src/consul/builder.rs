@@ -1,10 +1,17 @@
+//! Sets up a client, from code or from the variables that the `consul` command reads.
+
 use std::{collections::HashMap, path::PathBuf, sync::Arc, time::Duration};
 
 use base64::{Engine, engine::general_purpose::STANDARD};
+use http::HeaderValue;
 use secrecy::{ExposeSecret, SecretString};
 
 use super::{
-    Consul, Credential, Inner, address::Address, connect, secret_header, tls::Tls, trimmed,
+    Consul, Inner,
+    address::Address,
+    connect,
+    credential::{Credential, secret_header, trim_secret},
+    tls::{ClientCertificate, Tls},
 };
 use crate::{Error, Result, internal::client::DEFAULT_TIMEOUT};
 
@@ -12,9 +19,9 @@ use crate::{Error, Result, internal::client::DEFAULT_TIMEOUT};
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct ConsulBuilder {
-    /// Secret until it has been checked: people put passwords in URLs.
+    /// The address is a secret until it has been checked, since people put passwords in URLs.
     address: SecretString,
-    https: bool,
+    require_tls: bool,
     credential: Credential,
     basic_auth: Option<SecretString>,
     tls: Tls,
@@ -28,7 +35,7 @@ impl ConsulBuilder {
     pub(super) fn new(address: String) -> Self {
         Self {
             address: address.into(),
-            https: false,
+            require_tls: false,
             credential: Credential::Anonymous,
             basic_auth: None,
             tls: Tls::default(),
@@ -44,28 +51,30 @@ impl ConsulBuilder {
     /// | Variable | Meaning |
     /// |---|---|
     /// | `CONSUL_HTTP_ADDR` | As for [`Consul::builder`]; `127.0.0.1:8500` by default |
-    /// | `CONSUL_HTTP_SSL` | Use HTTPS if the address has no scheme |
+    /// | `CONSUL_HTTP_SSL` | `true` means HTTPS, even with an `http://` address |
     /// | `CONSUL_HTTP_TOKEN_FILE`, `CONSUL_HTTP_TOKEN` | The token; the file wins |
     /// | `CONSUL_HTTP_AUTH` | `user:password`, for a proxy that wants basic auth |
     /// | `CONSUL_CACERT`, `CONSUL_CAPATH` | A file or folder of CAs to trust; the file wins |
     /// | `CONSUL_CLIENT_CERT`, `CONSUL_CLIENT_KEY` | A client certificate |
     /// | `CONSUL_TLS_SERVER_NAME` | The name that the agent's certificate must have |
     /// | `CONSUL_HTTP_SSL_VERIFY` | `false` accepts any certificate |
-    /// | `CONSUL_DATACENTER`, `CONSUL_NAMESPACE`, `CONSUL_PARTITION` | Passed on with each request |
+    /// | `CONSUL_DATACENTER`, `CONSUL_NAMESPACE`, `CONSUL_PARTITION` | As the setters below |
     ///
     /// # Errors
     ///
     /// [`Invalid`](crate::ErrorKind::Invalid), naming the variable that is wrong.
     pub fn from_env() -> Result<Self> {
-        let ours =
-            std::env::vars_os().filter_map(|(name, value)| Some((name.into_string().ok()?, value)));
-        let vars = ours
-            .filter(|(name, _)| name.starts_with("CONSUL_"))
-            .map(|(name, value)| match value.into_string() {
-                Ok(value) => Ok((name, value)),
-                Err(_) => Err(Error::invalid(format!("invalid {name}: it is not UTF-8"))),
-            });
-        Self::from_vars(vars.collect::<Result<Vec<_>>>()?)
+        let mut vars = Vec::new();
+        for (name, value) in std::env::vars_os() {
+            let Some(name) = name.to_str().filter(|name| name.starts_with("CONSUL_")) else {
+                continue;
+            };
+            let Ok(value) = value.into_string() else {
+                return Err(Error::invalid(format!("invalid {name}: it is not UTF-8")));
+            };
+            vars.push((name.to_owned(), value));
+        }
+        Self::from_vars(vars)
     }
 
     /// As [`from_env`](Self::from_env), with the variables given as pairs.
@@ -85,44 +94,44 @@ impl ConsulBuilder {
                 .map(|value| value.trim())
                 .filter(|value| !value.is_empty())
         };
-        let flag = |name: &str| var(name).map(|value| boolean(name, value)).transpose();
+        let flag = |name: &str| var(name).map(|value| parse_bool(name, value)).transpose();
 
         let address = var("CONSUL_HTTP_ADDR").unwrap_or("127.0.0.1:8500");
+        // `build` parses the address again, but could not name the variable in its error.
         Address::parse(address, false)
             .map_err(|error| error.recast(error.kind(), "CONSUL_HTTP_ADDR"))?;
         let mut builder = Self::new(address.into());
-        builder.https = flag("CONSUL_HTTP_SSL")?.unwrap_or(false);
+        builder.require_tls = flag("CONSUL_HTTP_SSL")?.unwrap_or(false);
         builder.basic_auth = var("CONSUL_HTTP_AUTH").map(SecretString::from);
-        builder.tls = Tls {
-            ca: var("CONSUL_CACERT")
-                .or(var("CONSUL_CAPATH"))
-                .map(PathBuf::from),
-            identity: match (var("CONSUL_CLIENT_CERT"), var("CONSUL_CLIENT_KEY")) {
-                (Some(cert), Some(key)) => Some((cert.into(), key.into())),
-                (None, None) => None,
-                _ => {
-                    return Err(Error::invalid(
-                        "CONSUL_CLIENT_CERT and CONSUL_CLIENT_KEY must be set together",
-                    ));
-                }
-            },
-            server_name: var("CONSUL_TLS_SERVER_NAME").map(str::to_owned),
-            accept_any: !flag("CONSUL_HTTP_SSL_VERIFY")?.unwrap_or(true),
-        };
-        builder = match (var("CONSUL_HTTP_TOKEN_FILE"), var("CONSUL_HTTP_TOKEN")) {
-            (Some(path), _) => builder.token_file(path),
-            (None, token) => builder.token(token.unwrap_or_default()),
-        };
-        let text = |name: &str| var(name).unwrap_or_default();
+        builder.tls.server_name = var("CONSUL_TLS_SERVER_NAME").map(str::to_owned);
+        if let Some(ca) = var("CONSUL_CACERT").or(var("CONSUL_CAPATH")) {
+            builder = builder.ca(ca);
+        }
+        match (var("CONSUL_CLIENT_CERT"), var("CONSUL_CLIENT_KEY")) {
+            (Some(certificate), Some(key)) => {
+                builder = builder.client_certificate(certificate, key);
+            }
+            (None, None) => {}
+            _ => {
+                let message = "CONSUL_CLIENT_CERT and CONSUL_CLIENT_KEY must be set together";
+                return Err(Error::invalid(message));
+            }
+        }
+        builder.tls.skip_verify = flag("CONSUL_HTTP_SSL_VERIFY")? == Some(false);
+        if let Some(path) = var("CONSUL_HTTP_TOKEN_FILE") {
+            builder = builder.token_file(path);
+        } else if let Some(token) = var("CONSUL_HTTP_TOKEN") {
+            builder = builder.token(token);
+        }
         Ok(builder
-            .datacenter(text("CONSUL_DATACENTER"))
-            .namespace(text("CONSUL_NAMESPACE"))
-            .partition(text("CONSUL_PARTITION")))
+            .datacenter(var("CONSUL_DATACENTER").unwrap_or_default())
+            .namespace(var("CONSUL_NAMESPACE").unwrap_or_default())
+            .partition(var("CONSUL_PARTITION").unwrap_or_default()))
     }
 
     /// The ACL token to call with. Listing takes `acl = "read"`, and revoking `acl = "write"`.
     pub fn token(mut self, token: impl AsRef<str>) -> Self {
-        self.credential = match trimmed(token.as_ref()) {
+        self.credential = match trim_secret(token.as_ref()) {
             "" => Credential::Anonymous,
             token => Credential::Token(token.into()),
         };
@@ -136,18 +145,23 @@ impl ConsulBuilder {
     }
 
     /// Trusts only the CAs in this PEM file, or folder of files, instead of the system's.
+    #[doc(alias = "ca_file", alias = "ca_path", alias = "root_certificate")]
     pub fn ca(mut self, path: impl Into<PathBuf>) -> Self {
         self.tls.ca = Some(path.into());
         self
     }
 
     /// Presents a client certificate, from two PEM files.
+    #[doc(alias = "mTLS", alias = "identity")]
     pub fn client_certificate(
         mut self,
         certificate: impl Into<PathBuf>,
         key: impl Into<PathBuf>,
     ) -> Self {
-        self.tls.identity = Some((certificate.into(), key.into()));
+        self.tls.client_certificate = Some(ClientCertificate {
+            certificate: certificate.into(),
+            key: key.into(),
+        });
         self
     }
 
@@ -158,12 +172,20 @@ impl ConsulBuilder {
     }
 
     /// The datacenter to ask. The default is the agent's own.
+    ///
+    /// Consul sends a delete to the agent's own datacenter, whatever this says. So each revoke is
+    /// checked with a read, and is an [`Invalid`](crate::ErrorKind::Invalid) error if the token
+    /// has stayed.
+    #[doc(alias = "dc")]
     pub fn datacenter(mut self, datacenter: impl Into<String>) -> Self {
         self.datacenter = datacenter.into();
         self
     }
 
     /// The Consul namespace. Only Consul Enterprise has these.
+    ///
+    /// `*` covers the tokens in every namespace, of auth methods that are in `default`. Use it
+    /// when consul-k8s mirrors Kubernetes namespaces.
     pub fn namespace(mut self, namespace: impl Into<String>) -> Self {
         self.namespace = namespace.into();
         self
@@ -185,56 +207,45 @@ impl ConsulBuilder {
     ///
     /// # Errors
     ///
-    /// [`Invalid`](crate::ErrorKind::Invalid) for a bad address, or a certificate or key that cannot
-    /// be read.
+    /// [`Invalid`](crate::ErrorKind::Invalid) for a bad address, or a certificate or key that
+    /// cannot be read.
     pub fn build(self) -> Result<Consul> {
-        let Self {
-            address,
-            https,
-            credential,
-            basic_auth,
-            tls,
-            datacenter,
-            namespace,
-            partition,
-            timeout,
-        } = self;
-        let parsed = Address::parse(address.expose_secret(), https)?;
-        let basic_auth = basic_auth.map(|auth| {
-            let colon = if auth.expose_secret().contains(':') {
-                ""
-            } else {
-                ":"
-            };
-            secret_header(
-                &format!(
-                    "Basic {}",
-                    STANDARD.encode([auth.expose_secret(), colon].concat())
-                ),
-                "basic auth",
-            )
-        });
-        let address = parsed.socket.as_ref().map_or_else(
-            || parsed.base.clone(),
-            |path| format!("unix://{}", path.display()),
-        );
-        let (http, basic_auth) = (connect::client(&parsed, &tls)?, basic_auth.transpose()?);
+        let address = Address::parse(self.address.expose_secret(), self.require_tls)?;
+        let shown_address = match &address.socket {
+            Some(path) => format!("unix://{}", path.display()),
+            None => address.base.clone(),
+        };
+        let http = connect::client(&address, &self.tls)?;
+        let basic_auth = self
+            .basic_auth
+            .as_ref()
+            .map(basic_auth_header)
+            .transpose()?;
         Ok(Consul(Arc::new(Inner {
             http,
-            base: parsed.base,
-            address,
-            credential,
+            base: address.base,
+            address: shown_address,
+            credential: self.credential,
             basic_auth,
-            datacenter,
-            namespace,
-            partition,
-            timeout,
+            datacenter: self.datacenter,
+            namespace: self.namespace,
+            partition: self.partition,
+            timeout: self.timeout,
         })))
     }
 }
 
-/// As Go's `strconv.ParseBool`. Consul only warns of anything else; we will not guess about TLS.
-fn boolean(name: &str, value: &str) -> Result<bool> {
+/// The header for `user:password`, or for a `user` with no password.
+fn basic_auth_header(auth: &SecretString) -> Result<HeaderValue> {
+    let auth = auth.expose_secret();
+    let (user, password) = auth.split_once(':').unwrap_or((auth, ""));
+    let encoded = STANDARD.encode(format!("{user}:{password}"));
+    secret_header(&format!("Basic {encoded}"), "basic auth")
+}
+
+/// Reads what Go's `strconv.ParseBool` reads. Consul only warns of anything else, but a wrong guess
+/// here would send the token in clear.
+fn parse_bool(name: &str, value: &str) -> Result<bool> {
     match &*value.to_ascii_lowercase() {
         "1" | "t" | "true" => Ok(true),
         "0" | "f" | "false" => Ok(false),

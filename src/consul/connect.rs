@@ -18,7 +18,7 @@ use hyper_util::{
 use super::{address::Address, tls::Tls};
 use crate::Result;
 
-/// A pooled HTTP client, whatever its transport.
+/// A pooled HTTP client. The closure hides its transport, which is part of a `Client`'s type.
 pub(super) struct Http(Box<dyn Fn(Request<Full<Bytes>>) -> ResponseFuture + Send + Sync>);
 
 impl Http {
@@ -47,6 +47,7 @@ pub(super) fn client(address: &Address, tls: &Tls) -> Result<Http> {
     if address.base.starts_with("http://") {
         return Ok(Http::over(tcp));
     }
+    // The TCP connector refuses an `https://` URL by default, and here TLS is added on top of it.
     tcp.enforce_http(false);
     let mut builder = HttpsConnectorBuilder::new()
         .with_tls_config(tls.config()?)
@@ -62,11 +63,12 @@ fn unix(path: std::path::PathBuf) -> Result<Http> {
     use futures::{FutureExt, TryFutureExt};
     use hyper_util::rt::TokioIo;
 
-    Ok(Http::over(tower::service_fn(move |_: http::Uri| {
+    let connector = tower::service_fn(move |_: http::Uri| {
         tokio::net::UnixStream::connect(path.clone())
             .map_ok(TokioIo::new)
             .boxed()
-    })))
+    });
+    Ok(Http::over(connector))
 }
 
 #[cfg(not(unix))]

@@ -8,7 +8,7 @@ use crate::pods::PodRef;
 
 pub(crate) const PREFIX: &str = "token created via login: ";
 
-/// A field that is there twice does not parse: whoever logs in chooses the meta.
+/// The meta of a login. Whoever logs in chooses it, so a field that is there twice does not parse.
 #[derive(Deserialize)]
 struct Meta<'a> {
     #[serde(borrow)]
@@ -18,20 +18,20 @@ struct Meta<'a> {
 }
 
 pub(crate) fn pod(description: &str) -> Option<PodRef> {
+    let json = description.strip_prefix(PREFIX)?;
     // serde would also read a struct from an array.
-    let json = description
-        .strip_prefix(PREFIX)
-        .filter(|json| json.starts_with('{'))?;
+    if !json.starts_with('{') {
+        return None;
+    }
     let meta: Meta<'_> = serde_json::from_str(json).ok()?;
     let (namespace, name) = meta.pod.split_once('/')?;
     let pod = PodRef::new(namespace, name).ok()?;
-    // Anything else, such as an unexpanded `$(POD_UID)` or a static pod's hash, would make a live
-    // pod look replaced. Without it the token is judged by name.
-    Some(if is_uuid(&meta.uid) {
-        pod.with_uid(meta.uid.to_ascii_lowercase())
-    } else {
-        pod
-    })
+    // A UID that is no UUID, such as an unexpanded `$(POD_UID)` or a static pod's hash, would make
+    // a live pod look replaced. Without it the token is judged by name.
+    if !is_uuid(&meta.uid) {
+        return Some(pod);
+    }
+    Some(pod.with_uid(meta.uid.to_ascii_lowercase()))
 }
 
 pub(super) fn is_uuid(text: &str) -> bool {
@@ -127,7 +127,9 @@ mod tests {
         #![proptest_config(seeded(2000))]
 
         #[test]
-        fn accepts_only_a_pod_that_the_meta_names(meta in r#"[\[{]("(pod|pod-uid|x)":"[ab/.?\\"-]{0,5}",?){0,3}[\]}].?"#) {
+        fn accepts_only_a_pod_that_the_meta_names(
+            meta in r#"[\[{]("(pod|pod-uid|x)":"[ab/.?\\"-]{0,5}",?){0,3}[\]}].?"#,
+        ) {
             check_description(format!("{PREFIX}{meta}").as_bytes());
         }
     }

@@ -1,74 +1,65 @@
-//! The [`TokenStore`] over Consul's ACL API.
+//! The [`TokenStore`] over Consul's ACL API. Most of it is about knowing that a token has gone.
 
-use std::{borrow::Cow, collections::BTreeSet, fmt, sync::Arc};
-
-use async_trait::async_trait;
-use futures::{StreamExt, TryStreamExt, stream};
-use http::Method;
-use serde::Deserialize;
-
-use super::{Call, Caller, Consul, answer::Failure, description};
-use crate::{
-    Error, ErrorKind, Result,
-    internal::text::decode_failure,
-    pods::PodRef,
-    tokens::{Token, TokenStore},
+use std::{
+    collections::{BTreeSet, HashMap},
+    fmt,
+    sync::Arc,
+    time::Duration,
 };
 
-type Mapping = dyn Fn(&TokenInfo<'_>) -> Option<PodRef> + Send + Sync;
+use async_trait::async_trait;
+use http::Method;
+use parking_lot::Mutex;
+
+use super::{
+    Consul, TokenInfo, description,
+    list::TokenQuery,
+    request::{Call, Caller},
+};
+use crate::{
+    Error, ErrorKind, Result,
+    pods::PodRef,
+    tokens::{Token, TokenStore, single_flight::SingleFlight},
+};
+
+/// The longest pause between two lists that revokes wait for.
+const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 
 /// The tokens of some auth methods. Made by [`Consul::tokens`].
 ///
 /// An auth method that is empty or does not exist is an [`Invalid`](ErrorKind::Invalid) error from
-/// `list`: Consul itself would answer with every token, or with none.
+/// `list`: Consul itself would answer with every token, or with none. So is a list of more than
+/// 1,000,000 tokens.
+///
+/// Global tokens are listed only for a method whose `TokenLocality` is `global`. Any others were
+/// issued by the primary datacenter's method of the same name, which may trust another cluster.
 #[derive(Clone)]
 pub struct ConsulTokens {
     consul: Consul,
-    auth_methods: BTreeSet<String>,
-    mapping: Arc<Mapping>,
+    query: TokenQuery,
+    last_list: Arc<Mutex<LastList>>,
+    /// The lists that `revoke` makes for itself. Revokes that overlap share them.
+    relists: Arc<SingleFlight<Arc<Index>>>,
 }
 
-/// One token in Consul's list, for [`ConsulTokens::map_pod`]. Newer versions list the secret too;
-/// it is never read.
-#[derive(Debug, Deserialize)]
-pub struct TokenInfo<'a> {
-    #[serde(borrow, rename = "AccessorID")]
-    accessor_id: Cow<'a, str>,
-    #[serde(borrow, default, rename = "Description")]
-    description: Cow<'a, str>,
-    #[serde(borrow, default, rename = "AuthMethod")]
-    auth_method: Cow<'a, str>,
-}
+/// The accessor IDs in one list, each with the token's Consul namespace.
+type Index = HashMap<Box<str>, Box<str>>;
 
-impl TokenInfo<'_> {
-    /// The accessor ID.
-    pub fn accessor_id(&self) -> &str {
-        &self.accessor_id
-    }
-
-    /// The description, into which Consul puts the meta of the login.
-    pub fn description(&self) -> &str {
-        &self.description
-    }
-
-    /// The auth method that issued it.
-    pub fn auth_method(&self) -> &str {
-        &self.auth_method
-    }
-
-    /// The default mapping: the meta `pod` (`namespace/name`) and, if it is a UUID, `pod-uid`, as
-    /// consul-k8s and [`Login::pod`](super::Login::pod) write them.
-    pub fn pod(&self) -> Option<PodRef> {
-        description::pod(&self.description)
-    }
+/// What `revoke` needs to know of the last list that the store returned.
+#[derive(Default)]
+struct LastList {
+    index: Index,
+    /// The number of the last relist that had started when this list ended.
+    last_relist: u64,
 }
 
 impl ConsulTokens {
     pub(super) fn new(consul: Consul, auth_methods: BTreeSet<String>) -> Self {
         Self {
             consul,
-            auth_methods,
-            mapping: Arc::new(|token| token.pod()),
+            query: TokenQuery::new(auth_methods),
+            last_list: Arc::default(),
+            relists: Arc::new(SingleFlight::new()),
         }
     }
 
@@ -78,167 +69,141 @@ impl ConsulTokens {
         mut self,
         mapping: impl Fn(&TokenInfo<'_>) -> Option<PodRef> + Send + Sync + 'static,
     ) -> Self {
-        self.mapping = Arc::new(mapping);
+        self.query.mapping = Arc::new(mapping);
         self
     }
 
-    async fn list_method(&self, method: &str) -> Result<Vec<Token>> {
-        check_auth_method(method)?;
-        let what = format!("list the tokens of auth method {method:?}");
-        let call = Call {
-            params: &[("authmethod", method)],
-            ..Call::new(&what, Method::GET, "/v1/acl/tokens", Caller::Configured)
+    /// The index of a relist with a higher number than `too_old`.
+    async fn relist(&self, too_old: u64) -> Result<Arc<Index>> {
+        let request = || async {
+            let mut index = Index::new();
+            for listed in self.query.run(&self.consul).await? {
+                index.insert(listed.token.id().into(), listed.namespace);
+            }
+            Ok(Arc::new(index))
         };
-        let body = self
-            .consul
-            .send(call)
-            .await
-            .map_err(|failure| needs(failure, "read"))?;
-        let listed: Option<Vec<TokenInfo<'_>>> =
-            serde_json::from_slice(&body).map_err(|error| {
-                self.consul.error(
-                    ErrorKind::Unavailable,
-                    &what,
-                    &format!("the answer is no token list: {}", decode_failure(&error)),
-                )
-            })?;
-        // Checked again, in case something on the way dropped the filter.
-        let ours = listed
-            .iter()
-            .flatten()
-            .filter(|token| token.auth_method == method);
-        let tokens: Vec<Token> = ours
-            .map(|token| Token::new(&*token.accessor_id, (self.mapping)(token)))
-            .collect();
-        // Deleting a method deletes its tokens, so only an empty list leaves its existence open.
-        if tokens.is_empty() {
-            self.check_exists(method).await?;
-        }
-        Ok(tokens)
+        let relist = self.relists.get(too_old, LONGEST_PAUSE, request).await?;
+        Ok(relist.value)
     }
 
-    async fn check_exists(&self, method: &str) -> Result<()> {
-        let (what, path) = (
-            format!("read auth method {method:?}"),
-            format!("/v1/acl/auth-method/{method}"),
-        );
-        match self
-            .consul
-            .send(Call::new(&what, Method::GET, &path, Caller::Configured))
-            .await
-        {
-            // Consul finds a method in any case of letters, but its tokens only in the right one.
-            Ok(body) => {
-                match serde_json::from_slice::<serde_json::Value>(&body).unwrap_or_default()["Name"]
-                    .as_str()
-                {
-                    Some(name) if name == method => Ok(()),
-                    Some(name) if name.eq_ignore_ascii_case(method) => Err(self.consul.error(
-                        ErrorKind::Invalid,
-                        &what,
-                        &format!("it is spelt {name:?}"),
-                    )),
-                    _ => Err(self.consul.error(
-                        ErrorKind::Unavailable,
-                        &what,
-                        "the answer is not that auth method",
-                    )),
-                }
-            }
-            Err(failure) if failure.code() == Some(404) => {
-                Err(self
-                    .consul
-                    .error(ErrorKind::Invalid, &what, "there is no such auth method"))
-            }
-            Err(failure) => Err(needs(failure, "read")),
+    /// The namespace that a delete of this token must name, or `None` if the token is gone.
+    async fn namespace_of(&self, id: &str) -> Result<Option<Box<str>>> {
+        if !self.consul.covers_all_namespaces() {
+            return Ok(Some(self.consul.0.namespace.as_str().into()));
         }
+        if let Some(namespace) = self.last_list.lock().index.get(id) {
+            return Ok(Some(namespace.clone()));
+        }
+        let index = self.relist(self.relists.last_started()).await?;
+        Ok(index.get(id).cloned())
+    }
+
+    /// Whether a list shows that the token has gone.
+    async fn is_unlisted(&self, id: &str) -> Result<bool> {
+        let before_now = self.relists.last_started();
+        // A token never comes back. So if it was in our last list, any relist since then can show
+        // that it has gone, and one serves all the revokes of a pass.
+        if let Some(too_old) = self.last_relist_when_listed(id)
+            && let Ok(index) = self.relist(too_old).await
+            && !index.contains_key(id)
+        {
+            return Ok(true);
+        }
+        // Only a relist that began after the delete can show that the token has stayed.
+        let index = self.relist(before_now).await?;
+        Ok(!index.contains_key(id))
+    }
+
+    fn last_relist_when_listed(&self, id: &str) -> Option<u64> {
+        let last_list = self.last_list.lock();
+        let was_listed = last_list.index.contains_key(id);
+        was_listed.then_some(last_list.last_relist)
+    }
+
+    /// Whether the token can still be read in the configured datacenter.
+    async fn exists(&self, id: &str, namespace: &str) -> Result<bool> {
+        let what = format!("check that token {id} is gone");
+        let path = format!("/v1/acl/token/{id}");
+        let call = Call::new(&what, Method::GET, &path, Caller::Configured).in_namespace(namespace);
+        // The answer holds the token's secret, so it is not kept.
+        match self.consul.stream(call, |_unread| Ok(())).await {
+            Ok(()) => Ok(true),
+            Err(failure) if failure.is_acl_not_found() => Ok(false),
+            Err(failure) => Err(failure.needing_acl("read")),
+        }
+    }
+
+    /// The error for a token that is still there after its delete was answered.
+    fn still_there(&self, what: &str) -> Error {
+        let datacenter = &self.consul.0.datacenter;
+        if datacenter.is_empty() {
+            let why = "it was not found, yet is still listed";
+            return self.consul.error(ErrorKind::Unavailable, what, why);
+        }
+        let why = format!(
+            "it is still in datacenter {datacenter:?}, because Consul sends a delete to the \
+             agent's own datacenter; use an agent in {datacenter:?}"
+        );
+        self.consul.error(ErrorKind::Invalid, what, &why)
     }
 }
 
 #[async_trait]
 impl TokenStore for ConsulTokens {
     async fn list(&self) -> Result<Vec<Token>> {
-        if self.auth_methods.is_empty() {
-            return Err(Error::invalid("invalid auth methods: none was given"));
+        let listed = self.query.run(&self.consul).await?;
+        let mut tokens = Vec::with_capacity(listed.len());
+        let mut index = Index::with_capacity(listed.len());
+        for listed in listed {
+            index.insert(listed.token.id().into(), listed.namespace);
+            tokens.push(listed.token);
         }
-        let lists: Vec<_> = self
-            .auth_methods
-            .iter()
-            .map(|method| self.list_method(method))
-            .collect();
-        stream::iter(lists).buffered(4).try_concat().await
+        *self.last_list.lock() = LastList {
+            index,
+            last_relist: self.relists.last_started(),
+        };
+        Ok(tokens)
     }
 
     async fn revoke(&self, token: &Token) -> Result<()> {
         let id = token.id();
+        // Any other ID could change the path, as `self` does.
         if !description::is_uuid(id) {
-            return Err(Error::invalid(
-                "invalid token: its id is no Consul accessor ID",
-            ));
+            let message = "invalid token: its id is no Consul accessor ID";
+            return Err(Error::invalid(message));
         }
-        let (what, path) = (format!("revoke token {id}"), format!("/v1/acl/token/{id}"));
-        match self
-            .consul
-            .send(Call::new(&what, Method::DELETE, &path, Caller::Configured))
-            .await
-        {
-            Ok(body) if body.trim_ascii() == b"true" => Ok(()),
-            Ok(_) => Err(self.consul.error(
-                ErrorKind::Unavailable,
-                &what,
-                "the answer does not confirm it",
-            )),
-            // From 1.15 on. A caller whose own token was revoked is told the same, but cannot list.
-            Err(failure) if failure.says("Cannot find token to delete") => {
-                let still_listed = self.list().await?.iter().any(|listed| listed.id() == id);
-                if still_listed {
-                    Err(self.consul.error(
-                        ErrorKind::Unavailable,
-                        &what,
-                        "it was not found, yet is still listed",
-                    ))
-                } else {
-                    Ok(())
-                }
+        let Some(namespace) = self.namespace_of(id).await? else {
+            return Ok(());
+        };
+        let what = format!("revoke token {id}");
+        let path = format!("/v1/acl/token/{id}");
+        let call =
+            Call::new(&what, Method::DELETE, &path, Caller::Configured).in_namespace(&namespace);
+        let is_gone = match self.consul.send(call).await {
+            Ok(body) if body.trim_ascii() != b"true" => {
+                let why = "the answer does not confirm it";
+                return Err(self.consul.error(ErrorKind::Unavailable, &what, why));
             }
-            Err(failure) => Err(needs(failure, "write")),
+            Ok(_) if self.consul.0.datacenter.is_empty() => true,
+            // A delete ignores the datacenter that it names, and says `true` if it finds nothing.
+            Ok(_) => !self.exists(id, &namespace).await?,
+            // A caller whose own token was revoked is told the same, but cannot list.
+            Err(failure) if failure.is_nothing_to_delete() => self.is_unlisted(id).await?,
+            Err(failure) => return Err(failure.needing_acl("write")),
+        };
+        if is_gone {
+            Ok(())
+        } else {
+            Err(self.still_there(&what))
         }
     }
-}
-
-/// Says which policy rule is missing.
-fn needs(failure: Failure, level: &str) -> Error {
-    match failure.error.kind() {
-        ErrorKind::Forbidden => Error::new(
-            ErrorKind::Forbidden,
-            format!(
-                "{}; the token needs acl = \"{level}\"",
-                failure.error.message()
-            ),
-        ),
-        _ => failure.error,
-    }
-}
-
-/// Consul's own rule for the name, which also keeps it safe in a path.
-pub(super) fn check_auth_method(name: &str) -> Result<()> {
-    if (1..=128).contains(&name.len())
-        && name
-            .bytes()
-            .all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
-    {
-        return Ok(());
-    }
-    Err(Error::invalid(format!(
-        "invalid auth method {name:?}: it must be 1 to 128 letters, digits, '-' and '_'"
-    )))
 }
 
 impl fmt::Debug for ConsulTokens {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("ConsulTokens")
             .field("consul", &self.consul)
-            .field("auth_methods", &self.auth_methods)
+            .field("auth_methods", &self.query.auth_methods)
             .finish()
     }
 }

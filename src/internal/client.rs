@@ -23,8 +23,6 @@ use http::Response;
 use kube_client::{Client, api::GetParams, client::Body};
 use serde::de::DeserializeOwned;
 
-#[cfg(feature = "consul")]
-pub(crate) use self::endpoint::with_params;
 pub use self::offline::offline_client;
 pub(crate) use self::{
     call::Call,

@@ -28,9 +28,11 @@ pub struct Agent {
 
 fn merge(base: &mut Value, extra: Value) {
     match extra {
-        Value::Object(fields) => fields
-            .into_iter()
-            .for_each(|(name, value)| merge(&mut base[name], value)),
+        Value::Object(fields) => {
+            for (name, value) in fields {
+                merge(&mut base[name], value);
+            }
+        }
         value => *base = value,
     }
 }
@@ -50,10 +52,8 @@ impl Agent {
     }
 
     pub fn spawn(flags: &[&'static str], extra: Value) -> Self {
-        let (sandbox, [http, serf, server]) = (
-            Sandbox::new().unwrap(),
-            [(); 3].map(|()| Sandbox::free_port().unwrap()),
-        );
+        let sandbox = Sandbox::new().unwrap();
+        let [http, serf, server] = [(); 3].map(|()| Sandbox::free_port().unwrap());
         let mut config = json!({
             "node_name": unique("node"),
             "bind_addr": "127.0.0.1",
@@ -62,8 +62,15 @@ impl Agent {
             "disable_host_node_id": true,
             "primary_datacenter": "dc1",
             "limits": {"http_max_conns_per_client": 1000},
-            "ports": {"http": http, "serf_lan": serf, "server": server, "dns": -1, "grpc": -1, "serf_wan": -1},
-            "acl": {"enabled": true, "default_policy": "deny", "tokens": {"master": ROOT, "agent": ROOT}},
+            "ports": {
+                "http": http, "serf_lan": serf, "server": server,
+                "dns": -1, "grpc": -1, "serf_wan": -1,
+            },
+            "acl": {
+                "enabled": true,
+                "default_policy": "deny",
+                "tokens": {"master": ROOT, "agent": ROOT},
+            },
         });
         merge(&mut config, extra);
         std::fs::write(sandbox.path().join("config.json"), config.to_string()).unwrap();
@@ -200,7 +207,13 @@ pub struct Datacenter {
 
 impl Datacenter {
     pub async fn start() -> Self {
-        let config = |join: Option<&Agent>| json!({"data_dir": "data", "retry_join": Vec::from_iter(join.map(|it| &it.serf)), "retry_interval": "1s"});
+        // One try in three picks the leader, so all of them do so once in three billion runs.
+        const TRIES: usize = 20;
+
+        let config = |join: Option<&Agent>| {
+            let peers = Vec::from_iter(join.map(|it| &it.serf));
+            json!({"data_dir": "data", "retry_join": peers, "retry_interval": "1s"})
+        };
         let mut servers: Vec<Agent> = Vec::new();
         for _ in 0..3 {
             servers.push(Agent::spawn(
@@ -212,7 +225,7 @@ impl Datacenter {
             server.ready().await;
         }
         // An agent picks its server at random, and stays with it for minutes.
-        loop {
+        for _ in 0..TRIES {
             let client = Agent::spawn(&[], config(servers.first()));
             client.ready().await;
             for _ in 0..10 {
@@ -231,6 +244,40 @@ impl Datacenter {
             }
             client.call("PUT", "/v1/agent/leave", None).await;
         }
+        panic!("none of {TRIES} client agents talked to a follower");
+    }
+}
+
+/// Two datacenters of one server each. `dc2` replicates the global tokens of `dc1`.
+pub struct Federation {
+    pub primary: Agent,
+    pub secondary: Agent,
+}
+
+impl Federation {
+    /// The two datacenters that tests share.
+    pub async fn shared() -> &'static Self {
+        static SHARED: OnceCell<Federation> = OnceCell::const_new();
+        SHARED.get_or_init(Self::start).await
+    }
+
+    async fn start() -> Self {
+        let wan_port = Sandbox::free_port().unwrap();
+        let primary = Agent::dev(json!({"ports": {"serf_wan": wan_port}})).await;
+        let secondary = Agent::dev(json!({
+            "datacenter": "dc2",
+            "ports": {"serf_wan": Sandbox::free_port().unwrap()},
+            "retry_join_wan": [format!("127.0.0.1:{wan_port}")],
+            "retry_interval_wan": "1s",
+            "acl": {"enable_token_replication": true, "tokens": {"replication": ROOT}},
+        }))
+        .await;
+        eventually("the primary reaches the secondary", async || {
+            let answer = primary.send("GET", "/v1/acl/tokens?dc=dc2", ROOT, None);
+            answer.await.is_some_and(|it| it.status() == 200)
+        })
+        .await;
+        Self { primary, secondary }
     }
 }
 
@@ -255,7 +302,8 @@ impl Mesh {
         let server = &kubeconfig["clusters"][0]["cluster"];
         let ca =
             std::fs::read_to_string(server["certificate-authority"].as_str().unwrap()).unwrap();
-        let config = json!({"Host": server["server"], "CACert": ca, "ServiceAccountJWT": kubeconfig["users"][0]["user"]["token"]});
+        let jwt = &kubeconfig["users"][0]["user"]["token"];
+        let config = json!({"Host": server["server"], "CACert": ca, "ServiceAccountJWT": jwt});
         let methods: Vec<String> = (0..methods).map(|_| unique("k8s")).collect();
         for name in &methods {
             agent
@@ -265,7 +313,11 @@ impl Mesh {
                     Some(json!({"Name": name, "Type": "kubernetes", "Config": config})),
                 )
                 .await;
-            let rule = json!({"AuthMethod": name, "BindType": "service", "BindName": "${serviceaccount.name}"});
+            let rule = json!({
+                "AuthMethod": name,
+                "BindType": "service",
+                "BindName": "${serviceaccount.name}",
+            });
             agent.call("PUT", "/v1/acl/binding-rule", Some(rule)).await;
         }
         Self {
@@ -305,7 +357,14 @@ impl Mesh {
 
     /// Gives a method a new burst of logins, by saving it again.
     pub async fn refill(&self, method: &str) {
-        let body = json!({"Name": method, "Type": "kubernetes", "Config": self.config});
+        self.reconfigure(method, json!({})).await;
+    }
+
+    /// Saves a method with these changes to the configuration that it started with.
+    pub async fn reconfigure(&self, method: &str, changes: Value) {
+        let mut config = self.config.clone();
+        merge(&mut config, changes);
+        let body = json!({"Name": method, "Type": "kubernetes", "Config": config});
         self.agent
             .call("PUT", &format!("/v1/acl/auth-method/{method}"), Some(body))
             .await;
@@ -362,16 +421,15 @@ pub async fn jwt(cluster: &Cluster<'_>, pod: Option<&PodRef>) -> String {
     let request: TokenRequest =
         serde_json::from_value(json!({"spec": {"audiences": [], "boundObjectRef": bound}}))
             .unwrap();
-    let (accounts, options) = (cluster.api::<ServiceAccount>(), Default::default());
+    let accounts = cluster.api::<ServiceAccount>();
+    let options = Default::default();
     let mut issued = accounts
         .create_token_request("app", &options, &request)
         .await;
     if issued.is_err() {
-        drop(
-            accounts
-                .create(&options, &cluster.object("app", json!({})))
-                .await,
-        );
+        // A concurrent caller may create it first, so only the second request has to succeed.
+        let account = cluster.object("app", json!({}));
+        let _created = accounts.create(&options, &account).await;
         issued = accounts
             .create_token_request("app", &options, &request)
             .await;

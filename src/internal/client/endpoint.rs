@@ -1,18 +1,11 @@
 //! One resource of the API, and the path to it.
 
-use std::fmt::{self, Write};
+use std::fmt;
 
 use kube_client::{Resource, core::Request};
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
 use super::Call;
 use crate::{Access, Result, internal::names};
-
-const UNRESERVED: &AsciiSet = &NON_ALPHANUMERIC
-    .remove(b'-')
-    .remove(b'.')
-    .remove(b'_')
-    .remove(b'~');
 
 /// One resource of the API.
 #[derive(Clone, Debug)]
@@ -101,22 +94,6 @@ impl fmt::Display for Endpoint {
             write!(f, "{}.{}", self.resource, self.group)
         }
     }
-}
-
-/// Appends the parameters that have a value.
-pub(crate) fn with_params<'a>(
-    mut path: String,
-    params: impl IntoIterator<Item = &'a (&'a str, &'a str)>,
-) -> String {
-    for (name, value) in params.into_iter().filter(|(_, value)| !value.is_empty()) {
-        let separator = if path.contains('?') { '&' } else { '?' };
-        let _infallible = write!(
-            path,
-            "{separator}{name}={}",
-            utf8_percent_encode(value, UNRESERVED)
-        );
-    }
-    path
 }
 
 #[cfg(test)]

@@ -8,15 +8,12 @@ use super::*;
 
 #[tokio::test]
 async fn lists_only_the_tokens_of_its_methods_and_finds_their_pods() {
-    let (cluster, agent) = (Cluster::shared().await, Agent::shared().await);
-    let (mesh, other) = (
-        Mesh::new(agent, &cluster, 1).await,
-        Mesh::new(agent, &cluster, 1).await,
-    );
-    let (jwt, web) = (
-        jwt(&cluster, None).await,
-        PodRef::new("shop", "web").unwrap(),
-    );
+    let cluster = Cluster::shared().await;
+    let agent = Agent::shared().await;
+    let mesh = Mesh::new(agent, &cluster, 1).await;
+    let other = Mesh::new(agent, &cluster, 1).await;
+    let jwt = jwt(&cluster, None).await;
+    let web = PodRef::new("shop", "web").unwrap();
     other.login(&jwt, json!({"pod": "shop/other"})).await;
     assert!(mesh.store().list().await.unwrap().is_empty());
     let mut expected = Vec::new();
@@ -188,8 +185,9 @@ async fn every_answer_maps_to_its_kind_and_quotes_no_token() {
             store.list().await.unwrap_err(),
             store.revoke(&Token::new(UNKNOWN, None)).await.unwrap_err(),
         ] {
+            assert_eq!(error.kind(), kind, "{code} {body}: {error:?}");
             assert!(
-                error.kind() == kind && !format!("{error:?} {store:?}").contains(ROOT),
+                !format!("{error:?} {store:?}").contains(ROOT),
                 "{code} {body}: {error:?}"
             );
         }
@@ -250,12 +248,13 @@ async fn datacenter_namespace_partition_and_basic_auth_are_passed_on() {
             request.uri(),
             request.headers()["authorization"]
         ));
-        let body = match request.uri().path() {
-            "/v1/acl/tokens" => "[]",
-            "/v1/acl/auth-method/k8s" => r#"{"Name": "k8s"}"#,
-            _ => "true",
+        let (code, body) = match request.uri().path() {
+            "/v1/acl/tokens" => (200, "[]"),
+            "/v1/acl/auth-method/k8s" => (200, r#"{"Name": "k8s"}"#),
+            _ if request.method() == "DELETE" => (200, "true"),
+            _ => (403, "ACL not found"),
         };
-        std::future::ready((200, body.into()))
+        std::future::ready((code, body.into()))
     });
     let server = server.await;
     let vars = [
@@ -272,12 +271,11 @@ async fn datacenter_namespace_partition_and_basic_auth_are_passed_on() {
         .tokens(["k8s"]);
     store.list().await.unwrap();
     store.revoke(&Token::new(UNKNOWN, None)).await.unwrap();
+    assert_eq!(seen.lock().len(), 4, "{seen:?}");
     assert!(
-        seen.lock().len() == 3
-            && seen
-                .lock()
-                .iter()
-                .all(|it| it.ends_with(r#"dc=dc2&ns=n%20s&partition=p "Basic YTpi""#)),
+        seen.lock()
+            .iter()
+            .all(|it| it.ends_with(r#"dc=dc2&ns=n%20s&partition=p "Basic YTpi""#)),
         "{seen:?}"
     );
 

@@ -33,8 +33,10 @@ async fn never_replicating(agent: &Agent) -> (Server, Arc<AtomicUsize>) {
 
 #[tokio::test]
 async fn behind_a_lagging_follower_a_plain_login_is_refused_and_ours_never_is() {
-    let (cluster, datacenter) = (Cluster::shared().await, Datacenter::start().await);
-    let (agent, jwt) = (&datacenter.client, jwt(&cluster, None).await);
+    let cluster = Cluster::shared().await;
+    let datacenter = Datacenter::start().await;
+    let agent = &datacenter.client;
+    let jwt = jwt(&cluster, None).await;
     let mesh = Mesh::new(agent, &cluster, 8).await;
 
     let mut poisoned = Vec::new();
@@ -50,10 +52,8 @@ async fn behind_a_lagging_follower_a_plain_login_is_refused_and_ours_never_is() 
         .wait_for_token(last, Duration::from_secs(2))
         .await
         .unwrap_err();
-    assert!(
-        stuck.kind() == ErrorKind::Timeout && stuck.message().contains("cached a miss"),
-        "{stuck}"
-    );
+    assert_eq!(stuck.kind(), ErrorKind::Timeout, "{stuck}");
+    assert!(stuck.message().contains("cached a miss"), "{stuck}");
 
     for _ in 0..40 {
         // The TTL is 30 s: a barrier that poisoned the cache and waited that out would time out.
@@ -80,18 +80,14 @@ async fn behind_a_lagging_follower_a_plain_login_is_refused_and_ours_never_is() 
 
 #[tokio::test]
 async fn a_real_refusal_is_fatal_and_does_not_wait_for_the_deadline() {
-    let (cluster, agent) = (Cluster::shared().await, Agent::shared().await);
-    let (mesh, jwt, consul) = (
-        Mesh::new(agent, &cluster, 2).await,
-        jwt(&cluster, None).await,
-        agent.client(),
-    );
+    let cluster = Cluster::shared().await;
+    let agent = Agent::shared().await;
+    let mesh = Mesh::new(agent, &cluster, 2).await;
+    let jwt = jwt(&cluster, None).await;
+    let consul = agent.client();
     let unknown = consul.wait_for_token(UNKNOWN, LONG * 2).await.unwrap_err();
-    assert!(
-        unknown.kind() == ErrorKind::Unauthenticated
-            && unknown.message().contains("really refused"),
-        "{unknown}"
-    );
+    assert_eq!(unknown.kind(), ErrorKind::Unauthenticated, "{unknown}");
+    assert!(unknown.message().contains("really refused"), "{unknown}");
     assert_eq!(
         consul.wait_for_token(" ", LONG).await.unwrap_err().kind(),
         ErrorKind::Invalid
@@ -127,8 +123,9 @@ async fn a_real_refusal_is_fatal_and_does_not_wait_for_the_deadline() {
         let login = Login::new(method, jwt).timeout(LONG * 2);
         let shown = format!("{login:?}");
         let error = consul.login(login).await.unwrap_err();
+        assert_eq!(error.kind(), kind, "{method}: {error:?}");
         assert!(
-            error.kind() == kind && !format!("{shown} {error:?}").contains(jwt),
+            !format!("{shown} {error:?}").contains(jwt),
             "{method}: {error:?}"
         );
     }
@@ -136,23 +133,21 @@ async fn a_real_refusal_is_fatal_and_does_not_wait_for_the_deadline() {
 
 #[tokio::test]
 async fn giving_up_in_any_way_leaves_no_token() {
-    let (cluster, agent) = (Cluster::shared().await, Agent::shared().await);
-    let (mesh, jwt) = (
-        Mesh::new(agent, &cluster, 1).await,
-        jwt(&cluster, None).await,
-    );
+    let cluster = Cluster::shared().await;
+    let agent = Agent::shared().await;
+    let mesh = Mesh::new(agent, &cluster, 1).await;
+    let jwt = jwt(&cluster, None).await;
     let (server, asked) = never_replicating(agent).await;
-    let (consul, login) = (client_of(&server), || Login::new(mesh.method(), &jwt));
+    let consul = client_of(&server);
+    let login = || Login::new(mesh.method(), &jwt);
     let tokens = async || mesh.store().list().await.unwrap().len();
 
     let late = consul
         .login(login().timeout(Duration::from_secs(2)))
         .await
         .unwrap_err();
-    assert!(
-        late.kind() == ErrorKind::Timeout && late.message().contains("not replicated yet"),
-        "{late}"
-    );
+    assert_eq!(late.kind(), ErrorKind::Timeout, "{late}");
+    assert!(late.message().contains("not replicated yet"), "{late}");
     assert_eq!(tokens().await, 0);
 
     consul.login(login().abort_on(async {})).await.unwrap_err();
@@ -163,7 +158,10 @@ async fn giving_up_in_any_way_leaves_no_token() {
     );
 
     asked.store(0, SeqCst);
-    tokio::select! { _ = consul.login(login()) => unreachable!(), () = eventually("it waits", async || asked.load(SeqCst) > 0) => {} }
+    tokio::select! {
+        _ = consul.login(login()) => unreachable!(),
+        () = eventually("it waits", async || asked.load(SeqCst) > 0) => {}
+    }
     eventually("the dropped login has logged out", async || {
         tokens().await == 0
     })
@@ -172,11 +170,10 @@ async fn giving_up_in_any_way_leaves_no_token() {
 
 #[tokio::test]
 async fn a_login_is_tried_again_only_if_it_cannot_have_made_a_token() {
-    let (cluster, agent) = (Cluster::shared().await, Agent::shared().await);
-    let (mesh, jwt) = (
-        Mesh::new(agent, &cluster, 1).await,
-        jwt(&cluster, None).await,
-    );
+    let cluster = Cluster::shared().await;
+    let agent = Agent::shared().await;
+    let mesh = Mesh::new(agent, &cluster, 1).await;
+    let jwt = jwt(&cluster, None).await;
     for (answer, succeeds) in [
         ((500, "No cluster leader"), true),
         ((429, ""), true),
@@ -192,7 +189,8 @@ async fn a_login_is_tried_again_only_if_it_cannot_have_made_a_token() {
             .await
         {
             Ok(token) => {
-                assert!(succeeds && !format!("{token:?}").contains(token.expose_secret()));
+                assert!(succeeds);
+                assert!(!format!("{token:?}").contains(token.expose_secret()));
                 for _twice in 0..2 {
                     agent.client().logout(token.expose_secret()).await.unwrap();
                 }
@@ -217,16 +215,13 @@ async fn a_login_is_tried_again_only_if_it_cannot_have_made_a_token() {
 
 #[tokio::test]
 async fn the_example_writes_a_private_file_or_nothing() {
-    let (cluster, agent, folder) = (
-        Cluster::shared().await,
-        Agent::shared().await,
-        Sandbox::new().unwrap(),
-    );
-    let (mesh, pod) = (
-        Mesh::new(agent, &cluster, 1).await,
-        cluster.pod("web").await,
-    );
-    let (jwt_file, out) = (folder.path().join("jwt"), folder.path().join("token"));
+    let cluster = Cluster::shared().await;
+    let agent = Agent::shared().await;
+    let folder = Sandbox::new().unwrap();
+    let mesh = Mesh::new(agent, &cluster, 1).await;
+    let pod = cluster.pod("web").await;
+    let jwt_file = folder.path().join("jwt");
+    let out = folder.path().join("token");
     std::fs::write(&jwt_file, format!("{}\n", jwt(&cluster, None).await)).unwrap();
     std::fs::write(&out, "an old token").unwrap();
     let example = |address: &str, out: &std::path::Path| {
@@ -278,7 +273,8 @@ async fn the_example_writes_a_private_file_or_nothing() {
         .await
         .expect_code(0);
     let secret = std::fs::read_to_string(&out).unwrap();
-    assert!(agent.accepts(&secret).await && !format!("{output:?}").contains(&secret));
+    assert!(agent.accepts(&secret).await);
+    assert!(!format!("{output:?}").contains(&secret));
     assert_eq!(
         std::fs::metadata(&out).unwrap().permissions().mode() & 0o777,
         0o600

@@ -21,16 +21,45 @@ async fn works(vars: &[(&str, &str)]) -> Result<()> {
         .await
 }
 
+/// A folder with a CA, its certificates for a server and a client, and another CA.
+async fn certificates() -> Sandbox {
+    let folder = Sandbox::new().unwrap();
+    for args in [
+        "tls ca create",
+        "tls cert create -server",
+        "tls cert create -cli",
+        "tls ca create -domain other",
+    ] {
+        let process = folder.spawn("consul", args.split(' ')).unwrap();
+        eventually("Consul has made a certificate", async || {
+            process.status().is_some()
+        })
+        .await;
+    }
+    folder
+}
+
+/// An agent that serves HTTPS with these certificates, and the address at which it does.
+async fn agent_with_tls(folder: &Sandbox, verify_clients: bool) -> (Agent, String) {
+    let port = Sandbox::free_port().unwrap();
+    let agent = Agent::dev(json!({
+        "ca_file": folder.path().join("consul-agent-ca.pem"),
+        "cert_file": folder.path().join("dc1-server-consul-0.pem"),
+        "key_file": folder.path().join("dc1-server-consul-0-key.pem"),
+        "verify_incoming_https": verify_clients,
+        "ports": {"https": port},
+    }));
+    (agent.await, format!("127.0.0.1:{port}"))
+}
+
 #[tokio::test]
 async fn takes_an_address_as_people_type_it() {
     let agent = Agent::shared().await;
-    let (address, prefixed) = (
-        &agent.address,
-        in_front_of(agent, |it| {
-            (!it.contains(" /mesh/consul/v1/")).then_some((404, ""))
-        })
-        .await,
-    );
+    let address = &agent.address;
+    let prefixed = in_front_of(agent, |it| {
+        (!it.contains(" /mesh/consul/v1/")).then_some((404, ""))
+    })
+    .await;
     let by_name = address.replace("127.0.0.1", "localhost");
     for typed in [
         address.clone(),
@@ -46,12 +75,6 @@ async fn takes_an_address_as_people_type_it() {
         .await
         .unwrap();
     }
-    works(&[
-        ("CONSUL_HTTP_ADDR", &format!("http://{address}")),
-        ("CONSUL_HTTP_SSL", "true"),
-    ])
-    .await
-    .unwrap();
 
     for (name, value) in [
         ("CONSUL_HTTP_ADDR", "$(HOST_IP):8500"),
@@ -60,10 +83,8 @@ async fn takes_an_address_as_people_type_it() {
         ("CONSUL_CLIENT_KEY", "alone"),
     ] {
         let error = ConsulBuilder::from_vars([(name, value)]).unwrap_err();
-        assert!(
-            error.kind() == ErrorKind::Invalid && error.message().contains(name),
-            "{error}"
-        );
+        assert_eq!(error.kind(), ErrorKind::Invalid, "{error}");
+        assert!(error.message().contains(name), "{error}");
     }
     let builder = ConsulBuilder::from_vars([
         ("CONSUL_HTTP_TOKEN", "hunter2"),
@@ -71,15 +92,14 @@ async fn takes_an_address_as_people_type_it() {
     ])
     .unwrap();
     let debug = format!("{builder:?} {:?}", builder.clone().build().unwrap());
-    assert!(
-        debug.contains("http://127.0.0.1:8500") && !debug.contains("hunter2"),
-        "{debug}"
-    );
+    assert!(debug.contains("http://127.0.0.1:8500"), "{debug}");
+    assert!(!debug.contains("hunter2"), "{debug}");
 }
 
 #[tokio::test]
 async fn a_token_file_wins_is_trimmed_and_may_be_rotated() {
-    let (agent, folder) = (Agent::shared().await, Sandbox::new().unwrap());
+    let agent = Agent::shared().await;
+    let folder = Sandbox::new().unwrap();
     let file = folder.path().join("token");
     let vars = [
         ("CONSUL_HTTP_ADDR", &*agent.address),
@@ -109,9 +129,13 @@ async fn a_token_file_wins_is_trimmed_and_may_be_rotated() {
     ] {
         std::fs::write(&file, &contents).unwrap();
         let result = store.revoke(&token).await;
+        assert_eq!(
+            result.as_ref().err().map(|it| it.kind()),
+            expected,
+            "{contents:?}: {result:?}"
+        );
         assert!(
-            result.as_ref().err().map(|it| it.kind()) == expected
-                && !format!("{result:?}").contains(ROOT),
+            !format!("{result:?}").contains(ROOT),
             "{contents:?}: {result:?}"
         );
     }
@@ -140,19 +164,7 @@ async fn reaches_an_agent_over_a_unix_socket_and_ipv6() {
 
 #[tokio::test]
 async fn speaks_tls_with_a_private_ca_and_a_client_certificate() {
-    let folder = Sandbox::new().unwrap();
-    for args in [
-        "tls ca create",
-        "tls cert create -server",
-        "tls cert create -cli",
-        "tls ca create -domain other",
-    ] {
-        let process = folder.spawn("consul", args.split(' ')).unwrap();
-        eventually("Consul has made a certificate", async || {
-            process.status().is_some()
-        })
-        .await;
-    }
+    let folder = certificates().await;
     let path = |name: &str| folder.path().join(name).to_str().unwrap().to_owned();
     let (ca, cert, key, other_ca) = (
         path("consul-agent-ca.pem"),
@@ -160,21 +172,16 @@ async fn speaks_tls_with_a_private_ca_and_a_client_certificate() {
         path("dc1-cli-consul-0-key.pem"),
         path("other-agent-ca.pem"),
     );
-    let port = Sandbox::free_port().unwrap();
-    let files = json!({"ca_file": ca, "cert_file": path("dc1-server-consul-0.pem"), "key_file": path("dc1-server-consul-0-key.pem"), "verify_incoming_https": true, "ports": {"https": port}});
-    let agent = Agent::dev(files).await;
-
-    let (bare, url) = (
-        format!("127.0.0.1:{port}"),
-        format!("https://127.0.0.1:{port}"),
-    );
+    let (agent, bare) = agent_with_tls(&folder, true).await;
+    let url = format!("https://{bare}");
     let good = [
         ("CONSUL_HTTP_ADDR", &*url),
         ("CONSUL_CACERT", &ca),
         ("CONSUL_CLIENT_CERT", &cert),
         ("CONSUL_CLIENT_KEY", &key),
     ];
-    let (ca_path, plain) = (path(""), format!("https://{}", agent.address));
+    let ca_path = path("");
+    let plain = format!("https://{}", agent.address);
     use ErrorKind::*;
     for (changes, expected) in [
         (vec![], None),
@@ -231,4 +238,54 @@ async fn speaks_tls_with_a_private_ca_and_a_client_certificate() {
         .wait_for_token(ROOT, Duration::from_secs(30))
         .await
         .unwrap();
+}
+
+#[tokio::test]
+async fn asking_for_tls_wins_over_an_http_address() {
+    let folder = certificates().await;
+    let (agent, tls_address) = agent_with_tls(&folder, false).await;
+    let ca = folder.path().join("consul-agent-ca.pem");
+    let call = async |address: &str| {
+        works(&[
+            ("CONSUL_HTTP_ADDR", &format!("http://{address}")),
+            ("CONSUL_HTTP_SSL", "true"),
+            ("CONSUL_CACERT", ca.to_str().unwrap()),
+        ])
+        .await
+    };
+    let in_clear = call(&agent.address).await;
+    assert_eq!(in_clear.unwrap_err().kind(), ErrorKind::Rejected);
+    call(&tls_address).await.unwrap();
+}
+
+#[tokio::test]
+async fn every_ca_of_a_joined_file_is_trusted() {
+    let folder = certificates().await;
+    let (_agent, address) = agent_with_tls(&folder, false).await;
+    let read = |name: &str| std::fs::read_to_string(folder.path().join(name)).unwrap();
+    let ours = read("consul-agent-ca.pem");
+    let other = read("other-agent-ca.pem");
+    let file = folder.path().join("joined.pem");
+    for (first, second) in [(&ours, &other), (&other, &ours)] {
+        for (how, joined) in [
+            ("marks", format!("\u{feff}{first}\u{feff}{second}")),
+            (
+                "CRLF",
+                format!("\u{feff}{first}\u{feff}{second}").replace('\n', "\r\n"),
+            ),
+            ("no line end", format!("{}{second}", first.trim_end())),
+            (
+                "a mark and no line end",
+                format!("{}\u{feff}{second}", first.trim_end()),
+            ),
+        ] {
+            std::fs::write(&file, joined).unwrap();
+            let result = works(&[
+                ("CONSUL_HTTP_ADDR", &format!("https://{address}")),
+                ("CONSUL_CACERT", file.to_str().unwrap()),
+            ])
+            .await;
+            assert!(result.is_ok(), "{how}: {result:?}");
+        }
+    }
 }

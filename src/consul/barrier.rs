@@ -1,0 +1,119 @@
+//! The login barrier: waits until the agent accepts a new token.
+//!
+//! An agent that asks a lagging server about a new token caches "not found" for its token TTL, and
+//! nothing clears that. `/v1/acl/token/self?stale` asks the same server, and is not cached.
+
+use std::{pin::pin, time::Duration};
+
+use http::Method;
+use secrecy::SecretString;
+use tokio::time::{Instant, sleep};
+
+use super::{
+    Consul,
+    request::{Call, Caller},
+};
+use crate::{ErrorKind, Result, internal::backoff::Backoff};
+
+const WHAT: &str = "wait for the token";
+
+/// How long the leader must deny a token before we believe it. A token from the primary
+/// datacenter has to be replicated to this one first.
+const REFUSED_AFTER: Duration = Duration::from_secs(1);
+
+/// How far a token has come.
+enum Progress {
+    /// The agent accepts it.
+    Accepted,
+    /// The token exists, and this is why the agent does not accept it yet.
+    Lagging(&'static str),
+    /// Not even the leader knows it.
+    Denied,
+}
+
+/// Polls until the agent accepts `secret`, the leader has clearly denied it, or `give_up` ends.
+pub(super) async fn wait(
+    consul: &Consul,
+    secret: &SecretString,
+    give_up: impl Future<Output = ()>,
+) -> Result<()> {
+    let mut give_up = pin!(give_up);
+    // A follower lags by tens of milliseconds, so the pauses start short and grow slowly.
+    let mut backoff =
+        Backoff::new(Duration::from_millis(5), Duration::from_millis(500)).with_factor(1.3);
+    let mut last_error = consul.error(ErrorKind::Timeout, WHAT, "gave up with no answer");
+    let mut denied_since = None;
+
+    while let Some(progress) = unless(&mut give_up, progress(consul, secret)).await {
+        match progress {
+            Ok(Progress::Accepted) => return Ok(()),
+            Ok(Progress::Lagging(why)) => {
+                last_error = consul.error(ErrorKind::Timeout, WHAT, why);
+                denied_since = None;
+            }
+            Ok(Progress::Denied) => {
+                let why = "really refused: the leader does not know it";
+                last_error = consul.error(ErrorKind::Unauthenticated, WHAT, why);
+                if denied_since.get_or_insert_with(Instant::now).elapsed() >= REFUSED_AFTER {
+                    break;
+                }
+            }
+            Err(error) if error.is_fatal() => return Err(error),
+            Err(error) => last_error = error.recast(ErrorKind::Timeout, "gave up"),
+        }
+        let pause = sleep(backoff.next_pause());
+        if unless(&mut give_up, pause).await.is_none() {
+            break;
+        }
+    }
+    Err(last_error)
+}
+
+async fn progress(consul: &Consul, secret: &SecretString) -> Result<Progress> {
+    let get = |path| Call::new("check the token", Method::GET, path, Caller::Token(secret));
+
+    // The agent resolves tokens in its own datacenter, wherever they were made.
+    let agents_server = get("/v1/acl/token/self")
+        .param("stale", "true")
+        .in_agents_datacenter();
+    if !is_resolved(consul, agents_server).await? {
+        let leader = get("/v1/acl/token/self").param("consistent", "true");
+        return Ok(if is_resolved(consul, leader).await? {
+            Progress::Lagging("not replicated yet to the server that this agent asks")
+        } else {
+            Progress::Denied
+        });
+    }
+
+    // The agent can no longer cache a miss. This call puts the token in its cache, where it
+    // survives a change to a server that lags.
+    let agent = get("/v1/agent/services").in_agents_datacenter();
+    Ok(if is_resolved(consul, agent).await? {
+        Progress::Accepted
+    } else {
+        Progress::Lagging("the agent has cached a miss, which lasts for its token TTL")
+    })
+}
+
+/// Whether whoever answers `call` knows the token that it carries.
+async fn is_resolved(consul: &Consul, call: Call<'_>) -> Result<bool> {
+    match consul.stream(call, |_unread| Ok(())).await {
+        Ok(()) => Ok(true),
+        Err(failure) if failure.is_acl_not_found() => Ok(false),
+        // Consul can deny a permission only to a token that it has found.
+        Err(failure) if failure.error.kind() == ErrorKind::Forbidden => Ok(true),
+        Err(failure) => Err(failure.error),
+    }
+}
+
+/// Runs `work`, unless `stop` comes first.
+pub(super) async fn unless<T>(
+    stop: impl Future<Output = ()>,
+    work: impl Future<Output = T>,
+) -> Option<T> {
+    tokio::select! {
+        biased;
+        () = stop => None,
+        value = work => Some(value),
+    }
+}

@@ -1,0 +1,232 @@
+//! Sends one request to the agent, within the client's timeout.
+
+use bytes::Bytes;
+use http::{Method, Request, StatusCode, header};
+use http_body_util::{BodyExt, Full, Limited};
+use hyper::body::Incoming;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use secrecy::{ExposeSecret, SecretString};
+
+use super::{
+    Consul,
+    answer::{self, Effect, Failure},
+    credential::secret_header,
+};
+use crate::{ErrorKind, Result, internal::deadline};
+
+/// Every character that RFC 3986 does not call unreserved.
+const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC
+    .remove(b'-')
+    .remove(b'.')
+    .remove(b'_')
+    .remove(b'~');
+
+/// The limit on an answer that is read whole: one token, one auth method, or a refusal.
+const MAX_ANSWER: usize = 16 << 20;
+
+/// One request.
+pub(super) struct Call<'a> {
+    /// What is being done, for messages, as in "log out".
+    what: &'a str,
+    method: Method,
+    path: &'a str,
+    params: Vec<(&'a str, &'a str)>,
+    caller: Caller<'a>,
+    /// `None` means the client's own setting.
+    datacenter: Option<&'a str>,
+    /// `None` means the client's own setting.
+    namespace: Option<&'a str>,
+    body: Option<Body<'a>>,
+}
+
+struct Body<'a> {
+    json: serde_json::Value,
+    /// The secret in `json`, which a refusal might quote.
+    secret: &'a SecretString,
+}
+
+/// Whose token a request carries.
+#[derive(Clone, Copy)]
+pub(super) enum Caller<'a> {
+    /// The token that the client was built with.
+    Configured,
+    Token(&'a SecretString),
+    Nobody,
+}
+
+impl<'a> Call<'a> {
+    pub(super) fn new(what: &'a str, method: Method, path: &'a str, caller: Caller<'a>) -> Self {
+        Self {
+            what,
+            method,
+            path,
+            params: Vec::new(),
+            caller,
+            datacenter: None,
+            namespace: None,
+            body: None,
+        }
+    }
+
+    /// Adds a query parameter. An empty one is not sent.
+    pub(super) fn param(mut self, name: &'a str, value: &'a str) -> Self {
+        self.params.push((name, value));
+        self
+    }
+
+    /// Asks the agent's own datacenter, whichever the client is set to.
+    pub(super) fn in_agents_datacenter(mut self) -> Self {
+        self.datacenter = Some("");
+        self
+    }
+
+    pub(super) fn in_namespace(mut self, namespace: &'a str) -> Self {
+        self.namespace = Some(namespace);
+        self
+    }
+
+    /// Adds a JSON body that holds `secret`.
+    pub(super) fn body(mut self, json: serde_json::Value, secret: &'a SecretString) -> Self {
+        self.body = Some(Body { json, secret });
+        self
+    }
+}
+
+impl Consul {
+    /// Returns the body of a `200 OK`. Any other answer is a failure.
+    pub(super) async fn send(&self, call: Call<'_>) -> Result<Bytes, Failure> {
+        let exchange = async {
+            let body = self.open(&call).await?;
+            self.read_whole(call.what, body).await
+        };
+        self.within_timeout(call.what, exchange).await
+    }
+
+    /// As [`send`](Self::send), but hands the body to `on_chunk` as it arrives, and keeps none.
+    pub(super) async fn stream(
+        &self,
+        call: Call<'_>,
+        mut on_chunk: impl FnMut(&[u8]) -> Result<()>,
+    ) -> Result<(), Failure> {
+        let exchange = async {
+            let mut body = self.open(&call).await?;
+            while let Some(frame) = body.frame().await {
+                let frame = frame.map_err(|error| answer::broke_off(self, call.what, error))?;
+                if let Some(chunk) = frame.data_ref() {
+                    on_chunk(chunk).map_err(|error| Failure::new(error, Effect::Unknown))?;
+                }
+            }
+            Ok(())
+        };
+        self.within_timeout(call.what, exchange).await
+    }
+
+    /// It is no `async fn`, so that the large `exchange` is boxed before any future holds it.
+    fn within_timeout<T>(
+        &self,
+        what: &str,
+        exchange: impl Future<Output = Result<T, Failure>>,
+    ) -> impl Future<Output = Result<T, Failure>> {
+        let timeout = self.0.timeout;
+        let exchange = deadline::before(deadline::after(timeout), Box::pin(exchange));
+        async move {
+            exchange.await.unwrap_or_else(|| {
+                let why = format!("no answer within {timeout:?}");
+                let error = self.error(ErrorKind::Timeout, what, &why);
+                Err(Failure::new(error, Effect::Unknown))
+            })
+        }
+    }
+
+    /// Sends the request, and returns the unread body of a `200 OK`.
+    async fn open(&self, call: &Call<'_>) -> Result<Incoming, Failure> {
+        let not_sent = |error| Failure::new(error, Effect::None);
+        let token = match call.caller {
+            Caller::Configured => self.0.credential.read().await.map_err(not_sent)?,
+            Caller::Token(token) => Some(token.clone()),
+            Caller::Nobody => None,
+        };
+        let request = self.request(call, token.as_ref()).map_err(not_sent)?;
+        let response = self.0.http.request(request).await;
+        let response = response.map_err(|error| answer::unanswered(self, call.what, error))?;
+        let status = response.status();
+        if status == StatusCode::OK {
+            return Ok(response.into_body());
+        }
+        let body = self.read_whole(call.what, response.into_body()).await?;
+        let text = self.redact(&body, call, token.as_ref());
+        Err(answer::classify(self, call.what, status.as_u16(), text))
+    }
+
+    async fn read_whole(&self, what: &str, body: Incoming) -> Result<Bytes, Failure> {
+        match Limited::new(body, MAX_ANSWER).collect().await {
+            Ok(body) => Ok(body.to_bytes()),
+            Err(error) => Err(answer::broke_off(self, what, error)),
+        }
+    }
+
+    /// The words of a refusal, without the secrets of the request. A proxy may echo those.
+    fn redact(&self, body: &[u8], call: &Call<'_>, token: Option<&SecretString>) -> String {
+        let secrets = [
+            token.map(ExposeSecret::expose_secret),
+            call.body.as_ref().map(|body| body.secret.expose_secret()),
+            self.0.basic_auth.as_ref().and_then(|it| it.to_str().ok()),
+        ];
+        let mut text = String::from_utf8_lossy(body).into_owned();
+        for secret in secrets.into_iter().flatten().filter(|it| !it.is_empty()) {
+            text = text.replace(secret, "[redacted]");
+        }
+        text
+    }
+
+    fn request(
+        &self,
+        call: &Call<'_>,
+        token: Option<&SecretString>,
+    ) -> Result<Request<Full<Bytes>>> {
+        let client = &*self.0;
+        // Only a list takes the wildcard. With no namespace, Consul uses that of the token.
+        let usual_namespace = if self.covers_all_namespaces() {
+            ""
+        } else {
+            client.namespace.as_str()
+        };
+        let scope = [
+            ("dc", call.datacenter.unwrap_or(&client.datacenter)),
+            ("ns", call.namespace.unwrap_or(usual_namespace)),
+            ("partition", client.partition.as_str()),
+        ];
+        let query = query_string(call.params.iter().chain(&scope));
+        let url = format!("{}{}{query}", client.base, call.path);
+
+        let mut request = Request::builder().method(&call.method).uri(url);
+        if let Some(token) = token {
+            let token = secret_header(token.expose_secret(), "Consul token")?;
+            request = request.header("x-consul-token", token);
+        }
+        if let Some(basic_auth) = &client.basic_auth {
+            request = request.header(header::AUTHORIZATION, basic_auth);
+        }
+        let mut body = String::new();
+        if let Some(Body { json, .. }) = &call.body {
+            request = request.header(header::CONTENT_TYPE, "application/json");
+            body = json.to_string();
+        }
+        request.body(body.into()).map_err(|error| {
+            self.error(ErrorKind::Invalid, call.what, "bad request")
+                .with_source(error)
+        })
+    }
+}
+
+/// The parameters that have a value, after a `?`. With none, it is empty.
+fn query_string<'a>(params: impl Iterator<Item = &'a (&'a str, &'a str)>) -> String {
+    let pairs: Vec<String> = params
+        .filter(|(_, value)| !value.is_empty())
+        .map(|(name, value)| format!("{name}={}", utf8_percent_encode(value, ESCAPED)))
+        .collect();
+    if pairs.is_empty() {
+        return String::new();
+    }
+    format!("?{}", pairs.join("&"))
+}
