@@ -112,7 +112,8 @@ impl Scene {
     async fn reconciles_while(&self, what: &str, holds: impl AsyncFn() -> bool) {
         eventually("the operator has read the cluster live", async || {
             let nudge = json!({"metadata": {"labels": {"nudge": support::unique("n")}}});
-            self.fdb.0.patch::<ConfigMap>(CONFIG, nudge).await;
+            // A change to the ConfigMap would trigger one too, but would make any removal conflict.
+            self.fdb.0.patch::<Pod>("db-storage-1", nudge).await;
             let requests = self.faults.requests();
             assert!(holds().await, "{what}");
             requests.iter().filter(|it| it.is("list", CLUSTERS)).count() >= 2
