@@ -22,11 +22,16 @@ use parking_lot::Mutex;
 use super::{failed_to, random_name};
 use crate::{Error, ErrorKind, Result};
 
-/// Becomes the program, so that it keeps the pid. A line on the pipe dismisses the watcher.
+/// This shell forks a watchdog and then becomes the program, which so keeps the pid. The watchdog
+/// kills that pid when the pipe closes, unless a line on the pipe has dismissed it.
 const SUPERVISOR: &str = r#"exec 3<&0; (read -r _ <&3 || kill -9 $$) & exec "$@" </dev/null 3<&-"#;
 
-/// A server that is being killed may still write a file, so it tries more than once.
+/// This shell removes the folder when the pipe closes. It tries more than once, since a server that
+/// is being killed may still write a file.
 const JANITOR: &str = r#"read -r _; for _ in 1 2 3 4 5; do rm -rf -- "$1" && break; sleep 1; done"#;
+
+/// The variable that picks a version of Kubernetes.
+const VERSION: &str = "KUBE_STEADY_KUBERNETES";
 
 /// A private temporary folder, in which to run servers. It is removed when the last clone and the
 /// last of its [`Process`]es are dropped, or when this process ends in any way.
@@ -41,8 +46,8 @@ struct Folder {
 
 impl Drop for Folder {
     fn drop(&mut self) {
-        // Waiting closes the pipe first.
-        drop(self.janitor.wait());
+        // `wait` closes the pipe first, which sets the janitor to work.
+        let _ = self.janitor.wait();
     }
 }
 
@@ -75,34 +80,30 @@ impl Sandbox {
         &self.0.path
     }
 
-    /// Finds a program in `KUBEBUILDER_ASSETS`, then on `PATH`, then where `scripts/install-servers`
-    /// puts it: `bin` in `KUBE_STEADY_SERVERS`, by default `kube-steady` in the user's cache folder.
+    /// Finds a program in `KUBEBUILDER_ASSETS`, then on `PATH`, then where
+    /// `scripts/install-servers` puts it: `bin` in `KUBE_STEADY_SERVERS`, by default `kube-steady`
+    /// in the user's cache folder.
+    ///
+    /// If `KUBE_STEADY_KUBERNETES` names a version, such as `1.33.4`, Kubernetes' servers come only
+    /// from where the script puts that version: `kubernetes-1.33.4`, beside `bin`.
     ///
     /// # Errors
     ///
     /// [`Invalid`](ErrorKind::Invalid), with the ways to install it.
     pub fn program(name: &str) -> Result<PathBuf> {
-        let var = |name: &str| {
-            env::var_os(name)
-                .filter(|value| !value.is_empty())
-                .map(PathBuf::from)
-        };
-        let cache = var("XDG_CACHE_HOME").or_else(|| Some(var("HOME")?.join(".cache")));
-        let installed = var("KUBE_STEADY_SERVERS")
-            .or_else(|| Some(cache?.join("kube-steady")))
-            .map(|root| root.join("bin"));
-        let path = env::var_os("PATH").unwrap_or_default();
-        let folders = var("KUBEBUILDER_ASSETS")
-            .into_iter()
-            .chain(env::split_paths(&path))
-            .chain(installed);
-        let found = folders
-            .map(|folder| folder.join(name))
-            .find(|program| program.is_file());
-        found.and_then(|program| std::path::absolute(program).ok()).ok_or_else(|| {
+        if let Some(version) = pinned_version(name) {
+            let folder = install_root().map(|root| root.join(format!("kubernetes-{version}")));
+            return find_in(folder, name).ok_or_else(|| {
+                Error::invalid(format!(
+                    "{name} {version} is not installed: run scripts/install-servers from the \
+                     source of kube-steady, with {VERSION}={version}"
+                ))
+            });
+        }
+        find_in(search_path(), name).ok_or_else(|| {
             Error::invalid(format!(
-                "{name} is not installed: run scripts/install-servers from the source of kube-steady, \
-                 or put it on PATH or in KUBEBUILDER_ASSETS"
+                "{name} is not installed: run scripts/install-servers from the source of \
+                 kube-steady, or put it on PATH or in KUBEBUILDER_ASSETS"
             ))
         })
     }
@@ -123,8 +124,8 @@ impl Sandbox {
         free.ok_or_else(|| Error::new(ErrorKind::Unavailable, "no loopback port is free"))
     }
 
-    /// Starts a program, with the folder as its working and home directory. It inherits only `PATH`,
-    /// so it cannot find the user's cluster or credentials; pass variables through `env`.
+    /// Starts a program, with the folder as its working and home directory. It inherits only
+    /// `PATH`, so it cannot find the user's cluster or credentials; pass variables through `env`.
     ///
     /// # Errors
     ///
@@ -163,16 +164,53 @@ impl Sandbox {
     }
 }
 
+/// The version that a program must be of. No other may stand in, or a test would pass on a version
+/// that it never ran on.
+fn pinned_version(program: &str) -> Option<String> {
+    let is_a_server = program.starts_with("kube-") || program == "kubelet";
+    let version = variable(VERSION).filter(|_| is_a_server)?;
+    Some(version.to_string_lossy().into_owned())
+}
+
+/// The folders in which any other program is looked for, in order.
+fn search_path() -> Vec<PathBuf> {
+    let mut folders = Vec::new();
+    folders.extend(variable("KUBEBUILDER_ASSETS"));
+    folders.extend(env::split_paths(&env::var_os("PATH").unwrap_or_default()));
+    folders.extend(install_root().map(|root| root.join("bin")));
+    folders
+}
+
+/// The folder under which `scripts/install-servers` installs.
+fn install_root() -> Option<PathBuf> {
+    let cache = variable("XDG_CACHE_HOME").or_else(|| Some(variable("HOME")?.join(".cache")));
+    variable("KUBE_STEADY_SERVERS").or_else(|| Some(cache?.join("kube-steady")))
+}
+
+fn find_in(folders: impl IntoIterator<Item = PathBuf>, name: &str) -> Option<PathBuf> {
+    let mut candidates = folders.into_iter().map(|folder| folder.join(name));
+    let program = candidates.find(|program| program.is_file())?;
+    // The path is made absolute because the program starts in another working directory.
+    std::path::absolute(program).ok()
+}
+
+/// A variable that is empty counts as unset, as it does in the script.
+fn variable(name: &str) -> Option<PathBuf> {
+    let value = env::var_os(name).filter(|value| !value.is_empty());
+    value.map(PathBuf::from)
+}
+
 fn shell(script: &str) -> Command {
     let mut command = Command::new("/bin/sh");
     command.args(["-c", script, "sh"]).stdin(Stdio::piped());
-    // Ctrl-C goes to our whole process group, and must not take the watchers with it.
+    // Ctrl-C goes to our whole process group, and must not take the watchdogs with it.
     #[cfg(unix)]
     std::os::unix::process::CommandExt::process_group(&mut command, 0);
     command
 }
 
-/// A program that runs in a [`Sandbox`]. It is killed on drop, or when this process ends in any way.
+/// A program that runs in a [`Sandbox`]. It is killed on drop, or when this process ends in any
+/// way.
 #[derive(Debug)]
 pub struct Process {
     name: String,
@@ -196,8 +234,8 @@ impl Process {
     pub fn status(&self) -> Option<std::process::ExitStatus> {
         let mut child = self.child.lock();
         let status = child.try_wait().ok().flatten()?;
-        // Its pid may be given to another process now.
-        dismiss_watcher(&mut child);
+        // The pid may be given to another process now, which the watchdog must not kill.
+        dismiss_watchdog(&mut child);
         Some(status)
     }
 
@@ -219,17 +257,18 @@ impl Process {
     }
 }
 
-fn dismiss_watcher(child: &mut Child) {
+fn dismiss_watchdog(child: &mut Child) {
     if let Some(mut pipe) = child.stdin.take() {
-        drop(pipe.write_all(b"\n"));
+        let _ = pipe.write_all(b"\n");
     }
 }
 
 impl Drop for Process {
     fn drop(&mut self) {
         let child = self.child.get_mut();
-        drop(child.kill());
-        dismiss_watcher(child);
-        drop(child.wait());
+        // An error here means that the program has ended already.
+        let _ = child.kill();
+        dismiss_watchdog(child);
+        let _ = child.wait();
     }
 }

@@ -12,6 +12,8 @@ os=$(uname -s | tr A-Z a-z); arch=$(uname -m | sed 's/x86_64/amd64/; s/aarch64/a
 program() { printf '#!/bin/sh\necho %s\n' "${1##*/}" > "$1"; }
 mkdir -p k8s/v1.34.3/bin/$os/$arch etcd/v3.5.21/etcd-v3.5.21-$os-$arch consul/1.7.3
 (cd k8s/v1.34.3/bin/$os/$arch; for it in kubectl kube-apiserver; do program $it; sha256sum $it | cut -c1-64 | tr -d '\n' > $it.sha256; done)
+cp -r k8s/v1.34.3 k8s/v1.30.3
+(cd k8s/v1.30.3/bin/$os/$arch; echo 'echo 1.30.3' >> kube-apiserver; sha256sum kube-apiserver > kube-apiserver.sha256)
 (cd etcd/v3.5.21; it=etcd-v3.5.21-$os-$arch; program $it/etcd; tar -czf $it.tar.gz $it; sha256sum $it/etcd $it.tar.gz > SHA256SUMS)
 (cd consul/1.7.3; it=consul_1.7.3_${os}_$arch.zip; program consul; python3 -m zipfile -c $it consul; sha256sum consul $it > consul_1.7.3_SHA256SUMS)
 "#;
@@ -87,7 +89,22 @@ async fn downloads_what_is_missing_and_refuses_a_bad_checksum() {
             "{output:?}"
         );
     }
+
+    // A chosen version is installed beside the default one, which does not stand in for it.
+    let install_version = async |version: &str| {
+        let chosen = format!("env -i KUBE_STEADY_KUBERNETES={version}");
+        let script = script.replacen("env -i", &chosen, 1);
+        sh(home, &format!("{script} etcd kube-apiserver")).await
+    };
+    let output = install_version("latest").await;
+    assert!(String::from_utf8_lossy(&output.stderr).contains("no version such as"));
+    let output = install_version("1.30.3").await;
+    assert!(output.status.success(), "{output:?}");
+    let output = sh(home, ".cache/kube-steady/kubernetes-1.30.3/kube-apiserver").await;
+    assert_eq!(output.stdout, b"kube-apiserver\n1.30.3\n");
+
     drop(server);
     assert!(install("etcd consul").await.status.success());
-    assert_eq!(installed().await, "consul\netcd\nkube-apiserver\nbin\n");
+    let expected = "consul\netcd\nkube-apiserver\nbin\nkubernetes-1.30.3\n";
+    assert_eq!(installed().await, expected);
 }
