@@ -1,4 +1,5 @@
-//! Tools for testing an operator: a real control plane, faults, in-memory doubles, and an explorer.
+//! Tools for testing an operator: a real control plane, faults, in-memory doubles, and an
+//! [`Explorer`] that looks for the fault that breaks it.
 //!
 //! ```
 //! use std::time::Duration;
@@ -20,12 +21,15 @@
 //! Enable the feature `testing` under `[dev-dependencies]`. Starting servers takes a Unix system.
 
 mod account;
+mod collection;
 mod conformance;
 mod control_plane;
 mod explorer;
 mod faults;
+mod history;
 mod memory;
 mod sandbox;
+mod yaml;
 
 use std::{
     hash::{BuildHasher, RandomState},
@@ -36,14 +40,18 @@ pub use self::{
     account::Account,
     conformance::{check_pod_inventory, check_token_store},
     control_plane::ControlPlane,
-    explorer::{Counterexample, Disruption, Exploration, Explorer, Scenario},
+    explorer::{Counterexample, Disruption, Exploration, Explorer, Scenario, Steps},
     faults::{Fault, FaultService, Faults, Injection, Request},
+    history::WriteRecord,
     memory::{MemoryCache, MemoryGate, MemoryPods, MemoryTokens},
     sandbox::{Process, Sandbox},
 };
-use crate::{Error, ErrorKind, Result, internal::deadline};
+use crate::{
+    Error, ErrorKind, Result,
+    internal::{backoff::Backoff, deadline},
+};
 
-/// Generous, for a machine that runs many tests at once.
+/// How long a server may take. It is generous, since a machine may run many tests at once.
 const PATIENCE: Duration = Duration::from_secs(90);
 
 /// Tries `attempt` until it gives a value or fails.
@@ -52,27 +60,24 @@ async fn wait_for<T, F: Future<Output = Result<Option<T>>>>(
     attempt: impl Fn() -> F,
 ) -> Result<T> {
     let poll = async {
-        let mut pause = Duration::from_millis(5);
+        let mut backoff = Backoff::new(Duration::from_millis(5), Duration::from_millis(100));
         loop {
             if let Some(value) = attempt().await? {
                 return Ok(value);
             }
-            tokio::time::sleep(pause).await;
-            pause = (pause * 2).min(Duration::from_millis(100));
+            tokio::time::sleep(backoff.next_pause()).await;
         }
     };
-    let late = || {
-        Err(Error::new(
+    match deadline::before(deadline::after(PATIENCE), poll).await {
+        Some(result) => result,
+        None => Err(Error::new(
             ErrorKind::Timeout,
             format!("waited {PATIENCE:?} for {what}"),
-        ))
-    };
-    deadline::before(deadline::after(PATIENCE), poll)
-        .await
-        .unwrap_or_else(late)
+        )),
+    }
 }
 
-/// For `map_err`.
+/// Makes the argument of `map_err`, for an error that reads "cannot `what`".
 fn failed_to<E: Into<Box<dyn std::error::Error + Send + Sync>>>(
     what: &str,
 ) -> impl FnOnce(E) -> Error {
@@ -80,6 +85,6 @@ fn failed_to<E: Into<Box<dyn std::error::Error + Send + Sync>>>(
 }
 
 fn random_name(prefix: &str) -> String {
-    // Not from fastrand, which two tests may seed alike.
+    // The suffix does not come from fastrand, which two tests may seed alike.
     format!("{prefix}-{:010x}", RandomState::new().hash_one(()) >> 24)
 }

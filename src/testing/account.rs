@@ -13,11 +13,7 @@ use kube_client::{
 };
 use parking_lot::Mutex;
 
-use super::{
-    ControlPlane,
-    control_plane::{apply, client_from},
-    failed_to, random_name, wait_for,
-};
+use super::{ControlPlane, control_plane::client_from, failed_to, random_name, wait_for, yaml};
 use crate::{Access, ErrorKind, Manifest, Result, preflight};
 
 /// A service account in the namespace `default`, made by [`ControlPlane::account`]. Changes to its
@@ -26,13 +22,14 @@ use crate::{Access, ErrorKind, Manifest, Result, preflight};
 pub struct Account {
     name: String,
     kubeconfig: PathBuf,
-    admin: PathBuf,
+    admin_kubeconfig: PathBuf,
     granted: Mutex<Vec<Access>>,
 }
 
 impl Account {
     pub(super) async fn create(plane: &ControlPlane) -> Result<Self> {
-        let (name, mut account) = (random_name("account"), ServiceAccount::default());
+        let name = random_name("account");
+        let mut account = ServiceAccount::default();
         account.metadata.name = Some(name.clone());
         let api: Api<ServiceAccount> = Api::namespaced(plane.client()?, "default");
         api.create(&Default::default(), &account)
@@ -40,18 +37,17 @@ impl Account {
             .map_err(failed_to("create a service account"))?;
         let issued = api
             .create_token_request(&name, &Default::default(), &TokenRequest::default())
-            .await;
-        let token = serde_json::to_value(issued.map_err(failed_to("get a token"))?)
-            .map_err(failed_to("read a token"))?;
+            .await
+            .map_err(failed_to("get a token"))?;
+        // The fields are read as JSON, since their Rust types vary with the Kubernetes version.
+        let issued = serde_json::to_value(issued).map_err(failed_to("read a token"))?;
+        let token = issued["status"]["token"].as_str().unwrap_or_default();
         let kubeconfig = plane.kubeconfig().with_file_name(&name);
-        plane.write_kubeconfig(
-            &kubeconfig,
-            token["status"]["token"].as_str().unwrap_or_default(),
-        )?;
+        plane.write_kubeconfig(&kubeconfig, token)?;
         Ok(Self {
             name,
             kubeconfig,
-            admin: plane.kubeconfig().to_owned(),
+            admin_kubeconfig: plane.kubeconfig().to_owned(),
             granted: Mutex::default(),
         })
     }
@@ -83,13 +79,9 @@ impl Account {
     pub async fn grant(&self, access: impl IntoIterator<Item = Access>) -> Result<()> {
         let all = Access::merge(self.granted.lock().iter().cloned().chain(access));
         self.granted.lock().clone_from(&all);
-        apply(
-            &client_from(&self.admin)?,
-            &Manifest::for_user(self.user(), all.clone())
-                .named(&self.name)
-                .to_string(),
-        )
-        .await?;
+        let admin = client_from(&self.admin_kubeconfig)?;
+        let manifest = Manifest::for_user(self.user(), all.clone()).named(&self.name);
+        yaml::apply(&admin, &manifest.to_string()).await?;
         self.wait_until_missing(&all, &[]).await
     }
 
@@ -99,10 +91,8 @@ impl Account {
     ///
     /// If the server refuses.
     pub async fn revoke(&self) -> Result<()> {
-        let (admin, granted) = (
-            client_from(&self.admin)?,
-            std::mem::take(&mut *self.granted.lock()),
-        );
+        let admin = client_from(&self.admin_kubeconfig)?;
+        let granted = std::mem::take(&mut *self.granted.lock());
         let ours = ListParams::default().fields(&format!("metadata.name={}", self.name));
         for access in &granted {
             let api: Api<DynamicObject> = match access.namespace() {
@@ -123,6 +113,8 @@ impl Account {
         self.wait_until_missing(&granted, &granted).await
     }
 
+    /// Waits until the server denies exactly `missing` of `asked`. Its authorizer reads bindings
+    /// from a cache, so a change takes a moment.
     async fn wait_until_missing(&self, asked: &[Access], missing: &[Access]) -> Result<()> {
         let client = self.client()?;
         let attempt = || async {

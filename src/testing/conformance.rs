@@ -29,6 +29,7 @@ pub async fn check_token_store(
     let name = random_name("conformance");
     let pod = PodRef::new("default", &name)?.with_uid("0b5e6c0e-3c1f-4f0a-9c55-6f1d2f0f7a11");
     let namesake = pod.clone().with_uid("7d9a2f34-52b8-4d07-8a6e-1c3b5e7f9a22");
+    // Two tokens share a pod, and a third shares only its name, to catch a revoke that goes by pod.
     let pods = [pod.clone(), pod, namesake];
     let mut ids = Vec::new();
     for pod in &pods {
@@ -37,10 +38,9 @@ pub async fn check_token_store(
 
     let has = |listed: &[Token], id: &String| listed.iter().any(|token| token.id() == id);
     let all_listed = || async {
-        store
-            .list()
-            .await
-            .map(|listed| ids.iter().all(|id| has(&listed, id)).then_some(listed))
+        let listed = store.list().await?;
+        let complete = ids.iter().all(|id| has(&listed, id));
+        Ok(complete.then_some(listed))
     };
     let listed = wait_for("list to show every token that was issued", all_listed).await?;
     let mut ours = Vec::new();
@@ -61,10 +61,9 @@ pub async fn check_token_store(
     let again = store.revoke(&ours[0]).await;
     require(again.is_ok(), "revoking a token that is already gone is Ok")?;
     let delisted = || async {
-        store
-            .list()
-            .await
-            .map(|listed| (!has(&listed, &ids[0])).then_some(listed))
+        let listed = store.list().await?;
+        let gone = !has(&listed, &ids[0]);
+        Ok(gone.then_some(listed))
     };
     let listed = wait_for("list to drop a token that was revoked", delisted).await?;
     require(
@@ -82,7 +81,8 @@ pub async fn check_token_store(
 ///
 /// # Errors
 ///
-/// [`Invalid`](crate::ErrorKind::Invalid), naming the rule that is broken; or the inventory's own error.
+/// [`Invalid`](crate::ErrorKind::Invalid), naming the rule that is broken; or the inventory's own
+/// error.
 pub async fn check_pod_inventory(
     pods: &impl PodInventory,
     namespace: &str,
@@ -98,11 +98,9 @@ pub async fn check_pod_inventory(
             pods.lookup(&asked).await? == Presence::Absent,
             "lookup says Absent as soon as a pod is gone",
         )?;
+        let listed = pods.list(namespace).await?;
         require(
-            pods.list(namespace)
-                .await?
-                .iter()
-                .all(|pod| pod.name() != name),
+            listed.iter().all(|pod| pod.name() != name),
             "list drops a pod as soon as it is gone",
         )?;
 

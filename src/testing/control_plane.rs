@@ -6,23 +6,19 @@ use std::{
 };
 
 use k8s_openapi::api::core::v1::Namespace;
-use kube_client::{
-    Api, Client, Config,
-    api::{DynamicObject, GroupVersionKind, Patch, PatchParams},
-    config::Kubeconfig,
-    discovery::{Scope, pinned_kind},
-};
+use kube_client::{Api, Client, Config, config::Kubeconfig};
 use parking_lot::Mutex;
-use serde_json::{Value, json};
+use serde_json::json;
 
-use super::{Account, Process, Sandbox, failed_to, random_name, wait_for};
-use crate::{Access, Error, Result};
+use super::{Account, Process, Sandbox, failed_to, random_name, wait_for, yaml};
+use crate::{Access, Result};
 
-/// A real etcd and kube-apiserver with RBAC, on loopback, in a temporary folder. It never reads or
-/// writes the user's kubeconfig, and nothing of it outlives the test process.
+/// A real etcd and kube-apiserver with RBAC, on loopback, in a temporary folder. It never reads
+/// or writes the user's kubeconfig, and nothing of it outlives the test process.
 ///
 /// There is no kubelet and no scheduler, so pods stay Pending, and they need no service account.
 /// See [`Sandbox::program`] for where the programs come from.
+#[doc(alias("envtest", "TestEnvironment", "apiserver"))]
 pub struct ControlPlane {
     api_server: Mutex<Option<Process>>,
     etcd: Process,
@@ -50,7 +46,9 @@ impl ControlPlane {
         )?;
 
         let url = || Sandbox::free_port().map(|port| format!("http://127.0.0.1:{port}"));
-        let (etcd_url, peer_url, port) = (url()?, url()?, Sandbox::free_port()?);
+        let etcd_url = url()?;
+        let peer_url = url()?;
+        let port = Sandbox::free_port()?;
         let etcd = sandbox.spawn(
             "etcd",
             [
@@ -76,7 +74,8 @@ impl ControlPlane {
         Ok(plane)
     }
 
-    /// One control plane for all the tests of this process. Give each a [`namespace`](Self::namespace).
+    /// One control plane for all the tests of this process. Give each a
+    /// [`namespace`](Self::namespace).
     ///
     /// # Errors
     ///
@@ -106,7 +105,8 @@ impl ControlPlane {
     ///
     /// If the server refuses.
     pub async fn namespace(&self) -> Result<String> {
-        let (name, mut namespace) = (random_name("test"), Namespace::default());
+        let name = random_name("test");
+        let mut namespace = Namespace::default();
         namespace.metadata.name = Some(name.clone());
         Api::all(self.client()?)
             .create(&Default::default(), &namespace)
@@ -132,22 +132,23 @@ impl ControlPlane {
     ///
     /// If the text does not parse, or the server refuses an object.
     pub async fn apply(&self, yaml: &str) -> Result<()> {
-        apply(&self.client()?, yaml).await
+        yaml::apply(&self.client()?, yaml).await
     }
 
     /// Kills the API server. etcd keeps its data.
     pub fn stop(&self) {
-        self.api_server.lock().take();
+        *self.api_server.lock() = None;
     }
 
-    /// Kills the API server if it runs, starts it again on the same port, and waits until it is ready.
+    /// Kills the API server if it runs, starts it again on the same port, and waits until it is
+    /// ready.
     ///
     /// # Errors
     ///
     /// If it does not start, with its log.
     pub async fn restart(&self) -> Result<()> {
         self.stop();
-        let own = [
+        let addresses = [
             format!("--etcd-servers={}", self.etcd_url),
             format!("--secure-port={}", self.port),
         ];
@@ -166,7 +167,7 @@ impl ControlPlane {
         ];
         let process = self.sandbox.spawn(
             "kube-apiserver",
-            own.iter().map(String::as_str).chain(fixed),
+            addresses.iter().map(String::as_str).chain(fixed),
         )?;
         *self.api_server.lock() = Some(process);
         wait_for("kube-apiserver to become ready", || self.is_ready()).await
@@ -194,15 +195,16 @@ impl ControlPlane {
     }
 
     pub(super) fn write_kubeconfig(&self, path: &Path, token: &str) -> Result<()> {
-        let (server, ca) = (
-            format!("https://127.0.0.1:{}", self.port),
-            self.sandbox.path().join("certs/apiserver.crt"),
-        );
+        let authority = self.sandbox.path().join("certs/apiserver.crt");
+        let cluster = json!({
+            "server": format!("https://127.0.0.1:{}", self.port),
+            "certificate-authority": authority.to_string_lossy(),
+        });
         let config = json!({
             "apiVersion": "v1",
             "kind": "Config",
             "current-context": "test",
-            "clusters": [{"name": "test", "cluster": {"server": server, "certificate-authority": ca.to_string_lossy()}}],
+            "clusters": [{"name": "test", "cluster": cluster}],
             "users": [{"name": "test", "user": {"token": token}}],
             "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
         });
@@ -211,11 +213,14 @@ impl ControlPlane {
 
     async fn is_ready(&self) -> Result<Option<()>> {
         self.etcd.check()?;
-        self.api_server.lock().iter().try_for_each(Process::check)?;
+        if let Some(api_server) = &*self.api_server.lock() {
+            api_server.check()?;
+        }
         // The server writes its own certificate, so at first there is none to trust.
         let Ok(client) = self.client() else {
             return Ok(None);
         };
+        // The server makes its first namespaces in the background, after it says that it is ready.
         for path in [
             "/readyz",
             "/api/v1/namespaces/default",
@@ -242,59 +247,6 @@ pub(super) fn client_from(path: &Path) -> Result<Client> {
     // Loopback needs no proxy, whatever the environment says.
     config.proxy_url = None;
     Client::try_from(config).map_err(failed_to("make a client"))
-}
-
-pub(super) async fn apply(client: &Client, yaml: &str) -> Result<()> {
-    let objects: Vec<Value> = serde_saphyr::from_multiple(yaml)
-        .map_err(|error| Error::invalid("invalid YAML").with_source(error))?;
-    for object in objects.iter().filter(|object| !object.is_null()) {
-        let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
-        let (api_version, name) = (
-            text(&object["apiVersion"]),
-            text(&object["metadata"]["name"]),
-        );
-        let (group, version) = api_version.split_once('/').unwrap_or(("", &api_version));
-        let found = pinned_kind(
-            client,
-            &GroupVersionKind::gvk(group, version, &text(&object["kind"])),
-        )
-        .await;
-        let api: Api<DynamicObject> =
-            match found.map_err(failed_to("find the kind of an object"))? {
-                (kind, it) if it.scope == Scope::Cluster => Api::all_with(client.clone(), &kind),
-                (kind, _) => Api::namespaced_with(
-                    client.clone(),
-                    object["metadata"]["namespace"]
-                        .as_str()
-                        .unwrap_or("default"),
-                    &kind,
-                ),
-            };
-        let params = PatchParams::apply("kube-steady-testing").force();
-        api.patch(&name, &params, &Patch::Apply(object))
-            .await
-            .map_err(failed_to(&format!("apply {name:?}")))?;
-        if object["kind"] == "CustomResourceDefinition" {
-            let spec = &object["spec"];
-            for version in spec["versions"]
-                .as_array()
-                .into_iter()
-                .flatten()
-                .filter(|it| it["served"] == true)
-            {
-                let kind = GroupVersionKind::gvk(
-                    &text(&spec["group"]),
-                    &text(&version["name"]),
-                    &text(&spec["names"]["kind"]),
-                );
-                wait_for("a CRD to be served", || async {
-                    Ok(pinned_kind(client, &kind).await.ok())
-                })
-                .await?;
-            }
-        }
-    }
-    Ok(())
 }
 
 impl fmt::Debug for ControlPlane {

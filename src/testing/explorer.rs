@@ -1,123 +1,190 @@
-//! Runs a scenario once for each of its requests and each fault.
+//! Runs a scenario once for each fault that could hit it.
+//!
+//! `search` drives an exploration: `plan` makes the `schedule`s from a clean run, and `scenario` or
+//! `steps` plays each one, with the `supervisor` in charge of the operator. `compare` sets a run
+//! beside the clean ones, and `report` says what came of it all.
 
-mod run;
+mod compare;
+mod plan;
+mod report;
+mod scenario;
 mod schedule;
+mod search;
+mod steps;
+mod supervisor;
 
-use std::{
-    collections::{BTreeSet, HashMap},
-    fmt,
-    time::Duration,
+use std::{fmt, panic::AssertUnwindSafe, time::Duration};
+
+pub use self::{
+    report::{Counterexample, Exploration},
+    scenario::Scenario,
+    schedule::Disruption,
+    steps::Steps,
 };
+use super::WriteRecord;
 
-use async_trait::async_trait;
-use futures::{FutureExt, StreamExt, stream};
-
-pub use self::schedule::Disruption;
-use self::{
-    run::{Outcome, Run},
-    schedule::Schedule,
-};
-use super::{Faults, Request};
-
-/// The variable that limits [`Explorer::run`] to one schedule.
+/// The variable that limits an exploration to one schedule.
 const REPLAY: &str = "KUBE_STEADY_REPLAY";
 
-/// A situation, an operator that should bring it in order, and what must not happen on the way.
+/// Finds the fault that breaks an operator. It records a clean run, and then runs the same again
+/// for each [`Disruption`] at each place where that can strike. After each it lifts the fault, lets
+/// the operator recover, and checks the result.
 ///
-/// Its methods are test code, and may panic: after `arrange` that is a [`Counterexample`]. All but
-/// `run` use a client of their own, so that no fault hits them.
-#[async_trait]
-pub trait Scenario: Send + Sync {
-    /// What one run works on, such as its namespace.
-    type World: Send + Sync;
-
-    /// Sets up a fresh world. Several exist at once, so give each a namespace of its own, and the
-    /// same object names in each.
-    async fn arrange(&self) -> Self::World;
-
-    /// The operator's process: build everything anew on [`Faults::client`], and reconcile. It may
-    /// run for ever. If it returns it is started again, and a crash drops it. Give its requests
-    /// short deadlines, or each hang will take that long. The timeouts of a `kube::Config` sit below
-    /// the faults, and do not count.
-    async fn run(&self, world: &Self::World, faults: Faults);
-
-    /// Someone else's change, of the kind that makes a stale view dangerous.
-    async fn rival(&self, world: &Self::World);
-
-    /// Whether the work is done, with or without the rival's change.
-    async fn converged(&self, world: &Self::World) -> bool;
-
-    /// The invariant, checked after recovery. Test for damage that lasts: a changed UID shows a
-    /// delete, even if the object is back.
-    async fn check(&self, world: &Self::World) -> Result<(), String>;
-}
-
-/// Finds the fault that breaks an operator. It records a clean run of a [`Scenario`], and then runs
-/// it again for each request and each [`Disruption`]. After each it lifts the fault, lets the
-/// operator recover, and checks convergence and the invariant.
-///
-/// A request is known by its verb, resource and name, and by how many like it came before.
+/// It explores either [`Steps`], which are YAML and need no invariant, or a [`Scenario`], which is
+/// code. A request is known by its verb, resource and name, and by how many like it came before.
 #[derive(Debug)]
 #[must_use]
+#[doc(alias("sieve", "chaos", "fault injection"))]
 pub struct Explorer<S> {
     scenario: S,
-    disruptions: Vec<Disruption>,
+    settings: Settings,
+}
+
+#[derive(Debug)]
+struct Settings {
+    /// `None` leaves the choice to the kind of scenario.
+    disruptions: Option<Vec<Disruption>>,
     concurrency: usize,
     patience: Duration,
+    quiet: Duration,
     replay: Option<String>,
+    compares: bool,
+    ignored: Vec<String>,
+    invariants: Vec<Callback<Invariant>>,
+    keeps_going: bool,
+    accepted: Vec<Accepted>,
+    sample: Option<Sample>,
+    progress: Option<Callback<Progress>>,
 }
 
-/// What an exploration that found nothing covered.
+type Invariant = dyn Fn(&[WriteRecord]) -> Result<(), String> + Send + Sync;
+type Progress = dyn Fn(&str) + Send + Sync;
+
+/// A user's closure. The wrapper keeps [`Explorer`] as unwind safe as its scenario.
+struct Callback<F: ?Sized>(AssertUnwindSafe<Box<F>>);
+
 #[derive(Clone, Debug)]
-pub struct Exploration {
-    requests: usize,
-    schedules: usize,
-    unreached: usize,
+struct Accepted {
+    id: String,
+    reason: String,
 }
 
-/// A schedule under which the scenario fails. It prints the request, the fault, the requests that
-/// led there, and how to replay it.
-#[derive(Clone)]
-pub struct Counterexample {
-    schedule: Option<Schedule>,
-    problem: String,
-    requests: Vec<Request>,
+#[derive(Clone, Copy, Debug)]
+struct Sample {
+    budget: usize,
+    seed: u64,
 }
 
-impl<S: Scenario> Explorer<S> {
-    /// An explorer with every disruption.
+impl<S> Explorer<S> {
+    /// An explorer of [`Steps`] or of a [`Scenario`].
     pub fn new(scenario: S) -> Self {
-        let replay = std::env::var(REPLAY).ok().filter(|id| !id.is_empty());
-        Self {
-            scenario,
-            disruptions: Disruption::ALL.to_vec(),
+        let settings = Settings {
+            disruptions: None,
             concurrency: 8,
             patience: Duration::from_secs(30),
-            replay,
-        }
+            quiet: Duration::from_secs(1),
+            replay: std::env::var(REPLAY).ok().filter(|id| !id.is_empty()),
+            compares: false,
+            ignored: Vec::new(),
+            invariants: Vec::new(),
+            keeps_going: false,
+            accepted: Vec::new(),
+            sample: None,
+            progress: None,
+        };
+        Self { scenario, settings }
     }
 
-    /// Tries only these disruptions, in this order.
+    /// Tries only these disruptions, in this order. [`Disruption`] lists the defaults.
     pub fn disruptions(mut self, disruptions: impl IntoIterator<Item = Disruption>) -> Self {
-        self.disruptions = disruptions.into_iter().collect();
+        self.settings.disruptions = Some(disruptions.into_iter().collect());
         self
     }
 
     /// How many schedules run at once: 8 by default, and at least 1.
     pub fn concurrency(mut self, limit: usize) -> Self {
-        self.concurrency = limit.max(1);
+        self.settings.concurrency = limit.max(1);
         self
     }
 
-    /// How long the operator may take to converge: 30 s by default.
+    /// How long the operator may take to converge: 30 s by default. It is also what each run costs
+    /// that ends in a wrong state.
     pub fn patience(mut self, patience: Duration) -> Self {
-        self.patience = patience;
+        self.settings.patience = patience;
         self
     }
 
-    /// Runs only the schedule with this [id](Counterexample::id), as setting `KUBE_STEADY_REPLAY` does.
+    /// How long the operator must have changed nothing before a run that is compared takes it to be
+    /// done: 1 s by default. Set it above the operator's longest grace period or retry delay.
+    pub fn quiet(mut self, quiet: Duration) -> Self {
+        self.settings.quiet = quiet;
+        self
+    }
+
+    /// Leaves a field, and all below it, out of the comparison with the clean runs. `path` is as a
+    /// failure prints it, such as `status.attempts`, and applies to every object.
+    pub fn ignore(mut self, path: impl Into<String>) -> Self {
+        self.settings.ignored.push(path.into());
+        self
+    }
+
+    /// Adds a check of each run's writes, in the order of their answers. It is called when the run
+    /// is over, the clean ones included.
+    pub fn invariant(
+        mut self,
+        check: impl Fn(&[WriteRecord]) -> Result<(), String> + Send + Sync + 'static,
+    ) -> Self {
+        let check: Box<Invariant> = Box::new(check);
+        self.settings.invariants.push(Callback::new(check));
+        self
+    }
+
+    /// Goes on after a failure. The result is still the first one, and [`Counterexample::all`] has
+    /// the rest.
+    pub fn keep_going(mut self) -> Self {
+        self.settings.keeps_going = true;
+        self
+    }
+
+    /// Lets the schedule with this [id](Counterexample::id) fail, alone or in a pair, as for a race
+    /// that no client can close. It still runs, and the [`Exploration`] prints it with the reason.
+    /// A [`replay`](Self::replay) accepts nothing.
+    pub fn accept(mut self, id: impl Into<String>, reason: impl Into<String>) -> Self {
+        self.settings.accepted.push(Accepted {
+            id: id.into(),
+            reason: reason.into(),
+        });
+        self
+    }
+
+    /// Runs at most `budget` schedules, drawn by `seed`. Half of them pair two faults, and more if
+    /// the single faults run out.
+    pub fn sample(mut self, budget: usize, seed: u64) -> Self {
+        self.settings.sample = Some(Sample { budget, seed });
+        self
+    }
+
+    /// Calls `show` with a line of text for each schedule that has run. Without this, the lines of
+    /// [`Steps`] go to stderr, and a [`Scenario`] shows none.
+    pub fn progress(mut self, show: impl Fn(&str) + Send + Sync + 'static) -> Self {
+        let show: Box<Progress> = Box::new(show);
+        self.settings.progress = Some(Callback::new(show));
+        self
+    }
+
+    /// Runs only the schedule with this [id](Counterexample::id), as setting `KUBE_STEADY_REPLAY`
+    /// does.
     pub fn replay(mut self, id: impl Into<String>) -> Self {
-        self.replay = Some(id.into());
+        self.settings.replay = Some(id.into());
+        self
+    }
+}
+
+impl<S: Scenario> Explorer<S> {
+    /// Also compares the objects that the operator wrote with those of two clean runs, as is always
+    /// done for [`Steps`]. A run with a rival has no clean run like it, and is not compared.
+    pub fn compare(mut self) -> Self {
+        self.settings.compares = true;
         self
     }
 
@@ -128,128 +195,43 @@ impl<S: Scenario> Explorer<S> {
     /// The schedule that failed. A clean run that fails or sends nothing is one too, as is a replay
     /// whose request never comes.
     pub async fn run(&self) -> Result<Exploration, Counterexample> {
-        let nothing = |problem: String| Counterexample {
-            schedule: None,
-            problem,
-            requests: Vec::new(),
-        };
-        let schedules = match &self.replay {
-            Some(id) => vec![
-                Schedule::parse(id)
-                    .ok_or_else(|| nothing(format!("{id:?} is not the id of a schedule")))?,
-            ],
-            None => Schedule::all(&self.try_schedule(None).await?.requests, &self.disruptions),
-        };
-        let requests = schedules
-            .iter()
-            .map(|schedule| &schedule.point)
-            .collect::<BTreeSet<_>>()
-            .len();
-        let runs: Vec<_> = (0..)
-            .zip(&schedules)
-            .map(|(at, it)| self.try_schedule(Some(it)).map(move |it| (at, it)))
-            .collect();
-        let (mut outcomes, mut reached) =
-            (stream::iter(runs).buffer_unordered(self.concurrency), 0);
-        // Outcomes count in the order of the schedules, so that every run reports the same failure.
-        let (mut early, mut next) = (HashMap::new(), 0_usize);
-        while let Some((at, outcome)) = outcomes.next().await {
-            early.insert(at, outcome.map(|it| it.reached));
-            while let Some(outcome) = early.remove(&next) {
-                (reached, next) = (reached + usize::from(outcome?), next + 1);
-            }
-        }
-        if reached == 0 {
-            return Err(nothing(
-                "no fault was injected: does the scenario send its requests through the Faults?"
-                    .into(),
-            ));
-        }
-        Ok(Exploration {
-            requests,
-            schedules: reached,
-            unreached: schedules.len() - reached,
-        })
-    }
-
-    async fn try_schedule(&self, schedule: Option<&Schedule>) -> Result<Outcome, Counterexample> {
-        let world = self.scenario.arrange().await;
-        let mut outcome = Run::new(&self.scenario, &world, self.patience)
-            .play(schedule)
-            .await;
-        match outcome.problem.take() {
-            Some(problem) => Err(Counterexample {
-                schedule: schedule.cloned(),
-                problem,
-                requests: outcome.requests,
-            }),
-            None => Ok(outcome),
-        }
+        search::explore(&self.scenario, &self.settings).await
     }
 }
 
-impl Exploration {
-    /// How many distinct schedules ran, each with its fault injected.
-    pub fn schedules(&self) -> usize {
-        self.schedules
+impl Explorer<Steps<'_>> {
+    /// Explores, until the first failure.
+    ///
+    /// # Errors
+    ///
+    /// The schedule that failed. A clean run that fails, never stops writing or is unlike the other
+    /// is one too, as is a replay whose request never comes.
+    pub async fn run(&self) -> Result<Exploration, Counterexample> {
+        search::explore(&self.scenario, &self.settings).await
     }
 }
 
-impl fmt::Display for Exploration {
+impl Settings {
+    fn check_invariants(&self, history: &[WriteRecord]) -> Result<(), String> {
+        for invariant in &self.invariants {
+            invariant.get()(history)?;
+        }
+        Ok(())
+    }
+}
+
+impl<F: ?Sized> Callback<F> {
+    fn new(closure: Box<F>) -> Self {
+        Self(AssertUnwindSafe(closure))
+    }
+
+    fn get(&self) -> &F {
+        &self.0
+    }
+}
+
+impl<F: ?Sized> fmt::Debug for Callback<F> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self {
-            requests,
-            schedules,
-            unreached,
-        } = self;
-        write!(
-            f,
-            "{schedules} schedules over {requests} requests passed; in {unreached} more the request never came"
-        )
+        f.write_str("<closure>")
     }
 }
-
-impl Counterexample {
-    /// The schedule's id, for [`Explorer::replay`]. `None` if it failed with no fault at all.
-    pub fn id(&self) -> Option<String> {
-        self.schedule.as_ref().map(Schedule::to_string)
-    }
-
-    /// What the invariant said, or that the operator did not converge.
-    pub fn problem(&self) -> &str {
-        &self.problem
-    }
-}
-
-impl fmt::Display for Counterexample {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        const SHOWN: usize = 60;
-        writeln!(f, "{}", self.problem)?;
-        match &self.schedule {
-            Some(schedule) => {
-                writeln!(
-                    f,
-                    "  request: {}\n  fault:   {}",
-                    schedule.point.describe(),
-                    schedule.disruption.describe()
-                )?;
-                writeln!(f, "  replay:  run this test with {REPLAY}='{schedule}'")?;
-            }
-            None => writeln!(f, "  with no fault injected")?,
-        }
-        write!(f, "  the first of {} requests:", self.requests.len())?;
-        self.requests
-            .iter()
-            .take(SHOWN)
-            .try_for_each(|request| write!(f, "\n    {request}"))
-    }
-}
-
-/// Readable, because `unwrap` prints it.
-impl fmt::Debug for Counterexample {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(self, f)
-    }
-}
-
-impl std::error::Error for Counterexample {}

@@ -3,7 +3,10 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     fmt,
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
 };
 
 use async_trait::async_trait;
@@ -65,15 +68,23 @@ struct Lagging<T> {
 
 impl<T: Clone> Lagging<T> {
     fn set_lagging(&mut self, lagging: bool) {
-        self.frozen = lagging.then(|| self.view().clone());
+        if !lagging {
+            self.frozen = None;
+        } else if self.frozen.is_none() {
+            self.frozen = Some(self.truth.clone());
+        }
     }
 
     fn view(&self) -> &T {
         self.frozen.as_ref().unwrap_or(&self.truth)
     }
 
-    fn answer(&mut self) -> Result<&mut Self> {
-        self.failure.clone().map_or(Ok(self), Err)
+    /// Fails if the test has set a failure.
+    fn check(&self) -> Result<()> {
+        match &self.failure {
+            Some(failure) => Err(failure.clone()),
+            None => Ok(()),
+        }
     }
 }
 
@@ -94,7 +105,8 @@ fn key(pod: &PodRef) -> (String, String) {
 /// use kube_steady::{testing::{MemoryPods, MemoryTokens}, tokens::TokenReaper};
 ///
 /// # #[tokio::main] async fn main() -> kube_steady::Result<()> {
-/// let (pods, tokens) = (MemoryPods::default(), MemoryTokens::default());
+/// let pods = MemoryPods::default();
+/// let tokens = MemoryTokens::default();
 /// pods.set_lagging(true); // the cache will not see the pod
 /// let token = tokens.issue(Some(pods.create("shop", "web-0")?));
 ///
@@ -130,7 +142,9 @@ impl MemoryPods {
     pub fn delete(&self, pod: &PodRef) {
         let truth = &mut self.cluster.lock().truth;
         if let Some(pod) = truth.pods.remove(&key(pod)) {
-            truth.departed.extend([pod.clone().with_uid(""), pod]);
+            // A caller may ask about the pod with its UID or without.
+            truth.departed.insert(pod.clone().with_uid(""));
+            truth.departed.insert(pod);
         }
     }
 
@@ -157,25 +171,17 @@ impl ReadinessGate for MemoryPods {
 #[async_trait]
 impl PodInventory for MemoryPods {
     async fn lookup(&self, pod: &PodRef) -> Result<Presence> {
-        Ok(self
-            .cluster
-            .lock()
-            .answer()?
-            .truth
-            .pods
-            .get(&key(pod))
-            .cloned()
-            .map_or(Presence::Absent, Presence::Present))
+        let cluster = self.cluster.lock();
+        cluster.check()?;
+        let found = cluster.truth.pods.get(&key(pod)).cloned();
+        Ok(found.map_or(Presence::Absent, Presence::Present))
     }
 
     async fn list(&self, namespace: &str) -> Result<Vec<PodRef>> {
-        Ok(self
-            .cluster
-            .lock()
-            .answer()?
-            .truth
-            .pods
-            .values()
+        let cluster = self.cluster.lock();
+        cluster.check()?;
+        let pods = cluster.truth.pods.values();
+        Ok(pods
             .filter(|pod| pod.namespace() == namespace)
             .cloned()
             .collect())
@@ -199,15 +205,10 @@ pub struct MemoryTokens(Arc<Mutex<Lagging<BTreeMap<String, Token>>>>);
 impl MemoryTokens {
     /// Issues a token to `pod`.
     pub fn issue(&self, pod: Option<PodRef>) -> Token {
-        // Numbered, so that tokens are listed in the order of issue in every run.
-        static ISSUED: std::sync::atomic::AtomicU64 = std::sync::atomic::AtomicU64::new(0);
-        let token = Token::new(
-            format!(
-                "token-{:012}",
-                ISSUED.fetch_add(1, std::sync::atomic::Ordering::Relaxed)
-            ),
-            pod,
-        );
+        // Tokens are numbered, so that every run lists them in the order of issue.
+        static ISSUED: AtomicU64 = AtomicU64::new(0);
+        let number = ISSUED.fetch_add(1, Relaxed);
+        let token = Token::new(format!("token-{number:012}"), pod);
         self.0
             .lock()
             .truth
@@ -234,17 +235,22 @@ impl MemoryTokens {
 #[async_trait]
 impl TokenStore for MemoryTokens {
     async fn list(&self) -> Result<Vec<Token>> {
-        Ok(self.0.lock().answer()?.view().values().cloned().collect())
+        let tokens = self.0.lock();
+        tokens.check()?;
+        Ok(tokens.view().values().cloned().collect())
     }
 
     async fn revoke(&self, token: &Token) -> Result<()> {
-        self.0.lock().answer()?.truth.remove(token.id());
+        let mut tokens = self.0.lock();
+        tokens.check()?;
+        tokens.truth.remove(token.id());
         Ok(())
     }
 }
 
 /// Feeds a real [`Cache`] by hand, with no server and no runtime. It starts ready and empty.
-/// Indexes, transforms and the scope work as usual; selectors are the server's job, and are ignored.
+/// Indexes, transforms and the scope work as usual; selectors are the server's job, and are
+/// ignored.
 ///
 /// ```
 /// use k8s_openapi::api::core::v1::ConfigMap;
@@ -252,7 +258,8 @@ impl TokenStore for MemoryTokens {
 /// use kube_steady::{Error, ErrorKind, gate::Readiness, testing::MemoryCache};
 ///
 /// let server = MemoryCache::<ConfigMap>::new(|builder| builder.namespaces(["shop"]));
-/// let (cache, reference) = (server.cache(), ObjectRef::new("settings").within("shop"));
+/// let cache = server.cache();
+/// let reference = ObjectRef::new("settings").within("shop");
 /// assert!(cache.get(&reference)?.is_none());
 ///
 /// server.set_readiness(Readiness::failed(Error::new(ErrorKind::Forbidden, "no")));
@@ -266,8 +273,10 @@ pub struct MemoryCache<K: Object> {
     held: Arc<Mutex<Option<Vec<Event>>>>,
 }
 
-/// An object's JSON, and whether it was deleted.
-type Event = (String, bool);
+struct Event {
+    json: String,
+    deleted: bool,
+}
 
 impl<K: Object + Serialize> MemoryCache<K> {
     /// A cache that `configure` sets up.
@@ -302,7 +311,7 @@ impl<K: Object + Serialize> MemoryCache<K> {
     ///
     /// [`Invalid`](crate::ErrorKind::Invalid) if it has no name.
     pub fn insert(&self, object: &K) -> Result<()> {
-        self.event(object, false)
+        self.send_event(object, false)
     }
 
     /// Deletes the object of this name.
@@ -311,7 +320,7 @@ impl<K: Object + Serialize> MemoryCache<K> {
     ///
     /// [`Invalid`](crate::ErrorKind::Invalid) if it has no name.
     pub fn delete(&self, object: &K) -> Result<()> {
-        self.event(object, true)
+        self.send_event(object, true)
     }
 
     /// Holds back changes, or lets the cache catch up.
@@ -319,11 +328,10 @@ impl<K: Object + Serialize> MemoryCache<K> {
         let mut held = self.held.lock();
         if lagging {
             held.get_or_insert_default();
-        } else {
-            held.take()
-                .into_iter()
-                .flatten()
-                .for_each(|(json, deleted)| self.deliver(&json, deleted));
+            return;
+        }
+        for event in held.take().unwrap_or_default() {
+            self.deliver(&event.json, event.deleted);
         }
     }
 
@@ -332,12 +340,12 @@ impl<K: Object + Serialize> MemoryCache<K> {
         self.cache.informer().inject_readiness(&readiness);
     }
 
-    fn event(&self, object: &K, deleted: bool) -> Result<()> {
+    fn send_event(&self, object: &K, deleted: bool) -> Result<()> {
         crate::internal::names::segment(object.meta().name.as_deref().unwrap_or_default())?;
         let json = serde_json::to_string(object)
             .map_err(|error| Error::invalid("invalid object").with_source(error))?;
         match &mut *self.held.lock() {
-            Some(held) => held.push((json, deleted)),
+            Some(held) => held.push(Event { json, deleted }),
             None => self.deliver(&json, deleted),
         }
         Ok(())

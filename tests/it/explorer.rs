@@ -2,10 +2,13 @@
 
 mod controller;
 mod keys;
+mod pool;
 mod roles;
+mod scenarios;
+mod steps;
 mod tokens;
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
 use kube_steady::{
     async_trait,
@@ -45,20 +48,12 @@ async fn counterexample<S: Scenario>(scenario: impl Fn() -> S) -> Counterexample
     let id = found
         .id()
         .unwrap_or_else(|| panic!("it fails with no fault at all: {found}"));
-    assert!(
-        ["request:", "fault:", &format!("KUBE_STEADY_REPLAY='{id}'")]
-            .iter()
-            .all(|it| found.to_string().contains(it)),
-        "{found}"
-    );
-    // The explorer does not control threads, and on a busy machine a cache may catch up first.
-    for _ in 0..3 {
-        if let Err(again) = Explorer::new(scenario()).replay(&id).run().await {
-            assert_eq!(again.problem(), found.problem());
-            return found;
-        }
+    for part in ["request:", "fault:", &format!("KUBE_STEADY_REPLAY='{id}'")] {
+        assert!(found.to_string().contains(part), "{found}");
     }
-    panic!("it does not replay: {found}");
+    let again = Explorer::new(scenario()).replay(&id).run().await;
+    assert_eq!(again.unwrap_err().problem(), found.problem());
+    found
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -89,23 +84,28 @@ async fn all_three_reconcilers_pass_at_least_500_schedules() {
 async fn it_finds_the_bug_in_each_naive_version() {
     let agent = Agent::shared().await;
     let found = counterexample(|| tokens::Tokens(By::Hand, agent)).await;
-    assert!(
-        found.id().unwrap().ends_with("at list tokens #1") && found.problem().contains("live pod"),
-        "{found}"
-    );
+    assert_eq!(found.id().unwrap(), "StaleCache at list tokens #1");
+    assert_eq!(found.problem(), "the token of a live pod was revoked");
+
     let found = counterexample(|| keys::Keys(By::Hand)).await;
-    assert!(found.problem().contains("lost the key"), "{found}");
-    let found = counterexample(|| roles::Roles(By::Hand)).await;
-    assert!(
-        found.problem().contains("was deleted") || found.problem().contains("converge"),
-        "{found}"
+    assert_eq!(
+        found.id().unwrap(),
+        "StaleCache at get configmaps config #1"
     );
+    assert_eq!(
+        found.problem(),
+        "a running pod lost the key that it projects"
+    );
+
+    let found = counterexample(|| roles::Roles(By::Hand)).await;
+    assert_eq!(found.id().unwrap(), "StaleCache at list roles #2");
+    assert_eq!(found.problem(), "a copy whose source was back was deleted");
 }
 
 #[tokio::test]
 async fn it_finds_the_bug_in_an_ordinary_controller() {
     let found = counterexample(|| controller::Leases).await;
-    assert!(found.problem().contains("live pod"), "{found}");
+    assert_eq!(found.problem(), "the Lease of a live pod was deleted");
 }
 
 #[tokio::test]
@@ -156,11 +156,9 @@ async fn it_reports_an_operator_that_never_recovers_and_a_scenario_that_tests_no
         .run()
         .await
         .unwrap_err();
-    assert!(
-        stuck.problem().contains("did not converge")
-            && stuck.id().unwrap().starts_with("Hang at get /version"),
-        "{stuck}"
-    );
+    assert!(stuck.problem().contains("did not converge"), "{stuck}");
+    assert_eq!(stuck.id().unwrap(), "Hang at get /version #1");
+
     let panicking = Explorer::new(Reader {
         through_faults: true,
         unwraps: true,
@@ -170,25 +168,40 @@ async fn it_reports_an_operator_that_never_recovers_and_a_scenario_that_tests_no
         .run()
         .await
         .unwrap_err();
-    assert!(
-        panicked.problem().contains("panicked: on purpose") && panicked.id().is_some(),
-        "{panicked}"
-    );
-    assert!(
-        explorer(false)
-            .run()
-            .await
-            .unwrap_err()
-            .problem()
-            .contains("no fault was injected")
-    );
-    assert!(
-        explorer(true)
-            .replay("nonsense")
-            .run()
-            .await
-            .unwrap_err()
-            .problem()
-            .contains("not the id")
-    );
+    assert_eq!(panicked.problem(), "it panicked: on purpose");
+    assert_eq!(panicked.id().unwrap(), "ServerError at get /version #1");
+
+    let idle = explorer(false).run().await.unwrap_err();
+    assert!(idle.problem().contains("no fault was injected"), "{idle}");
+    let unknown = explorer(true).replay("nonsense").run().await.unwrap_err();
+    assert!(unknown.problem().contains("not the id"), "{unknown}");
+}
+
+#[tokio::test]
+#[ignore = "it takes minutes"]
+async fn each_counterexample_replays_50_times_of_50() {
+    /// The problem that is found first, and how often its replays gave each problem.
+    async fn tally<S: Scenario>(scenario: impl Fn() -> S) -> (String, BTreeMap<String, usize>) {
+        let found = Explorer::new(scenario()).run().await.unwrap_err();
+        let id = found.id().unwrap();
+        let replay = async |_| match Explorer::new(scenario()).replay(&id).run().await {
+            Ok(_) => "it passed".to_owned(),
+            Err(again) => again.problem().to_owned(),
+        };
+        let mut tally = BTreeMap::new();
+        for problem in support::each(0..50, replay).await {
+            *tally.entry(problem).or_insert(0) += 1;
+        }
+        eprintln!("{id}: {tally:?}");
+        (found.problem().to_owned(), tally)
+    }
+    let agent = Agent::shared().await;
+    for (problem, tally) in [
+        tally(|| controller::Leases).await,
+        tally(|| tokens::Tokens(By::Hand, agent)).await,
+        tally(|| keys::Keys(By::Hand)).await,
+        tally(|| roles::Roles(By::Hand)).await,
+    ] {
+        assert_eq!(tally, BTreeMap::from([(problem, 50)]));
+    }
 }

@@ -33,11 +33,9 @@ async fn check_memory_pods(truth: &MemoryPods, inventory: &impl PodInventory) ->
 
 #[tokio::test]
 async fn our_own_implementations_conform() {
-    let (cluster, agent) = (Cluster::shared().await, Agent::shared().await);
-    let (mesh, jwt) = (
-        Mesh::new(agent, &cluster, 1).await,
-        jwt(&cluster, None).await,
-    );
+    let cluster = Cluster::shared().await;
+    let mesh = Mesh::new(Agent::shared().await, &cluster, 1).await;
+    let jwt = jwt(&cluster, None).await;
     check_token_store(&mesh.store(), async |pod| {
         mesh.login(&jwt, json!({"pod": pod.to_string(), "pod-uid": pod.uid()}))
             .await
@@ -49,9 +47,8 @@ async fn our_own_implementations_conform() {
     check_token_store(&tokens, async |pod| tokens.issue(Some(pod)).id().into())
         .await
         .unwrap();
-    assert!(
-        mesh.store().list().await.unwrap().is_empty() && tokens.list().await.unwrap().is_empty()
-    );
+    assert!(mesh.store().list().await.unwrap().is_empty());
+    assert!(tokens.list().await.unwrap().is_empty());
 
     let (faults, client) = cluster.faulty();
     let _lagging = faults.inject(Fault::HoldEvents, |it| it.verb() == "watch");
@@ -150,9 +147,11 @@ fn a_cache_with_no_server_lags_and_fails_on_demand() {
         it.namespaces(["shop"])
             .index("key", |it| it.data.clone().unwrap_or_default().into_keys())
     });
-    let (cache, reference) = (server.cache(), ObjectRef::new("a").within("shop"));
+    let cache = server.cache();
+    let reference = ObjectRef::new("a").within("shop");
     let map = |key: &str| {
-        serde_json::from_value(json!({"metadata": {"name": "a", "namespace": "shop", "resourceVersion": "1"}, "data": {key: ""}})).unwrap()
+        let metadata = json!({"name": "a", "namespace": "shop", "resourceVersion": "1"});
+        serde_json::from_value(json!({"metadata": metadata, "data": {key: ""}})).unwrap()
     };
     let mut changes = cache.changes();
     server.insert(&map("old")).unwrap();
@@ -160,18 +159,11 @@ fn a_cache_with_no_server_lags_and_fails_on_demand() {
     server.insert(&map("new")).unwrap();
     assert_eq!(cache.by_index("key", "old").unwrap().len(), 1);
     server.set_lagging(false);
-    assert_eq!(
-        (
-            cache.by_index("key", "new").unwrap().len(),
-            cache.store().len()
-        ),
-        (1, 1)
-    );
+    assert_eq!(cache.by_index("key", "new").unwrap().len(), 1);
+    assert_eq!(cache.store().len(), 1);
     server.delete(&map("")).unwrap();
-    assert!(
-        changes.next().now_or_never().unwrap().unwrap().is_deleted()
-            && cache.get(&reference).unwrap().is_none()
-    );
+    assert!(changes.next().now_or_never().unwrap().unwrap().is_deleted());
+    assert!(cache.get(&reference).unwrap().is_none());
 
     server.set_readiness(Readiness::syncing());
     assert_eq!(
@@ -186,7 +178,8 @@ fn a_cache_with_no_server_lags_and_fails_on_demand() {
 
 #[tokio::test]
 async fn faults_are_a_layer_of_kubes_own_stack_and_a_lost_reply_was_served() {
-    let (cluster, faults) = (Cluster::shared().await, Faults::new());
+    let cluster = Cluster::shared().await;
+    let faults = Faults::new();
     let config =
         kube::Config::try_from(kube::config::Kubeconfig::read_from(cluster.kubeconfig()).unwrap())
             .unwrap();
@@ -203,23 +196,43 @@ async fn faults_are_a_layer_of_kubes_own_stack_and_a_lost_reply_was_served() {
             .create(&Default::default(), &cluster.object(name, json!({})))
             .await
     };
-    let (lost, _refused) = (
-        faults.inject_once(Fault::LoseReply, |_| true),
-        faults.inject_once(Fault::Status(500), |_| true),
-    );
-    assert!(
-        create("served").await.is_err()
-            && create("refused").await.is_err()
-            && create("plain").await.is_ok()
-    );
-    assert_eq!(
-        (
-            cluster.list::<ConfigMap>().await.len(),
-            faults.writes().len(),
-            lost.hits()
-        ),
-        (2, 3, 1)
-    );
+    let lost = faults.inject_once(Fault::LoseReply, |_| true);
+    let _refused = faults.inject_once(Fault::Status(500), |_| true);
+    assert!(create("served").await.is_err());
+    assert!(create("refused").await.is_err());
+    assert!(create("plain").await.is_ok());
+    assert_eq!(cluster.list::<ConfigMap>().await.len(), 2);
+    assert_eq!(faults.writes().len(), 3);
+    assert_eq!(lost.hits(), 1);
+}
+
+#[test]
+fn a_matcher_may_call_back_into_its_faults() {
+    let (done, finished) = std::sync::mpsc::channel();
+    // A deadlock blocks its thread, so only another thread can notice it.
+    std::thread::spawn(move || {
+        tokio::runtime::Runtime::new().unwrap().block_on(async {
+            let faults = Faults::new();
+            let client = faults.client(Cluster::shared().await.client);
+            let inner = faults.clone();
+            let mut owned = Vec::new();
+            let second = faults.inject(Fault::Status(500), move |_| {
+                owned.push(inner.inject(Fault::Hang, |_| false));
+                inner.requests().len() == 2
+            });
+            let inner = faults.clone();
+            let _body = faults.inject(Fault::CutEvents, move |_| !inner.writes().is_empty());
+            let mut answered = Vec::new();
+            for _ in 0..3 {
+                answered.push(client.apiserver_version().await.is_ok());
+            }
+            // This drops the matcher, and with it the injections that it owns.
+            drop(second);
+            done.send(answered).unwrap();
+        });
+    });
+    let answered = finished.recv_timeout(support::LONG).expect("it deadlocks");
+    assert_eq!(answered, [true, false, true]);
 }
 
 #[test]
@@ -230,6 +243,25 @@ fn a_missing_program_says_how_to_install_it() {
             .message()
             .contains("scripts/install-servers")
     );
+}
+
+#[tokio::test]
+async fn the_server_is_of_the_version_that_was_chosen() {
+    let client = Cluster::shared().await.client;
+    let running = client.apiserver_version().await.unwrap().git_version;
+    let chosen = std::env::var("KUBE_STEADY_KUBERNETES").unwrap_or_default();
+    assert!(running.starts_with(&format!("v{chosen}")), "{running}");
+}
+
+#[tokio::test]
+async fn no_other_version_stands_in_for_one_that_is_missing() {
+    let mut test = tokio::process::Command::new(std::env::current_exe().unwrap());
+    test.arg("the_server_is_of_the_version_that_was_chosen");
+    test.env("KUBE_STEADY_KUBERNETES", "1.0.0");
+    let output = soon(test.output()).await.unwrap();
+    let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+    let advice = "kube-apiserver 1.0.0 is not installed: run scripts/install-servers";
+    assert!(text.contains(advice), "{text}");
 }
 
 /// The victim of the next test, which runs it in a process of its own.

@@ -1,17 +1,22 @@
+//! What a request is for, read from its method and URL.
+
 use std::fmt;
 
 use http::{Method, Uri};
 use percent_encoding::percent_decode_str;
 
+use crate::{pods::PodRef, testing::collection::Collection};
+
 /// A request, in RBAC's words. Its body and headers are not kept.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Request {
-    pub(super) verb: &'static str,
-    pub(super) group: String,
-    pub(super) resource: String,
-    pub(super) namespace: Option<String>,
-    pub(super) name: Option<String>,
-    pub(super) query: String,
+    verb: &'static str,
+    group: String,
+    version: String,
+    resource: String,
+    namespace: Option<String>,
+    name: Option<String>,
+    query: String,
 }
 
 impl Request {
@@ -22,9 +27,9 @@ impl Request {
         };
         let parts: Vec<String> = uri.path().split('/').skip(1).map(decode).collect();
         let parts: Vec<&str> = parts.iter().map(String::as_str).collect();
-        let (group, rest) = match &parts[..] {
-            ["api", _, rest @ ..] if !rest.is_empty() => ("", rest),
-            ["apis", group, _, rest @ ..] if !rest.is_empty() => (*group, rest),
+        let (group, version, rest) = match &parts[..] {
+            ["api", version, rest @ ..] if !rest.is_empty() => ("", *version, rest),
+            ["apis", group, version, rest @ ..] if !rest.is_empty() => (*group, *version, rest),
             _ => {
                 return Self {
                     verb: "get",
@@ -34,39 +39,45 @@ impl Request {
             }
         };
         let rest = match rest {
-            ["namespaces", namespace, rest @ ..]
-                if !matches!(rest, [] | ["status" | "finalize"]) =>
-            {
+            // These paths name a Namespace or its subresources, and nothing inside it.
+            ["namespaces", _] | ["namespaces", _, "status" | "finalize"] => rest,
+            ["namespaces", namespace, rest @ ..] => {
                 request.namespace = Some((*namespace).to_owned());
                 rest
             }
             _ => rest,
         };
         request.group = group.to_owned();
+        request.version = version.to_owned();
         request.name = rest.get(1).map(|name| (*name).to_owned());
-        request.resource = rest
-            .iter()
-            .step_by(2)
-            .take(2)
-            .copied()
-            .collect::<Vec<_>>()
-            .join("/");
+        request.resource = match rest {
+            [resource, _name, subresource, ..] => format!("{resource}/{subresource}"),
+            [resource, ..] => (*resource).to_owned(),
+            [] => String::new(),
+        };
+        let watches = matches!(request.param("watch").as_deref(), Some("true" | "1"));
         request.verb = match (method.as_str(), &request.name) {
             ("POST", _) => "create",
             ("PUT", _) => "update",
             ("PATCH", _) => "patch",
             ("DELETE", Some(_)) => "delete",
             ("DELETE", None) => "deletecollection",
-            _ if request
-                .param("watch")
-                .is_some_and(|it| it == "true" || it == "1") =>
-            {
-                "watch"
-            }
+            _ if watches => "watch",
             (_, Some(_)) => "get",
             (_, None) => "list",
         };
         request
+    }
+
+    /// A call of a token store, in the words of a request.
+    pub(super) fn for_tokens(verb: &'static str, pod: Option<&PodRef>) -> Self {
+        Self {
+            verb,
+            resource: "tokens".into(),
+            namespace: pod.map(|pod| pod.namespace().to_owned()),
+            name: pod.map(|pod| pod.name().to_owned()),
+            ..Self::default()
+        }
     }
 
     /// Whether it has this verb and resource.
@@ -111,6 +122,33 @@ impl Request {
             .map(decode)
     }
 
+    /// Whether it is of the kind that a healthy operator sends for ever: it reports an Event, or
+    /// reads or renews a Lease.
+    pub(in crate::testing) fn is_heartbeat(&self) -> bool {
+        let collection = self.collection();
+        let renews = matches!(self.verb, "get" | "update" | "patch");
+        collection.holds_events() || (collection.holds_leases() && renews)
+    }
+
+    /// The collection that it reads or writes. For a subresource, that is its object's.
+    pub(in crate::testing) fn collection(&self) -> Collection {
+        let resource = self.resource.split('/').next().unwrap_or_default();
+        Collection {
+            group: self.group.clone(),
+            version: self.version.clone(),
+            resource: resource.to_owned(),
+            namespace: self.namespace.clone(),
+        }
+    }
+
+    /// Its label and field selectors, as the parts of a query.
+    pub(in crate::testing) fn selectors(&self) -> Vec<&str> {
+        let is_selector =
+            |pair: &&str| pair.starts_with("labelSelector=") || pair.starts_with("fieldSelector=");
+        self.query.split('&').filter(is_selector).collect()
+    }
+
+    /// The message with which RBAC would refuse it.
     pub(super) fn denial(&self) -> String {
         let Self {
             verb,
@@ -118,13 +156,13 @@ impl Request {
             resource,
             ..
         } = self;
-        let place = self
-            .namespace()
-            .map_or("at the cluster scope".to_owned(), |it| {
-                format!("in the namespace {it:?}")
-            });
+        let place = match self.namespace() {
+            Some(namespace) => format!("in the namespace {namespace:?}"),
+            None => "at the cluster scope".to_owned(),
+        };
         format!(
-            "{resource} is forbidden: User \"injected\" cannot {verb} resource {resource:?} in API group {group:?} {place}"
+            "{resource} is forbidden: User \"injected\" cannot {verb} resource {resource:?} \
+             in API group {group:?} {place}"
         )
     }
 }
@@ -136,9 +174,13 @@ fn decode(text: &str) -> String {
 impl fmt::Display for Request {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} {}", self.verb, self.resource)?;
-        self.name().map_or(Ok(()), |name| write!(f, " {name}"))?;
-        self.namespace()
-            .map_or(Ok(()), |namespace| write!(f, " in {namespace}"))
+        if let Some(name) = self.name() {
+            write!(f, " {name}")?;
+        }
+        if let Some(namespace) = self.namespace() {
+            write!(f, " in {namespace}")?;
+        }
+        Ok(())
     }
 }
 
@@ -184,10 +226,8 @@ mod tests {
             ("GET", "/apis/apps/v1", "get /apis/apps/v1", false),
         ] {
             let request = Request::parse(&method.parse().unwrap(), &uri.parse().unwrap());
-            assert_eq!(
-                (&*request.to_string(), request.is_write()),
-                (expected, writes)
-            );
+            assert_eq!(request.to_string(), expected);
+            assert_eq!(request.is_write(), writes, "{request}");
         }
     }
 }

@@ -1,57 +1,66 @@
 //! The tower service behind [`Faults`].
 
 use std::{
-    collections::HashMap,
     convert::Infallible,
-    io,
+    fmt,
     pin::Pin,
     sync::Arc,
-    task::{Context, Poll, Waker, ready},
+    task::{Context, Poll},
 };
 
-use bytes::{Bytes, BytesMut};
+use bytes::Bytes;
 use futures::{FutureExt, future::BoxFuture};
-use http_body::{Body, Frame};
-use http_body_util::{BodyExt, Full, combinators::UnsyncBoxBody};
-use parking_lot::Mutex;
+use http::Response;
+use http_body::Body;
+use http_body_util::{BodyExt, Full};
+use kube_client::Client;
 use tower::{BoxError, Layer, Service, ServiceExt};
 
-use super::{Fault, Faults, Request, Verdict};
+use super::{
+    Decision, Faults, Incarnation, Request,
+    body::{BoxBody, FaultyBody, connection_reset},
+};
 
-type Boxed = UnsyncBoxBody<Bytes, BoxError>;
+type Sending = BoxFuture<'static, Result<Response<BoxBody>, BoxError>>;
 
 /// The service that the [`Faults`] layer makes.
-#[derive(Debug)]
 pub struct FaultService<S> {
     faults: Faults,
-    /// Shared, since a delayed request calls it later, and kube's own stack cannot be cloned.
+    incarnation: Incarnation,
+    /// It is shared because a delayed request calls it later, and kube's stack cannot be cloned.
     inner: Arc<tokio::sync::Mutex<S>>,
+    /// A client that bypasses the faults, with which the explorer checks on a watch.
+    direct: Option<Client>,
+}
+
+impl<S> FaultService<S> {
+    pub(super) fn new(faults: &Faults, inner: S, direct: Option<Client>) -> Self {
+        Self {
+            faults: faults.clone(),
+            incarnation: faults.incarnation(),
+            inner: Arc::new(tokio::sync::Mutex::new(inner)),
+            direct,
+        }
+    }
 }
 
 impl<S> Layer<S> for Faults {
     type Service = FaultService<S>;
 
     fn layer(&self, inner: S) -> FaultService<S> {
-        FaultService {
-            faults: self.clone(),
-            inner: Arc::new(tokio::sync::Mutex::new(inner)),
-        }
+        FaultService::new(self, inner, None)
     }
 }
 
 impl<S, In, Out> Service<http::Request<In>> for FaultService<S>
 where
-    S: Service<
-            http::Request<In>,
-            Response = http::Response<Out>,
-            Error: Into<BoxError>,
-            Future: Send,
-        > + Send
+    S: Service<http::Request<In>, Response = Response<Out>, Error: Into<BoxError>, Future: Send>
+        + Send
         + 'static,
     In: Send + 'static,
     Out: Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
 {
-    type Response = http::Response<Pin<Box<dyn Body<Data = Bytes, Error = BoxError> + Send>>>;
+    type Response = Response<Pin<Box<dyn Body<Data = Bytes, Error = BoxError> + Send>>>;
     type Error = BoxError;
     type Future = BoxFuture<'static, Result<Self::Response, BoxError>>;
 
@@ -60,124 +69,77 @@ where
     }
 
     fn call(&mut self, outgoing: http::Request<In>) -> Self::Future {
-        let (faults, inner) = (self.faults.clone(), self.inner.clone());
+        let faults = self.faults.clone();
+        let incarnation = self.incarnation;
+        let inner = self.inner.clone();
+        let direct = self.direct.clone();
         let request = Request::parse(outgoing.method(), outgoing.uri());
-        let send = async move {
-            let sent = inner
-                .lock()
-                .await
-                .ready()
-                .await
-                .map_err(Into::into)?
-                .call(outgoing);
-            Ok::<_, BoxError>(
-                sent.await
-                    .map_err(Into::into)?
-                    .map(|body| body.map_err(Into::into).boxed_unsync()),
-            )
-        };
-        async move {
-            let response = match faults.intercept(&request).await {
-                Verdict::Send => faults.track(send).await?,
-                Verdict::SendAndLose => return faults.track(send).await.and(Err(reset())),
-                Verdict::Answer(answer) => answer.map(|text| {
-                    Full::from(text)
-                        .map_err(|never: Infallible| match never {})
-                        .boxed_unsync()
-                }),
+        let send: Sending = Box::pin(async move {
+            // The lock is released before the answer comes, so that requests run side by side.
+            let sent = {
+                let mut inner = inner.lock().await;
+                inner.ready().await.map_err(Into::into)?.call(outgoing)
             };
-            Ok(response.map(|body| Box::pin(FaultyBody::new(faults, request, body)) as _))
+            let response = sent.await.map_err(Into::into)?;
+            Ok(response.map(|body| body.map_err(Into::into).boxed_unsync()))
+        });
+        async move {
+            let result = match faults.intercept(&request, incarnation).await {
+                Decision::Send => serve(&faults, &request, send).await,
+                Decision::SendLast(_crash) => serve(&faults, &request, send).await,
+                Decision::SendAndLose => {
+                    let served = serve(&faults, &request, send).await;
+                    served.and(Err(connection_reset()))
+                }
+                Decision::Answer(answer) => Ok(answer.map(|text| whole(text.into()))),
+            };
+            faults.stop_if_ended(incarnation).await;
+            let wrap = |body| FaultyBody::new(faults, incarnation, request, direct, body);
+            Ok(result?.map(|body| Box::pin(wrap(body)) as _))
         }
         .boxed()
     }
 }
 
-fn reset() -> BoxError {
-    io::Error::new(
-        io::ErrorKind::ConnectionReset,
-        "injected fault: connection reset",
-    )
-    .into()
-}
-
-struct FaultyBody {
-    faults: Faults,
-    request: Request,
-    inner: Boxed,
-    waker: Arc<Mutex<Option<Waker>>>,
-    /// Each rule is asked once about this request.
-    matched: HashMap<usize, bool>,
-    /// The start of a watch event. Events pass whole, so that dropping some leaves the rest intact.
-    partial: BytesMut,
-}
-
-impl FaultyBody {
-    fn new(faults: Faults, request: Request, inner: Boxed) -> Self {
-        let waker = Arc::default();
-        let mut state = faults.0.lock();
-        state.bodies.retain(|body| body.strong_count() > 0);
-        state.bodies.push(Arc::downgrade(&waker));
-        drop(state);
-        Self {
-            faults,
-            request,
-            inner,
-            waker,
-            matched: HashMap::new(),
-            partial: BytesMut::new(),
+/// Sends a request on, and adds a write to the history if one is kept.
+async fn serve(
+    faults: &Faults,
+    request: &Request,
+    send: Sending,
+) -> Result<Response<BoxBody>, BoxError> {
+    let in_flight = faults.track(request);
+    let Some(recorder) = faults.recorder.clone().filter(|_| request.is_write()) else {
+        return send.await;
+    };
+    let request = request.clone();
+    // The write has a task of its own, so that the history learns what came of it even if the
+    // operator crashes or gives up meanwhile.
+    let write = tokio::spawn(async move {
+        let _in_flight = in_flight;
+        let response = send.await?;
+        // The body of an upgraded connection, such as that of an exec, is no answer to wait for.
+        if !response.status().is_success() {
+            return Ok(response);
         }
-    }
-
-    fn fault(&mut self) -> Option<Fault> {
-        self.faults
-            .0
-            .lock()
-            .rules
-            .iter_mut()
-            .filter(|rule| rule.fault.hits_the_body())
-            .find_map(|rule| {
-                let ask = || {
-                    (rule.matches)(&self.request)
-                        .then(|| rule.tally.hits.send_modify(|hits| *hits += 1))
-                        .is_some()
-                };
-                self.matched
-                    .entry(rule.id)
-                    .or_insert_with(ask)
-                    .then(|| rule.fault.clone())
-            })
-    }
+        let (head, body) = response.into_parts();
+        let body = body.collect().await?.to_bytes();
+        recorder.record(&request, head.status, &body);
+        Ok(Response::from_parts(head, whole(body)))
+    });
+    write.await?
 }
 
-impl Body for FaultyBody {
-    type Data = Bytes;
-    type Error = BoxError;
+fn whole(bytes: Bytes) -> BoxBody {
+    Full::new(bytes)
+        .map_err(|never: Infallible| match never {})
+        .boxed_unsync()
+}
 
-    fn poll_frame(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
-        *self.waker.lock() = Some(cx.waker().clone());
-        loop {
-            let dropping = match self.fault() {
-                Some(Fault::HoldEvents) => return Poll::Pending,
-                Some(Fault::CutEvents) => return Poll::Ready(Some(Err(reset()))),
-                fault => fault.is_some(),
-            };
-            match ready!(Pin::new(&mut self.inner).poll_frame(cx)) {
-                Some(Ok(frame)) if self.request.verb == "watch" => self
-                    .partial
-                    .extend_from_slice(frame.data_ref().map_or(&[], |it| it)),
-                None if !self.partial.is_empty() => {
-                    return Poll::Ready(Some(Ok(Frame::data(self.partial.split().freeze()))));
-                }
-                other => return Poll::Ready(other),
-            }
-            let whole = memchr::memrchr(b'\n', &self.partial).map_or(0, |end| end + 1);
-            let events = self.partial.split_to(whole).freeze();
-            if !dropping && !events.is_empty() {
-                return Poll::Ready(Some(Ok(Frame::data(events))));
-            }
-        }
+impl<S: fmt::Debug> fmt::Debug for FaultService<S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("FaultService")
+            .field("faults", &self.faults)
+            .field("inner", &self.inner)
+            .finish_non_exhaustive()
     }
 }

@@ -18,7 +18,7 @@ use serde_json::json;
 
 use super::*;
 
-async fn operator(client: Client, namespace: &str) {
+pub async fn operator(client: Client, namespace: &str) {
     let leases: Api<Lease> = Api::namespaced(client.clone(), namespace);
     let (pods, writer) = reflector::store();
     let reflecting = watcher(

@@ -1,8 +1,9 @@
-//! A key to add, one that a pod holds, and one that is free. The rival starts a pod that uses the free one.
+//! A key to add, one that a pod holds, and one that is free. The rival starts a pod that uses the
+//! free one.
 
 use std::sync::OnceLock;
 
-use k8s_openapi::api::core::v1::ConfigMap;
+use k8s_openapi::api::core::v1::{ConfigMap, Pod};
 use kube_steady::projection::{Projector, Workloads};
 use serde_json::json;
 
@@ -36,10 +37,8 @@ impl Scenario for Keys {
     }
 
     async fn run(&self, World { cluster, .. }: &World, faults: Faults) {
-        let (client, desired) = (
-            faults.client(cluster.client.clone()),
-            cluster.object::<ConfigMap>("config", json!({"data": {"new": "3"}})),
-        );
+        let client = faults.client(cluster.client.clone());
+        let desired = cluster.object::<ConfigMap>("config", json!({"data": {"new": "3"}}));
         if self.0 == By::Hand {
             return drop(naive::project(&client, &desired).await);
         }
@@ -71,12 +70,10 @@ impl Scenario for Keys {
 
     async fn converged(&self, World { cluster, .. }: &World) -> bool {
         let data = cluster.data("config").await;
-        data.contains_key("new")
-            && (!data.contains_key("free")
-                || cluster
-                    .get::<k8s_openapi::api::core::v1::Pod>("rival")
-                    .await
-                    .is_some())
+        if !data.contains_key("new") {
+            return false;
+        }
+        !data.contains_key("free") || cluster.get::<Pod>("rival").await.is_some()
     }
 
     async fn check(&self, World { cluster, claimed }: &World) -> Result<(), String> {

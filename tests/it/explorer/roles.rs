@@ -25,7 +25,8 @@ pub struct World {
     /// The objects that must stay, as they were.
     keep: Vec<Role>,
     faults: OnceLock<Faults>,
-    /// The orphan's UID, if its source came back before the operator had read it or deleted the copy.
+    /// The orphan's UID, if its source came back before the operator had read it or deleted the
+    /// copy.
     rescued: OnceLock<Option<String>>,
 }
 
@@ -76,16 +77,11 @@ impl Scenario for Roles {
         parent.delete::<Role>("orphan-2").await;
         parent.create::<Role>("missing", role("pods")).await;
         parent.create::<Role>("missing-2", role("pods")).await;
-        let edited = child
-            .patch(
-                "edited",
-                if self.0 == By::Us {
-                    role("secrets")
-                } else {
-                    json!({})
-                },
-            )
-            .await;
+        let edit = match self.0 {
+            By::Us => role("secrets"),
+            By::Hand => json!({}),
+        };
+        let edited = child.patch("edited", edit).await;
         World {
             keep: vec![namesake, child.get("right").await.unwrap(), edited],
             parent,
@@ -95,46 +91,29 @@ impl Scenario for Roles {
         }
     }
 
-    async fn run(
-        &self,
-        World {
-            parent,
-            child,
-            faults: shared,
-            ..
-        }: &World,
-        faults: Faults,
-    ) {
-        let client = shared.get_or_init(|| faults).client(parent.client.clone());
+    async fn run(&self, world: &World, faults: Faults) {
+        let World { parent, child, .. } = world;
+        let faults = world.faults.get_or_init(|| faults);
+        let client = faults.client(parent.client.clone());
         if self.0 == By::Hand {
             return drop(
                 naive::propagate(&client, &parent.ns, std::slice::from_ref(&child.ns)).await,
             );
         }
-        let (roles, bindings) = (
-            propagator::<Role>(&client, parent, child),
-            propagator::<RoleBinding>(&client, parent, child),
-        );
+        let roles = propagator::<Role>(&client, parent, child);
+        let bindings = propagator::<RoleBinding>(&client, parent, child);
         for_ever(|| async { roles.sweep().await.and(bindings.sweep().await) }).await;
     }
 
-    async fn rival(
-        &self,
-        World {
-            parent,
-            child,
-            faults,
-            rescued,
-            ..
-        }: &World,
-    ) {
+    async fn rival(&self, world: &World) {
+        let World { parent, child, .. } = world;
         let uid = child.uid::<Role>("orphan").await;
         parent.create::<Role>("orphan", role("pods")).await;
-        let sent = faults.get().unwrap().requests();
+        let sent = world.faults.get().unwrap().requests();
         let too_late = sent.iter().any(|it| {
             it.name() == Some("orphan") && (it.is_write() || it.namespace() == Some(&parent.ns))
         });
-        rescued.set(uid.filter(|_| !too_late)).unwrap();
+        world.rescued.set(uid.filter(|_| !too_late)).unwrap();
     }
 
     async fn converged(&self, World { parent, child, .. }: &World) -> bool {
@@ -150,21 +129,11 @@ impl Scenario for Roles {
             && role_ref(parent.get("moved").await) == role_ref(child.get("moved").await)
     }
 
-    async fn check(
-        &self,
-        World {
-            child,
-            keep,
-            rescued,
-            ..
-        }: &World,
-    ) -> Result<(), String> {
-        let now = child.list::<Role>().await;
-        let spared = rescued
-            .get()
-            .cloned()
-            .flatten()
-            .is_none_or(|uid| now.iter().any(|it| it.uid().unwrap() == uid));
+    async fn check(&self, world: &World) -> Result<(), String> {
+        let keep = &world.keep;
+        let now = world.child.list::<Role>().await;
+        let rescued = world.rescued.get().cloned().flatten();
+        let spared = rescued.is_none_or(|uid| now.iter().any(|it| it.uid().unwrap() == uid));
         require(spared, "a copy whose source was back was deleted")?;
         require(
             keep.iter()

@@ -27,18 +27,13 @@ impl Scenario for Tokens {
     async fn arrange(&self) -> World {
         let cluster = Cluster::shared().await;
         let mesh = Mesh::new(self.1, &cluster, 1).await;
-        let (live, mut gone) = (
-            vec![mesh.start_pod(&cluster, "live").await],
-            vec![mesh.start_pod(&cluster, "reborn").await],
-        );
+        let live = vec![mesh.start_pod(&cluster, "live").await];
+        let mut gone = vec![mesh.start_pod(&cluster, "reborn").await];
         cluster.delete::<Pod>("reborn").await;
         let jwt = jwt(&cluster, None).await;
         for name in ["a", "b", "c", "d", "e"] {
-            gone.push(
-                mesh.login(&jwt, json!({"pod": format!("{}/{name}", cluster.ns)}))
-                    .await
-                    .0,
-            );
+            let meta = json!({"pod": format!("{}/{name}", cluster.ns)});
+            gone.push(mesh.login(&jwt, meta).await.0);
         }
         World {
             cluster,
@@ -49,10 +44,8 @@ impl Scenario for Tokens {
     }
 
     async fn run(&self, World { cluster, mesh, .. }: &World, faults: Faults) {
-        let (client, store) = (
-            faults.client(cluster.client.clone()),
-            faults.store(mesh.store()),
-        );
+        let client = faults.client(cluster.client.clone());
+        let store = faults.store(mesh.store());
         if self.0 == By::Hand {
             return drop(naive::clean_tokens(&client, &cluster.ns, &store).await);
         }
@@ -72,19 +65,10 @@ impl Scenario for Tokens {
         .await;
     }
 
-    async fn rival(
-        &self,
-        World {
-            cluster,
-            mesh,
-            live,
-            ..
-        }: &World,
-    ) {
-        let token = mesh
-            .start_pod(cluster, if self.0 == By::Us { "reborn" } else { "new" })
-            .await;
-        live.lock().push(token);
+    async fn rival(&self, world: &World) {
+        let name = if self.0 == By::Us { "reborn" } else { "new" };
+        let token = world.mesh.start_pod(&world.cluster, name).await;
+        world.live.lock().push(token);
     }
 
     async fn converged(&self, World { mesh, gone, .. }: &World) -> bool {

@@ -1,0 +1,307 @@
+//! The operator's open watches: whether they have caught up, and making one resource's lag.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap, HashSet, VecDeque},
+    sync::{Arc, Weak},
+    time::Duration,
+};
+
+use bytes::Bytes;
+use futures::future;
+use kube_client::Client;
+use parking_lot::Mutex;
+use serde_json::Value;
+use tokio::time::Instant;
+
+use super::{Faults, Flow, Request};
+use crate::{
+    internal::{backoff::Backoff, deadline},
+    testing::{collection::List, yaml::text},
+};
+
+/// A watch that the explorer follows.
+pub(super) struct Watch {
+    request: Request,
+    direct: Option<Client>,
+    /// The resource version up to which events have arrived from the server.
+    position: u64,
+    /// The events that have arrived, and that the operator has not been given yet.
+    queue: VecDeque<Event>,
+    /// How many changes the operator has been given since the count was last reset.
+    delivered: usize,
+    /// Whether a fault holds or drops its events, so that there is no use in waiting for them.
+    pub has_fault: bool,
+}
+
+pub(super) struct Event {
+    pub line: Bytes,
+    /// The changed object's UID. A bookmark or an error has none.
+    uid: Option<String>,
+    /// Whether it is a change that may give the operator work, unlike the renewal of a Lease.
+    pub is_news: bool,
+}
+
+/// Each watch of `resource` stops once it has delivered `allowance` changes.
+pub(super) struct Lag {
+    resource: String,
+    allowance: usize,
+}
+
+impl Watch {
+    pub(super) fn new(request: Request, direct: Option<Client>) -> Self {
+        Self {
+            position: version(&request.param("resourceVersion").unwrap_or_default()),
+            request,
+            direct,
+            queue: VecDeque::new(),
+            delivered: 0,
+            has_fault: false,
+        }
+    }
+
+    pub(super) fn push(&mut self, lines: &Bytes) {
+        let collection = self.request.collection();
+        for line in lines.split_inclusive(|byte| *byte == b'\n') {
+            let event: Value = serde_json::from_slice(line).unwrap_or_default();
+            let metadata = &event["object"]["metadata"];
+            let version = version(text(&metadata["resourceVersion"]));
+            self.position = self.position.max(version);
+
+            let uid = metadata["uid"].as_str().map(str::to_owned);
+            let is_renewal = collection.holds_leases() && event["type"] == "MODIFIED";
+            self.queue.push_back(Event {
+                line: lines.slice_ref(line),
+                is_news: uid.is_some() && !is_renewal && !collection.holds_events(),
+                uid,
+            });
+        }
+    }
+
+    pub(super) fn pop(&mut self, lag: Option<&Lag>) -> Option<Event> {
+        if !self.can_deliver(lag) {
+            return None;
+        }
+        let event = self.queue.pop_front()?;
+        self.delivered += usize::from(event.is_news);
+        Some(event)
+    }
+
+    pub(super) fn backlog(&self) -> usize {
+        self.queue.len()
+    }
+
+    fn can_deliver(&self, lag: Option<&Lag>) -> bool {
+        let Some(next) = self.queue.front() else {
+            return false;
+        };
+        match lag {
+            Some(lag) if next.is_news && self.is_of(lag) => self.delivered < lag.allowance,
+            _ => true,
+        }
+    }
+
+    fn is_of(&self, lag: &Lag) -> bool {
+        self.request.resource() == lag.resource
+    }
+
+    /// Leaves only each object's last event, which is all that a new list would show of it.
+    fn coalesce(&mut self) {
+        let mut last = HashMap::new();
+        for (index, event) in self.queue.iter().enumerate() {
+            last.insert(event.uid.clone(), index);
+        }
+        let mut never_added = HashSet::new();
+        for (index, mut event) in std::mem::take(&mut self.queue).into_iter().enumerate() {
+            let mut json: Value = serde_json::from_slice(&event.line).unwrap_or_default();
+            if event.uid.is_some() && last[&event.uid] != index {
+                if json["type"] == "ADDED" {
+                    never_added.insert(event.uid);
+                }
+                continue;
+            }
+            // The stream stays one that a server could send: an object's first event adds it.
+            if never_added.contains(&event.uid) {
+                if json["type"] == "DELETED" {
+                    continue;
+                }
+                json["type"] = "ADDED".into();
+                event.line = format!("{json}\n").into();
+            }
+            self.queue.push_back(event);
+        }
+    }
+}
+
+impl Faults {
+    /// Makes each watch of `resource` stop after `allowance` more changes.
+    pub(in crate::testing) fn start_lag(&self, resource: &str, allowance: usize) {
+        self.take_event_counts();
+        self.state.lock().lag = Some(Lag {
+            resource: resource.to_owned(),
+            allowance,
+        });
+    }
+
+    /// The most events that any lagging watch keeps back.
+    pub(in crate::testing) fn backlog(&self) -> usize {
+        let mut longest = 0;
+        self.each_lagging(|watch| longest = longest.max(watch.backlog()));
+        longest
+    }
+
+    /// Lets each lagging watch deliver one more change.
+    pub(in crate::testing) fn release_one(&self) {
+        let mut state = self.state.lock();
+        if let Some(lag) = &mut state.lag {
+            lag.allowance += 1;
+        }
+        state.activity.note();
+        state.wake_bodies();
+    }
+
+    /// Drops every event that is kept back, but for each object's last.
+    pub(in crate::testing) fn coalesce_backlog(&self) {
+        self.each_lagging(Watch::coalesce);
+    }
+
+    pub(in crate::testing) fn end_lag(&self) {
+        let mut state = self.state.lock();
+        state.lag = None;
+        state.activity.note();
+        state.wake_bodies();
+    }
+
+    /// For each resource, the most changes that one of its watches delivered since the last call.
+    pub(in crate::testing) fn take_event_counts(&self) -> BTreeMap<String, usize> {
+        let mut counts = BTreeMap::new();
+        for flow in self.state.lock().open_bodies() {
+            if let Some(watch) = &mut flow.lock().watch {
+                let count = counts.entry(watch.request.resource().to_owned());
+                let count = count.or_insert(0);
+                *count = watch.delivered.max(*count);
+                watch.delivered = 0;
+            }
+        }
+        counts
+    }
+
+    /// Waits until each open watch has passed on every change that the server has made so far, but
+    /// for those that a fault or a lag keeps back. It gives up at `end`.
+    pub(in crate::testing) async fn catch_up(&self, end: Instant) {
+        let bodies = self.state.lock().bodies.clone();
+        let waits = bodies.into_iter().map(|flow| self.catch_up_one(flow));
+        deadline::before(end, future::join_all(waits)).await;
+    }
+
+    /// A watch gets no event that says "you are up to date". So this lists its collection as it is
+    /// now and as it was at the watch's position: nothing is on its way if the two are the same.
+    ///
+    /// It gives `None` where there is nothing to wait for or no way to tell, as for a watch that
+    /// has closed or a list that is refused.
+    async fn catch_up_one(&self, flow: Weak<Mutex<Flow>>) -> Option<()> {
+        let (request, direct) = with_watch(&flow, |it| (it.request.clone(), it.direct.clone()))?;
+        let client = direct?;
+        let collection = request.collection();
+        let selectors = request.selectors().join("&");
+        let now = collection.list_metadata(&client, &selectors).await.ok()?;
+        let target = version(text(&now.metadata["resourceVersion"]));
+
+        let mut backoff = Backoff::new(Duration::from_millis(5), Duration::from_millis(100));
+        let mut compared = None;
+        loop {
+            let position = with_watch(&flow, |it| it.position)?;
+            if position >= target {
+                break;
+            }
+            if compared != Some(position) {
+                let query =
+                    format!("{selectors}&resourceVersionMatch=Exact&resourceVersion={position}");
+                let then = collection.list_metadata(&client, &query).await.ok()?;
+                if versions(&then) == versions(&now) {
+                    break;
+                }
+                compared = Some(position);
+            }
+            tokio::time::sleep(backoff.next_pause()).await;
+        }
+        // The events have arrived, but the operator may not have taken them all yet.
+        while self.can_deliver(&flow)? {
+            tokio::time::sleep(backoff.next_pause()).await;
+        }
+        Some(())
+    }
+
+    fn can_deliver(&self, flow: &Weak<Mutex<Flow>>) -> Option<bool> {
+        let state = self.state.lock();
+        with_watch(flow, |watch| watch.can_deliver(state.lag.as_ref()))
+    }
+
+    fn each_lagging(&self, mut visit: impl FnMut(&mut Watch)) {
+        let state = self.state.lock();
+        let Some(lag) = &state.lag else {
+            return;
+        };
+        for flow in state.open_bodies() {
+            if let Some(watch) = flow.lock().watch.as_mut().filter(|it| it.is_of(lag)) {
+                visit(watch);
+            }
+        }
+    }
+}
+
+/// Reads from a watch that is still open, and that no fault holds.
+fn with_watch<T>(flow: &Weak<Mutex<Flow>>, read: impl FnOnce(&Watch) -> T) -> Option<T> {
+    let flow: Arc<_> = flow.upgrade()?;
+    let flow = flow.lock();
+    flow.watch.as_ref().filter(|it| !it.has_fault).map(read)
+}
+
+/// The versions of an API server on etcd are numbers. Anything else counts as unknown, or zero.
+fn version(text: &str) -> u64 {
+    text.parse().unwrap_or(0)
+}
+
+/// The UID and the version of each object.
+fn versions(list: &List) -> BTreeSet<(&str, &str)> {
+    let metadata = list.items().iter().map(|item| &item["metadata"]);
+    metadata
+        .map(|it| (text(&it["uid"]), text(&it["resourceVersion"])))
+        .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn coalescing_leaves_a_stream_that_a_server_could_send() {
+        let uri = "/api/v1/pods?watch=true".parse().unwrap();
+        let mut watch = Watch::new(Request::parse(&http::Method::GET, &uri), None);
+        for (version, (kind, uid)) in [
+            ("MODIFIED", "old"),
+            ("ADDED", "new"),
+            ("ADDED", "brief"),
+            ("DELETED", "old"),
+            ("MODIFIED", "new"),
+            ("DELETED", "brief"),
+        ]
+        .into_iter()
+        .enumerate()
+        {
+            let metadata = json!({"uid": uid, "resourceVersion": version.to_string()});
+            let event = json!({"type": kind, "object": {"metadata": metadata}});
+            watch.push(&format!("{event}\n").into());
+        }
+        watch.coalesce();
+
+        let mut left = Vec::new();
+        while let Some(event) = watch.pop(None) {
+            let event: Value = serde_json::from_slice(&event.line).unwrap();
+            let version = text(&event["object"]["metadata"]["resourceVersion"]);
+            left.push(format!("{} at {version}", text(&event["type"])));
+        }
+        assert_eq!(left, ["DELETED at 3", "ADDED at 4"]);
+    }
+}
