@@ -1,0 +1,122 @@
+//! Re-enacts fourteen published operator bugs, and prints which of them the explorer finds with no
+//! invariant. It fails if it misses one.
+//!
+//! Usage: `scripts/scorecard [--verbose] [ROW...]`
+//!
+//! Sieve (Sun et al., OSDI 2022) found the bugs. The operators here are our own, and share only the
+//! mechanism with the originals.
+#![allow(clippy::disallowed_methods, reason = "these operators play users")]
+
+mod database;
+mod rows;
+mod stock;
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use k8s_openapi::api::core::v1::PersistentVolumeClaim;
+use kube::{Api, Client};
+use kube_steady::testing::{ControlPlane, Counterexample, Explorer, Process, Steps};
+use support::{cluster::crd, eventually};
+
+use crate::rows::{Operator, ROWS, Row};
+
+/// These operators retry within a fraction of a second, so a wrong state that lasts this long stays.
+const PATIENCE: Duration = Duration::from_secs(6);
+
+#[tokio::main]
+async fn main() -> Result<()> {
+    let mut verbose = false;
+    let mut chosen = Vec::new();
+    for argument in std::env::args().skip(1) {
+        if argument == "--verbose" {
+            verbose = true;
+            continue;
+        }
+        let row = ROWS.iter().find(|row| row.number.to_string() == argument);
+        chosen.push(row.with_context(|| format!("{argument:?} is no row from 1 to 14"))?);
+    }
+    if chosen.is_empty() {
+        chosen.extend(&ROWS);
+    }
+
+    let plane = ControlPlane::start().await?;
+    plane.apply(&crd(database::GROUP, "v1", "Database")).await?;
+    let _controllers = release_deleted_claims(&plane).await?;
+
+    println!("| # | Bug | Pattern | On stock kube-runtime |");
+    println!("|---|---|---|---|");
+    let mut found = 0;
+    for row in &chosen {
+        let stock = explore(&plane, row, row.stock, verbose).await;
+        found += usize::from(matches!(stock, Score::Found(_)));
+        let Row { number, bug, .. } = row;
+        println!("| {number} | {bug} | {:?} | {stock} |", row.pattern);
+    }
+    println!("\nThe explorer found {found} of {}.", chosen.len());
+    ensure!(found == chosen.len(), "a bug was missed");
+    Ok(())
+}
+
+/// What came of exploring one version of a row.
+enum Score {
+    /// The first schedule that shows the row's symptom.
+    Found(String),
+    /// Something failed, but not with the row's symptom.
+    OtherFailure(String),
+    Passed(usize),
+}
+
+async fn explore(plane: &ControlPlane, row: &Row, operator: Operator, verbose: bool) -> Score {
+    let steps = Steps::new(plane, async |client, _| operator(client).await);
+    let explorer = Explorer::new((row.steps)(steps))
+        .disruptions(row.pattern.disruptions().iter().copied())
+        .patience(PATIENCE)
+        .keep_going()
+        .progress(move |line| {
+            if verbose {
+                eprintln!("{line}");
+            }
+        });
+    let failures = match explorer.run().await {
+        Ok(exploration) => return Score::Passed(exploration.schedules()),
+        Err(failures) => failures,
+    };
+    if verbose {
+        eprintln!("{failures}\n");
+    }
+    let shows_symptom = |failure: &&Counterexample| {
+        let mut parts = row.symptom.iter();
+        parts.all(|part| failure.problem().contains(part))
+    };
+    let found = failures.all().find(shows_symptom);
+    match found.and_then(Counterexample::id) {
+        Some(id) => Score::Found(id),
+        None => Score::OtherFailure(failures.problem().replace('\n', " ")),
+    }
+}
+
+/// The API server gives each claim a finalizer, which only this controller removes.
+async fn release_deleted_claims(plane: &ControlPlane) -> Result<Process> {
+    let only = "--controllers=persistentvolumeclaim-protection-controller";
+    let controllers = plane.controller_manager(&[only])?;
+
+    // The controller is known to run once it has let a claim go.
+    let client: Client = plane.client()?;
+    let claims = Api::<PersistentVolumeClaim>::default_namespaced(client);
+    plane.apply(&database::claim(0).to_string()).await?;
+    claims.delete("data-0", &Default::default()).await?;
+    let is_gone = async || matches!(claims.get_opt("data-0").await, Ok(None));
+    eventually("kube-controller-manager runs", is_gone).await;
+    Ok(controllers)
+}
+
+impl std::fmt::Display for Score {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Found(id) => write!(f, "found by `{id}`"),
+            Self::OtherFailure(problem) => write!(f, "failed in another way: {problem}"),
+            Self::Passed(schedules) => write!(f, "passed {schedules} schedules"),
+        }
+    }
+}
