@@ -26,14 +26,9 @@ pub(super) struct Settings {
 
 impl Settings {
     pub(super) fn new<K: Object>(client: Client, dyntype: &K::DynamicType) -> Self {
-        let api = ResourceClient::new(client, Endpoint::of::<K>(dyntype));
-        Self::from_parts(api, Controls::default())
-    }
-
-    pub(super) fn from_parts(api: ResourceClient, controls: Controls) -> Self {
         Self {
-            api,
-            controls,
+            api: ResourceClient::new(client, Endpoint::of::<K>(dyntype)),
+            controls: Controls::default(),
             field_manager: None,
             propagation: PropagationPolicy::Background,
             namespaces: None,

@@ -3,11 +3,13 @@
 use bytes::Bytes;
 use k8s_openapi::{ByteString, apimachinery::pkg::apis::meta::v1::ObjectMeta};
 use kube_client::api::{DeleteParams, Preconditions, PropagationPolicy};
+use serde::Serialize;
 use serde_json::{Map, Value, json};
 
-use super::Outcome;
+use super::{Observed, Outcome};
 use crate::{
     Error, ErrorKind, Result,
+    cache::Object,
     error::Signal,
     gate::{Permit, readiness_of},
     internal::{
@@ -92,6 +94,21 @@ impl<'a> Step<'a> {
         }
     }
 
+    /// The version of an object that `meta` shows.
+    pub(crate) fn target<'m>(&self, meta: &'m ObjectMeta) -> Result<Target<'m>> {
+        if !self.controls.dry_run {
+            return Target::of(meta);
+        }
+        // What a dry run has created lacks all that the server would have given it.
+        let name = meta.name.as_deref().or(meta.generate_name.as_deref());
+        Ok(Target {
+            namespace: meta.namespace.as_deref(),
+            name: name.unwrap_or_default(),
+            uid: meta.uid.as_deref().unwrap_or_default(),
+            resource_version: meta.resource_version.as_deref().unwrap_or_default(),
+        })
+    }
+
     /// A consistent read of the whole object.
     pub(crate) async fn read(&self, namespace: Option<&str>, name: &str) -> Result<Option<Value>> {
         self.api.get(namespace, name, Shape::Whole).await
@@ -111,7 +128,6 @@ impl<'a> Step<'a> {
     }
 
     /// `Ok` if the server would create `object` once its name is free. It stores nothing.
-    #[allow(dead_code, reason = "the reconcilers are not built on this step yet")]
     pub(crate) async fn check_create(&self, object: Value) -> Result<()> {
         let trial = Self {
             server_dry_run: true,
@@ -133,6 +149,19 @@ impl<'a> Step<'a> {
         target.pin(&mut object)?;
         let write = target.write(Operation::Replace(&object));
         self.store(write, &object).await
+    }
+
+    /// [`create`](Self::create), for a Rust value. A conflict or an unknown outcome is an error.
+    pub(crate) async fn create_object<K: Object + Serialize>(&self, object: &K) -> Result<K> {
+        let outcome = self.create(self.api.typed(object)?).await?;
+        self.decode(outcome)
+    }
+
+    /// [`replace`](Self::replace), for a Rust value and the version that it carries.
+    pub(crate) async fn replace_object<K: Object + Serialize>(&self, object: &K) -> Result<K> {
+        let target = self.target(object.meta())?;
+        let outcome = self.replace(target, self.api.typed(object)?).await?;
+        self.decode(outcome)
     }
 
     pub(crate) async fn merge_patch(
@@ -258,6 +287,11 @@ impl<'a> Step<'a> {
             Err(error) if is_refusal(&error) => Err(error),
             Err(error) => Ok(Outcome::Unknown(error)),
         }
+    }
+
+    fn decode<K: Object>(&self, outcome: Outcome<Value>) -> Result<K> {
+        let stored = outcome.into_result()?;
+        Observed::decode(&self.api.endpoint, stored).map(Observed::into_inner)
     }
 
     fn set_type(&self, object: &mut Value) -> Result<()> {

@@ -50,12 +50,8 @@ impl<K: Object + Serialize> Writer<K> {
 
     /// A writer of a kind that is known only at run time, such as a `DynamicObject`.
     pub fn new_with(client: Client, dyntype: K::DynamicType) -> Self {
-        Self::from_settings(Settings::new::<K>(client, &dyntype))
-    }
-
-    fn from_settings(settings: Settings) -> Self {
         Self {
-            settings,
+            settings: Settings::new::<K>(client, &dyntype),
             verbs: None,
             kind: PhantomData,
         }
@@ -287,22 +283,11 @@ impl<K: Object + Serialize> Writer<K> {
     }
 
     fn target<'a>(&self, observed: &'a Observed<K>) -> Result<Target<'a>> {
-        let meta = observed.object.meta();
-        if !observed.is_planned {
-            return Target::of(meta);
-        }
-        if !self.settings.controls.dry_run {
+        if observed.is_planned && !self.settings.controls.dry_run {
             let message = "will not write an object that only a dry run has observed";
             return Err(Error::invalid(message));
         }
-        // What a dry run has created lacks all that the server would have given it.
-        let name = meta.name.as_deref().or(meta.generate_name.as_deref());
-        Ok(Target {
-            namespace: meta.namespace.as_deref(),
-            name: name.unwrap_or_default(),
-            uid: meta.uid.as_deref().unwrap_or_default(),
-            resource_version: meta.resource_version.as_deref().unwrap_or_default(),
-        })
+        self.settings.step().target(observed.object.meta())
     }
 
     fn observed(&self, outcome: Result<Outcome<Value>>) -> Result<Outcome<Observed<K>>> {

@@ -150,6 +150,8 @@ impl ResourceClient {
         decode(&call, answer)
     }
 
+    /// This and `replace` are for the Lease, on which every gate rests. All other writes go through
+    /// the write step.
     pub(crate) async fn create<K: Resource + Serialize + DeserializeOwned>(
         &self,
         object: &K,
@@ -157,19 +159,6 @@ impl ResourceClient {
     ) -> Result<K> {
         let body = self.typed(object)?;
         let write = write_to(object.meta(), Operation::Create(&body));
-        let answer = self.write(write, Retry::Client, permit).await?;
-        decode(&self.call_for(write), &answer)
-    }
-
-    /// Asks whether `object` could be created, and stores nothing.
-    pub(crate) async fn try_create<K: Resource + Serialize + DeserializeOwned>(
-        &self,
-        object: &K,
-        permit: Permit,
-    ) -> Result<K> {
-        let body = self.typed(object)?;
-        let mut write = write_to(object.meta(), Operation::Create(&body));
-        write.server_dry_run = true;
         let answer = self.write(write, Retry::Client, permit).await?;
         decode(&self.call_for(write), &answer)
     }
@@ -185,20 +174,6 @@ impl ResourceClient {
         let write = write_to(object.meta(), Operation::Replace(&body));
         let answer = self.write(write, Retry::Client, permit).await?;
         decode_named(&self.call_for(write), &answer)
-    }
-
-    /// Deletes the object if it is still the one observed, unchanged. One that is gone is no error.
-    pub(crate) async fn delete(&self, meta: &ObjectMeta, permit: Permit) -> Result<()> {
-        let (uid, version) = uid_and_version(meta)?;
-        let params = DeleteParams::default().preconditions(kube_client::api::Preconditions {
-            uid: Some(uid.to_owned()),
-            resource_version: Some(version.to_owned()),
-        });
-        let write = write_to(meta, Operation::Delete(&params));
-        match self.write(write, Retry::Client, permit).await {
-            Err(error) if !error.is_not_found() => Err(error),
-            _ => Ok(()),
-        }
     }
 
     /// Posts a review: a question in the form of a create, which stores nothing.

@@ -11,6 +11,7 @@ use crate::{
         marks::{MARKS_ANNOTATION, OWNER_LABEL},
         plan::State,
     },
+    write::step::Step,
 };
 
 impl<K: Projectable, U: KeyUsage> Run<'_, K, U> {
@@ -45,24 +46,14 @@ impl<K: Projectable, U: KeyUsage> Run<'_, K, U> {
             .annotations_mut()
             .insert(MARKS_ANNOTATION.into(), marks::print(&state.marks));
         if self.stored.as_ref() != Some(&object) {
-            let written = self.send(object).await;
+            let step = Step::new(&self.projector.client, &self.projector.controls);
+            let written = match self.stored {
+                Some(_) => step.replace_object(&object).await,
+                None => step.create_object(&object).await,
+            };
             self.stored = Some(written.map_err(|error| self.with_full_fix(error))?);
         }
         Ok(())
-    }
-
-    /// Creates or replaces the object, and returns what is stored then.
-    async fn send(&self, object: K) -> Result<K> {
-        let controls = &self.projector.controls;
-        // A dry run needs the permit too, so that it fails where a real pass would.
-        let permit = controls.permit(self.desired.source.namespace())?;
-        if controls.dry_run {
-            Ok(object)
-        } else if self.stored.is_some() {
-            self.projector.client.replace(&object, permit).await
-        } else {
-            self.projector.client.create(&object, permit).await
-        }
     }
 
     /// Widens the fix of a refusal to all the rights of a pass, so that applying it once is enough.

@@ -178,7 +178,7 @@ impl<'a, K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> CopyRun<'a, K
         reason: Reason,
     ) -> Result<()> {
         let copy = desired.new_copy(self.key, &self.propagator.owner)?;
-        let written = self.send_create(&copy).await?;
+        let written = self.step()?.create_object(&copy).await?;
         self.note(reason, format!("from {}", desired.origin));
         self.record_defaults(desired, written).await
     }
@@ -193,7 +193,7 @@ impl<'a, K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> CopyRun<'a, K
             return Ok(());
         }
         let next = desired.updated_copy(self.key, &self.propagator.owner, object, marks)?;
-        let written = match self.send_replace(&next).await {
+        let written = match self.step()?.replace_object(&next).await {
             Ok(written) => written,
             Err(refusal) if refusal.kind() == ErrorKind::Invalid => {
                 return self.recreate(desired, object, refusal.message()).await;
@@ -223,8 +223,9 @@ impl<'a, K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> CopyRun<'a, K
             self.report.resync();
             return Ok(());
         }
-        let new_copy = desired.new_copy(self.key, &self.propagator.owner)?;
-        self.check_creatable(&new_copy).await?;
+        let new_copy: K = desired.new_copy(self.key, &self.propagator.owner)?;
+        let step = self.step()?;
+        step.check_create(step.api.typed(&new_copy)?).await?;
         if !self.propagator.recreate {
             self.note(Reason::Immutable, refusal);
             return Ok(());
@@ -256,10 +257,10 @@ impl<'a, K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> CopyRun<'a, K
 
     /// If the server changed what was written, records that on the copy, so that no later pass or
     /// process takes it for an edit.
-    async fn record_defaults(&self, desired: &Arc<DesiredCopy>, written: Option<K>) -> Result<()> {
-        let Some(mut copy) = written else {
+    async fn record_defaults(&self, desired: &Arc<DesiredCopy>, mut copy: K) -> Result<()> {
+        if self.propagator.controls.dry_run {
             return Ok(());
-        };
+        }
         // If a webhook has stripped our marks, the object is no longer ours to write.
         let Some(mut marks) = Marks::of(&copy, &self.propagator.owner) else {
             return Ok(());
@@ -270,9 +271,8 @@ impl<'a, K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> CopyRun<'a, K
         marks.defaults = desired.drift(&copy)?;
         copy.annotations_mut()
             .insert(MARKS_ANNOTATION.into(), marks::print(&marks));
-        if let Some(copy) = self.send_replace(&copy).await?
-            && !desired.matches(&copy, &marks)?
-        {
+        let copy = self.step()?.replace_object(&copy).await?;
+        if !desired.matches(&copy, &marks)? {
             // The server has changed this write differently, and would change a third too.
             self.propagator.remember_write(self.key, desired, &copy);
         }
