@@ -271,6 +271,41 @@ impl<K: Object> Cache<K> {
         find(&self.informer.peek(), &key.namespace, &key.name)
     }
 
+    /// The reference under which the cache has this object, readable or not. The namespace is
+    /// dropped for a cluster-scoped kind, so that one object has one reference.
+    pub(crate) fn peek_reference(&self, mut reference: ObjectRef<K>) -> Option<ObjectRef<K>> {
+        if self.informer.peek().spaces.contains_key("") {
+            reference.namespace = None;
+        }
+        self.peek_has(&reference).then_some(reference)
+    }
+
+    pub(crate) fn peek_has(&self, reference: &ObjectRef<K>) -> bool {
+        let namespace = reference.namespace.as_deref().unwrap_or_default();
+        let table = self.informer.peek();
+        table.get(namespace, &reference.name).is_some()
+    }
+
+    /// Whether the kind is known to be namespaced. A dynamic one shows that only in its objects.
+    pub(crate) fn is_namespaced(&self) -> bool {
+        let table = self.informer.peek();
+        has_scope::<K, NamespaceResourceScope>() || table.spaces.keys().any(|it| !it.is_empty())
+    }
+
+    pub(crate) fn peek_references(&self) -> Vec<ObjectRef<K>> {
+        let table = self.informer.peek();
+        let keys = table.keys();
+        keys.map(|key| objects::reference(&key, self.dyntype.clone()))
+            .collect()
+    }
+
+    /// As [`changes`](Self::changes), with the versions between `before` and `after`.
+    pub(crate) fn changes_in_steps(&self) -> impl Stream<Item = Change<K>> + Send + Unpin + use<K> {
+        let dyntype = self.dyntype.clone();
+        let deltas = self.informer.subscribe(true).keeping_steps();
+        deltas.map(move |delta| Change::new(delta, dyntype.clone()))
+    }
+
     pub(crate) fn peek_index(&self, index: &str, key: &str) -> Vec<Arc<K>> {
         lookup(&self.informer.peek(), None, index, key)
             .map(Listing::into_readable)

@@ -1,15 +1,14 @@
-//! Runs an ordinary `reconcile` and `error_policy` from this crate's caches, on kube's `applier`.
+//! Runs a `reconcile` function from this crate's caches.
 //!
-//! A `Controller` owns its watchers, and they hang on a 403. A [`Driver`] reads the same, but its
-//! sources are [`Cache`]s: a fault is an item of its stream at once, and each source has its own
-//! backoff.
+//! A [`Driver`] reads like kube's `Controller`, but its sources are [`Cache`]s. A fault in one is
+//! an item of the stream at once, with its fix, and holds back only the keys that it concerns.
 //!
 //! ```no_run
 //! use std::sync::Arc;
 //! use futures::StreamExt;
 //! use k8s_openapi::api::{apps::v1::ReplicaSet, core::v1::Pod};
 //! use kube::runtime::controller::Action;
-//! use kube_steady::{Cache, Driver, Error};
+//! use kube_steady::{Cache, Driver, Error, driver::predicates};
 //!
 //! async fn reconcile(set: Arc<ReplicaSet>, pods: Arc<Cache<Pod>>) -> Result<Action, Error> {
 //!     let neighbours = pods.list_in(set.metadata.namespace.as_deref().unwrap_or_default())?;
@@ -21,8 +20,10 @@
 //! let sets = Cache::<ReplicaSet>::builder(client.clone()).start();
 //! let pods = Cache::<Pod>::builder(client).start();
 //! Driver::new(&sets)
+//!     .filter(predicates::generation)
 //!     .owns(&pods)
-//!     .run(reconcile, |_set, error, _pods| error.action(), Arc::new(pods))
+//!     .concurrency(8)
+//!     .drive(reconcile, Arc::new(pods))
 //!     .for_each(|result| async move {
 //!         if let Err(failure) = result {
 //!             eprintln!("{failure}");
@@ -32,104 +33,176 @@
 //! # }
 //! ```
 
-mod board;
+mod applier;
+mod dispatcher;
+mod failure;
+mod gates;
+mod hot_loops;
+mod liveness;
+mod own_writes;
+pub mod predicates;
+mod primary;
+mod queue;
+mod retries;
+mod sources;
+mod workers;
 
-use std::{error::Error as StdError, fmt, hash::Hash, sync::Arc};
+use std::{fmt, hash::Hash, sync::Arc, time::Duration};
 
 use futures::{
     FutureExt, Stream, StreamExt, TryFuture, TryFutureExt,
     future::{self, BoxFuture},
-    stream::{self, BoxStream, SelectAll},
+    stream::BoxStream,
 };
-use kube_client::{ResourceExt, core::ApiResource};
+use kube_client::ResourceExt;
 use kube_runtime::{
-    applier,
-    controller::{self, Action, Config},
+    controller::{Action, Config},
     reflector::ObjectRef,
 };
-use parking_lot::Mutex;
 
-use self::board::{Board, Describe, Ticket};
+use self::{
+    dispatcher::{Dispatcher, OnError, Reconcile},
+    liveness::Heartbeat,
+    primary::{BareKeys, Primary},
+    sources::{Keys, Predicate, References, Secondary, Source},
+};
+pub use self::{
+    failure::{Failure, Outcome},
+    liveness::Liveness,
+};
 use crate::{
-    Cache, Error, ReadinessGate, Result,
-    cache::{Change, Object},
-    gate::{Gates, Readiness, State, readiness_of},
+    Cache, ReadinessGate,
+    cache::Object,
+    error::retry_after_within,
+    gate::Gates,
+    internal::{barrier::RegistrySlot, owners},
 };
 
-type Resolve<Key, T> = Box<dyn Fn(&Key) -> Result<Option<T>> + Send + Sync>;
+/// With the 2 s that releasing a Lease may take, this fits in a pod's default grace period.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// Calls a `reconcile` function with a `T` for each `Key` that is triggered, never twice at once
 /// for one key. See the [module](self) for an example.
 ///
-/// A key waits, without taking a concurrency slot, while the primary cache or a
-/// [`gate`](Self::gate) is closed for its namespace, and while a secondary cache is syncing. A
-/// secondary cache that has *failed* holds nothing back: its reads return the cause.
+/// A key waits, without taking a concurrency slot:
+/// - while the primary cache or a [`gate`](Self::gate) is closed for its namespace;
+/// - while a secondary cache is syncing. One that has *failed* holds nothing back: its reads return
+///   the cause, and what failed is tried again when it recovers;
+/// - until the caches have applied its writes, if their client has a
+///   [`Barrier`](crate::write::Barrier).
 ///
-/// Reconciles run concurrently on the task that polls the stream; dropping it cancels them.
-#[must_use = "nothing is reconciled until the stream from run() is polled"]
+/// Dropping the stream cancels the reconciles that are running.
+#[must_use = "nothing is reconciled until the stream from drive() is polled"]
+#[doc(alias("Controller", "workqueue", "applier"))]
 pub struct Driver<Key, T> {
-    kind: ApiResource,
-    describe: Describe<Key>,
-    resolve: Resolve<Key, T>,
-    triggers: SelectAll<BoxStream<'static, Key>>,
+    settings: Settings,
+    primary: Box<dyn Primary<Key, T>>,
+    filters: Vec<Predicate<T>>,
+    sources: Vec<Box<dyn Source<Key>>>,
     gates: Gates,
     secondaries: Gates,
-    config: Config,
-    shutdown: Vec<BoxFuture<'static, ()>>,
+    barriers: Vec<RegistrySlot>,
+    shutdown: BoxFuture<'static, ()>,
+    heartbeat: Heartbeat,
 }
 
-/// An item of a [`Driver`]'s stream.
-pub type Outcome<Key, E> = Result<(Key, Action), Failure<Key, E>>;
-
-/// An item of a [`Driver`]'s stream that is not a success. The driver carries on after each.
-#[derive(Debug)]
-#[non_exhaustive]
-pub enum Failure<Key, E> {
-    /// `reconcile` returned this error, and `error_policy` has been called.
-    Reconcile(Key, E),
-    /// A cache or gate has failed, or an object does not decode.
-    Source(Error),
+struct Settings {
+    name: Arc<str>,
+    concurrency: Option<usize>,
+    timeout: Option<Duration>,
+    is_spawned: bool,
+    min_interval: Duration,
+    max_backoff: Duration,
+    drain_timeout: Option<Duration>,
+    config: Option<Config>,
 }
 
 impl<K: Object> Driver<ObjectRef<K>, Arc<K>> {
     /// Reconciles each object of `cache`, at the start and whenever it changes. As with a
     /// `Controller`, a deleted object is not reconciled; see [`for_keys`](Driver::for_keys).
     pub fn new(cache: &Cache<K>) -> Self {
-        let reader = cache.clone();
-        let resolve = move |reference: &ObjectRef<K>| match reader.get(reference) {
-            Err(error) if error.kind() == crate::ErrorKind::OutOfScope => Ok(None),
-            found => found,
-        };
-        let describe: Describe<ObjectRef<K>> =
-            Describe::Object(|it| (it.namespace.as_deref(), &it.name));
-        let references = cache.changes().map(|change| change.reference().clone());
-        Self::build(
-            ApiResource::erase::<K>(cache.dyntype()),
-            describe,
-            Box::new(resolve),
-        )
-        .trigger(references)
-        .gate(cache.clone())
+        let mut driver = Self::build(&K::kind(cache.dyntype()), cache.clone());
+        driver.barriers.push(cache.informer().barrier());
+        driver.gate(cache.clone())
     }
 
-    /// Also reconciles the owners of the objects in `cache` that change.
+    /// Ignores a change of a reconciled object unless `predicate`, given the old and the new
+    /// version, says that it matters. With several filters, all must say so. See [`predicates`].
+    pub fn filter(mut self, predicate: impl Fn(&K, &K) -> bool + Send + 'static) -> Self {
+        self.filters.push(on_arcs(predicate));
+        self
+    }
+
+    /// Also reconciles the owners of the objects in `cache` that change. An owner is matched by its
+    /// group, kind and name, whatever the version in the reference.
     /// For owners whose kind is known only at run time, use [`watches`](Self::watches).
     pub fn owns<Child: Object>(self, cache: &Cache<Child>) -> Self
     where
         K::DynamicType: Default,
     {
-        let dyntype = K::DynamicType::default();
-        self.watches(cache, move |child| {
-            let namespace = child
-                .meta()
-                .namespace
-                .as_deref()
-                .filter(|_| !crate::cache::is_cluster_scoped::<K>());
-            let owners = child.owner_references().iter();
-            owners
-                .filter_map(|owner| ObjectRef::from_owner_ref(namespace, owner, dyntype.clone()))
-                .collect::<Vec<_>>()
-        })
+        self.owning(K::DynamicType::default(), cache, None)
+    }
+
+    /// As [`owns`](Self::owns), for the changes that pass `predicate`. See [`predicates`].
+    pub fn owns_if<Child: Object>(
+        self,
+        cache: &Cache<Child>,
+        predicate: impl Fn(&Child, &Child) -> bool + Send + 'static,
+    ) -> Self
+    where
+        K::DynamicType: Default,
+    {
+        // Whatever the predicate says, an owner must hear that it has gained or lost a child.
+        let predicate = move |old: &Child, new: &Child| {
+            old.owner_references() != new.owner_references() || predicate(old, new)
+        };
+        self.owning(K::DynamicType::default(), cache, Some(on_arcs(predicate)))
+    }
+
+    /// Also reconciles an object when one that it names in `cache` changes, appears or goes. A
+    /// reference with no namespace is to the object's own.
+    ///
+    /// ```no_run
+    /// # use k8s_openapi::api::{core::v1::Secret, networking::v1::Ingress};
+    /// # use kube::runtime::reflector::ObjectRef;
+    /// # use kube_steady::{Cache, Driver};
+    /// # fn run(ingresses: Cache<Ingress>, secrets: Cache<Secret>) {
+    /// let driver = Driver::new(&ingresses).references(&secrets, |ingress| {
+    ///     let tls = ingress.spec.iter().flat_map(|spec| spec.tls.iter().flatten());
+    ///     tls.filter_map(|tls| tls.secret_name.as_deref().map(ObjectRef::new)).collect::<Vec<_>>()
+    /// });
+    /// # }
+    /// ```
+    pub fn references<Other: Object, I: IntoIterator<Item = ObjectRef<Other>>>(
+        self,
+        cache: &Cache<Other>,
+        names: impl Fn(&K) -> I + Send + 'static,
+    ) -> Self {
+        let names = Box::new(move |object: &K| names(object).into_iter().collect());
+        let references = References::new(self.primary.versions(), cache, names);
+        self.with_secondary(cache, references)
+    }
+
+    pub(crate) fn owning<Child: Object>(
+        self,
+        dyntype: K::DynamicType,
+        cache: &Cache<Child>,
+        filter: Option<Predicate<Arc<Child>>>,
+    ) -> Self {
+        let owners_of = move |child: &Child| {
+            let references = child.owner_references().iter();
+            let ours = references
+                .filter(|it| owners::is_of_kind(it, &K::group(&dyntype), &K::kind(&dyntype)));
+            // A reference has no namespace. If our kind has none either, the driver drops this one.
+            let keys = ours.map(|owner| {
+                let mut key = ObjectRef::new_with(&owner.name, dyntype.clone());
+                key.namespace = child.namespace();
+                key
+            });
+            keys.collect()
+        };
+        let source = Secondary::new(cache, filter, Box::new(owners_of));
+        self.with_secondary(cache, source.self_contained())
     }
 }
 
@@ -137,15 +210,7 @@ impl<Key: Clone + Eq + Hash + fmt::Debug + Send + Sync + 'static> Driver<Key, Ke
     /// Reconciles each key that `keys` yields, with no object behind it. This is for work on things
     /// that are gone, such as a pod's tokens, and for sweeps, which are one more key.
     pub fn for_keys(keys: impl Stream<Item = Key> + Send + 'static) -> Self {
-        let (text, kind) = (String::from, String::from("Key"));
-        let kind = ApiResource {
-            group: text(""),
-            version: text("v1"),
-            api_version: text("v1"),
-            kind,
-            plural: text("keys"),
-        };
-        Self::build(kind, Describe::Key, Box::new(|key| Ok(Some(key.clone())))).trigger(keys)
+        Self::build("Key", BareKeys).trigger(keys)
     }
 }
 
@@ -154,38 +219,58 @@ where
     Key: Clone + Eq + Hash + fmt::Debug + Send + Sync + 'static,
     T: Clone + Send + 'static,
 {
-    fn build(kind: ApiResource, describe: Describe<Key>, resolve: Resolve<Key, T>) -> Self {
-        let (gates, secondaries, shutdown) =
-            (Gates::new(), Gates::new(), vec![future::pending().boxed()]);
+    fn build(name: &str, primary: impl Primary<Key, T> + 'static) -> Self {
+        let settings = Settings {
+            name: name.into(),
+            concurrency: None,
+            timeout: None,
+            is_spawned: false,
+            min_interval: Duration::ZERO,
+            max_backoff: Duration::from_secs(30),
+            drain_timeout: None,
+            config: None,
+        };
         Self {
-            kind,
-            describe,
-            resolve,
-            triggers: SelectAll::new(),
-            gates,
-            secondaries,
-            config: Config::default(),
-            shutdown,
+            settings,
+            primary: Box::new(primary),
+            filters: Vec::new(),
+            sources: Vec::new(),
+            gates: Gates::new(),
+            secondaries: Gates::new(),
+            barriers: Vec::new(),
+            shutdown: future::pending().boxed(),
+            heartbeat: Heartbeat::new(),
         }
     }
 
     /// Also reconciles the keys that `keys` gives for an object in `cache` that changes. It is
     /// asked about the old version and the new, so whoever loses an object hears of it too.
+    ///
+    /// `keys` may read from the driver's other caches. If one of them is out at the time, it is
+    /// asked again when that recovers.
     pub fn watches<Other: Object, I: IntoIterator<Item = Key>>(
         self,
         cache: &Cache<Other>,
         keys: impl Fn(&Other) -> I + Send + 'static,
     ) -> Self {
-        self.depends_on(cache.clone())
-            .trigger(cache.changes().flat_map(move |change: Change<Other>| {
-                let versions = change.before().into_iter().chain(change.after());
-                stream::iter(versions.flat_map(|object| keys(object)).collect::<Vec<_>>())
-            }))
+        let keys = Box::new(move |object: &Other| keys(object).into_iter().collect());
+        self.with_secondary(cache, Secondary::new(cache, None, keys))
+    }
+
+    /// As [`watches`](Self::watches), for the changes that pass `predicate`. See [`predicates`].
+    pub fn watches_if<Other: Object, I: IntoIterator<Item = Key>>(
+        self,
+        cache: &Cache<Other>,
+        predicate: impl Fn(&Other, &Other) -> bool + Send + 'static,
+        keys: impl Fn(&Other) -> I + Send + 'static,
+    ) -> Self {
+        let keys = Box::new(move |object: &Other| keys(object).into_iter().collect());
+        self.with_secondary(cache, Secondary::new(cache, Some(on_arcs(predicate)), keys))
     }
 
     /// Also reconciles each key that `keys` yields.
     pub fn trigger(mut self, keys: impl Stream<Item = Key> + Send + 'static) -> Self {
-        self.triggers.push(keys.boxed());
+        self.sources.push(Box::new(Keys::new(keys)));
         self
     }
 
@@ -197,6 +282,9 @@ where
     }
 
     /// Starts no reconcile while `gate` is closed; what was triggered meanwhile runs when it opens.
+    /// If the gate names a [term](crate::gate::Readiness::in_term), as `Leadership` does, a
+    /// reconcile is also cancelled when the term in which it began ends.
+    ///
     /// With [`for_keys`](Driver::for_keys) every distinct key waits, so on a standby drop those that a
     /// sweep makes up for.
     pub fn gate(mut self, gate: impl ReadinessGate + 'static) -> Self {
@@ -204,27 +292,112 @@ where
         self
     }
 
-    /// Sets the debounce and the concurrency, as for a `Controller`.
+    /// Names the driver in spans and metrics. The default is the kind that it reconciles.
+    pub fn name(mut self, name: impl Into<String>) -> Self {
+        self.settings.name = name.into().into();
+        self
+    }
+
+    /// Runs at most this many reconciles at once. The default, and 0, is no limit.
+    ///
+    /// Keys then wait in order of priority: edits, other events, timers, and last the backlog of
+    /// the start. Edits and events each give up one turn in four to what is below them, and timers
+    /// take turns with the backlog.
+    pub fn concurrency(mut self, limit: usize) -> Self {
+        self.settings.concurrency = (limit > 0).then_some(limit);
+        self
+    }
+
+    /// Drops a reconcile that has run for this long, as a [`Failure::Timeout`]. The default is no
+    /// limit. A reconcile that blocks its thread cannot be dropped; see [`liveness`](Self::liveness).
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.settings.timeout = Some(timeout);
+        self
+    }
+
+    /// Whether [`run`](Self::run) gives each reconcile a task of its own, as
+    /// [`drive`](Self::drive) always does. By default it polls them on the task that polls its stream.
+    pub fn spawned(mut self, spawned: bool) -> Self {
+        self.settings.is_spawned = spawned;
+        self
+    }
+
+    /// Starts the reconciles of one key at least this far apart, whatever triggers them. This
+    /// limits what a hot loop costs.
+    pub fn min_interval(mut self, interval: Duration) -> Self {
+        self.settings.min_interval = interval;
+        self
+    }
+
+    /// The longest pause before a key that keeps failing is tried again: 30 s by default, and at
+    /// most a day.
+    pub fn max_backoff(mut self, longest: Duration) -> Self {
+        self.settings.max_backoff =
+            longest.clamp(Duration::from_millis(2), Duration::from_secs(86_400));
+        self
+    }
+
+    /// Sets a debounce and a concurrency, as for a `Controller`. For a limit alone,
+    /// [`concurrency`](Self::concurrency) is cheaper.
     pub fn with_config(mut self, config: Config) -> Self {
-        self.config = config;
+        self.settings.config = Some(config);
         self
     }
 
     /// When `signal` completes, starts nothing new, and ends the stream once the running reconciles
-    /// have finished.
+    /// have finished or the [`drain_timeout`](Self::drain_timeout) has passed.
     pub fn graceful_shutdown_on(
         mut self,
         signal: impl Future<Output = ()> + Send + 'static,
     ) -> Self {
-        self.shutdown.push(signal.boxed());
+        let either = future::select(self.shutdown, signal.boxed());
+        self.shutdown = either.map(drop).boxed();
         self
+    }
+
+    /// How long a shutdown waits for the running reconciles before it cancels them. The default is
+    /// 20 s with [`drive`](Self::drive), and no limit with [`run`](Self::run).
+    pub fn drain_timeout(mut self, timeout: Duration) -> Self {
+        self.settings.drain_timeout = Some(timeout);
+        self
+    }
+
+    /// A gate for `Probes` that fails `/livez` once the driver has ended, its stream has not been
+    /// polled for `limit` (2 s at least), or one reconcile has run for longer than `limit`.
+    pub fn liveness(&self, limit: Duration) -> Liveness {
+        self.heartbeat.liveness(limit)
     }
 
     /// The stream that does the work. It yields the outcome of each reconcile, and each new failure
     /// of a cache or gate.
+    ///
+    /// Each reconcile runs on a task of its own. A key that fails is tried again after a pause that
+    /// doubles from 200 ms to [`max_backoff`](Self::max_backoff), less up to half for jitter. A
+    /// success or a new UID resets it. An event runs the key at once, and does not lengthen the
+    /// pause. If the error is or wraps one of [ours](crate::Error) with a `Retry-After`, only an
+    /// edit runs the key before that has passed.
+    pub fn drive<Fut, Ctx>(
+        mut self,
+        reconcile: impl FnMut(T, Arc<Ctx>) -> Fut + Send + 'static,
+        context: Arc<Ctx>,
+    ) -> BoxStream<'static, Outcome<Key, Fut::Error>>
+    where
+        Fut: TryFuture<Ok = Action> + Send + 'static,
+        Fut::Error: fmt::Debug + Send + 'static,
+        Ctx: Send + Sync + 'static,
+    {
+        self.settings.is_spawned = true;
+        self.settings.drain_timeout.get_or_insert(DRAIN_TIMEOUT);
+        let on_error = OnError::BackOff(|error| retry_after_within(error));
+        Dispatcher::new(self, with_context(reconcile, context), on_error).boxed()
+    }
+
+    /// As [`drive`](Self::drive), for a `reconcile` and an `error_policy` that were written for a
+    /// `Controller`. The policy decides when a key that returned an error runs again, and reconciles
+    /// are not [`spawned`](Self::spawned) unless you say so.
     pub fn run<Fut, Ctx>(
         self,
-        mut reconcile: impl FnMut(T, Arc<Ctx>) -> Fut + Send + 'static,
+        reconcile: impl FnMut(T, Arc<Ctx>) -> Fut + Send + 'static,
         error_policy: impl Fn(T, &Fut::Error, Arc<Ctx>) -> Action + Send + Sync + 'static,
         context: Arc<Ctx>,
     ) -> BoxStream<'static, Outcome<Key, Fut::Error>>
@@ -233,175 +406,41 @@ where
         Fut::Error: Send + 'static,
         Ctx: Send + Sync + 'static,
     {
-        let Self {
-            kind,
-            describe,
-            resolve,
-            triggers,
-            gates,
-            secondaries,
-            config,
-            shutdown,
-        } = self;
-        let (board, store) = Board::new(kind, describe);
-        let board = Arc::new(Mutex::new(board));
-        let holds = Arc::new(Holds { gates, secondaries });
+        let reconcile = with_context(reconcile, context.clone());
+        let policy = move |input, error: &Fut::Error| error_policy(input, error, context.clone());
+        Dispatcher::new(self, reconcile, OnError::Policy(Box::new(policy))).boxed()
+    }
 
-        let issue = board.clone();
-        let queue = stream::select(triggers.map(Ok), watch_gates(holds.clone(), board.clone()))
-            .map(move |key| key.map(|key| issue.lock().issue(key)))
-            .take_until(future::select_all(shutdown));
-
-        let error_policy = Arc::new(error_policy);
-        let start = move |ticket: Arc<Ticket<Key>>, context: Arc<Ctx>| {
-            let key = ticket.key.clone();
-            let turn = board.lock().turn(&key);
-            let namespace = describe.namespace(&key);
-            let (allowed, mut input) = (holds.allow(namespace), resolve(&key));
-            if !allowed {
-                // A standby may wait for months, and must not remember every object that came and went.
-                board
-                    .lock()
-                    .set_parked(namespace, &key, !matches!(input, Ok(None)));
-                input = Ok(None);
-            }
-            let started = input
-                .map(|input| input.map(|input| (reconcile(input.clone(), context.clone()), input)));
-            let (board, error_policy) = (board.clone(), error_policy.clone());
-            async move {
-                let (action, item) = match started {
-                    Ok(None) => (Action::await_change(), None),
-                    Err(error) => (error.action(), Some(Err(Failure::Source(error)))),
-                    Ok(Some((work, input))) => match TryFutureExt::into_future(work).await {
-                        Ok(action) => (action.clone(), Some(Ok((key.clone(), action)))),
-                        Err(error) => (
-                            error_policy(input, &error, context),
-                            Some(Err(Failure::Reconcile(key.clone(), error))),
-                        ),
-                    },
-                };
-                board.lock().set_failed(&key, matches!(item, Some(Err(_))));
-                if action == Action::await_change() {
-                    board.lock().retire(&key, turn);
-                }
-                Err::<Action, _>(Done { action, item })
-            }
-            .boxed()
-        };
-        let results = applier(
-            start,
-            |_, done, _| done.action.clone(),
-            context,
-            store,
-            queue,
-            config,
-        );
-        let items = results.filter_map(|result| {
-            future::ready(match result {
-                Err(controller::Error::ReconcilerFailed(done, _)) => done.item,
-                Err(controller::Error::QueueError(error)) => Some(Err(Failure::Source(error))),
-                _ => None,
-            })
-        });
-        items.boxed()
+    fn with_secondary<Other: Object>(
+        mut self,
+        cache: &Cache<Other>,
+        source: impl Source<Key> + 'static,
+    ) -> Self {
+        self.sources.push(Box::new(source));
+        self.barriers.push(cache.informer().barrier());
+        self.depends_on(cache.clone())
     }
 }
 
-/// How one turn ended. The applier hands back only errors whole, so every outcome travels as one.
-struct Done<I> {
-    action: Action,
-    item: Option<I>,
+fn on_arcs<K>(predicate: impl Fn(&K, &K) -> bool + Send + 'static) -> Predicate<Arc<K>> {
+    Box::new(move |old, new| predicate(old, new))
 }
 
-struct Holds {
-    gates: Gates,
-    secondaries: Gates,
-}
-
-impl Holds {
-    fn allow(&self, namespace: Option<&str>) -> bool {
-        readiness_of(&self.gates, namespace).check().is_ok()
-            && !self.secondaries.any_syncing(namespace)
-    }
-}
-
-/// Each new failure of a gate; the parked keys whose gates have opened; and the failed keys, when a
-/// cause has gone.
-fn watch_gates<Key>(
-    holds: Arc<Holds>,
-    board: Arc<Mutex<Board<Key>>>,
-) -> impl Stream<Item = Result<Key>> + Send
+fn with_context<T, Fut, Ctx>(
+    mut reconcile: impl FnMut(T, Arc<Ctx>) -> Fut + Send + 'static,
+    context: Arc<Ctx>,
+) -> Reconcile<T, Fut::Error>
 where
-    Key: Clone + Eq + Hash + fmt::Debug + Send + Sync + 'static,
+    Fut: TryFuture<Ok = Action> + Send + 'static,
+    Ctx: Send + Sync + 'static,
 {
-    let all = Gates::new()
-        .with(holds.gates.clone())
-        .with(holds.secondaries.clone());
-    let batches = stream::unfold(
-        (future::ready(()).boxed(), Readiness::ready()),
-        move |(changed, last)| {
-            let (all, holds, board) = (all.clone(), holds.clone(), board.clone());
-            async move {
-                changed.await;
-                let (changed, now) = (all.readiness_changed(), all.readiness());
-                let news = now
-                    .cause()
-                    .filter(|_| now.state() == State::Failed && !now.same_as(&last))
-                    .cloned();
-                let mut released = board.lock().unpark(|namespace| holds.allow(namespace));
-                if last.state() == State::Failed && !now.same_as(&last) {
-                    released.extend(board.lock().take_failed());
-                }
-                Some((
-                    stream::iter(
-                        news.map(Err)
-                            .into_iter()
-                            .chain(released.into_iter().map(Ok)),
-                    ),
-                    (changed, now),
-                ))
-            }
-        },
-    );
-    batches.flatten().boxed()
-}
-
-impl<I> fmt::Debug for Done<I> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.action.fmt(f)
-    }
-}
-
-impl<I> fmt::Display for Done<I> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Debug::fmt(self, f)
-    }
-}
-
-impl<I> StdError for Done<I> {}
-
-impl<Key, E: fmt::Display> fmt::Display for Failure<Key, E> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Reconcile(_, error) => error.fmt(f),
-            Self::Source(error) => error.fmt(f),
-        }
-    }
-}
-
-impl<Key: fmt::Debug, E: StdError> StdError for Failure<Key, E> {
-    fn source(&self) -> Option<&(dyn StdError + 'static)> {
-        match self {
-            Self::Reconcile(_, error) => error.source(),
-            Self::Source(error) => error.source(),
-        }
-    }
+    Box::new(move |input| TryFutureExt::into_future(reconcile(input, context.clone())).boxed())
 }
 
 impl<Key, T> fmt::Debug for Driver<Key, T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Driver")
-            .field("kind", &self.kind.kind)
+            .field("kind", &self.settings.name)
             .field("gates", &self.gates)
             .finish_non_exhaustive()
     }

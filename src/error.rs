@@ -1,6 +1,7 @@
 //! The one error type.
 
 mod kind;
+mod wrapped;
 
 use std::{error::Error as StdError, fmt, ops::Deref, sync::Arc, time::Duration};
 
@@ -8,6 +9,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use kube_runtime::controller::Action;
 
 pub use self::kind::ErrorKind;
+pub(crate) use self::wrapped::retry_after_within;
 use crate::{Access, Manifest, Report, internal::condition::condition};
 
 /// A result with this crate's [`Error`].
@@ -274,6 +276,7 @@ impl Error {
 /// It reads as a message, because `main` and `unwrap` print it.
 impl fmt::Debug for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        wrapped::announce(self.retry_after());
         write!(f, "{:?}: {self}", self.kind())
     }
 }

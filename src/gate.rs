@@ -44,6 +44,7 @@ pub use self::{
 };
 pub(crate) use self::{
     permit::Permit,
+    term::within_term,
     wait::{next_change, readiness_of, settle},
 };
 use crate::{Result, internal::forward::for_pointers};

@@ -1,6 +1,7 @@
 //! The machinery that the public modules share. Nothing in here is reachable by its own path.
 
 pub(crate) mod backoff;
+pub(crate) mod barrier;
 pub(crate) mod client;
 pub(crate) mod condition;
 pub(crate) mod deadline;

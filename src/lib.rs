@@ -82,6 +82,8 @@ mod manual {
     struct Readme;
     #[doc = include_str!("../docs/controller.md")]
     struct Controller;
+    #[doc = include_str!("../docs/driver.md")]
+    struct Driver;
     #[doc = include_str!("../docs/production.md")]
     struct Production;
     #[doc = include_str!("../docs/rbac.md")]

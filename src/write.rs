@@ -24,6 +24,7 @@
 //!
 //! Everything here works from a stock `Controller` as well as from the [`Driver`](crate::Driver).
 
+mod barrier;
 mod finalizer;
 mod observed;
 mod outcome;
@@ -34,6 +35,7 @@ pub(crate) mod step;
 mod writer;
 
 pub use self::{
+    barrier::Barrier,
     finalizer::{Cleanup, Finalizer},
     observed::Observed,
     outcome::Outcome,

@@ -17,6 +17,9 @@ pub struct Change<K: Object> {
     before: Option<Arc<K>>,
     after: Option<Arc<K>>,
     deleted: bool,
+    steps: Vec<Arc<K>>,
+    has_gap: bool,
+    is_initial: bool,
 }
 
 impl<K: Object> Change<K> {
@@ -26,6 +29,9 @@ impl<K: Object> Change<K> {
             before: delta.before.map(|stored| stored.object),
             after: delta.after.map(|stored| stored.object),
             deleted: delta.deleted,
+            steps: delta.steps.into_iter().map(|it| it.object).collect(),
+            has_gap: delta.has_gap,
+            is_initial: delta.is_initial,
         }
     }
 
@@ -48,6 +54,26 @@ impl<K: Object> Change<K> {
     /// matching a selector, or its namespace may have left the scope.
     pub fn is_deleted(&self) -> bool {
         self.deleted
+    }
+
+    pub(crate) fn into_reference(self) -> ObjectRef<K> {
+        self.reference
+    }
+
+    /// Whether the object was only found at the start.
+    pub(crate) fn is_initial(&self) -> bool {
+        self.is_initial
+    }
+
+    /// Every version that is known, oldest first.
+    pub(crate) fn versions(&self) -> impl Iterator<Item = &Arc<K>> + Clone {
+        self.before.iter().chain(&self.steps).chain(&self.after)
+    }
+
+    /// Whether [`versions`](Self::versions) is the whole story of an object that was there before,
+    /// and still is.
+    pub(crate) fn is_update(&self) -> bool {
+        !self.has_gap && self.before.is_some() && self.after.is_some()
     }
 }
 

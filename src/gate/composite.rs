@@ -4,7 +4,7 @@ use std::{fmt, sync::Arc};
 
 use futures::future::{self, BoxFuture, FutureExt};
 
-use super::{Readiness, ReadinessGate, State, readiness_of};
+use super::{Readiness, ReadinessGate};
 
 /// Several gates as one. It is open when all are, and fails as soon as any member fails, whatever
 /// the others are waiting for. With no member it is open.
@@ -24,11 +24,8 @@ impl Gates {
         self
     }
 
-    /// A member that has failed would hide this in the composite's state.
-    pub(crate) fn any_syncing(&self, namespace: Option<&str>) -> bool {
-        self.0
-            .iter()
-            .any(|gate| readiness_of(gate, namespace).state() == State::Syncing)
+    pub(crate) fn members(&self) -> &[Arc<dyn ReadinessGate>] {
+        &self.0
     }
 }
 

@@ -72,6 +72,8 @@ pub struct Readiness {
     /// How often a part of the gate has opened. It shows a recovery that the state does not: one
     /// beside a part that is still failed, or one between two looks.
     openings: u64,
+    /// Whether this is the answer about a namespace that the gate does not watch.
+    is_unwatched: bool,
 }
 
 impl Readiness {
@@ -185,7 +187,36 @@ impl Readiness {
             term: None,
             untested: Vec::new(),
             openings: 0,
+            is_unwatched: false,
         }
+    }
+
+    /// A gate has nothing against a namespace that it does not watch.
+    pub(crate) fn unwatched() -> Self {
+        Self {
+            is_unwatched: true,
+            ..Self::ready()
+        }
+    }
+
+    pub(crate) fn is_unwatched(&self) -> bool {
+        self.is_unwatched
+    }
+
+    /// The namespaces that still sync, even beside one that has failed. `None` is the whole cluster.
+    pub(crate) fn syncing_parts(&self) -> impl Iterator<Item = Option<&str>> {
+        self.untested.iter().map(|needs| needs.namespace())
+    }
+
+    /// Whether some part of the gate has recovered since it looked like `earlier`.
+    pub(crate) fn has_recovered_since(&self, earlier: &Self) -> bool {
+        let has_opened = self.state.is_open() && !earlier.state.is_open();
+        // A user's own composite shows a recovery only by naming another cause.
+        let has_other_cause = self.state == State::Failed
+            && earlier.state == State::Failed
+            && !self.same_as(earlier)
+            && self.cause().map(Error::message) != earlier.cause().map(Error::message);
+        has_opened || has_other_cause || self.openings != earlier.openings
     }
 
     pub(crate) fn with_last_contact(mut self, last_contact: Option<SystemTime>) -> Self {
@@ -257,6 +288,7 @@ impl Readiness {
             term: joint_term(members.iter().filter_map(Self::term).collect()),
             untested,
             openings: members.iter().map(|it| it.openings).sum(),
+            is_unwatched: members.iter().any(|it| it.is_unwatched),
         }
     }
 }

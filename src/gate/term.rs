@@ -5,7 +5,7 @@ use std::{future::poll_fn, pin::pin, task::Poll};
 use futures::FutureExt;
 use tokio::time::Instant;
 
-use super::{Permit, Readiness, ReadinessGate};
+use super::{Permit, Readiness, ReadinessGate, readiness_of};
 use crate::{Error, ErrorKind, Result};
 
 tokio::task_local! {
@@ -39,7 +39,10 @@ pub async fn guarded<T>(
     let readiness = gate.readiness();
     let permit = Permit::of(&readiness)?;
     match readiness.term() {
-        Some(term) => within_term(gate, term, write).await.ok_or_else(term_ended),
+        Some(term) => {
+            let finished = within_term(gate, None, term, write).await;
+            finished.ok_or_else(term_ended)
+        }
         None => permit.run(write.map(Ok)).await,
     }
 }
@@ -48,13 +51,14 @@ pub async fn guarded<T>(
 /// close meanwhile.
 pub(crate) async fn within_term<T>(
     gate: &(impl ReadinessGate + ?Sized),
+    namespace: Option<&str>,
     term: u64,
     work: impl Future<Output = T>,
 ) -> Option<T> {
     let mut work = pin!(work);
     loop {
         let mut changed = gate.readiness_changed();
-        let readiness = gate.readiness();
+        let readiness = readiness_of(gate, namespace);
         if !is_current(&readiness, term) {
             return None;
         }

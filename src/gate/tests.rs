@@ -219,7 +219,6 @@ fn a_composite_asks_its_members_about_the_namespace() {
         (State::Ready, State::Syncing)
     );
     let gates = gates.with(MemoryGate::new(in_state(State::Failed)));
-    assert!(gates.any_syncing(Some("b")) && !gates.any_syncing(Some("a")));
     assert_eq!(format!("{gates:?}"), "[Syncing, Failed]");
 }
 

@@ -29,6 +29,7 @@ pub(crate) use self::{
     endpoint::Endpoint,
     list::Items,
     query::{Query, Shape, UNFINISHED},
+    transport::{send_once, send_unrepeated},
     watch::{Watch, WatchEnd, WatchTimes},
 };
 use self::{refusal::Doubt, transport::Outgoing};

@@ -5,6 +5,7 @@ mod delta_queue;
 mod discovery;
 mod handle;
 mod health;
+mod partial_list;
 mod rate_limit;
 mod reflector;
 mod settings;
@@ -15,7 +16,7 @@ mod table;
 use std::sync::Arc;
 
 use futures::{
-    Stream, StreamExt,
+    StreamExt,
     future::BoxFuture,
     stream::{self, BoxStream},
 };
@@ -24,7 +25,7 @@ use tokio::task::AbortHandle;
 
 pub use self::settings::Timeouts;
 pub(crate) use self::{
-    delta_queue::Delta,
+    delta_queue::{Delta, DeltaQueue},
     handle::ReflectorHandle,
     settings::{Settings, common_settings, namespace_set},
     store::Decode,
@@ -42,7 +43,7 @@ use crate::internal::json::cursor::Meta;
 use crate::{
     Access, Error, ReadinessGate, Result,
     gate::{Readiness, next_change},
-    internal::client::ResourceClient,
+    internal::{barrier::RegistrySlot, client::ResourceClient},
 };
 
 /// A handle to a running informer. Dropping the last one stops its tasks.
@@ -93,6 +94,7 @@ impl<S: EventHandler> Informer<S> {
             health: Health::new(name, settings.query.narrow(needs)),
             decode,
             resource,
+            barrier: RegistrySlot::default(),
         });
         let task = Self::spawn(&shared, api, settings).unwrap_or_else(|error| {
             shared.end(error, true);
@@ -197,10 +199,7 @@ impl<S: EventHandler> Informer<S> {
     }
 
     /// Changes from now on, after all present objects if `replay`.
-    pub(crate) fn subscribe(
-        &self,
-        replay: bool,
-    ) -> impl Stream<Item = Delta<S::Value>> + Send + Unpin + use<S> {
+    pub(crate) fn subscribe(&self, replay: bool) -> DeltaQueue<S::Value> {
         self.shared.table.write().subscribe(replay)
     }
 
@@ -221,6 +220,15 @@ impl<S: EventHandler> Informer<S> {
             }
         };
         stream::unfold((self.shared.clone(), None), step).boxed()
+    }
+
+    /// Whether `namespace` has a watch of its own.
+    pub(crate) fn names(&self, namespace: &str) -> bool {
+        self.covers(namespace) && !self.covers("")
+    }
+
+    pub(crate) fn barrier(&self) -> RegistrySlot {
+        self.shared.barrier.clone()
     }
 
     pub(crate) fn name(&self) -> &str {

@@ -1,14 +1,17 @@
-//! Every metric, in one place. Without the feature `metrics` these do nothing.
+//! Every metric. Without the feature `metrics` these do nothing.
 //!
 //! Labels are bounded: a gate's name, and words from this crate's enums. A namespace or an object's
 //! name is never one.
 #![cfg_attr(not(feature = "metrics"), allow(unused_variables))]
+
+mod driver;
 
 use std::time::Duration;
 
 #[cfg(feature = "metrics")]
 use metrics::{counter, gauge, histogram};
 
+pub(crate) use self::driver::{DriverGauges, DriverMetrics};
 use crate::{Report, gate::Readiness};
 
 pub(crate) fn gate(name: &str, readiness: impl FnOnce() -> Readiness) {
@@ -37,6 +40,11 @@ pub(crate) fn cached_objects(name: &str, count: impl FnOnce() -> usize) {
 pub(crate) fn relist(name: &str) {
     #[cfg(feature = "metrics")]
     counter!("kube_steady_cache_relists_total", "gate" => name.to_owned()).increment(1);
+}
+
+pub(crate) fn barrier_timeout() {
+    #[cfg(feature = "metrics")]
+    counter!("kube_steady_barrier_timeouts_total").increment(1);
 }
 
 pub(crate) fn pass(

@@ -139,6 +139,7 @@ fn existing_pods(finished_is_gone: bool) -> Query {
         labels: String::new(),
         fields,
         shape: Shape::Metadata,
+        ..Query::default()
     }
 }
 

@@ -1,3 +1,8 @@
+mod failures;
+mod scheduling;
+mod seeing;
+mod sources;
+
 use std::{
     sync::{
         Arc,
@@ -37,6 +42,9 @@ fn describe<Key>(outcome: Outcome<Key, Error>, name: impl Fn(Key) -> String) -> 
         Ok((key, _)) => name(key),
         Err(Failure::Reconcile(key, error)) => format!("{} {}", name(key), error.kind().as_str()),
         Err(Failure::Source(error)) => format!("source {}", error.kind().as_str()),
+        Err(Failure::Panic(key, message)) => format!("{} panicked {message}", name(key)),
+        Err(Failure::Timeout(key)) => format!("{} timed out", name(key)),
+        Err(Failure::Cancelled(key)) => format!("{} cancelled", name(key)),
         Err(other) => panic!("{other}"),
     }
 }
@@ -66,6 +74,35 @@ async fn rest<Key: ToString>(
         .map(|it| describe(it, |key| key.to_string()))
         .collect()
         .await
+}
+
+/// In virtual time: everything that happens to objects in the next `seconds`.
+async fn within<K: Resource>(
+    seconds: u64,
+    outcomes: &mut (impl Stream<Item = Outcome<ObjectRef<K>, Error>> + Unpin),
+) -> Vec<String> {
+    outcomes
+        .take_until(tokio::time::sleep(Duration::from_secs(seconds)))
+        .map(|it| describe(it, |key| key.name))
+        .collect()
+        .await
+}
+
+/// An object in the namespace `ns`, for a cache with no server.
+fn object<K: serde::de::DeserializeOwned>(name: &str, mut fields: serde_json::Value) -> K {
+    fields["metadata"]["name"] = name.into();
+    if fields["metadata"]["namespace"].is_null() {
+        fields["metadata"]["namespace"] = "ns".into();
+    }
+    serde_json::from_value(fields).unwrap()
+}
+
+fn broken() -> Error {
+    Error::new(ErrorKind::Unavailable, "on purpose")
+}
+
+fn seconds(seconds: u64) -> Duration {
+    Duration::from_secs(seconds)
 }
 
 #[tokio::test]

@@ -2,6 +2,7 @@
 #![allow(clippy::disallowed_methods, reason = "tests play users")]
 
 mod api;
+mod barrier;
 mod cache;
 mod compatibility;
 mod consul;

@@ -49,8 +49,9 @@ impl ResourceClient {
         let requests = self.endpoint.requests(namespace)?;
         let mut params = query.list_params().limit(PAGE_SIZE);
         loop {
-            let mut request =
-                Outgoing::new(&call, requests.list(&params))?.accepting(query.shape.accept_list());
+            let mut request = Outgoing::new(&call, requests.list(&params))?
+                .accepting(query.shape.accept_list())
+                .with_extensions(&query.extensions);
             if items.own_backoff && params.continue_token.is_none() {
                 request = request.retried_by(Retry::Caller);
             }

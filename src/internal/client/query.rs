@@ -56,11 +56,28 @@ pub(crate) struct Query {
     pub labels: String,
     pub fields: String,
     pub shape: Shape,
+    /// What a list carries for the layers of the client. It does not reach the server.
+    pub extensions: http::Extensions,
 }
 
 impl Query {
     pub(crate) fn has_selector(&self) -> bool {
         !self.labels.is_empty() || !self.fields.is_empty()
+    }
+
+    /// Selects only the object of this name.
+    pub(crate) fn with_name(mut self, name: &str) -> Self {
+        if !self.fields.is_empty() {
+            self.fields.push(',');
+        }
+        self.fields.push_str("metadata.name=");
+        for char in name.chars() {
+            if matches!(char, '\\' | ',' | '=') {
+                self.fields.push('\\');
+            }
+            self.fields.push(char);
+        }
+        self
     }
 
     /// `access`, for the one name that the field selector requires, if it does. The authorizer

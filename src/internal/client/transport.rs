@@ -3,7 +3,7 @@
 use std::{convert::Infallible, time::Duration};
 
 use bytes::Bytes;
-use http::{HeaderName, HeaderValue, Request, Response, StatusCode, header};
+use http::{Extensions, HeaderName, HeaderValue, Request, Response, StatusCode, header};
 use kube_client::{Client, client::Body, core::request};
 
 use super::{Call, answer::retry_after, from_kube::unanswered};
@@ -60,6 +60,11 @@ impl Outgoing {
         self
     }
 
+    pub(super) fn with_extensions(mut self, extensions: &Extensions) -> Self {
+        self.request.extensions_mut().extend(extensions.clone());
+        self
+    }
+
     pub(super) fn retried_by(self, retry: Retry) -> Self {
         Self { retry, ..self }
     }
@@ -102,7 +107,7 @@ pub(crate) async fn send_unrepeated(
 }
 
 /// Sends a request with a body that kube's retry middleware cannot clone, and so does not repeat.
-async fn send_once(
+pub(crate) async fn send_once(
     client: &Client,
     request: &Request<Bytes>,
 ) -> kube_client::Result<Response<Body>> {

@@ -56,7 +56,8 @@ pub(crate) struct Watch<'a> {
 pub(crate) enum WatchEnd {
     /// It ended as agreed.
     Closed,
-    /// It still had time to run, and had been quiet for too long to be trusted.
+    /// It still had time to run, but can no longer be trusted: it has been quiet for too long, or has
+    /// not delivered a write of ours.
     Idle,
     /// It did not end when it should have, and nothing came.
     Silent(Error),

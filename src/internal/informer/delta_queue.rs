@@ -16,12 +16,53 @@ use super::Key;
 /// worth telling. Only this many wait, or churn would grow the queue of a stalled reader for ever.
 const MAX_FLEETING: usize = 1024;
 
+/// The most versions of one object that wait for a reader who wants to see each.
+const MAX_STEPS: usize = 16;
+
 /// One change, or several to one object, merged.
 pub(crate) struct Delta<V> {
     pub key: Key,
     pub before: Option<V>,
     pub after: Option<V>,
     pub deleted: bool,
+    /// The versions that came between `before` and `after`, if the reader
+    /// [asked for them](DeltaQueue::keeping_steps).
+    pub steps: Vec<V>,
+    /// Whether more has happened than those versions show: the reader has not heard of the object
+    /// before, it was deleted in between, or there were too many steps.
+    pub has_gap: bool,
+    /// Whether the object has only been found by a first list, or was there before the reader.
+    pub is_initial: bool,
+}
+
+impl<V> Delta<V> {
+    pub(super) fn applied(key: Key, before: Option<V>, after: Option<V>) -> Self {
+        Self {
+            key,
+            has_gap: before.is_none(),
+            before,
+            after,
+            deleted: false,
+            steps: Vec::new(),
+            is_initial: false,
+        }
+    }
+
+    /// Takes in the change that came just before this one.
+    fn merge(&mut self, earlier: Self, max_steps: usize) {
+        let step = self.before.take();
+        self.has_gap |= earlier.has_gap || earlier.steps.len() >= max_steps;
+        self.is_initial &= earlier.is_initial;
+        if earlier.before.is_none() {
+            self.before = step;
+            return;
+        }
+        self.before = earlier.before;
+        if !self.has_gap {
+            self.steps = earlier.steps;
+            self.steps.extend(step);
+        }
+    }
 }
 
 struct Pending<V> {
@@ -42,6 +83,7 @@ struct Queue<V> {
     pending: HashMap<Key, Pending<V>>,
     next_position: u64,
     fleeting: usize,
+    max_steps: usize,
     waker: Option<Waker>,
     closed: bool,
 }
@@ -54,7 +96,7 @@ impl<V> Queue<V> {
         if let Some(earlier) = self.take(&delta.key) {
             position = earlier.position;
             known = earlier.known;
-            delta.before = earlier.delta.before.or(delta.before);
+            delta.merge(earlier.delta, self.max_steps);
         }
         let pending = Pending {
             delta,
@@ -105,6 +147,7 @@ impl<V> Subscribers<V> {
             pending: HashMap::new(),
             next_position: 0,
             fleeting: 0,
+            max_steps: 0,
             waker: None,
             closed: self.closed,
         };
@@ -140,6 +183,15 @@ impl<V> Subscribers<V> {
 /// The changes that one subscriber has not read yet.
 pub(crate) struct DeltaQueue<V>(Arc<Mutex<Queue<V>>>);
 
+impl<V> DeltaQueue<V> {
+    /// Keeps the [steps](Delta::steps) of merged changes. A reader who compares versions needs
+    /// them, since an edit and its undoing would otherwise look like no change.
+    pub(crate) fn keeping_steps(self) -> Self {
+        self.0.lock().max_steps = MAX_STEPS;
+        self
+    }
+}
+
 impl<V> Stream for DeltaQueue<V> {
     type Item = Delta<V>;
 
@@ -171,10 +223,8 @@ mod tests {
         after: Option<u32>,
     ) {
         subscribers.publish(before.is_some(), || Delta {
-            key: Key::new("", name),
-            before,
-            after,
             deleted: after.is_none(),
+            ..Delta::applied(Key::new("", name), before, after)
         });
     }
 
@@ -195,6 +245,20 @@ mod tests {
             drain(&mut queue),
             [("a".into(), Some(1), Some(3)), ("b".into(), Some(1), None)]
         );
+    }
+
+    #[test]
+    fn shows_each_step_of_a_merged_change_or_says_that_it_cannot() {
+        let mut subscribers = Subscribers::default();
+        let mut queue = subscribers.subscribe(std::iter::empty()).keeping_steps();
+        for (last, steps, has_gap) in [(3, vec![1, 2], false), (40, vec![], true)] {
+            for version in 0..last {
+                change(&mut subscribers, "a", Some(version), Some(version + 1));
+            }
+            let delta = queue.next().now_or_never().flatten().unwrap();
+            assert_eq!((delta.before, delta.after), (Some(0), Some(last)));
+            assert_eq!((delta.steps, delta.has_gap), (steps, has_gap));
+        }
     }
 
     #[test]

@@ -134,8 +134,7 @@ impl Health {
             Some(member) => member
                 .readiness()
                 .with_last_contact(member.reflector.last_contact()),
-            // A gate has nothing against a namespace that it does not watch.
-            None => Readiness::ready(),
+            None => Readiness::unwatched(),
         }
     }
 

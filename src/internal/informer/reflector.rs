@@ -1,12 +1,13 @@
 //! Lists one namespace, watches it, and lists again when the watch is lost.
 
-use std::{sync::Arc, time::Duration};
+use std::{pin::pin, sync::Arc, time::Duration};
 
 use tokio::time::Instant;
 
 use super::{
     ReflectorHandle, Timeouts,
     discovery::{self, Served},
+    partial_list::PartialLists,
     rate_limit::RateLimit,
     settings::WatchStyle,
     store::Store,
@@ -17,6 +18,7 @@ use crate::{
     gate::{Readiness, State},
     internal::{
         backoff::Backoff,
+        barrier::{Collection, Due, PendingWrites, Target},
         client::{Items, Query, ResourceClient, Watch, WatchEnd},
         json::event::Event,
         telemetry,
@@ -28,6 +30,9 @@ const HEALTHY_WATCH: Duration = Duration::from_millis(900);
 
 /// A server may accept a watch, and refuse it in its first event. A probe waits this long for that.
 const PROBE: Duration = Duration::from_millis(50);
+
+/// The pause after a list that was to settle a write has failed.
+const SETTLE_PAUSE: Duration = Duration::from_secs(1);
 
 /// What the reflectors of one informer list and watch.
 pub(super) struct Source {
@@ -55,7 +60,10 @@ pub(super) struct Reflector {
     /// The resource version that the table has reached.
     version: String,
     /// The number of the last list.
-    epoch: u64,
+    epoch: u32,
+    /// This process's own writes that the table does not show yet.
+    writes: Arc<PendingWrites>,
+    partial_lists: PartialLists,
     backoff: Backoff,
     /// Whether a watch has worked since the last list.
     has_watched: bool,
@@ -72,10 +80,24 @@ impl Reflector {
         handle: Arc<ReflectorHandle>,
     ) -> Self {
         let backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(10));
+        let collection = Collection {
+            group: source.api.endpoint.group.clone(),
+            resource: source.api.endpoint.resource.clone(),
+            namespace: handle.key.clone(),
+        };
+        let table = store.clone();
+        let writes = PendingWrites::new(
+            collection,
+            source.query.has_selector(),
+            store.barrier().clone(),
+            move |namespace, name| table.version(namespace, name),
+        );
         Self {
             source,
             store,
             handle,
+            writes: Arc::new(writes),
+            partial_lists: PartialLists::default(),
             next: Next::List,
             version: String::new(),
             epoch: 0,
@@ -100,6 +122,9 @@ impl Reflector {
         let error = error.only_missing(vec![needs]);
         health.note_failure(&self.handle, &error);
         health.expire(&self.handle, self.source.timeouts.staleness);
+        if self.state() == Some(State::Failed) {
+            self.writes.close();
+        }
 
         let mut pause = self.backoff.next_pause();
         if error.is_fatal() {
@@ -154,6 +179,10 @@ impl Reflector {
             telemetry::relist(store.health().name());
         }
         let epoch = store.begin_list();
+        let began = self.writes.begin_list();
+        // If the client has a barrier, it learns of this reflector from the request.
+        let mut query = source.query.clone();
+        query.extensions.insert(self.writes.clone());
         let mut is_empty = true;
         let items = Items {
             on_item: &mut |cursor| {
@@ -165,15 +194,14 @@ impl Reflector {
             doubt: &|refusal| store.health().note_doubt(handle, refusal),
             own_backoff: true,
         };
-        let version = source
-            .api
-            .list(handle.namespace(), &source.query, items)
-            .await?;
+        let version = source.api.list(handle.namespace(), &query, items).await?;
         if is_empty && discovery::served(&source.api).await == Served::BeingDeleted {
             return Err(self.being_deleted());
         }
-        store.end_list(handle, epoch);
+        store.end_list(handle, &Target::namespace(&handle.key), epoch);
         handle.note_contact();
+        self.writes.relisted(began, &version);
+        self.partial_lists = PartialLists::default();
         self.version = version;
         self.epoch = epoch;
         self.has_watched = false;
@@ -230,30 +258,91 @@ impl Reflector {
         }
     }
 
+    /// Applies events until the watch ends, and lists what it does not deliver of our own writes.
     async fn follow(&mut self, watch: &mut Watch<'_>) -> WatchEnd {
-        loop {
-            let meta = match watch.next().await {
-                Err(end) => return end,
-                Ok(Event::Applied(meta, json)) => {
-                    self.store.apply(&self.handle, self.epoch, &meta, json);
-                    meta
-                }
-                Ok(Event::Deleted(meta)) => {
-                    if let Err(error) = self.check_still_served().await {
-                        return WatchEnd::Failed(error);
-                    }
-                    self.store.delete(&self.handle, &meta);
-                    meta
-                }
-                Ok(Event::Bookmark(meta)) => meta,
-                Ok(Event::Error(_)) => continue,
-            };
-            if !meta.resource_version.is_empty() {
-                self.version.replace_range(.., &meta.resource_version);
+        let writes = self.writes.clone();
+        let due_after = |pause: Duration| {
+            let writes = &writes;
+            async move {
+                tokio::time::sleep(pause).await;
+                writes.due().await
             }
-            self.handle.note_contact();
-            self.has_watched = true;
+        };
+        let mut next_due = pin!(due_after(Duration::ZERO));
+        loop {
+            let due = tokio::select! {
+                biased;
+                event = watch.next() => {
+                    let applied = match event {
+                        Ok(event) => self.apply(event).await,
+                        Err(end) => return end,
+                    };
+                    match applied {
+                        Ok(()) => continue,
+                        Err(error) => return WatchEnd::Failed(error),
+                    }
+                }
+                due = &mut next_due => due,
+            };
+            let pause = match self.settle(due).await {
+                Ok(true) => Duration::ZERO,
+                Ok(false) => return WatchEnd::Idle,
+                Err(error) => {
+                    let gate = self.store.health().name();
+                    tracing::debug!(gate, %error, "cannot read back a write");
+                    SETTLE_PAUSE.max(error.retry_after().unwrap_or_default())
+                }
+            };
+            next_due.set(due_after(pause));
         }
+    }
+
+    async fn apply(&mut self, event: Event<'_>) -> Result<()> {
+        let is_delete = matches!(event, Event::Deleted(_));
+        let (Event::Applied(meta, _) | Event::Deleted(meta) | Event::Bookmark(meta)) = &event
+        else {
+            return Ok(());
+        };
+        if !self.partial_lists.has_passed(meta) {
+            if let Event::Applied(_, json) = &event {
+                self.store.apply(&self.handle, self.epoch, meta, json);
+            } else if is_delete {
+                self.check_still_served().await?;
+                self.store.delete(&self.handle, meta);
+            }
+        }
+        if !meta.resource_version.is_empty() {
+            self.version.replace_range(.., &meta.resource_version);
+        }
+        // This comes after the table has changed, since it lets reconciles start.
+        self.writes.applied(meta, is_delete);
+        self.handle.note_contact();
+        self.has_watched = true;
+        Ok(())
+    }
+
+    /// Makes the lists that are due. It is false if the whole collection must be listed again.
+    async fn settle(&mut self, due: Due) -> Result<bool> {
+        let Due::Lists(targets) = due else {
+            return Ok(false);
+        };
+        for target in &targets {
+            let began = self.writes.begin_list();
+            let Self {
+                source,
+                store,
+                handle,
+                version,
+                partial_lists,
+                ..
+            } = self;
+            let listed = partial_lists.list(source, &**store, handle, target, version);
+            if !listed.await? {
+                return Ok(false);
+            }
+            self.writes.listed(began, target);
+        }
+        Ok(true)
     }
 
     /// Before the last object goes, asks whether its CRD is going too.

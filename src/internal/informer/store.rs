@@ -3,7 +3,13 @@
 use parking_lot::RwLock;
 
 use super::{EventHandler, Key, ReflectorHandle, Table, health::Health};
-use crate::{Error, ErrorKind, Result, internal::json::cursor::Meta};
+use crate::{
+    Error, ErrorKind, Result,
+    internal::{
+        barrier::{RegistrySlot, Target, VersionHash},
+        json::cursor::Meta,
+    },
+};
 
 /// Turns an object's bytes into what is kept of it. It runs outside every lock.
 pub(crate) type Decode<V> = Box<dyn Fn(&Meta<'_>, &[u8]) -> Result<V, String> + Send + Sync>;
@@ -12,16 +18,20 @@ pub(crate) type Decode<V> = Box<dyn Fn(&Meta<'_>, &[u8]) -> Result<V, String> + 
 pub(super) trait Store: Send + Sync {
     fn health(&self) -> &Health;
     /// A number that marks the objects of one list.
-    fn begin_list(&self) -> u64;
-    fn apply(&self, reflector: &ReflectorHandle, epoch: u64, meta: &Meta<'_>, json: &[u8]);
+    fn begin_list(&self) -> u32;
+    fn apply(&self, reflector: &ReflectorHandle, epoch: u32, meta: &Meta<'_>, json: &[u8]);
     fn delete(&self, reflector: &ReflectorHandle, meta: &Meta<'_>);
-    /// The list is whole: what it lacked is gone.
-    fn end_list(&self, reflector: &ReflectorHandle, epoch: u64);
+    /// The list of `target` is whole: what it lacked is gone.
+    fn end_list(&self, reflector: &ReflectorHandle, target: &Target, epoch: u32);
     /// The reflector has listed, and is watching.
     fn synced(&self, reflector: &ReflectorHandle);
     fn len(&self) -> usize;
     /// Whether the next delete would leave the reflector with no object.
     fn holds_one(&self, reflector: &ReflectorHandle) -> bool;
+    /// Whether `target` has objects, and the reflector has no others.
+    fn holds_only(&self, reflector: &ReflectorHandle, target: &Target) -> bool;
+    fn version(&self, namespace: &str, name: &str) -> Option<VersionHash>;
+    fn barrier(&self) -> &RegistrySlot;
     fn stop(&self, why: &str, is_unexpected: bool);
 }
 
@@ -33,6 +43,7 @@ pub(super) struct Shared<H: EventHandler> {
     pub decode: Decode<H::Value>,
     /// The resource, for messages.
     pub resource: String,
+    pub barrier: RegistrySlot,
 }
 
 impl<H: EventHandler> Shared<H> {
@@ -61,11 +72,11 @@ impl<H: EventHandler> Store for Shared<H> {
         &self.health
     }
 
-    fn begin_list(&self) -> u64 {
+    fn begin_list(&self) -> u32 {
         self.table.write().next_epoch()
     }
 
-    fn apply(&self, reflector: &ReflectorHandle, epoch: u64, meta: &Meta<'_>, json: &[u8]) {
+    fn apply(&self, reflector: &ReflectorHandle, epoch: u32, meta: &Meta<'_>, json: &[u8]) {
         let table = self.table.read();
         let fingerprint = table.fingerprint(meta, json);
         // An unchanged object is not decoded again, which makes a relist cheap.
@@ -76,7 +87,8 @@ impl<H: EventHandler> Store for Shared<H> {
         let value = self.value(meta, json);
         let mut table = self.table.write();
         if reflector.is_active() {
-            table.insert(meta, fingerprint, epoch, value);
+            let is_initial = !reflector.was_synced();
+            table.insert(meta, fingerprint, epoch, is_initial, value);
         }
     }
 
@@ -87,10 +99,10 @@ impl<H: EventHandler> Store for Shared<H> {
         }
     }
 
-    fn end_list(&self, reflector: &ReflectorHandle, epoch: u64) {
+    fn end_list(&self, reflector: &ReflectorHandle, target: &Target, epoch: u32) {
         let mut table = self.table.write();
         if reflector.is_active() {
-            table.remove_older(reflector.namespace(), epoch);
+            table.remove_older(target, epoch);
         }
     }
 
@@ -107,6 +119,23 @@ impl<H: EventHandler> Store for Shared<H> {
     fn holds_one(&self, reflector: &ReflectorHandle) -> bool {
         let table = self.table.read();
         table.values(reflector.namespace()).take(2).count() == 1
+    }
+
+    fn holds_only(&self, reflector: &ReflectorHandle, target: &Target) -> bool {
+        let table = self.table.read();
+        let held = match &target.name {
+            Some(name) => usize::from(table.get(&target.namespace, name).is_some()),
+            None => table.len(Some(&target.namespace)),
+        };
+        held > 0 && held == table.len(reflector.namespace())
+    }
+
+    fn version(&self, namespace: &str, name: &str) -> Option<VersionHash> {
+        self.table.read().version(namespace, name)
+    }
+
+    fn barrier(&self) -> &RegistrySlot {
+        &self.barrier
     }
 
     fn stop(&self, why: &str, is_unexpected: bool) {

@@ -6,7 +6,7 @@ use std::{
     hash::{BuildHasher, Hasher},
     sync::{
         Arc,
-        atomic::{AtomicU64, Ordering::Relaxed},
+        atomic::{AtomicU32, Ordering::Relaxed},
     },
 };
 
@@ -15,7 +15,10 @@ use ahash::RandomState;
 use super::delta_queue::{Delta, DeltaQueue, Subscribers};
 use crate::{
     Result,
-    internal::json::cursor::{Meta, after_type},
+    internal::{
+        barrier::{Target, VersionHash},
+        json::cursor::{Meta, after_type},
+    },
 };
 
 /// An object's namespace (empty if it has none) and name.
@@ -67,8 +70,9 @@ pub(crate) trait EventHandler: Send + Sync + Sized + 'static {
 
 pub(crate) struct Entry<V> {
     fingerprint: u64,
+    version: VersionHash,
     /// The latest list that had it.
-    epoch: AtomicU64,
+    epoch: AtomicU32,
     pub value: Result<V>,
 }
 
@@ -83,7 +87,7 @@ pub(crate) struct Table<S: EventHandler> {
     unreadable: BTreeSet<Key>,
     subscribers: Subscribers<S::Value>,
     hasher: RandomState,
-    epoch: u64,
+    epoch: u32,
     complete: bool,
 }
 
@@ -104,6 +108,10 @@ impl<S: EventHandler> Table<S> {
         Some(&self.entry(namespace, name)?.value)
     }
 
+    pub(super) fn version(&self, namespace: &str, name: &str) -> Option<VersionHash> {
+        Some(self.entry(namespace, name)?.version)
+    }
+
     fn entry(&self, namespace: &str, name: &str) -> Option<&Entry<S::Value>> {
         self.spaces.get(namespace)?.get(name)
     }
@@ -115,6 +123,15 @@ impl<S: EventHandler> Table<S> {
     ) -> impl Iterator<Item = &Result<S::Value>> {
         self.spaces_in(namespace)
             .flat_map(|(_, space)| space.values().map(|entry| &entry.value))
+    }
+
+    pub(crate) fn keys(&self) -> impl Iterator<Item = Key> {
+        self.spaces.iter().flat_map(|(namespace, space)| {
+            space.keys().map(|name| Key {
+                namespace: namespace.clone(),
+                name: name.clone(),
+            })
+        })
     }
 
     pub(crate) fn len(&self, namespace: Option<&str>) -> usize {
@@ -137,8 +154,8 @@ impl<S: EventHandler> Table<S> {
         self.complete
     }
 
-    pub(super) fn next_epoch(&mut self) -> u64 {
-        self.epoch += 1;
+    pub(super) fn next_epoch(&mut self) -> u32 {
+        self.epoch = self.epoch.wrapping_add(1);
         self.epoch
     }
 
@@ -157,7 +174,7 @@ impl<S: EventHandler> Table<S> {
     }
 
     /// If this very content is held, notes that list `epoch` has it.
-    pub(super) fn confirm(&self, meta: &Meta<'_>, fingerprint: u64, epoch: u64) -> bool {
+    pub(super) fn confirm(&self, meta: &Meta<'_>, fingerprint: u64, epoch: u32) -> bool {
         let Some(entry) = self.entry(&meta.namespace, &meta.name) else {
             return false;
         };
@@ -172,7 +189,8 @@ impl<S: EventHandler> Table<S> {
         &mut self,
         meta: &Meta<'_>,
         fingerprint: u64,
-        epoch: u64,
+        epoch: u32,
+        is_initial: bool,
         mut value: Result<S::Value>,
     ) {
         // The table's own strings are used again, so that all keys of a namespace share one.
@@ -197,16 +215,15 @@ impl<S: EventHandler> Table<S> {
         self.handler
             .changed(&key, before.as_ref(), value.as_mut().ok());
         self.subscribers.publish(existed, || Delta {
-            key: key.clone(),
-            before: before.clone(),
-            after: value.as_ref().ok().cloned(),
-            deleted: false,
+            is_initial,
+            ..Delta::applied(key.clone(), before.clone(), value.as_ref().ok().cloned())
         });
         space.insert(
             key.name,
             Entry {
                 fingerprint,
-                epoch: AtomicU64::new(epoch),
+                version: VersionHash::of(&meta.resource_version),
+                epoch: AtomicU32::new(epoch),
                 value,
             },
         );
@@ -227,16 +244,23 @@ impl<S: EventHandler> Table<S> {
         self.unreadable.remove(&key);
         self.handler.changed(&key, before.as_ref(), None);
         self.subscribers.publish(true, || Delta {
-            key: key.clone(),
-            before: before.clone(),
-            after: None,
             deleted: true,
+            ..Delta::applied(key.clone(), before.clone(), None)
         });
     }
 
-    /// Removes what list `epoch` of `namespace`, or of all, did not have.
-    pub(super) fn remove_older(&mut self, namespace: Option<&str>, epoch: u64) {
-        self.remove_where(namespace, |_, entry| entry.epoch.load(Relaxed) != epoch);
+    /// Removes what list `epoch` of `target` did not have.
+    pub(super) fn remove_older(&mut self, target: &Target, epoch: u32) {
+        let is_older = |entry: &Entry<S::Value>| entry.epoch.load(Relaxed) != epoch;
+        match (&*target.namespace, &target.name) {
+            (namespace, Some(name)) => {
+                if self.entry(namespace, name).is_some_and(is_older) {
+                    self.remove(namespace, name);
+                }
+            }
+            ("", None) => self.remove_where(None, |_, entry| is_older(entry)),
+            (namespace, None) => self.remove_where(Some(namespace), |_, entry| is_older(entry)),
+        }
     }
 
     pub(super) fn retain_namespaces(&mut self, scope: &BTreeSet<String>) {
@@ -252,18 +276,19 @@ impl<S: EventHandler> Table<S> {
 
     pub(super) fn subscribe(&mut self, replay: bool) -> DeltaQueue<S::Value> {
         let spaces = self.spaces.iter().filter(|_| replay);
-        self.subscribers
-            .subscribe(spaces.flat_map(|(namespace, space)| {
-                space.iter().map(|(name, entry)| Delta {
-                    key: Key {
-                        namespace: namespace.clone(),
-                        name: name.clone(),
-                    },
-                    before: None,
-                    after: entry.value.as_ref().ok().cloned(),
-                    deleted: false,
-                })
-            }))
+        let present = spaces.flat_map(|(namespace, space)| {
+            space.iter().map(|(name, entry)| {
+                let key = Key {
+                    namespace: namespace.clone(),
+                    name: name.clone(),
+                };
+                Delta {
+                    is_initial: true,
+                    ..Delta::applied(key, None, entry.value.as_ref().ok().cloned())
+                }
+            })
+        });
+        self.subscribers.subscribe(present)
     }
 
     pub(super) fn close(&mut self) {

@@ -165,8 +165,19 @@ async fn a_list_with_no_resource_version_is_watched_from_the_present() {
     let cluster = Cluster::shared().await;
     cluster.config_map("listed", json!({})).await;
     let mut list = list_of(&cluster).await;
+    let present = list["metadata"]["resourceVersion"].take();
+    // On the etcd of these tests the API server refuses a watch from the present, so we name it.
+    let direct = cluster.client.clone();
+    let server = tower::service_fn(move |mut request: http::Request<_>| {
+        assert!(request.uri().to_string().ends_with("&resourceVersion="));
+        let uri = format!("{}{}", request.uri(), present.as_str().unwrap());
+        *request.uri_mut() = uri.parse().unwrap();
+        let direct = direct.clone();
+        async move { direct.send(request).await }
+    });
     list["metadata"] = json!({});
-    let (faults, client) = cluster.faulty();
+    let faults = kube_steady::testing::Faults::new();
+    let client = faults.client(Client::new(server, "default"));
     let _bare = faults.inject(Fault::respond(200, list.to_string()), |it| {
         it.verb() == "list"
     });

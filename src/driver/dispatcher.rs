@@ -1,0 +1,476 @@
+//! The stream of a driver. Each poll moves work from the sources through the queue to the workers.
+
+mod finish;
+
+use std::{
+    collections::VecDeque,
+    fmt,
+    hash::Hash,
+    pin::Pin,
+    sync::Arc,
+    task::{Context, Poll},
+    time::Duration,
+};
+
+use futures::{FutureExt, Stream, future::BoxFuture};
+use kube_runtime::controller::Action;
+use tokio::time::{Instant, Sleep};
+
+use super::{
+    Driver, Failure, Outcome, Settings,
+    applier::{ConcurrencyLimit, Delays, WholeSeconds},
+    failure::catch,
+    gates::{GateSet, Parked, Term},
+    hot_loops::{HotLoops, RUNS, WINDOW},
+    liveness::{HEARTBEAT, Heartbeat},
+    own_writes::OwnWrites,
+    primary::{Named, Primary},
+    queue::{Cause, Queue},
+    retries::Retries,
+    sources::{Event, Source},
+    workers::{Ending, Limits, Run, Workers},
+};
+use crate::{
+    gate::State,
+    internal::{
+        deadline,
+        telemetry::{DriverGauges, DriverMetrics},
+    },
+};
+
+/// Other tasks get a turn after this many keys have been started, or items yielded.
+const BUDGET: usize = 256;
+
+pub(super) type Reconcile<T, E> = Box<dyn FnMut(T) -> BoxFuture<'static, Result<Action, E>> + Send>;
+pub(super) type ErrorPolicy<T, E> = Box<dyn Fn(T, &E) -> Action + Send>;
+
+/// Who decides when a key whose reconcile returned an error runs again.
+pub(super) enum OnError<T, E> {
+    Policy(ErrorPolicy<T, E>),
+    /// The key's backoff does. The function finds a pause that the server asked for.
+    BackOff(fn(&E) -> Option<Duration>),
+}
+
+enum Phase {
+    /// It runs until this completes.
+    Running(BoxFuture<'static, ()>),
+    /// It starts nothing new, and cancels what still runs at this time.
+    Draining(Option<Instant>),
+    Ended,
+}
+
+pub(super) struct Dispatcher<Key, T, E> {
+    settings: Settings,
+    primary: Box<dyn Primary<Key, T>>,
+    reconcile: Reconcile<T, E>,
+    on_error: OnError<T, E>,
+    phase: Phase,
+
+    sources: Vec<Box<dyn Source<Key>>>,
+    gates: GateSet,
+    /// How many of the gates' recoveries have been acted on.
+    recoveries: u64,
+    queue: Queue<Key>,
+    retries: Retries<Key>,
+    parked: Parked<Key>,
+    own_writes: OwnWrites<Key>,
+    workers: Workers<Key, T, E>,
+
+    whole_seconds: WholeSeconds,
+    odd_delays: Option<Delays<Key>>,
+    debounce: Option<Delays<Key>>,
+    config_limit: Option<ConcurrencyLimit>,
+
+    /// It is made at the first poll, since only then is there sure to be a runtime.
+    alarm: Option<Pin<Box<Sleep>>>,
+    next_heartbeat: Instant,
+    heartbeat: Heartbeat,
+    hot_loops: HotLoops,
+    metrics: DriverMetrics,
+
+    items: VecDeque<Outcome<Key, E>>,
+    items_since_turn: usize,
+}
+
+/// Nothing in it is pinned in place.
+impl<Key, T, E> Unpin for Dispatcher<Key, T, E> {}
+
+impl<Key, T, E> Stream for Dispatcher<Key, T, E>
+where
+    Key: Clone + Eq + Hash + fmt::Debug + Send + Sync + 'static,
+    T: Clone + Send + 'static,
+    E: Send + 'static,
+{
+    type Item = Outcome<Key, E>;
+
+    fn poll_next(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        let this = self.get_mut();
+        if this.items_since_turn >= BUDGET {
+            this.items_since_turn = 0;
+            cx.waker().wake_by_ref();
+            return Poll::Pending;
+        }
+        // This runs even while items wait, so that a slow reader leaves no slot empty.
+        this.advance(cx);
+        match this.items.pop_front() {
+            Some(item) => {
+                this.items_since_turn += 1;
+                Poll::Ready(Some(item))
+            }
+            None if matches!(this.phase, Phase::Ended) => Poll::Ready(None),
+            None => {
+                this.items_since_turn = 0;
+                Poll::Pending
+            }
+        }
+    }
+}
+
+impl<Key, T, E> Dispatcher<Key, T, E>
+where
+    Key: Clone + Eq + Hash + fmt::Debug + Send + Sync + 'static,
+    T: Clone + Send + 'static,
+    E: Send + 'static,
+{
+    pub(super) fn new(
+        driver: Driver<Key, T>,
+        reconcile: Reconcile<T, E>,
+        on_error: OnError<T, E>,
+    ) -> Self {
+        let Driver {
+            settings,
+            primary,
+            filters,
+            mut sources,
+            gates,
+            secondaries,
+            barriers,
+            shutdown,
+            heartbeat,
+        } = driver;
+        sources.splice(0..0, primary.source(filters));
+        Self {
+            primary,
+            reconcile,
+            on_error,
+            phase: Phase::Running(shutdown),
+            sources,
+            gates: GateSet::new(&gates, &secondaries),
+            recoveries: 0,
+            queue: Queue::new(),
+            retries: Retries::new(settings.max_backoff),
+            parked: Parked::new(),
+            own_writes: OwnWrites::new(barriers),
+            workers: Workers::new(settings.is_spawned),
+            whole_seconds: WholeSeconds::default(),
+            odd_delays: None,
+            debounce: settings.config.clone().map(Delays::new),
+            config_limit: settings.config.clone().map(ConcurrencyLimit::new),
+            alarm: None,
+            next_heartbeat: Instant::now(),
+            heartbeat,
+            hot_loops: HotLoops::new(),
+            metrics: DriverMetrics::new(settings.name.clone()),
+            items: VecDeque::new(),
+            items_since_turn: 0,
+            settings,
+        }
+    }
+
+    fn advance(&mut self, cx: &mut Context<'_>) {
+        if let Phase::Running(shutdown) = &mut self.phase
+            && shutdown.poll_unpin(cx).is_ready()
+        {
+            self.phase = Phase::Draining(self.settings.drain_timeout.map(deadline::after));
+        }
+        // Ended runs are taken only as fast as their items are read, which bounds those that wait.
+        while self.items.len() < BUDGET
+            && let Some((run, ending)) = self.workers.poll_ended(cx)
+        {
+            self.finish(run, ending);
+        }
+
+        let now = Instant::now();
+        match self.phase {
+            Phase::Running(_) => {
+                // Releases come before the sources, so the event that released a key is merged
+                // into the run that follows.
+                self.release_applied(cx);
+                self.poll_sources(cx, now);
+                self.poll_timers(cx, now);
+                self.dispatch(cx, now);
+            }
+            Phase::Draining(end) => self.drain(end.is_some_and(|end| end <= now)),
+            Phase::Ended => {}
+        }
+        if !matches!(self.phase, Phase::Ended) {
+            self.beat(now);
+            self.set_alarm(cx);
+        }
+    }
+
+    fn drain(&mut self, is_late: bool) {
+        if is_late {
+            for run in self.workers.cancel_all() {
+                self.finish(run, Ending::Cancelled);
+            }
+        }
+        if self.workers.runs().len() == 0 {
+            self.phase = Phase::Ended;
+            self.heartbeat.stop();
+        }
+    }
+
+    fn release_applied(&mut self, cx: &mut Context<'_>) {
+        while let Some(released) = self.own_writes.poll_released(cx) {
+            match released {
+                Ok(key) => self.queue.put_back(key),
+                Err(error) => {
+                    tracing::warn!(driver = &*self.settings.name, %error, "a reconcile is held back");
+                    self.items.push_back(Err(Failure::Source(error)));
+                    // The wait has begun again, and must be polled to wake us.
+                    cx.waker().wake_by_ref();
+                    return;
+                }
+            }
+        }
+    }
+
+    fn poll_sources(&mut self, cx: &mut Context<'_>, now: Instant) {
+        let mut events = Vec::new();
+        for source in &mut self.sources {
+            source.poll(cx, &mut events);
+        }
+
+        let have_changed = self.gates.poll_changed(cx);
+        if have_changed || self.sources.iter().any(|source| source.has_mapped()) {
+            let before = self.gates.state();
+            self.look_at_gates();
+            // A recovery shows that something was closed a moment ago, even if both looks miss it.
+            let between = (self.gates.recoveries() != self.recoveries).then_some(State::Syncing);
+            let worst = State::worst([before, self.gates.state()].into_iter().chain(between));
+            for source in &mut self.sources {
+                source.mapped_while(worst);
+            }
+        }
+        if self.gates.recoveries() != self.recoveries {
+            self.recoveries = self.gates.recoveries();
+            for source in &mut self.sources {
+                source.recovered(!self.gates.has_outage(), &mut events);
+            }
+            for key in self.retries.keys() {
+                self.trigger(key, Cause::Recovery, now);
+            }
+        }
+        if have_changed {
+            self.unpark();
+        }
+        for event in events {
+            self.handle(event, now);
+        }
+    }
+
+    fn look_at_gates(&mut self) {
+        let failure = self.gates.look().map(Failure::Source);
+        self.items.extend(failure.map(Err));
+    }
+
+    fn unpark(&mut self) {
+        let is_tenant = |namespace: &str| self.primary.names(namespace);
+        let is_open = |namespace: Option<&str>| self.gates.admit(namespace, is_tenant).is_some();
+        for key in self.parked.take_where(is_open) {
+            self.queue.put_back_last(key);
+        }
+    }
+
+    fn handle(&mut self, event: Event<Key>, now: Instant) {
+        match event {
+            Event::Trigger(key, cause) => {
+                if let Some(key) = self.primary.admit(key) {
+                    self.trigger(Arc::new(key), cause, now);
+                }
+            }
+            Event::Changed(key, cause) => self.trigger(Arc::new(key), cause, now),
+            Event::Replaced(key) => self.retries.reset(&key),
+            Event::Gone(key) => self.forget(Arc::new(key)),
+            Event::Everything => {
+                for key in self.primary.keys() {
+                    self.trigger(Arc::new(key), Cause::Recovery, now);
+                }
+            }
+            Event::Panic(error) => {
+                tracing::error!(driver = &*self.settings.name, "{error}");
+                self.items.push_back(Err(Failure::Source(error)));
+            }
+        }
+    }
+
+    fn trigger(&mut self, key: Arc<Key>, cause: Cause, now: Instant) {
+        if cause != Cause::Edit && self.retries.is_throttled(&key, now) {
+            return;
+        }
+        match &mut self.debounce {
+            Some(debounce) => debounce.debounce(key, cause),
+            None => self.enqueue(key, cause, now),
+        }
+    }
+
+    fn enqueue(&mut self, key: Arc<Key>, cause: Cause, now: Instant) {
+        if self.queue.add(key, cause, now) {
+            self.metrics.queued();
+        }
+    }
+
+    /// A standby may wait for months, and must not remember every object that came and went.
+    fn forget(&mut self, key: Arc<Key>) {
+        self.retries.reset(&key);
+        for delays in self.odd_delays.iter_mut().chain(&mut self.debounce) {
+            delays.cancel(&key);
+        }
+        self.queue.forget(key.clone());
+        if self.parked.remove(self.primary.namespace(&key), &key) {
+            self.queue.put_back(key);
+        }
+    }
+
+    fn poll_timers(&mut self, cx: &mut Context<'_>, now: Instant) {
+        while let Some((key, cause)) = self.queue.pop_timer(now) {
+            self.trigger(key, cause, now);
+        }
+        while let Some((key, cause)) = self.odd_delays.as_mut().and_then(|it| it.poll_due(cx)) {
+            self.trigger(key, cause, now);
+        }
+        while let Some((key, cause)) = self.debounce.as_mut().and_then(|it| it.poll_due(cx)) {
+            self.enqueue(key, cause, now);
+        }
+    }
+
+    fn dispatch(&mut self, cx: &mut Context<'_>, now: Instant) {
+        let mut taken = 0;
+        while taken < BUDGET
+            && self.queue.has_queued()
+            && self.has_free_slot(cx)
+            && let Some(key) = self.queue.pop()
+        {
+            taken += 1;
+            self.start_or_hold(key, now);
+        }
+        if taken > 0 {
+            // What has just been started or held must be polled before it can wake us.
+            cx.waker().wake_by_ref();
+        }
+    }
+
+    fn has_free_slot(&mut self, cx: &mut Context<'_>) -> bool {
+        let running = self.workers.runs().len();
+        let is_within_own = self
+            .settings
+            .concurrency
+            .is_none_or(|limit| running < limit);
+        let config_limit = self.config_limit.as_mut();
+        is_within_own && config_limit.is_none_or(|limit| running < limit.poll(cx, running))
+    }
+
+    fn start_or_hold(&mut self, key: Arc<Key>, now: Instant) {
+        let namespace = self.primary.namespace(&key);
+        let Some(terms) = self.gates.admit(namespace, |it| self.primary.names(it)) else {
+            return self.parked.insert(namespace, key.clone());
+        };
+        self.own_writes.enter(terms.iter().map(|term| term.number));
+        if let Some(turn) = self.queue.turn(&key)
+            && !self.own_writes.hold_if_behind(&key, turn)
+        {
+            self.start(key, terms, now);
+        }
+    }
+
+    fn start(&mut self, key: Arc<Key>, terms: Vec<Term>, now: Instant) {
+        if let Some(delays) = &mut self.odd_delays {
+            delays.cancel(&key);
+        }
+        let (request, input) = match (self.queue.start(&key), self.primary.get(&key)) {
+            (Some(request), Ok(Some(input))) => (request, input),
+            (_, Err(error)) => return self.finish_unread(key, error),
+            _ => {
+                self.retries.reset(&key);
+                return self.queue.put_back(key);
+            }
+        };
+        self.metrics.started(now - request.since);
+
+        let driver = &*self.settings.name;
+        let named = Named(key.clone(), self.primary.describe());
+        if self.hot_loops.count(&key) {
+            tracing::warn!(
+                driver,
+                key = %named,
+                "reconciled {RUNS} times within {WINDOW:?}; if each reconcile writes something new, \
+                 such as a time in its status, stop that, filter the change or set min_interval",
+            );
+        }
+        let cause = request.cause;
+        let span = tracing::info_span!("reconcile", driver, key = %named, cause = cause.as_str());
+        let work = span.in_scope(|| catch(|| (self.reconcile)(input.clone())));
+
+        let namespace = self.primary.namespace(&key).filter(|_| !terms.is_empty());
+        let limits = Limits {
+            timeout: self.settings.timeout,
+            namespace: namespace.map(str::to_owned),
+            terms,
+        };
+        let run = Run {
+            key,
+            input,
+            cause,
+            began: now,
+            span,
+            writes: Arc::default(),
+            began_in_outage: self.gates.has_outage(),
+            recoveries: self.gates.recoveries(),
+        };
+        match work {
+            Ok(work) => self.workers.start(run, work, limits),
+            Err(message) => self.finish(run, Ending::Panicked(message)),
+        }
+    }
+
+    /// Shows that the driver is alive, and once a second tidies up and reports its levels.
+    fn beat(&mut self, now: Instant) {
+        let oldest = self.workers.runs().next();
+        let named = |key: &Arc<Key>| Named(key.clone(), self.primary.describe());
+        let stuck = oldest.map(|run| (run.began, Box::new(named(&run.key)) as _));
+        self.heartbeat.beat(now, stuck);
+        if now < self.next_heartbeat {
+            return;
+        }
+        self.next_heartbeat = now + HEARTBEAT;
+        self.hot_loops.expire(now);
+        self.queue.shrink();
+        self.retries.shrink();
+        self.metrics.levels(|| DriverGauges {
+            running: self.workers.runs().len(),
+            concurrency: self.settings.concurrency,
+            queued: self.queue.depths(),
+            held: self.parked.len() + self.own_writes.len(),
+            unfinished: self.workers.runs().map(|run| now - run.began).sum(),
+            longest: oldest.map(|run| now - run.began).unwrap_or_default(),
+        });
+    }
+
+    fn set_alarm(&mut self, cx: &mut Context<'_>) {
+        let next = match self.phase {
+            Phase::Draining(end) => end,
+            _ => self.queue.next_timer(),
+        };
+        let at = next.map_or(self.next_heartbeat, |at| at.min(self.next_heartbeat));
+        let alarm = self
+            .alarm
+            .get_or_insert_with(|| Box::pin(tokio::time::sleep_until(at)));
+        if alarm.deadline() != at {
+            alarm.as_mut().reset(at);
+        }
+        if alarm.poll_unpin(cx).is_ready() {
+            cx.waker().wake_by_ref();
+        }
+    }
+}

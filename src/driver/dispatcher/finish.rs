@@ -1,0 +1,158 @@
+//! What follows the end of a reconcile: its item, and when its key runs again.
+
+use std::{fmt, hash::Hash, sync::Arc, time::Duration};
+
+use kube_runtime::controller::{Action, Config};
+use tokio::time::Instant;
+
+use super::{Dispatcher, OnError};
+use crate::{
+    Error,
+    driver::{
+        Failure,
+        applier::Delays,
+        failure::catch,
+        queue::Cause,
+        workers::{Ending, Run},
+    },
+    internal::deadline,
+};
+
+/// What an ending asks for.
+enum Next {
+    /// The reconcile succeeded, and returned this.
+    Succeeded(Action),
+    /// It failed, and `error_policy` returned this.
+    Failed(Action),
+    /// It failed. The server may have asked for a pause.
+    BackOff(Option<Duration>),
+    /// It was cancelled through no fault of its own.
+    Again,
+}
+
+impl<Key, T, E> Dispatcher<Key, T, E>
+where
+    Key: Clone + Eq + Hash + fmt::Debug + Send + Sync + 'static,
+    T: Clone + Send + 'static,
+    E: Send + 'static,
+{
+    pub(super) fn finish(&mut self, run: Run<Key, T>, ending: Ending<E>) {
+        let now = Instant::now();
+        self.metrics.finished(result_of(&ending), now - run.began);
+        let next = run.span.in_scope(|| self.report(&run, ending));
+        match self.primary.exists(&run.key) {
+            Some(false) => self.retries.reset(&run.key),
+            exists => self.schedule(&run, next, exists.is_some(), now),
+        }
+
+        let pause = self.settings.min_interval.saturating_sub(now - run.began);
+        if pause.is_zero() && run.writes.is_empty() {
+            self.queue.put_back(run.key);
+        } else {
+            let not_before = deadline::after(pause);
+            self.own_writes.hold(run.key, run.writes, not_before);
+        }
+    }
+
+    /// Ends the turn of a key whose object could not be read.
+    pub(super) fn finish_unread(&mut self, key: Arc<Key>, error: Error) {
+        // A reference that names no object would fail for ever.
+        if self.primary.exists(&key) != Some(false) {
+            self.retries.note_failure(&key, false);
+            self.set_timer(&key, error.action(), Cause::Retry);
+        }
+        self.items.push_back(Err(Failure::Source(error)));
+        self.queue.put_back(key);
+    }
+
+    /// Adds the items of an ending to the stream.
+    fn report(&mut self, run: &Run<Key, T>, ending: Ending<E>) -> Next {
+        let key = Key::clone(&run.key);
+        let (item, next) = match ending {
+            Ending::Returned(Ok(action)) => (Ok((key, action.clone())), Next::Succeeded(action)),
+            Ending::Returned(Err(error)) => {
+                let next = catch(|| match &self.on_error {
+                    OnError::Policy(policy) => Next::Failed(policy(run.input.clone(), &error)),
+                    OnError::BackOff(retry_after) => Next::BackOff(retry_after(&error)),
+                });
+                self.items.push_back(Err(Failure::Reconcile(key, error)));
+                return next.unwrap_or_else(|message| self.report(run, Ending::Panicked(message)));
+            }
+            Ending::Panicked(message) => {
+                tracing::error!(panic = message, "the reconcile panicked");
+                (Err(Failure::Panic(key, message)), Next::BackOff(None))
+            }
+            Ending::TimedOut => {
+                tracing::warn!("the reconcile ran past its timeout");
+                (Err(Failure::Timeout(key)), Next::BackOff(None))
+            }
+            Ending::Cancelled => (Err(Failure::Cancelled(key)), Next::Again),
+        };
+        self.items.push_back(item);
+        next
+    }
+
+    fn schedule(&mut self, run: &Run<Key, T>, next: Next, has_object: bool, now: Instant) {
+        let key = &run.key;
+        let has_timer = match next {
+            Next::Succeeded(action) => {
+                self.retries.reset(key);
+                return self.set_timer(key, action, Cause::Requeue);
+            }
+            Next::Again => return self.enqueue(key.clone(), Cause::Recovery, now),
+            Next::Failed(action) => {
+                let has_timer = action != Action::await_change();
+                self.set_timer(key, action, Cause::Retry);
+                has_timer
+            }
+            Next::BackOff(retry_after) => {
+                let pause = self.retries.next_pause(key, run.cause, retry_after);
+                if retry_after.is_some() {
+                    self.queue.keep_only_edit(key.clone());
+                }
+                let at = deadline::after(pause);
+                self.queue.set_timer(key.clone(), at, Cause::Retry);
+                true
+            }
+        };
+        if has_timer {
+            self.metrics.retried();
+        }
+
+        // The reconcile may have read an error from a cache that has recovered since.
+        self.look_at_gates();
+        let has_recovered = self.gates.recoveries() != run.recoveries;
+        let saw_outage = run.began_in_outage || self.gates.has_outage();
+        let is_doubtful = !has_object && !has_timer && !saw_outage;
+        self.retries.note_failure(key, is_doubtful);
+        if has_recovered {
+            self.trigger(key.clone(), Cause::Recovery, now);
+        }
+    }
+
+    fn set_timer(&mut self, key: &Arc<Key>, action: Action, cause: Cause) {
+        if action == Action::await_change() {
+            return;
+        }
+        if let Some(delay) = self.whole_seconds.of(&action) {
+            let at = deadline::after(delay);
+            return self.queue.set_timer(key.clone(), at, cause);
+        }
+        let delays = self
+            .odd_delays
+            .get_or_insert_with(|| Delays::new(Config::default()));
+        delays.delay(key.clone(), action, cause);
+    }
+}
+
+/// The label of the metric.
+fn result_of<E>(ending: &Ending<E>) -> &'static str {
+    match ending {
+        Ending::Returned(Ok(action)) if *action == Action::await_change() => "success",
+        Ending::Returned(Ok(_)) => "requeue",
+        Ending::Returned(Err(_)) => "error",
+        Ending::Panicked(_) => "panic",
+        Ending::TimedOut => "timeout",
+        Ending::Cancelled => "cancelled",
+    }
+}

@@ -1,0 +1,131 @@
+//! A secondary cache, whose changes a mapper turns into keys.
+
+use std::{sync::Arc, task::Context};
+
+use futures::stream::{BoxStream, Fuse};
+use kube_runtime::reflector::ObjectRef;
+
+use super::{Event, Predicate, Source, changes_of, drain, panicked, passes, related};
+use crate::{
+    Cache,
+    cache::{Change, Object},
+    driver::{failure::catch, queue::Cause},
+    gate::State,
+};
+
+/// With more changes than this in one outage, everything is reconciled after it instead.
+const MAX_MISSED: usize = 1024;
+
+type Mapper<Other, Key> = Box<dyn Fn(&Other) -> Vec<Key> + Send>;
+
+/// A mapper may look keys up in a cache, and has no way to say that the cache failed it. So the
+/// changes that were mapped during an outage are kept, and mapped again when it ends.
+pub(in crate::driver) struct Secondary<Other: Object, Key> {
+    cache: Cache<Other>,
+    changes: Fuse<BoxStream<'static, Change<Other>>>,
+    filters: Vec<Predicate<Arc<Other>>>,
+    mapper: Mapper<Other, Key>,
+    may_read_caches: bool,
+    just_mapped: Vec<Change<Other>>,
+    missed: Vec<Change<Other>>,
+    has_missed_more: bool,
+}
+
+impl<Other: Object, Key> Secondary<Other, Key> {
+    pub(in crate::driver) fn new(
+        cache: &Cache<Other>,
+        filter: Option<Predicate<Arc<Other>>>,
+        mapper: Mapper<Other, Key>,
+    ) -> Self {
+        Self {
+            cache: cache.clone(),
+            changes: changes_of(cache, filter.is_some()),
+            filters: filter.into_iter().collect(),
+            mapper,
+            may_read_caches: true,
+            just_mapped: Vec::new(),
+            missed: Vec::new(),
+            has_missed_more: false,
+        }
+    }
+
+    /// The mapper is ours, and looks only at the object.
+    pub(in crate::driver) fn self_contained(self) -> Self {
+        Self {
+            may_read_caches: false,
+            ..self
+        }
+    }
+}
+
+fn map<Other: Object, Key>(
+    mapper: &Mapper<Other, Key>,
+    reference: &ObjectRef<Other>,
+    object: &Other,
+    cause: Cause,
+    events: &mut Vec<Event<Key>>,
+) {
+    match catch(|| mapper(object)) {
+        Ok(keys) => events.extend(keys.into_iter().map(|key| Event::Trigger(key, cause))),
+        Err(message) => events.push(panicked("mapper", reference, &message)),
+    }
+}
+
+impl<Other: Object, Key> Source<Key> for Secondary<Other, Key> {
+    fn poll(&mut self, cx: &mut Context<'_>, events: &mut Vec<Event<Key>>) {
+        drain(&mut self.changes, cx, |change| {
+            if !passes(&change, &self.filters, events) {
+                return;
+            }
+            for object in change.versions() {
+                let cause = related(&change);
+                map(&self.mapper, change.reference(), object, cause, events);
+            }
+            if self.may_read_caches {
+                self.just_mapped.push(change);
+            }
+        });
+    }
+
+    fn has_mapped(&self) -> bool {
+        !self.just_mapped.is_empty()
+    }
+
+    fn mapped_while(&mut self, state: State) {
+        for change in std::mem::take(&mut self.just_mapped) {
+            let may_be_missed = match state {
+                State::Failed => true,
+                // Reconciles wait for a first sync, so they see what it finds.
+                State::Syncing => !change.is_initial(),
+                _ => false,
+            };
+            if may_be_missed && self.missed.len() < MAX_MISSED {
+                self.missed.push(change);
+            } else if may_be_missed {
+                self.has_missed_more = true;
+            }
+        }
+    }
+
+    fn recovered(&mut self, is_over: bool, events: &mut Vec<Event<Key>>) {
+        let cause = Cause::Recovery;
+        for change in &self.missed {
+            for object in change.versions() {
+                map(&self.mapper, change.reference(), object, cause, events);
+            }
+        }
+        if self.has_missed_more {
+            events.push(Event::Everything);
+            // Bare keys have no list of their own, so they come from the mapper.
+            let (objects, _unreadable) = self.cache.peek(None);
+            for object in objects {
+                let reference = ObjectRef::from_obj_with(&*object, self.cache.dyntype().clone());
+                map(&self.mapper, &reference, &object, cause, events);
+            }
+        }
+        if is_over {
+            self.missed = Vec::new();
+            self.has_missed_more = false;
+        }
+    }
+}

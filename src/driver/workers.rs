@@ -1,0 +1,143 @@
+//! The reconciles that are running.
+
+use std::{
+    collections::BTreeMap,
+    panic::AssertUnwindSafe,
+    sync::Arc,
+    task::{Context, Poll},
+    time::Duration,
+};
+
+use futures::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered};
+use kube_runtime::controller::Action;
+use tokio::{task::JoinSet, time::Instant};
+use tracing::{Instrument, Span};
+
+use super::{failure::panic_message, gates::Term, queue::Cause};
+use crate::{
+    gate::within_term,
+    internal::{barrier::WriteLog, deadline},
+};
+
+/// One call of `reconcile`.
+pub(super) struct Run<Key, T> {
+    pub key: Arc<Key>,
+    pub input: T,
+    pub cause: Cause,
+    pub began: Instant,
+    pub span: Span,
+    pub writes: Arc<WriteLog>,
+    /// Whether some cache could not be read when it began.
+    pub began_in_outage: bool,
+    /// How many recoveries had been seen when it began.
+    pub recoveries: u64,
+}
+
+/// How a call of `reconcile` ended.
+pub(super) enum Ending<E> {
+    Returned(Result<Action, E>),
+    Panicked(String),
+    TimedOut,
+    Cancelled,
+}
+
+/// What limits a reconcile from the outside.
+pub(super) struct Limits {
+    pub timeout: Option<Duration>,
+    pub namespace: Option<String>,
+    pub terms: Vec<Term>,
+}
+
+/// Dropping it cancels every reconcile, spawned or not.
+pub(super) struct Workers<Key, T, E> {
+    /// The oldest comes first.
+    runs: BTreeMap<u64, Run<Key, T>>,
+    next_id: u64,
+    are_spawned: bool,
+    tasks: JoinSet<(u64, Ending<E>)>,
+    inline: FuturesUnordered<BoxFuture<'static, (u64, Ending<E>)>>,
+}
+
+impl<Key, T, E: Send + 'static> Workers<Key, T, E> {
+    pub(super) fn new(are_spawned: bool) -> Self {
+        Self {
+            runs: BTreeMap::new(),
+            next_id: 0,
+            are_spawned,
+            tasks: JoinSet::new(),
+            inline: FuturesUnordered::new(),
+        }
+    }
+
+    pub(super) fn start(
+        &mut self,
+        run: Run<Key, T>,
+        work: BoxFuture<'static, Result<Action, E>>,
+        limits: Limits,
+    ) {
+        self.next_id += 1;
+        let id = self.next_id;
+        // The limits are inside the task, so they hold while nobody polls the driver's stream.
+        let work = AssertUnwindSafe(limits.apply(work)).catch_unwind();
+        let work = work.map(move |ended| {
+            let panicked = |payload| Ending::Panicked(panic_message(payload));
+            (id, ended.unwrap_or_else(panicked))
+        });
+        let work = run.writes.clone().record(work).instrument(run.span.clone());
+        self.runs.insert(id, run);
+        if self.are_spawned {
+            self.tasks.spawn(work);
+        } else {
+            self.inline.push(work.boxed());
+        }
+    }
+
+    pub(super) fn poll_ended(&mut self, cx: &mut Context<'_>) -> Option<(Run<Key, T>, Ending<E>)> {
+        let ended = if self.are_spawned {
+            // A task fails to join only if the runtime is shutting down.
+            self.tasks.poll_join_next(cx).map(|it| it?.ok())
+        } else {
+            self.inline.poll_next_unpin(cx)
+        };
+        let Poll::Ready(Some((id, ending))) = ended else {
+            return None;
+        };
+        Some((self.runs.remove(&id)?, ending))
+    }
+
+    pub(super) fn cancel_all(&mut self) -> Vec<Run<Key, T>> {
+        self.tasks = JoinSet::new();
+        self.inline.clear();
+        std::mem::take(&mut self.runs).into_values().collect()
+    }
+
+    /// The oldest comes first.
+    pub(super) fn runs(&self) -> impl ExactSizeIterator<Item = &Run<Key, T>> {
+        self.runs.values()
+    }
+}
+
+impl Limits {
+    async fn apply<E: Send + 'static>(
+        self,
+        work: BoxFuture<'static, Result<Action, E>>,
+    ) -> Ending<E> {
+        if self.timeout.is_none() && self.terms.is_empty() {
+            return Ending::Returned(work.await);
+        }
+        let mut work = work.map(Ending::Returned).boxed();
+        if let Some(timeout) = self.timeout {
+            let in_time = deadline::before(deadline::after(timeout), work);
+            work = in_time.map(|it| it.unwrap_or(Ending::TimedOut)).boxed();
+        }
+        for Term { gate, number } in self.terms {
+            let namespace = self.namespace.clone();
+            let in_term = async move {
+                let ended = within_term(&gate, namespace.as_deref(), number, work).await;
+                ended.unwrap_or(Ending::Cancelled)
+            };
+            work = in_term.boxed();
+        }
+        work.await
+    }
+}

@@ -1,0 +1,115 @@
+//! What the reply to a write tells a cache to expect.
+
+use http::{Method, StatusCode};
+use serde::{Deserialize, de::IgnoredAny};
+
+use super::request::WriteRequest;
+
+/// What a write did, as far as its reply says.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) enum Reply {
+    /// Nothing was stored.
+    Refused,
+    /// The object is at this resource version. The write may have changed nothing.
+    Stored { name: String, version: String },
+    /// The object with this UID is gone.
+    Deleted { uid: String },
+    /// Nothing was stored, because the object is not as the writer believed.
+    Conflict,
+    /// A delete found no object.
+    NotFound,
+    /// Only a consistent read can tell.
+    Unknown,
+}
+
+/// An object or a `Status`.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Body {
+    kind: String,
+    metadata: Meta,
+    details: Option<Details>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Meta {
+    name: String,
+    uid: String,
+    resource_version: String,
+    deletion_timestamp: Option<IgnoredAny>,
+    deletion_grace_period_seconds: Option<i64>,
+    finalizers: Option<Vec<IgnoredAny>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Details {
+    uid: String,
+}
+
+impl Reply {
+    /// What a status code says by itself. `None` for a success, whose body must be read.
+    pub(super) fn from_status(request: &WriteRequest, status: StatusCode) -> Option<Self> {
+        let has_name = request.name.is_some();
+        let is_delete = request.method == Method::DELETE;
+        match status.as_u16() {
+            // A `deletecollection` can fail halfway, and its reply may be as large as a list.
+            _ if is_delete && !has_name => Some(match status.as_u16() {
+                401 | 429 => Self::Refused,
+                _ => Self::Unknown,
+            }),
+            200..=299 => None,
+            409 if has_name => Some(Self::Conflict),
+            // kube tries again after a 504, so the first try may be what removed it.
+            404 if is_delete => Some(Self::NotFound),
+            408 => Some(Self::Unknown),
+            400..=499 => Some(Self::Refused),
+            _ => Some(Self::Unknown),
+        }
+    }
+
+    /// What the body of a success says.
+    pub(super) fn from_body(request: &WriteRequest, body: &[u8]) -> Self {
+        let Ok(body) = serde_json::from_slice::<Body>(body) else {
+            return Self::Unknown;
+        };
+        let is_delete = request.method == Method::DELETE;
+        let meta = body.metadata;
+        if body.kind == "Status" && meta.name.is_empty() {
+            // An eviction or a binding is also answered with a `Status`, which says nothing more.
+            let details = body.details.filter(|_| is_delete);
+            return Self::deleted(details.unwrap_or_default().uid);
+        }
+
+        let is_terminating = meta.deletion_timestamp.is_some();
+        if is_delete && !is_terminating {
+            return Self::deleted(meta.uid);
+        }
+        let has_finalizers = meta.finalizers.is_some_and(|it| !it.is_empty());
+        let has_grace = meta.deletion_grace_period_seconds.unwrap_or_default() > 0;
+        if !is_delete && is_terminating && !has_finalizers && !has_grace {
+            // The server has deleted the object, and answers with its old version. A Namespace is
+            // the exception, since it has more finalizers in its spec.
+            return match &*request.collection.resource {
+                "namespaces" => Self::Unknown,
+                _ => Self::deleted(meta.uid),
+            };
+        }
+        if meta.name.is_empty() || meta.resource_version.is_empty() {
+            return Self::Unknown;
+        }
+        Self::Stored {
+            name: meta.name,
+            version: meta.resource_version,
+        }
+    }
+
+    fn deleted(uid: String) -> Self {
+        if uid.is_empty() {
+            Self::Unknown
+        } else {
+            Self::Deleted { uid }
+        }
+    }
+}

@@ -1,0 +1,77 @@
+//! The metrics of a driver. They have the one label `driver`, and words from our enums.
+
+use std::{sync::Arc, time::Duration};
+
+#[cfg(feature = "metrics")]
+use metrics::{SharedString, counter, gauge, histogram};
+
+/// The levels of a driver at one moment.
+#[cfg_attr(not(feature = "metrics"), allow(dead_code))]
+pub(crate) struct DriverGauges {
+    pub running: usize,
+    pub concurrency: Option<usize>,
+    /// The keys that wait for a slot, by priority.
+    pub queued: [(&'static str, usize); 4],
+    /// The keys that wait for a gate or for a cache to apply a write.
+    pub held: usize,
+    pub unfinished: Duration,
+    pub longest: Duration,
+}
+
+pub(crate) struct DriverMetrics {
+    #[cfg(feature = "metrics")]
+    name: SharedString,
+}
+
+impl DriverMetrics {
+    pub(crate) fn new(name: Arc<str>) -> Self {
+        Self {
+            #[cfg(feature = "metrics")]
+            name: name.into(),
+        }
+    }
+
+    pub(crate) fn queued(&self) {
+        #[cfg(feature = "metrics")]
+        counter!("kube_steady_queue_adds_total", "driver" => self.name.clone()).increment(1);
+    }
+
+    pub(crate) fn retried(&self) {
+        #[cfg(feature = "metrics")]
+        counter!("kube_steady_queue_retries_total", "driver" => self.name.clone()).increment(1);
+    }
+
+    pub(crate) fn started(&self, waited: Duration) {
+        #[cfg(feature = "metrics")]
+        histogram!("kube_steady_queue_duration_seconds", "driver" => self.name.clone())
+            .record(waited);
+    }
+
+    pub(crate) fn finished(&self, result: &'static str, took: Duration) {
+        #[cfg(feature = "metrics")]
+        {
+            let name = || self.name.clone();
+            counter!("kube_steady_reconciles_total", "driver" => name(), "result" => result)
+                .increment(1);
+            histogram!("kube_steady_reconcile_duration_seconds", "driver" => name()).record(took);
+        }
+    }
+
+    pub(crate) fn levels(&self, read: impl FnOnce() -> DriverGauges) {
+        #[cfg(feature = "metrics")]
+        {
+            let now = read();
+            let name = || self.name.clone();
+            let gauge = |metric: &'static str| gauge!(metric, "driver" => name());
+            gauge("kube_steady_reconciles_running").set(now.running as f64);
+            gauge("kube_steady_reconciles_max").set(now.concurrency.unwrap_or_default() as f64);
+            gauge("kube_steady_reconciles_unfinished_seconds").set(now.unfinished);
+            gauge("kube_steady_reconciles_longest_seconds").set(now.longest);
+            gauge("kube_steady_queue_held").set(now.held as f64);
+            for (priority, depth) in now.queued {
+                gauge!("kube_steady_queue_depth", "driver" => name(), "priority" => priority)
+                    .set(depth as f64);
+            }
+        }
+    }
+}
