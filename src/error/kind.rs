@@ -4,7 +4,7 @@
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ErrorKind {
-    /// Fatal: the authorizer said no. See [`Error::fix`].
+    /// Fatal: the authorizer said no. See [`Error::fix`](crate::Error::fix).
     Forbidden,
     /// Fatal: the server does not accept the credentials.
     Unauthenticated,
