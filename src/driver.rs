@@ -64,7 +64,7 @@ use self::{
     dispatcher::{Dispatcher, OnError, Reconcile},
     liveness::Heartbeat,
     primary::{BareKeys, Primary},
-    sources::{Keys, Predicate, References, Secondary, Source},
+    sources::{Keys, Parents, Predicate, References, Secondary, Source},
 };
 pub use self::{
     failure::{Failure, Outcome},
@@ -73,6 +73,7 @@ pub use self::{
 use crate::{
     Cache, ReadinessGate,
     cache::Object,
+    children::Children,
     error::retry_after_within,
     gate::Gates,
     internal::{barrier::RegistrySlot, owners},
@@ -108,6 +109,7 @@ pub struct Driver<Key, T> {
 
 struct Settings {
     name: Arc<str>,
+    /// Both `None` and 0 are no limit. Only `None` gives way to an operator's default.
     concurrency: Option<usize>,
     timeout: Option<Duration>,
     is_spawned: bool,
@@ -183,7 +185,16 @@ impl<K: Object> Driver<ObjectRef<K>, Arc<K>> {
         self.with_secondary(cache, references)
     }
 
-    pub(crate) fn owning<Child: Object>(
+    /// Also reconciles an object when one of its `children` changes, or a name that was in the way
+    /// of one does. Their caches become secondary caches of the driver.
+    pub fn children(mut self, children: &Children<K>) -> Self {
+        self.sources
+            .push(Box::new(Parents::new(children.triggers())));
+        self.barriers.extend(children.barriers());
+        self.depends_on(children.clone())
+    }
+
+    fn owning<Child: Object>(
         self,
         dyntype: K::DynamicType,
         cache: &Cache<Child>,
@@ -304,7 +315,7 @@ where
     /// the start. Edits and events each give up one turn in four to what is below them, and timers
     /// take turns with the backlog.
     pub fn concurrency(mut self, limit: usize) -> Self {
-        self.settings.concurrency = (limit > 0).then_some(limit);
+        self.settings.concurrency = Some(limit);
         self
     }
 
@@ -409,6 +420,19 @@ where
         let reconcile = with_context(reconcile, context.clone());
         let policy = move |input, error: &Fut::Error| error_policy(input, error, context.clone());
         Dispatcher::new(self, reconcile, OnError::Policy(Box::new(policy))).boxed()
+    }
+
+    /// Sets the concurrency and the timeout, unless they have been set. It gives the driver's name,
+    /// and the timeout that holds.
+    #[cfg(feature = "operator")]
+    pub(crate) fn or_limits(
+        &mut self,
+        concurrency: usize,
+        timeout: Duration,
+    ) -> (Arc<str>, Duration) {
+        self.settings.concurrency.get_or_insert(concurrency);
+        let timeout = *self.settings.timeout.get_or_insert(timeout);
+        (self.settings.name.clone(), timeout)
     }
 
     fn with_secondary<Other: Object>(

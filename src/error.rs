@@ -195,7 +195,7 @@ impl Error {
     ) -> Condition {
         condition(
             type_,
-            false,
+            "False",
             self.kind().as_str(),
             self.message(),
             generation,

@@ -8,6 +8,7 @@ pub(crate) mod deadline;
 pub(crate) mod digest;
 pub(crate) mod forward;
 pub(crate) mod informer;
+pub(crate) mod inventory;
 pub(crate) mod json;
 pub(crate) mod marks;
 pub(crate) mod names;

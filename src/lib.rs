@@ -41,6 +41,7 @@
 
 mod access;
 pub mod cache;
+pub mod children;
 #[cfg(feature = "consul")]
 pub mod consul;
 pub mod driver;
@@ -48,6 +49,8 @@ mod error;
 pub mod gate;
 mod internal;
 pub mod leadership;
+#[cfg(feature = "operator")]
+pub mod operator;
 pub mod pods;
 mod preflight;
 #[cfg(feature = "probes")]
@@ -65,6 +68,9 @@ pub use async_trait::async_trait;
 #[cfg(fuzzing)]
 #[doc(hidden)]
 pub use self::internal::properties;
+#[cfg(feature = "operator")]
+#[doc(inline)]
+pub use self::operator::Operator;
 pub use self::{
     access::{Access, Manifest},
     error::{Error, ErrorKind, Result},
@@ -80,6 +86,8 @@ pub use self::{cache::Cache, driver::Driver, gate::ReadinessGate};
 mod manual {
     #[doc = include_str!("../README.md")]
     struct Readme;
+    #[doc = include_str!("../docs/children.md")]
+    struct Children;
     #[doc = include_str!("../docs/controller.md")]
     struct Controller;
     #[doc = include_str!("../docs/driver.md")]

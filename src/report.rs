@@ -70,7 +70,8 @@ impl Report {
         sooner(self.due, self.resync).map_or_else(Action::await_change, Action::requeue)
     }
 
-    /// A status condition of this type: `True`, unless an entry needs a person.
+    /// A status condition of this type: `False` if an entry needs a person, `Unknown` if one is
+    /// [waiting](Reason::Waiting), and `True` otherwise.
     ///
     /// Pass the object's current conditions: `lastTransitionTime` moves only when the status does.
     /// The message holds nothing that varies between converged passes, so that writing the result
@@ -84,7 +85,7 @@ impl Report {
         let problems: Vec<&Entry> = self
             .entries
             .iter()
-            .filter(|it| it.reason.needs_attention())
+            .filter(|it| it.reason.condition_status() != "True")
             .collect();
         let mut lines: Vec<String> = problems.iter().map(ToString::to_string).collect();
         lines.sort();
@@ -95,7 +96,7 @@ impl Report {
         let reason = worst.map_or("reconciled", Reason::as_str);
         condition(
             type_,
-            worst.is_none(),
+            worst.map_or("True", Reason::condition_status),
             reason,
             &lines.join("; "),
             generation,

@@ -363,10 +363,8 @@ where
 
     fn has_free_slot(&mut self, cx: &mut Context<'_>) -> bool {
         let running = self.workers.runs().len();
-        let is_within_own = self
-            .settings
-            .concurrency
-            .is_none_or(|limit| running < limit);
+        let own_limit = self.settings.concurrency.filter(|limit| *limit > 0);
+        let is_within_own = own_limit.is_none_or(|limit| running < limit);
         let config_limit = self.config_limit.as_mut();
         is_within_own && config_limit.is_none_or(|limit| running < limit.poll(cx, running))
     }

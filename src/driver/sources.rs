@@ -16,10 +16,10 @@ use kube_client::Resource;
 use kube_runtime::reflector::ObjectRef;
 
 pub(super) use self::{references::References, secondary::Secondary};
-use super::{failure::catch, queue::Cause};
+use super::{failure::catch, predicates, queue::Cause};
 use crate::{
     Cache, Error,
-    cache::{Change, Lifecycle, Object},
+    cache::{Change, Object},
     gate::State,
 };
 
@@ -122,8 +122,8 @@ fn panicked<K: Object, Key>(what: &str, object: &ObjectRef<K>, message: &str) ->
 }
 
 /// The cause of a run that a change of another object asks for.
-fn related<K: Object>(change: &Change<K>) -> Cause {
-    if change.is_initial() {
+fn related(is_initial: bool) -> Cause {
+    if is_initial {
         Cause::Start
     } else {
         Cause::Related
@@ -154,13 +154,13 @@ impl<K: Object> Source<ObjectRef<K>> for PrimaryChanges<K> {
             if !passes(&change, &self.filters, events) {
                 return;
             }
-            let cause = match change.lifecycles() {
+            let cause = match change.before().zip(change.after()) {
                 _ if change.is_initial() => Cause::Start,
-                Some((old, new)) if old.uid != new.uid => {
+                Some((old, new)) if old.meta().uid != new.meta().uid => {
                     events.push(Event::Replaced(change.reference().clone()));
                     Cause::Edit
                 }
-                Some((old, new)) if !is_edit(old, new) => Cause::Change,
+                Some((old, new)) if !is_edit(&**old, &**new) => Cause::Change,
                 _ => Cause::Edit,
             };
             events.push(Event::Changed(change.into_reference(), cause));
@@ -168,9 +168,8 @@ impl<K: Object> Source<ObjectRef<K>> for PrimaryChanges<K> {
     }
 }
 
-/// For a kind that has no generation, every change is an edit.
-fn is_edit(old: Lifecycle, new: Lifecycle) -> bool {
-    old != new || new.generation.is_none()
+fn is_edit<K: Resource>(old: &K, new: &K) -> bool {
+    is_lifecycle(old, new) || predicates::generation(old, new)
 }
 
 /// A user's stream of keys.
@@ -195,5 +194,22 @@ impl<Key> Source<Key> for Keys<Key> {
         if drain(&mut self.keys, cx, trigger) {
             self.cause = Cause::Trigger;
         }
+    }
+}
+
+/// The parents of children that change, each with whether a first list has only found the child.
+pub(super) struct Parents<Key>(Fuse<BoxStream<'static, (Key, bool)>>);
+
+impl<Key> Parents<Key> {
+    pub(super) fn new(parents: impl Stream<Item = (Key, bool)> + Send + 'static) -> Self {
+        Self(parents.boxed().fuse())
+    }
+}
+
+impl<Key> Source<Key> for Parents<Key> {
+    fn poll(&mut self, cx: &mut Context<'_>, events: &mut Vec<Event<Key>>) {
+        drain(&mut self.0, cx, |(key, is_initial)| {
+            events.push(Event::Trigger(key, related(is_initial)));
+        });
     }
 }

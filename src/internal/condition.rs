@@ -10,13 +10,12 @@ pub(crate) const MAX_MESSAGE: usize = 32_768;
 
 pub(crate) fn condition(
     type_: &str,
-    holds: bool,
+    status: &str,
     snake_reason: &str,
     message: &str,
     generation: Option<i64>,
     current: &[Condition],
 ) -> Condition {
-    let status = if holds { "True" } else { "False" };
     let unchanged = current
         .iter()
         .find(|it| it.type_ == type_ && it.status == status);

@@ -5,7 +5,6 @@ mod delta_queue;
 mod discovery;
 mod handle;
 mod health;
-mod names;
 mod partial_list;
 mod rate_limit;
 mod reflector;
@@ -28,7 +27,6 @@ pub use self::settings::Timeouts;
 pub(crate) use self::{
     delta_queue::{Delta, DeltaQueue},
     handle::ReflectorHandle,
-    names::Names,
     settings::{Settings, common_settings, namespace_set},
     store::Decode,
     table::{EventHandler, Key, Spaces, Table},
@@ -86,14 +84,19 @@ impl<S: EventHandler> Informer<S> {
         handler: S,
         decode: Decode<S::Value>,
     ) -> Self {
-        let names = Names::new(api.as_ref(), &needs, &settings);
+        let resource = match &api {
+            Some(api) => api.endpoint.to_string(),
+            None => needs.resource().to_owned(),
+        };
+        let name = settings.name.clone().unwrap_or_else(|| resource.clone());
         let shared = Arc::new(Shared {
             table: RwLock::new(Table::new(handler)),
-            health: Health::new(names.gate.clone(), settings.query.narrow(needs)),
+            health: Health::new(name, settings.query.narrow(needs)),
             decode,
-            names,
+            resource,
             barrier: RegistrySlot::default(),
         });
+        let inventory = settings.inventory.clone();
         let task = Self::spawn(&shared, api, settings).unwrap_or_else(|error| {
             shared.end(error, true);
             None
@@ -102,10 +105,15 @@ impl<S: EventHandler> Informer<S> {
             shared: shared.clone(),
             task,
         };
-        Self {
+        let informer = Self {
             shared,
             _stop: Arc::new(stop),
+        };
+        if let Some(inventory) = inventory {
+            inventory.check(informer.name(), informer.clone());
+            inventory.require(informer.required_access());
         }
+        informer
     }
 
     fn spawn(

@@ -4,7 +4,10 @@ mod brackets;
 pub(crate) mod cursor;
 pub(crate) mod event;
 pub(crate) mod lines;
+mod nulls;
 pub(crate) mod page;
+
+pub(crate) use self::nulls::without_nulls;
 #[cfg(test)]
 mod tests;
 

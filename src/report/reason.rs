@@ -1,6 +1,6 @@
 //! Why something was changed or kept.
 
-/// What happened to one token, key or copy, and why.
+/// What happened to one token, key, copy or child, and why.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
 pub enum Reason {
@@ -42,13 +42,18 @@ pub enum Reason {
     Missing,
     /// Failed, and so kept. See [`Entry::error`](super::Entry::error).
     Failed,
+    /// Kept, and not done yet: it waits for another object to be ready, or to go.
+    Waiting,
+    /// Kept: it is no longer desired, but its kind or an annotation forbids deleting it.
+    Protected,
 }
 
-/// What a reason means for whoever reads a report.
-#[derive(Clone, Copy, PartialEq, Eq)]
+/// What a reason means for whoever reads a report. The worst comes last.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Class {
     Change,
     Kept,
+    Unfinished,
     NeedsAttention,
     Failure,
 }
@@ -81,6 +86,8 @@ impl Reason {
             Self::Immutable => "immutable",
             Self::Missing => "missing",
             Self::Failed => "failed",
+            Self::Waiting => "waiting",
+            Self::Protected => "protected",
         }
     }
 
@@ -88,18 +95,23 @@ impl Reason {
     pub(crate) fn outcome(self) -> &'static str {
         match self.class() {
             Class::Change => "changed",
-            Class::Kept | Class::NeedsAttention => "kept",
+            Class::Kept | Class::Unfinished | Class::NeedsAttention => "kept",
             Class::Failure => "failed",
         }
     }
 
-    pub(super) fn needs_attention(self) -> bool {
-        matches!(self.class(), Class::NeedsAttention | Class::Failure)
+    /// The status of a condition whose worst entry has this reason.
+    pub(super) fn condition_status(self) -> &'static str {
+        match self.class() {
+            Class::Change | Class::Kept => "True",
+            Class::Unfinished => "Unknown",
+            Class::NeedsAttention | Class::Failure => "False",
+        }
     }
 
     /// Orders problems, so that a condition can name the worst.
     pub(super) fn severity(self) -> impl Ord {
-        (self.class() == Class::Failure, self)
+        (self.class(), self)
     }
 
     /// There is no wildcard here, so that a new reason does not compile until it is classified.
@@ -119,7 +131,9 @@ impl Reason {
             | Self::NoPod
             | Self::OutOfScope
             | Self::CannotTell
-            | Self::NamespaceClosed => Class::Kept,
+            | Self::NamespaceClosed
+            | Self::Protected => Class::Kept,
+            Self::Waiting => Class::Unfinished,
             Self::NameTaken | Self::Immutable | Self::Missing => Class::NeedsAttention,
             Self::Failed => Class::Failure,
         }

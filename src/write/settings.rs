@@ -99,6 +99,13 @@ macro_rules! common_setters {
             self.settings.namespaces = Some(namespaces.into_iter().map(Into::into).collect());
             self
         }
+
+        /// As `namespaces`, for a caller that knows the kind's scope only at run time.
+        #[cfg(feature = "operator")]
+        pub(crate) fn within(mut self, namespaces: Option<&[String]>) -> Self {
+            self.settings.namespaces = namespaces.map(|it| it.iter().cloned().collect());
+            self
+        }
     };
 }
 pub(super) use common_setters;

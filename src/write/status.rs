@@ -18,7 +18,6 @@ pub use self::update::StatusUpdate;
 use self::{
     memory::{Memory, Snapshot},
     run::Run,
-    update::without_nulls,
 };
 use super::{
     settings::{Settings, common_setters},
@@ -27,6 +26,7 @@ use super::{
 use crate::{
     Access, Error, Report, Result,
     cache::{Object, is_cluster_scoped},
+    internal::json::without_nulls,
 };
 
 /// Writes the status of objects of one kind, and only when it changes.

@@ -142,3 +142,31 @@ async fn the_marks_of_a_projector_that_prunes_metadata_are_still_format_1() {
     let marks = marks_after(&projector.prune_metadata(true)).await;
     assert_eq!(marks, r#"{"format":1,"keys":["key"],"labels":["team"]}"#);
 }
+
+#[tokio::test]
+async fn reads_a_child_of_format_1() {
+    use k8s_openapi::api::core::v1::Secret;
+    use kube::api::{Patch, PatchParams};
+    use kube_steady::children::{ChildSet, Children};
+
+    // The digest covers the namespace and the parent's UID, so both are those of the sample.
+    let cluster = Cluster::shared().await.sibling_named("format-1").await;
+    let sample: ConfigMap = serde_json::from_str(include_str!("../format-1/child.json")).unwrap();
+    let metadata = json!({"uid": sample.owner_references()[0].uid, "resourceVersion": "1"});
+    let parent: Secret = cluster.object("parent", json!({"metadata": metadata}));
+    let manager = PatchParams::apply("my-operator");
+    let api = cluster.api::<ConfigMap>();
+    api.patch("child", &manager, &Patch::Apply(sample))
+        .await
+        .unwrap();
+
+    let builder =
+        Children::builder(cluster.client.clone(), "my-operator").namespaces([&cluster.ns]);
+    let desired = ChildSet::new().with(crate::children::map("child", json!({"key": "value"})));
+    let report = builder
+        .kind::<ConfigMap>()
+        .start()
+        .reconcile(&parent, desired)
+        .await;
+    assert_eq!(report.unwrap().count(Reason::Current), 1);
+}

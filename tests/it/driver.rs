@@ -1,4 +1,3 @@
-mod compact;
 mod failures;
 mod scheduling;
 mod seeing;

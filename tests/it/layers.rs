@@ -34,6 +34,7 @@ fn module_of(path: &[&str]) -> String {
         ["internal", name, ..] => format!("internal/{name}"),
         ["Cache", ..] => "cache".into(),
         ["Driver", ..] => "driver".into(),
+        ["Operator", ..] => "operator".into(),
         ["ReadinessGate", ..] => "gate".into(),
         ["offline_client", ..] => "internal/client".into(),
         [name, ..] if name.starts_with(char::is_uppercase) => "error".into(),

@@ -2,8 +2,10 @@
 #![allow(clippy::disallowed_methods, reason = "tests play users")]
 
 mod api;
+mod app_operator;
 mod barrier;
 mod cache;
+mod children;
 mod compatibility;
 mod consul;
 mod driver;
@@ -13,6 +15,7 @@ mod harness;
 mod installer;
 mod layers;
 mod leadership;
+mod operator;
 mod preflight;
 mod probes;
 mod production;

@@ -4,6 +4,7 @@
     reason = "this code plays users and naive controllers"
 )]
 
+pub mod apps;
 pub mod cluster;
 pub mod consul;
 pub mod fdb;
@@ -12,6 +13,7 @@ pub mod logs;
 pub mod naive;
 pub mod net;
 pub mod programs;
+pub mod webhook;
 
 use std::time::{Duration, Instant};
 

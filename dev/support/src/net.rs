@@ -63,7 +63,7 @@ impl Drop for Server {
     }
 }
 
-async fn accept<F: Future<Output = ()> + Send + 'static>(
+pub(crate) async fn accept<F: Future<Output = ()> + Send + 'static>(
     on: &str,
     serve: impl Fn(TcpStream) -> F + Send + 'static,
 ) -> Server {

@@ -57,7 +57,9 @@ where
     /// Ends the turn of a key whose object could not be read.
     pub(super) fn finish_unread(&mut self, key: Arc<Key>, error: Error) {
         // A reference that names no object would fail for ever.
-        if self.primary.exists(&key) != Some(false) {
+        if self.primary.exists(&key) == Some(false) {
+            tracing::warn!(driver = &*self.settings.name, %error, "a trigger was dropped");
+        } else {
             self.retries.note_failure(&key, false);
             self.set_timer(&key, error.action(), Cause::Retry);
         }

@@ -82,7 +82,8 @@ impl<K: Object, Other: Object> Source<ObjectRef<K>> for References<K, Other> {
 
         for change in changes {
             let keys = self.index.referrers_of(change.reference());
-            events.extend(keys.map(|key| Event::Trigger(key.clone(), related(&change))));
+            let cause = related(change.is_initial());
+            events.extend(keys.map(|key| Event::Trigger(key.clone(), cause)));
         }
     }
 }

@@ -13,7 +13,7 @@ use super::{
     Collection, Mark, RegistrySlot, Target, Version, VersionHash, log::Entry, reply::Reply,
     request::WriteRequest,
 };
-use crate::internal::{deadline, json::cursor::Meta};
+use crate::internal::{client::Query, deadline, json::cursor::Meta};
 
 /// How long we wait for an event that may never come, before we ask the server.
 const EVENT_WAIT: Duration = Duration::from_millis(500);
@@ -32,6 +32,8 @@ pub(crate) struct PendingWrites {
     collection: Collection,
     /// Under a selector, a write may cause no event.
     has_selector: bool,
+    /// The one name that the selector allows, if it does.
+    only_name: Option<String>,
     held: Held,
     registry: RegistrySlot,
     /// Where both are locked, this is locked before the cache's table.
@@ -101,13 +103,14 @@ enum Expectation {
 impl PendingWrites {
     pub(crate) fn new(
         collection: Collection,
-        has_selector: bool,
+        query: &Query,
         registry: RegistrySlot,
         held: impl Fn(&str, &str) -> Option<VersionHash> + Send + Sync + 'static,
     ) -> Self {
         Self {
             collection,
-            has_selector,
+            has_selector: query.has_selector(),
+            only_name: query.only_name(),
             held: Box::new(held),
             registry,
             state: Mutex::default(),
@@ -228,6 +231,12 @@ impl PendingWrites {
 
     pub(super) fn collection(&self) -> &Collection {
         &self.collection
+    }
+
+    /// Whether a write to an object of this name can matter. `None` is any name.
+    pub(super) fn may_select(&self, name: Option<&str>) -> bool {
+        let both = name.zip(self.only_name.as_deref());
+        both.is_none_or(|(name, only)| name == only)
     }
 
     pub(super) fn registry(&self) -> &RegistrySlot {

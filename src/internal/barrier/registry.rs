@@ -80,13 +80,14 @@ impl Registry {
             reply: Reply::Unknown,
         };
         let target = write.request.target();
-        for reflector in self.watching(&write.request.collection) {
+        for reflector in self.watching(&write.request) {
             reflector.sent(&write.entry(), &target);
         }
         write
     }
 
-    fn watching(&self, collection: &Collection) -> Vec<Arc<PendingWrites>> {
+    fn watching(&self, request: &WriteRequest) -> Vec<Arc<PendingWrites>> {
+        let collection = &request.collection;
         let cluster_wide = Collection {
             namespace: String::new(),
             ..collection.clone()
@@ -95,7 +96,9 @@ impl Registry {
         let by_collection = self.reflectors.lock();
         let scopes = [collection].into_iter().chain(wider);
         let reflectors = scopes.filter_map(|it| by_collection.get(it)).flatten();
-        reflectors.filter_map(Weak::upgrade).collect()
+        let running = reflectors.filter_map(Weak::upgrade);
+        let name = request.name.as_deref();
+        running.filter(|it| it.may_select(name)).collect()
     }
 
     fn entry(&self, log: Arc<WriteLog>, what: String) -> Arc<Entry> {
@@ -117,7 +120,7 @@ pub(super) struct SentWrite {
 
 impl SentWrite {
     pub(super) fn is_watched(&self) -> bool {
-        !self.registry.watching(&self.request.collection).is_empty()
+        !self.registry.watching(&self.request).is_empty()
     }
 
     pub(super) fn answered(mut self, reply: Reply) {
@@ -141,7 +144,7 @@ impl Drop for SentWrite {
             target.name.get_or_insert_with(|| name.clone());
         }
         // We look again, because a cache may have begun its first list while the write was under way.
-        for reflector in self.registry.watching(&self.request.collection) {
+        for reflector in self.registry.watching(&self.request) {
             let entry = self.entry();
             reflector.answered(&entry, &target, &self.request, &self.reply, patience);
         }

@@ -88,6 +88,25 @@ impl ResourceClient {
         Ok(all)
     }
 
+    /// The bytes of each object, and nothing unless the list is whole.
+    pub(crate) async fn list_json(
+        &self,
+        namespace: Option<&str>,
+        query: &Query,
+    ) -> Result<Vec<Vec<u8>>> {
+        let mut all = Vec::new();
+        let items = Items {
+            on_item: &mut |cursor| {
+                all.push(cursor.object()?.1.to_vec());
+                Ok(())
+            },
+            doubt: &refusal::ignore,
+            own_backoff: false,
+        };
+        self.list(namespace, query, items).await?;
+        Ok(all)
+    }
+
     async fn page_in_time(
         &self,
         call: &Call<'_>,

@@ -89,7 +89,7 @@ impl Query {
         }
     }
 
-    fn only_name(&self) -> Option<String> {
+    pub(crate) fn only_name(&self) -> Option<String> {
         // In a field selector a backslash escapes a comma, an equals sign or another backslash.
         let mut terms = vec![String::new()];
         let mut chars = self.fields.chars();

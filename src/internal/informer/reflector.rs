@@ -88,7 +88,7 @@ impl Reflector {
         let table = store.clone();
         let writes = PendingWrites::new(
             collection,
-            source.query.has_selector(),
+            &source.query,
             store.barrier().clone(),
             move |namespace, name| table.version(namespace, name),
         );

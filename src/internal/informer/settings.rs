@@ -6,6 +6,7 @@ use crate::{
     Error, Result,
     internal::{
         client::{DEFAULT_TIMEOUT, Query, WatchTimes},
+        inventory::Inventory,
         names,
     },
 };
@@ -109,6 +110,8 @@ pub(crate) struct Settings {
     pub name: Option<String>,
     /// Bad input that a builder has met. It fails the gate.
     pub invalid: Option<Error>,
+    /// Where the informer enters its probe and its rights, if an operator made its builder.
+    pub inventory: Option<Inventory>,
 }
 
 impl Settings {

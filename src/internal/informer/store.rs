@@ -2,7 +2,7 @@
 
 use parking_lot::RwLock;
 
-use super::{EventHandler, Names, ReflectorHandle, Table, health::Health};
+use super::{EventHandler, Key, ReflectorHandle, Table, health::Health};
 use crate::{
     Error, ErrorKind, Result,
     internal::{
@@ -41,7 +41,8 @@ pub(super) struct Shared<H: EventHandler> {
     pub table: RwLock<Table<H>>,
     pub health: Health,
     pub decode: Decode<H::Value>,
-    pub names: Names,
+    /// The resource, for messages.
+    pub resource: String,
     pub barrier: RegistrySlot,
 }
 
@@ -54,9 +55,12 @@ impl<H: EventHandler> Shared<H> {
 
     fn value(&self, meta: &Meta<'_>, json: &[u8]) -> Result<H::Value> {
         (self.decode)(meta, json).map_err(|why| {
-            let error = self.names.unreadable(meta, &why);
-            self.names.warn(&error);
-            error
+            let resource = &self.resource;
+            let key = Key::new(&meta.namespace, &meta.name);
+            let message = format!("{resource} \"{key}\" exists, but does not decode: {why}");
+            let gate = self.health.name();
+            tracing::warn!(gate, error = message, "an object cannot be read");
+            Error::invalid(message)
         })
     }
 }
@@ -135,7 +139,7 @@ impl<H: EventHandler> Store for Shared<H> {
     }
 
     fn stop(&self, why: &str, is_unexpected: bool) {
-        let message = format!("the cache of {} has stopped: {why}", self.names.resource);
+        let message = format!("the cache of {} has stopped: {why}", self.resource);
         self.end(Error::new(ErrorKind::Stopped, message), is_unexpected);
     }
 }

@@ -5,7 +5,8 @@ use std::collections::BTreeSet;
 use k8s_openapi::jiff::Timestamp;
 use serde_json::{Map, Value, json};
 
-use super::update::{Source, StatusUpdate, WantedCondition, without_nulls};
+use super::update::{Source, StatusUpdate, WantedCondition};
+use crate::internal::json::without_nulls;
 use crate::write::step::test;
 
 /// What one write changes.

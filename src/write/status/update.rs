@@ -5,7 +5,10 @@ use std::{any::Any, collections::BTreeMap, fmt};
 use serde::Serialize;
 use serde_json::Value;
 
-use crate::{Error, ErrorKind, Report, Result, internal::condition::MAX_MESSAGE};
+use crate::{
+    Error, ErrorKind, Report, Result,
+    internal::{condition::MAX_MESSAGE, json::without_nulls},
+};
 
 /// Conditions and other fields to set in one write. Whatever it does not name stays.
 ///
@@ -134,18 +137,5 @@ impl StatusUpdate {
         self.conditions.retain(|it| it.type_ != condition.type_);
         self.conditions.push(condition);
         self
-    }
-}
-
-/// Rust types write `null` for a field that the server leaves out.
-pub(super) fn without_nulls(value: Value) -> Value {
-    match value {
-        Value::Object(fields) => fields
-            .into_iter()
-            .filter(|(_, field)| !field.is_null())
-            .map(|(name, field)| (name, without_nulls(field)))
-            .collect(),
-        Value::Array(items) => items.into_iter().map(without_nulls).collect(),
-        other => other,
     }
 }

@@ -1,0 +1,25 @@
+//! The example `app_operator`, as code to run in this process.
+
+#[path = "../../../examples/app_operator/app.rs"]
+pub mod app;
+#[path = "../../../examples/app_operator/operator.rs"]
+pub mod operator;
+
+use kube::{Client, CustomResourceExt};
+use kube_steady::{Operator, testing::ControlPlane};
+
+pub use self::app::App;
+
+pub async fn install(plane: &ControlPlane) {
+    let crd = serde_json::to_string(&App::crd()).unwrap();
+    plane.apply(&crd).await.unwrap();
+}
+
+/// Runs the operator in one namespace, until it is dropped.
+pub async fn run(client: Client, namespace: String) {
+    let operator = Operator::builder(client, "app-operator")
+        .namespaces([namespace])
+        .build();
+    operator::add_to(&operator);
+    operator.run_until(std::future::pending()).await.unwrap();
+}

@@ -1,0 +1,107 @@
+//! The operator: children, a finalizer, status and Events.
+
+use std::sync::Arc;
+
+use k8s_openapi::api::{
+    apps::v1::Deployment,
+    core::v1::{ConfigMap, Pod, Secret, Service},
+};
+use kube::{
+    ResourceExt,
+    api::PartialObjectMeta,
+    runtime::{controller::Action, reflector::ObjectRef},
+};
+use kube_steady::{
+    Cache, Driver, Operator, Report, Result,
+    children::Children,
+    write::{Cleanup, Finalizer, StatusWriter, Writer},
+};
+use serde_json::json;
+
+use super::app::{self, App};
+
+/// The ConfigMap in which all the Apps of a namespace list their images.
+const DIRECTORY: &str = "app-directory";
+
+struct Context {
+    children: Children<App>,
+    secrets: Cache<PartialObjectMeta<Secret>>,
+    directories: Cache<ConfigMap>,
+    config_maps: Writer<ConfigMap>,
+    finalizer: Finalizer<App>,
+    status: StatusWriter<App>,
+}
+
+pub fn add_to(operator: &Operator) {
+    let children = operator.children().kind::<Deployment>().kind::<Service>();
+    let only_directories = format!("metadata.name={DIRECTORY}");
+    let context = Context {
+        children: children.kind::<ConfigMap>().kind::<Pod>().start(),
+        secrets: operator.cache().start(),
+        directories: operator.cache().fields(only_directories).start(),
+        config_maps: operator.writer(["get", "create", "patch"]),
+        finalizer: operator.finalizer("steady.example.com/directory"),
+        status: operator.status().observed_generation(true),
+    };
+    let driver = Driver::new(&operator.cache::<App>().start())
+        .children(&context.children)
+        .references(&context.secrets, secret_of)
+        .references(&context.directories, |app| [directory_of(app)]);
+    operator.drive(driver, reconcile, Arc::new(context));
+}
+
+async fn reconcile(app: Arc<App>, context: Arc<Context>) -> Result<Action> {
+    let apply = async |app: Arc<App>| apply(&app, &context).await;
+    let cleanup = async |app: Arc<App>| {
+        list(&app, None, &context).await?;
+        Ok(Cleanup::Done)
+    };
+    let outcome = context.finalizer.reconcile(&app, apply, cleanup).await;
+    context.status.record(&app, "Reconciled", &outcome).await?;
+    Ok(outcome?.action())
+}
+
+async fn apply(app: &App, context: &Context) -> Result<Report> {
+    // A cache may say that nothing needs doing. A write starts from a live read.
+    let directory = context.directories.get(&directory_of(app))?;
+    let entries = directory.as_ref().and_then(|it| it.data.as_ref());
+    if entries.and_then(|it| it.get(&app.name_any())) != Some(&app.spec.image) {
+        list(app, Some(&app.spec.image), context).await?;
+    }
+
+    let secret = secret_of(app).map(|it| context.secrets.get(&it));
+    let secret_version = secret
+        .transpose()?
+        .flatten()
+        .and_then(|it| it.resource_version());
+    let desired = app::children(app, secret_version)?;
+    context.children.reconcile(app, desired).await
+}
+
+/// Sets the App's key in the directory, or removes it.
+async fn list(app: &App, image: Option<&str>, context: &Context) -> Result<()> {
+    let writer = &context.config_maps;
+    let outcome = match (writer.observe(&directory_of(app)).await?, image) {
+        (Some(directory), _) => {
+            let patch = json!({"data": {app.name_any(): image}});
+            writer.patch(directory, patch).await?
+        }
+        (None, Some(image)) => {
+            let mut directory = ConfigMap::default();
+            directory.metadata.name = Some(DIRECTORY.into());
+            directory.metadata.namespace = app.namespace();
+            directory.data = Some([(app.name_any(), image.into())].into());
+            writer.create(&directory).await?
+        }
+        (None, None) => return Ok(()),
+    };
+    outcome.into_result().map(drop)
+}
+
+fn directory_of(app: &App) -> ObjectRef<ConfigMap> {
+    ObjectRef::new(DIRECTORY).within(&app.namespace().unwrap_or_default())
+}
+
+fn secret_of(app: &App) -> Option<ObjectRef<PartialObjectMeta<Secret>>> {
+    Some(ObjectRef::new(app.spec.secret.as_ref()?).within(&app.namespace()?))
+}

@@ -1,0 +1,68 @@
+//! Checks an operator's rights at the start, since one that only a rare write needs would
+//! otherwise show as missing months from now.
+
+use std::time::Duration;
+
+use futures::future::BoxFuture;
+use kube_client::Client;
+use tokio::sync::watch;
+
+use crate::{
+    Access, ErrorKind, ReadinessGate,
+    gate::{Readiness, next_change},
+    internal::backoff::Backoff,
+    preflight,
+};
+
+/// A gate that has failed while a required right is known to be missing.
+#[derive(Clone)]
+pub(super) struct Rights(watch::Sender<Readiness>);
+
+impl Rights {
+    pub(super) fn new() -> Self {
+        Self(watch::Sender::new(Readiness::ready()))
+    }
+
+    /// Ends once every required right has been granted.
+    pub(super) async fn check(
+        self,
+        client: Client,
+        required: Vec<Access>,
+        recommended: Vec<Access>,
+    ) {
+        let mut backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(10));
+        let mut missing = required.clone();
+        while let Err(error) = preflight(&client, missing.clone()).await {
+            // A review that cannot be made says nothing about the rights, and the caches report
+            // a server that is down.
+            if error.kind() == ErrorKind::Forbidden && !error.missing_access().is_empty() {
+                missing = error.missing_access().to_vec();
+                let failed = Readiness::failed(error.clone());
+                if !self.0.send_replace(failed.clone()).same_as(&failed) {
+                    tracing::error!("{error}");
+                }
+            }
+            tokio::time::sleep(backoff.next_pause()).await;
+        }
+        if self.0.send_replace(Readiness::ready()).cause().is_some() {
+            tracing::info!("the missing rights have been granted");
+        }
+
+        let required: Vec<Access> = required.iter().flat_map(Access::each_verb).collect();
+        let recommended = recommended.iter().flat_map(Access::each_verb);
+        let others: Vec<Access> = recommended.filter(|it| !required.contains(it)).collect();
+        if let Err(error) = preflight(&client, others).await {
+            tracing::warn!("{error}");
+        }
+    }
+}
+
+impl ReadinessGate for Rights {
+    fn readiness(&self) -> Readiness {
+        self.0.borrow().clone()
+    }
+
+    fn readiness_changed(&self) -> BoxFuture<'static, ()> {
+        next_change(&self.0)
+    }
+}

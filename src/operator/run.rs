@@ -1,0 +1,89 @@
+//! The life of an operator, from its probes' first answer to its drivers' last reconcile.
+
+use tokio::task::JoinSet;
+
+use super::{Operator, rights::Rights};
+use crate::{
+    Access, Error, ErrorKind, Result,
+    internal::inventory::Lists,
+    probes::{Listener, Probes},
+};
+
+impl Operator {
+    /// When this returns, no reconcile is running.
+    pub(super) async fn serve(&self, shutdown: impl Future<Output = ()>) -> Result<()> {
+        self.check_input()?;
+        let rights = Rights::new();
+        self.check("rbac", rights.clone());
+        let lists = self.inventory.lists();
+        let _listener = self.listen(&lists)?;
+
+        let required = self.in_use(lists.required);
+        let recommended = self.in_use(lists.recommended);
+        let _review = JoinSet::from_iter([rights.check(self.client(), required, recommended)]);
+
+        let drivers = std::mem::take(&mut *self.drivers.lock());
+        let mut drivers = JoinSet::from_iter(drivers);
+        // One driver that has ended stops the rest, so that a whole replica takes over.
+        let mut result = tokio::select! {
+            () = shutdown => Ok(()),
+            Some(ended) = drivers.join_next() => ended,
+        };
+        self.shutdown.send_replace(true);
+        while let Some(ended) = drivers.join_next().await {
+            result = result.and(ended);
+        }
+        result
+            .map_err(|error| Error::new(ErrorKind::Stopped, "a driver has died").with_source(error))
+    }
+
+    fn listen(&self, lists: &Lists) -> Result<Option<Listener>> {
+        let Some(address) = &self.probes else {
+            return Ok(None);
+        };
+        let mut probes = Probes::new();
+        for (name, gate) in &lists.checks {
+            probes = probes.gate(name, gate.clone());
+        }
+        let listener = probes.listen(address)?;
+        tracing::info!(address = %listener.local_addr(), "serving probes");
+        Ok(Some(listener))
+    }
+
+    /// A dry run needs only the verbs that read.
+    fn in_use(&self, access: Vec<Access>) -> Vec<Access> {
+        let reads = |right: &Access| {
+            right
+                .verbs()
+                .all(|it| matches!(it, "get" | "list" | "watch"))
+        };
+        let rights = access.iter().flat_map(Access::each_verb);
+        rights.filter(|it| !self.dry_run || reads(it)).collect()
+    }
+}
+
+/// Catches SIGTERM and SIGINT from this call on, and completes at the first.
+#[cfg(unix)]
+pub(super) fn termination() -> Result<impl Future<Output = ()>> {
+    use tokio::signal::unix::{SignalKind, signal};
+
+    let catch = |kind| {
+        let failed = |error| Error::invalid("cannot catch signals").with_source(error);
+        signal(kind).map_err(failed)
+    };
+    let mut terminate = catch(SignalKind::terminate())?;
+    let mut interrupt = catch(SignalKind::interrupt())?;
+    Ok(async move {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+        tracing::info!("shutting down");
+    })
+}
+
+/// Completes at Ctrl-C.
+#[cfg(not(unix))]
+pub(super) fn termination() -> Result<impl Future<Output = ()>> {
+    Ok(async { drop(tokio::signal::ctrl_c().await) })
+}

@@ -1,0 +1,186 @@
+//! The wiring of a whole operator.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::SeqCst},
+    },
+    time::Duration,
+};
+
+use futures::stream;
+use k8s_openapi::api::{
+    coordination::v1::Lease,
+    core::v1::{ConfigMap, Namespace, Secret},
+};
+use kube::runtime::controller::Action;
+use kube_steady::{Driver, Error, ErrorKind, Operator, offline_client};
+use support::{Cluster, eventually, logs::Logs, soon};
+use tokio::sync::{Semaphore, oneshot};
+
+async fn holder(cluster: &Cluster<'_>) -> Option<String> {
+    let lease = cluster.get::<Lease>("lease").await?;
+    lease.spec?.holder_identity.filter(|it| !it.is_empty())
+}
+
+#[tokio::test]
+async fn whatever_is_made_through_it_brings_its_rights() {
+    let builder = Operator::builder(offline_client(), "test").namespaces(["shop"]);
+    let operator = builder.lease("ops", "test").build();
+    drop(operator.cache::<Namespace>().start());
+    drop(
+        operator
+            .cache::<Secret>()
+            .fields("metadata.name=tls")
+            .start(),
+    );
+    drop(operator.writer::<Lease>(["delete"]));
+    drop(operator.status::<Namespace>());
+    drop(operator.finalizer::<ConfigMap>("steady.test/f"));
+    let manifest = operator.manifest("ops", "test").unwrap().to_string();
+
+    let rules_of = |header: &str| {
+        let role = manifest
+            .split("---")
+            .find(|it| it.contains(header))
+            .unwrap();
+        role.split_whitespace().collect::<String>()
+    };
+    let cluster_wide = rules_of("kind: ClusterRole\n");
+    assert!(
+        cluster_wide.contains(r#"["namespaces"]verbs:["get","list","watch"]"#),
+        "{manifest}"
+    );
+    assert!(cluster_wide.contains("namespaces/status"), "{manifest}");
+    let shop = rules_of("namespace: \"shop\"");
+    for rule in [
+        r#"["tls"]"#,
+        r#"["leases"]verbs:["delete"]"#,
+        r#"["configmaps"]verbs:["get","patch"]"#,
+    ] {
+        assert!(shop.contains(rule), "{rule} in {manifest}");
+    }
+    assert!(
+        rules_of("namespace: \"ops\"\nrules").contains("leases"),
+        "{manifest}"
+    );
+    assert!(
+        rules_of("namespace: \"default\"").contains("events"),
+        "{manifest}"
+    );
+}
+
+#[tokio::test]
+async fn bad_input_is_an_error_at_once() {
+    let builder = || Operator::builder(offline_client(), "test");
+    let with_bad_cache = builder().build();
+    drop(
+        with_bad_cache
+            .cache::<Secret>()
+            .namespaces(["Not one"])
+            .start(),
+    );
+    for operator in [
+        Operator::builder(offline_client(), "not a label").build(),
+        builder().namespaces([""; 0]).build(),
+        builder().lease("ops", "Not a name").build(),
+        builder().probes("nowhere").build(),
+        with_bad_cache,
+    ] {
+        let what = format!("{operator:?}");
+        let error = soon(operator.run_until(std::future::pending()))
+            .await
+            .unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Invalid, "{what}");
+    }
+}
+
+#[tokio::test]
+async fn it_runs_several_drivers_within_limits_and_drains_them_before_it_releases_the_lease() {
+    let cluster = Cluster::shared().await;
+    let operator = Operator::builder(cluster.client.clone(), "test")
+        .lease(&cluster.ns, "lease")
+        .build();
+    let context = Arc::new((AtomicUsize::new(0), Semaphore::new(0)));
+    let reconcile = async |_, context: Arc<(AtomicUsize, Semaphore)>| {
+        context.0.fetch_add(1, SeqCst);
+        drop(context.1.acquire().await);
+        Ok::<_, Error>(Action::await_change())
+    };
+    operator.drive(
+        Driver::for_keys(stream::iter(0..100)),
+        reconcile,
+        context.clone(),
+    );
+    let limited = Driver::for_keys(stream::iter(0..100)).concurrency(2);
+    operator.drive(limited, reconcile, context.clone());
+
+    let (stop, stopped) = oneshot::channel::<()>();
+    let running = tokio::spawn(operator.run_until(async { drop(stopped.await) }));
+    eventually("the slots are full", async || context.0.load(SeqCst) >= 18).await;
+    drop(stop);
+    let renewed = async || {
+        cluster
+            .get::<Lease>("lease")
+            .await
+            .unwrap()
+            .spec
+            .unwrap()
+            .renew_time
+    };
+    let before = renewed().await;
+    eventually("the Lease is renewed", async || renewed().await != before).await;
+    assert!(holder(&cluster).await.is_some() && !running.is_finished());
+
+    context.1.add_permits(1);
+    soon(running).await.unwrap().unwrap();
+    assert_eq!(holder(&cluster).await, None);
+    assert_eq!(context.0.load(SeqCst), 18);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_reconcile_has_a_timeout_and_its_failure_is_logged_with_its_key() {
+    let (logs, _capturing) = Logs::capture("kube_steady=info");
+    let operator = Operator::builder(offline_client(), "test").build();
+    let reconcile = async |key, _: Arc<()>| match key {
+        "hangs" => std::future::pending().await,
+        _ => Err::<Action, _>(anyhow::anyhow!("the cause").context("the context")),
+    };
+    operator.drive(
+        Driver::for_keys(stream::iter(["hangs", "fails"])),
+        reconcile,
+        Arc::new(()),
+    );
+    operator
+        .run_until(tokio::time::sleep(Duration::from_secs(301)))
+        .await
+        .unwrap();
+    let text = logs.text();
+    for (key, message) in [
+        ("hangs", "past its timeout"),
+        ("fails", "the context: the cause"),
+    ] {
+        assert!(
+            text.lines()
+                .any(|it| it.contains(key) && it.contains(message)),
+            "{text}"
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_driver_that_dies_ends_the_operator_and_frees_the_lease() {
+    let cluster = Cluster::shared().await;
+    let operator = Operator::builder(cluster.client.clone(), "test")
+        .lease(&cluster.ns, "lease")
+        .build();
+    eventually("it leads", async || holder(&cluster).await.is_some()).await;
+    let keys = stream::poll_fn(|_| -> std::task::Poll<Option<u8>> { panic!("on purpose") });
+    let reconcile = async |_, _: Arc<()>| Ok::<_, Error>(Action::await_change());
+    operator.drive(Driver::for_keys(keys), reconcile, Arc::new(()));
+    let error = soon(operator.run_until(std::future::pending()))
+        .await
+        .unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Stopped);
+    assert_eq!(holder(&cluster).await, None);
+}
