@@ -1,6 +1,8 @@
 //! Consul's ACL tokens: a [`TokenStore`](crate::tokens::TokenStore), and a login that is never
 //! followed by `403 (ACL not found)`.
 //!
+//! It needs the feature `consul`.
+//!
 //! ```no_run
 //! use kube_steady::{consul::{Consul, Login}, pods::{PodRef, Pods}, tokens::TokenReaper};
 //!

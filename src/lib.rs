@@ -1,30 +1,28 @@
-//! Reconciliation primitives for kube-runtime operators. They follow one rule: **observe the victim,
-//! then read the reason live, then write only if the victim is unchanged. An error means keep.**
+//! Building blocks for Kubernetes operators, on top of kube-rs.
 //!
-//! ```no_run
-//! use kube::runtime::controller::Action;
-//! use kube_steady::{Error, pods::Pods, tokens::{TokenReaper, TokenStore}};
+//! An operator decides from caches, and a cache can be behind, incomplete or forbidden. So whatever
+//! deletes something here notes the object's version, asks the API server whether the delete is
+//! still right, and deletes only if the object has not changed. An error means keep.
 //!
-//! async fn reconcile(reaper: &TokenReaper<impl TokenStore, Pods>) -> Result<Action, Error> {
-//!     let report = reaper.sweep().await?; // a missing right comes back at once, with its Role
-//!     Ok(report.action()) // requeue when a grace period ends
-//! }
-//! ```
+//! Start with the [tutorial](guide::tutorial). Each piece also works alone, inside
+//! [the `Controller` that you have](guide::controller).
 //!
 //! | To | Use |
 //! |---|---|
 //! | Read from a cache that never hangs | [`Cache`] |
 //! | Run a `reconcile` function from such caches | [`Driver`] |
-//! | Write only what has not changed since you looked | [`write`](mod@write) |
+//! | Apply and prune what a parent owns | [`children`] |
+//! | Write conditionally, set a status, hold a finalizer, read your own writes | [`write`](mod@write) |
+//! | Wire all that to a Lease, probes and SIGTERM | `Operator` |
 //! | Revoke the tokens of pods that are gone | [`tokens`], with [`pods`] |
 //! | Update a ConfigMap or Secret, and keep the keys that pods need | [`projection`] |
 //! | Copy objects into other namespaces | [`propagation`] |
 //! | Check or print the RBAC that all this needs | [`preflight()`], [`Manifest`] |
 //! | Have one writer among replicas | [`leadership`] |
 //!
-//! The three reconcilers are built and called alike: `new`, then setters such as `gate` and `dry_run`,
-//! then `reconcile` for one thing and, where there are many, `sweep` for all. Each call gives a
-//! [`Report`] or an [`Error`], and both have the `action()` for kube-runtime.
+//! The four reconcilers are called alike. Each has `gate`, `dry_run` and `required_access`, and
+//! `reconcile` for one thing. That gives a [`Report`] or an [`Error`], and both have the `action()` for
+//! kube-runtime.
 //!
 //! # Features
 //!
@@ -33,11 +31,13 @@
 //! | Feature | Adds |
 //! |---|---|
 //! | `consul` | The module `consul`: a token store, and a login that is never followed by a 403 |
+//! | `operator` | `Operator`, and the feature `probes` |
 //! | `probes` | The module `probes`: `/readyz` and `/livez` |
 //! | `metrics` | Figures through the `metrics` facade |
 //! | `testing` | The module `testing`: a real control plane, faults, doubles and an explorer |
 #![forbid(unsafe_code)]
 #![deny(missing_docs)]
+#![cfg_attr(docsrs, feature(doc_cfg))]
 
 mod access;
 pub mod cache;
@@ -47,6 +47,8 @@ pub mod consul;
 pub mod driver;
 mod error;
 pub mod gate;
+#[cfg(any(doc, doctest))]
+pub mod guide;
 mod internal;
 pub mod leadership;
 #[cfg(feature = "operator")]
@@ -81,23 +83,7 @@ pub use self::{
 #[doc(inline)]
 pub use self::{cache::Cache, driver::Driver, gate::ReadinessGate};
 
-/// Compiles the code in the manual.
+/// Compiles the code in the README.
 #[cfg(doctest)]
-mod manual {
-    #[doc = include_str!("../README.md")]
-    struct Readme;
-    #[doc = include_str!("../docs/children.md")]
-    struct Children;
-    #[doc = include_str!("../docs/controller.md")]
-    struct Controller;
-    #[doc = include_str!("../docs/driver.md")]
-    struct Driver;
-    #[doc = include_str!("../docs/production.md")]
-    struct Production;
-    #[doc = include_str!("../docs/rbac.md")]
-    struct Rbac;
-    #[doc = include_str!("../docs/testing.md")]
-    struct Testing;
-    #[doc = include_str!("../docs/writes.md")]
-    struct Writes;
-}
+#[doc = include_str!("../README.md")]
+struct Readme;

@@ -1,5 +1,7 @@
 //! Optional wiring: one place for the client, the namespaces, the Lease, the probes and the rights.
 //!
+//! It needs the feature `operator`.
+//!
 //! ```no_run
 //! use std::sync::Arc;
 //! use k8s_openapi::api::core::v1::{ConfigMap, Secret};

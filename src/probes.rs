@@ -1,5 +1,7 @@
 //! `/readyz` and `/livez` over named gates, in the API server's style.
 //!
+//! It needs the feature `probes`.
+//!
 //! ```no_run
 //! use kube_steady::{pods::Pods, probes::Probes};
 //!
@@ -9,13 +11,10 @@
 //! # Ok(()) }
 //! ```
 //!
-//! | Path | Fails when |
-//! |---|---|
-//! | `/readyz` | A gate is syncing or has failed. A standby is ready |
-//! | `/livez`, `/healthz` | A gate's task has died, or the runtime has been stuck for a minute |
+//! `/readyz` fails while a gate is syncing or has failed, and `/livez` only for what a restart would
+//! cure. The [guide](crate::guide::production#probes) has the details.
 //!
-//! Liveness never depends on RBAC, the API server or a slow first sync, since a restart cures none of
-//! them. `?verbose` lists each check, `?exclude=NAME` skips one, and `/readyz/NAME` asks only one.
+//! `?verbose` lists each check, `?exclude=NAME` skips one, and `/readyz/NAME` asks only one.
 //! A failure is a 500 that lists each check, and gives the cause with any missing RBAC rule.
 
 mod heartbeat;

@@ -535,18 +535,36 @@ async fn a_list_of_the_old_scope_that_is_still_running_cannot_cost_the_new_one_a
     .await;
     let (calls, meeting) = (Arc::new(AtomicUsize::new(0)), Barrier::new(2));
     let counter = calls.clone();
-    // The old list stands at `a` until the new one is at `c`, and then runs on for a moment.
+    // The body of the old list holds the only sender, so the receiver hears when that list is over.
+    let (sender, old_list) = std::sync::mpsc::channel::<()>();
+    let (mut sender, old_list) = (Some(sender), parking_lot::Mutex::new(old_list));
+    let direct = cluster.client.clone();
+    let server = tower::service_fn(move |request| {
+        let (direct, held) = (direct.clone(), sender.take());
+        let hold = move |frame| {
+            let _held = &held;
+            frame
+        };
+        async move {
+            let response = direct.send(request).await?;
+            Ok::<_, kube::Error>(
+                response.map(|body| http_body_util::BodyExt::map_frame(body, hold)),
+            )
+        }
+    });
+    // The old list stands at `a` until the new one is at `c`, and then runs on to its end.
     let interleave = move |_: &mut ConfigMap| {
         tokio::task::block_in_place(|| match counter.fetch_add(1, SeqCst) {
             0 => _ = meeting.wait(),
             3 => {
                 meeting.wait();
-                std::thread::sleep(Duration::from_millis(200));
+                old_list.lock().recv().unwrap_err();
             }
             _ => {}
         })
     };
-    let builder = Cache::builder(cluster.client.clone()).labels(format!("test={}", cluster.ns));
+    let client = Client::new(server, "default");
+    let builder = Cache::builder(client).labels(format!("test={}", cluster.ns));
     let cache = builder.transform(interleave).start();
     eventually("the old list has begun", async || calls.load(SeqCst) == 1).await;
     cache.set_namespaces([&cluster.ns]).unwrap();
