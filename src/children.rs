@@ -56,7 +56,6 @@ use crate::{
     cache::{Object, reference},
     gate::{Gates, delegate_gate},
     internal::{
-        barrier::RegistrySlot,
         client::ResourceClient,
         informer::Key,
         pass::{Controls, Pass},
@@ -193,10 +192,6 @@ impl<P: Object> Children<P> {
             }
             (reference(&parent, dyntype.clone()), is_initial)
         })
-    }
-
-    pub(crate) fn barriers(&self) -> impl Iterator<Item = RegistrySlot> {
-        self.shared.kinds.iter().map(KindCache::barrier)
     }
 }
 

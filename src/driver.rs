@@ -74,7 +74,7 @@ use crate::{
     Cache, ReadinessGate,
     cache::Object,
     children::Children,
-    error::retry_after_within,
+    error::find_within,
     gate::Gates,
     internal::{barrier::RegistrySlot, owners},
 };
@@ -102,7 +102,8 @@ pub struct Driver<Key, T> {
     sources: Vec<Box<dyn Source<Key>>>,
     gates: Gates,
     secondaries: Gates,
-    barriers: Vec<RegistrySlot>,
+    /// An operator's barrier. Those of the caches are found through the gates.
+    barrier: Option<RegistrySlot>,
     shutdown: BoxFuture<'static, ()>,
     heartbeat: Heartbeat,
 }
@@ -123,9 +124,7 @@ impl<K: Object> Driver<ObjectRef<K>, Arc<K>> {
     /// Reconciles each object of `cache`, at the start and whenever it changes. As with a
     /// `Controller`, a deleted object is not reconciled; see [`for_keys`](Driver::for_keys).
     pub fn new(cache: &Cache<K>) -> Self {
-        let mut driver = Self::build(&K::kind(cache.dyntype()), cache.clone());
-        driver.barriers.push(cache.informer().barrier());
-        driver.gate(cache.clone())
+        Self::build(&K::kind(cache.dyntype()), cache.clone()).gate(cache.clone())
     }
 
     /// Ignores a change of a reconciled object unless `predicate`, given the old and the new
@@ -190,7 +189,6 @@ impl<K: Object> Driver<ObjectRef<K>, Arc<K>> {
     pub fn children(mut self, children: &Children<K>) -> Self {
         self.sources
             .push(Box::new(Parents::new(children.triggers())));
-        self.barriers.extend(children.barriers());
         self.depends_on(children.clone())
     }
 
@@ -248,7 +246,7 @@ where
             sources: Vec::new(),
             gates: Gates::new(),
             secondaries: Gates::new(),
-            barriers: Vec::new(),
+            barrier: None,
             shutdown: future::pending().boxed(),
             heartbeat: Heartbeat::new(),
         }
@@ -399,7 +397,7 @@ where
     {
         self.settings.is_spawned = true;
         self.settings.drain_timeout.get_or_insert(DRAIN_TIMEOUT);
-        let on_error = OnError::BackOff(|error| retry_after_within(error));
+        let on_error = OnError::BackOff(|error| find_within(error)?.retry_after);
         Dispatcher::new(self, with_context(reconcile, context), on_error).boxed()
     }
 
@@ -430,9 +428,17 @@ where
         concurrency: usize,
         timeout: Duration,
     ) -> (Arc<str>, Duration) {
-        self.settings.concurrency.get_or_insert(concurrency);
+        if self.settings.config.is_none() {
+            self.settings.concurrency.get_or_insert(concurrency);
+        }
         let timeout = *self.settings.timeout.get_or_insert(timeout);
         (self.settings.name.clone(), timeout)
+    }
+
+    #[cfg(feature = "operator")]
+    pub(crate) fn behind(mut self, barrier: &crate::write::Barrier) -> Self {
+        self.barrier = Some(barrier.slot());
+        self
     }
 
     fn with_secondary<Other: Object>(
@@ -441,7 +447,6 @@ where
         source: impl Source<Key> + 'static,
     ) -> Self {
         self.sources.push(Box::new(source));
-        self.barriers.push(cache.informer().barrier());
         self.depends_on(cache.clone())
     }
 }

@@ -9,7 +9,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use kube_runtime::controller::Action;
 
 pub use self::kind::ErrorKind;
-pub(crate) use self::wrapped::retry_after_within;
+pub(crate) use self::wrapped::find_within;
 use crate::{Access, Manifest, Report, internal::condition::condition};
 
 /// A result with this crate's [`Error`].
@@ -276,7 +276,10 @@ impl Error {
 /// It reads as a message, because `main` and `unwrap` print it.
 impl fmt::Debug for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        wrapped::announce(self.retry_after());
+        wrapped::announce(wrapped::Found {
+            kind: self.kind(),
+            retry_after: self.retry_after(),
+        });
         write!(f, "{:?}: {self}", self.kind())
     }
 }

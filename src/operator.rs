@@ -33,7 +33,7 @@ mod builder;
 mod rights;
 mod run;
 
-use std::{any::Any, fmt, sync::Arc, time::Duration};
+use std::{fmt, sync::Arc, time::Duration};
 
 use futures::{FutureExt, StreamExt, TryFuture, TryFutureExt, future::BoxFuture};
 use kube_client::Client;
@@ -47,6 +47,7 @@ use crate::{
     Access, Cache, Driver, Error, ErrorKind, Manifest, ReadinessGate, Result,
     cache::{CacheBuilder, Object, is_cluster_scoped},
     children::{Children, ChildrenBuilder},
+    error::find_within,
     gate::Gates,
     internal::{informer::Settings, inventory::Inventory},
     leadership::Leadership,
@@ -108,7 +109,8 @@ impl Operator {
         builder
     }
 
-    /// Begins the children of the kind `P`.
+    /// Begins the children of the kind `P`. Two that share a kind of parent and a kind of child would
+    /// prune each other's, so that is [`Invalid`](ErrorKind::Invalid).
     pub fn children<P: Object<DynamicType: Default>>(&self) -> ChildrenBuilder<P> {
         let mut builder = Children::builder(self.client(), &self.name);
         self.configure(&mut builder.settings);
@@ -163,7 +165,7 @@ impl Operator {
     /// Has [`run`](Self::run) call [`Driver::drive`], behind the Lease and with a liveness probe.
     /// Each failure is logged.
     ///
-    /// Unless the driver has its own, it gets a concurrency of 16 and a timeout of five minutes.
+    /// Unless the driver has its own, or a `Config`, it gets a concurrency of 16 and a timeout of five minutes.
     pub fn drive<Key, T, Fut, Ctx>(
         &self,
         mut driver: Driver<Key, T>,
@@ -184,6 +186,7 @@ impl Operator {
         let shutdown = async move { drop(shutdown.wait_for(|is_due| *is_due).await) };
         let logged = move |input, context| reconcile(input, context).inspect_err(log_failure);
         let outcomes = driver
+            .behind(&self.barrier)
             .gate(self.gate())
             .graceful_shutdown_on(shutdown)
             .drive(logged, context);
@@ -253,12 +256,11 @@ impl Operator {
 }
 
 /// This runs in the reconcile's span, which names the key.
-fn log_failure<E: fmt::Display + 'static>(error: &E) {
-    let ours = (error as &dyn Any).downcast_ref::<Error>();
-    match ours.map(Error::kind) {
+fn log_failure<E: fmt::Debug + fmt::Display>(error: &E) {
+    match find_within(error).map(|ours| ours.kind) {
         // Someone else was quicker, and the retry will see what they did.
-        Some(ErrorKind::Conflict) => tracing::info!("{error}"),
-        Some(kind) if kind.is_fatal() => tracing::error!("{error}"),
+        Some(ErrorKind::Conflict) => tracing::info!("{error:#}"),
+        Some(kind) if kind.is_fatal() => tracing::error!("{error:#}"),
         _ => tracing::warn!("{error:#}"),
     }
 }

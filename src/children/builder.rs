@@ -117,7 +117,11 @@ impl<P: Object> ChildrenBuilder<P> {
             // Two versions of one kind are the same objects, and each would prune the other's.
             let Endpoint { group, kind, .. } = &kind.endpoint;
             let mut earlier = self.kinds[..position].iter().map(|it| &it.endpoint);
-            if earlier.any(|it| it.group == *group && it.kind == *kind) {
+            let parent = Endpoint::of::<P>(&self.dyntype);
+            let claim = format!("{kind}.{group} of {parent}");
+            let mut inventory = self.settings.inventory.iter();
+            let is_claimed = inventory.any(|it| !it.claim(claim.clone()));
+            if is_claimed || earlier.any(|it| it.group == *group && it.kind == *kind) {
                 let message = format!("invalid children: the kind {kind} is declared twice");
                 return Err(Error::invalid(message));
             }

@@ -6,17 +6,18 @@
 use std::{
     collections::{BTreeSet, HashMap},
     sync::Arc,
+    time::Duration,
 };
 
 use futures::{Stream, StreamExt, stream};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference};
 use serde::Deserialize;
+use tokio::time::Instant;
 
 use super::{Kind, blocked::Blocked, existing::Existing, plan};
 use crate::{
     Access, Error, ReadinessGate, Result,
     internal::{
-        barrier::RegistrySlot,
         client::{Endpoint, ResourceClient},
         informer::{EventHandler, Informer, Key, Settings},
         json::cursor::Meta,
@@ -26,6 +27,9 @@ use crate::{
 };
 
 const VERBS: &[&str] = &["get", "list", "watch", "create", "patch", "delete"];
+
+/// A refusal can depend on more than the child, so it is not believed for ever.
+const REFUSAL_HOLDS: Duration = Duration::from_secs(300);
 
 pub(super) struct KindCache {
     pub kind: Kind,
@@ -63,6 +67,14 @@ struct Index {
     /// The children that did not look as desired even in the answer to our own apply, by UID, each
     /// with its state then. Applying again would change nothing, or loop with a webhook.
     settled: HashMap<String, u64>,
+    /// The children whose update the server has refused, by UID.
+    immutable: HashMap<String, Immutable>,
+}
+
+struct Immutable {
+    state: u64,
+    field: String,
+    since: Instant,
 }
 
 impl EventHandler for Index {
@@ -88,6 +100,7 @@ impl EventHandler for Index {
             && after.is_none_or(|after| after.uid != before.uid)
         {
             self.settled.remove(&before.uid);
+            self.immutable.remove(&before.uid);
         }
     }
 }
@@ -115,10 +128,6 @@ impl KindCache {
 
     pub(super) fn gate(&self) -> impl ReadinessGate + use<> {
         self.informer.clone()
-    }
-
-    pub(super) fn barrier(&self) -> RegistrySlot {
-        self.informer.barrier()
     }
 
     pub(super) fn required_access(&self) -> Vec<Access> {
@@ -175,6 +184,24 @@ impl KindCache {
         let uid = uid.to_owned();
         self.informer
             .edit(|table| table.handler.settled.insert(uid, state));
+    }
+
+    /// The state in which an update of this child was lately refused, and over which field.
+    pub(super) fn immutable(&self, uid: &str) -> Option<(u64, String)> {
+        let table = self.informer.peek();
+        let known = table.handler.immutable.get(uid)?;
+        (known.since.elapsed() < REFUSAL_HOLDS).then(|| (known.state, known.field.clone()))
+    }
+
+    pub(super) fn note_immutable(&self, uid: &str, state: u64, field: String) {
+        let since = Instant::now();
+        let known = Immutable {
+            state,
+            field,
+            since,
+        };
+        self.informer
+            .edit(|table| table.handler.immutable.insert(uid.to_owned(), known));
     }
 
     /// For each change, the parents that it concerns, and whether it is only a first list's find.

@@ -80,6 +80,8 @@ impl Kind {
     /// Deletes a child and makes it again when it differs in an immutable field, once a dry run has
     /// shown that the new one is valid. In between there is none. By default, and for a child that
     /// may not be [pruned](Self::prune), it is only reported as [`Immutable`](crate::Reason::Immutable).
+    ///
+    /// Replicas are replaced one at a time, each once all the new ones are ready.
     pub fn recreate(mut self, recreate: bool) -> Self {
         self.may_recreate = recreate;
         self

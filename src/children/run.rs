@@ -2,6 +2,7 @@
 
 mod child;
 mod confirm;
+mod immutable;
 mod prune;
 mod replicas;
 
@@ -42,6 +43,8 @@ pub(super) struct Run<'a> {
     accounted: HashSet<String>,
     /// The replicas that are too many, each with the position of its kind.
     surplus: Vec<(usize, Existing)>,
+    /// Whether one of the replicas at hand may be deleted, so that a new one takes its place.
+    may_replace_replica: bool,
     has_failed: bool,
 }
 
@@ -98,6 +101,7 @@ impl<'a> Run<'a> {
             prerequisites: Vec::new(),
             accounted: HashSet::new(),
             surplus: Vec::new(),
+            may_replace_replica: false,
             has_failed: false,
         }
     }

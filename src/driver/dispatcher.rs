@@ -144,23 +144,25 @@ where
             mut sources,
             gates,
             secondaries,
-            barriers,
+            barrier,
             shutdown,
             heartbeat,
         } = driver;
         sources.splice(0..0, primary.source(filters));
+        let gates = GateSet::new(&gates, &secondaries);
+        let own_writes = OwnWrites::new(gates.barriers().chain(barrier).collect());
         Self {
             primary,
             reconcile,
             on_error,
             phase: Phase::Running(shutdown),
             sources,
-            gates: GateSet::new(&gates, &secondaries),
+            gates,
             recoveries: 0,
             queue: Queue::new(),
             retries: Retries::new(settings.max_backoff),
             parked: Parked::new(),
-            own_writes: OwnWrites::new(barriers),
+            own_writes,
             workers: Workers::new(settings.is_spawned),
             whole_seconds: WholeSeconds::default(),
             odd_delays: None,
@@ -249,6 +251,11 @@ where
             // A recovery shows that something was closed a moment ago, even if both looks miss it.
             let between = (self.gates.recoveries() != self.recoveries).then_some(State::Syncing);
             let worst = State::worst([before, self.gates.state()].into_iter().chain(between));
+            // Objects all run after a first sync. Bare keys run only if a mapper names them.
+            let worst = match worst {
+                State::Syncing if !self.primary.has_objects() => State::Failed,
+                worst => worst,
+            };
             for source in &mut self.sources {
                 source.mapped_while(worst);
             }
@@ -374,7 +381,7 @@ where
         let Some(terms) = self.gates.admit(namespace, |it| self.primary.names(it)) else {
             return self.parked.insert(namespace, key.clone());
         };
-        self.own_writes.enter(terms.iter().map(|term| term.number));
+        self.own_writes.enter(&terms);
         if let Some(turn) = self.queue.turn(&key)
             && !self.own_writes.hold_if_behind(&key, turn)
         {
@@ -386,6 +393,7 @@ where
         if let Some(delays) = &mut self.odd_delays {
             delays.cancel(&key);
         }
+        self.retries.note_start(&key);
         let (request, input) = match (self.queue.start(&key), self.primary.get(&key)) {
             (Some(request), Ok(Some(input))) => (request, input),
             (_, Err(error)) => return self.finish_unread(key, error),
@@ -410,10 +418,8 @@ where
         let span = tracing::info_span!("reconcile", driver, key = %named, cause = cause.as_str());
         let work = span.in_scope(|| catch(|| (self.reconcile)(input.clone())));
 
-        let namespace = self.primary.namespace(&key).filter(|_| !terms.is_empty());
         let limits = Limits {
             timeout: self.settings.timeout,
-            namespace: namespace.map(str::to_owned),
             terms,
         };
         let run = Run {

@@ -8,12 +8,15 @@ use futures::{FutureExt, future::BoxFuture};
 use crate::{
     Access, Error, ReadinessGate,
     gate::{Gates, Readiness, State, readiness_of},
+    internal::barrier::RegistrySlot,
 };
 
 /// A term of leadership, and the gate that named it.
 pub(super) struct Term {
     pub gate: Arc<dyn ReadinessGate>,
     pub number: u64,
+    /// The namespace, if the gate as a whole is in another term, as it is when it leads only a shard.
+    pub namespace: Option<String>,
 }
 
 struct Member {
@@ -96,6 +99,11 @@ impl GateSet {
         matches!(self.state(), State::Syncing | State::Failed)
     }
 
+    /// The barrier of each cache among the gates, however it has been wrapped.
+    pub(super) fn barriers(&self) -> impl Iterator<Item = RegistrySlot> {
+        self.members.iter().flat_map(|it| it.seen.attachments())
+    }
+
     pub(super) fn recoveries(&self) -> u64 {
         self.recoveries
     }
@@ -125,9 +133,14 @@ impl GateSet {
                 continue;
             }
             here.check().ok()?;
-            terms.extend(here.term().map(|number| Term {
-                gate: member.gate.clone(),
-                number,
+            terms.extend(here.term().map(|number| {
+                Term {
+                    gate: member.gate.clone(),
+                    number,
+                    namespace: namespace
+                        .filter(|_| member.seen.term() != Some(number))
+                        .map(str::to_owned),
+                }
             }));
         }
         Some(terms)

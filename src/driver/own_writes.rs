@@ -1,7 +1,7 @@
 //! The keys that wait for the caches to apply this process's writes. They hold no slot meanwhile.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, HashMap},
     sync::Arc,
     task::{Context, Poll},
 };
@@ -9,6 +9,7 @@ use std::{
 use futures::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered};
 use tokio::time::Instant;
 
+use super::gates::Term;
 use crate::{
     Result,
     internal::barrier::{Mark, Registry, RegistrySlot, WriteLog},
@@ -24,9 +25,10 @@ pub(super) struct OwnWrites<Key> {
     untied: BTreeMap<Mark, Arc<Key>>,
     /// The wait of the first of those. The others cannot end sooner.
     first_untied: Option<BoxFuture<'static, Result<()>>>,
-    /// The terms of leadership in which a reconcile last started.
-    terms: Vec<u64>,
-    /// When the caches were told to list again for those terms.
+    /// The term of leadership in which a reconcile last started, for each gate that names one, by
+    /// its position and by the namespace that the term is for.
+    terms: HashMap<(usize, Option<String>), u64>,
+    /// When the caches were last told to list again for a new term.
     terms_began: Option<Mark>,
 }
 
@@ -37,7 +39,7 @@ impl<Key: Send + Sync + 'static> OwnWrites<Key> {
             tied: FuturesUnordered::new(),
             untied: BTreeMap::new(),
             first_untied: None,
-            terms: Vec::new(),
+            terms: HashMap::new(),
             terms_began: None,
         }
     }
@@ -56,11 +58,17 @@ impl<Key: Send + Sync + 'static> OwnWrites<Key> {
 
     /// Notes the terms in which a reconcile is about to start. In a new one, the caches may not
     /// have the last leader's writes yet.
-    pub(super) fn enter(&mut self, terms: impl Iterator<Item = u64> + Clone) {
-        if terms.clone().eq(self.terms.iter().copied()) {
+    pub(super) fn enter(&mut self, terms: &[Term]) {
+        let mut is_new = false;
+        for (position, term) in terms.iter().enumerate() {
+            let last = self
+                .terms
+                .insert((position, term.namespace.clone()), term.number);
+            is_new |= last != Some(term.number);
+        }
+        if !is_new {
             return;
         }
-        self.terms = terms.collect();
         for barrier in self.registries() {
             barrier.relist_all();
         }

@@ -19,11 +19,12 @@ pub(super) trait Primary<Key, T>: Send {
         Some(key)
     }
 
-    /// Whether a key has an object, and so whether we will hear when it is gone. `None` if keys
-    /// have no objects.
-    fn exists(&self, _key: &Key) -> Option<bool> {
-        None
+    /// Whether keys stand for objects, so that we hear when one is gone.
+    fn has_objects(&self) -> bool {
+        true
     }
+
+    fn is_gone(&self, key: &Key) -> bool;
 
     fn keys(&self) -> Vec<Key> {
         Vec::new()
@@ -69,6 +70,14 @@ impl<Key: Clone + fmt::Debug + Send + 'static> Primary<Key, Key> for BareKeys {
         Ok(Some(key.clone()))
     }
 
+    fn has_objects(&self) -> bool {
+        false
+    }
+
+    fn is_gone(&self, _key: &Key) -> bool {
+        false
+    }
+
     fn versions(&self) -> BoxStream<'static, (Key, Option<Key>)> {
         futures::stream::empty().boxed()
     }
@@ -94,8 +103,8 @@ impl<K: Object> Primary<ObjectRef<K>, Arc<K>> for Cache<K> {
         self.peek_reference(key)
     }
 
-    fn exists(&self, key: &ObjectRef<K>) -> Option<bool> {
-        Some(self.peek_has(key))
+    fn is_gone(&self, key: &ObjectRef<K>) -> bool {
+        !self.peek_has(key)
     }
 
     fn keys(&self) -> Vec<ObjectRef<K>> {

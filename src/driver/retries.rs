@@ -89,6 +89,13 @@ impl<Key: Eq + Hash> Retries<Key> {
         until.is_some_and(|until| now < until)
     }
 
+    /// A run has begun, and has taken the place of the retry. So events count again.
+    pub(super) fn note_start(&mut self, key: &Key) {
+        if let Some(failed) = self.failed.get_mut(key) {
+            failed.throttled_until = None;
+        }
+    }
+
     pub(super) fn reset(&mut self, key: &Key) {
         if let Some(place) = self.failed.remove(key).and_then(|it| it.doubtful) {
             self.doubtful.remove(&place);

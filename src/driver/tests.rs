@@ -66,8 +66,8 @@ impl Primary<Key, Key> for Objects {
         self.0.lock().alive.contains(&*key).then_some(key)
     }
 
-    fn exists(&self, key: &Key) -> Option<bool> {
-        Some(self.admit(key.clone()).is_some())
+    fn is_gone(&self, key: &Key) -> bool {
+        self.admit(key.clone()).is_none()
     }
 
     fn versions(&self) -> BoxStream<'static, (Key, Option<Key>)> {

@@ -44,7 +44,6 @@ pub(super) enum Ending<E> {
 /// What limits a reconcile from the outside.
 pub(super) struct Limits {
     pub timeout: Option<Duration>,
-    pub namespace: Option<String>,
     pub terms: Vec<Term>,
 }
 
@@ -130,8 +129,12 @@ impl Limits {
             let in_time = deadline::before(deadline::after(timeout), work);
             work = in_time.map(|it| it.unwrap_or(Ending::TimedOut)).boxed();
         }
-        for Term { gate, number } in self.terms {
-            let namespace = self.namespace.clone();
+        for Term {
+            gate,
+            number,
+            namespace,
+        } in self.terms
+        {
             let in_term = async move {
                 let ended = within_term(&gate, namespace.as_deref(), number, work).await;
                 ended.unwrap_or(Ending::Cancelled)

@@ -6,20 +6,29 @@
 
 use std::{cell::Cell, fmt::Debug, time::Duration};
 
+use super::ErrorKind;
+
 thread_local! {
-    static LONGEST_PAUSE: Cell<Option<Duration>> = const { Cell::new(None) };
+    static FOUND: Cell<Option<Found>> = const { Cell::new(None) };
 }
 
-/// The longest `Retry-After` of the errors of ours that `error` is or wraps.
-pub(crate) fn retry_after_within(error: &dyn Debug) -> Option<Duration> {
-    LONGEST_PAUSE.set(None);
+/// What callers need to know of a wrapped error.
+#[derive(Clone, Copy)]
+pub(crate) struct Found {
+    pub kind: ErrorKind,
+    pub retry_after: Option<Duration>,
+}
+
+/// The outermost error of ours that `error` is or wraps.
+pub(crate) fn find_within(error: &dyn Debug) -> Option<Found> {
+    FOUND.set(None);
     // The alternate form keeps anyhow from resolving a backtrace.
     drop(format!("{error:#?}"));
-    LONGEST_PAUSE.take()
+    FOUND.take()
 }
 
-pub(super) fn announce(retry_after: Option<Duration>) {
-    LONGEST_PAUSE.set(LONGEST_PAUSE.get().max(retry_after));
+pub(super) fn announce(error: Found) {
+    FOUND.set(FOUND.get().or(Some(error)));
 }
 
 #[cfg(test)]
@@ -35,6 +44,7 @@ mod tests {
 
     #[test]
     fn a_pause_is_found_through_any_wrapper_and_only_there() {
+        let retry_after_within = |error: &dyn Debug| find_within(error)?.retry_after;
         let pause = Some(Duration::from_secs(7));
         let ours = || Error::new(ErrorKind::Unavailable, "busy").with_retry_after(pause);
         assert_eq!(retry_after_within(&ours()), pause);

@@ -1,6 +1,7 @@
 //! The state of a gate.
 
 use std::{
+    any::Any,
     fmt,
     hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
     sync::Arc,
@@ -74,6 +75,8 @@ pub struct Readiness {
     openings: u64,
     /// Whether this is the answer about a namespace that the gate does not watch.
     is_unwatched: bool,
+    /// What the caches behind a gate hand to whoever is given that gate.
+    attachments: Vec<Arc<dyn Any + Send + Sync>>,
 }
 
 impl Readiness {
@@ -188,6 +191,7 @@ impl Readiness {
             untested: Vec::new(),
             openings: 0,
             is_unwatched: false,
+            attachments: Vec::new(),
         }
     }
 
@@ -197,6 +201,16 @@ impl Readiness {
             is_unwatched: true,
             ..Self::ready()
         }
+    }
+
+    pub(crate) fn with_attachment(mut self, attachment: Arc<dyn Any + Send + Sync>) -> Self {
+        self.attachments.push(attachment);
+        self
+    }
+
+    pub(crate) fn attachments<T: Any + Send + Sync>(&self) -> impl Iterator<Item = Arc<T>> {
+        let attachments = self.attachments.iter().cloned();
+        attachments.filter_map(|it| it.downcast().ok())
     }
 
     pub(crate) fn is_unwatched(&self) -> bool {
@@ -289,6 +303,10 @@ impl Readiness {
             untested,
             openings: members.iter().map(|it| it.openings).sum(),
             is_unwatched: members.iter().any(|it| it.is_unwatched),
+            attachments: members
+                .iter()
+                .flat_map(|it| it.attachments.clone())
+                .collect(),
         }
     }
 }

@@ -7,6 +7,7 @@
 
 mod layer;
 mod log;
+mod pace;
 mod pending;
 mod registry;
 mod reply;

@@ -233,10 +233,6 @@ impl<S: EventHandler> Informer<S> {
         self.covers(namespace) && !self.covers("")
     }
 
-    pub(crate) fn barrier(&self) -> RegistrySlot {
-        self.shared.barrier.clone()
-    }
-
     pub(crate) fn name(&self) -> &str {
         self.shared.health.name()
     }
@@ -271,7 +267,9 @@ impl<S: EventHandler> Informer<S> {
 
 impl<S: EventHandler> ReadinessGate for Informer<S> {
     fn readiness(&self) -> Readiness {
-        self.shared.health.readiness(None)
+        // This is how a driver finds the barrier of each cache that it is given.
+        let readiness = self.shared.health.readiness(None);
+        readiness.with_attachment(self.shared.barrier.clone())
     }
 
     fn readiness_in(&self, namespace: &str) -> Readiness {

@@ -1,7 +1,7 @@
 //! The probes and the rights of everything that was made through one operator.
 #![cfg_attr(not(feature = "operator"), allow(dead_code))]
 
-use std::{fmt, sync::Arc};
+use std::{collections::BTreeSet, fmt, sync::Arc};
 
 use parking_lot::Mutex;
 
@@ -17,6 +17,7 @@ pub(crate) struct Lists {
     pub required: Vec<Access>,
     /// The rights without which the operator still does its work.
     pub recommended: Vec<Access>,
+    claims: BTreeSet<String>,
 }
 
 impl Inventory {
@@ -32,6 +33,11 @@ impl Inventory {
     pub(crate) fn recommend(&self, access: impl IntoIterator<Item = Access>) {
         let access = Vec::from_iter(access);
         self.0.lock().recommended.extend(access);
+    }
+
+    /// It is false if `what` has been claimed before.
+    pub(crate) fn claim(&self, what: String) -> bool {
+        self.0.lock().claims.insert(what)
     }
 
     pub(crate) fn lists(&self) -> Lists {

@@ -107,6 +107,11 @@ impl Barrier {
         self.registry.all.applied_before(Mark::now()).await
     }
 
+    #[cfg(feature = "operator")]
+    pub(crate) fn slot(&self) -> barrier::RegistrySlot {
+        Arc::new(self.registry.clone().into())
+    }
+
     fn enter(&self, term: Option<u64>) {
         // The lock is held throughout, so that no second caller gets past before the lists are due.
         let mut last = self.term.lock();

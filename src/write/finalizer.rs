@@ -127,7 +127,7 @@ impl<K: Object> Finalizer<K> {
             Cleanup::Done => self.remove(object, &mut report).await?,
             Cleanup::RetryAfter(delay) => {
                 let why = format!("the cleanup of {} is unfinished", self.name);
-                report.push(Reason::Deferred, subject(&*object), why);
+                report.push(Reason::Waiting, subject(&*object), why);
                 report.due_in(delay);
             }
         }

@@ -101,7 +101,7 @@ impl<K: Object + Serialize> StatusWriter<K> {
     /// # Errors
     ///
     /// Only those of `set`. The error in `outcome` is still yours to return.
-    pub fn record<'a, E: fmt::Display + 'static>(
+    pub fn record<'a, E: fmt::Debug + fmt::Display + 'static>(
         &'a self,
         object: &'a K,
         type_: &str,

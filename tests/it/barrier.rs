@@ -19,6 +19,7 @@ use kube_steady::{
     Cache, Driver, Error, ErrorKind, ReadinessGate,
     cache::{CacheBuilder, Object},
     driver::Failure,
+    gate::Readiness,
     testing::{Fault, Faults, Injection},
     write::Barrier,
 };
@@ -449,6 +450,89 @@ async fn a_silent_watch_gets_one_relist_and_a_cache_that_stays_behind_is_an_erro
 }
 
 #[tokio::test]
+async fn a_write_during_a_long_relist_is_left_to_the_next_watch() {
+    let bench = Bench::new().await;
+    let patience = Duration::from_secs(2);
+    let _barrier = bench.barrier.clone().timeout(patience);
+    let _maps = bench.cache::<ConfigMap>().await;
+    let hold = bench.hold_watches();
+    // The list is served at once, and its body arrives late.
+    let slow_list = bench
+        .faults
+        .inject(Fault::HoldEvents, |it| it.verb() == "list");
+    bench.post("first", json!({})).await.unwrap();
+    soon(slow_list.reached()).await;
+    bench.post("second", json!({})).await.unwrap();
+    bench.barrier.caught_up().await.unwrap_err();
+
+    let watches = || {
+        bench
+            .faults
+            .requests()
+            .iter()
+            .filter(|it| it.verb() == "watch")
+            .count()
+    };
+    drop(slow_list);
+    support::eventually("it watches again", async || watches() > 0).await;
+    bench.cluster.list::<Secret>().await;
+    drop(hold);
+    bench.caught_up().await;
+    assert_eq!(bench.lists(), [""]);
+}
+
+#[tokio::test]
+async fn creates_that_keep_failing_are_not_listed_after_back_to_back() {
+    let bench = Bench::new().await;
+    let _maps = bench.cache::<ConfigMap>().await;
+    let _down = bench.faults.inject(Fault::Status(500), |it| it.is_write());
+    let map = serde_json::from_value(json!({"metadata": {"generateName": "a-"}})).unwrap();
+    let began = std::time::Instant::now();
+    for _ in 0..4 {
+        let created = bench
+            .ours
+            .api::<ConfigMap>()
+            .create(&Default::default(), &map)
+            .await;
+        created.unwrap_err();
+        bench.caught_up().await;
+    }
+    assert_eq!(bench.lists().len(), 4);
+    assert!(began.elapsed() >= Duration::from_millis(250 + 500 + 1000));
+}
+
+#[tokio::test]
+async fn a_gate_with_a_term_for_each_namespace_costs_one_relist_for_each() {
+    struct Shards(String);
+    impl ReadinessGate for Shards {
+        fn readiness(&self) -> Readiness {
+            Readiness::ready()
+        }
+
+        fn readiness_in(&self, namespace: &str) -> Readiness {
+            Readiness::ready().in_term(u64::from(namespace == self.0))
+        }
+    }
+    let bench = Bench::new().await;
+    let other = bench.cluster.sibling().await;
+    bench.cluster.config_map("a", json!({})).await;
+    other.config_map("b", json!({})).await;
+    let maps = bench
+        .start(
+            bench
+                .builder::<ConfigMap>()
+                .namespaces([&bench.cluster.ns, &other.ns]),
+        )
+        .await;
+    let reconcile = async |_, _: Arc<()>| Ok::<_, Error>(Action::await_change());
+    let outcomes = Driver::new(&maps)
+        .gate(Shards(other.ns))
+        .drive(reconcile, Arc::new(()));
+    assert!(soon(outcomes.take(2).all(async |it| it.is_ok())).await);
+    assert!(bench.lists().len() <= 4);
+}
+
+#[tokio::test]
 async fn a_cache_that_has_failed_or_is_dropped_holds_nobody_back() {
     let bench = Bench::new().await;
     let pods = bench.cache::<Pod>().await;
@@ -492,7 +576,7 @@ impl Creator {
         };
         let (trigger, keys) = mpsc::unbounded();
         let outcomes = Driver::for_keys(keys)
-            .watches(&maps, |_| None)
+            .depends_on(kube_steady::gate::Gates::new().with(maps.clone()))
             .concurrency(1)
             .drive(reconcile, Arc::new((bench.ours.clone(), maps)));
         Self { trigger, outcomes }

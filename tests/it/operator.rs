@@ -80,7 +80,12 @@ async fn bad_input_is_an_error_at_once() {
             .namespaces(["Not one"])
             .start(),
     );
+    let with_rivals = builder().build();
+    for _ in 0..2 {
+        drop(with_rivals.children::<ConfigMap>().kind::<Secret>().start());
+    }
     for operator in [
+        with_rivals,
         Operator::builder(offline_client(), "not a label").build(),
         builder().namespaces([""; 0]).build(),
         builder().lease("ops", "Not a name").build(),

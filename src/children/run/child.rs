@@ -20,7 +20,7 @@ use crate::{
 const MAX_STEPS: usize = 7;
 
 /// What came of one write to a child.
-enum Written {
+pub(super) enum Written {
     Stored(Box<Existing>),
     /// It has changed, gone or appeared since we looked.
     Conflict,
@@ -159,7 +159,7 @@ impl Run<'_> {
         Ok(child)
     }
 
-    async fn create(
+    pub(super) async fn create(
         &mut self,
         member: &Desired,
         all: &[Desired],
@@ -183,6 +183,9 @@ impl Run<'_> {
         all: &[Desired],
         child: &Existing,
     ) -> Result<Written, Stop> {
+        if let Some(field) = self.known_immutable(member, child) {
+            return self.immutable(member, all, child, &field).await;
+        }
         self.confirm_write(all).await?;
         let step = self.step(member.kind);
         let uid = &self.parent.reference.uid;
@@ -199,7 +202,8 @@ impl Run<'_> {
         let body = plan::update(member, child, &self.parent);
         let outcome = match step.apply(Some(step.target(&child.meta)?), body).await {
             Err(error) if error.kind() == ErrorKind::Invalid => {
-                return self.after_refusal(member, all, child, error).await;
+                let field = self.find_immutable(member, child, &error).await?;
+                return self.immutable(member, all, child, &field).await;
             }
             outcome => outcome?,
         };
@@ -221,46 +225,6 @@ impl Run<'_> {
         let written = self.written(member, outcome, Need::Marks)?;
         self.report_update(member, child, &written);
         Ok(written)
-    }
-
-    /// The server refuses an invalid object and a change of an immutable field alike. A dry run of
-    /// a create tells them apart.
-    async fn after_refusal(
-        &mut self,
-        member: &Desired,
-        all: &[Desired],
-        child: &Existing,
-        refusal: Error,
-    ) -> Result<Written, Stop> {
-        let step = self.step(member.kind);
-        if let Err(error) = step.check_create(member.initial.clone()).await {
-            return Err(if error.is_fatal() { refusal } else { error }.into());
-        }
-        let kind = &self.cache(member.kind).kind;
-        let subject = self.subject_of(member.kind, child);
-        let is_ours = plan::ownership(child, &self.parent) == Ownership::Ours;
-        if !kind.may_recreate || !is_ours || plan::protection(kind, child).is_some() {
-            // The server's words may quote the field's value.
-            let why = match kind.is_secret() {
-                true => "the Secret, or its type, is immutable",
-                false => refusal.message(),
-            };
-            self.report.push(Reason::Immutable, subject, why);
-            return Ok(Written::Refused);
-        }
-
-        self.confirm_delete().await.map_err(Stop::Pass)?;
-        match step.delete(step.target(&child.meta)?).await? {
-            Outcome::Conflict(_) => return Ok(Written::Conflict),
-            outcome => outcome.into_result()?,
-        }
-        if member.count.is_none() {
-            return self.create(member, all, Reason::Recreated).await;
-        }
-        let why = "an immutable field differs, so another takes its place";
-        self.report.push(Reason::Removed, subject, why);
-        self.report.due_soon();
-        Ok(Written::Refused)
     }
 
     fn written(&self, member: &Desired, outcome: Outcome<Value>, met: Need) -> Result<Written> {

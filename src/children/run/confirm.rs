@@ -62,20 +62,21 @@ impl Run<'_> {
 
     /// A cache may still show a child as ready from before we last changed it.
     async fn confirm_stages(&mut self, all: &[Desired]) -> Result<(), Stop> {
-        for index in 0..self.prerequisites.len() {
-            if let Some(subject) = self.unready(all) {
-                return Err(Stop::Waiting(subject));
-            }
-            let Prerequisite { position, progress } = self.prerequisites[index];
-            if progress == Progress::SeemsReady {
-                let is_ready = self.is_ready_live(&all[position]).await?;
-                self.prerequisites[index].progress = match is_ready {
-                    true => Progress::Ready,
-                    false => Progress::InPlace,
-                };
-            }
+        if let Some(subject) = self.unready(all) {
+            return Err(Stop::Waiting(subject));
         }
-        self.unready(all).map(Stop::Waiting).map_or(Ok(()), Err)
+        for index in 0..self.prerequisites.len() {
+            let Prerequisite { position, progress } = self.prerequisites[index];
+            if progress == Progress::Ready {
+                continue;
+            }
+            if !self.is_ready_live(&all[position]).await? {
+                self.prerequisites[index].progress = Progress::InPlace;
+                return Err(Stop::Waiting(self.subject(&all[position])));
+            }
+            self.prerequisites[index].progress = Progress::Ready;
+        }
+        Ok(())
     }
 
     async fn is_ready_live(&mut self, member: &Desired) -> Result<bool> {

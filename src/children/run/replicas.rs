@@ -13,6 +13,7 @@ use crate::{
         existing::Existing,
         marks::PARENT_LABEL,
         plan::{self, Need},
+        ready,
     },
     internal::client::Query,
 };
@@ -33,7 +34,7 @@ impl Run<'_> {
         let uids = replicas.iter().map(|child| child.uid().to_owned());
         self.accounted.extend(uids);
 
-        let is_live = replicas.len() != count;
+        let is_live = replicas.len() != count || self.may_replace_one(member, &replicas);
         if is_live {
             // A list would be wasted on replicas that may not be made yet.
             if let Some(subject) = self.unready(all) {
@@ -49,6 +50,8 @@ impl Run<'_> {
         }
 
         let missing = count - replicas.len();
+        self.may_replace_replica =
+            is_live && missing == 0 && self.may_replace_one(member, &replicas);
         let mut progress = self.create_replicas(member, all, missing).await?;
         for child in replicas {
             let child = Some(child);
@@ -119,6 +122,18 @@ impl Run<'_> {
             return Ok(Progress::Unmet);
         }
         Ok(progress)
+    }
+
+    /// Replicas are recreated one at a time, each once all that are up to date are ready.
+    fn may_replace_one(&self, member: &Desired, replicas: &[Existing]) -> bool {
+        let kind = &self.cache(member.kind).kind;
+        if !kind.may_recreate {
+            return false;
+        }
+        let is_current = |child: &&Existing| self.need(member, child) == Need::Nothing;
+        let (current, outdated): (Vec<_>, Vec<_>) = replicas.iter().partition(is_current);
+        let is_ready = |child: &&Existing| ready::is_ready(kind, member, child);
+        !outdated.is_empty() && current.iter().all(is_ready)
     }
 
     fn counts_for(&self, member: &Desired, all: &[Desired], child: &Existing) -> bool {

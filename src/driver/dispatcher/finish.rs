@@ -40,9 +40,10 @@ where
         let now = Instant::now();
         self.metrics.finished(result_of(&ending), now - run.began);
         let next = run.span.in_scope(|| self.report(&run, ending));
-        match self.primary.exists(&run.key) {
-            Some(false) => self.retries.reset(&run.key),
-            exists => self.schedule(&run, next, exists.is_some(), now),
+        if self.primary.is_gone(&run.key) {
+            self.retries.reset(&run.key);
+        } else {
+            self.schedule(&run, next, now);
         }
 
         let pause = self.settings.min_interval.saturating_sub(now - run.began);
@@ -57,7 +58,7 @@ where
     /// Ends the turn of a key whose object could not be read.
     pub(super) fn finish_unread(&mut self, key: Arc<Key>, error: Error) {
         // A reference that names no object would fail for ever.
-        if self.primary.exists(&key) == Some(false) {
+        if self.primary.is_gone(&key) {
             tracing::warn!(driver = &*self.settings.name, %error, "a trigger was dropped");
         } else {
             self.retries.note_failure(&key, false);
@@ -94,7 +95,7 @@ where
         next
     }
 
-    fn schedule(&mut self, run: &Run<Key, T>, next: Next, has_object: bool, now: Instant) {
+    fn schedule(&mut self, run: &Run<Key, T>, next: Next, now: Instant) {
         let key = &run.key;
         let has_timer = match next {
             Next::Succeeded(action) => {
@@ -125,7 +126,7 @@ where
         self.look_at_gates();
         let has_recovered = self.gates.recoveries() != run.recoveries;
         let saw_outage = run.began_in_outage || self.gates.has_outage();
-        let is_doubtful = !has_object && !has_timer && !saw_outage;
+        let is_doubtful = !self.primary.has_objects() && !has_timer && !saw_outage;
         self.retries.note_failure(key, is_doubtful);
         if has_recovered {
             self.trigger(key.clone(), Cause::Recovery, now);

@@ -10,8 +10,8 @@ use parking_lot::Mutex;
 use tokio::{sync::Notify, time::Instant};
 
 use super::{
-    Collection, Mark, RegistrySlot, Target, Version, VersionHash, log::Entry, reply::Reply,
-    request::WriteRequest,
+    Collection, Mark, RegistrySlot, Target, Version, VersionHash, log::Entry, pace::Pace,
+    reply::Reply, request::WriteRequest,
 };
 use crate::internal::{client::Query, deadline, json::cursor::Meta};
 
@@ -56,6 +56,7 @@ struct State {
     last_event: Option<Instant>,
     /// Whether reads fail until a list that has not begun yet. That list will have every write.
     is_closed: bool,
+    wide_lists: Pace,
     writes: BTreeMap<Mark, Write>,
     by_target: BTreeSet<(Target, Mark)>,
     by_version: BTreeSet<(Version, Mark)>,
@@ -83,6 +84,8 @@ struct Wait {
     /// When to list the target. `None` if an event is sure to come.
     list_at: Option<Instant>,
     relist_at: Instant,
+    /// How long a watch gets to deliver it.
+    patience: Duration,
 }
 
 #[derive(Debug, PartialEq)]
@@ -155,7 +158,12 @@ impl PendingWrites {
         let ids: Vec<Mark> = state.writes.keys().copied().collect();
         for write in state.writes.values_mut() {
             write.saw_list = true;
+            // There was no watch during the list, however long that took. The next gets its full time.
+            if let Some(wait) = &mut write.wait {
+                wait.relist_at = deadline::after(wait.patience);
+            }
         }
+        state.wide_lists.note_end();
         for id in ids {
             state.remove_if_answered(id, began);
             self.remove_if_applied(&mut state, id);
@@ -167,6 +175,9 @@ impl PendingWrites {
         let mut state = self.state.lock();
         for id in state.writes_to(target) {
             state.remove_if_answered(id, began);
+        }
+        if target.name.is_none() {
+            state.wide_lists.note_end();
         }
     }
 
@@ -193,9 +204,9 @@ impl PendingWrites {
         }
     }
 
-    pub(super) fn due_now(&self) -> Option<Due> {
+    fn due_now(&self) -> Option<Due> {
         let now = Instant::now();
-        let state = self.state.lock();
+        let state = &mut *self.state.lock();
         // A watch that is working through a backlog will get there, and lists would only slow it.
         let is_moving = state.last_event.is_some_and(|it| now < it + EVENT_WAIT);
         let mut names: BTreeMap<&str, BTreeSet<&Target>> = BTreeMap::new();
@@ -218,8 +229,15 @@ impl PendingWrites {
         let mut targets = BTreeSet::new();
         for (namespace, of_namespace) in names {
             let whole = Target::namespace(namespace);
-            if of_namespace.len() <= MAX_NAMES && !of_namespace.contains(&whole) {
-                targets.extend(of_namespace.into_iter().cloned());
+            let is_narrow = of_namespace.len() <= MAX_NAMES && !of_namespace.contains(&whole);
+            let named = of_namespace
+                .into_iter()
+                .filter(|it| it.name.is_some())
+                .cloned();
+            if is_narrow {
+                targets.extend(named);
+            } else if !state.wide_lists.try_begin() {
+                targets.extend(named.take(MAX_NAMES));
             } else if namespace == self.collection.namespace {
                 return Some(Due::Relist);
             } else {
@@ -285,6 +303,7 @@ impl PendingWrites {
             answered: Mark::now(),
             list_at: list_in.map(deadline::after),
             relist_at: deadline::after(patience),
+            patience,
         });
         state.insert(entry.id, write);
         self.remove_if_applied(&mut state, entry.id);
@@ -302,6 +321,7 @@ impl PendingWrites {
             answered: Mark::now(),
             list_at: None,
             relist_at: Instant::now(),
+            patience: Duration::ZERO,
         });
         state.insert(entry.id, write);
         self.answered.notify_one();

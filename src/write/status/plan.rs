@@ -26,6 +26,7 @@ impl<'a> Plan<'a> {
         stored: &'a Value,
         update: &'a StatusUpdate,
         generation: Option<i64>,
+        may_lack_generation: bool,
     ) -> Self {
         let mut changes = Map::new();
         for (name, value) in &update.fields {
@@ -42,7 +43,9 @@ impl<'a> Plan<'a> {
             let position = conditions.iter().position(|it| it["type"] == wanted.type_);
             let old = position.map_or(&Value::Null, |at| &conditions[at]);
             let is_transition = old["status"] != wanted.status || old["reason"] != wanted.reason;
-            let has_generation = old["observedGeneration"].as_i64() == generation;
+            let observed = old["observedGeneration"].as_i64();
+            let has_generation =
+                observed == generation || (may_lack_generation && observed.is_none());
             let has_message = old["message"].as_str().unwrap_or_default() == wanted.message;
             if !is_transition && has_generation && has_message {
                 continue;

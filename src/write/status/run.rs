@@ -74,7 +74,12 @@ impl Run<'_> {
             if stored.generation > self.generation {
                 return Ok(());
             }
-            let plan = Plan::new(&stored.status, &self.update, self.generation);
+            let plan = Plan::new(
+                &stored.status,
+                &self.update,
+                self.generation,
+                self.may_lack_generation(),
+            );
             if plan.is_empty() || must_wait(&plan, last_write.as_deref()) {
                 return Ok(());
             }
@@ -175,11 +180,16 @@ impl Run<'_> {
         Ok(())
     }
 
+    /// The conditions of many built-in kinds have no `observedGeneration`, and nobody can add it.
+    fn may_lack_generation(&self) -> bool {
+        let group = &self.step.api.endpoint.group;
+        !group.contains('.') || group.ends_with(".k8s.io")
+    }
+
     fn check_pruned(&self, plan: &Plan<'_>, stored: &Value) -> Result<()> {
         let endpoint = &self.step.api.endpoint;
         let mut pruned = plan.pruned_from(stored);
-        // The conditions of many built-in kinds have no such field, and nobody can add it.
-        if !endpoint.group.contains('.') || endpoint.group.ends_with(".k8s.io") {
+        if self.may_lack_generation() {
             pruned.remove("status.conditions[].observedGeneration");
         }
         if pruned.is_empty() {

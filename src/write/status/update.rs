@@ -7,6 +7,7 @@ use serde_json::Value;
 
 use crate::{
     Error, ErrorKind, Report, Result,
+    error::find_within,
     internal::{condition::MAX_MESSAGE, json::without_nulls},
 };
 
@@ -82,7 +83,7 @@ impl StatusUpdate {
     ///
     /// A [`Conflict`](ErrorKind::Conflict) or [`NotLeader`](ErrorKind::NotLeader) says nothing about
     /// the object, and leaves the condition as it is.
-    pub fn outcome<E: fmt::Display + 'static>(
+    pub fn outcome<E: fmt::Debug + fmt::Display + 'static>(
         self,
         type_: impl Into<String>,
         outcome: &Result<Report, E>,
@@ -90,10 +91,8 @@ impl StatusUpdate {
         let type_ = type_.into();
         let (condition, source) = match outcome {
             Ok(report) => (report.condition(&type_, None, &[]), Source::Report),
+            Err(error) if says_nothing(error) => return self,
             Err(error) => match (error as &dyn Any).downcast_ref::<Error>() {
-                Some(ours) if matches!(ours.kind(), ErrorKind::Conflict | ErrorKind::NotLeader) => {
-                    return self;
-                }
                 Some(ours) => (ours.condition(&type_, None, &[]), Source::Error),
                 None => {
                     return self.with(WantedCondition {
@@ -138,4 +137,10 @@ impl StatusUpdate {
         self.conditions.push(condition);
         self
     }
+}
+
+/// Whether an error, wrapped or not, only means that this pass was not the one to do the work.
+fn says_nothing(error: &dyn fmt::Debug) -> bool {
+    let kind = find_within(error).map(|ours| ours.kind);
+    matches!(kind, Some(ErrorKind::Conflict | ErrorKind::NotLeader))
 }

@@ -125,6 +125,58 @@ async fn a_new_template_reaches_the_replicas_in_place_or_is_reported() {
 }
 
 #[tokio::test]
+async fn an_immutable_difference_is_asked_about_once_and_quotes_nothing() {
+    let family = Family::new().await;
+    family.pass(workers(2)).await.unwrap();
+    let report = family.pass(with_variable("hunter2", 2)).await.unwrap();
+    assert_eq!(report.count(Reason::Immutable), 2);
+    assert_eq!(
+        report.entries()[0].detail(),
+        "spec differs, and cannot be changed"
+    );
+    let again = family.pass(with_variable("hunter2", 2)).await.unwrap();
+    assert_eq!(again.to_string(), report.to_string());
+    assert_eq!(family.requests(), NOTHING);
+}
+
+#[tokio::test]
+async fn replicas_are_recreated_one_at_a_time() {
+    let pods = Kind::of::<Pod>().recreate(true);
+    let family = Family::with(Cluster::shared().await, |it| it.kind_with(pods)).await;
+    family.pass(workers(3)).await.unwrap();
+    let old = family.names::<Pod>().await;
+    let changes = |report: Result<Report>| {
+        let report = report.unwrap();
+        (report.count(Reason::Removed), report.count(Reason::Created))
+    };
+    family.barrier.caught_up().await.unwrap();
+    let frozen = family.freeze();
+    for expected in [(1, 0), (0, 1), (0, 0)] {
+        assert_eq!(
+            changes(family.stale_pass(with_variable("b", 3)).await),
+            expected
+        );
+    }
+    drop(frozen);
+    assert_eq!(changes(family.pass(with_variable("b", 3)).await), (0, 0));
+
+    let all = family.names::<Pod>().await;
+    let new = all.iter().find(|it| !old.contains(it)).unwrap();
+    family
+        .cluster
+        .set_pod_status(new, json!({"phase": "Succeeded"}))
+        .await
+        .unwrap();
+    assert_eq!(changes(family.pass(with_variable("b", 3)).await), (1, 0));
+}
+
+fn with_variable(value: &str, count: usize) -> ChildSet {
+    let mut pod = json!(worker("app"));
+    pod["spec"]["containers"][0]["env"][0]["value"] = value.into();
+    ChildSet::new().replicas(serde_json::from_value::<Pod>(pod).unwrap(), count)
+}
+
+#[tokio::test]
 async fn one_pass_makes_or_deletes_a_hundred_at_most() {
     let family = Family::new().await;
     let template = || {

@@ -162,6 +162,27 @@ async fn only_an_edit_cuts_short_the_retry_after_of_a_wrapped_error() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn an_event_counts_again_once_an_edit_has_cut_a_retry_after_short() {
+    let apps = MemoryCache::new(|it| it);
+    let reconcile = async |app: Arc<Deployment>, _: Arc<()>| {
+        sleep(seconds(2)).await;
+        let status = json!({"code": 429, "details": {"retryAfterSeconds": 100}});
+        let error = kube::Error::Api(serde_json::from_value(status).unwrap());
+        match app.metadata.generation {
+            Some(1) => Err(Error::from_kube("create", error)),
+            _ => Ok(Action::await_change()),
+        }
+    };
+    let mut outcomes = Driver::new(&apps.cache()).drive(reconcile, Arc::new(()));
+    apps.insert(&app("1", 1, 0)).unwrap();
+    assert_eq!(within(5, &mut outcomes).await, ["a unavailable"]);
+    apps.insert(&app("1", 2, 0)).unwrap();
+    within(1, &mut outcomes).await;
+    apps.insert(&app("1", 2, 1)).unwrap();
+    assert_eq!(within(500, &mut outcomes).await, ["a", "a"]);
+}
+
+#[tokio::test(start_paused = true)]
 async fn work_ends_with_its_term_and_runs_again_in_the_next() {
     for is_spawned in [false, true] {
         let leadership = MemoryGate::new(Readiness::ready().in_term(1));

@@ -208,6 +208,26 @@ async fn a_change_that_a_mapper_could_not_look_up_is_mapped_again_after_the_outa
 }
 
 #[tokio::test(start_paused = true)]
+async fn bare_keys_that_a_mapper_could_not_look_up_at_the_start_still_run() {
+    let (secrets, maps) = (
+        MemoryCache::<Secret>::new(|it| it),
+        MemoryCache::new(|it| it),
+    );
+    secrets.insert(&secret("one", 1)).unwrap();
+    maps.insert(&naming("a", "one")).unwrap();
+    maps.set_readiness(Readiness::syncing());
+    let lookup = maps.cache();
+    let users = move |_: &Secret| lookup.list().into_iter().flatten().map(|it| it.name_any());
+    let mut outcomes = Driver::for_keys(stream::empty())
+        .watches(&secrets.cache(), users)
+        .depends_on(maps.cache())
+        .drive(idle, Arc::new(()));
+    assert_eq!(rest(&mut outcomes).await, NOTHING);
+    maps.set_readiness(Readiness::ready());
+    assert_eq!(rest(&mut outcomes).await, ["a"]);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_recovery_retries_a_reconcile_that_still_runs_though_another_source_is_failed() {
     for run_time in [0, 10] {
         let failed = || MemoryGate::new(Readiness::failed(broken()));

@@ -177,6 +177,7 @@ async fn the_finalizer_stays_while_cleanup_fails_or_is_unfinished() {
     let wait = async |_| anyhow::Ok(Cleanup::RetryAfter(delay));
     let report = finalizer.reconcile(&app, apply, wait).await.unwrap();
     assert_eq!(report.requeue_after(), Some(delay));
+    assert_eq!(report.condition("Done", None, &[]).status, "Unknown");
     assert_eq!(finalizers(&cluster).await, [OURS]);
 }
 

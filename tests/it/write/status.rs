@@ -341,3 +341,38 @@ async fn a_built_in_condition_may_lack_a_generation() {
     status.set(&job, ready(true)).await.unwrap();
     assert_eq!(sent(&faults), ["patch jobs/status"]);
 }
+
+#[tokio::test]
+async fn a_wrapped_conflict_leaves_the_condition_alone_too() {
+    let cluster = support::Cluster::shared().await;
+    let (faults, client) = cluster.faulty();
+    cluster.pod("p").await;
+    let pod = cluster
+        .get::<k8s_openapi::api::core::v1::Pod>("p")
+        .await
+        .unwrap();
+    let conflict = failure(ErrorKind::Conflict, "changed");
+    let wrapped = anyhow::Context::context(conflict, "while reconciling");
+    StatusWriter::new(client)
+        .record(&pod, "Reconciled", &wrapped)
+        .await
+        .unwrap();
+    assert!(faults.writes().is_empty());
+}
+
+#[tokio::test]
+async fn a_condition_that_cannot_hold_a_generation_is_not_written_again_after_a_restart() {
+    use k8s_openapi::api::batch::v1::Job;
+    let cluster = support::Cluster::shared().await;
+    let spec = support::cluster::pod_spec(json!({"restartPolicy": "Never"}));
+    cluster
+        .create::<Job>("j", json!({"spec": {"template": {"spec": spec}}}))
+        .await;
+    for expected in [1, 0] {
+        let (faults, client) = cluster.faulty();
+        let job = cluster.get::<Job>("j").await.unwrap();
+        let update = StatusUpdate::new().condition("Seen", true, "Seen", "");
+        StatusWriter::new(client).set(&job, update).await.unwrap();
+        assert_eq!(faults.writes().len(), expected);
+    }
+}
