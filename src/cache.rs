@@ -21,9 +21,13 @@
 
 mod builder;
 mod change;
+mod decoder;
+mod held;
+mod lifecycle;
 mod listing;
 mod live;
 mod objects;
+mod packed;
 
 use std::{any::TypeId, fmt, hash::Hash, sync::Arc};
 
@@ -35,9 +39,12 @@ use kube_client::{
 use kube_runtime::reflector::{ObjectRef, Store};
 use serde::de::DeserializeOwned;
 
-use self::objects::Objects;
-pub(crate) use self::objects::reference;
 pub use self::{builder::CacheBuilder, change::Change, listing::Listing};
+use self::{
+    held::{Found, Held},
+    objects::Objects,
+};
+pub(crate) use self::{lifecycle::Lifecycle, objects::reference};
 pub use crate::internal::informer::Timeouts;
 use crate::{
     Access, Error, ReadinessGate, Result,
@@ -123,11 +130,10 @@ impl<K: Object> Cache<K> {
         if namespace.is_none() && !cluster_scoped && !table.spaces.is_empty() {
             return Err(no_namespace(reference));
         }
-        find(
-            &table,
-            namespace.filter(|_| !cluster_scoped).unwrap_or_default(),
-            &reference.name,
-        )
+        let namespace = namespace.filter(|_| !cluster_scoped).unwrap_or_default();
+        let held = find(&table, namespace, &reference.name)?;
+        drop(table);
+        held.map(Held::decode).transpose()
     }
 
     /// Reads the object from the API server, past the cache: the read that can justify a delete.
@@ -150,7 +156,7 @@ impl<K: Object> Cache<K> {
         Ok(found.map(Arc::new))
     }
 
-    /// Every object in the scope.
+    /// Every object in the scope. A [compact](CacheBuilder::compact) cache decodes them all for this.
     ///
     /// # Errors
     ///
@@ -174,7 +180,8 @@ impl<K: Object> Cache<K> {
     ///
     /// As [`list`](Self::list); [`Invalid`](crate::ErrorKind::Invalid) if there is no such index.
     pub fn by_index(&self, index: &str, key: &str) -> Result<Listing<K>> {
-        lookup(&*self.read(None)?, None, index, key)
+        let found = lookup(&*self.read(None)?, None, index, key)?;
+        Ok(found.decode())
     }
 
     /// As [`by_index`](Self::by_index), within one namespace.
@@ -183,7 +190,8 @@ impl<K: Object> Cache<K> {
     ///
     /// As [`list_in`](Self::list_in); [`Invalid`](crate::ErrorKind::Invalid) if there is no such index.
     pub fn by_index_in(&self, namespace: &str, index: &str, key: &str) -> Result<Listing<K>> {
-        lookup(&*self.read(Some(namespace))?, Some(namespace), index, key)
+        let found = lookup(&*self.read(Some(namespace))?, Some(namespace), index, key)?;
+        Ok(found.decode())
     }
 
     /// Every object that is there now, and then each change, after the cache has applied it.
@@ -213,6 +221,7 @@ impl<K: Object> Cache<K> {
     ///
     /// The store shares the cache's objects. Filling it moves each of them once, and reads of the
     /// cache wait for that: call this before the first sync ends, when they cannot be answered yet.
+    /// A [compact](CacheBuilder::compact) cache becomes a plain one, since a store holds decoded objects.
     pub fn store(&self) -> Store<K> {
         self.informer.edit(|table| {
             let complete = table.is_complete();
@@ -260,16 +269,18 @@ impl<K: Object> Cache<K> {
     /// The objects, and the errors of those that do not decode, whatever the gate says. Like the
     /// other peeks, it can only nominate.
     pub(crate) fn peek(&self, namespace: Option<&str>) -> (Vec<Arc<K>>, Vec<Error>) {
-        let table = self.informer.peek();
-        let objects = table
-            .values(namespace)
-            .flatten()
-            .map(|stored| stored.object.clone());
-        (objects.collect(), table.unreadable(namespace))
+        let found = all(&self.informer.peek(), namespace);
+        found.decode().into_parts()
+    }
+
+    /// The objects that decode, without all of them being decoded at once.
+    pub(crate) fn peek_each(&self) -> impl Iterator<Item = Arc<K>> + use<K> {
+        all(&self.informer.peek(), None).one_by_one()
     }
 
     pub(crate) fn peek_one(&self, key: &Key) -> Result<Option<Arc<K>>> {
-        find(&self.informer.peek(), &key.namespace, &key.name)
+        let held = find(&self.informer.peek(), &key.namespace, &key.name)?;
+        held.map(Held::decode).transpose()
     }
 
     /// The reference under which the cache has this object, readable or not. The namespace is
@@ -308,9 +319,8 @@ impl<K: Object> Cache<K> {
     }
 
     pub(crate) fn peek_index(&self, index: &str, key: &str) -> Vec<Arc<K>> {
-        lookup(&self.informer.peek(), None, index, key)
-            .map(Listing::into_readable)
-            .unwrap_or_default()
+        let found = lookup(&self.informer.peek(), None, index, key);
+        found.map_or_else(|_| Vec::new(), |it| it.one_by_one().collect())
     }
 
     fn read(
@@ -322,12 +332,8 @@ impl<K: Object> Cache<K> {
     }
 
     fn list_where(&self, namespace: Option<&str>) -> Result<Listing<K>> {
-        let table = self.read(namespace)?;
-        let objects = table
-            .values(namespace)
-            .flatten()
-            .map(|stored| stored.object.clone());
-        Ok(Listing::new(objects.collect(), table.unreadable(namespace)))
+        let found = all(&*self.read(namespace)?, namespace);
+        Ok(found.decode())
     }
 }
 
@@ -349,7 +355,7 @@ fn find<K: Object>(
     table: &Table<Objects<K>>,
     namespace: &str,
     name: &str,
-) -> Result<Option<Arc<K>>> {
+) -> Result<Option<Held<K>>> {
     table
         .get(namespace, name)
         .map(|found| {
@@ -361,16 +367,19 @@ fn find<K: Object>(
         .transpose()
 }
 
+fn all<K: Object>(table: &Table<Objects<K>>, namespace: Option<&str>) -> Found<K> {
+    let objects = table.values(namespace).flatten().map(|it| &it.object);
+    Found::new(objects, table.unreadable(namespace))
+}
+
 fn lookup<K: Object>(
     table: &Table<Objects<K>>,
     namespace: Option<&str>,
     index: &str,
     key: &str,
-) -> Result<Listing<K>> {
-    Ok(Listing::new(
-        table.handler.lookup(index, key, namespace)?,
-        table.unreadable(namespace),
-    ))
+) -> Result<Found<K>> {
+    let unreadable = table.unreadable(namespace);
+    table.handler.lookup(index, key, namespace, unreadable)
 }
 
 pub(crate) fn is_cluster_scoped<K: Object>() -> bool {

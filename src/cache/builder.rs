@@ -1,25 +1,24 @@
-//! Sets up a cache, and says how its objects are decoded.
+//! Sets up a cache.
 
-use std::{borrow::Cow, fmt, sync::Arc};
+use std::fmt;
 
 use kube_client::{Client, core::NamespaceScope};
+use serde::Serialize;
 
 use super::{
     Cache, Object,
-    objects::{Objects, Stored},
+    decoder::{Compact, Decoder, Encode},
+    objects::Objects,
+    packed::Packer,
 };
 use crate::{
     Error,
     internal::{
         client::{Endpoint, ResourceClient, Shape},
-        informer::{Informer, Settings, common_settings},
+        informer::{Informer, Names, Settings, common_settings},
         json::cursor::Meta,
-        text::decode_failure,
     },
 };
-
-type Transform<K> = Box<dyn Fn(&mut K) + Send + Sync>;
-type IndexFn<K> = Box<dyn Fn(&K) -> Vec<String> + Send + Sync>;
 
 /// Sets up a [`Cache`].
 #[must_use = "nothing is watched until start()"]
@@ -29,12 +28,8 @@ pub struct CacheBuilder<K: Object> {
     pub(crate) settings: Settings,
     decoder: Decoder<K>,
     index_names: Vec<String>,
-}
-
-struct Decoder<K> {
-    keep_managed_fields: bool,
-    transforms: Vec<Transform<K>>,
-    indexes: Vec<IndexFn<K>>,
+    /// It is set if the cache is to be compact.
+    encode: Option<Encode<K>>,
 }
 
 impl<K: Object> CacheBuilder<K> {
@@ -45,6 +40,7 @@ impl<K: Object> CacheBuilder<K> {
             keep_managed_fields: false,
             transforms: Vec::new(),
             indexes: Vec::new(),
+            compact: None,
         };
         Self {
             client: client.into(),
@@ -52,6 +48,7 @@ impl<K: Object> CacheBuilder<K> {
             settings,
             decoder,
             index_names: Vec::new(),
+            encode: None,
         }
     }
 
@@ -79,6 +76,38 @@ impl<K: Object> CacheBuilder<K> {
     /// object's memory, and few operators look at it.
     pub fn keep_managed_fields(mut self, keep: bool) -> Self {
         self.decoder.keep_managed_fields = keep;
+        self
+    }
+
+    /// Keeps each object as compressed JSON, and decodes it whenever it is read. Pods then take a
+    /// tenth of the memory or less. Choose it for a large cache of which a reconcile reads a few objects.
+    ///
+    /// ```no_run
+    /// # use k8s_openapi::api::core::v1::Pod;
+    /// # use kube_steady::Cache;
+    /// # fn run(client: kube::Client) {
+    /// let pods = Cache::<Pod>::builder(client).compact(true).start();
+    /// # }
+    /// ```
+    ///
+    /// The answers are the same, and the costs are not:
+    ///
+    /// - Each read decodes a new copy, on the reader's thread: tens of microseconds for a pod. So
+    ///   [`list`](Cache::list) takes the time, and for a while the memory, of decoding everything.
+    ///   Narrow it with an [`index`](Self::index).
+    /// - [`store`](Cache::store) needs every object decoded, so it ends the saving for good.
+    /// - With an index or a transform, each object is also decoded once on arrival. What a
+    ///   [`transform`](Self::transform) leaves is encoded again, so `K` must read back what it writes.
+    /// - Random bytes do not shrink, and a Secret's are a third longer in JSON.
+    ///
+    /// Similar objects are compressed against one of them, which may so stay in memory after its
+    /// deletion. Secrets never are.
+    #[doc(alias("compress", "memory"))]
+    pub fn compact(mut self, compact: bool) -> Self
+    where
+        K: Serialize,
+    {
+        self.encode = compact.then_some(serde_json::to_vec::<K>);
         self
     }
 
@@ -132,17 +161,24 @@ impl<K: Object> CacheBuilder<K> {
             client,
             dyntype,
             settings,
-            decoder,
+            mut decoder,
             index_names,
+            encode,
         } = self;
         let endpoint = Endpoint::of::<K>(&dyntype);
         let needs = endpoint.access(&["list", "watch"]);
+        let holds_secrets = endpoint.group.is_empty() && endpoint.resource == "secrets";
         let live = client.map(|client| ResourceClient {
             client,
             endpoint,
             timeout: settings.timeouts.request,
         });
         let objects = Objects::new(dyntype.clone(), index_names);
+        decoder.compact = encode.map(|encode| Compact {
+            packer: Packer::new(Names::new(live.as_ref(), &needs, &settings), holds_secrets),
+            encode,
+            has_store: objects.has_store(),
+        });
         let decode = Box::new(move |meta: &Meta<'_>, json: &[u8]| decoder.decode(meta, json));
         Cache {
             query: settings.query.clone(),
@@ -153,52 +189,12 @@ impl<K: Object> CacheBuilder<K> {
     }
 }
 
-impl<K: Object> Decoder<K> {
-    fn decode(&self, meta: &Meta<'_>, json: &[u8]) -> Result<Stored<K>, String> {
-        let json = if self.keep_managed_fields {
-            Cow::Borrowed(json)
-        } else {
-            meta.without_managed_fields(json)
-        };
-        // Checking UTF-8 once is faster than for each string.
-        let text = std::str::from_utf8(&json).map_err(|error| error.to_string())?;
-        let mut object: K = serde_json::from_str(text).map_err(|error| decode_failure(&error))?;
-        if !self.transforms.is_empty() {
-            for transform in &self.transforms {
-                transform(&mut object);
-            }
-            restore_identity(&mut object, meta);
-        }
-        if object.meta().name.is_none() {
-            return Err("the type does not read metadata.name".into());
-        }
-        let mut keys = Vec::new();
-        for (position, index) in self.indexes.iter().enumerate() {
-            keys.extend(index(&object).into_iter().map(|key| (position, key.into())));
-        }
-        Ok(Stored {
-            // Decoding leaves spare room in every vector, and a clone has none.
-            object: Arc::new(object.clone()),
-            keys: keys.into(),
-        })
-    }
-}
-
-/// Undoes whatever a transform did to the fields that identify an object.
-fn restore_identity(object: &mut impl Object, original: &Meta<'_>) {
-    let present = |text: &str| (!text.is_empty()).then(|| text.to_owned());
-    let meta = object.meta_mut();
-    meta.name = present(&original.name);
-    meta.namespace = present(&original.namespace);
-    meta.uid = present(&original.uid);
-    meta.resource_version = present(&original.resource_version);
-}
-
 impl<K: Object> fmt::Debug for CacheBuilder<K> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("CacheBuilder")
             .field("settings", &self.settings)
             .field("indexes", &self.index_names)
+            .field("compact", &self.encode.is_some())
             .finish()
     }
 }

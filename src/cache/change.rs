@@ -1,23 +1,30 @@
 //! One change to a cache.
 
-use std::{fmt, sync::Arc};
+use std::{
+    fmt,
+    sync::{Arc, OnceLock},
+};
 
 use kube_runtime::reflector::ObjectRef;
 
 use super::{
-    Object,
+    Lifecycle, Object,
+    held::Held,
     objects::{Stored, reference},
 };
 use crate::internal::informer::Delta;
 
 /// A change to one object of a [`Cache`](super::Cache), or several, merged.
+///
+/// A change of a [compact](super::CacheBuilder::compact) cache decodes [`before`](Self::before) and
+/// [`after`](Self::after) when each is first asked for.
 #[derive(Clone)]
 pub struct Change<K: Object> {
     reference: ObjectRef<K>,
-    before: Option<Arc<K>>,
-    after: Option<Arc<K>>,
+    before: Option<Version<K>>,
+    after: Option<Version<K>>,
     deleted: bool,
-    steps: Vec<Arc<K>>,
+    steps: Vec<Version<K>>,
     has_gap: bool,
     is_initial: bool,
 }
@@ -26,10 +33,10 @@ impl<K: Object> Change<K> {
     pub(super) fn new(delta: Delta<Stored<K>>, dyntype: K::DynamicType) -> Self {
         Self {
             reference: reference(&delta.key, dyntype),
-            before: delta.before.map(|stored| stored.object),
-            after: delta.after.map(|stored| stored.object),
+            before: delta.before.map(Version::new),
+            after: delta.after.map(Version::new),
             deleted: delta.deleted,
-            steps: delta.steps.into_iter().map(|it| it.object).collect(),
+            steps: delta.steps.into_iter().map(Version::new).collect(),
             has_gap: delta.has_gap,
             is_initial: delta.is_initial,
         }
@@ -42,12 +49,12 @@ impl<K: Object> Change<K> {
 
     /// The oldest version that this change replaces, if there was one that decoded.
     pub fn before(&self) -> Option<&Arc<K>> {
-        self.before.as_ref()
+        self.before.as_ref()?.object()
     }
 
     /// The object now; `None` if it was deleted or does not decode.
     pub fn after(&self) -> Option<&Arc<K>> {
-        self.after.as_ref()
+        self.after.as_ref()?.object()
     }
 
     /// Whether the object has left the cache. It may still exist: it may only have stopped
@@ -67,13 +74,56 @@ impl<K: Object> Change<K> {
 
     /// Every version that is known, oldest first.
     pub(crate) fn versions(&self) -> impl Iterator<Item = &Arc<K>> + Clone {
-        self.before.iter().chain(&self.steps).chain(&self.after)
+        self.all().filter_map(Version::object)
+    }
+
+    /// What [`before`](Self::before) and [`after`](Self::after) would say of the object's life.
+    pub(crate) fn lifecycles(&self) -> Option<(Lifecycle, Lifecycle)> {
+        let old = self.before.as_ref()?.held.lifecycle();
+        let new = self.after.as_ref()?.held.lifecycle();
+        Some((old, new))
+    }
+
+    /// Lets go of what has been decoded, for a reader who will keep many changes.
+    pub(crate) fn shrink(&mut self) {
+        let versions = self.before.iter_mut().chain(&mut self.steps);
+        for version in versions.chain(&mut self.after) {
+            version.decoded.take();
+        }
     }
 
     /// Whether [`versions`](Self::versions) is the whole story of an object that was there before,
     /// and still is.
     pub(crate) fn is_update(&self) -> bool {
-        !self.has_gap && self.before.is_some() && self.after.is_some()
+        let has_both_ends = self.before.is_some() && self.after.is_some();
+        !self.has_gap && has_both_ends && self.all().all(|it| it.object().is_some())
+    }
+
+    fn all(&self) -> impl Iterator<Item = &Version<K>> + Clone {
+        self.before.iter().chain(&self.steps).chain(&self.after)
+    }
+}
+
+#[derive(Clone)]
+struct Version<K> {
+    held: Held<K>,
+    /// It is filled only for a packed object, and with `None` if that does not decode.
+    decoded: OnceLock<Option<Arc<K>>>,
+}
+
+impl<K: Object> Version<K> {
+    fn new(stored: Stored<K>) -> Self {
+        Self {
+            held: stored.object,
+            decoded: OnceLock::new(),
+        }
+    }
+
+    fn object(&self) -> Option<&Arc<K>> {
+        match &self.held {
+            Held::Decoded(object) => Some(object),
+            Held::Packed(packed) => self.decoded.get_or_init(|| packed.decode().ok()).as_ref(),
+        }
     }
 }
 

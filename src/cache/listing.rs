@@ -39,8 +39,8 @@ impl<K> Listing<K> {
             .map_or(Ok(self.objects), Err)
     }
 
-    pub(super) fn into_readable(self) -> Vec<Arc<K>> {
-        self.objects
+    pub(super) fn into_parts(self) -> (Vec<Arc<K>>, Vec<Error>) {
+        (self.objects, self.unreadable)
     }
 }
 

@@ -2,7 +2,10 @@
 
 use std::{
     collections::{BTreeMap, HashMap},
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
 };
 
 use kube_runtime::{
@@ -10,7 +13,10 @@ use kube_runtime::{
     watcher::Event,
 };
 
-use super::Object;
+use super::{
+    Object,
+    held::{Found, Held},
+};
 use crate::{
     Error, Result,
     internal::informer::{EventHandler, Key, Spaces},
@@ -18,15 +24,26 @@ use crate::{
 
 #[derive(Clone)]
 pub(crate) struct Stored<K> {
-    pub object: Arc<K>,
-    /// Each index that files the object, and under which key.
-    pub(super) keys: Box<[(usize, Arc<str>)]>,
+    pub(super) object: Held<K>,
+    /// The box keeps the table's entries small, since most caches have no index.
+    filing: Option<Box<Filing>>,
+}
+
+/// Each index that files an object, and under which key.
+#[derive(Clone)]
+struct Filing(Box<[(usize, Arc<str>)]>);
+
+impl<K> Stored<K> {
+    pub(super) fn new(object: Held<K>, keys: Vec<(usize, Arc<str>)>) -> Self {
+        let filing = (!keys.is_empty()).then(|| Box::new(Filing(keys.into())));
+        Self { object, filing }
+    }
 }
 
 struct Index<K> {
     name: String,
     /// It holds the objects themselves: looking each up in the table would take ten times as long.
-    buckets: HashMap<Arc<str>, BTreeMap<Key, Arc<K>>>,
+    buckets: HashMap<Arc<str>, BTreeMap<Key, Held<K>>>,
 }
 
 pub(crate) struct Objects<K: Object> {
@@ -38,6 +55,8 @@ pub(crate) struct Objects<K: Object> {
     /// Whether the store is filled, and follows the table.
     filled: bool,
     closed: bool,
+    /// The decoder reads this, outside the table's lock.
+    has_store: Arc<AtomicBool>,
 }
 
 impl<K: Object> Objects<K> {
@@ -56,7 +75,12 @@ impl<K: Object> Objects<K> {
             writer: None,
             filled: false,
             closed: false,
+            has_store: Arc::default(),
         }
+    }
+
+    pub(super) fn has_store(&self) -> Arc<AtomicBool> {
+        self.has_store.clone()
     }
 
     pub(super) fn lookup(
@@ -64,7 +88,8 @@ impl<K: Object> Objects<K> {
         index: &str,
         key: &str,
         namespace: Option<&str>,
-    ) -> Result<Vec<Arc<K>>> {
+        unreadable: Vec<Error>,
+    ) -> Result<Found<K>> {
         let unknown = || {
             Error::invalid(format!(
                 "invalid index {index:?}: the cache was built without it"
@@ -78,13 +103,13 @@ impl<K: Object> Objects<K> {
             .buckets
             .get(key);
         Ok(match (bucket, namespace) {
-            (None, _) => Vec::new(),
-            (Some(bucket), None) => bucket.values().cloned().collect(),
+            (None, _) => Found::new(std::iter::empty(), unreadable),
+            (Some(bucket), None) => Found::new(bucket.values(), unreadable),
             (Some(bucket), Some(namespace)) => {
                 let within = bucket
                     .range(Key::new(namespace, "")..)
                     .take_while(|(key, _)| *key.namespace == *namespace);
-                within.map(|(_, object)| object.clone()).collect()
+                Found::new(within.map(|(_, object)| object), unreadable)
             }
         })
     }
@@ -94,6 +119,7 @@ impl<K: Object> Objects<K> {
         if let Some(store) = &self.store {
             return store.clone();
         }
+        self.has_store.store(true, Relaxed);
         let writer = Writer::new(self.dyntype.clone());
         let store = self.store.insert(writer.as_reader()).clone();
         self.writer = Some(writer);
@@ -106,8 +132,14 @@ impl<K: Object> Objects<K> {
         store
     }
 
-    fn update_indexes(&mut self, key: &Key, before: Option<&Stored<K>>, after: Option<&Stored<K>>) {
-        for (position, index_key) in before.iter().flat_map(|it| &it.keys) {
+    fn update_indexes(
+        &mut self,
+        key: &Key,
+        before: Option<&Stored<K>>,
+        after: Option<&mut Stored<K>>,
+    ) {
+        let filed = before.and_then(|it| it.filing.as_deref());
+        for (position, index_key) in filed.iter().flat_map(|it| &it.0) {
             let buckets = &mut self.indexes[*position].buckets;
             let Some(bucket) = buckets.get_mut(index_key) else {
                 continue;
@@ -117,24 +149,48 @@ impl<K: Object> Objects<K> {
                 buckets.remove(index_key);
             }
         }
-        let Some(Stored { object, keys }) = after else {
+        let Some(Stored { object, filing }) = after else {
             return;
         };
-        for (position, index_key) in keys {
+        for (position, index_key) in filing.iter_mut().flat_map(|it| &mut it.0) {
             let buckets = &mut self.indexes[*position].buckets;
-            let bucket = buckets.entry(index_key.clone()).or_default();
-            bucket.insert(key.clone(), object.clone());
+            let bucket = buckets.entry(index_key.clone());
+            // The objects of a bucket share one copy of its key.
+            *index_key = bucket.key().clone();
+            bucket.or_default().insert(key.clone(), object.clone());
+        }
+    }
+
+    fn update_store(
+        &mut self,
+        key: &Key,
+        before: Option<&Held<K>>,
+        mut after: Option<&mut Held<K>>,
+    ) {
+        let Some(writer) = self.writer.as_mut().filter(|_| self.filled) else {
+            return;
+        };
+        // An object is packed here only if the store was asked for while it was arriving.
+        match (before, after.as_deref_mut().and_then(Held::unpack)) {
+            (_, Some(after)) => writer.apply_watcher_event(&Event::Apply(K::clone(after))),
+            (Some(Held::Decoded(before)), None) => {
+                writer.apply_watcher_event(&Event::Delete(K::clone(before)))
+            }
+            _ => {}
+        }
+        if let Some(after) = after {
+            self.share(key, after);
         }
     }
 
     /// Swaps our copy of an object for the store's, so that there is only one.
-    fn share(&self, key: &Key, object: &mut Arc<K>) {
+    fn share(&self, key: &Key, object: &mut Held<K>) {
         if let Some(shared) = self
             .store
             .as_ref()
             .and_then(|store| store.get(&reference(key, self.dyntype.clone())))
         {
-            *object = shared;
+            *object = Held::Decoded(shared);
         }
     }
 }
@@ -148,21 +204,10 @@ impl<K: Object> EventHandler for Objects<K> {
         before: Option<&Stored<K>>,
         mut after: Option<&mut Stored<K>>,
     ) {
-        match (
-            self.writer.as_mut().filter(|_| self.filled),
-            before,
-            &mut after,
-        ) {
-            (Some(writer), _, Some(after)) => {
-                writer.apply_watcher_event(&Event::Apply(K::clone(&after.object)));
-                self.share(key, &mut after.object);
-            }
-            (Some(writer), Some(before), None) => {
-                writer.apply_watcher_event(&Event::Delete(K::clone(&before.object)))
-            }
-            _ => {}
-        }
-        self.update_indexes(key, before, after.as_deref());
+        let old = before.map(|it| &it.object);
+        let new = after.as_deref_mut().map(|it| &mut it.object);
+        self.update_store(key, old, new);
+        self.update_indexes(key, before, after);
     }
 
     /// A store becomes ready only by swapping in a whole new set of objects.
@@ -175,17 +220,15 @@ impl<K: Object> EventHandler for Objects<K> {
             index.buckets.clear();
         }
         let mut stand_in: Option<Arc<K>> = None;
-        for stored in spaces
+        for object in spaces
             .values_mut()
             .flat_map(HashMap::values_mut)
-            .filter_map(|entry| entry.value.as_mut().ok())
+            .filter_map(|entry| entry.value.as_mut().ok()?.object.unpack())
         {
             // Each object is let go as soon as the writer has cloned it, so memory does not double.
             // No reader sees the stand-in: the table is locked.
-            let stand_in = stand_in
-                .get_or_insert_with(|| stored.object.clone())
-                .clone();
-            let object = std::mem::replace(&mut stored.object, stand_in);
+            let stand_in = stand_in.get_or_insert_with(|| object.clone()).clone();
+            let object = std::mem::replace(object, stand_in);
             writer.apply_watcher_event(&Event::InitApply(Arc::unwrap_or_clone(object)));
         }
         writer.apply_watcher_event(&Event::InitDone);

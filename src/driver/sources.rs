@@ -16,10 +16,10 @@ use kube_client::Resource;
 use kube_runtime::reflector::ObjectRef;
 
 pub(super) use self::{references::References, secondary::Secondary};
-use super::{failure::catch, predicates, queue::Cause};
+use super::{failure::catch, queue::Cause};
 use crate::{
     Cache, Error,
-    cache::{Change, Object},
+    cache::{Change, Lifecycle, Object},
     gate::State,
 };
 
@@ -154,13 +154,13 @@ impl<K: Object> Source<ObjectRef<K>> for PrimaryChanges<K> {
             if !passes(&change, &self.filters, events) {
                 return;
             }
-            let cause = match change.before().zip(change.after()) {
+            let cause = match change.lifecycles() {
                 _ if change.is_initial() => Cause::Start,
-                Some((old, new)) if old.meta().uid != new.meta().uid => {
+                Some((old, new)) if old.uid != new.uid => {
                     events.push(Event::Replaced(change.reference().clone()));
                     Cause::Edit
                 }
-                Some((old, new)) if !is_edit(&**old, &**new) => Cause::Change,
+                Some((old, new)) if !is_edit(old, new) => Cause::Change,
                 _ => Cause::Edit,
             };
             events.push(Event::Changed(change.into_reference(), cause));
@@ -168,8 +168,9 @@ impl<K: Object> Source<ObjectRef<K>> for PrimaryChanges<K> {
     }
 }
 
-fn is_edit<K: Resource>(old: &K, new: &K) -> bool {
-    is_lifecycle(old, new) || predicates::generation(old, new)
+/// For a kind that has no generation, every change is an edit.
+fn is_edit(old: Lifecycle, new: Lifecycle) -> bool {
+    old != new || new.generation.is_none()
 }
 
 /// A user's stream of keys.

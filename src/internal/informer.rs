@@ -5,6 +5,7 @@ mod delta_queue;
 mod discovery;
 mod handle;
 mod health;
+mod names;
 mod partial_list;
 mod rate_limit;
 mod reflector;
@@ -27,6 +28,7 @@ pub use self::settings::Timeouts;
 pub(crate) use self::{
     delta_queue::{Delta, DeltaQueue},
     handle::ReflectorHandle,
+    names::Names,
     settings::{Settings, common_settings, namespace_set},
     store::Decode,
     table::{EventHandler, Key, Spaces, Table},
@@ -84,16 +86,12 @@ impl<S: EventHandler> Informer<S> {
         handler: S,
         decode: Decode<S::Value>,
     ) -> Self {
-        let resource = match &api {
-            Some(api) => api.endpoint.to_string(),
-            None => needs.resource().to_owned(),
-        };
-        let name = settings.name.clone().unwrap_or_else(|| resource.clone());
+        let names = Names::new(api.as_ref(), &needs, &settings);
         let shared = Arc::new(Shared {
             table: RwLock::new(Table::new(handler)),
-            health: Health::new(name, settings.query.narrow(needs)),
+            health: Health::new(names.gate.clone(), settings.query.narrow(needs)),
             decode,
-            resource,
+            names,
             barrier: RegistrySlot::default(),
         });
         let inventory = settings.inventory.clone();

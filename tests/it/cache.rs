@@ -1,3 +1,6 @@
+//! Every test of these modules runs twice: here on a plain cache, and in `compact`.
+
+mod compact;
 mod delivery;
 mod faults;
 mod reads;
@@ -7,12 +10,16 @@ use std::time::Duration;
 
 use futures::{FutureExt, Stream, StreamExt};
 use k8s_openapi::api::core::v1::ConfigMap;
-use kube::{Client, ResourceExt};
+use kube::{
+    Client, ResourceExt,
+    api::{ApiResource, DynamicObject},
+};
 use kube_steady::{
     Cache, Error, ReadinessGate,
     cache::{CacheBuilder, Change, Listing, Object, Timeouts},
     gate::State,
 };
+use serde::Serialize;
 use support::{Cluster, LONG, eventually};
 
 /// Watches of a second, so that what shows "at the next watch" shows soon.
@@ -20,9 +27,27 @@ pub fn brisk() -> Timeouts {
     Timeouts::default().watch(Duration::from_secs(1))
 }
 
-fn maps(client: Client, cluster: &Cluster<'_>) -> CacheBuilder<ConfigMap> {
-    Cache::builder(client).namespaces([&cluster.ns])
+/// The builders that the tests begin with, in one mode.
+macro_rules! builders {
+    (compact: $compact:literal) => {
+        const IS_COMPACT: bool = $compact;
+
+        fn cache_of<K: Object<DynamicType = ()> + Serialize>(client: Client) -> CacheBuilder<K> {
+            Cache::builder(client).compact(IS_COMPACT)
+        }
+
+        fn dynamic_cache(client: Client, kind: ApiResource) -> CacheBuilder<DynamicObject> {
+            Cache::builder_with(client, kind).compact(IS_COMPACT)
+        }
+
+        fn maps(client: Client, cluster: &Cluster<'_>) -> CacheBuilder<ConfigMap> {
+            cache_of(client).namespaces([&cluster.ns])
+        }
+    };
 }
+use builders;
+
+builders!(compact: false);
 
 async fn synced<K: Object>(builder: CacheBuilder<K>) -> Cache<K> {
     let cache = builder.start();

@@ -1,3 +1,4 @@
+mod compact;
 mod failures;
 mod scheduling;
 mod seeing;

@@ -73,7 +73,7 @@ fn map<Other: Object, Key>(
 
 impl<Other: Object, Key> Source<Key> for Secondary<Other, Key> {
     fn poll(&mut self, cx: &mut Context<'_>, events: &mut Vec<Event<Key>>) {
-        drain(&mut self.changes, cx, |change| {
+        drain(&mut self.changes, cx, |mut change| {
             if !passes(&change, &self.filters, events) {
                 return;
             }
@@ -82,6 +82,7 @@ impl<Other: Object, Key> Source<Key> for Secondary<Other, Key> {
                 map(&self.mapper, change.reference(), object, cause, events);
             }
             if self.may_read_caches {
+                change.shrink();
                 self.just_mapped.push(change);
             }
         });
@@ -109,16 +110,16 @@ impl<Other: Object, Key> Source<Key> for Secondary<Other, Key> {
 
     fn recovered(&mut self, is_over: bool, events: &mut Vec<Event<Key>>) {
         let cause = Cause::Recovery;
-        for change in &self.missed {
+        for change in &mut self.missed {
             for object in change.versions() {
                 map(&self.mapper, change.reference(), object, cause, events);
             }
+            change.shrink();
         }
         if self.has_missed_more {
             events.push(Event::Everything);
             // Bare keys have no list of their own, so they come from the mapper.
-            let (objects, _unreadable) = self.cache.peek(None);
-            for object in objects {
+            for object in self.cache.peek_each() {
                 let reference = ObjectRef::from_obj_with(&*object, self.cache.dyntype().clone());
                 map(&self.mapper, &reference, &object, cause, events);
             }

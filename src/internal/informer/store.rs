@@ -2,7 +2,7 @@
 
 use parking_lot::RwLock;
 
-use super::{EventHandler, Key, ReflectorHandle, Table, health::Health};
+use super::{EventHandler, Names, ReflectorHandle, Table, health::Health};
 use crate::{
     Error, ErrorKind, Result,
     internal::{
@@ -41,8 +41,7 @@ pub(super) struct Shared<H: EventHandler> {
     pub table: RwLock<Table<H>>,
     pub health: Health,
     pub decode: Decode<H::Value>,
-    /// The resource, for messages.
-    pub resource: String,
+    pub names: Names,
     pub barrier: RegistrySlot,
 }
 
@@ -55,12 +54,9 @@ impl<H: EventHandler> Shared<H> {
 
     fn value(&self, meta: &Meta<'_>, json: &[u8]) -> Result<H::Value> {
         (self.decode)(meta, json).map_err(|why| {
-            let resource = &self.resource;
-            let key = Key::new(&meta.namespace, &meta.name);
-            let message = format!("{resource} \"{key}\" exists, but does not decode: {why}");
-            let gate = self.health.name();
-            tracing::warn!(gate, error = message, "an object cannot be read");
-            Error::invalid(message)
+            let error = self.names.unreadable(meta, &why);
+            self.names.warn(&error);
+            error
         })
     }
 }
@@ -139,7 +135,7 @@ impl<H: EventHandler> Store for Shared<H> {
     }
 
     fn stop(&self, why: &str, is_unexpected: bool) {
-        let message = format!("the cache of {} has stopped: {why}", self.resource);
+        let message = format!("the cache of {} has stopped: {why}", self.names.resource);
         self.end(Error::new(ErrorKind::Stopped, message), is_unexpected);
     }
 }

@@ -64,6 +64,21 @@ pub(crate) fn after_type(json: &[u8]) -> &[u8] {
     }
 }
 
+/// Decodes the metadata of an object, and reads nothing after it.
+pub(crate) fn decode_metadata<'a, T: Deserialize<'a>>(json: &'a [u8]) -> Result<T, Stop> {
+    let mut cursor = Cursor::whole(json);
+    cursor.expect(b'{')?;
+    loop {
+        let name = cursor.text()?;
+        cursor.expect(b':')?;
+        if name == "metadata" {
+            return cursor.value();
+        }
+        cursor.skip()?;
+        cursor.expect(b',')?;
+    }
+}
+
 /// Why parsing stopped.
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum Stop {

@@ -1,6 +1,6 @@
 //! Ready means that events arrive, whatever stands between the cache and its server.
 
-use std::{convert::Infallible, sync::Arc};
+use std::convert::Infallible;
 
 use bytes::Bytes;
 use http_body_util::{BodyExt, BodyStream, StreamBody};
@@ -64,7 +64,7 @@ async fn a_held_watch_with_no_list_to_make_up_for_it_fails_at_the_limit() {
     for watch in [30, 3600] {
         let faults = Faults::new();
         let timeouts = Timeouts::default().watch(Duration::from_secs(watch));
-        let builder = Cache::<ConfigMap>::builder(faults.client(mute_server()));
+        let builder = cache_of::<ConfigMap>(faults.client(mute_server()));
         let cache = synced(builder.timeouts(timeouts)).await;
         let _no_lists = faults.inject(Fault::Status(503), |it| it.verb() == "list");
         sleep(Duration::from_secs(123)).await;
@@ -77,7 +77,7 @@ async fn a_quiet_watch_stays_ready_however_short_the_limit() {
     for staleness in [5, 120] {
         let faults = Faults::new();
         let timeouts = Timeouts::default().staleness(Duration::from_secs(staleness));
-        let builder = Cache::<ConfigMap>::builder(faults.client(quiet_server()));
+        let builder = cache_of::<ConfigMap>(faults.client(quiet_server()));
         let cache = synced(builder.timeouts(timeouts)).await;
         let states = cache.states().take_until(sleep(Duration::from_secs(600)));
         assert_eq!(states.count().await, 1);
@@ -90,7 +90,7 @@ async fn held_headers_delay_readiness_by_less_than_a_watch_and_cost_no_list() {
     let faults = Faults::new();
     let started = Instant::now();
     let client = faults.client(holding_headers(quiet_server()));
-    let cache = synced(Cache::<ConfigMap>::builder(client)).await;
+    let cache = synced(cache_of::<ConfigMap>(client)).await;
     assert!(started.elapsed() <= Duration::from_secs(30));
     let states = cache.states().take_until(sleep(Duration::from_secs(600)));
     assert_eq!(states.count().await, 1, "it stays ready");
@@ -119,7 +119,7 @@ async fn a_watch_that_is_queued_and_then_throttled_resumes_after_the_pause() {
 
     let started = Instant::now();
     let client = faults.client(inner.client(quiet_server()));
-    synced(Cache::<ConfigMap>::builder(client)).await;
+    synced(cache_of::<ConfigMap>(client)).await;
     assert_eq!(started.elapsed().as_secs(), 15 + 8);
     assert_eq!(count(&faults, "list"), 1);
 }
@@ -132,7 +132,7 @@ async fn whatever_refuses_the_watch_the_list_is_not_repeated() {
     for fault in refusals.into_iter().chain(in_the_body).chain(others) {
         let faults = Faults::new();
         let refused = faults.inject(fault.clone(), |it| it.verb() == "watch");
-        let cache = Cache::<ConfigMap>::builder(faults.client(quiet_server())).start();
+        let cache = cache_of::<ConfigMap>(faults.client(quiet_server())).start();
         sleep(Duration::from_secs(600)).await;
         assert_eq!(count(&faults, "list"), 1, "{fault:?}");
         assert_eq!(cache.readiness().state(), State::Failed, "{fault:?}");
@@ -148,7 +148,7 @@ async fn a_kind_with_no_watch_is_named_as_such() {
     let (faults, client) = cluster.faulty();
     // The real list would have the server dial the scheduler and the controller-manager.
     let _listed = faults.inject(Fault::respond(200, EMPTY_LIST), |it| it.verb() == "list");
-    let error = failure(&Cache::<ComponentStatus>::builder(client).start()).await;
+    let error = failure(&cache_of::<ComponentStatus>(client).start()).await;
     assert_eq!(error.kind(), ErrorKind::NotServed);
     assert!(error.message().contains("not watchable"), "{error}");
 }
@@ -195,7 +195,8 @@ async fn a_relist_heals_content_that_changed_under_the_same_version() {
     cluster.config_map("b", json!({"k": "same"})).await;
     holds(&cache, &["a", "b"]).await;
     let get = |name| cache.get(&cluster.reference(name)).unwrap().unwrap();
-    let same = get("b");
+    let mut changes = cache.changes();
+    drain(&mut changes);
 
     // This is what a restored etcd lists once `a` has been written again.
     let path = format!("/api/v1/namespaces/{}/configmaps", cluster.ns);
@@ -209,8 +210,16 @@ async fn a_relist_heals_content_that_changed_under_the_same_version() {
         get("a").data.as_ref().unwrap()["k"] == "anew"
     })
     .await;
-    assert!(
-        Arc::ptr_eq(&same, &get("b")),
+    eventually("the list is over", async || {
+        faults
+            .requests()
+            .last()
+            .is_some_and(|it| it.verb() == "watch")
+    })
+    .await;
+    assert_eq!(
+        drain(&mut changes),
+        ["a"],
         "an event and a list item are alike"
     );
 }
@@ -221,7 +230,7 @@ async fn a_429_from_a_crd_that_has_just_been_installed_is_transient() {
     let is_list = |it: &kube_steady::testing::Request| it.verb() == "list";
     let missing = faults.inject(Fault::Status(404), is_list);
     let _starting = faults.inject(Fault::Status(429), is_list);
-    let cache = Cache::<ConfigMap>::builder(faults.client(quiet_server())).start();
+    let cache = cache_of::<ConfigMap>(faults.client(quiet_server())).start();
     sleep(Duration::from_secs(600)).await;
     assert_eq!(cache.readiness().state(), State::Failed);
 
@@ -236,7 +245,7 @@ async fn a_429_from_a_crd_that_has_just_been_installed_is_transient() {
 async fn many_forbidden_namespaces_are_tried_at_a_bounded_rate_and_all_heal() {
     let faults = Faults::new();
     let denied = faults.inject(Fault::Forbidden, |it| it.verb() == "list");
-    let builder = Cache::<ConfigMap>::builder(faults.client(quiet_server()));
+    let builder = cache_of::<ConfigMap>(faults.client(quiet_server()));
     let cache = builder
         .namespaces((0..200).map(|n| format!("n{n}")))
         .start();
@@ -264,8 +273,8 @@ async fn the_first_fix_for_twenty_forbidden_namespaces_is_the_only_one() {
     let forbidden: Vec<String> = (0..20).map(|n| format!("forbidden-{n:02}")).collect();
     let scope = [&forbidden[..], std::slice::from_ref(&allowed.ns)].concat();
     let client = account.client().unwrap();
-    let maps = Cache::<ConfigMap>::builder(client.clone()).namespaces(&scope);
-    let secrets = Cache::<Secret>::builder(client).namespaces([&forbidden[0]]);
+    let maps = cache_of::<ConfigMap>(client.clone()).namespaces(&scope);
+    let secrets = cache_of::<Secret>(client).namespaces([&forbidden[0]]);
     let both = Gates::new().with(maps.start()).with(secrets.start());
 
     let error = soon(both.ready(LONG)).await.unwrap_err();

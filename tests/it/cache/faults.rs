@@ -129,7 +129,7 @@ pub(super) fn streamed(
 async fn by_default_silence_is_noticed_and_the_watch_replaced_within_45_seconds() {
     for _ in 0..20 {
         let (faults, started) = (Faults::new(), Instant::now());
-        let cache = synced(Cache::<ConfigMap>::builder(faults.client(mute_server()))).await;
+        let cache = synced(cache_of::<ConfigMap>(faults.client(mute_server()))).await;
         let states: Vec<State> = cache.states().take(3).map(|it| it.state()).collect().await;
         assert_eq!(
             (&*states, count(&faults, "watch")),
@@ -179,10 +179,9 @@ async fn an_expired_or_future_version_relists_as_a_diff_and_reads_go_on() {
         drop(relist);
         holds(&cache, &["edited", "new", "same"]).await;
         assert_eq!(drain(&mut changes), ["-gone", "edited", "new"], "{fault:?}");
-        assert!(Arc::ptr_eq(
-            &same,
-            &cache.get(&cluster.reference("same")).unwrap().unwrap()
-        ));
+        let still = cache.get(&cluster.reference("same")).unwrap().unwrap();
+        assert_eq!(same, still);
+        assert_eq!(Arc::ptr_eq(&same, &still), !IS_COMPACT);
     }
 }
 
@@ -209,7 +208,7 @@ async fn backoff_grows_with_jitter_and_the_log_has_one_line_a_state() {
                 .then(|| noted.lock().push(Instant::now()))
                 .is_some()
         });
-        let cache = Cache::<ConfigMap>::builder(faults.client(mute_server())).start();
+        let cache = cache_of::<ConfigMap>(faults.client(mute_server())).start();
         tokio::time::sleep(Duration::from_secs(300)).await;
         let gaps: Vec<Duration> = times
             .lock()
@@ -367,7 +366,7 @@ async fn an_endless_object_is_refused_after_a_bounded_read() {
                 ))
             }
         });
-        let cache = Cache::<ConfigMap>::builder(Client::new(server, "default")).start();
+        let cache = cache_of::<ConfigMap>(Client::new(server, "default")).start();
         let refusal = soon(
             cache
                 .states()
@@ -398,7 +397,7 @@ async fn a_429_reaches_the_backoff_past_the_retries_of_a_default_client() {
     })
     .await;
     let config = kube::Config::new(format!("http://{}", server.address).parse().unwrap());
-    let cache = Cache::<ConfigMap>::builder(config.try_into().unwrap()).start();
+    let cache = cache_of::<ConfigMap>(config.try_into().unwrap()).start();
     eventually("a try has failed", async || {
         cache.readiness().cause().is_some()
     })
@@ -433,7 +432,7 @@ async fn a_page_may_be_slow_so_long_as_it_never_stalls() {
                 slow.boxed()
             })))
         });
-        let cache = Cache::<ConfigMap>::builder(Client::new(server, "default")).start();
+        let cache = cache_of::<ConfigMap>(Client::new(server, "default")).start();
         let outcome = cache.states().skip(1).next().await.unwrap().to_string();
         assert!(outcome.contains(failure.unwrap_or("ready")), "{outcome}");
     }

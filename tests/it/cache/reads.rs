@@ -3,11 +3,7 @@
 use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::{Namespace, Secret};
-use kube::{
-    api::{ApiResource, DynamicObject},
-    core::PartialObjectMeta,
-    runtime::reflector::ObjectRef,
-};
+use kube::{core::PartialObjectMeta, runtime::reflector::ObjectRef};
 use kube_steady::{ErrorKind, testing::Fault};
 use serde_json::json;
 
@@ -115,7 +111,7 @@ async fn a_live_read_is_absent_only_on_the_api_servers_word() {
 async fn bad_input_is_named_and_never_widens_the_scope() {
     let cluster = Cluster::shared().await;
     let (faults, client) = cluster.faulty();
-    let builder = || Cache::<ConfigMap>::builder(client.clone());
+    let builder = || cache_of::<ConfigMap>(client.clone());
     for (builder, named) in [
         (builder().namespaces([""]), "namespace \"\""),
         (builder().namespaces(["ok", "a/b"]), "a/b"),
@@ -173,8 +169,7 @@ async fn the_scope_can_change_while_it_runs() {
         cluster.config_map(name, json!({})).await;
     }
     let (faults, client) = first.faulty();
-    let cache =
-        synced(Cache::<ConfigMap>::builder(client).namespaces([&first.ns, &second.ns])).await;
+    let cache = synced(cache_of::<ConfigMap>(client).namespaces([&first.ns, &second.ns])).await;
     let mut changes = cache.changes();
     assert_eq!(drain(&mut changes), ["one", "two"]);
 
@@ -211,7 +206,7 @@ async fn the_scope_can_change_while_it_runs() {
     );
     assert_eq!(cache.required_access().len(), 2);
 
-    let everywhere = synced(Cache::<ConfigMap>::builder(first.client.clone())).await;
+    let everywhere = synced(cache_of::<ConfigMap>(first.client.clone())).await;
     everywhere.set_namespaces([&second.ns]).unwrap();
     holds(&everywhere, &["two"]).await;
 }
@@ -251,7 +246,7 @@ async fn an_object_that_leaves_the_selector_is_a_delete() {
 async fn caches_cluster_scoped_dynamic_and_metadata_only_kinds() {
     let cluster = Cluster::shared().await;
     cluster.config_map("a", json!({"k": "v"})).await;
-    let namespaces = synced(Cache::<Namespace>::builder(cluster.client.clone())).await;
+    let namespaces = synced(cache_of::<Namespace>(cluster.client.clone())).await;
     assert!(
         namespaces
             .get(&ObjectRef::new(&cluster.ns))
@@ -266,11 +261,8 @@ async fn caches_cluster_scoped_dynamic_and_metadata_only_kinds() {
     );
 
     let kind = ApiResource::erase::<ConfigMap>(&());
-    let dynamic = synced(
-        Cache::<DynamicObject>::builder_with(cluster.client.clone(), kind.clone())
-            .namespaces([&cluster.ns]),
-    )
-    .await;
+    let dynamic =
+        synced(dynamic_cache(cluster.client.clone(), kind.clone()).namespaces([&cluster.ns])).await;
     let reference = ObjectRef::new_with("a", kind);
     assert_eq!(
         dynamic.get(&reference).unwrap_err().kind(),
@@ -286,11 +278,7 @@ async fn caches_cluster_scoped_dynamic_and_metadata_only_kinds() {
     );
 
     let kind = ApiResource::erase::<Namespace>(&());
-    let dynamic = synced(Cache::<DynamicObject>::builder_with(
-        cluster.client.clone(),
-        kind.clone(),
-    ))
-    .await;
+    let dynamic = synced(dynamic_cache(cluster.client.clone(), kind.clone())).await;
     assert!(
         dynamic
             .get(&ObjectRef::new_with(&cluster.ns, kind))
@@ -299,8 +287,7 @@ async fn caches_cluster_scoped_dynamic_and_metadata_only_kinds() {
     );
 
     let metadata = synced(
-        Cache::<PartialObjectMeta<ConfigMap>>::builder(cluster.client.clone())
-            .namespaces([&cluster.ns]),
+        cache_of::<PartialObjectMeta<ConfigMap>>(cluster.client.clone()).namespaces([&cluster.ns]),
     )
     .await;
     cluster.config_map("b", json!({})).await;
@@ -354,7 +341,7 @@ async fn an_index_stays_right_through_updates_deletes_and_relists() {
         cluster.config_map(name, json!({"x": ""})).await;
     }
     other.config_map("z", json!({"x": ""})).await;
-    let builder = Cache::<ConfigMap>::builder(client)
+    let builder = cache_of::<ConfigMap>(client)
         .namespaces([&cluster.ns, &other.ns])
         .timeouts(brisk());
     let cache =
@@ -399,7 +386,7 @@ async fn the_store_is_ready_only_when_whole_and_shares_the_objects() {
     let (faults, client) = cluster.faulty();
     let ns = slow.ns.clone();
     let paused = faults.inject(Fault::Pause, move |it| it.namespace() == Some(&ns));
-    let cache = Cache::<ConfigMap>::builder(client)
+    let cache = cache_of::<ConfigMap>(client)
         .namespaces([&cluster.ns, &slow.ns])
         .start();
     let store = cache.store();
@@ -462,11 +449,10 @@ async fn a_stalled_reader_gets_one_change_an_object_and_the_cache_stays_fresh() 
 #[tokio::test]
 async fn one_object_that_does_not_decode_is_an_error_and_hides_no_other() {
     /// A Secret whose key `size` must be a number, which in base64 it never is.
-    #[derive(Clone, Debug, kube::Resource, serde::Deserialize)]
+    #[derive(Clone, Debug, kube::Resource, serde::Deserialize, Serialize)]
     #[resource(inherit = Secret)]
     struct Picky {
         metadata: kube::api::ObjectMeta,
-        #[expect(dead_code)]
         data: Option<std::collections::BTreeMap<String, u8>>,
     }
     let (logs, _capturing) = Logs::capture("trace");
@@ -474,8 +460,7 @@ async fn one_object_that_does_not_decode_is_an_error_and_hides_no_other() {
     let poison = json!({"stringData": {"size": "hunter2"}});
     cluster.create::<Secret>("good", json!({})).await;
     cluster.create::<Secret>("listed-bad", poison.clone()).await;
-    let cache =
-        synced(Cache::<Picky>::builder(cluster.client.clone()).namespaces([&cluster.ns])).await;
+    let cache = synced(cache_of::<Picky>(cluster.client.clone()).namespaces([&cluster.ns])).await;
     let get = |name: &str| cache.get(&ObjectRef::new(name).within(&cluster.ns));
     let error = get("listed-bad").unwrap_err();
     assert!(
@@ -564,7 +549,7 @@ async fn a_list_of_the_old_scope_that_is_still_running_cannot_cost_the_new_one_a
         })
     };
     let client = Client::new(server, "default");
-    let builder = Cache::builder(client).labels(format!("test={}", cluster.ns));
+    let builder = cache_of(client).labels(format!("test={}", cluster.ns));
     let cache = builder.transform(interleave).start();
     eventually("the old list has begun", async || calls.load(SeqCst) == 1).await;
     cache.set_namespaces([&cluster.ns]).unwrap();

@@ -6,7 +6,7 @@ use k8s_openapi::api::{
 };
 use kube::{
     Api,
-    api::{ApiResource, DynamicObject, GroupVersionKind},
+    api::GroupVersionKind,
     runtime::{WatchStreamExt, reflector, watcher},
 };
 use kube_steady::{
@@ -145,7 +145,7 @@ async fn required_access_is_exact() {
 async fn one_forbidden_namespace_fails_only_its_own_reads_and_the_gate() {
     let (allowed, forbidden) = (Cluster::shared().await, Cluster::shared().await);
     let account = allowed.account::<ConfigMap>(&["list", "watch"]).await;
-    let cache = Cache::<ConfigMap>::builder(account.client().unwrap())
+    let cache = cache_of::<ConfigMap>(account.client().unwrap())
         .namespaces([&allowed.ns, &forbidden.ns])
         .start();
     let error = cache.ready(LONG).await.unwrap_err();
@@ -370,9 +370,7 @@ async fn a_crd_that_comes_and_goes_is_never_ready_and_empty() {
     let cluster = Cluster::shared().await;
     let group = format!("{}.example.test", unique("g"));
     let kind = ApiResource::from_gvk(&GroupVersionKind::gvk(&group, "v1", "Widget"));
-    let start = |kind: &ApiResource| {
-        Cache::<DynamicObject>::builder_with(cluster.client.clone(), kind.clone()).start()
-    };
+    let start = |kind: &ApiResource| dynamic_cache(cluster.client.clone(), kind.clone()).start();
     let cache = start(&kind);
     assert_eq!(
         cache.ready(LONG).await.unwrap_err().kind(),
@@ -435,7 +433,7 @@ async fn nor_is_one_whose_last_delete_arrives_after_the_crd_has_gone() {
         .await
         .unwrap();
     let (faults, client) = cluster.faulty();
-    let cache = synced(Cache::<DynamicObject>::builder_with(client, kind)).await;
+    let cache = synced(dynamic_cache(client, kind)).await;
 
     let lag = faults.inject(Fault::HoldEvents, |it| it.verb() == "watch");
     delete_crd(&cluster.client, &format!("widgets.{group}")).await;

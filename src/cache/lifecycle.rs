@@ -1,0 +1,30 @@
+//! What tells an edit of an object from any other change. A compact cache knows it without decoding.
+
+use kube_client::Resource;
+
+use crate::internal::digest::digest;
+
+/// Where one version of an object stands in its life.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Lifecycle {
+    /// A digest of the UID.
+    pub uid: u64,
+    pub generation: Option<i64>,
+    is_terminating: bool,
+}
+
+impl Lifecycle {
+    pub(super) fn new(uid: &str, generation: Option<i64>, is_terminating: bool) -> Self {
+        Self {
+            uid: digest(uid.as_bytes()),
+            generation,
+            is_terminating,
+        }
+    }
+
+    pub(super) fn of(object: &impl Resource) -> Self {
+        let meta = object.meta();
+        let uid = meta.uid.as_deref().unwrap_or_default();
+        Self::new(uid, meta.generation, meta.deletion_timestamp.is_some())
+    }
+}
