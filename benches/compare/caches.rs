@@ -1,25 +1,36 @@
-//! First sync, watch events, a relist, and an index.
+//! First sync, watch events and a relist.
 
 use k8s_openapi::api::core::v1::Pod;
 use rustix::process::Signal;
 use support::unique;
 
-use crate::{chart, fixture::Fixture, meter::Table, subject::Subject};
+use crate::{
+    chart,
+    fixture::Fixture,
+    go,
+    meter::{Reading, Table, short},
+    page,
+    subject::Subject,
+};
+
+pub const COMPACT: &str = "`Cache<Pod>`, compact";
+pub const PLAIN: &str = "`Cache<Pod>`";
+pub const WITH_STORE: &str = "`Cache<Pod>` and `store()`";
+pub const PODS: &str = "`Pods`";
+pub const CLEARED: &str = "reflector, cleared";
+pub const STOCK: &str = "reflector";
+pub const METADATA: &str = "metadata reflector";
+const GO: &str = "Go's informer";
 
 /// Ours first: the others' relists are long, and a deafened watch may expire by itself meanwhile.
-const ROLES: [&str; 7] = [
-    "Pods",
-    "Cache<Pod>",
-    "Cache<Pod> and store()",
-    "tuned",
-    "stock, cleared",
-    "stock",
-    "floor",
+const ROLES: [&str; 8] = [
+    COMPACT, PLAIN, WITH_STORE, PODS, CLEARED, STOCK, METADATA, "floor",
 ];
 
-pub async fn compare(fixture: &Fixture, chart: Option<&String>) {
-    let [mut sync, mut single, mut backlog, mut relist, mut index] = <[Table; 5]>::default();
-    let (home, events) = (&fixture.namespaces[0], fixture.size.pods() / 10);
+pub async fn compare(fixture: &Fixture, idle_go: Reading) {
+    let [mut sync, mut go, mut events, mut relist] = <[Table; 4]>::default();
+    let home = &fixture.namespaces[0];
+    let touched = fixture.size.pods() / 10;
     for round in 1..=fixture.size.rounds {
         eprintln!("caches: round {round}");
         // A subject has caught up when it has the pod that was created last.
@@ -30,21 +41,29 @@ pub async fn compare(fixture: &Fixture, chart: Option<&String>) {
             pod
         };
         let (mut subjects, marker) = (Vec::new(), mark().await);
+        let mut of_go = go::first_sync(fixture.plane).await;
+        go.add("with the pods", of_go.clone());
+        go.add("with none", idle_go.clone());
+        of_go
+            .iter_mut()
+            .for_each(|(figure, value)| *value -= idle_go[figure]);
+        sync.add(GO, of_go);
         for role in ROLES {
             let mut subject = Subject::start(role, &fixture.setup());
             sync.add(role, subject.ask(&format!("await {marker}")).await);
             subjects.push((role, subject));
         }
-        for (table, stopped) in [(&mut single, false), (&mut backlog, true)] {
+        for (figure, stopped) in [("single", false), ("backlog", true)] {
             for (_, subject) in &mut subjects {
                 subject.ask("start").await;
                 subject.signal(if stopped { Signal::STOP } else { Signal::CONT });
             }
-            fixture.touch(events).await;
+            fixture.touch(touched).await;
             let marker = mark().await;
             for (role, subject) in &mut subjects {
                 subject.signal(Signal::CONT);
-                table.add(role, subject.ask(&format!("await {marker}")).await);
+                let cpu = subject.ask(&format!("await {marker}")).await["cpu"];
+                events.add(role, [(figure.into(), cpu / (touched + 1) as f64)].into());
             }
         }
         for (_, subject) in &mut subjects {
@@ -60,76 +79,69 @@ pub async fn compare(fixture: &Fixture, chart: Option<&String>) {
         for pod in markers.into_inner() {
             home.delete::<Pod>(pod.name()).await;
         }
-        index.add(
-            "Cache<Pod>",
-            Subject::start("passes", &fixture.setup())
-                .ask("index")
-                .await,
-        );
     }
 
-    let columns = [
-        ("CPU s", "cpu", 1.0),
-        ("Peak MiB", "peak", 1.0),
-        ("Steady MiB", "steady", 1.0),
-        ("Requests", "requests", 1.0),
-        ("Wall s", "wall", 1.0),
-    ];
-    let ratios = |table: &Table, figures: &[&str]| {
-        for (figure, (larger, smaller)) in figures.iter().flat_map(|it| {
-            [
-                ("stock", "Pods"),
-                ("tuned", "Pods"),
-                ("stock", "Cache<Pod>"),
-            ]
-            .map(|pair| (it, pair))
-        }) {
-            table.print_ratio(figure, larger, smaller);
-        }
-    };
-    sync.print("First sync", &columns);
-    ratios(&sync, &["cpu", "peak"]);
-    for (table, title) in [
-        (&single, "Watch events, one at a time"),
-        (&backlog, "Watch events, from a backlog"),
-    ] {
-        table.print(
-            title,
-            &[
-                ("CPU µs an event", "cpu", 1e6 / (events + 1) as f64),
-                ("Requests", "requests", 1.0),
-            ],
-        );
-        ratios(table, &["cpu"]);
-    }
+    let cpu = ("CPU s", "cpu", 1.0);
+    let peak = ("Peak MiB", "peak", 1.0);
+    let wall = ("Wall s", "wall", 1.0);
+    sync.print(
+        "First sync",
+        &[cpu, peak, wall, ("Requests", "requests", 1.0)],
+    );
+    go.print("kube-controller-manager", &[cpu, peak]);
     relist.print(
         "A relist in which 1% changed",
-        &[&columns[..], &[("Events", "events", 1.0)]].concat(),
+        &[cpu, peak, ("Events", "events", 1.0)],
     );
-    ratios(&relist, &["cpu", "peak"]);
-    index.print(
-        "The ten pods that use a ConfigMap",
+    events.print(
+        "CPU µs for a watch event",
         &[
-            ("Index µs", "lookup", 1e6),
-            ("Index µs, first use of a key", "cold", 1e6),
-            ("Scan µs", "scan", 1e6),
+            ("From a backlog", "backlog", 1e6),
+            ("One at a time", "single", 1e6),
         ],
     );
-    println!(
-        "- scan / index = {:.0}",
-        index.median("Cache<Pod>", "scan") / index.median("Cache<Pod>", "lookup")
-    );
 
-    if let Some(path) = chart {
-        let bars = |table: &Table, figure| {
-            ["stock", "stock, cleared", "Cache<Pod>", "tuned", "Pods"]
-                .map(|role| (role, table.median(role, figure)))
-                .to_vec()
-        };
-        let panels = [
-            ("CPU for the first sync, s", bars(&sync, "cpu")),
-            ("Peak memory in a relist, MiB", bars(&relist, "peak")),
-        ];
-        std::fs::write(path, chart::svg(&panels)).unwrap();
-    }
+    let pairs = [
+        (COMPACT, GO),
+        (COMPACT, CLEARED),
+        (PLAIN, GO),
+        (PLAIN, CLEARED),
+        (PODS, METADATA),
+    ];
+    let figures = [
+        (&sync, "peak"),
+        (&relist, "peak"),
+        (&sync, "cpu"),
+        (&events, "backlog"),
+    ];
+    let rows = pairs.map(|(ours, theirs)| {
+        let ratios = figures.map(|(table, figure)| {
+            let of_theirs = match (theirs, figure) {
+                (GO, "backlog") => return String::new(),
+                // Nothing makes it relist, so its first sync stands in.
+                (GO, _) => sync.median(GO, figure),
+                _ => table.median(theirs, figure),
+            };
+            short(of_theirs / table.median(ours, figure))
+        });
+        [vec![ours.to_owned(), theirs.to_owned()], ratios.into()].concat()
+    });
+    let headings = [
+        "How many times less",
+        "Than",
+        "Memory, first sync",
+        "Memory, relist",
+        "CPU, first sync",
+        "CPU, an event",
+    ];
+    page::table(&headings, rows);
+
+    let bars = |figure| {
+        let roles = [GO, CLEARED, PLAIN, COMPACT];
+        roles.map(|role| (role, sync.median(role, figure))).to_vec()
+    };
+    page::chart(&chart::svg(&[
+        ("Peak memory, MiB", bars("peak")),
+        ("CPU for the first sync, s", bars("cpu")),
+    ]));
 }

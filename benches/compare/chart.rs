@@ -2,11 +2,11 @@
 
 use crate::meter::short;
 
-const PANEL: f64 = 380.0;
-const LABELS: f64 = 105.0;
+const PANEL: f64 = 430.0;
+const LABELS: f64 = 155.0;
 const BARS: f64 = 220.0;
 
-/// Bars whose label starts with a capital are this crate's.
+/// Bars whose label is code are this crate's.
 pub fn svg(panels: &[(&str, Vec<(&str, f64)>)]) -> String {
     let mut lines = Vec::new();
     for (left, (title, bars)) in (0..).map(|n| f64::from(n) * PANEL).zip(panels) {
@@ -17,12 +17,12 @@ pub fn svg(panels: &[(&str, Vec<(&str, f64)>)]) -> String {
         let longest = bars.iter().map(|(_, value)| *value).fold(0.0, f64::max);
         for (top, (label, value)) in (0..).map(|n| 38 + n * 26).zip(bars) {
             let (x, width, baseline) = (left + LABELS, BARS * value / longest, top + 14);
-            let colour = if label.starts_with(char::is_uppercase) {
+            let colour = if label.starts_with('`') {
                 "#1f6feb"
             } else {
                 "#9aa4ae"
             };
-            let label = label.replace('<', "&lt;");
+            let label = label.replace('<', "&lt;").replace('`', "");
             lines.push(format!(
                 r#"<text x="{}" y="{baseline}" text-anchor="end">{label}</text>"#,
                 x - 8.0

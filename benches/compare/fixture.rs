@@ -6,11 +6,20 @@ use kube_steady::{pods::PodRef, testing::ControlPlane};
 use serde_json::{Value, json};
 use support::{Cluster, each};
 
+use crate::workload::Workload;
+
+/// The pods of one workload.
+const REPLICAS: usize = 10;
+
 #[derive(Clone, Copy)]
 pub struct Size {
     pub namespaces: usize,
     pub pods_each: usize,
     pub rounds: usize,
+    /// For how long a cache at rest is measured.
+    pub rest_seconds: f64,
+    /// The numbers of keys that a driver is measured with.
+    pub keys: &'static [usize],
 }
 
 impl Size {
@@ -18,11 +27,15 @@ impl Size {
         namespaces: 20,
         pods_each: 500,
         rounds: 5,
+        rest_seconds: 30.0,
+        keys: &[10_000, 100_000],
     };
     pub const TINY: Self = Self {
         namespaces: 2,
         pods_each: 50,
         rounds: 1,
+        rest_seconds: 0.25,
+        keys: &[100],
     };
 
     pub fn pods(self) -> usize {
@@ -46,16 +59,21 @@ impl Fixture {
         })
         .await;
         let pods = each(0..size.pods(), |n| {
-            create_pod(&namespaces[n % size.namespaces], n)
+            create_pod(&namespaces[n / REPLICAS % size.namespaces], n)
         })
         .await;
-        let sample = json!(namespaces[0].get::<Pod>(pods[0].name()).await);
-        let bytes = |value: &Value| value.to_string().len();
+        let sample = json!(namespaces[0].list::<Pod>().await);
+        let sample = sample.as_array().unwrap();
+        let mean_bytes = |pointer: &str| {
+            let parts = sample.iter().filter_map(|pod| pod.pointer(pointer));
+            parts.map(|it| it.to_string().len()).sum::<usize>() / sample.len()
+        };
         println!(
-            "{} pods of {} bytes, {} of them managedFields.",
+            "{} pods in {} workloads. On average a pod is {} bytes, {} of them managedFields.",
             size.pods(),
-            bytes(&sample),
-            bytes(&sample["metadata"]["managedFields"])
+            size.pods() / REPLICAS,
+            mean_bytes(""),
+            mean_bytes("/metadata/managedFields")
         );
         Self {
             size,
@@ -69,7 +87,7 @@ impl Fixture {
     pub async fn touch(&self, count: usize) {
         let patch = json!({"metadata": {"annotations": {"touched": support::unique("at")}}});
         let (options, patch) = (PatchParams::default(), Patch::Merge(patch));
-        let api = |n: usize| self.namespaces[n % self.size.namespaces].api::<Pod>();
+        let api = |n: usize| self.namespaces[n / REPLICAS % self.size.namespaces].api::<Pod>();
         each(0..count, async |n| {
             api(n)
                 .patch_metadata(self.pods[n].name(), &options, &patch)
@@ -86,55 +104,9 @@ impl Fixture {
 }
 
 async fn create_pod(cluster: &Cluster<'_>, n: usize) -> PodRef {
-    let (app, time) = (format!("app-{}", n / 10), "2026-01-02T03:04:05Z");
-    let names = ["main", "sidecar", "metrics"];
-    let containers = names.map(|name| {
-        json!({
-            "name": name,
-            "image": format!("registry.example.test/{app}/{name}:1.2.3"),
-            "args": (0..10).map(|n| format!("--option-{n}=/etc/{app}/{name}/settings-{n}.yaml")).collect::<Vec<_>>(),
-            "ports": [{"containerPort": 8000 + name.len()}],
-            "env": [
-                {"name": "LOG_LEVEL", "value": "info"},
-                {"name": "POD_NAME", "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}},
-                {"name": "DATABASE", "valueFrom": {"configMapKeyRef": {"name": app, "key": "database"}}},
-            ],
-            "resources": {"requests": {"cpu": "100m", "memory": "128Mi"}, "limits": {"memory": "256Mi"}},
-            "volumeMounts": [{"name": "config", "mountPath": "/etc/config"}, {"name": "scratch", "mountPath": "/tmp"}],
-        })
-    });
-    let volumes = json!([{"name": "config", "configMap": {"name": app, "items": [{"key": "settings", "path": "settings.yaml"}]}}, {"name": "scratch", "emptyDir": {}}]);
-    let name = format!("{app}-7d9f8c6b5-{n:05}");
-    let fields = json!({"metadata": {"labels": {"app": app, "pod-template-hash": "7d9f8c6b5"}}, "spec": {"containers": containers, "volumes": volumes}});
-    let uid = cluster
-        .create::<Pod>(&name, fields)
-        .await
-        .metadata
-        .uid
-        .unwrap();
-
-    let conditions = [
-        "PodReadyToStartContainers",
-        "Initialized",
-        "Ready",
-        "ContainersReady",
-        "PodScheduled",
-    ];
-    let statuses = names.map(|name| {
-        json!({
-            "name": name,
-            "ready": true,
-            "started": true,
-            "restartCount": 0,
-            "image": format!("registry.example.test/{app}/{name}:1.2.3"),
-            "imageID": format!("registry.example.test/{app}/{name}@sha256:{n:064x}"),
-            "containerID": format!("containerd://{n:064x}"),
-            "state": {"running": {"startedAt": time}},
-        })
-    });
-    let conditions =
-        conditions.map(|it| json!({"type": it, "status": "True", "lastTransitionTime": time}));
-    let status = json!({"phase": "Running", "podIP": "192.0.2.1", "startTime": time, "conditions": conditions, "containerStatuses": statuses});
-    cluster.set_pod_status(&name, status).await.unwrap();
-    PodRef::new(&cluster.ns, name).unwrap().with_uid(uid)
+    let (name, fields, status) = Workload::new(n / REPLICAS).pod(n);
+    cluster.create::<Pod>(&name, fields).await;
+    let pod_ref = PodRef::new(&cluster.ns, &name).unwrap();
+    let created = cluster.set_pod_status(&name, status).await.unwrap();
+    pod_ref.with_uid(created.metadata.uid.unwrap())
 }

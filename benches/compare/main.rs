@@ -1,17 +1,41 @@
 //! This crate beside stock kube-runtime, on real servers, each in a process of its own. Linux only.
 //!
-//! `cargo bench --bench compare -- [PART...] [--chart FILE]`, where a part is `caches`, `tokens`,
-//! `keys`, `restart`, `rbac`, `probes` or `scale`. Under `cargo test` it runs at a tiny size.
+//! `cargo bench --bench compare -- [PART...] [--write docs/performance.md]`, where a part is one of
+//! [`PARTS`]. `--write` replaces the tables of those parts in that page, and its chart. Under
+//! `cargo test` it runs at a tiny size.
 
 mod caches;
 mod chart;
+mod compact;
+mod driver;
 mod fixture;
+mod go;
 mod meter;
+mod namespaces;
+mod page;
 mod passes;
 mod scale;
 mod subject;
+mod workload;
 
 use fixture::{Fixture, Size};
+use tokio::sync::OnceCell;
+
+const PARTS: [&str; 13] = [
+    "caches",
+    "reads",
+    "replay",
+    "secrets",
+    "namespaces",
+    "driver",
+    "edits",
+    "tokens",
+    "keys",
+    "restart",
+    "rbac",
+    "probes",
+    "scale",
+];
 
 #[tokio::main]
 async fn main() {
@@ -21,13 +45,10 @@ async fn main() {
     {
         return subject::serve(role, serde_json::from_str(setup).unwrap()).await;
     }
-    const PARTS: [&str; 7] = [
-        "caches", "tokens", "keys", "restart", "rbac", "probes", "scale",
-    ];
-    let chart = args.iter().skip_while(|arg| *arg != "--chart").nth(1);
+    let page = args.iter().skip_while(|arg| *arg != "--write").nth(1);
     let named: Vec<&String> = args
         .iter()
-        .filter(|arg| !arg.starts_with('-') && Some(*arg) != chart)
+        .filter(|arg| !arg.starts_with('-') && Some(*arg) != page)
         .collect();
     let parts: Vec<&str> = PARTS
         .into_iter()
@@ -35,6 +56,9 @@ async fn main() {
         .collect();
     if parts.is_empty() {
         return;
+    }
+    if let Some(path) = page {
+        page::write_to(path.into());
     }
     let installer = concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/install-servers");
     assert!(
@@ -44,25 +68,36 @@ async fn main() {
             .success()
     );
 
-    let fixture = Fixture::new(if args.iter().any(|arg| arg == "--bench") {
+    let size = if args.iter().any(|arg| arg == "--bench") {
         Size::FULL
     } else {
         Size::TINY
-    })
-    .await;
+    };
     println!(
         "Each figure is a median, with the least and the most of {} rounds.",
-        fixture.size.rounds
+        size.rounds
     );
+    let fixture = OnceCell::new();
+    let pods = async || fixture.get_or_init(|| Fixture::new(size)).await;
     for part in parts {
         match part {
-            "caches" => caches::compare(&fixture, chart).await,
-            "tokens" => passes::tokens(&fixture).await,
-            "keys" => passes::keys(&fixture).await,
-            "restart" => passes::restart(&fixture).await,
-            "rbac" => passes::rbac(&fixture).await,
-            "probes" => passes::probes(&fixture).await,
-            _ => scale::compare(&fixture).await,
+            "caches" => {
+                // This part comes first, so the cluster is still empty.
+                let idle = go::idle(size).await;
+                caches::compare(pods().await, idle).await;
+            }
+            "reads" => compact::reads(pods().await).await,
+            "replay" => compact::replay(pods().await).await,
+            "secrets" => compact::secrets(size).await,
+            "namespaces" => namespaces::compare(size).await,
+            "driver" => driver::costs(size).await,
+            "edits" => driver::edits(size).await,
+            "tokens" => passes::tokens(pods().await).await,
+            "keys" => passes::keys(pods().await).await,
+            "restart" => passes::restart(pods().await).await,
+            "rbac" => passes::rbac(pods().await).await,
+            "probes" => passes::probes(pods().await).await,
+            _ => scale::compare(pods().await).await,
         }
     }
 }

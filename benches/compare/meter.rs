@@ -5,6 +5,8 @@ use std::{collections::BTreeMap, time::Instant};
 use kube_steady::testing::Faults;
 use rustix::time::{ClockId, clock_gettime};
 
+use crate::page;
+
 /// Figures by name.
 pub type Reading = BTreeMap<String, f64>;
 
@@ -13,8 +15,9 @@ fn cpu_seconds() -> f64 {
     time.tv_sec as f64 + time.tv_nsec as f64 / 1e9
 }
 
-fn mebibytes(field: &str) -> f64 {
-    let status = std::fs::read_to_string("/proc/self/status").unwrap();
+/// A field of the status of a process, which is a pid or `self`.
+pub fn mebibytes(process: &str, field: &str) -> f64 {
+    let status = std::fs::read_to_string(format!("/proc/{process}/status")).unwrap();
     let line = status
         .lines()
         .find_map(|line| line.strip_prefix(field))
@@ -52,8 +55,8 @@ impl Meter {
         let figures = [
             ("cpu", cpu),
             ("wall", wall),
-            ("peak", mebibytes("VmHWM:")),
-            ("steady", mebibytes("VmRSS:")),
+            ("peak", mebibytes("self", "VmHWM:")),
+            ("steady", mebibytes("self", "VmRSS:")),
             ("requests", count(|it| it.resource() != "tokens")),
             (
                 "gets",
@@ -88,7 +91,10 @@ impl Table {
 
     fn sorted(&self, row: &str, figure: &str) -> Vec<f64> {
         let (_, readings) = self.0.iter().find(|(name, _)| name == row).unwrap();
-        let mut values: Vec<f64> = readings.iter().map(|it| it[figure]).collect();
+        let mut values: Vec<f64> = readings
+            .iter()
+            .filter_map(|it| it.get(figure).copied())
+            .collect();
         values.sort_by(f64::total_cmp);
         values
     }
@@ -100,35 +106,28 @@ impl Table {
 
     /// Prints Markdown. A column is a heading, a figure, and a factor for its unit.
     pub fn print(&self, title: &str, columns: &[(&str, &str, f64)]) {
-        println!(
-            "\n| {title} |{}",
-            columns
+        let mut headings = vec![title];
+        headings.extend(columns.iter().map(|(heading, ..)| heading));
+        let rows = self.0.iter().map(|(row, _)| {
+            let cells = columns
                 .iter()
-                .map(|(heading, ..)| format!(" {heading} |"))
-                .collect::<String>()
-        );
-        println!("|---|{}", "---|".repeat(columns.len()));
-        for (row, _) in &self.0 {
-            let cell = |(_, figure, factor): &(&str, &str, f64)| {
-                let values: Vec<String> = self
-                    .sorted(row, figure)
-                    .iter()
-                    .map(|it| short(it * factor))
-                    .collect();
-                let (least, median, most) = (
-                    &values[0],
-                    &values[values.len() / 2],
-                    &values[values.len() - 1],
-                );
-                if least == most {
-                    format!(" {median} |")
-                } else {
-                    format!(" {median} ({least}–{most}) |")
-                }
-            };
-            println!("| {row} |{}", columns.iter().map(cell).collect::<String>());
+                .map(|(_, figure, factor)| self.cell(row, figure, *factor));
+            std::iter::once(row.clone()).chain(cells).collect()
+        });
+        page::table(&headings, rows);
+    }
+
+    /// It is empty for a figure that the row does not have.
+    fn cell(&self, row: &str, figure: &str, factor: f64) -> String {
+        let values = self.sorted(row, figure);
+        let values: Vec<String> = values.iter().map(|it| short(it * factor)).collect();
+        match &values[..] {
+            [] => String::new(),
+            [least, .., most] if least != most => {
+                format!("{} ({least}–{most})", values[values.len() / 2])
+            }
+            [only, ..] => only.clone(),
         }
-        println!();
     }
 
     pub fn print_ratio(&self, figure: &str, larger: &str, smaller: &str) {

@@ -74,7 +74,7 @@ pub async fn tokens(fixture: &Fixture) {
         quiet.add("1,000 narrow calls in a second", ours.ask("storm").await);
     }
     quiet.print(
-        "No orphan",
+        "As many tokens as pods, no orphan",
         &[
             WALL_MS,
             CPU_MS,
@@ -108,7 +108,7 @@ pub async fn tokens(fixture: &Fixture) {
         busy.add(row, reading);
     }
     busy.print(
-        &format!("{} orphans", orphans.len()),
+        "A tenth as many orphans more",
         &[
             WALL_MS,
             CPU_MS,
@@ -124,8 +124,8 @@ pub async fn keys(fixture: &Fixture) {
     let mut table = Table::default();
     for (row, order) in (0..fixture.size.rounds).flat_map(|_| {
         [
-            ("Api::<Pod>::list", "list team-0"),
-            ("Workloads::live", "usage team-0"),
+            ("`Api::<Pod>::list`", "list team-0"),
+            ("`Workloads::live`", "usage team-0"),
         ]
     }) {
         table.add(
@@ -134,10 +134,10 @@ pub async fn keys(fixture: &Fixture) {
         );
     }
     table.print(
-        &format!("The keys that {} pods use", fixture.size.pods_each),
+        "The keys that a namespace's pods use",
         &[CPU_MS, ("Peak MiB", "peak", 1.0), REQUESTS, WALL_MS],
     );
-    table.print_ratio("cpu", "Api::<Pod>::list", "Workloads::live");
+    table.print_ratio("cpu", "`Api::<Pod>::list`", "`Workloads::live`");
 }
 
 pub async fn restart(fixture: &Fixture) {
@@ -172,7 +172,7 @@ pub async fn restart(fixture: &Fixture) {
         ("Requests, with pages", "requests", 1.0),
     ];
     table.print(
-        &format!("A restart over {children} namespaces"),
+        "A restart of the propagator",
         &[&counts[..], &[CPU_MS, ("Peak MiB", "peak", 1.0), WALL_MS]].concat(),
     );
 }
@@ -204,7 +204,7 @@ pub async fn probes(fixture: &Fixture) {
     for (row, order) in (0..fixture.size.rounds).flat_map(|_| {
         [
             ("every worker blocked", &*spin),
-            ("first sync of Cache<Pod>", "cache"),
+            ("first sync of `Cache<Pod>`", "cache"),
         ]
     }) {
         let mut subject = Subject::start("passes", &fixture.setup());
@@ -236,7 +236,7 @@ pub async fn probes(fixture: &Fixture) {
         );
     }
     table.print(
-        "/livez, against the kubelet's 1,000 ms",
+        "`/livez`, against the kubelet's 1,000 ms",
         &[
             ("p99 ms", "p99", 1e3),
             ("Slowest ms", "max", 1e3),

@@ -75,7 +75,7 @@ pub async fn compare(fixture: &Fixture) {
             sweep.add(&count.to_string(), reading);
         }
     }
-    for (table, title) in [(sync, "Pods, first sync"), (sweep, "Tokens, one sweep")] {
+    for (table, title) in [(sync, "Pods in `Pods`"), (sweep, "Tokens in one sweep")] {
         table.print(
             title,
             &[

@@ -1,6 +1,9 @@
 //! A process that is measured: how the benchmark drives one, and what runs inside.
 
 mod caches;
+mod compact;
+mod driver;
+mod namespaces;
 mod passes;
 
 use std::process::Stdio;
@@ -86,9 +89,13 @@ pub async fn serve(role: &str, setup: Value) {
     };
     let mut orders = BufReader::new(tokio::io::stdin()).lines();
     let (mut cache, mut passes) = (None, passes::Passes::default());
+    let mut namespaces = namespaces::Namespaces::default();
     while let Some(order) = orders.next_line().await.unwrap() {
         let (verb, argument) = order.split_once(' ').unwrap_or((&order, ""));
         let reading = match role {
+            "compact" => compact::obey(&inside, verb, argument).await,
+            "driver" => driver::obey(&inside, verb, argument).await,
+            "namespaces" => namespaces.obey(&inside, argument).await,
             "passes" => passes.obey(&inside, verb, argument).await,
             _ => {
                 cache

@@ -27,7 +27,10 @@ use parking_lot::Mutex;
 use serde_json::json;
 
 use super::Inside;
-use crate::meter::{Meter, Reading};
+use crate::{
+    caches::{CLEARED, COMPACT, METADATA, PLAIN, PODS, STOCK, WITH_STORE},
+    meter::{Meter, Reading},
+};
 
 type Has = Box<dyn Fn(&PodRef) -> bool>;
 
@@ -49,17 +52,19 @@ impl Watcher {
         );
         let mut changes = None::<Box<dyn Fn() -> BoxStream<'static, ()>>>;
         let has: Has = match role {
-            "stock" => reflect::<Pod>(client, false, events.clone()),
-            "stock, cleared" => reflect::<Pod>(client, true, events.clone()),
-            "tuned" => reflect::<PartialObjectMeta<Pod>>(client, true, events.clone()),
-            "Cache<Pod>" | "Cache<Pod> and store()" => {
-                let cache = Cache::<Pod>::builder(client).start();
-                role.ends_with("store()").then(|| cache.store());
+            STOCK => reflect::<Pod>(client, false, events.clone()),
+            CLEARED => reflect::<Pod>(client, true, events.clone()),
+            METADATA => reflect::<PartialObjectMeta<Pod>>(client, true, events.clone()),
+            COMPACT | PLAIN | WITH_STORE => {
+                let cache = Cache::<Pod>::builder(client)
+                    .compact(role == COMPACT)
+                    .start();
+                (role == WITH_STORE).then(|| cache.store());
                 let source = cache.clone();
                 changes = Some(Box::new(move || source.changes().map(drop).boxed()));
                 Box::new(move |pod| cache.get(&reference(pod)).is_ok_and(|it| it.is_some()))
             }
-            "Pods" => {
+            PODS => {
                 let pods = Pods::builder(client).start();
                 Box::new(move |pod| {
                     pods.readiness().state().is_open() && pods.cached(pod) == Sighting::Present

@@ -24,7 +24,7 @@ use support::consul::{Admin, ROOT};
 
 use crate::meter::{Meter, Reading};
 
-const LONG: Duration = Duration::from_secs(600);
+pub(super) const LONG: Duration = Duration::from_secs(600);
 
 #[derive(Default)]
 pub struct Passes {
@@ -38,7 +38,6 @@ impl Passes {
         match verb {
             "download" | "sweep" | "serial" | "storm" => self.tokens(inside, verb, argument).await,
             "inventory" => measure(inside, self.pods(inside)).await,
-            "index" => index(inside).await,
             "usage" => {
                 let usage = Workloads::builder(client.clone())
                     .namespaces([argument])
@@ -188,7 +187,7 @@ impl Passes {
     }
 }
 
-async fn measure<T>(inside: &Inside, work: impl Future<Output = T>) -> Reading {
+pub(super) async fn measure<T>(inside: &Inside, work: impl Future<Output = T>) -> Reading {
     let meter = Meter::start(&inside.faults);
     let _kept = work.await;
     meter.stop()
@@ -210,40 +209,6 @@ async fn repeat<F: Future<Output = ()> + Send + 'static>(
         .iter()
         .for_each(|figure| *reading.get_mut(*figure).unwrap() /= 10.0);
     reading
-}
-
-/// Seconds to find the ten pods that use one ConfigMap, by the index and by a scan of the store.
-async fn index(inside: &Inside) -> Reading {
-    fn config_maps(pod: &Pod) -> impl Iterator<Item = &String> {
-        pod.spec
-            .iter()
-            .flat_map(|spec| spec.volumes.iter().flatten())
-            .filter_map(|it| Some(&it.config_map.as_ref()?.name))
-    }
-    let cache = Cache::<Pod>::builder(inside.client.clone())
-        .index("map", |pod| config_maps(pod).cloned().collect::<Vec<_>>())
-        .start();
-    let store = cache.store();
-    cache.ready(LONG).await.unwrap();
-    let keys: Vec<String> = (0..store.len() / 10).map(|n| format!("app-{n}")).collect();
-    let time = |find: &dyn Fn(&String) -> usize| {
-        let started = Instant::now();
-        keys.iter().for_each(|key| assert_eq!(find(key), 10));
-        started.elapsed().as_secs_f64() / keys.len() as f64
-    };
-    let scan = time(&|key| {
-        store
-            .state_filter(|pod| config_maps(pod).any(|it| it == key))
-            .len()
-    });
-    let lookup = || time(&|key| cache.by_index("map", key).unwrap().len());
-    // Each scan but the first finds the processor's caches warm. The first round of lookups does not.
-    [
-        ("scan".into(), scan),
-        ("cold".into(), lookup()),
-        ("lookup".into(), lookup()),
-    ]
-    .into()
 }
 
 /// The Roles in `org` belong in this many children.
