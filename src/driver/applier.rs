@@ -3,6 +3,7 @@
 //! No reconcile runs on it. It is given numbered tickets, and we watch what it does with them.
 
 use std::{
+    collections::VecDeque,
     convert::Infallible,
     hash::Hash,
     sync::{
@@ -217,19 +218,40 @@ impl ConcurrencyLimit {
     }
 }
 
+/// After a search that has failed, this many are skipped. Delays with jitter are never found, and
+/// a search for each would cost as much as the applier.
+const SEARCHES_TO_SKIP: u8 = 32;
+
+/// How many of the delays that have been found are tried before a search.
+const REMEMBERED: usize = 8;
+
 /// Recognizes the usual delays of an `Action` by comparing, which spares them the applier.
 #[derive(Default)]
-pub(super) struct WholeSeconds {
-    last: Duration,
+pub(super) struct RoundDelays {
+    recent: VecDeque<Duration>,
+    searches_to_skip: u8,
 }
 
-impl WholeSeconds {
-    /// The delay, if it is a whole number of seconds up to an hour.
+impl RoundDelays {
+    /// The delay, if it is whole seconds up to an hour, or hundredths up to ten seconds. `None`
+    /// proves nothing.
     pub(super) fn of(&mut self, action: &Action) -> Option<Duration> {
-        let mut candidates = [self.last]
-            .into_iter()
-            .chain((0..=3600).map(Duration::from_secs));
-        self.last = candidates.find(|delay| *action == Action::requeue(*delay))?;
-        Some(self.last)
+        let is_it = |delay: &Duration| *action == Action::requeue(*delay);
+        if let Some(delay) = self.recent.iter().copied().find(is_it) {
+            return Some(delay);
+        }
+        if self.searches_to_skip > 0 {
+            self.searches_to_skip -= 1;
+            return None;
+        }
+        let seconds = (0..=3600).map(Duration::from_secs);
+        let hundredths = (1..1000).map(|n| Duration::from_millis(10 * n));
+        let Some(delay) = seconds.chain(hundredths).find(is_it) else {
+            self.searches_to_skip = SEARCHES_TO_SKIP;
+            return None;
+        };
+        self.recent.truncate(REMEMBERED - 1);
+        self.recent.push_front(delay);
+        Some(delay)
     }
 }

@@ -18,7 +18,7 @@ use tokio::time::{Instant, Sleep};
 
 use super::{
     Driver, Failure, Outcome, Settings,
-    applier::{ConcurrencyLimit, Delays, WholeSeconds},
+    applier::{ConcurrencyLimit, Delays, RoundDelays},
     failure::catch,
     gates::{GateSet, Parked, Term},
     hot_loops::{HotLoops, RUNS, WINDOW},
@@ -38,8 +38,15 @@ use crate::{
     },
 };
 
-/// Other tasks get a turn after this many keys have been started, or items yielded.
+/// Other tasks get a turn after this many items have been yielded.
 const BUDGET: usize = 256;
+
+/// This many keys are started at a time. tokio lets a task join only 128 others in one turn, and
+/// with more starts than that the runs that have ended would pile up.
+const STARTS: usize = 64;
+
+/// While items wait, the driver moves on no more often than this.
+const PACE: Duration = Duration::from_millis(1);
 
 pub(super) type Reconcile<T, E> = Box<dyn FnMut(T) -> BoxFuture<'static, Result<Action, E>> + Send>;
 pub(super) type ErrorPolicy<T, E> = Box<dyn Fn(T, &E) -> Action + Send>;
@@ -76,7 +83,7 @@ pub(super) struct Dispatcher<Key, T, E> {
     own_writes: OwnWrites<Key>,
     workers: Workers<Key, T, E>,
 
-    whole_seconds: WholeSeconds,
+    round_delays: RoundDelays,
     odd_delays: Option<Delays<Key>>,
     debounce: Option<Delays<Key>>,
     config_limit: Option<ConcurrencyLimit>,
@@ -90,6 +97,7 @@ pub(super) struct Dispatcher<Key, T, E> {
 
     items: VecDeque<Outcome<Key, E>>,
     items_since_turn: usize,
+    last_advance: Instant,
 }
 
 /// Nothing in it is pinned in place.
@@ -110,8 +118,12 @@ where
             cx.waker().wake_by_ref();
             return Poll::Pending;
         }
-        // This runs even while items wait, so that a slow reader leaves no slot empty.
-        this.advance(cx);
+        // A quick reader gets the items that wait first. Otherwise a backlog would start faster
+        // than it ends, and all be in memory at once. A slow reader still leaves no slot empty.
+        if this.items.is_empty() || this.last_advance.elapsed() >= PACE {
+            this.advance(cx);
+            this.last_advance = Instant::now();
+        }
         match this.items.pop_front() {
             Some(item) => {
                 this.items_since_turn += 1;
@@ -164,7 +176,7 @@ where
             parked: Parked::new(),
             own_writes,
             workers: Workers::new(settings.is_spawned),
-            whole_seconds: WholeSeconds::default(),
+            round_delays: RoundDelays::default(),
             odd_delays: None,
             debounce: settings.config.clone().map(Delays::new),
             config_limit: settings.config.clone().map(ConcurrencyLimit::new),
@@ -175,6 +187,7 @@ where
             metrics: DriverMetrics::new(settings.name.clone()),
             items: VecDeque::new(),
             items_since_turn: 0,
+            last_advance: Instant::now(),
             settings,
         }
     }
@@ -341,8 +354,8 @@ where
     }
 
     fn poll_timers(&mut self, cx: &mut Context<'_>, now: Instant) {
-        while let Some((key, cause)) = self.queue.pop_timer(now) {
-            self.trigger(key, cause, now);
+        while let Some((key, cause, due)) = self.queue.pop_timer(now) {
+            self.trigger(key, cause, due);
         }
         while let Some((key, cause)) = self.odd_delays.as_mut().and_then(|it| it.poll_due(cx)) {
             self.trigger(key, cause, now);
@@ -354,7 +367,7 @@ where
 
     fn dispatch(&mut self, cx: &mut Context<'_>, now: Instant) {
         let mut taken = 0;
-        while taken < BUDGET
+        while taken < STARTS
             && self.queue.has_queued()
             && self.has_free_slot(cx)
             && let Some(key) = self.queue.pop()
@@ -454,7 +467,7 @@ where
         self.metrics.levels(|| DriverGauges {
             running: self.workers.runs().len(),
             concurrency: self.settings.concurrency,
-            queued: self.queue.depths(),
+            queued: self.queue.depths(now),
             held: self.parked.len() + self.own_writes.len(),
             unfinished: self.workers.runs().map(|run| now - run.began).sum(),
             longest: oldest.map(|run| now - run.began).unwrap_or_default(),

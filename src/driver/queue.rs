@@ -14,6 +14,10 @@ use tokio::time::Instant;
 
 use crate::internal::barrier::Mark;
 
+/// Timers that have run out stay where they are while this many keys wait in their lane. They are
+/// in order already, and moving them early would fetch each key from memory twice.
+const TIMERS_AHEAD: usize = 128;
+
 /// Why a key is to run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Cause {
@@ -229,26 +233,30 @@ impl<Key: Eq + Hash> Queue<Key> {
         }
     }
 
+    /// When there will be a timer to pop, unless keys must be popped first.
     pub(super) fn next_timer(&self) -> Option<Instant> {
-        self.timers.keys().next().map(|(at, _)| *at)
+        let has_room = self.lanes[Priority::Timer as usize].keys.len() < TIMERS_AHEAD;
+        let (at, _) = self.timers.keys().next().filter(|_| has_room)?;
+        Some(*at)
     }
 
-    /// Removes a timer that has run out. The caller adds its key.
-    pub(super) fn pop_timer(&mut self, now: Instant) -> Option<(Arc<Key>, Cause)> {
-        let first = self.timers.first_entry().filter(|it| it.key().0 <= now)?;
-        let (key, cause) = first.remove();
+    /// Removes a timer that has run out, and says when it did. The caller adds its key.
+    pub(super) fn pop_timer(&mut self, now: Instant) -> Option<(Arc<Key>, Cause, Instant)> {
+        let at = self.next_timer().filter(|at| *at <= now)?;
+        let (_, (key, cause)) = self.timers.pop_first()?;
         self.edit(key.clone(), |entry| entry.timer = None);
-        Some((key, cause))
+        Some((key, cause, at))
     }
 
     pub(super) fn has_queued(&self) -> bool {
         self.lanes.iter().any(|lane| !lane.keys.is_empty())
     }
 
-    pub(super) fn depths(&self) -> [(&'static str, usize); 4] {
-        self.lanes
-            .each_ref()
-            .map(|lane| (lane.name, lane.keys.len()))
+    pub(super) fn depths(&self, now: Instant) -> [(&'static str, usize); 4] {
+        let lanes = self.lanes.each_ref();
+        let mut depths = lanes.map(|lane| (lane.name, lane.keys.len()));
+        depths[Priority::Timer as usize].1 += self.timers.range(..=(now, u64::MAX)).count();
+        depths
     }
 
     /// Gives back the room that a backlog took.

@@ -50,7 +50,7 @@ pub(super) struct Limits {
 /// Dropping it cancels every reconcile, spawned or not.
 pub(super) struct Workers<Key, T, E> {
     /// The oldest comes first.
-    runs: BTreeMap<u64, Run<Key, T>>,
+    runs: BTreeMap<u64, Box<Run<Key, T>>>,
     next_id: u64,
     are_spawned: bool,
     tasks: JoinSet<(u64, Ending<E>)>,
@@ -83,7 +83,7 @@ impl<Key, T, E: Send + 'static> Workers<Key, T, E> {
             (id, ended.unwrap_or_else(panicked))
         });
         let work = run.writes.clone().record(work).instrument(run.span.clone());
-        self.runs.insert(id, run);
+        self.runs.insert(id, Box::new(run));
         if self.are_spawned {
             self.tasks.spawn(work);
         } else {
@@ -101,18 +101,19 @@ impl<Key, T, E: Send + 'static> Workers<Key, T, E> {
         let Poll::Ready(Some((id, ending))) = ended else {
             return None;
         };
-        Some((self.runs.remove(&id)?, ending))
+        Some((*self.runs.remove(&id)?, ending))
     }
 
     pub(super) fn cancel_all(&mut self) -> Vec<Run<Key, T>> {
         self.tasks = JoinSet::new();
         self.inline.clear();
-        std::mem::take(&mut self.runs).into_values().collect()
+        let runs = std::mem::take(&mut self.runs).into_values();
+        runs.map(|run| *run).collect()
     }
 
     /// The oldest comes first.
     pub(super) fn runs(&self) -> impl ExactSizeIterator<Item = &Run<Key, T>> {
-        self.runs.values()
+        self.runs.values().map(Box::as_ref)
     }
 }
 

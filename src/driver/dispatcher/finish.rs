@@ -137,7 +137,7 @@ where
         if action == Action::await_change() {
             return;
         }
-        if let Some(delay) = self.whole_seconds.of(&action) {
+        if let Some(delay) = self.round_delays.of(&action) {
             let at = deadline::after(delay);
             return self.queue.set_timer(key.clone(), at, cause);
         }

@@ -76,9 +76,9 @@ pub(crate) struct Entry<V> {
     pub value: Result<V>,
 }
 
-type Space<V> = HashMap<Arc<str>, Entry<V>>;
+type Space<V> = HashMap<Arc<str>, Entry<V>, RandomState>;
 
-pub(crate) type Spaces<V> = HashMap<Arc<str>, Space<V>>;
+pub(crate) type Spaces<V> = HashMap<Arc<str>, Space<V>, RandomState>;
 
 pub(crate) struct Table<S: EventHandler> {
     pub handler: S,
@@ -95,7 +95,7 @@ impl<S: EventHandler> Table<S> {
     pub(super) fn new(handler: S) -> Self {
         Self {
             handler,
-            spaces: Spaces::new(),
+            spaces: Spaces::default(),
             unreadable: BTreeSet::new(),
             subscribers: Subscribers::default(),
             hasher: RandomState::new(),

@@ -3,7 +3,11 @@
 use std::{sync::Arc, time::Duration};
 
 #[cfg(feature = "metrics")]
-use metrics::{SharedString, counter, gauge, histogram};
+use metrics::{Key, Label, Level, Metadata, SharedString, counter, gauge, with_recorder};
+
+#[cfg(feature = "metrics")]
+static METADATA: Metadata<'static> =
+    Metadata::new(module_path!(), Level::INFO, Some(module_path!()));
 
 /// The levels of a driver at one moment.
 #[cfg_attr(not(feature = "metrics"), allow(dead_code))]
@@ -21,11 +25,35 @@ pub(crate) struct DriverGauges {
 pub(crate) struct DriverMetrics {
     #[cfg(feature = "metrics")]
     name: SharedString,
+    #[cfg(feature = "metrics")]
+    keys: Keys,
+}
+
+/// The metrics that every reconcile touches. The macros would build and hash each key anew.
+#[cfg(feature = "metrics")]
+struct Keys {
+    adds: Key,
+    wait: Key,
+    duration: Key,
+}
+
+#[cfg(feature = "metrics")]
+impl Keys {
+    fn new(driver: &Arc<str>) -> Self {
+        let key = |metric| Key::from_parts(metric, vec![Label::new("driver", driver.clone())]);
+        Self {
+            adds: key("kube_steady_queue_adds_total"),
+            wait: key("kube_steady_queue_duration_seconds"),
+            duration: key("kube_steady_reconcile_duration_seconds"),
+        }
+    }
 }
 
 impl DriverMetrics {
     pub(crate) fn new(name: Arc<str>) -> Self {
         Self {
+            #[cfg(feature = "metrics")]
+            keys: Keys::new(&name),
             #[cfg(feature = "metrics")]
             name: name.into(),
         }
@@ -33,7 +61,7 @@ impl DriverMetrics {
 
     pub(crate) fn queued(&self) {
         #[cfg(feature = "metrics")]
-        counter!("kube_steady_queue_adds_total", "driver" => self.name.clone()).increment(1);
+        with_recorder(|it| it.register_counter(&self.keys.adds, &METADATA)).increment(1);
     }
 
     pub(crate) fn retried(&self) {
@@ -43,17 +71,16 @@ impl DriverMetrics {
 
     pub(crate) fn started(&self, waited: Duration) {
         #[cfg(feature = "metrics")]
-        histogram!("kube_steady_queue_duration_seconds", "driver" => self.name.clone())
-            .record(waited);
+        with_recorder(|it| it.register_histogram(&self.keys.wait, &METADATA)).record(waited);
     }
 
     pub(crate) fn finished(&self, result: &'static str, took: Duration) {
         #[cfg(feature = "metrics")]
         {
-            let name = || self.name.clone();
-            counter!("kube_steady_reconciles_total", "driver" => name(), "result" => result)
+            let name = self.name.clone();
+            counter!("kube_steady_reconciles_total", "driver" => name, "result" => result)
                 .increment(1);
-            histogram!("kube_steady_reconcile_duration_seconds", "driver" => name()).record(took);
+            with_recorder(|it| it.register_histogram(&self.keys.duration, &METADATA)).record(took);
         }
     }
 

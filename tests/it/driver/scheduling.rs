@@ -150,7 +150,7 @@ async fn kubes_config_still_limits_and_debounces() {
 
 #[tokio::test(start_paused = true)]
 async fn any_requeue_is_kept_to_and_a_later_run_replaces_it() {
-    for millis in [7000, 7250, 7_200_000] {
+    for millis in [7000, 7250, 7253, 7_200_000] {
         let delay = Duration::from_millis(millis);
         let reconcile = move |_, runs: Arc<AtomicUsize>| {
             future::ok(match runs.fetch_add(1, SeqCst) {
@@ -215,4 +215,34 @@ async fn every_key_that_failed_in_an_outage_is_retried_after_it() {
     rest(&mut outcomes).await;
     source.set_readiness(Readiness::ready());
     assert_eq!(rest(&mut outcomes).await.len(), 5000);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_backlog_of_quick_reconciles_is_not_all_in_memory_at_once() {
+    let reconcile = |_, started: Arc<AtomicUsize>| {
+        started.fetch_add(1, SeqCst);
+        future::ok::<_, Error>(Action::await_change())
+    };
+    let started = Arc::new(AtomicUsize::new(0));
+    let mut outcomes = Driver::for_keys(stream::iter(0..10_000)).drive(reconcile, started.clone());
+    for read in 0..10_000 {
+        outcomes.next().await.unwrap().unwrap();
+        let unread = started.load(SeqCst) - read;
+        assert!(unread <= 512, "{unread} after {read}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn many_timers_that_run_out_together_all_run_in_order() {
+    let reconcile = async |_, runs: Arc<AtomicUsize>| {
+        if runs.fetch_add(1, SeqCst) < 1000 {
+            return Ok(Action::requeue(seconds(1)));
+        }
+        take_a_second((), Arc::new(())).await
+    };
+    let mut outcomes = Driver::for_keys(stream::iter(0..1000))
+        .concurrency(1)
+        .drive(reconcile, Arc::default());
+    let twice: Vec<String> = (0..2000).map(|n| (n % 1000).to_string()).collect();
+    assert_eq!(rest(&mut outcomes).await, twice);
 }

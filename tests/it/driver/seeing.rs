@@ -109,3 +109,24 @@ async fn the_metrics_count_results_and_show_the_queue() {
         assert_eq!(value, Some(&expected), "{metric} in {seen:#?}");
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn the_depth_of_the_queue_has_every_timer_that_has_run_out() {
+    let recorder = DebuggingRecorder::new();
+    let _recording = metrics::set_default_local_recorder(&recorder);
+    let reconcile = async |_, runs: Arc<AtomicUsize>| match runs.fetch_add(1, SeqCst) {
+        0..1000 => Ok::<_, Error>(Action::requeue(seconds(1))),
+        _ => future::pending().await,
+    };
+    let mut outcomes = Driver::for_keys(stream::iter(0..1000))
+        .concurrency(1)
+        .drive(reconcile, Arc::default());
+    rest(&mut outcomes).await;
+
+    let metrics = recorder.snapshotter().snapshot().into_vec();
+    let of_timers = metrics.into_iter().find_map(|(key, _, _, value)| {
+        let is_it = key.key().labels().any(|it| it.value() == "timer");
+        is_it.then_some(value)
+    });
+    assert_eq!(of_timers, Some(DebugValue::Gauge(999.0.into())));
+}
