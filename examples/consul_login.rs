@@ -45,11 +45,12 @@ struct Args {
 }
 
 fn main() -> ExitCode {
-    common::main(log_in(Args::parse()))
+    let args = Args::parse();
+    common::main(async |terminated| log_in(args, terminated).await)
 }
 
-async fn log_in(args: Args) -> anyhow::Result<()> {
-    let terminated = common::termination()?.boxed().shared();
+async fn log_in(args: Args, terminated: common::Termination) -> anyhow::Result<()> {
+    let terminated = terminated.shared();
     let consul = Consul::from_env()?;
     let (namespace, name) = args.pod;
     let pod = PodRef::new(namespace, name)?.with_uid(args.pod_uid.unwrap_or_default());

@@ -12,15 +12,18 @@ use std::{
 };
 
 use clap::Parser;
-use common::{Host, Mode};
+use common::Termination;
 use futures::{StreamExt, channel::mpsc, future, stream};
 use kube::runtime::controller::Action;
 use kube_steady::{
     Driver, Error, ErrorKind, ReadinessGate,
     consul::{Consul, ConsulTokens},
+    operator::OperatorBuilder,
     pods::{PodInventory, PodRef, Pods},
     tokens::TokenReaper,
 };
+
+const NAME: &str = "consul-tokens";
 
 /// Revokes the Consul ACL tokens of pods that are gone, and never a live pod's.
 ///
@@ -71,13 +74,18 @@ struct Context {
 
 fn main() -> ExitCode {
     let args = Args::parse();
-    common::operate("consul-tokens", &args.flags, async |host| {
-        operator(host, &args).await
+    args.flags.main(NAME, async |builder, terminated| {
+        run(builder, terminated, &args).await
     })
 }
 
-async fn operator(host: &mut Host<'_>, args: &Args) -> anyhow::Result<()> {
-    let mut pods = Pods::builder(host.client.clone()).finished_is_gone(args.finished_is_gone);
+async fn run(builder: OperatorBuilder, terminated: Termination, args: &Args) -> anyhow::Result<()> {
+    let flags = &args.flags;
+    // Bad settings for Consul end the program before it has taken the Lease.
+    let consul = (!flags.print_rbac).then(Consul::from_env).transpose()?;
+    let operator = builder.build();
+
+    let mut pods = Pods::builder(operator.client()).finished_is_gone(args.finished_is_gone);
     if !args.namespace.is_empty() {
         pods = pods.namespaces(&args.namespace);
     }
@@ -85,42 +93,49 @@ async fn operator(host: &mut Host<'_>, args: &Args) -> anyhow::Result<()> {
         pods = pods.cluster_uid(uid);
     }
     let pods = pods.start();
-    host.check("pods", pods.clone());
-    let mode = host.begin(pods.required_access()).await?;
-    if let Mode::Exit = mode {
-        return Ok(());
-    }
+    operator.check("pods", pods.clone());
+    operator.recommend(pods.required_access());
+    let Some(consul) = consul else {
+        return flags.print_manifest(&operator, NAME);
+    };
 
-    let tokens = Consul::from_env()?.tokens(&args.auth_method);
-    let reaper = TokenReaper::new(tokens, pods.clone())
+    let reaper = TokenReaper::new(consul.tokens(&args.auth_method), pods.clone())
         .grace(args.grace)
         .max_revokes(args.max_revokes.unwrap_or(usize::MAX))
         .trust_cluster(args.trust_cluster)
-        .dry_run(args.flags.dry_run)
-        .gate(host.leadership());
-    if let Mode::Once = mode {
+        .dry_run(flags.dry_run)
+        .gate(operator.gate());
+    if flags.once {
         let sweep = async || reaper.sweep().await.inspect_err(name_the_flag);
-        return common::once(args.grace, sweep).await;
+        return flags
+            .run_once(operator, terminated, args.grace, sweep)
+            .await;
     }
 
     // A standby drops departures, or they would pile up. Its first sweep as leader covers them.
-    let leadership = host.leadership();
+    let lease = operator.gate();
     let departures = pods
         .departures()
-        .filter(move |_| future::ready(leadership.readiness().check().is_ok()))
+        .filter(move |_| future::ready(lease.readiness().check().is_ok()))
         .map(Work::Pod);
     let (queue, queued) = mpsc::unbounded();
-    let context = Arc::new(Context {
-        reaper,
-        queue,
-        sweep_is_retrying: AtomicBool::new(false),
-    });
     let driver = Driver::for_keys(stream::iter([Work::Sweep]))
+        .name("tokens")
         .trigger(departures)
         .trigger(queued)
         .depends_on(pods)
-        .gate(host.leadership());
-    common::drive(driver.run(reconcile, |_, error, _| error.action(), context)).await
+        // Calls that run together share one list of tokens, so a limit would cost more lists.
+        .concurrency(0)
+        // A sweep takes as long as there are tokens, and each of its requests has a deadline.
+        .timeout(Duration::MAX)
+        .drain_timeout(common::DRAIN);
+    let context = Context {
+        reaper,
+        queue,
+        sweep_is_retrying: AtomicBool::new(false),
+    };
+    operator.drive(driver, reconcile, Arc::new(context));
+    Ok(operator.run_until(terminated).await?)
 }
 
 async fn reconcile(work: Work, context: Arc<Context>) -> Result<Action, Error> {

@@ -30,8 +30,7 @@ struct Args {
 
 fn main() -> ExitCode {
     let args = Args::parse();
-    common::main(async {
-        let terminated = common::termination()?;
+    common::main(async |terminated| {
         tokio::select! {
             () = terminated => Ok(()),
             result = print_keys(&args) => result,

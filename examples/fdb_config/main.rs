@@ -12,18 +12,15 @@ use std::{process::ExitCode, sync::Arc, time::Duration};
 
 use clap::Parser;
 use cluster::FoundationDBCluster;
-use common::{Host, Mode};
+use common::Termination;
 use k8s_openapi::api::core::v1::{ConfigMap, Pod};
-use kube::{
-    core::{NamespaceScope, PartialObjectMeta},
-    runtime::controller::Action,
-};
+use kube::{core::PartialObjectMeta, runtime::controller::Action};
 use kube_steady::{
-    Access, Cache, Driver, Error, ReadinessGate, Report,
-    cache::{CacheBuilder, Object},
+    Access, Cache, Driver, Operator, ReadinessGate, Report, Result,
     projection::{Projector, Workloads},
+    write::Writer,
 };
-use operator::Operator;
+use operator::Context;
 
 /// Keeps the ConfigMap and the pods of each FoundationDBCluster, and turns TLS on and off in stages.
 ///
@@ -43,104 +40,80 @@ struct Args {
 
 fn main() -> ExitCode {
     let args = Args::parse();
-    common::operate(pods::MANAGER, &args.flags, async |host| {
-        run(host, &args).await
-    })
+    args.flags
+        .main(pods::MANAGER, async |mut builder, terminated| {
+            if !args.namespace.is_empty() {
+                builder = builder.namespaces(&args.namespace);
+            }
+            run(builder.build(), terminated, &args).await
+        })
 }
 
-async fn run(host: &mut Host<'_>, args: &Args) -> anyhow::Result<()> {
+async fn run(operator: Operator, terminated: Termination, args: &Args) -> anyhow::Result<()> {
+    let flags = &args.flags;
     let ours = format!("{}={}", pods::MANAGED_BY, pods::MANAGER);
-    let clusters = cache::<FoundationDBCluster>(host, args).start();
-    let own_pods = cache::<PartialObjectMeta<Pod>>(host, args)
-        .labels(&ours)
-        .name("own-pods")
-        .start();
-    let config_maps = cache::<ConfigMap>(host, args).labels(&ours).start();
-    let mut usage = Workloads::builder(host.client.clone());
+    let clusters = operator.cache().name("clusters").start();
+    let own_pods = operator.cache::<PartialObjectMeta<Pod>>().name("pods");
+    let own_pods = own_pods.labels(&ours).start();
+    let config_maps = operator.cache::<ConfigMap>().labels(&ours).start();
+
+    let mut usage = Workloads::builder(operator.client());
     if !args.namespace.is_empty() {
         usage = usage.namespaces(&args.namespace);
     }
     let usage = usage.start();
-    let projector = Projector::new(host.client.clone(), pods::MANAGER, usage.clone())
+    let projector = Projector::new(operator.client(), pods::MANAGER, usage.clone())
         .grace(args.grace)
         // Each cluster comes from a cache, which may lag for longer than the grace period.
         .confirm_owner::<FoundationDBCluster>()
-        .dry_run(args.flags.dry_run)
-        .gate(host.leadership());
+        .dry_run(flags.dry_run)
+        .gate(operator.gate());
+    operator.check("usage", usage.clone());
+    operator.recommend(projector.required_access());
+    operator.recommend(own_access(args));
+    if flags.print_rbac {
+        return flags.print_manifest(&operator, pods::MANAGER);
+    }
 
-    host.check("clusters", clusters.clone());
-    host.check("pods", own_pods.clone());
-    host.check("configmaps", config_maps.clone());
-    host.check("usage", usage.clone());
-    let access = [
-        clusters.required_access(),
-        config_maps.required_access(),
-        projector.required_access(),
-        own_access(args),
-    ]
-    .concat();
-    let operator = Operator {
-        client: host.client.clone(),
+    let context = Context {
+        client: operator.client(),
         projector,
         config_maps: config_maps.clone(),
-        pods: own_pods.clone(),
-        leadership: host.leadership(),
-        dry_run: args.flags.dry_run,
+        pods: Writer::new(operator.client())
+            .dry_run(flags.dry_run)
+            .gate(operator.gate()),
+        lease: operator.gate(),
+        dry_run: flags.dry_run,
     };
-    match host.begin(access).await? {
-        Mode::Exit => Ok(()),
-        Mode::Once => {
-            common::once(args.grace, async || {
-                every_cluster(&clusters, &operator).await
-            })
-            .await
-        }
-        Mode::Loop => {
-            let driver = Driver::new(&clusters)
-                .owns(&own_pods)
-                .owns(&config_maps)
-                .depends_on(usage)
-                .gate(host.leadership());
-            let outcomes = driver.run(reconcile, |_, error, _| error.action(), Arc::new(operator));
-            common::drive(outcomes).await
-        }
+    if flags.once {
+        let pass = async || every_cluster(&clusters, &context).await;
+        return flags.run_once(operator, terminated, args.grace, pass).await;
     }
+    let driver = Driver::new(&clusters)
+        .owns(&own_pods)
+        .owns(&config_maps)
+        .depends_on(usage)
+        .drain_timeout(common::DRAIN);
+    operator.drive(driver, reconcile, Arc::new(context));
+    Ok(operator.run_until(terminated).await?)
 }
 
-async fn reconcile(
-    cluster: Arc<FoundationDBCluster>,
-    operator: Arc<Operator>,
-) -> Result<Action, Error> {
-    Ok(operator.reconcile(&cluster).await?.action())
+async fn reconcile(cluster: Arc<FoundationDBCluster>, context: Arc<Context>) -> Result<Action> {
+    Ok(context.reconcile(&cluster).await?.action())
 }
 
 /// One cluster's error does not stop the others.
-async fn every_cluster(
-    clusters: &Cache<FoundationDBCluster>,
-    operator: &Operator,
-) -> Result<Report, Error> {
+async fn every_cluster(clusters: &Cache<FoundationDBCluster>, context: &Context) -> Result<Report> {
     clusters.ready(Duration::from_secs(30)).await?;
     let listing = clusters.list()?;
     let mut results = Vec::new();
     for cluster in &listing {
-        results.push(operator.reconcile(cluster).await);
+        results.push(context.reconcile(cluster).await);
     }
     for error in listing.unreadable() {
         results.push(Err(error.clone()));
     }
     Report::combine(results)
-}
-
-fn cache<K: Object<DynamicType = (), Scope: NamespaceScope>>(
-    host: &Host<'_>,
-    args: &Args,
-) -> CacheBuilder<K> {
-    let builder = Cache::builder(host.client.clone());
-    if args.namespace.is_empty() {
-        builder
-    } else {
-        builder.namespaces(&args.namespace)
-    }
 }
 
 /// What the operator does itself, beside its caches and the projector.

@@ -1,18 +1,18 @@
 //! One reconcile of one cluster: its reads and writes, and their order.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use k8s_openapi::api::core::v1::{ConfigMap, Pod};
 use kube::{
     Api, Client, ResourceExt,
-    api::{DeleteParams, ListParams, Patch, PatchParams, PostParams, Preconditions},
-    core::PartialObjectMeta,
+    api::{ListParams, Patch, PatchParams},
     runtime::reflector::ObjectRef,
 };
 use kube_steady::{
     Cache, Error, ErrorKind, Report, Result,
     gate::{Gates, guarded},
     projection::{Desired, Projector, Workloads},
+    write::{Observed, Outcome, Writer},
 };
 use serde_json::json;
 
@@ -27,16 +27,16 @@ use crate::{
 /// A higher count is surely a typing error.
 const MAX_PROCESSES: i64 = 1000;
 
-pub struct Operator {
+pub struct Context {
     pub client: Client,
     pub projector: Projector<ConfigMap, Workloads>,
     pub config_maps: Cache<ConfigMap>,
-    pub pods: Cache<PartialObjectMeta<Pod>>,
-    pub leadership: Gates,
+    pub pods: Writer<Pod>,
+    pub lease: Gates,
     pub dry_run: bool,
 }
 
-impl Operator {
+impl Context {
     pub async fn reconcile(&self, cluster: &FoundationDBCluster) -> Result<Report> {
         if cluster.metadata.deletion_timestamp.is_some() {
             return Ok(Report::default());
@@ -100,10 +100,8 @@ impl Operator {
     async fn own_pods(&self, cluster: &FoundationDBCluster) -> Result<Vec<Pod>> {
         let selector = format!("{}={}", pods::CLUSTER_NAME, cluster.name_any());
         let labelled = ListParams::default().labels(&selector);
-        let api = self.pod_api(cluster);
-        let existing = common::request("list pods", api.list(&labelled))
-            .await?
-            .items;
+        let api = Api::<Pod>::namespaced(self.client.clone(), &namespace(cluster));
+        let existing = request("list pods", api.list(&labelled)).await?.items;
         if let Some(pod) = existing.iter().find(|pod| !pods::is_ours(*pod, cluster)) {
             return Err(not_ours("pod", &pod.name_any()));
         }
@@ -128,24 +126,21 @@ impl Operator {
         rollout: &Rollout<'_>,
     ) -> Result<()> {
         for pod in &rollout.missing {
-            self.create_pod(cluster, pod).await?;
+            self.create_pod(pod).await?;
         }
         let Some(victim) = rollout.next_victim() else {
             return Ok(());
         };
-        // The spec that condemns the pod comes from a cache. If it is stale, the newer one will
-        // trigger another reconcile.
-        if !self.spec_is_current(cluster).await? {
+        if !self.delete_pod(cluster, victim).await? {
             return Ok(());
         }
-        self.delete_pod(cluster, victim).await?;
 
         // A pod that no node runs is gone at once. Otherwise its last event brings us back.
         let name = victim.name_any();
         if let Some(replacement) = desired.iter().find(|pod| pod.name_any() == name)
             && self.read_pod(cluster, &name).await?.is_none()
         {
-            self.create_pod(cluster, replacement).await?;
+            self.create_pod(replacement).await?;
         }
         Ok(())
     }
@@ -155,7 +150,7 @@ impl Operator {
         let by_name =
             ListParams::default().fields(&format!("metadata.name={}", cluster.name_any()));
         let api = self.cluster_api(cluster);
-        let found = common::request("read the cluster", api.list_metadata(&by_name)).await?;
+        let found = request("read the cluster", api.list_metadata(&by_name)).await?;
         Ok(found.iter().any(|live| {
             live.metadata.uid == cluster.metadata.uid
                 && live.metadata.generation == cluster.metadata.generation
@@ -166,30 +161,40 @@ impl Operator {
         &self,
         cluster: &FoundationDBCluster,
         name: &str,
-    ) -> Result<Option<Arc<PartialObjectMeta<Pod>>>> {
+    ) -> Result<Option<Observed<Pod>>> {
         let reference = ObjectRef::new(name).within(&namespace(cluster));
-        self.pods.get_live(&reference).await
+        self.pods.observe(&reference).await
     }
 
-    async fn create_pod(&self, cluster: &FoundationDBCluster, pod: &Pod) -> Result<()> {
-        let api = self.pod_api(cluster);
-        let what = format!("create pod {}", pod.name_any());
-        self.write(&what, api.create(&PostParams::default(), pod))
-            .await
+    async fn create_pod(&self, pod: &Pod) -> Result<()> {
+        self.pods.create(pod).await?.into_result()?;
+        tracing::info!(dry_run = self.dry_run, "create pod {}", pod.name_any());
+        Ok(())
     }
 
-    #[expect(clippy::disallowed_methods, reason = "the delete has preconditions")]
-    async fn delete_pod(&self, cluster: &FoundationDBCluster, pod: &Pod) -> Result<()> {
-        let if_unchanged = DeleteParams::default().preconditions(Preconditions {
-            uid: pod.uid(),
-            resource_version: pod.resource_version(),
-        });
-        let api = self.pod_api(cluster);
-        let name = pod.name_any();
-        let what = format!("delete pod {name}");
-        self.write(&what, api.delete(&name, &if_unchanged)).await
+    /// Whether the pod was deleted. It stays if it or the cluster's spec has changed since it was
+    /// chosen, and that change triggers another reconcile.
+    async fn delete_pod(&self, cluster: &FoundationDBCluster, victim: &Pod) -> Result<bool> {
+        let name = victim.name_any();
+        let Some(observed) = self.read_pod(cluster, &name).await? else {
+            return Ok(false);
+        };
+        let is_unwanted = async |pod: &Pod| {
+            let is_unchanged = pod.resource_version() == victim.resource_version();
+            // The spec that condemns the pod comes from a cache.
+            Ok(is_unchanged && self.spec_is_current(cluster).await?)
+        };
+        let outcome = self.pods.delete_if(observed, is_unwanted).await?;
+        if let Outcome::Kept(_) = outcome {
+            return Ok(false);
+        }
+        outcome.into_result()?;
+        tracing::info!(dry_run = self.dry_run, "delete pod {name}");
+        Ok(true)
     }
 
+    /// A `StatusWriter` does not fit here. It needs `get` on clusters, which deployed Roles may
+    /// lack, and it takes a field that the CRD prunes for an error.
     async fn update_status(
         &self,
         cluster: &FoundationDBCluster,
@@ -209,33 +214,27 @@ impl Operator {
         let name = cluster.name_any();
         let patch = Patch::Merge(json!({"status": status}));
         let what = format!("show stage {stage:?} in the status of {name}");
-        self.write(
-            &what,
-            api.patch_status(&name, &PatchParams::default(), &patch),
-        )
-        .await
-    }
-
-    /// Sends one of the operator's own writes, but not in a dry run or without the Lease.
-    async fn write<T>(
-        &self,
-        what: &str,
-        write: impl Future<Output = kube::Result<T>>,
-    ) -> Result<()> {
         if !self.dry_run {
-            guarded(&self.leadership, common::request(what, write)).await??;
+            let options = PatchParams::default();
+            let write = api.patch_status(&name, &options, &patch);
+            guarded(&self.lease, request(&what, write)).await??;
         }
         tracing::info!(dry_run = self.dry_run, "{what}");
         Ok(())
     }
 
-    fn pod_api(&self, cluster: &FoundationDBCluster) -> Api<Pod> {
-        Api::namespaced(self.client.clone(), &namespace(cluster))
-    }
-
     fn cluster_api(&self, cluster: &FoundationDBCluster) -> Api<FoundationDBCluster> {
         Api::namespaced(self.client.clone(), &namespace(cluster))
     }
+}
+
+/// One of the operator's own requests. kube sets no deadline.
+async fn request<T>(what: &str, request: impl Future<Output = kube::Result<T>>) -> Result<T> {
+    let Ok(result) = tokio::time::timeout(Duration::from_secs(15), request).await else {
+        let message = format!("cannot {what}: no answer in time");
+        return Err(Error::new(ErrorKind::Timeout, message));
+    };
+    result.map_err(|error| Error::from_kube(what, error))
 }
 
 fn namespace(cluster: &FoundationDBCluster) -> String {

@@ -11,23 +11,20 @@ mod work;
 use std::{process::ExitCode, sync::Arc, time::Duration};
 
 use clap::Parser;
-use common::{Host, Mode};
+use common::Termination;
 use futures::{StreamExt, stream};
 use k8s_openapi::api::{
     core::v1::Namespace,
     rbac::v1::{Role, RoleBinding},
 };
 use kube::{
-    Api, ResourceExt,
-    api::{Patch, PatchParams},
+    ResourceExt,
     core::{NamespaceScope, PartialObjectMeta},
-    runtime::controller::{Action, Config},
+    runtime::{controller::Action, reflector::ObjectRef},
 };
 use kube_steady::{
-    Access, Cache, Driver, Error, ReadinessGate, Report, Result,
-    cache::Object,
-    gate::{Gates, guarded},
-    propagation::Propagator,
+    Driver, Operator, ReadinessGate, Report, Result, cache::Object, propagation::Propagator,
+    write::Writer,
 };
 use rule::{INHERITED_FROM, Inherit};
 use serde::Serialize;
@@ -51,56 +48,58 @@ struct Args {
     flags: common::Flags,
 }
 
-struct Operator {
+struct Context {
     tree: Tree,
     roles: Propagator<Role, Inherit>,
     bindings: Propagator<RoleBinding, Inherit>,
-    namespaces: Api<Namespace>,
-    leadership: Gates,
+    namespaces: Writer<Namespace>,
     dry_run: bool,
 }
 
 fn main() -> ExitCode {
     let args = Args::parse();
-    common::operate(OWNER, &args.flags, async |host| run(host, &args).await)
+    args.flags.main(OWNER, async |builder, terminated| {
+        run(builder.build(), terminated, &args).await
+    })
 }
 
-async fn run(host: &mut Host<'_>, args: &Args) -> anyhow::Result<()> {
-    let tree = Tree::start(&host.client);
-    let operator = Operator {
-        roles: propagator(host, args, &tree),
+async fn run(operator: Operator, terminated: Termination, args: &Args) -> anyhow::Result<()> {
+    let flags = &args.flags;
+    let tree = Tree::start(&operator.client());
+    operator.check("hierarchy", tree.gate());
+    let context = Context {
+        roles: propagator(&operator, args, &tree),
         // A binding's roleRef cannot change in place.
-        bindings: propagator(host, args, &tree).recreate(true),
-        namespaces: Api::all(host.client.clone()),
-        leadership: host.leadership(),
-        dry_run: args.flags.dry_run,
-        tree: tree.clone(),
+        bindings: propagator(&operator, args, &tree).recreate(true),
+        namespaces: Writer::new(operator.client())
+            .verbs(["get", "patch"])
+            .dry_run(flags.dry_run)
+            .gate(operator.gate()),
+        dry_run: flags.dry_run,
+        tree,
     };
-    host.check("hierarchy", tree.gate());
-    host.check("roles", operator.roles.cache().clone());
-    host.check("rolebindings", operator.bindings.cache().clone());
-    let access = [
-        operator.roles.required_access(),
-        operator.bindings.required_access(),
-        vec![Access::to::<Namespace>(["patch"])],
-    ];
+    operator.recommend(context.roles.required_access());
+    operator.recommend(context.bindings.required_access());
+    operator.recommend(context.namespaces.required_access());
 
-    match host.begin(access.concat()).await? {
-        Mode::Exit => Ok(()),
-        Mode::Once => common::once(Duration::ZERO, async || operator.sweep().await).await,
-        Mode::Loop => {
-            let driver = operator.driver();
-            let outcomes = driver.run(reconcile, |_, error, _| error.action(), Arc::new(operator));
-            common::drive(outcomes).await
-        }
+    if flags.print_rbac {
+        return flags.print_manifest(&operator, OWNER);
     }
+    if flags.once {
+        let sweep = async || context.sweep().await;
+        return flags
+            .run_once(operator, terminated, Duration::ZERO, sweep)
+            .await;
+    }
+    operator.drive(context.driver(), reconcile, Arc::new(context));
+    Ok(operator.run_until(terminated).await?)
 }
 
-fn propagator<K>(host: &Host<'_>, args: &Args, tree: &Tree) -> Propagator<K, Inherit>
+fn propagator<K>(operator: &Operator, args: &Args, tree: &Tree) -> Propagator<K, Inherit>
 where
     K: Object<DynamicType = (), Scope: NamespaceScope> + Serialize,
 {
-    let cache = Cache::<K>::builder(host.client.clone());
+    let cache = operator.cache::<K>().name(K::plural(&()));
     let rule = Inherit {
         tree: tree.clone(),
         dry_run: args.flags.dry_run,
@@ -112,7 +111,7 @@ where
         })
         .dry_run(args.flags.dry_run)
         .gate(tree.gate())
-        .gate(host.leadership());
+        .gate(operator.gate());
     if args.adopt {
         propagator.adopt(|object| object.labels().get(INHERITED_FROM).cloned())
     } else {
@@ -120,22 +119,22 @@ where
     }
 }
 
-async fn reconcile(work: Work, operator: Arc<Operator>) -> Result<Action, Error> {
+async fn reconcile(work: Work, context: Arc<Context>) -> Result<Action> {
     let report = match work {
-        Work::Sweep => operator.sweep().await?,
-        Work::Role(Changed(change)) => operator.roles.reconcile_change(&change).await?,
-        Work::Binding(Changed(change)) => operator.bindings.reconcile_change(&change).await?,
+        Work::Sweep => context.sweep().await?,
+        Work::Role(Changed(change)) => context.roles.reconcile_change(&change).await?,
+        Work::Binding(Changed(change)) => context.bindings.reconcile_change(&change).await?,
         Work::Namespace(namespace) => Report::combine([
-            operator.set_tree_labels(&namespace).await,
-            operator.roles.reconcile_namespace(&namespace).await,
-            operator.bindings.reconcile_namespace(&namespace).await,
+            context.set_tree_labels(&namespace).await,
+            context.roles.reconcile_namespace(&namespace).await,
+            context.bindings.reconcile_namespace(&namespace).await,
         ])?,
     };
     common::warn_of_problems(&report);
     Ok(report.action())
 }
 
-impl Operator {
+impl Context {
     /// Says what triggers which work.
     fn driver(&self) -> Driver<Work, Work> {
         let tree = self.tree.clone();
@@ -153,6 +152,7 @@ impl Operator {
 
         // One sweep is enough to trigger, since its action requeues it.
         Driver::for_keys(stream::iter([Work::Sweep]).chain(stream::pending()))
+            .name("copies")
             .watches(&self.tree.configurations, on_configuration)
             .watches(&self.tree.namespaces, on_namespace)
             .trigger(roles.changes().map(|change| Work::Role(Changed(change))))
@@ -164,9 +164,11 @@ impl Operator {
             .depends_on(roles.clone())
             .depends_on(bindings.clone())
             .gate(self.tree.gate())
-            .gate(self.leadership.clone())
             // Keys overlap in the copies that they cover. Each call is concurrent in itself.
-            .with_config(Config::default().concurrency(1))
+            .concurrency(1)
+            // A sweep takes as long as there are copies, and each of its requests has a deadline.
+            .timeout(Duration::MAX)
+            .drain_timeout(common::DRAIN)
     }
 
     async fn sweep(&self) -> Result<Report> {
@@ -183,19 +185,21 @@ impl Operator {
     }
 
     async fn set_tree_labels(&self, namespace: &str) -> Result<Report> {
+        // The caches may justify doing nothing. A write rests on live reads.
+        if !self.tree.labels_look_wrong(namespace)? {
+            return Ok(Report::default());
+        }
+        let Some(observed) = self.namespaces.observe(&ObjectRef::new(namespace)).await? else {
+            return Ok(Report::default());
+        };
         let Some(patch) = self.tree.label_patch(namespace).await? else {
             return Ok(Report::default());
         };
-        if !self.dry_run {
-            let options = PatchParams::default();
-            let patch = Patch::Merge(patch);
-            let write = self.namespaces.patch_metadata(namespace, &options, &patch);
-            guarded(
-                &self.leadership,
-                common::request("label a namespace", write),
-            )
-            .await??;
-        }
+        let outcome = self.namespaces.patch(observed, patch).await;
+        // A sweep returns only one of its errors, and each of these keeps a namespace from its copies.
+        outcome
+            .inspect_err(|_| tracing::warn!(namespace, "cannot label a namespace"))?
+            .into_result()?;
         tracing::info!(namespace, dry_run = self.dry_run, "set the tree labels");
         Ok(Report::default())
     }

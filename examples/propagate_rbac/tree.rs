@@ -146,30 +146,35 @@ impl Tree {
         self.lineage(namespace, Read::Live).await
     }
 
-    /// The merge patch that puts a namespace's tree labels right, if it is in a tree and they are
-    /// wrong.
+    /// Whether the caches say that a namespace is in a tree, and has the wrong tree labels.
+    pub fn labels_look_wrong(&self, namespace: &str) -> Result<bool> {
+        match self.cached_lineage(namespace)? {
+            Some(lineage) => self.has_wrong_labels(&lineage),
+            None => Ok(false),
+        }
+    }
+
+    /// The merge patch that puts a namespace's tree labels right, if live reads show them wrong.
     pub async fn label_patch(&self, namespace: &str) -> Result<Option<Value>> {
-        let children = self.configurations.by_index(BY_PARENT, namespace)?;
-        let is_wrong = |lineage: &Lineage| {
-            let is_in_a_tree = lineage.configured || !children.is_empty();
-            is_in_a_tree && lineage.labels() != *lineage.namespace.labels()
+        let Some(lineage) = self.live_lineage(namespace).await? else {
+            return Ok(None);
         };
-        // The caches may justify doing nothing. A write rests on live reads.
-        if self.cached_lineage(namespace)?.filter(is_wrong).is_none() {
+        if !self.has_wrong_labels(&lineage)? {
             return Ok(None);
         }
-        let Some(lineage) = self.live_lineage(namespace).await?.filter(is_wrong) else {
-            return Ok(None);
-        };
         let old = lineage.namespace.labels();
         let new = lineage.labels();
         // A label that is only in the old set gets `null`, which removes it.
         let names = old.keys().chain(new.keys());
         let labels: BTreeMap<_, _> = names.map(|name| (name, new.get(name))).collect();
-        let version = lineage.namespace.resource_version();
-        Ok(Some(
-            json!({"metadata": {"resourceVersion": version, "labels": labels}}),
-        ))
+        Ok(Some(json!({"metadata": {"labels": labels}})))
+    }
+
+    fn has_wrong_labels(&self, lineage: &Lineage) -> Result<bool> {
+        let name = lineage.namespace.name_any();
+        let children = self.configurations.by_index(BY_PARENT, &name)?;
+        let is_in_a_tree = lineage.configured || !children.is_empty();
+        Ok(is_in_a_tree && lineage.labels() != *lineage.namespace.labels())
     }
 
     /// Walks from `start` up to its root.

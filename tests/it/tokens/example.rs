@@ -210,9 +210,12 @@ async fn the_loop_names_a_missing_right_before_it_is_needed() {
     let agent = Agent::shared().await;
     let mesh = Mesh::new(agent, &cluster, 1).await;
     let account = cluster.account::<Pod>(&["list", "watch"]).await;
-    mesh.reaper(&cluster)
+    let running = mesh
+        .reaper(&cluster)
         .kubeconfig(account.kubeconfig())
-        .spawn()
-        .logs(r#"verbs: ["get"]"#)
-        .await;
+        .args(&["--probes", "127.0.0.1:0"])
+        .spawn();
+    running.logs(r#"verbs: ["get"]"#).await;
+    // That is only a warning.
+    crate::production::probe_until(&running.probes().await, "/readyz", 200).await;
 }
