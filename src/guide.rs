@@ -14,6 +14,6 @@ macro_rules! pages {
 }
 
 pages! {
-    architecture children comparison compatibility consul controller driver glossary
+    architecture children comparison compatibility consul controller driver examples glossary
     guarantees performance production rbac testing tutorial writes
 }

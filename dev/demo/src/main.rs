@@ -1,5 +1,6 @@
 //! The program behind `scripts/demo`.
 
+mod children;
 mod keys;
 mod login;
 mod rbac;
@@ -11,7 +12,8 @@ use std::process::ExitCode;
 use anyhow::{Result, bail};
 use kube_steady::testing::ControlPlane;
 
-const SCENES: [(&str, &str); 5] = [
+const SCENES: [(&str, &str); 6] = [
+    ("children", "An operator whose caches lag"),
     ("tokens", "Revoking the tokens of pods that are gone"),
     ("rbac", "A cached read without the right to list"),
     ("login", "The first call after a login"),
@@ -46,6 +48,7 @@ async fn play(chosen: &[String]) -> Result<()> {
     {
         println!("\n== {title}");
         match name {
+            "children" => children::play(&plane).await,
             "tokens" => tokens::play(&plane).await,
             "rbac" => rbac::play(&plane).await,
             "login" => login::play(&plane).await,

@@ -1,10 +1,13 @@
 //! The program behind `scripts/soak`.
 
+mod apps;
+
 use std::{
     collections::VecDeque,
     time::{Duration, Instant},
 };
 
+use apps::Apps;
 use k8s_openapi::api::{
     core::v1::Pod,
     rbac::v1::{Role, RoleBinding},
@@ -19,7 +22,13 @@ use support::{
     programs::Running,
 };
 
-const NAMES: [&str; 3] = ["consul_tokens", "fdb_config", "propagate_rbac"];
+const NAMES: [&str; 5] = [
+    "consul_tokens",
+    "fdb_config",
+    "propagate_rbac",
+    "app_operator 1",
+    "app_operator 2",
+];
 const RESTART_EVERY: Duration = Duration::from_secs(30);
 
 /// Resident memory in MiB, and open sockets.
@@ -75,12 +84,14 @@ async fn main() {
     org.create::<Role>("steady", hnc::role("pods")).await;
     org.create::<RoleBinding>("steady", hnc::binding("steady", "ann"))
         .await;
-    let examples = [
+    let apps = Apps::start(Cluster::named(&plane, "apps").await).await;
+    let [tokens, keys, roles] = [
         mesh.reaper(&shop).args(&["--grace", "2"]),
         fdb.operator("2"),
         hnc::operator(&plane),
     ]
     .map(|it| it.spawn());
+    let examples = [&tokens, &keys, &roles, &apps.replicas[0], &apps.replicas[1]];
     eventually("the copies are there", async || {
         hnc::copies(&plane).await.len() == 2 * children.len()
     })
@@ -108,6 +119,7 @@ async fn main() {
             6 => org.delete::<Role>("fleeting").await,
             _ => {}
         }
+        apps.churn(round, &mut random).await;
 
         let tokens: Vec<String> = live.iter().map(|(token, _)| token.clone()).collect();
         assert_eq!(
@@ -133,7 +145,8 @@ async fn main() {
                 .all(|(place, was)| copies.get(place) == Some(was)),
             "a copy that was right was written to"
         );
-        samples.push(examples.each_ref().map(footprint));
+        apps.check().await;
+        samples.push(examples.map(footprint));
 
         if started.elapsed() > RESTART_EVERY * (restarts + 1) {
             restarts += 1;
@@ -148,8 +161,10 @@ async fn main() {
                 samples.last().unwrap()
             );
             if restarts % 2 == 1 {
+                apps.resume();
                 plane.restart().await.unwrap();
             } else {
+                apps.pause_leader().await;
                 agent.restart();
                 agent.ready().await;
             }
@@ -162,8 +177,9 @@ async fn main() {
     })
     .await;
     fdb.settle().await;
+    let handovers = apps.settle().await;
     println!(
-        "\n{round} pods started, {} orphans revoked, {restarts} restarts; nothing was wrongly removed",
+        "\n{round} pods started, {} orphans revoked, {restarts} restarts, {handovers} changes of leader; nothing was wrongly removed",
         gone.len()
     );
     println!(
