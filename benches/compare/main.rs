@@ -12,6 +12,7 @@ mod fixture;
 mod go;
 mod meter;
 mod namespaces;
+mod operator;
 mod page;
 mod passes;
 mod scale;
@@ -21,7 +22,7 @@ mod workload;
 use fixture::{Fixture, Size};
 use tokio::sync::OnceCell;
 
-const PARTS: [&str; 13] = [
+const PARTS: [&str; 14] = [
     "caches",
     "reads",
     "replay",
@@ -29,6 +30,7 @@ const PARTS: [&str; 13] = [
     "namespaces",
     "driver",
     "edits",
+    "operator",
     "tokens",
     "keys",
     "restart",
@@ -92,6 +94,7 @@ async fn main() {
             "namespaces" => namespaces::compare(size).await,
             "driver" => driver::costs(size).await,
             "edits" => driver::edits(size).await,
+            "operator" => operator::compare(size).await,
             "tokens" => passes::tokens(pods().await).await,
             "keys" => passes::keys(pods().await).await,
             "restart" => passes::restart(pods().await).await,

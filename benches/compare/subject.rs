@@ -4,6 +4,7 @@ mod caches;
 mod compact;
 mod driver;
 mod namespaces;
+mod operator;
 mod passes;
 
 use std::process::Stdio;
@@ -90,12 +91,14 @@ pub async fn serve(role: &str, setup: Value) {
     let mut orders = BufReader::new(tokio::io::stdin()).lines();
     let (mut cache, mut passes) = (None, passes::Passes::default());
     let mut namespaces = namespaces::Namespaces::default();
+    let mut measurement = None;
     while let Some(order) = orders.next_line().await.unwrap() {
         let (verb, argument) = order.split_once(' ').unwrap_or((&order, ""));
         let reading = match role {
             "compact" => compact::obey(&inside, verb, argument).await,
             "driver" => driver::obey(&inside, verb, argument).await,
             "namespaces" => namespaces.obey(&inside, argument).await,
+            "operator" => operator::obey(&mut measurement, &inside, verb, argument).await,
             "passes" => passes.obey(&inside, verb, argument).await,
             _ => {
                 cache

@@ -59,7 +59,7 @@ pub fn children(app: &App, secret_version: Option<String>) -> Result<ChildSet> {
         .replicas(worker(app)?, app.spec.workers.into()))
 }
 
-fn deployment(app: &App, secret_version: Option<String>) -> Result<Deployment> {
+pub fn deployment(app: &App, secret_version: Option<String>) -> Result<Deployment> {
     let name = app.name_any();
     let config = app.spec.config.iter();
     let config = config.map(|_| json!({"configMapRef": {"name": name}}));
@@ -81,7 +81,7 @@ fn deployment(app: &App, secret_version: Option<String>) -> Result<Deployment> {
     }))
 }
 
-fn service(app: &App) -> Result<Option<Service>> {
+pub fn service(app: &App) -> Result<Option<Service>> {
     let name = app.name_any();
     build(json!(app.spec.port.map(|port| json!({
         "metadata": {"name": name},
@@ -89,7 +89,7 @@ fn service(app: &App) -> Result<Option<Service>> {
     }))))
 }
 
-fn config_map(app: &App) -> Result<Option<ConfigMap>> {
+pub fn config_map(app: &App) -> Result<Option<ConfigMap>> {
     let name = app.name_any();
     let config = app.spec.config.as_ref();
     build(json!(config.map(
@@ -97,7 +97,7 @@ fn config_map(app: &App) -> Result<Option<ConfigMap>> {
     )))
 }
 
-fn worker(app: &App) -> Result<Pod> {
+pub fn worker(app: &App) -> Result<Pod> {
     build(json!({
         "metadata": {"generateName": format!("{}-worker-", app.name_any())},
         "spec": {"containers": [{"name": "worker", "image": app.spec.image}]},

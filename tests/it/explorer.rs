@@ -1,5 +1,6 @@
 //! Every reconciler under every fault, and the naive ones under the same.
 
+mod app_operator;
 mod controller;
 mod keys;
 mod pool;

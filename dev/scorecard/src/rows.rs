@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 
 use crate::{
     database::{NAME, claim, database, stateful_set},
+    steady::{carried_over, prevented},
     stock::{crash, stale, unobserved},
 };
 
@@ -24,6 +25,10 @@ pub struct Row {
     pub symptom: &'static [&'static str],
     /// The operator on stock kube-runtime.
     pub stock: Operator,
+    /// The same operator on this crate.
+    pub steady: Operator,
+    /// Whether `steady` must pass every default disruption. Otherwise it must show the symptom.
+    pub is_prevented: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -34,7 +39,7 @@ pub enum Pattern {
 }
 
 impl Pattern {
-    /// These are among the explorer's defaults. The others are left out to save time.
+    /// These are among the explorer's defaults. A stock version meets only these, to save time.
     pub fn disruptions(self) -> &'static [Disruption] {
         match self {
             Self::Stale => &[Disruption::Lag],
@@ -54,6 +59,8 @@ pub static ROWS: [Row; 14] = [
         steps: |steps| made_twice(steps, &claim(0)),
         symptom: &["more creates or deletes", "persistentvolumeclaims data-0"],
         stock: stale::deletes_claims_by_name,
+        steady: prevented::cleans_up_claim,
+        is_prevented: true,
     },
     Row {
         number: 2,
@@ -62,6 +69,8 @@ pub static ROWS: [Row; 14] = [
         steps: |steps| setting(steps, "replicas", json!([2, 1, 2])),
         symptom: &[REMADE, "persistentvolumeclaims data-1"],
         stock: stale::scales_to_cached_replicas,
+        steady: prevented::owns_pods_and_claims,
+        is_prevented: true,
     },
     Row {
         number: 3,
@@ -70,6 +79,8 @@ pub static ROWS: [Row; 14] = [
         steps: |steps| setting(slow_scale_down(steps), "replicas", json!([2])),
         symptom: &[REMADE, "persistentvolumeclaims data-1"],
         stock: stale::deletes_claim_of_terminating_pod,
+        steady: prevented::owns_pods_and_claims,
+        is_prevented: true,
     },
     Row {
         number: 4,
@@ -78,6 +89,8 @@ pub static ROWS: [Row; 14] = [
         steps: |steps| made_twice(steps, &stateful_set(NAME, 1, "1Gi")),
         symptom: &["more creates or deletes", "statefulsets db"],
         stock: stale::deletes_stateful_set_by_name,
+        steady: prevented::cleans_up_stateful_set,
+        is_prevented: true,
     },
     Row {
         number: 5,
@@ -86,6 +99,8 @@ pub static ROWS: [Row; 14] = [
         steps: |steps| setting(steps, "size", json!(["10Gi", "15Gi", "10Gi"])),
         symptom: &[REMADE, "statefulsets db"],
         stock: stale::resizes_to_cached_size,
+        steady: prevented::owns_sized_stateful_set,
+        is_prevented: true,
     },
     Row {
         number: 6,
@@ -94,6 +109,8 @@ pub static ROWS: [Row; 14] = [
         steps: |steps| setting(steps, "proxy", json!([true, false, true])),
         symptom: &[REMADE, "statefulsets proxy"],
         stock: stale::removes_proxy_when_cached_off,
+        steady: prevented::owns_proxy,
+        is_prevented: true,
     },
     Row {
         number: 7,
@@ -102,6 +119,8 @@ pub static ROWS: [Row; 14] = [
         steps: |steps| setting(steps, "maxUnavailable", json!([1, 2, 1])),
         symptom: &[REMADE, "poddisruptionbudgets db"],
         stock: stale::replaces_budget_with_cached_limit,
+        steady: prevented::owns_budget,
+        is_prevented: true,
     },
     Row {
         number: 8,
@@ -110,6 +129,8 @@ pub static ROWS: [Row; 14] = [
         steps: |steps| setting(steps, "size", json!(["10Gi", "15Gi"])),
         symptom: &["+   metadata.annotations.size: \"10Gi\""],
         stock: crash::grows_claim_after_deleting_stateful_set,
+        steady: prevented::owns_sized_stateful_set_and_claim,
+        is_prevented: true,
     },
     Row {
         number: 9,
@@ -118,6 +139,8 @@ pub static ROWS: [Row; 14] = [
         steps: |steps| setting(steps, "replicas", json!([1])),
         symptom: &["- secrets tls-internal"],
         stock: crash::checks_only_the_first_secret,
+        steady: prevented::owns_two_secrets,
+        is_prevented: true,
     },
     Row {
         number: 10,
@@ -126,6 +149,8 @@ pub static ROWS: [Row; 14] = [
         steps: |steps| setting(steps, "config", json!(["old", "new"])),
         symptom: &["fewer creates", "pods node-0"],
         stock: crash::marks_out_of_sync_after_writing_config,
+        steady: carried_over::marks_out_of_sync_after_writing_config,
+        is_prevented: false,
     },
     Row {
         number: 11,
@@ -134,6 +159,8 @@ pub static ROWS: [Row; 14] = [
         steps: |steps| setting(steps, "replicas", json!([2, 1])),
         symptom: &["+ persistentvolumeclaims data-1"],
         stock: crash::saves_phase_after_scaling_down,
+        steady: prevented::owns_pods_and_claims,
+        is_prevented: true,
     },
     Row {
         number: 12,
@@ -143,6 +170,8 @@ pub static ROWS: [Row; 14] = [
         symptom: &["+ persistentvolumeclaims data-1"],
         // The same code has both bugs, as the original did.
         stock: stale::deletes_claim_of_terminating_pod,
+        steady: prevented::owns_pods_and_claims,
+        is_prevented: true,
     },
     Row {
         number: 13,
@@ -151,6 +180,8 @@ pub static ROWS: [Row; 14] = [
         steps: |steps| setting(steps, "replicas", json!([1, 3, 2])),
         symptom: &["+   spec.replicas: 2"],
         stock: unobserved::never_scales_down,
+        steady: carried_over::never_scales_down,
+        is_prevented: false,
     },
     Row {
         number: 14,
@@ -159,6 +190,8 @@ pub static ROWS: [Row; 14] = [
         steps: |steps| setting(steps, "replicas", json!([2, 1, 0])),
         symptom: &["+ pods node-1"],
         stock: unobserved::ignores_zero_replicas,
+        steady: carried_over::ignores_zero_replicas,
+        is_prevented: false,
     },
 ];
 

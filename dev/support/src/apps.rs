@@ -4,6 +4,7 @@
 pub mod app;
 #[path = "../../../examples/app_operator/operator.rs"]
 pub mod operator;
+pub mod stock;
 
 use kube::{Client, CustomResourceExt};
 use kube_steady::{Operator, testing::ControlPlane};
