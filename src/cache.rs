@@ -50,7 +50,7 @@ use crate::{
     Access, Error, ReadinessGate, Result,
     gate::{Readiness, delegate_gate},
     internal::{
-        client::{Query, ResourceClient, Shape},
+        client::{Query, ResourceClient},
         informer::{Informer, Key, Table},
         names,
     },
@@ -97,7 +97,7 @@ impl<K> Object for K where
 pub struct Cache<K: Object> {
     informer: Informer<Objects<K>>,
     /// `None` for a test double.
-    live: Option<ResourceClient>,
+    api: Option<ResourceClient>,
     query: Query,
     dyntype: K::DynamicType,
 }
@@ -134,26 +134,6 @@ impl<K: Object> Cache<K> {
         let held = find(&table, namespace, &reference.name)?;
         drop(table);
         held.map(Held::decode).transpose()
-    }
-
-    /// Reads the object from the API server, past the cache: the read that can justify a delete.
-    ///
-    /// It is consistent, has a deadline, and is `None` only when the API server itself says that this
-    /// object does not exist; `Api::get_opt` also says so for a proxy's 404 or a missing CRD. It ignores
-    /// the cache's state, scope, selectors and transforms, and needs the verb `get`, which is not
-    /// in [`required_access`](Self::required_access).
-    ///
-    /// # Errors
-    ///
-    /// Whatever keeps it from knowing.
-    pub async fn get_live(&self, reference: &ObjectRef<K>) -> Result<Option<Arc<K>>> {
-        let Some(live) = &self.live else {
-            return self.get(reference);
-        };
-        let found = live
-            .get(namespace_of(reference)?, &reference.name, Shape::of::<K>())
-            .await?;
-        Ok(found.map(Arc::new))
     }
 
     /// Every object in the scope. A [compact](CacheBuilder::compact) cache decodes them all for this.
@@ -254,12 +234,6 @@ impl<K: Object> Cache<K> {
 
     pub(crate) fn informer(&self) -> &Informer<Objects<K>> {
         &self.informer
-    }
-
-    pub(crate) fn live(&self) -> Result<&ResourceClient> {
-        self.live
-            .as_ref()
-            .ok_or_else(|| Error::invalid("invalid cache: it has no server"))
     }
 
     pub(crate) fn dyntype(&self) -> &K::DynamicType {
@@ -402,7 +376,7 @@ impl<K: Object> Clone for Cache<K> {
     fn clone(&self) -> Self {
         Self {
             informer: self.informer.clone(),
-            live: self.live.clone(),
+            api: self.api.clone(),
             query: self.query.clone(),
             dyntype: self.dyntype.clone(),
         }

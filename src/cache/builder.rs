@@ -168,22 +168,22 @@ impl<K: Object> CacheBuilder<K> {
         let endpoint = Endpoint::of::<K>(&dyntype);
         let needs = endpoint.access(&["list", "watch"]);
         let holds_secrets = endpoint.group.is_empty() && endpoint.resource == "secrets";
-        let live = client.map(|client| ResourceClient {
+        let api = client.map(|client| ResourceClient {
             client,
             endpoint,
             timeout: settings.timeouts.request,
         });
         let objects = Objects::new(dyntype.clone(), index_names);
         decoder.compact = encode.map(|encode| Compact {
-            packer: Packer::new(Names::new(live.as_ref(), &needs, &settings), holds_secrets),
+            packer: Packer::new(Names::new(api.as_ref(), &needs, &settings), holds_secrets),
             encode,
             has_store: objects.has_store(),
         });
         let decode = Box::new(move |meta: &Meta<'_>, json: &[u8]| decoder.decode(meta, json));
         Cache {
             query: settings.query.clone(),
-            informer: Informer::start(live.clone(), needs, settings, objects, decode),
-            live,
+            informer: Informer::start(api.clone(), needs, settings, objects, decode),
+            api,
             dyntype,
         }
     }

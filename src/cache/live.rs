@@ -1,18 +1,40 @@
-//! Lists from the API server, past the cache.
+//! Reads from the API server, past the cache.
 
 use std::sync::Arc;
 
-use super::{Cache, Object};
+use kube_runtime::reflector::ObjectRef;
+
+use super::{Cache, Object, namespace_of};
 use crate::{
-    ErrorKind, Result,
+    Error, ErrorKind, Result,
     internal::{
-        client::{Items, ResourceClient, refusal},
+        client::{Items, ResourceClient, Shape, refusal},
         names,
         text::decode_failure,
     },
 };
 
 impl<K: Object> Cache<K> {
+    /// Reads the object from the API server, past the cache: the read that can justify a delete.
+    ///
+    /// It is consistent, has a deadline, and is `None` only when the API server itself says that this
+    /// object does not exist; `Api::get_opt` also says so for a proxy's 404 or a missing CRD. It ignores
+    /// the cache's state, scope, selectors and transforms, and needs the verb `get`, which is not
+    /// in [`required_access`](Self::required_access).
+    ///
+    /// # Errors
+    ///
+    /// Whatever keeps it from knowing.
+    pub async fn get_live(&self, reference: &ObjectRef<K>) -> Result<Option<Arc<K>>> {
+        let Some(api) = &self.api else {
+            return self.get(reference);
+        };
+        let found = api
+            .get(namespace_of(reference)?, &reference.name, Shape::of::<K>())
+            .await?;
+        Ok(found.map(Arc::new))
+    }
+
     /// Lists from the API server, past the cache: the list that can justify a delete.
     ///
     /// It covers the cache's namespaces and selectors, so it needs no further right, and ignores the
@@ -22,7 +44,7 @@ impl<K: Object> Cache<K> {
     ///
     /// Whatever keeps the list from being whole, such as one object that does not decode.
     pub async fn list_live(&self) -> Result<Vec<Arc<K>>> {
-        let Some(live) = &self.live else {
+        let Some(api) = &self.api else {
             return self.list()?.complete();
         };
         let scope = self.required_access();
@@ -32,7 +54,7 @@ impl<K: Object> Cache<K> {
         }
         let mut objects = Vec::new();
         for access in scope {
-            objects.extend(self.list_from(live, access.namespace()).await?);
+            objects.extend(self.list_from(api, access.namespace()).await?);
         }
         Ok(objects)
     }
@@ -43,17 +65,23 @@ impl<K: Object> Cache<K> {
     ///
     /// Also [`OutOfScope`](ErrorKind::OutOfScope), if the cache does not watch that namespace.
     pub async fn list_live_in(&self, namespace: &str) -> Result<Vec<Arc<K>>> {
-        let Some(live) = &self.live else {
+        let Some(api) = &self.api else {
             return self.list_in(namespace)?.complete();
         };
         names::namespace(namespace)?;
         self.informer.check_scope(namespace)?;
-        self.list_from(live, Some(namespace)).await
+        self.list_from(api, Some(namespace)).await
+    }
+
+    pub(crate) fn api(&self) -> Result<&ResourceClient> {
+        self.api
+            .as_ref()
+            .ok_or_else(|| Error::invalid("invalid cache: it has no server"))
     }
 
     async fn list_from(
         &self,
-        live: &ResourceClient,
+        api: &ResourceClient,
         namespace: Option<&str>,
     ) -> Result<Vec<Arc<K>>> {
         let mut objects = Vec::new();
@@ -66,7 +94,7 @@ impl<K: Object> Cache<K> {
                         meta.name,
                         decode_failure(&error)
                     );
-                    let call = live.endpoint.call("list", namespace, None);
+                    let call = api.endpoint.call("list", namespace, None);
                     call.error(ErrorKind::Invalid, &why)
                 });
                 objects.push(object.map(Arc::new));
@@ -75,7 +103,7 @@ impl<K: Object> Cache<K> {
             doubt: &refusal::ignore,
             own_backoff: false,
         };
-        live.list(namespace, &self.query, items).await?;
+        api.list(namespace, &self.query, items).await?;
         objects.into_iter().collect()
     }
 }

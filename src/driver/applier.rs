@@ -1,6 +1,6 @@
 //! Has kube's `applier` interpret kube's `Action` and `Config`, which have no getters.
 //!
-//! No reconcile runs on it. It is given numbered tickets, and we watch what it does with them.
+//! No reconcile runs on it. It is given numbered placeholders, and we watch what becomes of them.
 
 use std::{
     collections::VecDeque,
@@ -32,25 +32,25 @@ use tokio::sync::mpsc;
 
 use super::queue::Cause;
 
-/// Any kind would do. Its name is the ticket's number.
-type Ticket = ConfigMap;
-type TicketStore = Arc<Mutex<Writer<Ticket>>>;
+/// Any kind would do. Its name is the placeholder's number.
+type Placeholder = ConfigMap;
+type PlaceholderStore = Arc<Mutex<Writer<Placeholder>>>;
 
-fn ticket(number: u64) -> Ticket {
+fn placeholder(number: u64) -> Placeholder {
     let metadata = ObjectMeta {
         name: Some(number.to_string()),
         ..ObjectMeta::default()
     };
-    Ticket {
+    Placeholder {
         metadata,
-        ..Ticket::default()
+        ..Placeholder::default()
     }
 }
 
-/// An applier. When a ticket's time comes, it "reconciles" it if it is in the store, and reports
-/// it as missing otherwise.
+/// An applier. When a placeholder's time comes, it "reconciles" it if it is in the store, and
+/// reports it as missing otherwise.
 struct Applier {
-    store: TicketStore,
+    store: PlaceholderStore,
     requests: mpsc::UnboundedSender<u64>,
     missing: BoxStream<'static, u64>,
 }
@@ -58,7 +58,7 @@ struct Applier {
 impl Applier {
     fn new(
         config: Config,
-        reconcile: impl Fn(&Ticket, &TicketStore) -> BoxFuture<'static, Action> + Send + 'static,
+        reconcile: impl Fn(&Placeholder, &PlaceholderStore) -> BoxFuture<'static, Action> + Send + 'static,
     ) -> Self {
         let mut writer = Writer::default();
         writer.apply_watcher_event(&Event::InitDone);
@@ -68,9 +68,9 @@ impl Applier {
         let queue = stream::poll_fn(move |cx| received.poll_recv(cx))
             .map(|number: u64| Ok::<_, Infallible>(ObjectRef::new(&number.to_string())));
 
-        let tickets = store.clone();
+        let placeholders = store.clone();
         let results = kube_runtime::applier(
-            move |ticket: Arc<Ticket>, _| reconcile(&ticket, &tickets).map(Ok::<_, Infallible>),
+            move |placeholder: Arc<Placeholder>, _| reconcile(&placeholder, &placeholders).map(Ok::<_, Infallible>),
             |_, _, _| Action::await_change(),
             Arc::new(()),
             reader,
@@ -79,7 +79,7 @@ impl Applier {
         );
         let missing = results.filter_map(|result| {
             future::ready(match result {
-                Err(controller::Error::ObjectNotFound(ticket)) => ticket.name.parse().ok(),
+                Err(controller::Error::ObjectNotFound(placeholder)) => placeholder.name.parse().ok(),
                 _ => None,
             })
         });
@@ -90,7 +90,7 @@ impl Applier {
         }
     }
 
-    fn apply(&self, event: Event<Ticket>) {
+    fn apply(&self, event: Event<Placeholder>) {
         self.store.lock().apply_watcher_event(&event);
     }
 
@@ -103,7 +103,7 @@ impl Applier {
 /// Keys that wait in an applier: for its debounce, or for the delay of an `Action`.
 pub(super) struct Delays<Key> {
     applier: Applier,
-    /// What a ticket's first reconcile is to return.
+    /// What a placeholder's first reconcile is to return.
     actions: Arc<Mutex<AHashMap<String, Action>>>,
     numbers: AHashMap<Arc<Key>, u64>,
     waiting: AHashMap<u64, (Arc<Key>, Cause)>,
@@ -114,11 +114,11 @@ impl<Key: Eq + Hash> Delays<Key> {
     pub(super) fn new(config: Config) -> Self {
         let actions: Arc<Mutex<AHashMap<String, Action>>> = Arc::default();
         let pending = actions.clone();
-        let applier = Applier::new(config.concurrency(0), move |ticket, store| {
-            // The ticket will be missing when the action's delay is over, and so be reported.
-            let removal = Event::Delete(ticket.clone());
+        let applier = Applier::new(config.concurrency(0), move |placeholder, store| {
+            // The placeholder will be missing after the action's delay, and so be reported.
+            let removal = Event::Delete(placeholder.clone());
             store.lock().apply_watcher_event(&removal);
-            let name = ticket.metadata.name.as_deref().unwrap_or_default();
+            let name = placeholder.metadata.name.as_deref().unwrap_or_default();
             let action = pending.lock().remove(name);
             future::ready(action.unwrap_or(Action::await_change())).boxed()
         });
@@ -141,7 +141,7 @@ impl<Key: Eq + Hash> Delays<Key> {
     pub(super) fn delay(&mut self, key: Arc<Key>, action: Action, cause: Cause) {
         let number = self.number(key, cause);
         self.actions.lock().insert(number.to_string(), action);
-        self.applier.apply(Event::Apply(ticket(number)));
+        self.applier.apply(Event::Apply(placeholder(number)));
         self.applier.request(number);
     }
 
@@ -151,8 +151,8 @@ impl<Key: Eq + Hash> Delays<Key> {
         };
         self.waiting.remove(&number);
         self.actions.lock().remove(&number.to_string());
-        self.applier.apply(Event::Delete(ticket(number)));
-        // An earlier request replaces a later one, so this makes the applier forget the ticket.
+        self.applier.apply(Event::Delete(placeholder(number)));
+        // An earlier request replaces a later one, so the applier then forgets the placeholder.
         self.applier.request(number);
     }
 
@@ -176,7 +176,7 @@ impl<Key: Eq + Hash> Delays<Key> {
 }
 
 /// Finds out how many reconciles a `Config` lets run at once, as far as that comes to matter. Its
-/// applier gets tickets that never finish, and we count how many it starts.
+/// applier gets placeholders that never finish, and we count how many it starts.
 pub(super) struct ConcurrencyLimit {
     applier: Applier,
     offered: usize,
@@ -208,11 +208,11 @@ impl ConcurrencyLimit {
             let more = self.offered..(self.offered * 2).max(16);
             self.offered = more.end;
             for number in more {
-                self.applier.apply(Event::Apply(ticket(number as u64)));
+                self.applier.apply(Event::Apply(placeholder(number as u64)));
                 self.applier.request(number as u64);
             }
         }
-        // No ticket is ever missing. Polling only lets the applier start them.
+        // No placeholder is ever missing. Polling only lets the applier start them.
         while let Poll::Ready(Some(_)) = self.applier.missing.poll_next_unpin(cx) {}
         self.started.load(Relaxed)
     }

@@ -33,7 +33,7 @@ const VERBS: &[&str] = &["get", "list", "watch"];
 #[derive(Clone)]
 pub struct Pods {
     informer: Informer<DepartedPods>,
-    live: ResourceClient,
+    api: ResourceClient,
     finished_is_gone: bool,
     cluster_uid: Option<Arc<ClusterUid>>,
 }
@@ -99,7 +99,7 @@ impl PodsBuilder {
             finished_is_gone,
             cluster_uid,
         } = self;
-        let live = ResourceClient {
+        let api = ResourceClient {
             client,
             endpoint: Endpoint::of::<Pod>(&()),
             timeout: settings.timeouts.request,
@@ -111,16 +111,16 @@ impl PodsBuilder {
         settings.name.get_or_insert_with(|| "pod-inventory".into());
         let keep_only_uid = Box::new(|meta: &Meta<'_>, _: &[u8]| Ok(Arc::from(&*meta.uid)));
         let informer = Informer::start(
-            Some(live.clone()),
-            live.endpoint.access(VERBS),
+            Some(api.clone()),
+            api.endpoint.access(VERBS),
             settings,
             DepartedPods::default(),
             keep_only_uid,
         );
-        let cluster_uid = cluster_uid.map(|uid| Arc::new(ClusterUid::new(&live, uid)));
+        let cluster_uid = cluster_uid.map(|uid| Arc::new(ClusterUid::new(&api, uid)));
         Pods {
             informer,
-            live,
+            api,
             finished_is_gone,
             cluster_uid,
         }
@@ -193,7 +193,7 @@ impl Pods {
 
     /// Makes a refusal name every right on pods that we need, so that one fix is enough.
     fn with_full_fix(&self, error: Error, namespace: &str) -> Error {
-        let access = self.live.endpoint.access(VERBS);
+        let access = self.api.endpoint.access(VERBS);
         error.also_missing(self.informer.scoped_to(&access, namespace))
     }
 }
@@ -214,7 +214,7 @@ impl PodInventory for Pods {
             Shape::Metadata
         };
         let found = self
-            .live
+            .api
             .get::<PodFields>(Some(pod.namespace()), pod.name(), shape)
             .await
             .map_err(|error| self.with_full_fix(error, pod.namespace()))?;
@@ -230,7 +230,7 @@ impl PodInventory for Pods {
         self.verify_cluster().await?;
         let query = existing_pods(self.finished_is_gone);
         let pods = self
-            .live
+            .api
             .list_as(namespace, &query, |cursor| {
                 let (meta, _) = cursor.object()?;
                 Ok(PodRef::new(namespace, meta.name).map(|pod| pod.with_uid(meta.uid)))

@@ -55,11 +55,11 @@ impl OwnerCheck {
     /// owners has the right to list them, and often not the right to get one.
     pub(super) async fn is_current<K>(
         &self,
-        client: &ResourceClient,
+        api: &ResourceClient,
         desired: &ValidDesired<K>,
     ) -> Result<bool> {
         let owner = self.owner_of(desired)?;
-        let client = ResourceClient {
+        let api = ResourceClient {
             endpoint: self.endpoint.clone(),
             ..client.clone()
         };
@@ -82,7 +82,7 @@ impl OwnerCheck {
             own_backoff: false,
         };
         let namespace = self.owner_namespace(Some(desired.source.namespace()));
-        client.list(namespace, &query, items).await?;
+        api.list(namespace, &query, items).await?;
         Ok(found)
     }
 

@@ -83,10 +83,10 @@ pub(super) fn remove(
     current: &State,
     candidates: &[String],
     desired: &Content,
-    live: &[KeyUse],
+    live_uses: &[KeyUse],
 ) -> Plan {
     let mut plan = Plan::starting_from(current);
-    let uses = UsesByKey::new(live);
+    let uses = UsesByKey::new(live_uses);
     for key in candidates {
         // If the key turns out to be held, its grace period starts anew after that holder.
         plan.next.marks.unused.remove(key);
@@ -105,10 +105,10 @@ pub(super) fn remove(
 }
 
 /// Puts back what was `removed`, where someone has begun to use it; or all of it, if the last look
-/// failed and `live` is `None`.
-pub(super) fn put_back(current: &State, removed: &Content, live: Option<&[KeyUse]>) -> Plan {
+/// failed and `live_uses` is `None`.
+pub(super) fn put_back(current: &State, removed: &Content, live_uses: Option<&[KeyUse]>) -> Plan {
     let mut plan = Plan::starting_from(current);
-    let uses = live.map(UsesByKey::new);
+    let uses = live_uses.map(UsesByKey::new);
     for (key, value) in removed {
         let present = current.content.get(key);
         // Either the removal did not go through, or someone has set the key since.

@@ -53,7 +53,7 @@ const DEFAULT_GRACE: Duration = Duration::from_secs(30);
 /// [fallback](Desired::fallback) heals it. All other state is on the objects.
 #[doc(alias = "CreateOrUpdate")]
 pub struct Projector<K, U> {
-    client: ResourceClient,
+    api: ResourceClient,
     usage: U,
     controls: Controls,
     grace: Duration,
@@ -70,7 +70,7 @@ impl<K: Projectable, U: KeyUsage> Projector<K, U> {
     /// [`Invalid`](crate::ErrorKind::Invalid).
     pub fn new(client: Client, owner: impl Into<String>, usage: U) -> Self {
         Self {
-            client: ResourceClient::new(client, Endpoint::of::<K>(&())),
+            api: ResourceClient::new(client, Endpoint::of::<K>(&())),
             usage,
             controls: Controls::default(),
             grace: DEFAULT_GRACE,
@@ -98,7 +98,7 @@ impl<K: Projectable, U: KeyUsage> Projector<K, U> {
     /// How long one request of its own may take: 15 s by default.
     #[must_use]
     pub fn timeout(mut self, timeout: Duration) -> Self {
-        self.client.timeout = timeout;
+        self.api.timeout = timeout;
         self
     }
 
@@ -181,7 +181,7 @@ impl<K: Projectable, U: KeyUsage> Projector<K, U> {
 
     /// The rights for the projector's own requests about objects in `namespace`.
     fn own_access(&self, namespace: Option<&str>) -> Vec<Access> {
-        let mut access = vec![self.client.endpoint.access(VERBS).in_scope(namespace)];
+        let mut access = vec![self.api.endpoint.access(VERBS).in_scope(namespace)];
         if let Some(owner_check) = &self.owner_check {
             access.push(owner_check.access(namespace));
         }

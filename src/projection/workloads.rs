@@ -57,7 +57,7 @@ pub struct Workloads {
 
 struct WatchedKind {
     tier: usize,
-    live: ResourceClient,
+    api: ResourceClient,
     query: Query,
     informer: Informer<Summaries>,
 }
@@ -97,7 +97,7 @@ impl WorkloadsBuilder {
     }
 
     fn watch(&self, tier: usize, group: &str, resource: &str, kind: &'static str) -> WatchedKind {
-        let live = ResourceClient {
+        let api = ResourceClient {
             client: self.client.clone(),
             endpoint: Endpoint::new(group, "v1", resource, kind),
             timeout: self.settings.timeouts.request,
@@ -119,15 +119,15 @@ impl WorkloadsBuilder {
             }
         });
         let informer = Informer::start(
-            Some(live.clone()),
-            live.endpoint.access(&["list", "watch"]),
+            Some(api.clone()),
+            api.endpoint.access(&["list", "watch"]),
             settings,
             Summaries,
             decode,
         );
         WatchedKind {
             tier,
-            live,
+            api,
             query,
             informer,
         }
@@ -163,14 +163,14 @@ impl Workloads {
 
 impl WatchedKind {
     fn name(&self) -> &str {
-        &self.live.endpoint.kind
+        &self.api.endpoint.kind
     }
 
     /// The name and the summary of each object in `namespace`, read live.
     async fn list(&self, namespace: &str) -> Result<Vec<(String, Summary)>> {
         self.informer.check_scope(namespace)?;
         let read = |cursor: &mut Cursor<'_>| Summary::read(cursor, self.name());
-        self.live.list_as(namespace, &self.query, read).await
+        self.api.list_as(namespace, &self.query, read).await
     }
 }
 

@@ -82,8 +82,8 @@ pub(super) enum PodState {
 
 impl PodState {
     /// What a live read of its name means for `pod`.
-    pub(super) fn of(pod: &PodRef, live: &Presence) -> Self {
-        match live {
+    pub(super) fn of(pod: &PodRef, presence: &Presence) -> Self {
+        match presence {
             Presence::Present(found) if pod.accepts(found.uid()) => Self::Alive,
             Presence::Present(_) => Self::Replaced,
             Presence::Absent => Self::Gone,
@@ -111,7 +111,7 @@ mod tests {
     #[test]
     fn only_two_uids_that_differ_mean_that_a_pod_was_replaced() {
         let pod = |uid: &str| PodRef::new("ns", "a").unwrap().with_uid(uid);
-        for (uid, live, expected) in [
+        for (uid, presence, expected) in [
             ("1", Presence::Present(pod("1")), PodState::Alive),
             ("1", Presence::Present(pod("2")), PodState::Replaced),
             ("", Presence::Present(pod("2")), PodState::Alive),
@@ -119,7 +119,7 @@ mod tests {
             ("", Presence::Absent, PodState::Gone),
             ("", Presence::OutOfScope, PodState::OutOfScope),
         ] {
-            assert_eq!(PodState::of(&pod(uid), &live), expected, "{uid} {live:?}");
+            assert_eq!(PodState::of(&pod(uid), &presence), expected, "{uid} {presence:?}");
         }
     }
 

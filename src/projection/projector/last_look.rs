@@ -71,12 +71,12 @@ impl Removal {
     }
 
     /// Whether any value would have to be put back into an object with `content`.
-    fn must_be_undone(&self, content: &Content, live: Option<&[KeyUse]>) -> bool {
+    fn must_be_undone(&self, content: &Content, live_uses: Option<&[KeyUse]>) -> bool {
         let state = State {
             content: content.clone(),
             ..State::default()
         };
-        !plan::put_back(&state, &self.values, live).notes.is_empty()
+        !plan::put_back(&state, &self.values, live_uses).notes.is_empty()
     }
 }
 
@@ -148,9 +148,9 @@ impl<K: Projectable, U: KeyUsage> Run<'_, K, U> {
         let mut look = Ok(Vec::new());
         if self.stored_before(&removal).is_some() && removal.must_be_undone(content, None) {
             look = self.projector.usage.live(&self.desired.source).await;
-            let live = look.as_deref().ok();
-            if removal.must_be_undone(content, live) {
-                self.put_back(&removal, live).await?;
+            let live_uses = look.as_deref().ok();
+            if removal.must_be_undone(content, live_uses) {
+                self.put_back(&removal, live_uses).await?;
             }
         }
         let stored = self.stored.as_ref();
@@ -162,23 +162,23 @@ impl<K: Projectable, U: KeyUsage> Run<'_, K, U> {
     }
 
     /// A pod waits for these values, so this tries again after any transient failure.
-    async fn put_back(&mut self, removal: &Removal, live: Option<&[KeyUse]>) -> Result<()> {
+    async fn put_back(&mut self, removal: &Removal, live_uses: Option<&[KeyUse]>) -> Result<()> {
         let mut backoff = Backoff::new(FIRST_PAUSE, LONGEST_PAUSE);
         for _ in 1..PUT_BACK_TRIES {
-            match self.try_put_back(removal, live).await {
+            match self.try_put_back(removal, live_uses).await {
                 Err(error) if !error.is_fatal() => tokio::time::sleep(backoff.next_pause()).await,
                 done => return done,
             }
         }
-        self.try_put_back(removal, live).await
+        self.try_put_back(removal, live_uses).await
     }
 
-    async fn try_put_back(&mut self, removal: &Removal, live: Option<&[KeyUse]>) -> Result<()> {
+    async fn try_put_back(&mut self, removal: &Removal, live_uses: Option<&[KeyUse]>) -> Result<()> {
         self.read().await?;
         let Some(stored) = self.stored_before(removal).cloned() else {
             return Ok(());
         };
-        let plan = plan::put_back(&self.stored_state()?, &removal.values, live);
+        let plan = plan::put_back(&self.stored_state()?, &removal.values, live_uses);
         self.write(stored, &plan.next).await?;
         self.report_plan(&plan);
         Ok(())

@@ -18,8 +18,8 @@ impl<K: Projectable, U: KeyUsage> Run<'_, K, U> {
     /// Observes the object. The next write is conditional on this version.
     pub(super) async fn read(&mut self) -> Result<()> {
         let source = &self.desired.source;
-        let client = &self.projector.client;
-        let found = client
+        let api = &self.projector.api;
+        let found = api
             .get(Some(source.namespace()), source.name(), Shape::Whole)
             .await;
         self.stored = found.map_err(|error| self.with_full_fix(error))?;
@@ -32,7 +32,7 @@ impl<K: Projectable, U: KeyUsage> Run<'_, K, U> {
             return Ok(true);
         };
         let answer = owner_check
-            .is_current(&self.projector.client, self.desired)
+            .is_current(&self.projector.api, self.desired)
             .await;
         answer.map_err(|error| self.with_full_fix(error))
     }
@@ -46,7 +46,7 @@ impl<K: Projectable, U: KeyUsage> Run<'_, K, U> {
             .annotations_mut()
             .insert(MARKS_ANNOTATION.into(), marks::print(&state.marks));
         if self.stored.as_ref() != Some(&object) {
-            let step = Step::new(&self.projector.client, &self.projector.controls);
+            let step = Step::new(&self.projector.api, &self.projector.controls);
             let written = match self.stored {
                 Some(_) => step.replace_object(&object).await,
                 None => step.create_object(&object).await,

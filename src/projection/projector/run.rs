@@ -209,8 +209,8 @@ impl<'r, K: Projectable, U: KeyUsage> Run<'r, K, U> {
             self.defer(candidates, "its owner has changed since the caller read it");
             return Ok(());
         }
-        let live = self.projector.usage.live(&self.desired.source).await?;
-        let plan = plan::remove(current, candidates, &self.desired.content, &live);
+        let live_uses = self.projector.usage.live(&self.desired.source).await?;
+        let plan = plan::remove(current, candidates, &self.desired.content, &live_uses);
         self.check_limits(&stored, current, &plan.next)?;
 
         if !self.projector.controls.dry_run

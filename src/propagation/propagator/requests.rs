@@ -9,15 +9,15 @@ use crate::{Result, cache::Object, internal::client::Shape, propagation::Rule, w
 impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> CopyRun<'_, K, R> {
     /// The object that has the copy's name in `namespace`.
     pub(super) async fn read(&self, namespace: &str) -> Result<Option<K>> {
-        let client = self.propagator.cache.live()?;
-        client
+        let api = self.propagator.cache.api()?;
+        api
             .get(Some(namespace), &self.key.name, Shape::Whole)
             .await
     }
 
     pub(super) fn step(&self) -> Result<Step<'_>> {
-        let client = self.propagator.cache.live()?;
-        Ok(Step::new(client, &self.propagator.controls))
+        let api = self.propagator.cache.api()?;
+        Ok(Step::new(api, &self.propagator.controls))
     }
 
     /// Deletes `copy` if it is unchanged. One that is gone already is no error.

@@ -14,7 +14,7 @@ use crate::{
 };
 
 /// How one revoke ended.
-enum Outcome {
+enum Revocation {
     Revoked,
     Failed(Error),
     /// It was not sent, because the store has refused the ones before it.
@@ -50,8 +50,8 @@ pub(super) async fn revoke_all<S: TokenStore, P>(
     while let Some((orphan, outcome)) = outcomes.next().await {
         let id = orphan.token.id();
         match outcome {
-            Outcome::Revoked => report.push(Reason::Removed, id, orphan.why),
-            Outcome::Failed(error) => {
+            Revocation::Revoked => report.push(Reason::Removed, id, orphan.why),
+            Revocation::Failed(error) => {
                 reaper.history.note_attempt(id, list);
                 if error.kind() == ErrorKind::Conflict {
                     report.defer(id, "it changed after it was listed");
@@ -59,8 +59,8 @@ pub(super) async fn revoke_all<S: TokenStore, P>(
                     report.fail(id, error);
                 }
             }
-            Outcome::Skipped(refusal) => report.fail(id, refusal),
-            Outcome::OutOfTime => report.defer(id, OUT_OF_TIME),
+            Revocation::Skipped(refusal) => report.fail(id, refusal),
+            Revocation::OutOfTime => report.defer(id, OUT_OF_TIME),
         }
     }
 }
@@ -70,9 +70,9 @@ async fn revoke_one<S: TokenStore, P>(
     phase: &Phase<'_>,
     breaker: &CircuitBreaker,
     PodToken { token, pod }: PodToken<'_>,
-) -> Outcome {
+) -> Revocation {
     if let Some(refusal) = breaker.tripped_by() {
-        return Outcome::Skipped(refusal);
+        return Revocation::Skipped(refusal);
     }
     let revoke = async {
         // The gates are checked in here, after any wait for a turn, and just before the write.
@@ -85,12 +85,12 @@ async fn revoke_one<S: TokenStore, P>(
         Ok(())
     };
     let Some(result) = phase.run("revoke a token", revoke).await else {
-        return Outcome::OutOfTime;
+        return Revocation::OutOfTime;
     };
     breaker.note(&result);
     match result {
-        Ok(()) => Outcome::Revoked,
-        Err(error) => Outcome::Failed(error),
+        Ok(()) => Revocation::Revoked,
+        Err(error) => Revocation::Failed(error),
     }
 }
 
