@@ -1,5 +1,6 @@
 //! The fields of a copy that are left to others.
 
+use json_patch::jsonptr;
 use serde_json::{Map, Value};
 
 use crate::{Error, Result};
@@ -60,24 +61,15 @@ impl YieldedFields {
 
 impl Pointer {
     fn parse(text: String) -> Result<Self> {
-        let Some(escaped) = text.strip_prefix('/') else {
-            return Err(invalid(
-                &text,
-                "it must be a JSON pointer, such as \"/secrets\"",
-            ));
-        };
-        let mut after_tildes = escaped.split('~').skip(1);
-        if !after_tildes.all(|rest| rest.starts_with(['0', '1'])) {
-            return Err(invalid(
-                &text,
-                "a '~' must be written \"~0\", and a '/' in a key \"~1\"",
-            ));
+        if !text.starts_with('/') {
+            let why = "it must be a JSON pointer, such as \"/secrets\"";
+            return Err(invalid(&text, why));
         }
-        let path: Vec<String> = escaped
-            .split('/')
-            // In the other order "~01" would become "/" and not "~1".
-            .map(|step| step.replace("~1", "/").replace("~0", "~"))
-            .collect();
+        let Ok(pointer) = jsonptr::Pointer::parse(&text) else {
+            let why = "a '~' must be written \"~0\", and a '/' in a key \"~1\"";
+            return Err(invalid(&text, why));
+        };
+        let path: Vec<String> = pointer.tokens().map(|it| it.decoded().into()).collect();
         // No object has a field with no name, so this is a slip that would yield nothing.
         if path.iter().any(String::is_empty) {
             return Err(invalid(

@@ -6,7 +6,7 @@ use serde_json::Value;
 use tokio::time::Instant;
 
 use super::StatusUpdate;
-use crate::{Error, Result};
+use crate::{Error, Result, internal::barrier::Version};
 
 /// How long a status is remembered. No working cache lags this long: ours fail after two minutes
 /// without contact, and kube's replace a silent watch after five.
@@ -171,12 +171,10 @@ impl Memory {
 
 /// The order of two resource versions. Those of an extension server may have none.
 fn compare(a: &str, b: &str) -> Option<Ordering> {
-    let is_number = |text: &str| !text.is_empty() && text.bytes().all(|it| it.is_ascii_digit());
-    if a == b || (is_number(a) && is_number(b)) {
-        Some(a.len().cmp(&b.len()).then_with(|| a.cmp(b)))
-    } else {
-        None
+    if a == b {
+        return Some(Ordering::Equal);
     }
+    Some(Version::parse(a)?.cmp(&Version::parse(b)?))
 }
 
 #[cfg(test)]
@@ -197,6 +195,14 @@ mod tests {
         assert!(matches!(memory.basis("uid", "9"), Basis::Remembered(..)));
         assert!(matches!(memory.basis("uid", "11"), Basis::Copy));
         assert!(matches!(memory.basis("uid", "opaque"), Basis::Unknown));
+    }
+
+    #[tokio::test]
+    async fn a_version_with_no_order_is_still_recognized() {
+        let mut memory = Memory::new();
+        memory.remember("uid", at_version("opaque"), None);
+        let basis = memory.basis("uid", "opaque");
+        assert!(matches!(basis, Basis::Remembered(..)));
     }
 
     #[tokio::test(start_paused = true)]
