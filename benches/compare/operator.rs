@@ -106,7 +106,6 @@ async fn measure(operator: &str, count: usize) -> Run {
     let is_edited = async || teams[0].data("app-0").await["LOG_LEVEL"] == "debug";
     eventually("the ConfigMap has the edit", is_edited).await;
     let edit = when_reconciled(&mut subject, &all).await;
-    eprintln!("create: {create:?}\nrestart: {restart:?}\nedit: {edit:?}");
     Run {
         row,
         create,

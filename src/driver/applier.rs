@@ -58,7 +58,9 @@ struct Applier {
 impl Applier {
     fn new(
         config: Config,
-        reconcile: impl Fn(&Placeholder, &PlaceholderStore) -> BoxFuture<'static, Action> + Send + 'static,
+        reconcile: impl Fn(&Placeholder, &PlaceholderStore) -> BoxFuture<'static, Action>
+        + Send
+        + 'static,
     ) -> Self {
         let mut writer = Writer::default();
         writer.apply_watcher_event(&Event::InitDone);
@@ -70,7 +72,9 @@ impl Applier {
 
         let placeholders = store.clone();
         let results = kube_runtime::applier(
-            move |placeholder: Arc<Placeholder>, _| reconcile(&placeholder, &placeholders).map(Ok::<_, Infallible>),
+            move |placeholder: Arc<Placeholder>, _| {
+                reconcile(&placeholder, &placeholders).map(Ok::<_, Infallible>)
+            },
             |_, _, _| Action::await_change(),
             Arc::new(()),
             reader,
@@ -79,7 +83,9 @@ impl Applier {
         );
         let missing = results.filter_map(|result| {
             future::ready(match result {
-                Err(controller::Error::ObjectNotFound(placeholder)) => placeholder.name.parse().ok(),
+                Err(controller::Error::ObjectNotFound(placeholder)) => {
+                    placeholder.name.parse().ok()
+                }
                 _ => None,
             })
         });

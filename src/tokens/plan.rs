@@ -119,7 +119,11 @@ mod tests {
             ("", Presence::Absent, PodState::Gone),
             ("", Presence::OutOfScope, PodState::OutOfScope),
         ] {
-            assert_eq!(PodState::of(&pod(uid), &presence), expected, "{uid} {presence:?}");
+            assert_eq!(
+                PodState::of(&pod(uid), &presence),
+                expected,
+                "{uid} {presence:?}"
+            );
         }
     }
 

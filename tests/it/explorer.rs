@@ -1,6 +1,7 @@
 //! Every reconciler under every fault, and the naive ones under the same.
 
 mod app_operator;
+mod app_steps;
 mod controller;
 mod keys;
 mod pool;

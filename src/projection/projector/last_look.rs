@@ -76,7 +76,9 @@ impl Removal {
             content: content.clone(),
             ..State::default()
         };
-        !plan::put_back(&state, &self.values, live_uses).notes.is_empty()
+        !plan::put_back(&state, &self.values, live_uses)
+            .notes
+            .is_empty()
     }
 }
 
@@ -173,7 +175,11 @@ impl<K: Projectable, U: KeyUsage> Run<'_, K, U> {
         self.try_put_back(removal, live_uses).await
     }
 
-    async fn try_put_back(&mut self, removal: &Removal, live_uses: Option<&[KeyUse]>) -> Result<()> {
+    async fn try_put_back(
+        &mut self,
+        removal: &Removal,
+        live_uses: Option<&[KeyUse]>,
+    ) -> Result<()> {
         self.read().await?;
         let Some(stored) = self.stored_before(removal).cloned() else {
             return Ok(());

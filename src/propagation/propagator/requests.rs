@@ -10,9 +10,7 @@ impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> CopyRun<'_, K, R>
     /// The object that has the copy's name in `namespace`.
     pub(super) async fn read(&self, namespace: &str) -> Result<Option<K>> {
         let api = self.propagator.cache.api()?;
-        api
-            .get(Some(namespace), &self.key.name, Shape::Whole)
-            .await
+        api.get(Some(namespace), &self.key.name, Shape::Whole).await
     }
 
     pub(super) fn step(&self) -> Result<Step<'_>> {
