@@ -61,7 +61,7 @@ impl OwnerCheck {
         let owner = self.owner_of(desired)?;
         let api = ResourceClient {
             endpoint: self.endpoint.clone(),
-            ..client.clone()
+            ..api.clone()
         };
         let query = Query {
             fields: format!("metadata.name={}", escape(&owner.reference.name)),
