@@ -301,7 +301,8 @@ where
         self
     }
 
-    /// Names the driver in spans and metrics. The default is the kind that it reconciles.
+    /// Names the driver in spans and metrics. The default is the kind that it reconciles, or `Key`
+    /// with [`for_keys`](Driver::for_keys).
     pub fn name(mut self, name: impl Into<String>) -> Self {
         self.settings.name = name.into().into();
         self

@@ -20,9 +20,9 @@
 //! | Check or print the RBAC that all this needs | [`preflight()`], [`Manifest`] |
 //! | Have one writer among replicas | [`leadership`] |
 //!
-//! The four reconcilers are called alike. Each has `gate`, `dry_run` and `required_access`, and
-//! `reconcile` for one thing. That gives a [`Report`] or an [`Error`], and both have the `action()` for
-//! kube-runtime.
+//! The four reconcilers are called alike. Each is set up with `gate` and `dry_run`, and has
+//! `required_access`, and `reconcile` for one thing. That gives a [`Report`] or an [`Error`], and
+//! both have the `action()` for kube-runtime.
 //!
 //! # Features
 //!
@@ -30,7 +30,7 @@
 //!
 //! | Feature | Adds |
 //! |---|---|
-//! | `consul` | The module `consul`: a token store, and a login that is never followed by a 403 |
+//! | `consul` | The module `consul`: a token store, and a login that waits until its token works |
 //! | `operator` | `Operator`, and the feature `probes` |
 //! | `probes` | The module `probes`: `/readyz` and `/livez` |
 //! | `metrics` | Figures through the `metrics` facade |

@@ -70,7 +70,8 @@ impl FoundationDBCluster {
         format!("{}-config", self.name_any())
     }
 
-    /// The contents of `ca-file`. FoundationDB rejects an empty one.
+    /// The contents of `ca-file`. A blank one counts as none, since with it FoundationDB could
+    /// verify no peer.
     pub fn ca(&self) -> Option<String> {
         let ca = self.spec.trusted_cas.join("\n");
         if ca.trim().is_empty() { None } else { Some(ca) }

@@ -4,17 +4,17 @@
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
 pub enum Reason {
-    /// Changed: a key or copy was made.
+    /// Changed: a key, copy or child was made.
     Created,
     /// Changed: it was brought up to date, in place.
     Updated,
     /// Changed: an object that an earlier controller wrote was taken over.
     Adopted,
-    /// Changed: a copy was deleted and made again, because an immutable field differed.
+    /// Changed: a copy or child was deleted and made again, because an immutable field differed.
     Recreated,
     /// Changed: an unused key began its grace period.
     Marked,
-    /// Changed: a token was revoked, a key removed, or a copy deleted.
+    /// Changed: a token was revoked, a key removed, or a copy or child deleted.
     Removed,
     /// Changed: something that is needed was missing, and was put back.
     Restored,
@@ -30,13 +30,13 @@ pub enum Reason {
     NoPod,
     /// Kept: its namespace is outside the scope. Only counted, for tokens.
     OutOfScope,
-    /// Kept: the rule cannot tell whether the copy belongs.
+    /// Kept: the rule cannot tell whether the copy belongs, or a child is not clearly ours.
     CannotTell,
     /// Kept: the namespace is terminating or gone, so nothing can be created in it.
     NamespaceClosed,
     /// Kept, and needs a person: the name is taken by another object or another source.
     NameTaken,
-    /// Kept, and needs a person: the copy differs in a field that cannot change.
+    /// Kept, and needs a person: the copy or child differs in a field that cannot change.
     Immutable,
     /// Kept, and needs a person: pods require a key that the object lacks.
     Missing,
