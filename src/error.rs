@@ -28,6 +28,8 @@ pub(crate) enum Signal {
     NamespaceClosed,
     /// A create found the name taken.
     Exists,
+    /// A refusal that `/readyz` did not confirm, so it may be that of a starting server.
+    Unconfirmed,
 }
 
 /// The error of every call in this crate. It is cheap to clone, and holds no secret.

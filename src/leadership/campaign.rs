@@ -19,9 +19,10 @@ use tokio::{
 use super::{Settings, state::LeaderState};
 use crate::{
     Error, ErrorKind, Result,
+    error::Signal,
     gate::{Permit, Readiness, State},
     internal::{
-        client::{ResourceClient, Shape},
+        client::{ResourceClient, Shape, refusal::MAX_DOUBT},
         deadline,
     },
     preflight,
@@ -38,6 +39,8 @@ pub(super) struct Campaign {
     /// Whether a write of ours may have gone through, answered or not.
     may_hold: bool,
     rights_checked: bool,
+    /// Since when each attempt has met a refusal that `/readyz` did not confirm.
+    refused_since: Option<Instant>,
     released: bool,
 }
 
@@ -68,6 +71,7 @@ impl Campaign {
             leads_until: None,
             may_hold: false,
             rights_checked: false,
+            refused_since: None,
             released: false,
         }
     }
@@ -98,6 +102,7 @@ impl Campaign {
     async fn campaign(&mut self) -> Infallible {
         loop {
             let outcome = self.attempt().await;
+            let outcome = self.doubt_refusal(outcome);
             let readiness = self.readiness_after(outcome);
             let mut pause = self.settings.retry_period;
             if !readiness.state().is_open() {
@@ -106,6 +111,24 @@ impl Campaign {
             }
             self.state.set(readiness);
             tokio::time::sleep(pause).await;
+        }
+    }
+
+    /// A request for the Lease has too little time to doubt a refusal for as long as others do.
+    /// So the doubt spans several attempts.
+    fn doubt_refusal(&mut self, outcome: Result<()>) -> Result<()> {
+        match outcome {
+            Err(refusal) if refusal.signal() == Some(Signal::Unconfirmed) => {
+                let since = self.refused_since.get_or_insert_with(Instant::now);
+                if since.elapsed() >= MAX_DOUBT {
+                    return Err(refusal);
+                }
+                Err(refusal.recast(ErrorKind::Unavailable, "the API server may be starting"))
+            }
+            outcome => {
+                self.refused_since = None;
+                outcome
+            }
         }
     }
 

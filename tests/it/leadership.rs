@@ -1,4 +1,4 @@
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use k8s_openapi::api::coordination::v1::{Lease, LeaseSpec};
 use kube::Client;
@@ -196,6 +196,17 @@ async fn a_standby_that_starts_while_the_server_is_down_still_checks_its_rights(
     reaches(&standby, State::Standby).await;
     drop(down);
     assert_eq!(failure(&standby).await.kind(), ErrorKind::Forbidden);
+}
+
+#[tokio::test]
+async fn a_refusal_is_doubted_for_longer_than_one_request_may_take() {
+    let cluster = Cluster::shared().await;
+    let (faults, client) = cluster.faulty();
+    let _starting = faults.inject(Fault::Forbidden, |_| true);
+    let began = Instant::now();
+    let leadership = candidate(&client, &cluster).start();
+    assert_eq!(failure(&leadership).await.kind(), ErrorKind::Forbidden);
+    assert!(began.elapsed() >= Duration::from_secs(6));
 }
 
 #[tokio::test]

@@ -8,10 +8,10 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::{Outgoing, ResourceClient, answer};
-use crate::{Error, ErrorKind, Result, internal::backoff::Backoff};
+use crate::{Error, ErrorKind, Result, error::Signal, internal::backoff::Backoff};
 
 /// A proxy or a hardened cluster may never let us read `/readyz`, so doubt has to end.
-const MAX_DOUBT: Duration = Duration::from_secs(6);
+pub(crate) const MAX_DOUBT: Duration = Duration::from_secs(6);
 
 const READYZ_TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -52,7 +52,7 @@ where
             return Err(if loading {
                 refusal.recast(ErrorKind::Unavailable, "the API server is starting")
             } else {
-                refusal
+                refusal.with_signal(Signal::Unconfirmed)
             });
         }
         doubt(&refusal);
