@@ -41,9 +41,9 @@ use crate::{
 /// Other tasks get a turn after this many items have been yielded.
 const BUDGET: usize = 256;
 
-/// This many keys are started at a time. tokio lets a task join only 128 others in one turn, and
-/// with more starts than that the runs that have ended would pile up.
-const STARTS: usize = 64;
+/// This many keys are started in one turn. tokio may poll us again after only 61 other tasks, and
+/// with more starts than that the runs that have not begun would pile up.
+const STARTS: usize = 60;
 
 /// While items wait, the driver moves on no more often than this.
 const PACE: Duration = Duration::from_millis(1);
@@ -97,6 +97,8 @@ pub(super) struct Dispatcher<Key, T, E> {
 
     items: VecDeque<Outcome<Key, E>>,
     items_since_turn: usize,
+    /// Whether [`STARTS`] keys have been started since other tasks last had a turn.
+    has_started_batch: bool,
     last_advance: Instant,
 }
 
@@ -113,10 +115,9 @@ where
 
     fn poll_next(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
         let this = self.get_mut();
-        if this.items_since_turn >= BUDGET {
-            this.items_since_turn = 0;
+        if this.items_since_turn >= BUDGET || (this.has_started_batch && this.items.is_empty()) {
             cx.waker().wake_by_ref();
-            return Poll::Pending;
+            return this.end_turn();
         }
         // A quick reader gets the items that wait first. Otherwise a backlog would start faster
         // than it ends, and all be in memory at once. A slow reader still leaves no slot empty.
@@ -130,10 +131,7 @@ where
                 Poll::Ready(Some(item))
             }
             None if matches!(this.phase, Phase::Ended) => Poll::Ready(None),
-            None => {
-                this.items_since_turn = 0;
-                Poll::Pending
-            }
+            None => this.end_turn(),
         }
     }
 }
@@ -187,9 +185,16 @@ where
             metrics: DriverMetrics::new(settings.name.clone()),
             items: VecDeque::new(),
             items_since_turn: 0,
+            has_started_batch: false,
             last_advance: Instant::now(),
             settings,
         }
+    }
+
+    fn end_turn(&mut self) -> Poll<Option<Outcome<Key, E>>> {
+        self.items_since_turn = 0;
+        self.has_started_batch = false;
+        Poll::Pending
     }
 
     fn advance(&mut self, cx: &mut Context<'_>) {
@@ -375,6 +380,7 @@ where
             taken += 1;
             self.start_or_hold(key, now);
         }
+        self.has_started_batch = taken == STARTS;
         if taken > 0 {
             // What has just been started or held must be polled before it can wake us.
             cx.waker().wake_by_ref();
