@@ -30,7 +30,7 @@ async fn a_naive_version_deletes_a_wanted_service_and_makes_too_many_pods() {
         ),
     ] {
         let found = explorer(naive).await.replay(id).run().await.unwrap_err();
-        assert!(found.problem().starts_with(headline), "{found}");
+        assert!(found.problem().contains(headline), "{found}");
         assert!(found.problem().contains(object), "{found}");
     }
 }

@@ -56,7 +56,7 @@ async fn it_finds_duplicates_that_were_cleaned_up() {
     let expected = "more creates or deletes than in a clean run, by step 2 (- clean, + this run):
     pods web-* in $NAMESPACE
   -   created: ";
-    assert!(found.problem().starts_with(expected), "{found}");
+    assert!(found.problem().contains(expected), "{found}");
 }
 
 #[tokio::test]

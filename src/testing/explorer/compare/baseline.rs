@@ -126,12 +126,16 @@ impl Baseline {
         let mut surplus = String::new();
         for (key, found) in &view.counts {
             let expected = clean.counts.get(key).copied().unwrap_or_default();
-            if found.remade > expected.remade {
+            let remakes = found.remade.saturating_sub(expected.remade);
+            if remakes > 0 {
                 remade += &format!("\n    {key}");
                 remade += &format!("\n  -   made again: {}", expected.remade);
                 remade += &format!("\n  +   made again: {}", found.remade);
             }
-            if found.created > expected.created || found.deleted > expected.deleted {
+            // A remake is one delete and one create, which need not be reported twice.
+            if found.created > expected.created + remakes
+                || found.deleted > expected.deleted + remakes
+            {
                 surplus += &format!("\n    {key}");
                 for (sign, it) in [('-', expected), ('+', *found)] {
                     let Counts {
@@ -141,15 +145,19 @@ impl Baseline {
                 }
             }
         }
+        let mut damage = Vec::new();
         if !remade.is_empty() {
-            return Err(format!(
+            damage.push(format!(
                 "deleted, then made again as it was, by step {step} {LEGEND}:{remade}"
             ));
         }
         if !surplus.is_empty() {
-            return Err(format!(
+            damage.push(format!(
                 "more creates or deletes than in a clean run, by step {step} {LEGEND}:{surplus}"
             ));
+        }
+        if !damage.is_empty() {
+            return Err(damage.join("\n"));
         }
         let lines = diff::objects(&clean.objects, &view.objects);
         if !lines.is_empty() {
