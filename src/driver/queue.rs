@@ -294,3 +294,6 @@ impl<Key: Eq + Hash> Queue<Key> {
         result
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -446,3 +446,6 @@ impl State {
         within.map(|(_, id)| *id).collect()
     }
 }
+
+#[cfg(test)]
+mod tests;
