@@ -194,3 +194,6 @@ pub(super) fn sort_for_removal(kind: &Kind, desired: &Desired, replicas: &mut [E
         (is_protected, is_ready, ready::progress(child), age)
     });
 }
+
+#[cfg(test)]
+mod tests;
