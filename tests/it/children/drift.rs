@@ -8,6 +8,7 @@ use kube::{
     api::{ApiResource, DynamicObject, GroupVersionKind, Patch},
     discovery::Scope,
 };
+use kube_steady::testing::{Fault, Request};
 
 use super::*;
 
@@ -285,6 +286,13 @@ async fn an_immutable_field_is_reported_and_recreated_only_if_asked_and_valid() 
 
         failure(family.pass(job("b", "Sometimes")).await, ErrorKind::Invalid);
         assert_eq!(family.cluster.uid::<Job>("j").await, uid);
+
+        // A dry run that gets no verdict proves nothing.
+        let is_dry_run = |it: &Request| it.param("dryRun").is_some();
+        let outage = family.faults.inject(Fault::Status(500), is_dry_run);
+        failure(family.pass(job("b", "Never")).await, ErrorKind::Unavailable);
+        assert_eq!(family.cluster.uid::<Job>("j").await, uid);
+        drop(outage);
 
         let report = family.pass(job("b", "Never")).await.unwrap();
         let expected = if may_recreate {

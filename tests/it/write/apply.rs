@@ -4,13 +4,16 @@ use k8s_openapi::api::{
     apps::v1::Deployment,
     core::v1::{ConfigMap, Secret},
 };
-use kube::ResourceExt;
+use kube::{
+    ResourceExt,
+    api::{ApiResource, DynamicObject},
+};
 use kube_steady::{cache::Object, write::Writer};
 use serde::Serialize;
 use serde_json::{Value, json};
 use support::{Cluster, cluster::pod_spec};
 
-use super::{App, cluster, done, observe};
+use super::{App, cluster, conflict, done, observe};
 
 fn applier<K: Object<DynamicType = ()> + Serialize>(cluster: &Cluster<'_>) -> Writer<K> {
     Writer::new(cluster.client.clone()).field_manager("test")
@@ -71,6 +74,30 @@ async fn a_key_that_leaves_string_data_goes() {
     let one = secret(json!({"a": "x"}));
     let stored = done(secrets.apply(Some(stored), &one).await);
     assert_eq!(json!(stored.data), json!({"a": "eA==", "c": "eA=="}));
+}
+
+#[tokio::test]
+async fn string_data_is_folded_only_in_a_secret() {
+    let cluster = cluster().await;
+    let resource = ApiResource::erase::<ConfigMap>(&());
+    let map = DynamicObject::new("a", &resource).within(&cluster.ns);
+    let map = map.data(json!({"stringData": {"a": "x"}}));
+    let maps = Writer::new_with(cluster.client.clone(), resource).field_manager("test");
+    let refused = maps.apply(None, &map).await.and_then(|it| it.into_result());
+    let error = refused.err().unwrap();
+    assert!(error.to_string().contains("stringData"), "{error}");
+}
+
+#[tokio::test]
+async fn only_an_apply_that_would_create_finds_its_name_taken() {
+    let cluster = cluster().await;
+    let maps = applier::<ConfigMap>(&cluster);
+    let map = |value| cluster.object("a", json!({"data": {"a": value}}));
+    let stale = done(maps.apply(None, &map("1")).await);
+    assert!(conflict(maps.apply(None, &map("2")).await).is_already_exists());
+    let edit = json!({"data": {"b": "1"}});
+    cluster.patch::<ConfigMap>("a", edit).await;
+    assert!(!conflict(maps.apply(Some(stale), &map("2")).await).is_already_exists());
 }
 
 #[tokio::test]
