@@ -210,23 +210,33 @@ impl Error {
     }
 
     pub(crate) fn denied(self, user: &str, missing: impl IntoIterator<Item = Access>) -> Self {
-        self.edit(|inner| {
-            inner.user = Some(user.to_owned());
-            inner.missing = Access::merge(inner.missing.drain(..).chain(missing));
-        })
+        let named = self.edit(|inner| inner.user = Some(user.to_owned()));
+        named.lacking(missing)
+    }
+
+    /// A refusal by the authorizer, which need not say whom it refused.
+    pub(crate) fn lacking(self, missing: impl IntoIterator<Item = Access>) -> Self {
+        self.edit(|inner| inner.missing = Access::merge(inner.missing.drain(..).chain(missing)))
+    }
+
+    fn is_denial(&self) -> bool {
+        self.user().is_some() || !self.missing_access().is_empty()
     }
 
     /// Widens the fix of a refusal, so that applying it once is enough.
     pub(crate) fn also_missing(self, more: impl IntoIterator<Item = Access>) -> Self {
-        match self.user().map(str::to_owned) {
-            Some(user) => self.denied(&user, more),
-            None => self,
+        if !self.is_denial() {
+            return self;
         }
+        self.lacking(more)
     }
 
     /// Replaces the fix of a refusal, for a component that needs less than the whole resource.
     pub(crate) fn only_missing(self, exact: Vec<Access>) -> Self {
-        self.edit(|inner| inner.missing.clear()).also_missing(exact)
+        if !self.is_denial() {
+            return self;
+        }
+        self.edit(|inner| inner.missing.clear()).lacking(exact)
     }
 
     pub(crate) fn signal(&self) -> Option<Signal> {

@@ -172,12 +172,27 @@ fn forbidden(call: &Call<'_>, message: &str) -> Error {
     {
         return call.escalation(&user);
     }
+    if call.verb == "patch" && is_bare_denial(message) {
+        let why = "forbidden: an apply that makes its object needs the verb \"create\" too";
+        let missing = call.access("create", call.resource);
+        return call.error(ErrorKind::Forbidden, why).lacking([missing]);
+    }
     let kind = if message.contains("status unknown for quota") {
         ErrorKind::Unavailable
     } else {
         ErrorKind::Rejected
     };
     call.error(kind, &excerpt(message, 1000))
+}
+
+/// When Kubernetes 1.30 refuses the create within an apply, it names neither the user nor the verb.
+/// It gives only the authorizer's reason, and RBAC has none unless a binding's role is missing.
+fn is_bare_denial(message: &str) -> bool {
+    let Some((_, reason)) = message.split_once(" is forbidden:") else {
+        return false;
+    };
+    let reason = reason.trim();
+    reason.is_empty() || reason.starts_with("RBAC: ")
 }
 
 /// The verb that the authorizer's words name, if the request needed it.

@@ -67,6 +67,31 @@ fn the_authorizers_no_names_the_user_and_the_right() {
 }
 
 #[test]
+fn a_patch_that_is_refused_with_no_user_named_lacks_create() {
+    let patch = Call {
+        verb: "patch",
+        ..GET_POD
+    };
+    let create = [Access::new("", "pods", ["create"]).within("shop")];
+    for (call, reason, kind, missing) in [
+        (&patch, "", ErrorKind::Forbidden, &create[..]),
+        (
+            &patch,
+            r#"RBAC: role "x" not found"#,
+            ErrorKind::Forbidden,
+            &create,
+        ),
+        (&patch, "exceeded quota: q", ErrorKind::Rejected, &[]),
+        (&GET_POD, "", ErrorKind::Rejected, &[]),
+    ] {
+        let message = format!(r#"pods "web" is forbidden: {reason}"#);
+        let error = answer(call, 403, "Forbidden", &message, json!({}));
+        assert_eq!((error.kind(), error.missing_access()), (kind, missing));
+        assert!(error.fix().is_none(), "{error}");
+    }
+}
+
+#[test]
 fn no_other_403_suggests_a_role() {
     let terminating = json!({"causes": [{"reason": "NamespaceTerminating"}]});
     let quoting = format!("admission webhook \"w\" denied the request: {DENIAL}");
