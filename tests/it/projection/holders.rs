@@ -236,16 +236,20 @@ async fn every_kind_that_can_still_make_a_pod_holds_its_keys() {
             json!({"spec": {"schedule": "0 0 * * *", "jobTemplate": job("cron")}}),
         )
         .await;
+    // Kubernetes 1.30 refuses the first condition on a plain Job, and later versions demand it.
+    let done = match &*cluster.client.apiserver_version().await.unwrap().minor {
+        "30" => vec!["Complete"],
+        _ => vec!["SuccessCriteriaMet", "Complete"],
+    };
     for (name, conditions, status) in [
-        ("running", ["Suspended", "Failed"], "False"),
-        ("done", ["SuccessCriteriaMet", "Complete"], "True"),
-        ("lost", ["FailureTarget", "Failed"], "True"),
+        ("running", vec!["Suspended", "Failed"], "False"),
+        ("done", done, "True"),
+        ("lost", vec!["FailureTarget", "Failed"], "True"),
     ] {
         cluster.create::<Job>(name, job(name)).await;
-        let (conditions, time) = (
-            conditions.map(|it| json!({"type": it, "status": status})),
-            "2026-01-01T00:00:00Z",
-        );
+        let condition = |name| json!({"type": name, "status": status});
+        let conditions: Vec<_> = conditions.into_iter().map(condition).collect();
+        let time = "2026-01-01T00:00:00Z";
         let status = json!({"status": {"conditions": conditions, "startTime": time, "completionTime": (name == "done").then_some(time)}});
         cluster
             .api::<Job>()
