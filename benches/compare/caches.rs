@@ -1,8 +1,11 @@
 //! First sync, watch events and a relist.
 
+use std::time::Duration;
+
 use k8s_openapi::api::core::v1::Pod;
 use rustix::process::Signal;
-use support::unique;
+use serde_json::json;
+use support::{net::spool, unique};
 
 use crate::{
     chart,
@@ -26,6 +29,9 @@ const GO: &str = "Go's informer";
 const ROLES: [&str; 8] = [
     COMPACT, PLAIN, WITH_STORE, PODS, CLEARED, STOCK, METADATA, "floor",
 ];
+
+/// The server has sent an event by this long after the write.
+const TIME_TO_ARRIVE: Duration = Duration::from_millis(500);
 
 pub async fn compare(fixture: &Fixture, idle_go: Reading) {
     let [mut sync, mut go, mut events, mut relist] = <[Table; 4]>::default();
@@ -53,18 +59,14 @@ pub async fn compare(fixture: &Fixture, idle_go: Reading) {
             sync.add(role, subject.ask(&format!("await {marker}")).await);
             subjects.push((role, subject));
         }
-        for (figure, stopped) in [("single", false), ("backlog", true)] {
-            for (_, subject) in &mut subjects {
-                subject.ask("start").await;
-                subject.signal(if stopped { Signal::STOP } else { Signal::CONT });
-            }
-            fixture.touch(touched).await;
-            let marker = mark().await;
-            for (role, subject) in &mut subjects {
-                subject.signal(Signal::CONT);
-                let cpu = subject.ask(&format!("await {marker}")).await["cpu"];
-                events.add(role, [(figure.into(), cpu / (touched + 1) as f64)].into());
-            }
+        for (_, subject) in &mut subjects {
+            subject.ask("start").await;
+        }
+        fixture.touch(touched).await;
+        let marker = mark().await;
+        for (role, subject) in &mut subjects {
+            let cpu = subject.ask(&format!("await {marker}")).await["cpu"];
+            events.add(role, [("single".into(), cpu / (touched + 1) as f64)].into());
         }
         for (_, subject) in &mut subjects {
             subject.ask("deafen").await;
@@ -72,7 +74,7 @@ pub async fn compare(fixture: &Fixture, idle_go: Reading) {
         fixture.touch(fixture.size.pods() / 100 - 1).await;
         let marker = mark().await;
         // The marker's event must be lost too, so it is left time to arrive.
-        tokio::time::sleep(std::time::Duration::from_millis(500)).await;
+        tokio::time::sleep(TIME_TO_ARRIVE).await;
         for (role, mut subject) in subjects {
             relist.add(role, subject.ask(&format!("relist {marker}")).await);
         }
@@ -80,6 +82,7 @@ pub async fn compare(fixture: &Fixture, idle_go: Reading) {
             home.delete::<Pod>(pod.name()).await;
         }
     }
+    backlog(fixture, touched, &mut events).await;
 
     let cpu = ("CPU s", "cpu", 1.0);
     let peak = ("Peak MiB", "peak", 1.0);
@@ -144,4 +147,38 @@ pub async fn compare(fixture: &Fixture, idle_go: Reading) {
         ("Peak memory, MiB", bars("peak")),
         ("CPU for the first sync, s", bars("cpu")),
     ]));
+}
+
+/// Stops the subjects while pods change, and lets each catch up in turn.
+///
+/// A socket holds only part of the backlog. Without the spool, a subject that is faster than the
+/// server would wake up for each of the remaining events, as it does for one at a time.
+async fn backlog(fixture: &Fixture, touched: usize, events: &mut Table) {
+    eprintln!("caches: backlogs");
+    let home = &fixture.namespaces[0];
+    let (_spool, kubeconfig) = spool(fixture.plane.kubeconfig()).await;
+    let mut marker = home.pod(&unique("marker")).await;
+    let mut subjects = Vec::new();
+    for role in ROLES {
+        let mut subject = Subject::start(role, &json!({"kubeconfig": kubeconfig}));
+        subject.ask(&format!("await {marker}")).await;
+        subjects.push((role, subject));
+    }
+    // These rounds are short, so there is time for more of them.
+    for _ in 0..3 * fixture.size.rounds {
+        for (_, subject) in &mut subjects {
+            subject.ask("start").await;
+            subject.signal(Signal::STOP);
+        }
+        home.delete::<Pod>(marker.name()).await;
+        fixture.touch(touched).await;
+        marker = home.pod(&unique("marker")).await;
+        tokio::time::sleep(TIME_TO_ARRIVE).await;
+        for (role, subject) in &mut subjects {
+            subject.signal(Signal::CONT);
+            let cpu = subject.ask(&format!("await {marker}")).await["cpu"];
+            events.add(role, [("backlog".into(), cpu / touched as f64)].into());
+        }
+    }
+    home.delete::<Pod>(marker.name()).await;
 }

@@ -1,6 +1,11 @@
-//! Loopback helpers: a plain HTTP client, a stand-in server, and a TCP proxy that can go silent.
+//! Loopback helpers: a plain HTTP client, a stand-in server, and TCP proxies.
 
-use std::{convert::Infallible, net::SocketAddr, sync::Arc};
+use std::{
+    convert::Infallible,
+    net::SocketAddr,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
 
 use bytes::Bytes;
 use futures::FutureExt;
@@ -11,6 +16,7 @@ use hyper_util::{
     rt::{TokioExecutor, TokioIo},
 };
 use tokio::{
+    io::copy_bidirectional_with_sizes,
     net::{TcpListener, TcpStream},
     sync::watch,
     task::{JoinHandle, JoinSet},
@@ -87,7 +93,7 @@ where
     serve(move |request| answer(request).map(|(code, text)| (code, Some(text.into())))).await
 }
 
-pub async fn file_server(root: std::path::PathBuf) -> Server {
+pub async fn file_server(root: PathBuf) -> Server {
     let read = move |path: &str| {
         std::fs::read(root.join(&path[1..]))
             .map_or((404, Some(Bytes::new())), |it| (200, Some(it.into())))
@@ -170,26 +176,58 @@ impl Proxy {
     }
 
     /// A proxy to the API server of a kubeconfig, and a kubeconfig that goes through it.
-    pub async fn for_kubeconfig(path: &std::path::Path) -> (Self, std::path::PathBuf) {
-        let mut config: serde_json::Value =
-            serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap();
-        let server = &mut config["clusters"][0]["cluster"]["server"];
-        let proxy = Self::to(
-            server
-                .as_str()
-                .unwrap()
-                .trim_start_matches("https://")
-                .into(),
-        )
-        .await;
-        *server = format!("https://{}", proxy.server.address).into();
-        let path = path.with_file_name(super::unique("proxied"));
-        std::fs::write(&path, config.to_string()).unwrap();
+    pub async fn for_kubeconfig(path: &Path) -> (Self, PathBuf) {
+        let proxy = Self::to(server_of(path)).await;
+        let path = redirected(path, proxy.server.address);
         (proxy, path)
     }
 }
 
-pub fn client_from(kubeconfig: &std::path::Path) -> kube::Client {
+/// A proxy to the API server of a kubeconfig, and a kubeconfig that goes through it. The proxy
+/// takes all that the server sends, and keeps it for as long as the client does not read.
+pub async fn spool(kubeconfig: &Path) -> (Server, PathBuf) {
+    const CHUNK: usize = 256 << 10;
+    let target = server_of(kubeconfig);
+    let server = accept("127.0.0.1:0", move |mut near| {
+        let target = target.clone();
+        async move {
+            let mut far = TcpStream::connect(target).await.unwrap();
+            far.set_nodelay(true).unwrap();
+            let (mut inlet, mut outlet) = tokio::io::duplex(usize::MAX);
+            let _ = tokio::join!(
+                copy_bidirectional_with_sizes(&mut far, &mut inlet, CHUNK, CHUNK),
+                copy_bidirectional_with_sizes(&mut outlet, &mut near, CHUNK, CHUNK),
+            );
+        }
+    })
+    .await;
+    let path = redirected(kubeconfig, server.address);
+    (server, path)
+}
+
+const SERVER: &str = "/clusters/0/cluster/server";
+
+fn read_json(path: &Path) -> serde_json::Value {
+    serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap()
+}
+
+/// The host and port of a kubeconfig's API server.
+fn server_of(kubeconfig: &Path) -> String {
+    let config = read_json(kubeconfig);
+    let url = config.pointer(SERVER).unwrap().as_str().unwrap();
+    url.trim_start_matches("https://").into()
+}
+
+/// Writes a copy of a kubeconfig that names another address.
+fn redirected(kubeconfig: &Path, address: SocketAddr) -> PathBuf {
+    let mut config = read_json(kubeconfig);
+    *config.pointer_mut(SERVER).unwrap() = format!("https://{address}").into();
+    let path = kubeconfig.with_file_name(super::unique("proxied"));
+    std::fs::write(&path, config.to_string()).unwrap();
+    path
+}
+
+pub fn client_from(kubeconfig: &Path) -> kube::Client {
     kube::config::Kubeconfig::read_from(kubeconfig)
         .unwrap()
         .try_into()
