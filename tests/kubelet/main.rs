@@ -18,7 +18,9 @@ const ROOT: &str = "/var/lib/kubelet";
 
 fn start_kubelet(plane: &ControlPlane) -> Process {
     let sandbox = Sandbox::new().unwrap();
-    let socket = sandbox.path().join("cri.sock");
+    // The kubelet of 1.30 sends the socket's path, percent-encoded, as the HTTP/2 authority.
+    // Hyper accepts such an encoding only in front of an `@`.
+    let socket = sandbox.path().join("cri@localhost");
     cri::serve(&socket);
     let config = json!({
         "apiVersion": "kubelet.config.k8s.io/v1beta1",
@@ -106,7 +108,7 @@ async fn a_naive_update_freezes_the_volume_and_the_projector_does_not() {
         );
         return assert!(
             stdout.contains("ok. 1 passed"),
-            "it needs root, namespaces and iproute2:\n{stdout}\n{stderr}"
+            "the isolated run failed (it needs root, namespaces and iproute2):\n{stdout}\n{stderr}"
         );
     }
     let plane = ControlPlane::start().await.unwrap();
