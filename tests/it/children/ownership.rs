@@ -3,7 +3,7 @@
 use k8s_openapi::api::{core::v1::Namespace, rbac::v1::ClusterRole};
 use kube::{
     Api,
-    api::{Patch, PatchParams},
+    api::{ApiResource, DynamicObject, Patch, PatchParams},
 };
 use kube_steady::{gate::Readiness, testing::MemoryGate};
 use support::{cluster::all_but_one, unique};
@@ -375,4 +375,24 @@ async fn its_rights_are_enough_and_one_fix_mends_any_that_is_missing() {
         assert_eq!(family.names::<ConfigMap>().await, ["new"]);
         family.cluster.delete::<ConfigMap>("new").await;
     }
+}
+
+#[tokio::test]
+async fn a_parent_whose_kind_is_known_only_at_run_time_owns_its_children() {
+    let family = Family::new().await;
+    let cluster = &family.cluster;
+    let kind = ApiResource::erase::<Parent>(&());
+    let children = Children::<DynamicObject>::builder_with(cluster.client.clone(), OWNER, kind)
+        .namespaces([&cluster.ns])
+        .kind::<ConfigMap>()
+        .start();
+    children.ready(LONG).await.unwrap();
+    let parent: DynamicObject = serde_json::from_value(json!(family.parent)).unwrap();
+    let report = children.reconcile(&parent, maps(&["a"])).await.unwrap();
+    assert_eq!(report.count(Reason::Created), 1, "{report}");
+    assert_eq!(
+        family.json::<ConfigMap>("a").await["metadata"]["ownerReferences"][0]["kind"],
+        "Parent"
+    );
+    family.assert_converged(maps(&["a"])).await;
 }

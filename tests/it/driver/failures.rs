@@ -105,6 +105,20 @@ async fn backoff_doubles_with_jitter_up_to_half_a_minute() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn backoff_grows_to_the_longest_pause_that_was_set() {
+    for longest in [2.0, 120.0] {
+        let starts = Starts::default();
+        let mut outcomes = Driver::for_keys(stream::iter([1]))
+            .max_backoff(Duration::from_secs_f64(longest))
+            .drive(fail, starts.clone());
+        outcomes.by_ref().take(15).count().await;
+        let reached = pauses(&starts).into_iter().max().unwrap().as_secs_f64();
+        let allowed = longest / 2.0..=longest + 0.002;
+        assert!(allowed.contains(&reached), "{longest}: {reached}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn events_in_an_outage_run_at_once_and_do_not_lengthen_the_pause() {
     let (apps, starts) = (MemoryCache::new(|it| it), Starts::default());
     let outcomes = Driver::new(&apps.cache()).drive(fail, starts.clone());

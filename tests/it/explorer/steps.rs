@@ -176,6 +176,26 @@ async fn an_invariant_sees_each_write_that_changed_something() {
 }
 
 #[tokio::test]
+async fn a_longer_quiet_waits_for_a_late_write() {
+    async fn operator(client: Client, _: String) {
+        // This stands for a grace period, and is longer than the default quiet.
+        tokio::time::sleep(Duration::from_millis(2500)).await;
+        let late = serde_json::from_value(json!({"metadata": {"name": "late"}})).unwrap();
+        let secrets = Api::<Secret>::default_namespaced(client);
+        secrets.create(&Default::default(), &late).await.unwrap();
+        std::future::pending().await
+    }
+    let plane = ControlPlane::shared().await.unwrap();
+    let explorer = Explorer::new(Steps::new(plane, operator).apply(CONFIG_MAP))
+        .quiet(Duration::from_secs(8))
+        .invariant(|history| {
+            let own = history.iter().filter(|it| it.by_operator());
+            Err(own.map(|it| it.resource()).collect())
+        });
+    assert_eq!(explorer.run().await.unwrap_err().problem(), "secrets");
+}
+
+#[tokio::test]
 async fn made_up_names_and_values_are_masked_and_a_secret_is_never_shown() {
     /// Makes a Secret with a random name and password, and fills in the rest only the first time.
     async fn operator(client: Client, _: String) {
