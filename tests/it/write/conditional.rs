@@ -272,4 +272,5 @@ async fn debug_shows_no_content() {
     let text = format!("{secret:?}");
     let text = format!("{text} {:?}", secrets.delete(secret).await);
     assert!(!text.contains("hunter2"), "{text}");
+    assert!(text.ends_with("Ok(Done)"), "{text}");
 }
