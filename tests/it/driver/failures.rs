@@ -17,6 +17,16 @@ fn pauses(starts: &Starts) -> Vec<Duration> {
     starts.windows(2).map(|it| it[1] - it[0]).collect()
 }
 
+#[track_caller]
+fn assert_doubles_with_jitter(pauses: &[Duration], max_seconds: f64) {
+    for (retry, pause) in pauses.iter().enumerate() {
+        let longest = (0.2 * 2f64.powi(retry as i32)).min(max_seconds);
+        let allowed = longest / 2.0..=longest + 0.002;
+        assert!(allowed.contains(&pause.as_secs_f64()), "{retry}: {pause:?}");
+    }
+    assert!(pauses[20..].iter().any(|pause| *pause != pauses[20]));
+}
+
 async fn fail<T>(_: T, starts: Arc<Mutex<Vec<Instant>>>) -> Result<Action, Error> {
     starts.lock().unwrap().push(Instant::now());
     Err(broken())
@@ -95,13 +105,7 @@ async fn backoff_doubles_with_jitter_up_to_half_a_minute() {
     let starts = Starts::default();
     let mut outcomes = Driver::for_keys(stream::iter([1])).drive(fail, starts.clone());
     rest(&mut outcomes).await;
-    let pauses = pauses(&starts);
-    for (retry, pause) in pauses.iter().enumerate() {
-        let longest = (0.2 * 2f64.powi(retry as i32)).min(30.0);
-        let allowed = longest / 2.0..=longest + 0.002;
-        assert!(allowed.contains(&pause.as_secs_f64()), "{retry}: {pause:?}");
-    }
-    assert!(pauses[20..].iter().any(|pause| *pause != pauses[20]));
+    assert_doubles_with_jitter(&pauses(&starts), 30.0);
 }
 
 #[tokio::test(start_paused = true)]
@@ -111,10 +115,8 @@ async fn backoff_grows_to_the_longest_pause_that_was_set() {
         let mut outcomes = Driver::for_keys(stream::iter([1]))
             .max_backoff(Duration::from_secs_f64(longest))
             .drive(fail, starts.clone());
-        outcomes.by_ref().take(15).count().await;
-        let reached = pauses(&starts).into_iter().max().unwrap().as_secs_f64();
-        let allowed = longest / 2.0..=longest + 0.002;
-        assert!(allowed.contains(&reached), "{longest}: {reached}");
+        rest(&mut outcomes).await;
+        assert_doubles_with_jitter(&pauses(&starts), longest);
     }
 }
 
