@@ -178,7 +178,7 @@ async fn an_invariant_sees_each_write_that_changed_something() {
 #[tokio::test]
 async fn a_longer_quiet_waits_for_a_late_write() {
     async fn operator(client: Client, _: String) {
-        // This stands for a grace period, and is longer than the default quiet.
+        // The operator waits out a grace period that is longer than the default quiet.
         tokio::time::sleep(Duration::from_millis(2500)).await;
         let late = serde_json::from_value(json!({"metadata": {"name": "late"}})).unwrap();
         let secrets = Api::<Secret>::default_namespaced(client);
@@ -189,6 +189,7 @@ async fn a_longer_quiet_waits_for_a_late_write() {
     let explorer = Explorer::new(Steps::new(plane, operator).apply(CONFIG_MAP))
         .quiet(Duration::from_secs(8))
         .invariant(|history| {
+            // The invariant always fails, so that its message can show what the operator wrote.
             let own = history.iter().filter(|it| it.by_operator());
             Err(own.map(|it| it.resource()).collect())
         });
