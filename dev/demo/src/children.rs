@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use k8s_openapi::api::core::v1::{Pod, Service};
-use kube::Client;
+use kube::{Client, ResourceExt};
 use kube_steady::testing::{ControlPlane, Fault, Faults};
 use serde_json::json;
 use support::{
@@ -78,20 +78,27 @@ async fn pods_made(plane: &ControlPlane, start: Start) -> usize {
 /// Two replicas overlap, as they do in a rolling update with no Lease.
 async fn deletes_the_service(plane: &ControlPlane, start: Start) -> bool {
     let cluster = Cluster::on(plane).await;
-    let (stale, client) = cluster.faulty();
-    let _stale_replica = start(client, cluster.ns.clone());
+    let _fresh_replica = start(cluster.client.clone(), cluster.ns.clone());
     let app = json!({"spec": {"image": "shop", "workers": 1}});
     cluster.create::<App>("shop", app).await;
-    eventually("it has seen the App", async || {
-        count(&stale, "create", "pods") > 0
+    eventually("the App is reconciled", async || {
+        is_reconciled(&cluster, "shop").await
     })
     .await;
 
-    let _lag = stale.inject(Fault::HoldEvents, |it| it.is("watch", "apps"));
+    // The stale replica starts with nothing left to write. After a write to the App, its barrier
+    // would list the Apps again, and it would no longer be stale.
+    let (stale, client) = cluster.faulty();
+    let lag = stale.inject(Fault::HoldEvents, |it| it.is("watch", "apps"));
+    let _stale_replica = start(client, cluster.ns.clone());
+    eventually("the stale replica has listed the App", async || {
+        lag.hits() > 0
+    })
+    .await;
+
     cluster
         .patch::<App>("shop", json!({"spec": {"port": 80}}))
         .await;
-    let _fresh_replica = start(cluster.client.clone(), cluster.ns.clone());
     let is_deleted = || count(&stale, "delete", "services") > 0;
     eventually("the Service is made", async || {
         is_deleted() || cluster.get::<Service>("shop").await.is_some()
@@ -105,6 +112,15 @@ async fn deletes_the_service(plane: &ControlPlane, start: Start) -> bool {
     })
     .await;
     is_deleted()
+}
+
+async fn is_reconciled(cluster: &Cluster<'_>, name: &str) -> bool {
+    if cluster.list::<Pod>().await.is_empty() {
+        return false;
+    }
+    // The naive operator sets neither a finalizer nor a status. Ours sets the status last.
+    let app = cluster.get::<App>(name).await;
+    app.is_some_and(|it| it.finalizers().is_empty() || it.status.is_some())
 }
 
 fn count(faults: &Faults, verb: &str, resource: &str) -> usize {
