@@ -309,6 +309,12 @@ async fn a_paused_deployment_a_partitioned_stateful_set_and_a_suspended_cron_job
         cluster.get::<Pod>("db-0").await.is_some()
     })
     .await;
+    // The controller takes the newest revision for the current one, until the status names one.
+    eventually("its status names the first revision", async || {
+        let set = cluster.get::<StatefulSet>("db").await.unwrap();
+        set.status.is_some_and(|it| it.current_revision.is_some())
+    })
+    .await;
     cluster
         .patch::<StatefulSet>(
             "db",
