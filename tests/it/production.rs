@@ -54,8 +54,9 @@ async fn a_standby_takes_over_from_a_leader_that_is_killed_paused_or_cut_off() {
         let operator = fdb.operator("0").args(&[
             "--lease",
             &format!("{}/fdb", cluster.ns),
+            // The leader must keep its Lease when a busy server stalls for a few seconds.
             "--lease-duration",
-            "5",
+            "15",
             "--probes",
             "127.0.0.1:0",
         ]);
