@@ -19,7 +19,7 @@ use kube_steady::{
     Driver, Error, ErrorKind, ReadinessGate,
     consul::{Consul, ConsulTokens},
     operator::OperatorBuilder,
-    pods::{PodInventory, PodRef, Pods},
+    pods::{PodRef, Pods},
     tokens::TokenReaper,
 };
 
@@ -85,16 +85,14 @@ async fn run(builder: OperatorBuilder, terminated: Termination, args: &Args) -> 
     let consul = (!flags.print_rbac).then(Consul::from_env).transpose()?;
     let operator = builder.build();
 
-    let mut pods = Pods::builder(operator.client()).finished_is_gone(args.finished_is_gone);
+    let mut pods = Pods::builder(&operator).finished_is_gone(args.finished_is_gone);
     if !args.namespace.is_empty() {
         pods = pods.namespaces(&args.namespace);
     }
     if let Some(uid) = &args.cluster_uid {
         pods = pods.cluster_uid(uid);
     }
-    let pods = pods.start();
-    operator.check("pods", pods.clone());
-    operator.recommend(pods.required_access());
+    let pods = pods.name("pods").start();
     let Some(consul) = consul else {
         return flags.print_manifest(&operator, NAME);
     };
@@ -102,9 +100,7 @@ async fn run(builder: OperatorBuilder, terminated: Termination, args: &Args) -> 
     let reaper = TokenReaper::new(consul.tokens(&args.auth_method), pods.clone())
         .grace(args.grace)
         .max_revokes(args.max_revokes.unwrap_or(usize::MAX))
-        .trust_cluster(args.trust_cluster)
-        .dry_run(flags.dry_run)
-        .gate(operator.gate());
+        .trust_cluster(args.trust_cluster);
     if flags.once {
         let sweep = async || reaper.sweep().await.inspect_err(name_the_flag);
         return flags

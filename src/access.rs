@@ -106,6 +106,17 @@ impl Access {
         self
     }
 
+    /// This need in each of `namespaces`. `None` stands for the whole cluster.
+    pub(crate) fn in_each(&self, namespaces: Option<&[String]>) -> Vec<Self> {
+        match namespaces {
+            Some(namespaces) => namespaces
+                .iter()
+                .map(|it| self.clone().within(it))
+                .collect(),
+            None => vec![self.clone()],
+        }
+    }
+
     /// The same rights in the fewest entries, in a stable order.
     pub(crate) fn merge(all: impl IntoIterator<Item = Self>) -> Vec<Self> {
         let mut single = BTreeSet::new();

@@ -33,7 +33,7 @@ use std::{any::TypeId, fmt, hash::Hash, sync::Arc};
 
 use futures::{Stream, StreamExt};
 use kube_client::{
-    Client, Resource,
+    Resource,
     core::{ClusterResourceScope, NamespaceResourceScope, NamespaceScope},
 };
 use kube_runtime::reflector::{ObjectRef, Store};
@@ -47,7 +47,7 @@ use self::{
 pub(crate) use self::{lifecycle::Lifecycle, objects::reference};
 pub use crate::internal::informer::Timeouts;
 use crate::{
-    Access, Error, ReadinessGate, Result,
+    Access, Context, Error, ReadinessGate, Result,
     gate::{Readiness, delegate_gate},
     internal::{
         client::{Query, ResourceClient},
@@ -103,17 +103,18 @@ pub struct Cache<K: Object> {
 }
 
 impl<K: Object> Cache<K> {
-    /// Begins a cache of the whole cluster's objects of a static kind.
-    pub fn builder(client: Client) -> CacheBuilder<K>
+    /// Begins a cache of a static kind. It watches the namespaces of its [`Context`], which for a
+    /// plain `Client` is the whole cluster.
+    pub fn builder(context: impl Into<Context>) -> CacheBuilder<K>
     where
         K::DynamicType: Default,
     {
-        Self::builder_with(client, K::DynamicType::default())
+        Self::builder_with(context, K::DynamicType::default())
     }
 
     /// Begins a cache of a kind that is known only at run time, such as a `DynamicObject`.
-    pub fn builder_with(client: Client, dyntype: K::DynamicType) -> CacheBuilder<K> {
-        CacheBuilder::new(client, dyntype)
+    pub fn builder_with(context: impl Into<Context>, dyntype: K::DynamicType) -> CacheBuilder<K> {
+        CacheBuilder::new(Some(context.into()), dyntype)
     }
 
     /// The object, or `None` if a synced cache does not have it.

@@ -42,7 +42,7 @@ mod set;
 use std::{fmt, sync::Arc};
 
 use futures::{Stream, StreamExt, stream};
-use kube_client::{Client, ResourceExt};
+use kube_client::ResourceExt;
 use kube_runtime::reflector::ObjectRef;
 
 use self::{blocked::Blocked, cache::KindCache, run::Run};
@@ -52,15 +52,10 @@ pub use self::{
     set::{Child, ChildSet},
 };
 use crate::{
-    Access, Error, ReadinessGate, Report, Result,
+    Access, Context, Error, ReadinessGate, Report, Result,
     cache::{Object, reference},
-    gate::{Gates, delegate_gate},
-    internal::{
-        client::ResourceClient,
-        informer::Key,
-        pass::{Controls, Pass},
-        text::decode_failure,
-    },
+    gate::{Controls, Gates, delegate_gate},
+    internal::{client::ResourceClient, informer::Key, pass::Pass, text::decode_failure},
 };
 
 /// Keeps the children of parents of the kind `P`. See the [module](self) for an example.
@@ -94,20 +89,20 @@ impl<P: Object> Children<P> {
     ///
     /// `owner` labels the children, and is their field manager. Use your operator's name, and never
     /// change it. If it is no valid label value, each pass is [`Invalid`](crate::ErrorKind::Invalid).
-    pub fn builder(client: Client, owner: impl Into<String>) -> ChildrenBuilder<P>
+    pub fn builder(context: impl Into<Context>, owner: impl Into<String>) -> ChildrenBuilder<P>
     where
         P::DynamicType: Default,
     {
-        Self::builder_with(client, owner, P::DynamicType::default())
+        Self::builder_with(context, owner, P::DynamicType::default())
     }
 
     /// Begins the children of a kind of parent that is known only at run time.
     pub fn builder_with(
-        client: Client,
+        context: impl Into<Context>,
         owner: impl Into<String>,
         dyntype: P::DynamicType,
     ) -> ChildrenBuilder<P> {
-        ChildrenBuilder::new(client, owner.into(), dyntype)
+        ChildrenBuilder::new(context.into(), owner.into(), dyntype)
     }
 
     /// Creates and updates the `desired` children of `parent`, and then prunes those that it no

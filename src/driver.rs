@@ -33,7 +33,8 @@
 //! # }
 //! ```
 
-mod applier;
+mod action;
+mod debounce;
 mod dispatcher;
 mod failure;
 mod gates;
@@ -55,30 +56,24 @@ use futures::{
     stream::BoxStream,
 };
 use kube_client::ResourceExt;
-use kube_runtime::{
-    controller::{Action, Config},
-    reflector::ObjectRef,
-};
+use kube_runtime::{controller::Action, reflector::ObjectRef};
 
 use self::{
-    dispatcher::{Dispatcher, OnError, Reconcile},
+    dispatcher::{Dispatcher, Reconcile},
     liveness::Heartbeat,
     primary::{BareKeys, Primary},
     sources::{Keys, Parents, Predicate, References, Secondary, Source},
 };
 pub use self::{
-    failure::{Failure, Outcome},
+    failure::{Failure, Reconciled},
     liveness::Liveness,
 };
 use crate::{
-    Cache, ReadinessGate,
-    cache::Object,
-    children::Children,
-    error::find_within,
-    gate::Gates,
-    internal::{barrier::RegistrySlot, owners},
+    Cache, ReadinessGate, cache::Object, children::Children, gate::Gates, internal::owners,
 };
 
+const CONCURRENCY: usize = 16;
+const TIMEOUT: Duration = Duration::from_secs(300);
 /// With the 2 s that releasing a Lease may take, this fits in a pod's default grace period.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(20);
 
@@ -89,8 +84,8 @@ const DRAIN_TIMEOUT: Duration = Duration::from_secs(20);
 /// - while the primary cache or a [`gate`](Self::gate) is closed for its namespace;
 /// - while a secondary cache is syncing. One that has *failed* holds nothing back: its reads return
 ///   the cause, and what failed is tried again when it recovers;
-/// - until the caches have applied its writes, if their client has a
-///   [`Barrier`](crate::write::Barrier).
+/// - until the caches have applied its writes. That covers the pieces that share a
+///   [`Context`](crate::Context), such as an operator's or a [`Barrier`](crate::write::Barrier)'s.
 ///
 /// Dropping the stream cancels the reconciles that are running.
 #[must_use = "nothing is reconciled until the stream from drive() is polled"]
@@ -102,22 +97,19 @@ pub struct Driver<Key, T> {
     sources: Vec<Box<dyn Source<Key>>>,
     gates: Gates,
     secondaries: Gates,
-    /// An operator's barrier. Those of the caches are found through the gates.
-    barrier: Option<RegistrySlot>,
     shutdown: BoxFuture<'static, ()>,
     heartbeat: Heartbeat,
 }
 
 struct Settings {
     name: Arc<str>,
-    /// Both `None` and 0 are no limit. Only `None` gives way to an operator's default.
-    concurrency: Option<usize>,
-    timeout: Option<Duration>,
-    is_spawned: bool,
+    /// 0 is no limit.
+    concurrency: usize,
+    timeout: Duration,
+    debounce: Duration,
     min_interval: Duration,
     max_backoff: Duration,
-    drain_timeout: Option<Duration>,
-    config: Option<Config>,
+    drain_timeout: Duration,
 }
 
 impl<K: Object> Driver<ObjectRef<K>, Arc<K>> {
@@ -231,13 +223,12 @@ where
     fn build(name: &str, primary: impl Primary<Key, T> + 'static) -> Self {
         let settings = Settings {
             name: name.into(),
-            concurrency: None,
-            timeout: None,
-            is_spawned: false,
+            concurrency: CONCURRENCY,
+            timeout: TIMEOUT,
+            debounce: Duration::ZERO,
             min_interval: Duration::ZERO,
             max_backoff: Duration::from_secs(30),
-            drain_timeout: None,
-            config: None,
+            drain_timeout: DRAIN_TIMEOUT,
         };
         Self {
             settings,
@@ -246,7 +237,6 @@ where
             sources: Vec::new(),
             gates: Gates::new(),
             secondaries: Gates::new(),
-            barrier: None,
             shutdown: future::pending().boxed(),
             heartbeat: Heartbeat::new(),
         }
@@ -308,27 +298,27 @@ where
         self
     }
 
-    /// Runs at most this many reconciles at once. The default, and 0, is no limit.
+    /// Runs at most this many reconciles at once: 16 by default. 0 is no limit.
     ///
     /// Keys then wait in order of priority: edits, other events, timers, and last the backlog of
     /// the start. Edits and events each give up one turn in four to what is below them, and timers
     /// take turns with the backlog.
     pub fn concurrency(mut self, limit: usize) -> Self {
-        self.settings.concurrency = Some(limit);
+        self.settings.concurrency = limit;
         self
     }
 
-    /// Drops a reconcile that has run for this long, as a [`Failure::Timeout`]. The default is no
-    /// limit. A reconcile that blocks its thread cannot be dropped; see [`liveness`](Self::liveness).
+    /// Drops a reconcile that has run for this long, as a [`Failure::Timeout`]. The default is five
+    /// minutes. A reconcile that blocks its thread cannot be dropped; see [`liveness`](Self::liveness).
     pub fn timeout(mut self, timeout: Duration) -> Self {
-        self.settings.timeout = Some(timeout);
+        self.settings.timeout = timeout;
         self
     }
 
-    /// Whether [`run`](Self::run) gives each reconcile a task of its own, as
-    /// [`drive`](Self::drive) always does. By default it polls them on the task that polls its stream.
-    pub fn spawned(mut self, spawned: bool) -> Self {
-        self.settings.is_spawned = spawned;
+    /// Runs a key only once its triggers have paused for this long. Each new trigger begins the pause
+    /// again, as under a `Controller`.
+    pub fn debounce(mut self, pause: Duration) -> Self {
+        self.settings.debounce = pause;
         self
     }
 
@@ -347,13 +337,6 @@ where
         self
     }
 
-    /// Sets a debounce and a concurrency, as for a `Controller`. For a limit alone,
-    /// [`concurrency`](Self::concurrency) is cheaper.
-    pub fn with_config(mut self, config: Config) -> Self {
-        self.settings.config = Some(config);
-        self
-    }
-
     /// When `signal` completes, starts nothing new, and ends the stream once the running reconciles
     /// have finished or the [`drain_timeout`](Self::drain_timeout) has passed.
     pub fn graceful_shutdown_on(
@@ -366,9 +349,9 @@ where
     }
 
     /// How long a shutdown waits for the running reconciles before it cancels them. The default is
-    /// 20 s with [`drive`](Self::drive), and no limit with [`run`](Self::run).
+    /// 20 s.
     pub fn drain_timeout(mut self, timeout: Duration) -> Self {
-        self.settings.drain_timeout = Some(timeout);
+        self.settings.drain_timeout = timeout;
         self
     }
 
@@ -384,33 +367,29 @@ where
     /// Each reconcile runs on a task of its own. A key that fails is tried again after a pause that
     /// doubles from 200 ms to [`max_backoff`](Self::max_backoff), less up to half for jitter. A
     /// success or a new UID resets it. An event runs the key at once, and does not lengthen the
-    /// pause. If the error is or wraps one of [ours](crate::Error) with a `Retry-After`, only an
+    /// pause. If a server has answered the failed reconcile with a `Retry-After`, only an
     /// edit runs the key before that has passed.
     pub fn drive<Fut, Ctx>(
-        mut self,
+        self,
         reconcile: impl FnMut(T, Arc<Ctx>) -> Fut + Send + 'static,
         context: Arc<Ctx>,
-    ) -> BoxStream<'static, Outcome<Key, Fut::Error>>
+    ) -> BoxStream<'static, Reconciled<Key, Fut::Error>>
     where
         Fut: TryFuture<Ok = Action> + Send + 'static,
-        Fut::Error: fmt::Debug + Send + 'static,
+        Fut::Error: Send + 'static,
         Ctx: Send + Sync + 'static,
     {
-        self.settings.is_spawned = true;
-        self.settings.drain_timeout.get_or_insert(DRAIN_TIMEOUT);
-        let on_error = OnError::BackOff(|error| find_within(error)?.retry_after);
-        Dispatcher::new(self, with_context(reconcile, context), on_error).boxed()
+        Dispatcher::new(self, with_context(reconcile, context), None).boxed()
     }
 
     /// As [`drive`](Self::drive), for a `reconcile` and an `error_policy` that were written for a
-    /// `Controller`. The policy decides when a key that returned an error runs again, and reconciles
-    /// are not [`spawned`](Self::spawned) unless you say so.
+    /// `Controller`. The policy decides when a key that returned an error runs again.
     pub fn run<Fut, Ctx>(
         self,
         reconcile: impl FnMut(T, Arc<Ctx>) -> Fut + Send + 'static,
         error_policy: impl Fn(T, &Fut::Error, Arc<Ctx>) -> Action + Send + Sync + 'static,
         context: Arc<Ctx>,
-    ) -> BoxStream<'static, Outcome<Key, Fut::Error>>
+    ) -> BoxStream<'static, Reconciled<Key, Fut::Error>>
     where
         Fut: TryFuture<Ok = Action> + Send + 'static,
         Fut::Error: Send + 'static,
@@ -418,28 +397,12 @@ where
     {
         let reconcile = with_context(reconcile, context.clone());
         let policy = move |input, error: &Fut::Error| error_policy(input, error, context.clone());
-        Dispatcher::new(self, reconcile, OnError::Policy(Box::new(policy))).boxed()
-    }
-
-    /// Sets the concurrency and the timeout, unless they have been set. It gives the driver's name,
-    /// and the timeout that holds.
-    #[cfg(feature = "operator")]
-    pub(crate) fn or_limits(
-        &mut self,
-        concurrency: usize,
-        timeout: Duration,
-    ) -> (Arc<str>, Duration) {
-        if self.settings.config.is_none() {
-            self.settings.concurrency.get_or_insert(concurrency);
-        }
-        let timeout = *self.settings.timeout.get_or_insert(timeout);
-        (self.settings.name.clone(), timeout)
+        Dispatcher::new(self, reconcile, Some(Box::new(policy))).boxed()
     }
 
     #[cfg(feature = "operator")]
-    pub(crate) fn behind(mut self, barrier: &crate::write::Barrier) -> Self {
-        self.barrier = Some(barrier.slot());
-        self
+    pub(crate) fn name_and_timeout(&self) -> (&str, Duration) {
+        (&self.settings.name, self.settings.timeout)
     }
 
     fn with_secondary<Other: Object>(

@@ -1,7 +1,6 @@
 //! The one error type.
 
 mod kind;
-mod wrapped;
 
 use std::{error::Error as StdError, fmt, ops::Deref, sync::Arc, time::Duration};
 
@@ -9,7 +8,6 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use kube_runtime::controller::Action;
 
 pub use self::kind::ErrorKind;
-pub(crate) use self::wrapped::find_within;
 use crate::{Access, Manifest, Report, internal::condition::condition};
 
 /// A result with this crate's [`Error`].
@@ -18,16 +16,15 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 /// What a server's answer means beyond its kind, for the callers that act on it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Signal {
-    /// The API server itself says that this very object does not exist.
-    Absent,
+    /// An object has gone or appeared since one of our writes was decided on. Like a conflict, this
+    /// says nothing about the object that is being reconciled.
+    Race,
     /// The resource version is of no more use: list again.
     Expired,
     /// The server asks for less traffic.
     Throttled,
     /// The namespace is missing or terminating.
     NamespaceClosed,
-    /// A create found the name taken.
-    Exists,
     /// A refusal that `/readyz` did not confirm, so it may be that of a starting server.
     Unconfirmed,
 }
@@ -133,15 +130,9 @@ impl Error {
         self.kind().is_fatal()
     }
 
-    /// Whether the API server said that an object does not exist. The kind is then
-    /// [`Conflict`](ErrorKind::Conflict).
-    pub fn is_not_found(&self) -> bool {
-        self.signal() == Some(Signal::Absent)
-    }
-
-    /// Whether a create found its name taken. The kind is then [`Conflict`](ErrorKind::Conflict).
-    pub fn is_already_exists(&self) -> bool {
-        self.signal() == Some(Signal::Exists)
+    /// Whether an object has changed, gone or appeared since it was observed.
+    pub(crate) fn is_race(&self) -> bool {
+        self.kind() == ErrorKind::Conflict || self.signal() == Some(Signal::Race)
     }
 
     /// The error without its manifest, for a log line or a status.
@@ -176,7 +167,7 @@ impl Error {
     /// sooner than the server's `Retry-After`.
     pub fn action(&self) -> Action {
         let pace = Duration::from_secs(match self.kind() {
-            ErrorKind::Conflict => 1,
+            _ if self.is_race() => 1,
             kind if kind.is_fatal() => 30,
             _ => 5,
         });
@@ -288,10 +279,6 @@ impl Error {
 /// It reads as a message, because `main` and `unwrap` print it.
 impl fmt::Debug for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        wrapped::announce(wrapped::Found {
-            kind: self.kind(),
-            retry_after: self.retry_after(),
-        });
         write!(f, "{:?}: {self}", self.kind())
     }
 }

@@ -27,7 +27,7 @@
 //! ```
 
 mod composite;
-mod permit;
+mod controls;
 mod readiness;
 mod term;
 mod wait;
@@ -43,11 +43,11 @@ pub use self::{
     term::guarded,
 };
 pub(crate) use self::{
-    permit::Permit,
+    controls::Controls,
     term::within_term,
     wait::{next_change, readiness_of, settle},
 };
-use crate::{Result, internal::forward::for_pointers};
+use crate::{Context, Result, internal::forward::for_pointers};
 
 /// Says whether it is safe to go on, and why not. Only [`readiness`](Self::readiness) is required.
 ///
@@ -77,6 +77,13 @@ pub trait ReadinessGate: Send + Sync {
         async { tokio::time::sleep(Duration::from_millis(100)).await }.boxed()
     }
 
+    /// The contexts of the pieces behind this gate. A reconciler that is given the gate takes part in
+    /// their dry run, and a driver also waits for their barriers. A gate that wraps one of this
+    /// crate's gates should pass this call on. The default is no context.
+    fn contexts(&self) -> Vec<Context> {
+        Vec::new()
+    }
+
     /// Waits until the gate is open, for at most `timeout`.
     ///
     /// # Errors
@@ -98,6 +105,13 @@ pub trait ReadinessGate: Send + Sync {
 /// The methods of a gate that is a wrapper around another.
 macro_rules! delegate_gate {
     ($self:ident => $inner:expr) => {
+        delegate_gate!($self => $inner, $inner.contexts());
+    };
+    ($self:ident => $inner:expr, $contexts:expr) => {
+        fn contexts(&$self) -> Vec<$crate::Context> {
+            $contexts
+        }
+
         fn readiness(&$self) -> $crate::gate::Readiness {
             $inner.readiness()
         }

@@ -8,13 +8,14 @@ pub(crate) mod deadline;
 pub(crate) mod digest;
 pub(crate) mod forward;
 pub(crate) mod informer;
-pub(crate) mod inventory;
 pub(crate) mod json;
+pub(crate) mod kinds;
 pub(crate) mod marks;
 pub(crate) mod names;
 pub(crate) mod owners;
 pub(crate) mod pass;
 #[cfg(any(test, fuzzing))]
 pub mod properties;
+pub(crate) mod redact;
 pub(crate) mod telemetry;
 pub(crate) mod text;

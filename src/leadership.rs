@@ -21,6 +21,7 @@
 //! of a suspended machine may not.
 
 mod campaign;
+pub(crate) mod shard;
 mod state;
 
 use std::{
@@ -32,7 +33,6 @@ use std::{
 
 use futures::future::BoxFuture;
 use k8s_openapi::api::coordination::v1::Lease;
-use kube_client::Client;
 use tokio::{
     sync::{mpsc, oneshot},
     task::AbortHandle,
@@ -40,7 +40,7 @@ use tokio::{
 
 use self::{campaign::Campaign, state::LeaderState};
 use crate::{
-    Access, Error, ReadinessGate, Result,
+    Access, Context, Error, ReadinessGate, Result,
     gate::Readiness,
     internal::{
         client::{Endpoint, ResourceClient},
@@ -80,7 +80,7 @@ impl Drop for Inner {
 /// Sets up [`Leadership`].
 #[must_use = "there is no campaign until start()"]
 pub struct LeadershipBuilder {
-    client: Client,
+    context: Context,
     settings: Settings,
 }
 
@@ -163,18 +163,27 @@ impl LeadershipBuilder {
         self
     }
 
+    /// Moves the campaign into an operator's context, whose caches list again in each new term.
+    #[cfg(feature = "operator")]
+    pub(crate) fn within(self, context: Context) -> Self {
+        Self { context, ..self }
+    }
+
     /// Starts the campaign on the current tokio runtime, and returns at once. Bad input fails the
     /// gate with [`Invalid`](crate::ErrorKind::Invalid).
     pub fn start(self) -> Leadership {
-        let Self { client, settings } = self;
-        let state = Arc::new(LeaderState::new(format!("lease/{}", settings.name)));
+        let Self { context, settings } = self;
+        let state = Arc::new(LeaderState::new(
+            format!("lease/{}", settings.name),
+            context.clone(),
+        ));
         let (releases, requests) = mpsc::unbounded_channel();
         let identity = settings.identity.clone();
         let access = settings.access();
         let task = match settings.check().and_then(|()| current_runtime()) {
             Ok(runtime) => {
                 // One request that hangs must leave time for another.
-                let api = ResourceClient::new(client, Endpoint::of::<Lease>(&()))
+                let api = ResourceClient::new(&context, Endpoint::of::<Lease>(&()))
                     .with_timeout(settings.renew_deadline / 2);
                 let campaign = Campaign::new(api, settings, state.clone());
                 Some(runtime.spawn(campaign.run(requests)).abort_handle())
@@ -200,9 +209,10 @@ fn current_runtime() -> Result<tokio::runtime::Handle> {
 }
 
 impl Leadership {
-    /// Begins a campaign for the Lease of this namespace and name, which is created if need be.
+    /// Begins a campaign for the Lease of this namespace and name, which is created if need be. In a
+    /// dry run the Lease is left alone, and the gate is open.
     pub fn builder(
-        client: Client,
+        context: impl Into<Context>,
         namespace: impl Into<String>,
         name: impl Into<String>,
     ) -> LeadershipBuilder {
@@ -217,7 +227,10 @@ impl Leadership {
             renew_deadline: Duration::from_secs(10),
             retry_period: Duration::from_secs(2),
         };
-        LeadershipBuilder { client, settings }
+        LeadershipBuilder {
+            context: context.into(),
+            settings,
+        }
     }
 
     /// The name under which this replica holds the Lease.
@@ -252,6 +265,10 @@ impl ReadinessGate for Leadership {
 
     fn readiness_changed(&self) -> BoxFuture<'static, ()> {
         self.0.state.changed()
+    }
+
+    fn contexts(&self) -> Vec<Context> {
+        vec![self.0.state.context.clone()]
     }
 }
 

@@ -44,6 +44,7 @@ pub mod cache;
 pub mod children;
 #[cfg(feature = "consul")]
 pub mod consul;
+mod context;
 pub mod driver;
 mod error;
 pub mod gate;
@@ -60,6 +61,7 @@ pub mod probes;
 pub mod projection;
 pub mod propagation;
 mod report;
+pub mod scope;
 #[cfg(feature = "testing")]
 pub mod testing;
 pub mod tokens;
@@ -75,6 +77,7 @@ pub use self::internal::properties;
 pub use self::operator::Operator;
 pub use self::{
     access::{Access, Manifest},
+    context::Context,
     error::{Error, ErrorKind, Result},
     internal::client::offline_client,
     preflight::preflight,

@@ -15,7 +15,6 @@
 //! # async fn run(client: kube::Client) -> Result<()> {
 //! let operator = Operator::builder(client, "my-operator")
 //!     .namespaces(["shop"])
-//!     .lease("ops", "my-operator")
 //!     .probes("0.0.0.0:8081")
 //!     .build();
 //! let maps = operator.cache::<ConfigMap>().start(); // its rights and its probe come with it
@@ -30,7 +29,8 @@
 //! It installs no logger, and parses no flags.
 
 mod builder;
-mod rights;
+mod permissions;
+mod pieces;
 mod run;
 
 use std::{fmt, sync::Arc, time::Duration};
@@ -39,40 +39,36 @@ use futures::{FutureExt, StreamExt, TryFuture, TryFutureExt, future::BoxFuture};
 use kube_client::Client;
 use kube_runtime::controller::Action;
 use parking_lot::Mutex;
-use serde::Serialize;
 use tokio::sync::watch;
 
 pub use self::builder::OperatorBuilder;
 use crate::{
-    Access, Cache, Driver, Error, ErrorKind, Manifest, ReadinessGate, Result,
-    cache::{CacheBuilder, Object, is_cluster_scoped},
-    children::{Children, ChildrenBuilder},
-    error::find_within,
+    Access, Context, Driver, Error, ErrorKind, Manifest, ReadinessGate, Result,
+    context::{Inventory, Permissions},
     gate::Gates,
-    internal::{informer::Settings, inventory::Inventory},
+    internal::redact,
     leadership::Leadership,
-    write::{Barrier, Finalizer, StatusWriter, Writer},
+    scope::Scope,
 };
-
-const CONCURRENCY: usize = 16;
-const TIMEOUT: Duration = Duration::from_secs(300);
 
 /// A reconcile that is still there this long after its timeout is blocking its thread.
 const STUCK_AFTER_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// The process around an operator's drivers. See the [module](self) for an example.
 ///
-/// Whatever is made through it gets its client, its namespaces, its Lease and its dry run, and
-/// brings along its rights and its probe. Its client has a [`Barrier`].
+/// Every piece that is made from the operator gets its [`Context`]: the client, the barrier, the
+/// namespaces, the Lease and the dry run. The piece also adds its permissions and its probe to the
+/// operator's. Use the methods below, or pass `&operator` to the piece's own constructor.
 #[doc(alias("Manager", "Runtime"))]
 pub struct Operator {
     name: String,
-    barrier: Barrier,
-    namespaces: Option<Vec<String>>,
+    context: Context,
+    client: Client,
     leadership: Option<Leadership>,
+    /// Whether the Lease is in whichever namespace the operator runs in.
+    has_default_lease: bool,
     probes: Option<String>,
-    dry_run: bool,
-    inventory: Inventory,
+    inventory: Arc<Inventory>,
     drivers: Mutex<Vec<BoxFuture<'static, ()>>>,
     /// It turns true when the drivers are to drain.
     shutdown: watch::Sender<bool>,
@@ -87,64 +83,22 @@ impl Operator {
         OperatorBuilder::new(client, name.into())
     }
 
-    /// The client, for whatever you make yourself. A reconcile sees its own writes through it.
+    /// The client for your own `Api` calls. A reconcile sees its own writes through this client, and in
+    /// a dry run the server only validates them.
     pub fn client(&self) -> Client {
-        self.barrier.client()
+        self.client.clone()
     }
 
-    /// The gate for whatever else writes: the Lease, if there is one.
+    /// The gate for whatever else writes. It is open while this replica holds the Lease, and it carries
+    /// the dry run.
     pub fn gate(&self) -> Gates {
-        let leadership = self.leadership.iter().cloned();
-        leadership.fold(Gates::new(), Gates::with)
+        Gates::new().with(self.context.clone())
     }
 
-    /// Begins a cache.
-    pub fn cache<K: Object<DynamicType: Default>>(&self) -> CacheBuilder<K> {
-        let mut builder = Cache::builder(self.client());
-        self.configure(&mut builder.settings);
-        builder
-            .settings
-            .namespaces
-            .take_if(|_| is_cluster_scoped::<K>());
-        builder
-    }
-
-    /// Begins the children of the kind `P`. Two that share a kind of parent and a kind of child would
-    /// prune each other's, so that is [`Invalid`](ErrorKind::Invalid).
-    pub fn children<P: Object<DynamicType: Default>>(&self) -> ChildrenBuilder<P> {
-        let mut builder = Children::builder(self.client(), &self.name);
-        self.configure(&mut builder.settings);
-        builder.gate(self.gate()).dry_run(self.dry_run)
-    }
-
-    /// A writer that will use these [`verbs`](Writer::verbs).
-    pub fn writer<K: Object<DynamicType: Default> + Serialize>(
-        &self,
-        verbs: impl IntoIterator<Item = impl Into<String>>,
-    ) -> Writer<K> {
-        let writer = Writer::new(self.client()).field_manager(&self.name);
-        let writer = writer.verbs(verbs).within(self.namespaces_of::<K>());
-        self.require(writer.required_access());
-        writer.gate(self.gate()).dry_run(self.dry_run)
-    }
-
-    /// A status writer that publishes Events. A missing right to those only warns.
-    pub fn status<K: Object<DynamicType: Default> + Serialize>(&self) -> StatusWriter<K> {
-        let status = StatusWriter::new(self.client()).within(self.namespaces_of::<K>());
-        self.require(status.required_access());
-        let status = status.events(self.name.clone());
-        self.recommend(status.required_access());
-        status.gate(self.gate()).dry_run(self.dry_run)
-    }
-
-    /// A finalizer. `name` has a domain, as in `example.com/cleanup`.
-    pub fn finalizer<K: Object<DynamicType: Default>>(
-        &self,
-        name: impl Into<String>,
-    ) -> Finalizer<K> {
-        let finalizer = Finalizer::new(self.client(), name).within(self.namespaces_of::<K>());
-        self.require(finalizer.required_access());
-        finalizer.gate(self.gate()).dry_run(self.dry_run)
+    /// Whether this is a [dry run](OperatorBuilder::dry_run). Inside a reconcile, ask
+    /// [`scope::is_dry_run`](crate::scope::is_dry_run).
+    pub fn is_dry_run(&self) -> bool {
+        self.context.is_dry_run()
     }
 
     /// Adds a probe for something that you made yourself.
@@ -154,21 +108,23 @@ impl Operator {
 
     /// Adds rights to the manifest. While one is missing, `/readyz` fails and gives the fix.
     pub fn require(&self, access: impl IntoIterator<Item = Access>) {
-        self.inventory.require(access);
+        self.context.require(access.into_iter().collect());
     }
 
     /// Adds rights to the manifest that the operator can do without. A missing one only warns.
     pub fn recommend(&self, access: impl IntoIterator<Item = Access>) {
-        self.inventory.recommend(access);
+        let permissions = Permissions {
+            required: Vec::new(),
+            recommended: access.into_iter().collect(),
+        };
+        self.context.declare(&mut Arc::default(), permissions);
     }
 
     /// Has [`run`](Self::run) call [`Driver::drive`], behind the Lease and with a liveness probe.
     /// Each failure is logged.
-    ///
-    /// Unless the driver has its own, or a `Config`, it gets a concurrency of 16 and a timeout of five minutes.
     pub fn drive<Key, T, Fut, Ctx>(
         &self,
-        mut driver: Driver<Key, T>,
+        driver: Driver<Key, T>,
         mut reconcile: impl FnMut(T, Arc<Ctx>) -> Fut + Send + 'static,
         context: Arc<Ctx>,
     ) where
@@ -178,7 +134,7 @@ impl Operator {
         Fut::Error: fmt::Debug + fmt::Display + Send + 'static,
         Ctx: Send + Sync + 'static,
     {
-        let (name, timeout) = driver.or_limits(CONCURRENCY, TIMEOUT);
+        let (name, timeout) = driver.name_and_timeout();
         let liveness = driver.liveness(timeout.saturating_add(STUCK_AFTER_TIMEOUT));
         self.check(format!("driver/{name}"), liveness);
 
@@ -186,7 +142,6 @@ impl Operator {
         let shutdown = async move { drop(shutdown.wait_for(|is_due| *is_due).await) };
         let logged = move |input, context| reconcile(input, context).inspect_err(log_failure);
         let outcomes = driver
-            .behind(&self.barrier)
             .gate(self.gate())
             .graceful_shutdown_on(shutdown)
             .drive(logged, context);
@@ -201,8 +156,16 @@ impl Operator {
     /// [`Invalid`](ErrorKind::Invalid) if anything was built from bad input.
     pub fn manifest(&self, namespace: &str, service_account: &str) -> Result<Manifest> {
         self.check_input()?;
-        let lists = self.inventory.lists();
-        let access = [lists.required, lists.recommended].concat();
+        let Permissions {
+            required,
+            recommended,
+        } = self.inventory.permissions();
+        let mut lease = self.lease_access();
+        if self.has_default_lease {
+            // The operator's pod will run in the namespace of its ServiceAccount.
+            lease = lease.into_iter().map(|it| it.within(namespace)).collect();
+        }
+        let access = [required, recommended, lease].concat();
         let manifest = Manifest::for_service_account(namespace, service_account, access);
         Ok(manifest.named(format!("{namespace}-{service_account}")))
     }
@@ -234,7 +197,7 @@ impl Operator {
 
     /// Bad input is the one failure that cannot heal.
     fn check_input(&self) -> Result<()> {
-        let checks = self.inventory.lists().checks;
+        let checks = self.inventory.checks();
         let causes = checks
             .iter()
             .filter_map(|(_, gate)| gate.readiness().cause().cloned());
@@ -243,34 +206,35 @@ impl Operator {
         invalid.map_or(Ok(()), Err)
     }
 
-    fn configure(&self, settings: &mut Settings) {
-        settings.namespaces = self.namespaces.clone();
-        settings.inventory = Some(self.inventory.clone());
+    fn lease_access(&self) -> Vec<Access> {
+        self.leadership
+            .iter()
+            .flat_map(Leadership::required_access)
+            .collect()
     }
+}
 
-    fn namespaces_of<K: Object>(&self) -> Option<&[String]> {
-        self.namespaces
-            .as_deref()
-            .filter(|_| !is_cluster_scoped::<K>())
+impl From<&Operator> for Context {
+    fn from(operator: &Operator) -> Self {
+        operator.context.clone()
     }
 }
 
 /// This runs in the reconcile's span, which names the key.
-fn log_failure<E: fmt::Debug + fmt::Display>(error: &E) {
-    match find_within(error).map(|ours| ours.kind) {
+fn log_failure<E: fmt::Debug + fmt::Display + 'static>(error: &E) {
+    let text = redact::text(&format!("{error:#}"));
+    match Scope::recognize(error) {
         // Someone else was quicker, and the retry will see what they did.
-        Some(ErrorKind::Conflict) => tracing::info!("{error:#}"),
-        Some(kind) if kind.is_fatal() => tracing::error!("{error:#}"),
-        _ => tracing::warn!("{error:#}"),
+        Some(ours) if ours.is_race() => tracing::info!("{text}"),
+        Some(ours) if ours.is_fatal() => tracing::error!("{text}"),
+        _ => tracing::warn!("{text}"),
     }
 }
 
 impl fmt::Debug for Operator {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Operator")
-            .field("name", &self.name)
-            .field("namespaces", &self.namespaces)
-            .field("checks", &self.inventory)
+            .field("context", &self.context)
             .finish_non_exhaustive()
     }
 }

@@ -7,7 +7,7 @@ use kube_client::Client;
 use serde_json::{Value, json};
 
 use crate::{
-    Access, Error, ErrorKind, Result,
+    Access, Context, Error, ErrorKind, Result,
     internal::{
         client::{Endpoint, ResourceClient, refusal},
         names,
@@ -38,6 +38,10 @@ const CONCURRENCY: usize = 8;
 /// [`fix`](Error::fix) grants them all. A server that is still starting is asked again.
 #[doc(alias("SelfSubjectAccessReview", "can-i"))]
 pub async fn preflight(client: &Client, access: impl IntoIterator<Item = Access>) -> Result<()> {
+    check_permissions(&client.clone().into(), access.into_iter().collect()).await
+}
+
+pub(crate) async fn check_permissions(context: &Context, access: Vec<Access>) -> Result<()> {
     let access = Access::merge(access);
     access
         .iter()
@@ -49,7 +53,7 @@ pub async fn preflight(client: &Client, access: impl IntoIterator<Item = Access>
         "selfsubjectaccessreviews",
         "SelfSubjectAccessReview",
     );
-    let reviews = ResourceClient::new(client.clone(), endpoint);
+    let reviews = ResourceClient::new(context, endpoint);
     refusal::believe(&reviews, &refusal::ignore, || review_all(&reviews, &access)).await
 }
 
@@ -68,7 +72,7 @@ async fn review_all(reviews: &ResourceClient, access: &[Access]) -> Result<()> {
         return Ok(());
     }
 
-    let user = user_name(&reviews.client).await?;
+    let user = user_name(reviews).await?;
     let missing = Access::merge(refusals.iter().map(|it| it.right.clone()));
     let list: Vec<String> = missing.iter().map(Access::to_string).collect();
     let mut message = format!("{user} cannot {}", list.join("; "));
@@ -113,17 +117,14 @@ async fn review(reviews: &ResourceClient, right: Access) -> Result<Option<Refusa
     }
 }
 
-async fn user_name(client: &Client) -> Result<String> {
+async fn user_name(reviews: &ResourceClient) -> Result<String> {
     let endpoint = Endpoint::new(
         "authentication.k8s.io",
         "v1",
         "selfsubjectreviews",
         "SelfSubjectReview",
     );
-    match ResourceClient::new(client.clone(), endpoint)
-        .review::<Value>(&json!({}))
-        .await
-    {
+    match reviews.sibling(endpoint).review::<Value>(&json!({})).await {
         Ok(answer) => Ok(answer["status"]["userInfo"]["username"]
             .as_str()
             .unwrap_or(UNKNOWN_USER)

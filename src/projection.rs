@@ -12,8 +12,7 @@
 //! # async fn run(client: kube::Client, wanted: ConfigMap, cluster: Cluster)
 //! # -> kube_steady::Result<Action> {
 //! let usage = Workloads::builder(client.clone()).namespaces(["shop"]).start();
-//! let projector = Projector::<ConfigMap, _>::new(client, "my-operator", usage)
-//!     .confirm_owner::<Cluster>(); // since `cluster` comes from a cache
+//! let projector = Projector::<ConfigMap, _>::new(client, "my-operator", usage);
 //!
 //! // In your reconcile function. A key that `wanted` no longer has stays while it is in use.
 //! let report = projector.reconcile(Desired::new(wanted).owned_by(&cluster)).await?;

@@ -20,12 +20,15 @@
 //! |---|---|
 //! | Create, change or delete an object | [`Writer`] |
 //! | Set conditions, and publish their transitions as Events | [`StatusWriter`] |
+//! | Publish Events of your own | [`Events`] |
 //! | Clean up before an object goes | [`Finalizer`] |
 //!
 //! Everything here works from a stock `Controller` as well as from the [`Driver`](crate::Driver).
 
 mod barrier;
+pub(crate) mod events;
 mod finalizer;
+pub(crate) mod managers;
 mod observed;
 mod outcome;
 mod overlay;
@@ -36,6 +39,7 @@ mod writer;
 
 pub use self::{
     barrier::Barrier,
+    events::Events,
     finalizer::{Cleanup, Finalizer},
     observed::Observed,
     outcome::Outcome,

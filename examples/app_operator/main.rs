@@ -24,9 +24,12 @@ struct Flags {
     /// Serve /readyz and /livez on this address, such as 0.0.0.0:8081
     #[arg(long, value_name = "ADDR")]
     probes: Option<String>,
-    /// Work only while holding this Lease
+    /// Work only while holding this Lease [default: app-operator, in its own namespace]
     #[arg(long, value_name = "NS/NAME", value_parser = namespaced)]
     lease: Option<(String, String)>,
+    /// Take no Lease. Two replicas then work at once
+    #[arg(long, conflicts_with = "lease")]
+    no_lease: bool,
     /// Log what would change, and write nothing
     #[arg(long)]
     dry_run: bool,
@@ -75,6 +78,9 @@ async fn main() -> anyhow::Result<()> {
     }
     if let Some((namespace, name)) = flags.lease {
         builder = builder.lease(namespace, name);
+    }
+    if flags.no_lease {
+        builder = builder.without_lease();
     }
     if let Some(address) = flags.probes {
         builder = builder.probes(address);

@@ -37,11 +37,14 @@ pub struct Flags {
     /// Serve /readyz and /livez on this address, such as 0.0.0.0:8081
     #[arg(long, value_name = "ADDR")]
     probes: Option<String>,
-    /// Write only while holding this Lease
+    /// Write only while holding this Lease [default: the example's name, in its own namespace]
     #[arg(long, value_name = "NS/NAME", value_parser = namespaced, conflicts_with = "dry_run")]
     lease: Option<(String, String)>,
+    /// Take no Lease. Two replicas then work at once
+    #[arg(long, conflicts_with = "lease")]
+    no_lease: bool,
     /// How long a standby waits for a silent leader; the other timings scale with it
-    #[arg(long, value_name = "SECONDS", value_parser = seconds, default_value = "15")]
+    #[arg(long, value_name = "SECONDS", value_parser = seconds, default_value = "15", requires = "lease")]
     lease_duration: Duration,
     /// Print the Roles and bindings that these flags need, and exit. It needs no cluster
     #[arg(long)]
@@ -78,6 +81,9 @@ impl Flags {
                 .renew_deadline(self.lease_duration / 3 * 2)
                 .retry_period(self.lease_duration / 15 * 2);
             builder = builder.lease_with(lease);
+        }
+        if self.no_lease {
+            builder = builder.without_lease();
         }
         if let Some(address) = &self.probes {
             builder = builder.probes(address);

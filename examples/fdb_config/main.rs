@@ -18,7 +18,6 @@ use kube::{core::PartialObjectMeta, runtime::controller::Action};
 use kube_steady::{
     Access, Cache, Driver, Operator, ReadinessGate, Report, Result,
     projection::{Projector, Workloads},
-    write::Writer,
 };
 use operator::Context;
 
@@ -57,19 +56,8 @@ async fn run(operator: Operator, terminated: Termination, args: &Args) -> anyhow
     let own_pods = own_pods.labels(&ours).start();
     let config_maps = operator.cache::<ConfigMap>().labels(&ours).start();
 
-    let mut usage = Workloads::builder(operator.client());
-    if !args.namespace.is_empty() {
-        usage = usage.namespaces(&args.namespace);
-    }
-    let usage = usage.start();
-    let projector = Projector::new(operator.client(), pods::MANAGER, usage.clone())
-        .grace(args.grace)
-        // Each cluster comes from a cache, which may lag for longer than the grace period.
-        .confirm_owner::<FoundationDBCluster>()
-        .dry_run(flags.dry_run)
-        .gate(operator.gate());
-    operator.check("usage", usage.clone());
-    operator.recommend(projector.required_access());
+    let usage = Workloads::builder(&operator).start();
+    let projector = Projector::new(&operator, pods::MANAGER, usage.clone()).grace(args.grace);
     operator.recommend(own_access(args));
     if flags.print_rbac {
         return flags.print_manifest(&operator, pods::MANAGER);
@@ -79,9 +67,7 @@ async fn run(operator: Operator, terminated: Termination, args: &Args) -> anyhow
         client: operator.client(),
         projector,
         config_maps: config_maps.clone(),
-        pods: Writer::new(operator.client())
-            .dry_run(flags.dry_run)
-            .gate(operator.gate()),
+        pods: operator.writer(["get", "create", "delete"]),
         lease: operator.gate(),
         dry_run: flags.dry_run,
     };

@@ -65,22 +65,15 @@ fn main() -> ExitCode {
 
 async fn run(operator: Operator, terminated: Termination, args: &Args) -> anyhow::Result<()> {
     let flags = &args.flags;
-    let tree = Tree::start(&operator.client());
-    operator.check("hierarchy", tree.gate());
+    let tree = Tree::start(&operator);
     let context = Context {
         roles: propagator(&operator, args, &tree),
         // A binding's roleRef cannot change in place.
         bindings: propagator(&operator, args, &tree).recreate(true),
-        namespaces: Writer::new(operator.client())
-            .verbs(["get", "patch"])
-            .dry_run(flags.dry_run)
-            .gate(operator.gate()),
+        namespaces: operator.writer(["get", "patch"]),
         dry_run: flags.dry_run,
         tree,
     };
-    operator.recommend(context.roles.required_access());
-    operator.recommend(context.bindings.required_access());
-    operator.recommend(context.namespaces.required_access());
 
     if flags.print_rbac {
         return flags.print_manifest(&operator, OWNER);
@@ -99,19 +92,17 @@ fn propagator<K>(operator: &Operator, args: &Args, tree: &Tree) -> Propagator<K,
 where
     K: Object<DynamicType = (), Scope: NamespaceScope> + Serialize,
 {
-    let cache = operator.cache::<K>().name(K::plural(&()));
     let rule = Inherit {
         tree: tree.clone(),
         dry_run: args.flags.dry_run,
     };
-    let propagator = Propagator::new(cache, OWNER, rule)
+    let propagator = operator
+        .propagator::<K, _>(rule)
         .transform(|source| {
             let origin = source.namespace().unwrap_or_default();
             source.labels_mut().insert(INHERITED_FROM.into(), origin);
         })
-        .dry_run(args.flags.dry_run)
-        .gate(tree.gate())
-        .gate(operator.gate());
+        .gate(tree.gate());
     if args.adopt {
         propagator.adopt(|object| object.labels().get(INHERITED_FROM).cloned())
     } else {

@@ -7,10 +7,8 @@ use std::{
 
 use futures::FutureExt;
 use k8s_openapi::api::core::v1::Namespace;
-use kube::{
-    Client, CustomResource, ResourceExt, core::PartialObjectMeta, runtime::reflector::ObjectRef,
-};
-use kube_steady::{Access, Cache, ErrorKind, Result, cache::Object, gate::Gates};
+use kube::{CustomResource, ResourceExt, core::PartialObjectMeta, runtime::reflector::ObjectRef};
+use kube_steady::{Access, Cache, ErrorKind, Operator, Result, cache::Object, gate::Gates};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -81,14 +79,15 @@ pub struct Tree {
 }
 
 impl Tree {
-    pub fn start(client: &Client) -> Self {
-        let configurations = Cache::<Configuration>::builder(client.clone())
+    pub fn start(operator: &Operator) -> Self {
+        let configurations = operator
+            .cache::<Configuration>()
             .fields(format!("metadata.name={CONFIGURATION}"))
             .index(BY_PARENT, |it| [it.spec.parent.clone()])
             .start();
         Self {
             configurations,
-            namespaces: Cache::builder(client.clone()).start(),
+            namespaces: operator.cache().start(),
         }
     }
 

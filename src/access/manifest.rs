@@ -3,7 +3,7 @@
 use std::fmt;
 
 use super::Access;
-use crate::internal::digest::digest;
+use crate::internal::{digest::digest, json::escape_for_yaml};
 
 const RBAC: &str = "rbac.authorization.k8s.io";
 
@@ -129,24 +129,8 @@ fn write_rule(f: &mut fmt::Formatter<'_>, rule: &Access) -> fmt::Result {
     writeln!(f, "  verbs: [{}]", verbs.join(", "))
 }
 
-/// A JSON string is a YAML string, but for the characters that only YAML forbids or takes for the
-/// end of a line.
 fn quoted(text: &str) -> String {
-    let mut yaml = String::new();
-    for char in serde_json::Value::from(text).to_string().chars() {
-        match char {
-            '\u{7f}'..='\u{9f}'
-            | '\u{2028}'
-            | '\u{2029}'
-            | '\u{feff}'
-            | '\u{fffe}'
-            | '\u{ffff}' => {
-                yaml.push_str(&format!("\\u{:04x}", u32::from(char)));
-            }
-            _ => yaml.push(char),
-        }
-    }
-    yaml
+    escape_for_yaml(serde_json::Value::from(text).to_string())
 }
 
 #[cfg(test)]

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use kube_client::{Client, core::NamespaceScope};
+use kube_client::core::NamespaceScope;
 use serde::Serialize;
 
 use super::{
@@ -12,10 +12,10 @@ use super::{
     packed::Packer,
 };
 use crate::{
-    Error,
+    Context, Error,
     internal::{
-        client::{Endpoint, ResourceClient, Shape},
-        informer::{Informer, Names, Settings, common_settings},
+        client::{Endpoint, Shape},
+        informer::{Informer, Names, Settings, Timeouts},
         json::cursor::Meta,
     },
 };
@@ -23,7 +23,8 @@ use crate::{
 /// Sets up a [`Cache`].
 #[must_use = "nothing is watched until start()"]
 pub struct CacheBuilder<K: Object> {
-    client: Option<Client>,
+    /// `None` for a test double.
+    pub(crate) context: Option<Context>,
     dyntype: K::DynamicType,
     pub(crate) settings: Settings,
     decoder: Decoder<K>,
@@ -33,8 +34,11 @@ pub struct CacheBuilder<K: Object> {
 }
 
 impl<K: Object> CacheBuilder<K> {
-    pub(crate) fn new(client: impl Into<Option<Client>>, dyntype: K::DynamicType) -> Self {
-        let mut settings = Settings::default();
+    pub(crate) fn new(context: Option<Context>, dyntype: K::DynamicType) -> Self {
+        let scoping = context
+            .as_ref()
+            .filter(|_| !super::is_cluster_scoped::<K>());
+        let mut settings = scoping.map(Settings::of).unwrap_or_default();
         settings.query.shape = Shape::of::<K>();
         let decoder = Decoder {
             keep_managed_fields: false,
@@ -43,7 +47,7 @@ impl<K: Object> CacheBuilder<K> {
             compact: None,
         };
         Self {
-            client: client.into(),
+            context,
             dyntype,
             settings,
             decoder,
@@ -57,7 +61,34 @@ impl<K: Object> CacheBuilder<K> {
         K::metadata_api() || !self.decoder.transforms.is_empty()
     }
 
-    common_settings!(K::Scope: NamespaceScope);
+    /// Watches only these namespaces, each with a watch of its own, so that Roles are enough. An empty
+    /// set or a bad name fails the gate with [`Invalid`](crate::ErrorKind::Invalid).
+    pub fn namespaces(mut self, namespaces: impl IntoIterator<Item = impl Into<String>>) -> Self
+    where
+        K::Scope: NamespaceScope,
+    {
+        self.settings.set_namespaces(namespaces);
+        self
+    }
+
+    /// Watches the whole cluster, even if the operator works only in some namespaces. A
+    /// cluster-scoped `DynamicObject` needs this there.
+    pub fn cluster_wide(mut self) -> Self {
+        self.settings.namespaces = None;
+        self
+    }
+
+    /// Sets the timeouts.
+    pub fn timeouts(mut self, timeouts: Timeouts) -> Self {
+        self.settings.timeouts = timeouts;
+        self
+    }
+
+    /// Names the cache in logs, probes and metrics. The default is its resource.
+    pub fn name(mut self, name: impl Into<String>) -> Self {
+        self.settings.name = Some(name.into());
+        self
+    }
 
     /// Keeps only objects that match a label selector, such as `app=web,tier!=db`. An object that
     /// stops matching looks deleted, though it still exists.
@@ -158,7 +189,7 @@ impl<K: Object> CacheBuilder<K> {
     /// the gate and every read with [`Invalid`](crate::ErrorKind::Invalid).
     pub fn start(self) -> Cache<K> {
         let Self {
-            client,
+            context,
             dyntype,
             settings,
             mut decoder,
@@ -168,11 +199,7 @@ impl<K: Object> CacheBuilder<K> {
         let endpoint = Endpoint::of::<K>(&dyntype);
         let needs = endpoint.access(&["list", "watch"]);
         let holds_secrets = endpoint.group.is_empty() && endpoint.resource == "secrets";
-        let api = client.map(|client| ResourceClient {
-            client,
-            endpoint,
-            timeout: settings.timeouts.request,
-        });
+        let api = context.map(|context| settings.client(&context, endpoint, &["list", "watch"]));
         let objects = Objects::new(dyntype.clone(), index_names);
         decoder.compact = encode.map(|encode| Compact {
             packer: Packer::new(Names::new(api.as_ref(), &needs, &settings), holds_secrets),

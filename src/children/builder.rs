@@ -2,45 +2,39 @@
 
 use std::{fmt, sync::Arc};
 
-use kube_client::Client;
-
 use super::{Children, Kind, Shared, cache::KindCache};
 use crate::{
-    Access, Error, Result,
+    Access, Context, Error, ReadinessGate, Result,
     cache::{Object, is_cluster_scoped},
-    gate::Gates,
+    context::Permissions,
+    gate::{Controls, Gates},
     internal::{
-        client::{Endpoint, ResourceClient},
+        client::Endpoint,
         informer::{Settings, Timeouts},
         names,
-        pass::{Controls, common_controls},
     },
 };
 
 /// Sets up [`Children`].
 #[must_use = "nothing is watched until start()"]
 pub struct ChildrenBuilder<P: Object> {
-    client: Client,
+    context: Context,
     owner: String,
     dyntype: P::DynamicType,
     kinds: Vec<Kind>,
-    pub(crate) settings: Settings,
+    settings: Settings,
     controls: Controls,
 }
 
-#[allow(
-    clippy::double_must_use,
-    reason = "the setters of every reconciler are shared"
-)]
 impl<P: Object> ChildrenBuilder<P> {
-    pub(super) fn new(client: Client, owner: String, dyntype: P::DynamicType) -> Self {
+    pub(super) fn new(context: Context, owner: String, dyntype: P::DynamicType) -> Self {
         Self {
-            client,
+            settings: Settings::of(&context),
+            controls: Controls::of([context.clone()]),
+            context,
             owner,
             dyntype,
             kinds: Vec::new(),
-            settings: Settings::default(),
-            controls: Controls::default(),
         }
     }
 
@@ -57,9 +51,9 @@ impl<P: Object> ChildrenBuilder<P> {
     }
 
     /// Watches namespaced children only in these namespaces, so that Roles are enough. The default
-    /// is the whole cluster.
+    /// is the namespaces of the context.
     pub fn namespaces(mut self, namespaces: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        self.settings.namespaces = Some(namespaces.into_iter().map(Into::into).collect());
+        self.settings.set_namespaces(namespaces);
         self
     }
 
@@ -69,32 +63,41 @@ impl<P: Object> ChildrenBuilder<P> {
         self
     }
 
-    common_controls!();
+    /// Adds a gate, such as [`Leadership`](crate::leadership::Leadership) or a cache. A pass waits a
+    /// bounded time for the gate to sync, and checks it again just before every write.
+    pub fn gate(mut self, gate: impl ReadinessGate + 'static) -> Self {
+        self.controls.add_gate(gate);
+        self
+    }
+
+    /// Reads everything and reports what would change, but sends no write.
+    pub fn dry_run(mut self, dry_run: bool) -> Self {
+        self.controls.set_dry_run(dry_run);
+        self
+    }
 
     /// Starts a cache for each kind on the current tokio runtime, and returns at once. Bad input
     /// fails the gate and each pass with [`Invalid`](crate::ErrorKind::Invalid).
     pub fn start(mut self) -> Children<P> {
         self.settings.invalid = self.check().err();
         let parent = Endpoint::of::<P>(&self.dyntype);
-        let timeout = self.settings.timeouts.request;
         let start = |kind: &Kind| {
-            let api = ResourceClient::new(self.client.clone(), kind.endpoint.clone());
-            let settings = self.settings.clone();
-            KindCache::start(kind.clone(), api.with_timeout(timeout), settings, &parent)
+            KindCache::start(kind.clone(), &self.context, self.settings.clone(), &parent)
         };
         let kinds: Vec<KindCache> = self.kinds.iter().map(start).collect();
         let read_parents = self.where_parents_are(parent.access(&["get"]));
         let finalizers = format!("{}/finalizers", parent.resource);
         let block_deletion =
             self.where_parents_are(Access::new(&parent.group, finalizers, ["update"]));
-        if let Some(inventory) = &self.settings.inventory {
-            inventory.require(read_parents.clone());
+        let permissions = Permissions {
+            required: read_parents.clone(),
             // Only clusters with the admission plugin OwnerReferencesPermissionEnforcement ask for it.
-            inventory.recommend(block_deletion.clone());
-        }
+            recommended: block_deletion.clone(),
+        };
+        self.context.declare(&mut Arc::default(), permissions);
         let shared = Shared {
             parent_access: [read_parents, block_deletion].concat(),
-            parents: ResourceClient::new(self.client, parent).with_timeout(timeout),
+            parents: self.settings.client(&self.context, parent, &["get"]),
             caches: kinds
                 .iter()
                 .map(KindCache::gate)
@@ -118,9 +121,8 @@ impl<P: Object> ChildrenBuilder<P> {
             let Endpoint { group, kind, .. } = &kind.endpoint;
             let mut earlier = self.kinds[..position].iter().map(|it| &it.endpoint);
             let parent = Endpoint::of::<P>(&self.dyntype);
-            let claim = format!("{kind}.{group} of {parent}");
-            let mut inventory = self.settings.inventory.iter();
-            let is_claimed = inventory.any(|it| !it.claim(claim.clone()));
+            let claim = format!("{kind}.{group} of {parent} for {}", self.owner);
+            let is_claimed = self.context.inventory().is_some_and(|it| !it.claim(claim));
             if is_claimed || earlier.any(|it| it.group == *group && it.kind == *kind) {
                 let message = format!("invalid children: the kind {kind} is declared twice");
                 return Err(Error::invalid(message));
@@ -130,13 +132,12 @@ impl<P: Object> ChildrenBuilder<P> {
     }
 
     fn where_parents_are(&self, access: Access) -> Vec<Access> {
-        match &self.settings.namespaces {
-            Some(namespaces) if !is_cluster_scoped::<P>() => {
-                let within = |namespace| access.clone().within(namespace);
-                namespaces.iter().map(within).collect()
-            }
-            _ => vec![access],
-        }
+        access.in_each(
+            self.settings
+                .namespaces
+                .as_deref()
+                .filter(|_| !is_cluster_scoped::<P>()),
+        )
     }
 }
 

@@ -16,7 +16,7 @@ use tokio::time::Instant;
 
 use super::{Kind, blocked::Blocked, existing::Existing, plan};
 use crate::{
-    Access, Error, ReadinessGate, Result,
+    Access, Context, ReadinessGate, Result,
     internal::{
         client::{Endpoint, ResourceClient},
         informer::{EventHandler, Informer, Key, Settings},
@@ -108,12 +108,13 @@ impl EventHandler for Index {
 impl KindCache {
     pub(super) fn start(
         kind: Kind,
-        api: ResourceClient,
+        context: &Context,
         mut settings: Settings,
         parent: &Endpoint,
     ) -> Self {
         settings.name = Some(format!("{}/{}", parent.resource, kind.endpoint));
         settings.namespaces.take_if(|_| !kind.is_namespaced);
+        let api = settings.client(context, kind.endpoint.clone(), VERBS);
         let parent = parent.clone();
         let decode = Box::new(move |meta: &Meta<'_>, json: &[u8]| Cached::new(meta, json, &parent));
         let needs = kind.endpoint.access(VERBS);
@@ -132,15 +133,6 @@ impl KindCache {
 
     pub(super) fn required_access(&self) -> Vec<Access> {
         self.informer.required_access()
-    }
-
-    /// Widens the fix of a refusal, so that applying it once is enough.
-    pub(super) fn with_full_fix(&self, error: Error, namespace: Option<&str>) -> Error {
-        let access = self.kind.endpoint.access(VERBS);
-        error.also_missing(
-            self.informer
-                .scoped_to(&access, namespace.unwrap_or_default()),
-        )
     }
 
     pub(super) fn check_scope(&self, namespace: Option<&str>) -> Result<()> {

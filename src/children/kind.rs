@@ -6,16 +6,8 @@ use kube_client::{core::ApiResource, discovery::Scope};
 
 use crate::{
     cache::{Object, is_cluster_scoped},
-    internal::client::Endpoint,
+    internal::{client::Endpoint, kinds},
 };
-
-/// Deleting one of these destroys data, or other objects. Each is a group and a kind.
-const PROTECTED: [(&str, &str); 4] = [
-    ("", "Namespace"),
-    ("", "PersistentVolume"),
-    ("", "PersistentVolumeClaim"),
-    ("apiextensions.k8s.io", "CustomResourceDefinition"),
-];
 
 /// A kind of child with its options, for [`kind_with`](super::ChildrenBuilder::kind_with).
 ///
@@ -58,7 +50,7 @@ impl Kind {
 
     fn new(endpoint: Endpoint, is_namespaced: bool) -> Self {
         Self {
-            may_prune: !PROTECTED.contains(&(&endpoint.group, &endpoint.kind)),
+            may_prune: !kinds::is_protected(&endpoint.group, &endpoint.kind),
             endpoint,
             type_id: None,
             is_namespaced,

@@ -7,16 +7,13 @@ use serde_json::Value;
 use crate::internal::marks::{self, Format};
 
 /// The label that names the operator which made the child.
-pub(crate) const OWNER_LABEL: &str = "kube-steady/children";
+pub(crate) const OWNER_LABEL: &str = marks::CHILDREN_LABEL;
 
 /// The label that has the parent's UID.
 pub(crate) const PARENT_LABEL: &str = "kube-steady/parent";
 
 /// The annotation that holds [`Marks`].
 pub(crate) const MARKS_ANNOTATION: &str = "kube-steady/child";
-
-/// A user's annotation. Unless it is `false`, we never delete the child.
-pub(crate) const KEEP_ANNOTATION: &str = "kube-steady/keep";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Marks {
@@ -44,10 +41,6 @@ impl Marks {
 
 pub(super) fn label<'a>(meta: &'a ObjectMeta, name: &str) -> Option<&'a str> {
     meta.labels.as_ref()?.get(name).map(String::as_str)
-}
-
-pub(super) fn is_kept(meta: &ObjectMeta) -> bool {
-    annotation(meta, KEEP_ANNOTATION).is_some_and(|value| value != "false")
 }
 
 fn annotation<'a>(meta: &'a ObjectMeta, name: &str) -> Option<&'a str> {

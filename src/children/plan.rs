@@ -173,10 +173,7 @@ pub(super) fn is_replica_of(desired: &Desired, child: &Existing, parent: &Parent
 
 /// Why `child` may not be deleted, if it may not.
 pub(super) fn protection(kind: &Kind, child: &Existing) -> Option<String> {
-    if marks::is_kept(&child.meta) {
-        return Some(format!("it has the annotation {}", marks::KEEP_ANNOTATION));
-    }
-    (!kind.may_prune).then(|| "pruning is off for its kind".into())
+    crate::internal::marks::protection(&child.meta, kind.may_prune)
 }
 
 /// Puts first the replicas that should go first.

@@ -4,18 +4,7 @@ use serde_json::Value;
 
 use super::{Kind, desired::Desired, existing::Existing};
 
-/// The built-in groups that have a dot in their name, as every custom one does.
-const BUILT_IN: [&str; 9] = [
-    "admissionregistration",
-    "certificates",
-    "coordination",
-    "discovery",
-    "networking",
-    "node",
-    "rbac.authorization",
-    "scheduling",
-    "storage",
-];
+use crate::internal::kinds::is_built_in;
 
 pub(super) fn is_ready(kind: &Kind, desired: &Desired, child: &Existing) -> bool {
     let observed = child.json["status"]["observedGeneration"].as_i64();
@@ -52,11 +41,6 @@ fn is_ready_by_default(group: &str, kind: &str, json: &Value) -> bool {
         ("apiextensions.k8s.io", _) => has_condition(json, "Established"),
         _ => is_built_in(group) || has_condition(json, "Ready"),
     }
-}
-
-fn is_built_in(group: &str) -> bool {
-    let short = group.strip_suffix(".k8s.io");
-    !group.contains('.') || short.is_some_and(|it| BUILT_IN.contains(&it))
 }
 
 fn has_condition(json: &Value, type_: &str) -> bool {

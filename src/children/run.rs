@@ -194,11 +194,7 @@ impl<'a> Run<'a> {
                 self.report.push(Reason::Waiting, self.subject(member), why);
             }
             Err(Stop::Failed(error)) => {
-                let cache = self.cache(member.kind);
-                self.fail(
-                    self.subject(member),
-                    cache.with_full_fix(error, member.namespace()),
-                );
+                self.fail(self.subject(member), error);
             }
         }
         Ok(Progress::Unmet)

@@ -1,4 +1,13 @@
-//! The stream of a driver. Each poll moves work from the sources through the queue to the workers.
+//! The stream of a driver. Each poll takes these steps, in `advance`:
+//!
+//! 1. Collect the reconciles that have ended (`workers.rs`). Each yields an item, and its key gets a
+//!    timer or a backoff (`dispatcher/finish.rs`, `retries.rs`).
+//! 2. Release the keys whose writes the caches have now applied (`own_writes.rs`).
+//! 3. Turn the changes of the caches into triggers (`sources.rs`), and look at the gates (`gates.rs`).
+//! 4. Add the triggered keys, and those whose timers have run out, to the queue (`queue.rs`).
+//! 5. While a slot is free, take the next key. Park it if a gate is closed, hold it if a cache is
+//!    behind a write, and otherwise spawn its reconcile.
+//! 6. Set an alarm for the next timer.
 
 mod finish;
 
@@ -17,8 +26,8 @@ use kube_runtime::controller::Action;
 use tokio::time::{Instant, Sleep};
 
 use super::{
-    Driver, Failure, Outcome, Settings,
-    applier::{ConcurrencyLimit, Delays, RoundDelays},
+    Driver, Failure, Reconciled, Settings,
+    debounce::Debounce,
     failure::catch,
     gates::{GateSet, Parked, Term},
     hot_loops::{HotLoops, RUNS, WINDOW},
@@ -36,6 +45,7 @@ use crate::{
         deadline,
         telemetry::{DriverGauges, DriverMetrics},
     },
+    scope::Scope,
 };
 
 /// Other tasks get a turn after this many items have been yielded.
@@ -49,20 +59,14 @@ const STARTS: usize = 60;
 const PACE: Duration = Duration::from_millis(1);
 
 pub(super) type Reconcile<T, E> = Box<dyn FnMut(T) -> BoxFuture<'static, Result<Action, E>> + Send>;
+/// Decides when a key whose reconcile returned an error runs again, instead of its backoff.
 pub(super) type ErrorPolicy<T, E> = Box<dyn Fn(T, &E) -> Action + Send>;
-
-/// Who decides when a key whose reconcile returned an error runs again.
-pub(super) enum OnError<T, E> {
-    Policy(ErrorPolicy<T, E>),
-    /// The key's backoff does. The function finds a pause that the server asked for.
-    BackOff(fn(&E) -> Option<Duration>),
-}
 
 enum Phase {
     /// It runs until this completes.
     Running(BoxFuture<'static, ()>),
     /// It starts nothing new, and cancels what still runs at this time.
-    Draining(Option<Instant>),
+    Draining(Instant),
     Ended,
 }
 
@@ -70,7 +74,7 @@ pub(super) struct Dispatcher<Key, T, E> {
     settings: Settings,
     primary: Box<dyn Primary<Key, T>>,
     reconcile: Reconcile<T, E>,
-    on_error: OnError<T, E>,
+    error_policy: Option<ErrorPolicy<T, E>>,
     phase: Phase,
 
     sources: Vec<Box<dyn Source<Key>>>,
@@ -83,10 +87,7 @@ pub(super) struct Dispatcher<Key, T, E> {
     own_writes: OwnWrites<Key>,
     workers: Workers<Key, T, E>,
 
-    round_delays: RoundDelays,
-    odd_delays: Option<Delays<Key>>,
-    debounce: Option<Delays<Key>>,
-    config_limit: Option<ConcurrencyLimit>,
+    debounce: Debounce<Key>,
 
     /// It is made at the first poll, since only then is there sure to be a runtime.
     alarm: Option<Pin<Box<Sleep>>>,
@@ -95,7 +96,7 @@ pub(super) struct Dispatcher<Key, T, E> {
     hot_loops: HotLoops,
     metrics: DriverMetrics,
 
-    items: VecDeque<Outcome<Key, E>>,
+    items: VecDeque<Reconciled<Key, E>>,
     items_since_turn: usize,
     /// Whether [`STARTS`] keys have been started since other tasks last had a turn.
     has_started_batch: bool,
@@ -111,7 +112,7 @@ where
     T: Clone + Send + 'static,
     E: Send + 'static,
 {
-    type Item = Outcome<Key, E>;
+    type Item = Reconciled<Key, E>;
 
     fn poll_next(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
         let this = self.get_mut();
@@ -145,7 +146,7 @@ where
     pub(super) fn new(
         driver: Driver<Key, T>,
         reconcile: Reconcile<T, E>,
-        on_error: OnError<T, E>,
+        error_policy: Option<ErrorPolicy<T, E>>,
     ) -> Self {
         let Driver {
             settings,
@@ -154,17 +155,16 @@ where
             mut sources,
             gates,
             secondaries,
-            barrier,
             shutdown,
             heartbeat,
         } = driver;
         sources.splice(0..0, primary.source(filters));
         let gates = GateSet::new(&gates, &secondaries);
-        let own_writes = OwnWrites::new(gates.barriers().chain(barrier).collect());
+        let own_writes = OwnWrites::new(gates.contexts());
         Self {
             primary,
             reconcile,
-            on_error,
+            error_policy,
             phase: Phase::Running(shutdown),
             sources,
             gates,
@@ -173,11 +173,8 @@ where
             retries: Retries::new(settings.max_backoff),
             parked: Parked::new(),
             own_writes,
-            workers: Workers::new(settings.is_spawned),
-            round_delays: RoundDelays::default(),
-            odd_delays: None,
-            debounce: settings.config.clone().map(Delays::new),
-            config_limit: settings.config.clone().map(ConcurrencyLimit::new),
+            workers: Workers::new(),
+            debounce: Debounce::new(),
             alarm: None,
             next_heartbeat: Instant::now(),
             heartbeat,
@@ -191,7 +188,7 @@ where
         }
     }
 
-    fn end_turn(&mut self) -> Poll<Option<Outcome<Key, E>>> {
+    fn end_turn(&mut self) -> Poll<Option<Reconciled<Key, E>>> {
         self.items_since_turn = 0;
         self.has_started_batch = false;
         Poll::Pending
@@ -201,7 +198,7 @@ where
         if let Phase::Running(shutdown) = &mut self.phase
             && shutdown.poll_unpin(cx).is_ready()
         {
-            self.phase = Phase::Draining(self.settings.drain_timeout.map(deadline::after));
+            self.phase = Phase::Draining(deadline::after(self.settings.drain_timeout));
         }
         // Ended runs are taken only as fast as their items are read, which bounds those that wait.
         while self.items.len() < BUDGET
@@ -217,10 +214,10 @@ where
                 // into the run that follows.
                 self.release_applied(cx);
                 self.poll_sources(cx, now);
-                self.poll_timers(cx, now);
+                self.take_timers(now);
                 self.dispatch(cx, now);
             }
-            Phase::Draining(end) => self.drain(end.is_some_and(|end| end <= now)),
+            Phase::Draining(end) => self.drain(end <= now),
             Phase::Ended => {}
         }
         if !matches!(self.phase, Phase::Ended) {
@@ -242,17 +239,18 @@ where
     }
 
     fn release_applied(&mut self, cx: &mut Context<'_>) {
-        while let Some(released) = self.own_writes.poll_released(cx) {
-            match released {
-                Ok(key) => self.queue.put_back(key),
-                Err(error) => {
-                    tracing::warn!(driver = &*self.settings.name, %error, "a reconcile is held back");
-                    self.items.push_back(Err(Failure::Source(error)));
-                    // The wait has begun again, and must be polled to wake us.
-                    cx.waker().wake_by_ref();
-                    return;
-                }
-            }
+        let mut released = Vec::new();
+        let waits = self
+            .own_writes
+            .poll_released(cx, |it| self.primary.names(it), &mut released);
+        for key in released {
+            self.queue.put_back(key);
+        }
+        if let Err(error) = waits {
+            tracing::warn!(driver = &*self.settings.name, %error, "a reconcile is held back");
+            self.items.push_back(Err(Failure::Source(error)));
+            // The wait has begun again, and must be polled to wake us.
+            cx.waker().wake_by_ref();
         }
     }
 
@@ -334,9 +332,11 @@ where
         if cause != Cause::Edit && self.retries.is_throttled(&key, now) {
             return;
         }
-        match &mut self.debounce {
-            Some(debounce) => debounce.debounce(key, cause),
-            None => self.enqueue(key, cause, now),
+        if self.settings.debounce.is_zero() {
+            self.enqueue(key, cause, now);
+        } else {
+            self.debounce
+                .delay(key, cause, deadline::after(self.settings.debounce));
         }
     }
 
@@ -349,23 +349,18 @@ where
     /// A standby may wait for months, and must not remember every object that came and went.
     fn forget(&mut self, key: Arc<Key>) {
         self.retries.reset(&key);
-        for delays in self.odd_delays.iter_mut().chain(&mut self.debounce) {
-            delays.cancel(&key);
-        }
+        self.debounce.cancel(&key);
         self.queue.forget(key.clone());
         if self.parked.remove(self.primary.namespace(&key), &key) {
             self.queue.put_back(key);
         }
     }
 
-    fn poll_timers(&mut self, cx: &mut Context<'_>, now: Instant) {
+    fn take_timers(&mut self, now: Instant) {
         while let Some((key, cause, due)) = self.queue.pop_timer(now) {
             self.trigger(key, cause, due);
         }
-        while let Some((key, cause)) = self.odd_delays.as_mut().and_then(|it| it.poll_due(cx)) {
-            self.trigger(key, cause, now);
-        }
-        while let Some((key, cause)) = self.debounce.as_mut().and_then(|it| it.poll_due(cx)) {
+        while let Some((key, cause)) = self.debounce.pop_due(now) {
             self.enqueue(key, cause, now);
         }
     }
@@ -374,7 +369,7 @@ where
         let mut taken = 0;
         while taken < STARTS
             && self.queue.has_queued()
-            && self.has_free_slot(cx)
+            && self.has_free_slot()
             && let Some(key) = self.queue.pop()
         {
             taken += 1;
@@ -387,12 +382,8 @@ where
         }
     }
 
-    fn has_free_slot(&mut self, cx: &mut Context<'_>) -> bool {
-        let running = self.workers.runs().len();
-        let own_limit = self.settings.concurrency.filter(|limit| *limit > 0);
-        let is_within_own = own_limit.is_none_or(|limit| running < limit);
-        let config_limit = self.config_limit.as_mut();
-        is_within_own && config_limit.is_none_or(|limit| running < limit.poll(cx, running))
+    fn has_free_slot(&self) -> bool {
+        self.settings.concurrency == 0 || self.workers.runs().len() < self.settings.concurrency
     }
 
     fn start_or_hold(&mut self, key: Arc<Key>, now: Instant) {
@@ -402,16 +393,15 @@ where
         };
         self.own_writes.enter(&terms);
         if let Some(turn) = self.queue.turn(&key)
-            && !self.own_writes.hold_if_behind(&key, turn)
+            && !self
+                .own_writes
+                .hold_if_behind(&key, namespace, turn, |it| self.primary.names(it))
         {
             self.start(key, terms, now);
         }
     }
 
     fn start(&mut self, key: Arc<Key>, terms: Vec<Term>, now: Instant) {
-        if let Some(delays) = &mut self.odd_delays {
-            delays.cancel(&key);
-        }
         self.retries.note_start(&key);
         let (request, input) = match (self.queue.start(&key), self.primary.get(&key)) {
             (Some(request), Ok(Some(input))) => (request, input),
@@ -435,7 +425,13 @@ where
         }
         let cause = request.cause;
         let span = tracing::info_span!("reconcile", driver, key = %named, cause = cause.as_str());
-        let work = span.in_scope(|| catch(|| (self.reconcile)(input.clone())));
+        let scope = Scope::new(self.own_writes.is_dry_run());
+        // A closure may do some of its work before it returns its future.
+        let work = span.in_scope(|| {
+            scope
+                .clone()
+                .enter_now(|| catch(|| (self.reconcile)(input.clone())))
+        });
 
         let limits = Limits {
             timeout: self.settings.timeout,
@@ -447,7 +443,7 @@ where
             cause,
             began: now,
             span,
-            writes: Arc::default(),
+            scope,
             began_in_outage: self.gates.has_outage(),
             recoveries: self.gates.recoveries(),
         };
@@ -482,8 +478,13 @@ where
 
     fn set_alarm(&mut self, cx: &mut Context<'_>) {
         let next = match self.phase {
-            Phase::Draining(end) => end,
-            _ => self.queue.next_timer(),
+            Phase::Draining(end) => Some(end),
+            _ => self
+                .queue
+                .next_timer()
+                .into_iter()
+                .chain(self.debounce.next_due())
+                .min(),
         };
         let at = next.map_or(self.next_heartbeat, |at| at.min(self.next_heartbeat));
         let alarm = self

@@ -7,7 +7,7 @@ use kube_runtime::controller::Action;
 use crate::{Error, internal::text::excerpt};
 
 /// An item of a [`Driver`](super::Driver)'s stream.
-pub type Outcome<Key, E> = Result<(Key, Action), Failure<Key, E>>;
+pub type Reconciled<Key, E> = Result<(Key, Action), Failure<Key, E>>;
 
 /// An item of a [`Driver`](super::Driver)'s stream that is not a success. The driver carries on
 /// after each.

@@ -8,7 +8,6 @@ use futures::{FutureExt, future::BoxFuture};
 use crate::{
     Access, Error, ReadinessGate,
     gate::{Gates, Readiness, State, readiness_of},
-    internal::barrier::RegistrySlot,
 };
 
 /// A term of leadership, and the gate that named it.
@@ -99,9 +98,8 @@ impl GateSet {
         matches!(self.state(), State::Syncing | State::Failed)
     }
 
-    /// The barrier of each cache among the gates, however it has been wrapped.
-    pub(super) fn barriers(&self) -> impl Iterator<Item = RegistrySlot> {
-        self.members.iter().flat_map(|it| it.seen.attachments())
+    pub(super) fn contexts(&self) -> Vec<crate::Context> {
+        self.all.contexts()
     }
 
     pub(super) fn recoveries(&self) -> u64 {

@@ -12,36 +12,59 @@ use tokio::time::Instant;
 use super::gates::Term;
 use crate::{
     Result,
-    internal::barrier::{Mark, Registry, RegistrySlot, WriteLog},
+    internal::barrier::{Mark, WriteLog},
 };
 
 type Waited<Key> = (Arc<Key>, Arc<WriteLog>, Result<()>);
 
 pub(super) struct OwnWrites<Key> {
-    barriers: Vec<RegistrySlot>,
-    /// Each key that waits for the writes of its last reconcile.
-    tied: FuturesUnordered<BoxFuture<'static, Waited<Key>>>,
-    /// The keys that wait for writes which could be anyone's, by the mark that they wait for.
-    untied: BTreeMap<Mark, Arc<Key>>,
-    /// The wait of the first of those. The others cannot end sooner.
-    first_untied: Option<BoxFuture<'static, Result<()>>>,
-    /// The term of leadership in which a reconcile last started, for each gate that names one, by
-    /// its position and by the namespace that the term is for.
+    /// The contexts whose barriers the driver waits for.
+    contexts: Vec<crate::Context>,
+    /// Each key that waits for the writes of its own last reconcile.
+    scoped: FuturesUnordered<BoxFuture<'static, Waited<Key>>>,
+    /// The keys that wait for writes which belong to no reconcile, by their namespace.
+    unscoped: HashMap<Option<String>, Line<Key>>,
+    /// The latest term of leadership of each gate that names one, by the gate's position and by the
+    /// namespace that the term is for.
     terms: HashMap<(usize, Option<String>), u64>,
-    /// When the caches were last told to list again for a new term.
+    /// When the latest of those terms was entered.
     terms_began: Option<Mark>,
 }
 
+/// The keys of one namespace, by the mark that each waits for.
+struct Line<Key> {
+    keys: BTreeMap<Mark, Arc<Key>>,
+    /// The wait of the first key. The others cannot end sooner.
+    first: Option<BoxFuture<'static, Result<()>>>,
+}
+
 impl<Key: Send + Sync + 'static> OwnWrites<Key> {
-    pub(super) fn new(barriers: Vec<RegistrySlot>) -> Self {
-        Self {
-            barriers,
-            tied: FuturesUnordered::new(),
-            untied: BTreeMap::new(),
-            first_untied: None,
+    pub(super) fn new(contexts: Vec<crate::Context>) -> Self {
+        let mut own_writes = Self {
+            contexts: Vec::new(),
+            scoped: FuturesUnordered::new(),
+            unscoped: HashMap::new(),
             terms: HashMap::new(),
             terms_began: None,
+        };
+        for context in &contexts {
+            own_writes.add_context(context);
         }
+        own_writes
+    }
+
+    pub(super) fn add_context(&mut self, context: &crate::Context) {
+        if !self
+            .contexts
+            .iter()
+            .any(|it| Arc::ptr_eq(it.barrier(), context.barrier()))
+        {
+            self.contexts.push(context.clone());
+        }
+    }
+
+    pub(super) fn is_dry_run(&self) -> bool {
+        self.contexts.iter().any(crate::Context::is_dry_run)
     }
 
     /// Holds a key that has run until `log` is empty, and at least until `not_before`.
@@ -53,93 +76,127 @@ impl<Key: Send + Sync + 'static> OwnWrites<Key> {
             let result = log.applied_before(Mark::now()).await;
             (key, log, result)
         };
-        self.tied.push(wait.boxed());
+        self.scoped.push(wait.boxed());
     }
 
-    /// Notes the terms in which a reconcile is about to start. In a new one, the caches may not
-    /// have the last leader's writes yet.
+    /// Notes the terms in which a reconcile is about to start. In a new term, the caches may not have
+    /// the last leader's writes yet.
     pub(super) fn enter(&mut self, terms: &[Term]) {
-        let mut is_new = false;
         for (position, term) in terms.iter().enumerate() {
-            let last = self
+            if self
                 .terms
-                .insert((position, term.namespace.clone()), term.number);
-            is_new |= last != Some(term.number);
+                .insert((position, term.namespace.clone()), term.number)
+                == Some(term.number)
+            {
+                continue;
+            }
+            for context in &self.contexts {
+                context
+                    .barrier()
+                    .enter_term(term.namespace.as_deref(), term.number);
+            }
+            self.terms_began = Some(Mark::now());
         }
-        if !is_new {
-            return;
-        }
-        for barrier in self.registries() {
-            barrier.relist_all();
-        }
-        self.terms_began = Some(Mark::now());
     }
 
-    /// Holds a key if an untied write from before its turn has not been applied. Later writes do
-    /// not count, or a steady stream of them would starve it.
-    pub(super) fn hold_if_behind(&mut self, key: &Arc<Key>, turn: Mark) -> bool {
-        let is_behind = self.is_behind(self.terms_began.map_or(turn, |it| it.max(turn)));
-        if is_behind {
-            self.untied.insert(Mark::now(), key.clone());
+    /// Holds a key if a write from before `mark` that belongs to no reconcile has not been applied.
+    /// Later writes do not count, or a steady stream of them would starve the key.
+    ///
+    /// `has_own_keys` says whether a namespace has reconciled objects of its own. A write in such a
+    /// namespace does not hold back the keys of the others.
+    pub(super) fn hold_if_behind(
+        &mut self,
+        key: &Arc<Key>,
+        namespace: Option<&str>,
+        mark: Mark,
+        has_own_keys: impl Fn(&str) -> bool,
+    ) -> bool {
+        let mark = self.terms_began.map_or(mark, |began| began.max(mark));
+        if log_behind(&self.contexts, namespace, mark, has_own_keys).is_none() {
+            return false;
         }
-        is_behind
+        let line = self.unscoped.entry(namespace.map(str::to_owned));
+        let line = line.or_insert_with(|| Line {
+            keys: BTreeMap::new(),
+            first: None,
+        });
+        line.keys.insert(Mark::now(), key.clone());
+        true
     }
 
-    /// A key that may go on, or the error of a wait that has taken too long and carries on.
-    pub(super) fn poll_released(&mut self, cx: &mut Context<'_>) -> Option<Result<Arc<Key>>> {
-        if let Poll::Ready(Some((key, log, result))) = self.tied.poll_next_unpin(cx) {
+    /// Adds the keys that may go on to `released`. It returns the error of a wait that has taken too
+    /// long, and that carries on.
+    pub(super) fn poll_released(
+        &mut self,
+        cx: &mut Context<'_>,
+        has_own_keys: impl Fn(&str) -> bool,
+        released: &mut Vec<Arc<Key>>,
+    ) -> Result<()> {
+        while let Poll::Ready(Some((key, log, result))) = self.scoped.poll_next_unpin(cx) {
             if result.is_err() {
-                self.hold(key.clone(), log, Instant::now());
+                self.hold(key, log, Instant::now());
+                return result;
             }
-            return Some(result.map(|()| key));
+            released.push(key);
         }
-        loop {
-            let mark = *self.untied.keys().next()?;
-            if !self.is_behind(mark) {
-                self.first_untied = None;
-                return self.untied.remove(&mark).map(Ok);
+        let mut result = Ok(());
+        self.unscoped.retain(|namespace, line| {
+            let behind =
+                |mark| log_behind(&self.contexts, namespace.as_deref(), mark, &has_own_keys);
+            if let Err(error) = line.poll(cx, behind, released) {
+                result = Err(error);
             }
-            let mut wait = self
-                .first_untied
-                .take()
-                .unwrap_or_else(|| self.wait_for(mark));
-            match wait.poll_unpin(cx) {
-                Poll::Ready(Ok(())) => {}
-                Poll::Ready(Err(error)) => return Some(Err(error)),
-                Poll::Pending => {
-                    self.first_untied = Some(wait);
-                    return None;
-                }
-            }
-        }
+            !line.keys.is_empty()
+        });
+        result
     }
 
     pub(super) fn len(&self) -> usize {
-        self.tied.len() + self.untied.len()
+        self.scoped.len()
+            + self
+                .unscoped
+                .values()
+                .map(|line| line.keys.len())
+                .sum::<usize>()
     }
+}
 
-    fn is_behind(&self, mark: Mark) -> bool {
-        let mut barriers = self.barriers.iter().filter_map(|slot| slot.get());
-        barriers.any(|barrier| barrier.untied.has_any_before(mark))
-    }
-
-    fn wait_for(&self, mark: Mark) -> BoxFuture<'static, Result<()>> {
-        let barriers = self.registries();
-        let wait = async move {
-            for barrier in barriers {
-                barrier.untied.applied_before(mark).await?;
+impl<Key> Line<Key> {
+    fn poll(
+        &mut self,
+        cx: &mut Context<'_>,
+        log_behind: impl Fn(Mark) -> Option<Arc<WriteLog>>,
+        released: &mut Vec<Arc<Key>>,
+    ) -> Result<()> {
+        while let Some(first) = self.keys.first_entry() {
+            if let Some(wait) = &mut self.first {
+                let Poll::Ready(result) = wait.poll_unpin(cx) else {
+                    break;
+                };
+                self.first = None;
+                result?;
             }
-            Ok(())
-        };
-        wait.boxed()
+            let mark = *first.key();
+            match log_behind(mark) {
+                Some(log) => {
+                    self.first = Some(async move { log.applied_before(mark).await }.boxed())
+                }
+                None => released.push(first.remove()),
+            }
+        }
+        Ok(())
     }
+}
 
-    /// Each barrier once, though several caches share it.
-    fn registries(&self) -> Vec<Arc<Registry>> {
-        let known = self.barriers.iter().filter_map(|slot| slot.get());
-        let mut barriers: Vec<_> = known.cloned().collect();
-        barriers.sort_by_key(Arc::as_ptr);
-        barriers.dedup_by_key(|barrier| Arc::as_ptr(barrier));
-        barriers
-    }
+/// A log with a write from before `mark` that the keys of `namespace` must wait for.
+fn log_behind(
+    contexts: &[crate::Context],
+    namespace: Option<&str>,
+    mark: Mark,
+    has_own_keys: impl Fn(&str) -> bool,
+) -> Option<Arc<WriteLog>> {
+    let matters = |other: &str| namespace.is_none_or(|it| it == other) || !has_own_keys(other);
+    contexts
+        .iter()
+        .find_map(|context| context.barrier().unscoped_log_behind(mark, matters))
 }

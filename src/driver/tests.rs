@@ -37,7 +37,6 @@ enum Behaviour {
 struct Setup {
     concurrency: usize,
     has_policy: bool,
-    is_spawned: bool,
     debounce: Option<u64>,
     min_interval: u64,
 }
@@ -141,12 +140,11 @@ async fn check(setup: Setup, script: Vec<(u64, Behaviour)>, steps: Vec<Step>) {
         .gate(gate.clone())
         .depends_on(secondary.clone())
         .concurrency(setup.concurrency)
-        .spawned(setup.is_spawned)
         .min_interval(Duration::from_millis(setup.min_interval))
         .timeout(Duration::from_secs(1));
     driver.sources.push(Box::new(source));
     if let Some(millis) = setup.debounce {
-        driver = driver.with_config(Config::default().debounce(Duration::from_millis(millis)));
+        driver = driver.debounce(Duration::from_millis(millis));
     }
     let reconcile = move |key: Key, model| reconcile(*key, model, setup.concurrency);
     let outcomes = match setup.has_policy {
@@ -201,7 +199,7 @@ async fn check(setup: Setup, script: Vec<(u64, Behaviour)>, steps: Vec<Step>) {
     assert_eq!(model.lock().broken, [""; 0]);
     assert_eq!(model.lock().owed, HashSet::new(), "these were never run");
 
-    play(Step::Gate(setup.is_spawned)).await;
+    play(Step::Gate(setup.has_policy)).await;
     for key in 0..KEYS {
         play(Step::Trigger(key)).await;
         play(Step::Wait(1)).await;
@@ -241,11 +239,10 @@ prop_compose! {
     fn setup()(
         concurrency in 0..3usize,
         has_policy: bool,
-        is_spawned: bool,
         debounce in prop::option::weighted(0.3, 0..200u64),
         min_interval in prop::sample::select(vec![0, 0, 500]),
     ) -> Setup {
-        Setup { concurrency, has_policy, is_spawned, debounce, min_interval }
+        Setup { concurrency, has_policy, debounce, min_interval }
     }
 }
 

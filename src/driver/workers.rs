@@ -8,16 +8,13 @@ use std::{
     time::Duration,
 };
 
-use futures::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered};
+use futures::{FutureExt, future::BoxFuture};
 use kube_runtime::controller::Action;
 use tokio::{task::JoinSet, time::Instant};
 use tracing::{Instrument, Span};
 
 use super::{failure::panic_message, gates::Term, queue::Cause};
-use crate::{
-    gate::within_term,
-    internal::{barrier::WriteLog, deadline},
-};
+use crate::{gate::within_term, internal::deadline, scope::Scope};
 
 /// One call of `reconcile`.
 pub(super) struct Run<Key, T> {
@@ -26,7 +23,7 @@ pub(super) struct Run<Key, T> {
     pub cause: Cause,
     pub began: Instant,
     pub span: Span,
-    pub writes: Arc<WriteLog>,
+    pub scope: Arc<Scope>,
     /// Whether some cache could not be read when it began.
     pub began_in_outage: bool,
     /// How many recoveries had been seen when it began.
@@ -43,28 +40,24 @@ pub(super) enum Ending<E> {
 
 /// What limits a reconcile from the outside.
 pub(super) struct Limits {
-    pub timeout: Option<Duration>,
+    pub timeout: Duration,
     pub terms: Vec<Term>,
 }
 
-/// Dropping it cancels every reconcile, spawned or not.
+/// Dropping it cancels every reconcile.
 pub(super) struct Workers<Key, T, E> {
     /// The oldest comes first.
     runs: BTreeMap<u64, Box<Run<Key, T>>>,
     next_id: u64,
-    are_spawned: bool,
     tasks: JoinSet<(u64, Ending<E>)>,
-    inline: FuturesUnordered<BoxFuture<'static, (u64, Ending<E>)>>,
 }
 
 impl<Key, T, E: Send + 'static> Workers<Key, T, E> {
-    pub(super) fn new(are_spawned: bool) -> Self {
+    pub(super) fn new() -> Self {
         Self {
             runs: BTreeMap::new(),
             next_id: 0,
-            are_spawned,
             tasks: JoinSet::new(),
-            inline: FuturesUnordered::new(),
         }
     }
 
@@ -82,23 +75,14 @@ impl<Key, T, E: Send + 'static> Workers<Key, T, E> {
             let panicked = |payload| Ending::Panicked(panic_message(payload));
             (id, ended.unwrap_or_else(panicked))
         });
-        let work = run.writes.clone().record(work).instrument(run.span.clone());
+        let work = run.scope.clone().enter(work).instrument(run.span.clone());
         self.runs.insert(id, Box::new(run));
-        if self.are_spawned {
-            self.tasks.spawn(work);
-        } else {
-            self.inline.push(work.boxed());
-        }
+        self.tasks.spawn(work);
     }
 
     pub(super) fn poll_ended(&mut self, cx: &mut Context<'_>) -> Option<(Run<Key, T>, Ending<E>)> {
-        let ended = if self.are_spawned {
-            // A task fails to join only if the runtime is shutting down.
-            self.tasks.poll_join_next(cx).map(|it| it?.ok())
-        } else {
-            self.inline.poll_next_unpin(cx)
-        };
-        let Poll::Ready(Some((id, ending))) = ended else {
+        // A task fails to join only if the runtime is shutting down.
+        let Poll::Ready(Some(Ok((id, ending)))) = self.tasks.poll_join_next(cx) else {
             return None;
         };
         Some((*self.runs.remove(&id)?, ending))
@@ -106,7 +90,6 @@ impl<Key, T, E: Send + 'static> Workers<Key, T, E> {
 
     pub(super) fn cancel_all(&mut self) -> Vec<Run<Key, T>> {
         self.tasks = JoinSet::new();
-        self.inline.clear();
         let runs = std::mem::take(&mut self.runs).into_values();
         runs.map(|run| *run).collect()
     }
@@ -122,14 +105,12 @@ impl Limits {
         self,
         work: BoxFuture<'static, Result<Action, E>>,
     ) -> Ending<E> {
-        if self.timeout.is_none() && self.terms.is_empty() {
-            return Ending::Returned(work.await);
+        let in_time = deadline::before(deadline::after(self.timeout), work);
+        let work = in_time.map(|it| it.map_or(Ending::TimedOut, Ending::Returned));
+        if self.terms.is_empty() {
+            return work.await;
         }
-        let mut work = work.map(Ending::Returned).boxed();
-        if let Some(timeout) = self.timeout {
-            let in_time = deadline::before(deadline::after(timeout), work);
-            work = in_time.map(|it| it.unwrap_or(Ending::TimedOut)).boxed();
-        }
+        let mut work = work.boxed();
         for Term {
             gate,
             number,

@@ -31,6 +31,10 @@ pub enum ErrorKind {
     Timeout,
     /// Transient: the object changed in the meantime.
     Conflict,
+    /// Transient: the API server says that the object does not exist.
+    NotFound,
+    /// Transient: a create found that the name is taken.
+    AlreadyExists,
     /// Transient: the server is down, overloaded, or answered nonsense.
     Unavailable,
 }
@@ -40,7 +44,13 @@ impl ErrorKind {
     pub fn is_fatal(self) -> bool {
         !matches!(
             self,
-            Self::NotReady | Self::NotLeader | Self::Timeout | Self::Conflict | Self::Unavailable
+            Self::NotReady
+                | Self::NotLeader
+                | Self::Timeout
+                | Self::Conflict
+                | Self::NotFound
+                | Self::AlreadyExists
+                | Self::Unavailable
         )
     }
 
@@ -60,6 +70,8 @@ impl ErrorKind {
             Self::NotLeader => "not_leader",
             Self::Timeout => "timeout",
             Self::Conflict => "conflict",
+            Self::NotFound => "not_found",
+            Self::AlreadyExists => "already_exists",
             Self::Unavailable => "unavailable",
         }
     }

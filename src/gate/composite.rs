@@ -5,6 +5,7 @@ use std::{fmt, sync::Arc};
 use futures::future::{self, BoxFuture, FutureExt};
 
 use super::{Readiness, ReadinessGate};
+use crate::Context;
 
 /// Several gates as one. It is open when all are, and fails as soon as any member fails, whatever
 /// the others are waiting for. With no member it is open.
@@ -36,6 +37,10 @@ impl ReadinessGate for Gates {
 
     fn readiness_in(&self, namespace: &str) -> Readiness {
         Readiness::all(self.0.iter().map(|gate| gate.readiness_in(namespace)))
+    }
+
+    fn contexts(&self) -> Vec<Context> {
+        self.0.iter().flat_map(|gate| gate.contexts()).collect()
     }
 
     fn readiness_changed(&self) -> BoxFuture<'static, ()> {

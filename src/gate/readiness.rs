@@ -1,7 +1,6 @@
 //! The state of a gate.
 
 use std::{
-    any::Any,
     fmt,
     hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
     sync::Arc,
@@ -75,8 +74,6 @@ pub struct Readiness {
     openings: u64,
     /// Whether this is the answer about a namespace that the gate does not watch.
     is_unwatched: bool,
-    /// What the caches behind a gate hand to whoever is given that gate.
-    attachments: Vec<Arc<dyn Any + Send + Sync>>,
 }
 
 impl Readiness {
@@ -106,7 +103,7 @@ impl Readiness {
     }
 
     /// Limits an open state to a deadline, as a lease does. A write that this gate lets through is
-    /// abandoned at the deadline, retries included.
+    /// abandoned at the deadline, unless the gate names a [term](Self::in_term) and renews it in time.
     #[must_use]
     pub fn until(mut self, deadline: Instant) -> Self {
         self.valid_until = Some(deadline);
@@ -191,7 +188,6 @@ impl Readiness {
             untested: Vec::new(),
             openings: 0,
             is_unwatched: false,
-            attachments: Vec::new(),
         }
     }
 
@@ -201,16 +197,6 @@ impl Readiness {
             is_unwatched: true,
             ..Self::ready()
         }
-    }
-
-    pub(crate) fn with_attachment(mut self, attachment: Arc<dyn Any + Send + Sync>) -> Self {
-        self.attachments.push(attachment);
-        self
-    }
-
-    pub(crate) fn attachments<T: Any + Send + Sync>(&self) -> impl Iterator<Item = Arc<T>> {
-        let attachments = self.attachments.iter().cloned();
-        attachments.filter_map(|it| it.downcast().ok())
     }
 
     pub(crate) fn is_unwatched(&self) -> bool {
@@ -303,16 +289,14 @@ impl Readiness {
             untested,
             openings: members.iter().map(|it| it.openings).sum(),
             is_unwatched: members.iter().any(|it| it.is_unwatched),
-            attachments: members
-                .iter()
-                .flat_map(|it| it.attachments.clone())
-                .collect(),
         }
     }
 }
 
 /// A number that changes when any of `terms` does.
-fn joint_term(terms: Vec<u64>) -> Option<u64> {
+fn joint_term(mut terms: Vec<u64>) -> Option<u64> {
+    // One Lease may have been added twice, by itself and as a part of a context.
+    terms.dedup();
     match terms[..] {
         [] => None,
         [term] => Some(term),

@@ -5,8 +5,8 @@ use std::{future::poll_fn, pin::pin, task::Poll};
 use futures::FutureExt;
 use tokio::time::Instant;
 
-use super::{Permit, Readiness, ReadinessGate, readiness_of};
-use crate::{Error, ErrorKind, Result};
+use super::{Readiness, ReadinessGate, readiness_of};
+use crate::{Context, Error, ErrorKind, Result, internal::deadline, scope};
 
 tokio::task_local! {
     /// When the term of the work that is being polled runs out, as last seen.
@@ -31,20 +31,36 @@ tokio::task_local! {
 /// # Errors
 ///
 /// As [`Readiness::check`]; [`NotLeader`](ErrorKind::NotLeader) if the term or the lease ends first.
+/// [`Halted`](ErrorKind::Halted) in a dry run, since the work may change anything.
 pub async fn guarded<T>(
     gate: &(impl ReadinessGate + ?Sized),
     write: impl Future<Output = T>,
 ) -> Result<T> {
-    still_in_term().await;
-    let readiness = gate.readiness();
-    let permit = Permit::of(&readiness)?;
-    match readiness.term() {
-        Some(term) => {
-            let finished = within_term(gate, None, term, write).await;
-            finished.ok_or_else(term_ended)
-        }
-        None => permit.run(write.map(Ok)).await,
+    if scope::is_dry_run() || gate.contexts().iter().any(Context::is_dry_run) {
+        return Err(Error::new(
+            ErrorKind::Halted,
+            "the guarded work was not run: this is a dry run",
+        ));
     }
+    while_open(gate, None, write).await?
+}
+
+/// Runs `work` if `gate` is open. The outer error means that the work has not begun, and the inner
+/// error that it was dropped when the term or the lease ended.
+pub(super) async fn while_open<T>(
+    gate: &(impl ReadinessGate + ?Sized),
+    namespace: Option<&str>,
+    work: impl Future<Output = T>,
+) -> Result<Result<T>> {
+    still_in_term().await;
+    let readiness = readiness_of(gate, namespace);
+    readiness.check()?;
+    let finished = match (readiness.term(), readiness.valid_until()) {
+        (Some(term), _) => within_term(gate, namespace, term, work).await,
+        (None, Some(until)) => deadline::before(until.into(), work).await,
+        (None, None) => Some(work.await),
+    };
+    Ok(finished.ok_or_else(term_ended))
 }
 
 /// Runs `work` until `term` of `gate` ends. Only the term counts: another member of the gate may
@@ -88,7 +104,7 @@ pub(crate) async fn within_term<T>(
 /// Call it just before a write. A process can be paused in the middle of a poll, lose its Lease and
 /// win it again. If that may have happened, this yields, and [`within_term`] looks at its gate
 /// before it goes on.
-pub(crate) async fn still_in_term() {
+async fn still_in_term() {
     while TERM_ENDS.try_with(|ends| has_passed(*ends)) == Ok(true) {
         tokio::task::yield_now().await;
     }

@@ -1,11 +1,15 @@
 //! Holds work back until the caches have applied this process's own writes.
 //!
-//! A [layer](wrap) on the client sees each write and its reply. It hands the write to every
-//! reflector that watches that resource and namespace, where it is [pending](PendingWrites) until
-//! the watch delivers it or a list takes its place. Meanwhile it stands in a [`WriteLog`], which is
-//! what a reconcile waits on.
+//! The life of one write:
+//!
+//! 1. A context is about to send it. `request.rs` reads from the URL and the body what it writes to.
+//! 2. The [`Registry`] hands it to every reflector that watches that resource and namespace. It also
+//!    enters the write in a [`WriteLog`], which is what a reconcile waits on.
+//! 3. The reply arrives, or does not. `reply.rs` reads what the reply proves.
+//! 4. Each reflector turns that into something to wait for, in its [`PendingWrites`]: a resource
+//!    version, a delete event, or a list.
+//! 5. When the last reflector has applied the write, the write leaves the log.
 
-mod layer;
 mod log;
 mod pace;
 mod pending;
@@ -15,11 +19,11 @@ mod request;
 mod version;
 
 pub(crate) use self::{
-    layer::wrap,
     log::{Mark, WriteLog},
-    pending::{Due, PendingWrites},
-    registry::{Registry, RegistrySlot},
-    request::{Collection, Target},
+    pending::{Due, PendingWrites, Selector},
+    registry::{PATIENCE, Registry},
+    reply::Reply,
+    request::{Collection, ResourcePath, Target, WriteRequest},
     version::{Version, VersionHash},
 };
 

@@ -16,11 +16,11 @@ mod transport;
 mod watch;
 pub(crate) mod write;
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use http::Response;
-use kube_client::{Client, api::GetParams, client::Body};
+use kube_client::{api::GetParams, client::Body};
 use serde::de::DeserializeOwned;
 
 pub use self::offline::offline_client;
@@ -29,12 +29,11 @@ pub(crate) use self::{
     endpoint::Endpoint,
     list::Items,
     query::{Query, Shape, UNFINISHED},
-    transport::{send_once, send_unrepeated},
     watch::{Watch, WatchEnd, WatchTimes},
 };
 use self::{refusal::Doubt, transport::Outgoing};
 use crate::{
-    Error, ErrorKind, Result,
+    Access, Context, Error, ErrorKind, Result,
     internal::{deadline, json::MAX_OBJECT, names},
 };
 
@@ -44,22 +43,48 @@ pub(crate) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(15);
 /// A client for one resource. Its reads are live and consistent.
 #[derive(Clone)]
 pub(crate) struct ResourceClient {
-    pub client: Client,
+    pub context: Context,
     pub endpoint: Endpoint,
     pub timeout: Duration,
+    needs: Option<Arc<Needs>>,
+}
+
+/// The permissions that a piece needs beside the one that a request was denied.
+struct Needs {
+    access: Vec<Access>,
+    /// If this is false, they are needed in the namespace of the request.
+    is_cluster_wide: bool,
 }
 
 impl ResourceClient {
-    pub(crate) fn new(client: Client, endpoint: Endpoint) -> Self {
+    pub(crate) fn new(context: &Context, endpoint: Endpoint) -> Self {
         Self {
-            client,
+            context: context.clone(),
             endpoint,
             timeout: DEFAULT_TIMEOUT,
+            needs: None,
         }
+    }
+
+    /// A client for another resource, with the same context and timeout.
+    pub(crate) fn sibling(&self, endpoint: Endpoint) -> Self {
+        Self::new(&self.context, endpoint).with_timeout(self.timeout)
     }
 
     pub(crate) fn with_timeout(self, timeout: Duration) -> Self {
         Self { timeout, ..self }
+    }
+
+    /// Makes the manifest in each `Forbidden` error grant all of `access`, so that applying the
+    /// manifest once is enough.
+    pub(crate) fn needing(self, access: Vec<Access>, is_cluster_wide: bool) -> Self {
+        Self {
+            needs: Some(Arc::new(Needs {
+                access,
+                is_cluster_wide,
+            })),
+            ..self
+        }
     }
 
     /// A consistent read. `None` only if the API server itself says that this object does not exist.
@@ -78,7 +103,7 @@ impl ResourceClient {
         let request = Outgoing::new(&call, request)?.accepting(shape.accept_object());
         match self.exchange(&call, &request).await {
             Ok(body) => answer::decode_named(&call, &body).map(Some),
-            Err(error) if error.is_not_found() => Ok(None),
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
             Err(error) => Err(error),
         }
     }
@@ -109,10 +134,17 @@ impl ResourceClient {
         doubt: Doubt<'_>,
     ) -> Result<Response<Body>> {
         let attempt = || async {
-            let response = request.send(&self.client, call).await?;
+            let response = request.send(&self.context, call).await?;
             answer::success(call, response).await
         };
-        Box::pin(refusal::believe(self, doubt, attempt)).await
+        let response = Box::pin(refusal::believe(self, doubt, attempt)).await;
+        response.map_err(|error| {
+            let Some(needs) = &self.needs else {
+                return error;
+            };
+            let namespace = call.namespace.filter(|_| !needs.is_cluster_wide);
+            error.also_missing(needs.access.iter().map(|it| it.clone().in_scope(namespace)))
+        })
     }
 }
 

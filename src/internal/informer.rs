@@ -29,7 +29,7 @@ pub(crate) use self::{
     delta_queue::{Delta, DeltaQueue},
     handle::ReflectorHandle,
     names::Names,
-    settings::{Settings, common_settings, namespace_set},
+    settings::{Settings, namespace_set},
     store::Decode,
     table::{EventHandler, Key, Spaces, Table},
 };
@@ -43,9 +43,9 @@ use self::{
 #[cfg(feature = "testing")]
 use crate::internal::json::cursor::Meta;
 use crate::{
-    Access, Error, ReadinessGate, Result,
+    Access, Context, Error, ReadinessGate, Result,
     gate::{Readiness, next_change},
-    internal::{barrier::RegistrySlot, client::ResourceClient},
+    internal::client::ResourceClient,
 };
 
 /// A handle to a running informer. Dropping the last one stops its tasks.
@@ -92,9 +92,8 @@ impl<S: EventHandler> Informer<S> {
             health: Health::new(names.gate.clone(), settings.query.narrow(needs)),
             decode,
             names,
-            barrier: RegistrySlot::default(),
+            context: api.as_ref().map(|api| api.context.clone()),
         });
-        let inventory = settings.inventory.clone();
         let task = Self::spawn(&shared, api, settings).unwrap_or_else(|error| {
             shared.end(error, true);
             None
@@ -107,9 +106,9 @@ impl<S: EventHandler> Informer<S> {
             shared,
             _stop: Arc::new(stop),
         };
-        if let Some(inventory) = inventory {
-            inventory.check(informer.name(), informer.clone());
-            inventory.require(informer.required_access());
+        if let Some(context) = informer.context() {
+            context.check(informer.name(), informer.clone());
+            context.require(informer.required_access());
         }
         informer
     }
@@ -191,11 +190,9 @@ impl<S: EventHandler> Informer<S> {
             .collect()
     }
 
-    /// `access`, where the scope needs it for `namespace`: there, or cluster-wide.
-    pub(crate) fn scoped_to(&self, access: &Access, namespace: &str) -> Vec<Access> {
-        let mut scoped = self.scoped(access);
-        scoped.retain(|it| it.namespace().is_none_or(|it| it == namespace));
-        scoped
+    /// `None` for a test double.
+    pub(crate) fn context(&self) -> Option<&Context> {
+        self.shared.context.as_ref()
     }
 
     pub(crate) fn required_access(&self) -> Vec<Access> {
@@ -265,9 +262,11 @@ impl<S: EventHandler> Informer<S> {
 
 impl<S: EventHandler> ReadinessGate for Informer<S> {
     fn readiness(&self) -> Readiness {
-        // This is how a driver finds the barrier of each cache that it is given.
-        let readiness = self.shared.health.readiness(None);
-        readiness.with_attachment(self.shared.barrier.clone())
+        self.shared.health.readiness(None)
+    }
+
+    fn contexts(&self) -> Vec<Context> {
+        self.context().into_iter().cloned().collect()
     }
 
     fn readiness_in(&self, namespace: &str) -> Readiness {

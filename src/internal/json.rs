@@ -2,12 +2,16 @@
 
 mod brackets;
 pub(crate) mod cursor;
+mod escape;
 pub(crate) mod event;
 pub(crate) mod lines;
 mod nulls;
 pub(crate) mod page;
 
-pub(crate) use self::nulls::without_nulls;
+pub(crate) use self::{
+    escape::{escape_for_yaml, escape_like_go},
+    nulls::without_nulls,
+};
 #[cfg(test)]
 mod tests;
 

@@ -1,9 +1,28 @@
 //! The JSON annotations that reconcilers store in clusters.
 
+use kube_client::core::ObjectMeta;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 /// What every label and annotation of ours starts with.
 pub(crate) const PREFIX: &str = "kube-steady/";
+
+/// The label that names the operator whose `Children` made an object.
+pub(crate) const CHILDREN_LABEL: &str = "kube-steady/children";
+
+/// A user's annotation. Unless its value is `false`, we never delete the object.
+pub(crate) const KEEP_ANNOTATION: &str = "kube-steady/keep";
+
+/// Why an object may not be deleted, if it may not. `may_prune` is the setting for its kind.
+pub(crate) fn protection(object: &ObjectMeta, may_prune: bool) -> Option<String> {
+    let keep = object
+        .annotations
+        .as_ref()
+        .and_then(|it| it.get(KEEP_ANNOTATION));
+    if keep.is_some_and(|value| value != "false") {
+        return Some(format!("it has the annotation {KEEP_ANNOTATION}"));
+    }
+    (!may_prune).then(|| "pruning is off for its kind".into())
+}
 
 /// The format's number. It reads only as 1: marks from a later release are not ours to act on.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -5,25 +5,21 @@ use std::{fmt, time::Duration};
 use tokio::time::Instant;
 use tracing::{Span, field::Empty};
 
-use crate::{
-    Entry, Error, ReadinessGate, Report, Result,
-    gate::{Gates, Permit},
-    internal::telemetry,
-};
+use crate::{Entry, Error, Report, Result, gate::Controls, internal::telemetry, scope::Scope};
 
 /// How long a pass waits for a first sync.
 pub(crate) const SYNC_WAIT: Duration = Duration::from_secs(30);
 
 /// What a pass is about.
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Scope<'a> {
+pub(crate) enum Extent<'a> {
     All,
     Namespace(&'a str),
     /// A namespace and a name.
     Object(&'a str, &'a str),
 }
 
-impl<'a> Scope<'a> {
+impl<'a> Extent<'a> {
     pub(crate) fn namespace(self) -> Option<&'a str> {
         match self {
             Self::All => None,
@@ -32,7 +28,7 @@ impl<'a> Scope<'a> {
     }
 }
 
-impl fmt::Display for Scope<'_> {
+impl fmt::Display for Extent<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::All => f.write_str("*"),
@@ -42,56 +38,22 @@ impl fmt::Display for Scope<'_> {
     }
 }
 
-/// The settings that every reconciler has.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct Controls {
-    pub gate: Gates,
-    pub dry_run: bool,
-}
-
-impl Controls {
-    /// Call it just before the write, with no await in between.
-    pub(crate) fn permit(&self, namespace: &str) -> Result<Permit> {
-        Permit::of(&self.gate.readiness_in(namespace))
-    }
-}
-
-/// The setters of a reconciler that has a field `controls`.
-macro_rules! common_controls {
-    () => {
-        /// Adds a gate, such as [`Leadership`](crate::leadership::Leadership) or a cache. A pass waits a
-        /// bounded time for it to sync, and checks it again just before every write.
-        #[must_use]
-        pub fn gate(mut self, gate: impl $crate::ReadinessGate + 'static) -> Self {
-            self.controls.gate = self.controls.gate.with(gate);
-            self
-        }
-
-        /// Reads everything and reports what would change, but sends no write.
-        #[must_use]
-        pub fn dry_run(mut self, dry_run: bool) -> Self {
-            self.controls.dry_run = dry_run;
-            self
-        }
-    };
-}
-pub(crate) use common_controls;
-
 /// One call of a reconciler, from its beginning to its report.
-pub(crate) struct Pass {
+pub(crate) struct Pass<'a> {
+    controls: &'a Controls,
     pub report: Report,
     pub span: Span,
     reconciler: &'static str,
     started: Instant,
 }
 
-impl Pass {
+impl<'a> Pass<'a> {
     pub(crate) fn begin(
         reconciler: &'static str,
         scope: impl fmt::Display,
-        controls: &Controls,
+        controls: &'a Controls,
     ) -> Self {
-        let dry_run = controls.dry_run;
+        let dry_run = controls.is_dry_run();
         let span = tracing::info_span!(
             "pass",
             reconciler,
@@ -103,6 +65,7 @@ impl Pass {
             result = Empty,
         );
         Self {
+            controls,
             report: Report::new(dry_run),
             span,
             reconciler,
@@ -113,11 +76,14 @@ impl Pass {
     /// No failure is only listed in a report: the worst is returned, and carries the report.
     pub(crate) fn end(self, result: Result<()>) -> Result<Report> {
         let Self {
-            report,
+            controls,
+            mut report,
             span,
             reconciler,
             started,
         } = self;
+        // A piece that was made from an operator's client learns of the dry run with its first request.
+        report.merge(Report::new(controls.is_dry_run()));
         let mut failures: Vec<&Entry> = report.entries().iter().collect();
         failures.retain(|entry| entry.error().is_some());
         // Work that runs concurrently ends in any order, and the error should not depend on that.
@@ -138,7 +104,10 @@ impl Pass {
         }
         telemetry::pass(reconciler, result, started.elapsed(), &report);
         match error {
-            Some(error) => Err(error.with_report(report)),
+            Some(error) => {
+                Scope::note_error(&error);
+                Err(error.with_report(report))
+            }
             None => Ok(report),
         }
     }

@@ -7,7 +7,6 @@ use serde_json::{Value, value::RawValue};
 
 use crate::{
     ErrorKind,
-    error::Signal,
     internal::{
         client::{Call, classify::classify},
         json::{
@@ -87,7 +86,7 @@ pub fn check_refusal(code: u16, body: &[u8]) {
     };
     let error = classify(&call, code, None, body);
     let status: Value = serde_json::from_slice(body).unwrap_or_default();
-    if error.signal() == Some(Signal::Absent) {
+    if error.kind() == crate::ErrorKind::NotFound {
         assert!(code == 404 && status["kind"] == "Status" && status["reason"] == "NotFound");
         assert!(status["details"]["kind"] == "pods" && status["details"]["name"] == "b");
     }

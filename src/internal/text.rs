@@ -1,4 +1,14 @@
-//! Makes what a server sent fit to be quoted in a message.
+//! Reads what a server sent as text, and makes it fit to be quoted in a message.
+
+use std::time::Duration;
+
+use http::{HeaderMap, header};
+
+/// The pause that a response asks for.
+pub(crate) fn retry_after(headers: &HeaderMap) -> Option<Duration> {
+    let seconds = headers.get(header::RETRY_AFTER)?.to_str().ok()?;
+    seconds.parse().ok().map(Duration::from_secs)
+}
 
 /// A server's words, cut short and on one line.
 pub(crate) fn excerpt(text: &str, max: usize) -> String {

@@ -16,16 +16,16 @@ use tokio::{
     time::Instant,
 };
 
-use super::{Settings, state::LeaderState};
+use super::{Settings, shard::Shard, state::LeaderState};
 use crate::{
     Error, ErrorKind, Result,
     error::Signal,
-    gate::{Permit, Readiness, State},
+    gate::{Readiness, State},
     internal::{
         client::{ResourceClient, Shape, refusal::MAX_DOUBT},
         deadline,
     },
-    preflight,
+    preflight::check_permissions,
 };
 
 const RELEASE_TIMEOUT: Duration = Duration::from_secs(2);
@@ -42,6 +42,10 @@ pub(super) struct Campaign {
     /// Since when each attempt has met a refusal that `/readyz` did not confirm.
     refused_since: Option<Instant>,
     released: bool,
+    /// An operator's namespaces. A campaign outside an operator does not know them.
+    shard: Option<Shard>,
+    /// The last leader that was reported for working in other namespaces.
+    reported_leader: Option<String>,
 }
 
 struct ObservedLease {
@@ -63,7 +67,12 @@ impl Drop for Campaign {
 
 impl Campaign {
     pub(super) fn new(api: ResourceClient, settings: Settings, state: Arc<LeaderState>) -> Self {
+        let context = &api.context;
         Self {
+            shard: context
+                .name()
+                .map(|_| Shard::new(&settings.identity, context.namespaces())),
+            reported_leader: None,
             api,
             settings,
             state,
@@ -152,12 +161,17 @@ impl Campaign {
     }
 
     async fn attempt(&mut self) -> Result<()> {
+        // Holding the Lease would keep a real replica from its work.
+        if self.api.context.is_dry_run() {
+            self.leads_until = Some(deadline::after(self.settings.renew_deadline));
+            return Ok(());
+        }
         // A leader has the latest version, and needs no read.
         if self.leads_until.is_some()
             && let Some(observed) = &self.observed
         {
             match self.write(observed.lease.clone()).await {
-                Err(error) if error.kind() == ErrorKind::Conflict => {}
+                Err(error) if error.is_race() => {}
                 renewed => return renewed,
             }
         }
@@ -169,14 +183,12 @@ impl Campaign {
         self.check_rights().await?;
         // This also holds if the Lease was deleted: its holder does not know yet.
         if self.is_held_by_another() {
+            self.warn_of_another_shard();
             self.leads_until = None;
             return Ok(());
         }
         let written = self.write(found.unwrap_or_else(|| self.blank())).await;
-        if written
-            .as_ref()
-            .is_err_and(|it| it.kind() == ErrorKind::Conflict)
-        {
+        if written.as_ref().is_err_and(Error::is_race) {
             self.leads_until = None;
         }
         written
@@ -187,7 +199,7 @@ impl Campaign {
         if self.rights_checked {
             return Ok(());
         }
-        let check = preflight(&self.api.client, [self.settings.holding_access()]);
+        let check = check_permissions(&self.api.context, vec![self.settings.holding_access()]);
         let outcome = deadline::before(deadline::after(self.settings.renew_deadline), check).await;
         // Any other failure is ignored: the campaign does not depend on reviews being available.
         if let Some(Err(error)) = outcome
@@ -233,6 +245,20 @@ impl Campaign {
         is_held && !self.is_ours(spec) && since.elapsed() < duration
     }
 
+    fn warn_of_another_shard(&mut self) {
+        let both = self.shard.as_ref().zip(self.observed.as_ref());
+        let leader = both.and_then(|(shard, observed)| shard.other_leader(&observed.lease));
+        if leader.is_some() && leader != self.reported_leader {
+            tracing::warn!(
+                gate = self.state.name,
+                leader,
+                "the leader works in other namespaces than this replica, so this replica's namespaces may \
+     be unattended; if the two are shards, give each a Lease of its own"
+            );
+        }
+        self.reported_leader = leader;
+    }
+
     fn is_ours(&self, spec: &LeaseSpec) -> bool {
         spec.holder_identity.as_ref() == Some(&self.settings.identity)
     }
@@ -263,13 +289,16 @@ impl Campaign {
             .div_ceil(1_000_000_000);
         spec.lease_duration_seconds = seconds.try_into().ok();
 
+        if let Some(shard) = &self.shard {
+            shard.write_to(&mut lease);
+        }
         // The deadline counts from the send: no other replica can have seen this renewal any earlier.
         let until = deadline::after(self.settings.renew_deadline);
         self.may_hold = true;
         let written = if exists {
-            self.api.replace(&lease, Permit::unconditional()).await?
+            self.api.replace(&lease).await?
         } else {
-            self.api.create(&lease, Permit::unconditional()).await?
+            self.api.create(&lease).await?
         };
         self.observe(written);
         self.leads_until = Some(until);
@@ -292,9 +321,9 @@ impl Campaign {
             spec.lease_duration_seconds = Some(1);
             spec.renew_time = Some(MicroTime(Timestamp::now()));
             spec.acquire_time.clone_from(&spec.renew_time);
-            match self.api.replace(&lease, Permit::unconditional()).await {
+            match self.api.replace(&lease).await {
                 // A renewal that was under way has landed.
-                Err(error) if error.kind() == ErrorKind::Conflict => {}
+                Err(error) if error.is_race() => {}
                 released => return released.map(drop),
             }
         }

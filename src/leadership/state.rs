@@ -1,35 +1,43 @@
 //! The state of the gate, shared between the campaign and the handles.
 
-use std::convert::Infallible;
+use std::{
+    convert::Infallible,
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+};
 
 use futures::future::BoxFuture;
 use tokio::sync::watch;
 
 use crate::{
-    Error, ErrorKind,
+    Context, Error, ErrorKind,
     gate::{Readiness, State, next_change},
     internal::telemetry,
 };
 
+/// The number of the next term. All Leases share it, so that a barrier can tell their terms apart.
+static NEXT_TERM: AtomicU64 = AtomicU64::new(1);
+
 pub(super) struct LeaderState {
     pub name: String,
+    pub context: Context,
     current: watch::Sender<Current>,
 }
 
 struct Current {
     readiness: Readiness,
-    /// How many terms have begun.
-    terms: u64,
+    /// The number of the latest term.
+    term: u64,
 }
 
 impl LeaderState {
-    pub(super) fn new(name: String) -> Self {
+    pub(super) fn new(name: String, context: Context) -> Self {
         let current = Current {
             readiness: Readiness::syncing().after(None),
-            terms: 0,
+            term: 0,
         };
         Self {
             name,
+            context,
             current: watch::Sender::new(current),
         }
     }
@@ -66,9 +74,13 @@ impl LeaderState {
             // A term that lapsed unannounced is over too, even if nobody else has led since.
             let begins_term = next.state().is_open() && now.check().is_err();
             let is_news = begins_term || !next.same_as(now);
-            current.terms += u64::from(begins_term);
+            if begins_term {
+                current.term = NEXT_TERM.fetch_add(1, Relaxed);
+                // This comes before the gate opens, so that a cache which waits for the gate lists only once.
+                self.context.barrier().enter_term(None, current.term);
+            }
             if next.state().is_open() {
-                next = next.in_term(current.terms);
+                next = next.in_term(current.term);
             }
             let contact = next.last_contact().or(now.last_contact());
             current.readiness = next.after(Some(now)).with_last_contact(contact);

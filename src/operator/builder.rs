@@ -1,15 +1,16 @@
 //! Sets up an operator.
 
-use std::fmt;
+use std::{fmt, sync::Arc};
 
 use kube_client::Client;
 use tokio::sync::watch;
 
 use super::Operator;
 use crate::{
-    internal::{informer::namespace_set, inventory::Inventory, names},
+    Context,
+    context::{ContextSettings, Inventory},
+    internal::{informer::namespace_set, names},
     leadership::{Leadership, LeadershipBuilder},
-    write::Barrier,
 };
 
 /// Sets up an [`Operator`].
@@ -18,9 +19,16 @@ pub struct OperatorBuilder {
     client: Client,
     name: String,
     namespaces: Option<Vec<String>>,
-    lease: Option<LeadershipBuilder>,
+    lease: LeaseChoice,
     probes: Option<String>,
     dry_run: bool,
+}
+
+#[derive(Debug)]
+enum LeaseChoice {
+    Default,
+    Own(Box<LeadershipBuilder>),
+    None,
 }
 
 impl OperatorBuilder {
@@ -29,7 +37,7 @@ impl OperatorBuilder {
             client,
             name,
             namespaces: None,
-            lease: None,
+            lease: LeaseChoice::Default,
             probes: None,
             dry_run: false,
         }
@@ -42,7 +50,10 @@ impl OperatorBuilder {
         self
     }
 
-    /// Reconciles and writes only while holding this Lease.
+    /// Names the Lease that a replica must hold in order to reconcile and write. Give each shard its own.
+    ///
+    /// The default Lease has the operator's name, and is in the client's default namespace, which in a
+    /// pod is the pod's own.
     pub fn lease(self, namespace: impl Into<String>, name: impl Into<String>) -> Self {
         let lease = Leadership::builder(self.client.clone(), namespace, name);
         self.lease_with(lease)
@@ -50,7 +61,14 @@ impl OperatorBuilder {
 
     /// As [`lease`](Self::lease), with timings or an identity of your own.
     pub fn lease_with(mut self, lease: LeadershipBuilder) -> Self {
-        self.lease = Some(lease);
+        self.lease = LeaseChoice::Own(Box::new(lease));
+        self
+    }
+
+    /// Takes no Lease. Two replicas then work at once, as they do during every rolling update, and if
+    /// their versions want different children, each deletes the other's.
+    pub fn without_lease(mut self) -> Self {
+        self.lease = LeaseChoice::None;
         self
     }
 
@@ -60,8 +78,10 @@ impl OperatorBuilder {
         self
     }
 
-    /// Puts everything that is made through the operator in a dry run. It then takes no Lease, which
-    /// would keep a real replica from its work. Your own calls on its client are still sent.
+    /// Changes nothing, and reports what would change. The operator's pieces send no write, and so need
+    /// only the permissions to read. Your own writes on its [`client`](Operator::client) become
+    /// server-side dry runs, and what cannot be one, such as an exec, is refused. A finalizer's cleanup
+    /// does not run, and no Lease is taken, since that would keep a real replica from its work.
     pub fn dry_run(mut self, dry_run: bool) -> Self {
         self.dry_run = dry_run;
         self
@@ -76,21 +96,49 @@ impl OperatorBuilder {
     pub fn build(self) -> Operator {
         let scope = self.namespaces.clone().map(namespace_set).transpose();
         let invalid = names::owner(&self.name).and(scope).err();
-        let lease = self.lease.filter(|_| !self.dry_run && invalid.is_none());
-        let leadership = lease.map(LeadershipBuilder::start);
-        let inventory = Inventory::default();
+        let has_default_lease = matches!(self.lease, LeaseChoice::Default);
+        let lease = match self.lease {
+            LeaseChoice::Default => {
+                // The operator's name is a label value, which allows more than the name of a Lease does.
+                let words = self
+                    .name
+                    .split('.')
+                    .map(|it| it.replace('_', "-").trim_matches('-').to_lowercase());
+                let name = words
+                    .filter(|it| !it.is_empty())
+                    .collect::<Vec<_>>()
+                    .join(".");
+                Some(Leadership::builder(
+                    self.client.clone(),
+                    self.client.default_namespace(),
+                    name,
+                ))
+            }
+            LeaseChoice::Own(lease) => Some(*lease),
+            LeaseChoice::None => None,
+        };
+
+        let inventory = Arc::new(Inventory::default());
+        let settings = ContextSettings {
+            name: Some(self.name.clone()),
+            namespaces: self.namespaces,
+            is_dry_run: self.dry_run,
+            inventory: Arc::downgrade(&inventory),
+        };
+        let mut context = Context::new(self.client, settings);
+        let lease = lease.filter(|_| !self.dry_run && invalid.is_none());
+        let leadership = lease.map(|lease| lease.within(context.clone()).start());
         if let Some(leadership) = &leadership {
             inventory.check("lease", leadership.clone());
-            // The Lease's own gate fails for a right that it lacks, and `create` may not be needed.
-            inventory.recommend(leadership.required_access());
+            context = context.with_gate(leadership.clone());
         }
         Operator {
             name: self.name,
-            barrier: Barrier::new(self.client),
-            namespaces: self.namespaces,
+            client: context.client(),
+            context,
             leadership,
+            has_default_lease,
             probes: self.probes,
-            dry_run: self.dry_run,
             inventory,
             drivers: Default::default(),
             shutdown: watch::Sender::new(false),

@@ -2,10 +2,9 @@
 
 use tokio::task::JoinSet;
 
-use super::{Operator, rights::Rights};
+use super::{Operator, permissions::PermissionCheck};
 use crate::{
     Access, Error, ErrorKind, Result,
-    internal::inventory::Lists,
     probes::{Listener, Probes},
 };
 
@@ -13,14 +12,15 @@ impl Operator {
     /// When this returns, no reconcile is running.
     pub(super) async fn serve(&self, shutdown: impl Future<Output = ()>) -> Result<()> {
         self.check_input()?;
-        let rights = Rights::new();
-        self.check("rbac", rights.clone());
-        let lists = self.inventory.lists();
-        let _listener = self.listen(&lists)?;
+        let check = PermissionCheck::new();
+        self.check("rbac", check.clone());
+        let _listener = self.listen()?;
 
-        let required = self.in_use(lists.required);
-        let recommended = self.in_use(lists.recommended);
-        let _review = JoinSet::from_iter([rights.check(self.client(), required, recommended)]);
+        // The Lease's own gate fails for a permission that it lacks.
+        let permissions = self.inventory.permissions();
+        let required = self.in_use(permissions.required);
+        let recommended = self.in_use(permissions.recommended);
+        let _review = JoinSet::from_iter([check.run(self.context.clone(), required, recommended)]);
 
         let drivers = std::mem::take(&mut *self.drivers.lock());
         let mut drivers = JoinSet::from_iter(drivers);
@@ -37,13 +37,13 @@ impl Operator {
             .map_err(|error| Error::new(ErrorKind::Stopped, "a driver has died").with_source(error))
     }
 
-    fn listen(&self, lists: &Lists) -> Result<Option<Listener>> {
+    fn listen(&self) -> Result<Option<Listener>> {
         let Some(address) = &self.probes else {
             return Ok(None);
         };
         let mut probes = Probes::new();
-        for (name, gate) in &lists.checks {
-            probes = probes.gate(name, gate.clone());
+        for (name, gate) in self.inventory.checks() {
+            probes = probes.gate(name, gate);
         }
         let listener = probes.listen(address)?;
         tracing::info!(address = %listener.local_addr(), "serving probes");
@@ -58,7 +58,9 @@ impl Operator {
                 .all(|it| matches!(it, "get" | "list" | "watch"))
         };
         let rights = access.iter().flat_map(Access::each_verb);
-        rights.filter(|it| !self.dry_run || reads(it)).collect()
+        rights
+            .filter(|it| !self.is_dry_run() || reads(it))
+            .collect()
     }
 }
 

@@ -38,10 +38,7 @@ pub(super) struct UidOnly {
 impl ClusterUid {
     /// It asks the server that `pods` asks, with the same timeout.
     pub(super) fn new(pods: &ResourceClient, expected: String) -> Self {
-        let namespaces = ResourceClient {
-            endpoint: Endpoint::of::<Namespace>(&()),
-            ..pods.clone()
-        };
+        let namespaces = pods.sibling(Endpoint::of::<Namespace>(&()));
         Self {
             namespaces,
             expected,

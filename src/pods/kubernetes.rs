@@ -5,7 +5,6 @@ use std::{fmt, sync::Arc};
 use async_trait::async_trait;
 use futures::{Stream, StreamExt, future};
 use k8s_openapi::api::core::v1::Pod;
-use kube_client::Client;
 use serde::Deserialize;
 
 use super::{
@@ -14,11 +13,11 @@ use super::{
     departed::DepartedPods,
 };
 use crate::{
-    Access, Error, ErrorKind, ReadinessGate, Result,
+    Access, Context, ErrorKind, ReadinessGate, Result,
     gate::delegate_gate,
     internal::{
         client::{Endpoint, Query, ResourceClient, Shape, UNFINISHED},
-        informer::{Informer, Settings, common_settings},
+        informer::{Informer, Settings, Timeouts},
         json::cursor::Meta,
     },
 };
@@ -41,7 +40,7 @@ pub struct Pods {
 /// Sets up [`Pods`].
 #[must_use = "nothing is watched until start()"]
 pub struct PodsBuilder {
-    client: Client,
+    context: Context,
     settings: Settings,
     finished_is_gone: bool,
     cluster_uid: Option<String>,
@@ -67,7 +66,23 @@ impl PodFields {
 }
 
 impl PodsBuilder {
-    common_settings!();
+    /// Watches only these namespaces, as [`CacheBuilder::namespaces`](crate::cache::CacheBuilder::namespaces) does.
+    pub fn namespaces(mut self, namespaces: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.settings.set_namespaces(namespaces);
+        self
+    }
+
+    /// Sets the timeouts.
+    pub fn timeouts(mut self, timeouts: Timeouts) -> Self {
+        self.settings.timeouts = timeouts;
+        self
+    }
+
+    /// Names the inventory in logs, probes and metrics. The default is `pod-inventory`.
+    pub fn name(mut self, name: impl Into<String>) -> Self {
+        self.settings.name = Some(name.into());
+        self
+    }
 
     /// Caches only pods that match a label selector. Live reads ignore it, so a pod that stops
     /// matching keeps its tokens; each sweep then spends a read on it.
@@ -94,16 +109,15 @@ impl PodsBuilder {
     /// with [`Invalid`](ErrorKind::Invalid).
     pub fn start(self) -> Pods {
         let Self {
-            client,
+            context,
             mut settings,
             finished_is_gone,
             cluster_uid,
         } = self;
-        let api = ResourceClient {
-            client,
-            endpoint: Endpoint::of::<Pod>(&()),
-            timeout: settings.timeouts.request,
-        };
+        let api = settings.client(&context, Endpoint::of::<Pod>(&()), VERBS);
+        if cluster_uid.is_some() {
+            context.require(vec![ClusterUid::required_access()]);
+        }
         settings.query = Query {
             labels: settings.query.labels,
             ..existing_pods(finished_is_gone)
@@ -139,16 +153,17 @@ fn existing_pods(finished_is_gone: bool) -> Query {
         labels: String::new(),
         fields,
         shape: Shape::Metadata,
-        ..Query::default()
     }
 }
 
 impl Pods {
-    /// Begins an inventory of the whole cluster.
-    pub fn builder(client: Client) -> PodsBuilder {
+    /// Begins an inventory of the namespaces of a [`Context`], which for a plain `Client` is the whole
+    /// cluster.
+    pub fn builder(context: impl Into<Context>) -> PodsBuilder {
+        let context = context.into();
         PodsBuilder {
-            client,
-            settings: Settings::default(),
+            settings: Settings::of(&context),
+            context,
             finished_is_gone: false,
             cluster_uid: None,
         }
@@ -190,12 +205,6 @@ impl Pods {
             None => Ok(()),
         }
     }
-
-    /// Makes a refusal name every right on pods that we need, so that one fix is enough.
-    fn with_full_fix(&self, error: Error, namespace: &str) -> Error {
-        let access = self.api.endpoint.access(VERBS);
-        error.also_missing(self.informer.scoped_to(&access, namespace))
-    }
 }
 
 #[async_trait]
@@ -216,8 +225,7 @@ impl PodInventory for Pods {
         let found = self
             .api
             .get::<PodFields>(Some(pod.namespace()), pod.name(), shape)
-            .await
-            .map_err(|error| self.with_full_fix(error, pod.namespace()))?;
+            .await?;
         Ok(match found {
             None => Presence::Absent,
             Some(found) if self.finished_is_gone && found.is_finished() => Presence::Absent,
@@ -235,8 +243,7 @@ impl PodInventory for Pods {
                 let (meta, _) = cursor.object()?;
                 Ok(PodRef::new(namespace, meta.name).map(|pod| pod.with_uid(meta.uid)))
             })
-            .await
-            .map_err(|error| self.with_full_fix(error, namespace))?;
+            .await?;
         // One impossible name fails the whole list, since a short list would pass for absence.
         pods.into_iter().collect()
     }

@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     Error, Result,
-    internal::{names, owners},
+    internal::{client::Endpoint, names, owners},
 };
 
 /// What a ConfigMap or Secret should hold, and on whose behalf. A bare object converts into one.
@@ -32,7 +32,9 @@ pub struct Desired<K> {
 #[derive(Clone)]
 pub(super) struct Owner {
     pub reference: OwnerReference,
-    pub resource_version: Option<String>,
+    pub endpoint: Endpoint,
+    pub namespace: Option<String>,
+    pub resource_version: String,
 }
 
 /// A [`Desired`] that has passed every check.
@@ -47,8 +49,8 @@ pub(super) struct ValidDesired<K> {
 
 impl<K: Projectable> Desired<K> {
     /// The object, with its namespace and name. Its labels, annotations and owner references are
-    /// added to the stored object's. None is removed, unless the projector has
-    /// [`prune_metadata`](super::Projector::prune_metadata).
+    /// added to the stored object's. A label or annotation that was desired earlier, and no longer is, is
+    /// removed. Those of others always stay.
     pub fn new(object: K) -> Self {
         Self {
             object,
@@ -63,11 +65,14 @@ impl<K: Projectable> Desired<K> {
     /// the owner as it was read from the cluster. A reference that someone has removed, as a delete
     /// with `--cascade=orphan` does, is not put back.
     ///
+    /// The owner is read live before each removal of keys, which needs the verb `list` on its kind. The
+    /// keys are [`Deferred`](crate::Reason::Deferred) unless the owner is still as you saw it.
+    ///
     /// The owner must be cluster-scoped or in the object's namespace, or the garbage collector
     /// would delete the object. With any other, the pass is [`Invalid`](crate::ErrorKind::Invalid).
     #[doc(alias = "SetControllerReference")]
     #[doc(alias = "ownerReferences")]
-    pub fn owned_by(mut self, owner: &impl Resource<DynamicType = ()>) -> Self {
+    pub fn owned_by<O: Resource<DynamicType = ()>>(mut self, owner: &O) -> Self {
         self.generation = owner.meta().generation;
         match self.reference_to(owner) {
             Ok(reference) => {
@@ -76,7 +81,9 @@ impl<K: Projectable> Desired<K> {
                 references.push(reference.clone());
                 self.owner = Some(Owner {
                     reference,
-                    resource_version: owner.resource_version(),
+                    endpoint: Endpoint::of::<O>(&()),
+                    namespace: owner.namespace().filter(|it| !it.is_empty()),
+                    resource_version: owner.resource_version().unwrap_or_default(),
                 });
             }
             Err(error) => self.invalid = Some(error),
@@ -107,7 +114,8 @@ impl<K: Projectable> Desired<K> {
     fn reference_to(&self, owner: &impl Resource<DynamicType = ()>) -> Result<OwnerReference> {
         let reference = owner
             .controller_owner_ref(&())
-            .ok_or_else(|| Error::invalid("invalid owner: it has no name or no UID"))?;
+            .filter(|_| owner.resource_version().is_some());
+        let reference = reference.ok_or_else(|| Error::invalid("invalid owner: it lacks a name, a UID or a resourceVersion; pass it as it was read from the cluster"))?;
         // The server gives a namespace to every namespaced object, and to no other.
         let owner_namespace = owner.namespace().filter(|it| !it.is_empty());
         let namespace = self.object.namespace().unwrap_or_default();

@@ -28,10 +28,10 @@ pub(crate) struct Marks {
     /// The UID of the controller that it was last reconciled for, and whose generation that is.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub controller: Option<String>,
-    /// The labels that a projector which prunes metadata has set.
+    /// The labels that the projector has set.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub labels: BTreeSet<String>,
-    /// The annotations that a projector which prunes metadata has set.
+    /// The annotations that the projector has set.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub annotations: BTreeSet<String>,
 }

@@ -6,21 +6,17 @@ mod run;
 
 use std::{collections::BTreeSet, fmt, marker::PhantomData, time::Duration};
 
-use kube_client::Client;
 use tracing::Instrument;
 
 use self::{last_look::UncheckedRemovals, run::Run};
-use super::{
-    Desired, KeyUsage, Projectable, desired::ValidDesired, owner_check::OwnerCheck,
-    ownership::Ownership,
-};
+use super::{Desired, KeyUsage, Projectable, desired::ValidDesired, ownership::Ownership};
 use crate::{
-    Access, Report, Result,
-    cache::Object,
+    Access, Context, ReadinessGate, Report, Result,
+    gate::Controls,
     internal::{
         client::{Endpoint, ResourceClient},
         names,
-        pass::{Controls, Pass, Scope, common_controls},
+        pass::{Extent, Pass},
     },
 };
 
@@ -58,8 +54,6 @@ pub struct Projector<K, U> {
     controls: Controls,
     grace: Duration,
     ownership: Ownership,
-    owner_check: Option<OwnerCheck>,
-    prune_metadata: bool,
     unchecked_removals: UncheckedRemovals,
     kind: PhantomData<fn() -> K>,
 }
@@ -68,24 +62,40 @@ impl<K: Projectable, U: KeyUsage> Projector<K, U> {
     /// A projector that labels its objects with `owner`, and touches no others. Use your operator's
     /// name, and never change it. If it is no valid label value, each pass is
     /// [`Invalid`](crate::ErrorKind::Invalid).
-    pub fn new(client: Client, owner: impl Into<String>, usage: U) -> Self {
-        Self {
-            api: ResourceClient::new(client, Endpoint::of::<K>(&())),
+    pub fn new(context: impl Into<Context>, owner: impl Into<String>, usage: U) -> Self {
+        let context = context.into();
+        let endpoint = Endpoint::of::<K>(&());
+        let needs = vec![endpoint.access(VERBS)];
+        let projector = Self {
+            api: ResourceClient::new(&context, endpoint).needing(needs, false),
+            controls: Controls::of([context.clone()].into_iter().chain(usage.contexts())),
             usage,
-            controls: Controls::default(),
             grace: DEFAULT_GRACE,
             ownership: Ownership {
                 operator: owner.into(),
                 adopt: None,
             },
-            owner_check: None,
-            prune_metadata: false,
             unchecked_removals: UncheckedRemovals::default(),
             kind: PhantomData,
-        }
+        };
+        context.require(projector.required_access());
+        projector
     }
 
-    common_controls!();
+    /// Adds a gate, such as [`Leadership`](crate::leadership::Leadership) or a cache. A pass waits a
+    /// bounded time for the gate to sync, and checks it again just before every write.
+    #[must_use]
+    pub fn gate(mut self, gate: impl ReadinessGate + 'static) -> Self {
+        self.controls.add_gate(gate);
+        self
+    }
+
+    /// Reads everything and reports what would change, but sends no write.
+    #[must_use]
+    pub fn dry_run(mut self, dry_run: bool) -> Self {
+        self.controls.set_dry_run(dry_run);
+        self
+    }
 
     /// How long a key must go unused before it is removed: 30 s by default. The start is stored on
     /// the object, by the wall clock.
@@ -110,35 +120,6 @@ impl<K: Projectable, U: KeyUsage> Projector<K, U> {
         self
     }
 
-    /// Reads the owner, an `O`, live before each removal of keys. Use it whenever the owner comes
-    /// from a cache: one that lags for longer than the grace period would otherwise cost a key that
-    /// the owner wants again.
-    ///
-    /// Keys go only if the server has the very version that was given to [`Desired::owned_by`], and
-    /// are [`Deferred`](crate::Reason::Deferred) otherwise. So write the owner's status after
-    /// [`reconcile`](Self::reconcile), or pass the object that the write returned. A desired object
-    /// that is not owned by an `O` is [`Invalid`](crate::ErrorKind::Invalid).
-    ///
-    /// The read needs the verb `list` on `O`, as a cache of it does. A pass that has nothing to
-    /// remove does not make it.
-    #[must_use]
-    pub fn confirm_owner<O: Object<DynamicType = ()>>(mut self) -> Self {
-        self.owner_check = Some(OwnerCheck::of::<O>());
-        self
-    }
-
-    /// Removes a label or annotation when the desired object no longer has it. By default it stays.
-    ///
-    /// Only those go that were desired while this was on, so others' always stay. They go at once,
-    /// as a value is updated: with no grace period and no check of their use.
-    #[must_use]
-    #[doc(alias = "prune_labels")]
-    #[doc(alias = "prune_annotations")]
-    pub fn prune_metadata(mut self, prune: bool) -> Self {
-        self.prune_metadata = prune;
-        self
-    }
-
     /// Brings one object as close to `desired` as is safe. After `Ok`, every desired key is there.
     /// A converged pass costs one read.
     ///
@@ -155,7 +136,7 @@ impl<K: Projectable, U: KeyUsage> Projector<K, U> {
             Ok(desired) => desired,
             Err(error) => return Pass::begin("projection", "", &self.controls).end(Err(error)),
         };
-        let scope = Scope::Object(desired.source.namespace(), desired.source.name());
+        let scope = Extent::Object(desired.source.namespace(), desired.source.name());
         let mut pass = Pass::begin("projection", scope, &self.controls);
         // The run is boxed to keep the caller's future small.
         let run = Box::pin(Run::new(self, &desired, &mut pass.report).run());
@@ -164,8 +145,9 @@ impl<K: Projectable, U: KeyUsage> Projector<K, U> {
     }
 
     /// The rights that the projector needs: those of its usage, and `get`, `create` and `update` in
-    /// the same namespaces; cluster-wide if the usage names none. With
-    /// [`confirm_owner`](Self::confirm_owner), also `list` on the owners.
+    /// the same namespaces; cluster-wide if the usage names none. Removing a key
+    /// of an object that has an [owner](Desired::owned_by) also needs `list` on the owner's kind, which
+    /// whoever watches the owners has.
     pub fn required_access(&self) -> Vec<Access> {
         let for_usage = self.usage.required_access();
         let mut namespaces: BTreeSet<_> = for_usage.iter().map(Access::namespace).collect();
@@ -174,28 +156,14 @@ impl<K: Projectable, U: KeyUsage> Projector<K, U> {
         }
         let mut access = for_usage.clone();
         for namespace in namespaces {
-            access.extend(self.own_access(namespace));
+            access.push(self.api.endpoint.access(VERBS).in_scope(namespace));
         }
         Access::merge(access)
     }
 
-    /// The rights for the projector's own requests about objects in `namespace`.
-    fn own_access(&self, namespace: Option<&str>) -> Vec<Access> {
-        let mut access = vec![self.api.endpoint.access(VERBS).in_scope(namespace)];
-        if let Some(owner_check) = &self.owner_check {
-            access.push(owner_check.access(namespace));
-        }
-        access
-    }
-
     fn validate(&self, desired: Desired<K>) -> Result<ValidDesired<K>> {
         names::owner(&self.ownership.operator)?;
-        let desired = desired.validate()?;
-        // A missing owner shows on the first pass, and not months later at the first removal.
-        if let Some(owner_check) = &self.owner_check {
-            owner_check.owner_of(&desired)?;
-        }
-        Ok(desired)
+        desired.validate()
     }
 }
 

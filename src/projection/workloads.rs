@@ -6,16 +6,15 @@ use std::{fmt, sync::Arc};
 
 use async_trait::async_trait;
 use futures::future;
-use kube_client::Client;
 
 use self::summary::{REVISION, Summary, UseCollector};
 use super::{KeySource, KeyUsage, KeyUse};
 use crate::{
-    Access, ReadinessGate, Result,
+    Access, Context, ReadinessGate, Result,
     gate::{Gates, delegate_gate},
     internal::{
         client::{Endpoint, Query, ResourceClient, UNFINISHED},
-        informer::{EventHandler, Informer, Settings, common_settings, namespace_set},
+        informer::{EventHandler, Informer, Settings, Timeouts, namespace_set},
         json::cursor::{Cursor, Meta},
     },
 };
@@ -65,7 +64,7 @@ struct WatchedKind {
 /// Sets up [`Workloads`].
 #[must_use = "nothing is watched until start()"]
 pub struct WorkloadsBuilder {
-    client: Client,
+    context: Context,
     settings: Settings,
 }
 
@@ -76,7 +75,23 @@ impl EventHandler for Summaries {
 }
 
 impl WorkloadsBuilder {
-    common_settings!();
+    /// Watches only these namespaces, as [`CacheBuilder::namespaces`](crate::cache::CacheBuilder::namespaces) does.
+    pub fn namespaces(mut self, namespaces: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.settings.set_namespaces(namespaces);
+        self
+    }
+
+    /// Sets the timeouts.
+    pub fn timeouts(mut self, timeouts: Timeouts) -> Self {
+        self.settings.timeouts = timeouts;
+        self
+    }
+
+    /// Sets the prefix of its caches' names in logs, probes and metrics. The default is `workloads`.
+    pub fn name(mut self, name: impl Into<String>) -> Self {
+        self.settings.name = Some(name.into());
+        self
+    }
 
     /// Starts the tasks on the current tokio runtime, and returns at once. Bad input fails the gate
     /// with [`Invalid`](crate::ErrorKind::Invalid).
@@ -97,11 +112,10 @@ impl WorkloadsBuilder {
     }
 
     fn watch(&self, tier: usize, group: &str, resource: &str, kind: &'static str) -> WatchedKind {
-        let api = ResourceClient {
-            client: self.client.clone(),
-            endpoint: Endpoint::new(group, "v1", resource, kind),
-            timeout: self.settings.timeouts.request,
-        };
+        let endpoint = Endpoint::new(group, "v1", resource, kind);
+        let api = self
+            .settings
+            .client(&self.context, endpoint, &["list", "watch"]);
         let mut query = Query::default();
         if kind == "Pod" {
             query.fields = UNFINISHED.into();
@@ -135,11 +149,13 @@ impl WorkloadsBuilder {
 }
 
 impl Workloads {
-    /// Begins an index of the whole cluster.
-    pub fn builder(client: Client) -> WorkloadsBuilder {
+    /// Begins an index of the namespaces of a [`Context`], which for a plain `Client` is the whole
+    /// cluster.
+    pub fn builder(context: impl Into<Context>) -> WorkloadsBuilder {
+        let context = context.into();
         WorkloadsBuilder {
-            client,
-            settings: Settings::default(),
+            settings: Settings::of(&context),
+            context,
         }
     }
 

@@ -36,6 +36,26 @@ pub(super) struct DesiredCopy {
     /// All but the type, the metadata, the status and the yielded fields.
     body: Value,
     yielded: Arc<YieldedFields>,
+    is_secret: bool,
+}
+
+/// How a copy differs from what was written.
+pub(super) enum Drift {
+    None,
+    /// A digest of the values that differ. It is stored in clusters, so the way in which it is made
+    /// is part of the format.
+    Digest(String),
+    /// A value of a Secret differs. A digest of a weak password would give the password away.
+    Secret,
+}
+
+impl Drift {
+    pub(super) fn digest(self) -> Option<String> {
+        match self {
+            Self::Digest(digest) => Some(digest),
+            Self::None | Self::Secret => None,
+        }
+    }
 }
 
 impl DesiredCopy {
@@ -43,6 +63,7 @@ impl DesiredCopy {
         source: &(impl Resource + Serialize),
         origin: &str,
         yielded: Arc<YieldedFields>,
+        is_secret: bool,
     ) -> Result<Self> {
         let copied = |map: &str, all: &BTreeMap<String, String>| {
             let mut copied = all.clone();
@@ -63,6 +84,7 @@ impl DesiredCopy {
             annotations,
             body,
             yielded,
+            is_secret,
         })
     }
 
@@ -111,6 +133,7 @@ impl DesiredCopy {
         let marks = Marks {
             origin: self.origin.clone(),
             copy: key.to_string(),
+            defaults: old.defaults.clone().filter(|_| !self.is_secret),
             labels: self.labels.keys().cloned().collect(),
             annotations: self.annotations.keys().cloned().collect(),
             ..old.clone()
@@ -136,13 +159,15 @@ impl DesiredCopy {
         if !marks_match {
             return Ok(false);
         }
-        let drift = self.drift(copy)?;
-        Ok(drift.is_none() || drift == marks.defaults)
+        Ok(match self.drift(copy)? {
+            // An earlier release may have stored a digest of a Secret's values, which a write removes.
+            Drift::None => !self.is_secret || marks.defaults.is_none(),
+            Drift::Digest(digest) => Some(digest) == marks.defaults,
+            Drift::Secret => false,
+        })
     }
 
-    /// A digest of the values in which `copy` differs, if any. It is stored in clusters, so the way
-    /// in which it is made is part of the format.
-    pub(super) fn drift(&self, copy: &(impl Resource + Serialize)) -> Result<Option<String>> {
+    pub(super) fn drift(&self, copy: &(impl Resource + Serialize)) -> Result<Drift> {
         let mut differences = Vec::new();
         compare_entries(&self.labels, copy.labels(), &mut differences);
         compare_entries(&self.annotations, copy.annotations(), &mut differences);
@@ -155,16 +180,23 @@ impl DesiredCopy {
             self.yielded
                 .remove_from(&mut actual, EmptyParents::Remove)?;
         }
+        if self.is_secret
+            && ["data", "stringData"]
+                .iter()
+                .any(|it| desired[it] != actual[it])
+        {
+            return Ok(Drift::Secret);
+        }
         compare("", &desired, &actual, &mut differences);
 
         if differences.is_empty() {
-            return Ok(None);
+            return Ok(Drift::None);
         }
         let mut differences = Value::from(differences);
         // Another crate may have turned on serde_json's `preserve_order`.
         differences.sort_all_objects();
         let digest = digest(differences.to_string().as_bytes());
-        Ok(Some(format!("{digest:016x}")))
+        Ok(Drift::Digest(format!("{digest:016x}")))
     }
 }
 

@@ -21,13 +21,15 @@ use super::{
     yielded::YieldedFields,
 };
 use crate::{
-    Access, Cache, Error, Report, Result,
+    Access, Cache, Error, ReadinessGate, Report, Result,
     cache::{CacheBuilder, Change, Object},
+    context::Permissions,
+    gate::Controls,
     internal::{
-        client::Endpoint,
+        client::{Endpoint, ResourceClient},
         informer::Key,
-        names,
-        pass::{Controls, Scope, common_controls},
+        kinds, names,
+        pass::Extent,
     },
 };
 
@@ -72,7 +74,11 @@ pub struct Propagator<K: Object, R> {
     rule: R,
     controls: Controls,
     concurrency: usize,
+    /// `None` if the cache is a test double.
+    api: Option<ResourceClient>,
     recreate: bool,
+    may_prune: bool,
+    copies_system_objects: bool,
     adopt: Option<Box<Adopt<K>>>,
     transform: Option<Box<Transform<K>>>,
     yielded: Arc<YieldedFields>,
@@ -85,18 +91,25 @@ pub struct Propagator<K: Object, R> {
 }
 
 impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Propagator<K, R> {
-    /// Starts `cache`, and makes a propagator of its objects. The cache's scope and timeouts are
-    /// the propagator's; it must take in sources and copies alike, and whole.
+    /// Starts `cache`, and makes a propagator of its objects. The cache's context, scope and timeouts
+    /// are the propagator's. The cache must take in sources and copies alike, and whole.
     ///
     /// Copies are labelled with `owner`. Use your operator's name, and never change it. If it is no
     /// valid label value, each pass is [`Invalid`](crate::ErrorKind::Invalid).
     pub fn new(cache: CacheBuilder<K>, owner: impl Into<String>, rule: R) -> Self {
         let owner = owner.into();
-        Self {
-            cache: start_cache(cache, owner.clone()),
+        let cache = start_cache(cache, owner.clone());
+        let endpoint = Endpoint::of::<K>(cache.dyntype());
+        let is_cluster_wide = cache.informer().covers("");
+        let api = cache.api().ok().cloned();
+        let propagator = Self {
+            api: api.map(|api| api.needing(vec![endpoint.access(VERBS)], is_cluster_wide)),
+            controls: Controls::of(cache.contexts()),
+            cache,
             owner,
             rule,
-            controls: Controls::default(),
+            may_prune: !kinds::is_protected(&endpoint.group, &endpoint.kind),
+            copies_system_objects: false,
             concurrency: DEFAULT_CONCURRENCY,
             recreate: false,
             adopt: None,
@@ -105,10 +118,38 @@ impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Propagator<K, R> 
             invalid: None,
             last_writes: Mutex::default(),
             unchecked_deletes: UncheckedDeletes::default(),
+        };
+        if let Some(api) = &propagator.api {
+            // A user that holds every permission that it copies can do without `escalate` and `bind`.
+            let all = propagator.required_access();
+            let single = all.iter().flat_map(Access::each_verb);
+            let (recommended, required) =
+                single.partition(|it| it.verbs().all(|verb| matches!(verb, "escalate" | "bind")));
+            api.context.declare(
+                &mut Arc::default(),
+                Permissions {
+                    required,
+                    recommended,
+                },
+            );
         }
+        propagator
     }
 
-    common_controls!();
+    /// Adds a gate, such as [`Leadership`](crate::leadership::Leadership) or a cache. A pass waits a
+    /// bounded time for the gate to sync, and checks it again just before every write.
+    #[must_use]
+    pub fn gate(mut self, gate: impl ReadinessGate + 'static) -> Self {
+        self.controls.add_gate(gate);
+        self
+    }
+
+    /// Reads everything and reports what would change, but sends no write.
+    #[must_use]
+    pub fn dry_run(mut self, dry_run: bool) -> Self {
+        self.controls.set_dry_run(dry_run);
+        self
+    }
 
     /// How many copies one call works on at once: 8 by default, and at least 1.
     #[must_use]
@@ -120,12 +161,27 @@ impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Propagator<K, R> 
     /// Deletes a copy and makes it again when it differs in an immutable field, such as a binding's
     /// `roleRef`, once a dry run has shown that the new one is valid. In between there is no copy.
     /// By default it is only reported, as [`Immutable`](crate::Reason::Immutable).
-    ///
-    /// Never turn it on for a kind that holds data, such as a PersistentVolumeClaim: a field that a
-    /// controller sets later looks like such a difference too.
+    /// A copy that may not be [pruned](Self::prune) is never recreated.
     #[must_use]
     pub fn recreate(mut self, recreate: bool) -> Self {
         self.recreate = recreate;
+        self
+    }
+
+    /// Whether a copy that is no longer wanted is deleted, or only reported as
+    /// [`Protected`](crate::Reason::Protected). The default is to delete every kind but
+    /// PersistentVolumeClaims. A copy with the annotation `kube-steady/keep` is never deleted.
+    #[must_use]
+    pub fn prune(mut self, prune: bool) -> Self {
+        self.may_prune = prune;
+        self
+    }
+
+    /// Also copies service account tokens, Helm releases and `kube-root-ca.crt`, where the rule wants
+    /// them. By default no such copy is made or updated, and one that exists goes with its source.
+    #[must_use]
+    pub fn copy_system_objects(mut self, copy: bool) -> Self {
+        self.copies_system_objects = copy;
         self
     }
 
@@ -191,7 +247,7 @@ impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Propagator<K, R> 
     /// [`Error::report`] lists every failure.
     #[doc(alias = "resync")]
     pub async fn sweep(&self) -> Result<Report> {
-        self.pass(Scope::All, ReadFrom::Cache).await
+        self.pass(Extent::All, ReadFrom::Cache).await
     }
 
     /// Puts the copies in one namespace in order: call it when the rule's answer for it may have
@@ -201,7 +257,7 @@ impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Propagator<K, R> 
     ///
     /// As [`sweep`](Self::sweep); [`Invalid`](crate::ErrorKind::Invalid) for a bad name.
     pub async fn reconcile_namespace(&self, namespace: &str) -> Result<Report> {
-        self.pass(Scope::Namespace(namespace), ReadFrom::Cache)
+        self.pass(Extent::Namespace(namespace), ReadFrom::Cache)
             .await
     }
 
@@ -216,7 +272,7 @@ impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Propagator<K, R> 
     ///
     /// As [`sweep`](Self::sweep); [`Invalid`](crate::ErrorKind::Invalid) for a bad name.
     pub async fn reconcile(&self, namespace: &str, name: &str) -> Result<Report> {
-        self.pass(Scope::Object(namespace, name), ReadFrom::Server)
+        self.pass(Extent::Object(namespace, name), ReadFrom::Server)
             .await
     }
 
@@ -234,9 +290,9 @@ impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Propagator<K, R> 
         let namespace = reference.namespace.as_deref().unwrap_or_default();
         // The objects of a namespace that leaves the scope arrive as deletes, and need no work.
         if !self.cache.informer().covers(namespace) {
-            return Ok(Report::new(self.controls.dry_run));
+            return Ok(Report::new(self.controls.is_dry_run()));
         }
-        self.pass(Scope::Object(namespace, &reference.name), ReadFrom::Cache)
+        self.pass(Extent::Object(namespace, &reference.name), ReadFrom::Cache)
             .await
     }
 
@@ -255,6 +311,10 @@ impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Propagator<K, R> 
         }
         let scoped = own.iter().flat_map(|it| self.cache.informer().scoped(it));
         Access::merge(scoped.chain(self.rule.required_access()))
+    }
+
+    fn api(&self) -> Result<&ResourceClient> {
+        self.api.as_ref().map_or_else(|| self.cache.api(), Ok)
     }
 
     fn endpoint(&self) -> Endpoint {

@@ -3,6 +3,7 @@
 mod activity;
 mod body;
 mod fault;
+mod leases;
 mod request;
 mod rule;
 mod service;
@@ -52,6 +53,8 @@ struct State {
     activity: Activity,
     lag: Option<Lag>,
     incarnation: Incarnation,
+    /// A client that bypasses the faults.
+    direct: Option<Client>,
 }
 
 /// One life of the operator, from its start to its crash. A client belongs to the incarnation in
@@ -147,6 +150,7 @@ impl Faults {
     /// As [`client`](Self::client), with another default namespace.
     pub(super) fn client_in(&self, client: Client, namespace: &str) -> Client {
         let direct = client.clone();
+        self.state.lock().direct = Some(direct.clone());
         if let Some(recorder) = &self.recorder {
             recorder.history.offer_client(&direct);
         }

@@ -2,7 +2,7 @@
 
 use super::Token;
 use crate::{
-    internal::pass::Scope,
+    internal::pass::Extent,
     pods::{PodRef, Presence, Sighting},
 };
 
@@ -28,12 +28,12 @@ impl<'a> PodToken<'a> {
 }
 
 /// Whether a pass with this scope judges the tokens of `pod`. Only a sweep covers those with none.
-pub(super) fn covers(scope: Scope<'_>, pod: Option<&PodRef>) -> bool {
+pub(super) fn covers(scope: Extent<'_>, pod: Option<&PodRef>) -> bool {
     match (scope, pod) {
-        (Scope::All, _) => true,
+        (Extent::All, _) => true,
         (_, None) => false,
-        (Scope::Namespace(namespace), Some(pod)) => pod.namespace() == namespace,
-        (Scope::Object(namespace, name), Some(pod)) => {
+        (Extent::Namespace(namespace), Some(pod)) => pod.namespace() == namespace,
+        (Extent::Object(namespace, name), Some(pod)) => {
             pod.name() == name && pod.namespace() == namespace
         }
     }
@@ -52,7 +52,7 @@ pub(super) struct Triage<'a> {
 
 pub(super) fn triage<'a>(
     tokens: &'a [Token],
-    scope: Scope<'_>,
+    scope: Extent<'_>,
     cached: impl Fn(&PodRef) -> Sighting,
 ) -> Triage<'a> {
     let mut triage = Triage::default();
@@ -152,9 +152,9 @@ mod tests {
                 sorted.no_pod,
             ]
         };
-        assert_eq!(counts(Scope::All), [1, 2, 1, 1]);
-        assert_eq!(counts(Scope::Namespace("ns")), [1, 2, 0, 0]);
-        assert_eq!(counts(Scope::Object("ns", "present")), [1, 0, 0, 0]);
+        assert_eq!(counts(Extent::All), [1, 2, 1, 1]);
+        assert_eq!(counts(Extent::Namespace("ns")), [1, 2, 0, 0]);
+        assert_eq!(counts(Extent::Object("ns", "present")), [1, 0, 0, 0]);
     }
 
     #[test]

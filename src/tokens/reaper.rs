@@ -14,8 +14,9 @@ use super::{
     wrong_cluster::WrongClusterCheck,
 };
 use crate::{
-    Access, Report, Result,
-    internal::pass::{Controls, Pass, Scope, common_controls},
+    Access, ReadinessGate, Report, Result,
+    gate::Controls,
+    internal::pass::{Extent, Pass},
     pods::PodInventory,
 };
 
@@ -44,13 +45,14 @@ pub struct TokenReaper<S, P> {
 }
 
 impl<S: TokenStore, P: PodInventory> TokenReaper<S, P> {
-    /// A reaper of the tokens in `store`, whose pods `pods` knows about.
+    /// A reaper of the tokens in `store`, whose pods `pods` knows about. The reaper has the
+    /// [`Context`](crate::Context) of `pods`, and so its operator's Lease and dry run.
     pub fn new(store: S, pods: P) -> Self {
         const CONCURRENCY: usize = 16;
         Self {
             store,
+            controls: Controls::of(pods.contexts()),
             pods,
-            controls: Controls::default(),
             grace: Duration::from_secs(30),
             budget: Duration::from_secs(60),
             concurrency: CONCURRENCY,
@@ -62,7 +64,20 @@ impl<S: TokenStore, P: PodInventory> TokenReaper<S, P> {
         }
     }
 
-    common_controls!();
+    /// Adds a gate, such as [`Leadership`](crate::leadership::Leadership) or a cache. A pass waits a
+    /// bounded time for the gate to sync, and checks it again just before every write.
+    #[must_use]
+    pub fn gate(mut self, gate: impl ReadinessGate + 'static) -> Self {
+        self.controls.add_gate(gate);
+        self
+    }
+
+    /// Reads everything and reports what would change, but sends no write.
+    #[must_use]
+    pub fn dry_run(mut self, dry_run: bool) -> Self {
+        self.controls.set_dry_run(dry_run);
+        self
+    }
 
     /// How long a token outlives its pod: 30 s by default, since a force-deleted pod may still run.
     /// It counts on the monotonic clock from when the pod was first confirmed gone, and starts over
@@ -126,7 +141,7 @@ impl<S: TokenStore, P: PodInventory> TokenReaper<S, P> {
     /// them.
     #[doc(alias = "resync", alias = "reconcile_all")]
     pub async fn sweep(&self) -> Result<Report> {
-        self.pass(Scope::All).await
+        self.pass(Extent::All).await
     }
 
     /// Judges the tokens of one namespace.
@@ -135,7 +150,7 @@ impl<S: TokenStore, P: PodInventory> TokenReaper<S, P> {
     ///
     /// As [`sweep`](Self::sweep); [`Invalid`](crate::ErrorKind::Invalid) for a bad name.
     pub async fn reconcile_namespace(&self, namespace: &str) -> Result<Report> {
-        self.pass(Scope::Namespace(namespace)).await
+        self.pass(Extent::Namespace(namespace)).await
     }
 
     /// Judges the tokens of the pods that have or had this name. It is cheap enough for every pod
@@ -146,7 +161,7 @@ impl<S: TokenStore, P: PodInventory> TokenReaper<S, P> {
     ///
     /// As [`sweep`](Self::sweep); [`Invalid`](crate::ErrorKind::Invalid) for a bad name.
     pub async fn reconcile(&self, namespace: &str, name: &str) -> Result<Report> {
-        self.pass(Scope::Object(namespace, name)).await
+        self.pass(Extent::Object(namespace, name)).await
     }
 
     /// The Kubernetes rights that the reaper needs: those of its inventory.
@@ -154,7 +169,7 @@ impl<S: TokenStore, P: PodInventory> TokenReaper<S, P> {
         self.pods.required_access()
     }
 
-    async fn pass(&self, scope: Scope<'_>) -> Result<Report> {
+    async fn pass(&self, scope: Extent<'_>) -> Result<Report> {
         let mut pass = Pass::begin("tokens", scope, &self.controls);
         // The future is large, and boxing it keeps the caller's own small.
         let run = Box::pin(Run::new(self, scope, &mut pass.report).run());

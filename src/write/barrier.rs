@@ -1,21 +1,16 @@
 //! Reading one's own writes.
 
-use std::{fmt, sync::Arc, time::Duration};
+use std::{fmt, time::Duration};
 
 use kube_client::Client;
-use parking_lot::Mutex;
 
-use crate::{
-    ReadinessGate, Result,
-    gate::Gates,
-    internal::barrier::{self, Mark, Registry},
-};
+use crate::{Context, ReadinessGate, Result, internal::barrier::Mark};
 
 /// Keeps a reconcile from starting on caches that have not seen the last one's writes.
 ///
 /// A cache lags its server. An operator that counts pods in a cache and creates the missing ones
-/// will, with a slow watch, create them again and again. Build the caches *and* send the writes
-/// with the barrier's [`client`](Self::client), and that cannot happen:
+/// will, with a slow watch, create them again and again. Make the caches from a barrier *and* send the
+/// writes with its [`client`](Self::client), and that cannot happen:
 ///
 /// ```no_run
 /// use k8s_openapi::api::core::v1::Pod;
@@ -24,7 +19,7 @@ use crate::{
 ///
 /// # async fn run(client: kube::Client, pod: Pod) -> anyhow::Result<()> {
 /// let barrier = Barrier::new(client);
-/// let pods = Cache::<Pod>::builder(barrier.client()).start();
+/// let pods = Cache::<Pod>::builder(&barrier).start();
 ///
 /// Api::namespaced(barrier.client(), "shop").create(&Default::default(), &pod).await?;
 /// barrier.caught_up().await?; // a Driver does this for you, key by key
@@ -41,47 +36,42 @@ use crate::{
 #[derive(Clone)]
 #[doc(alias("expectations", "read-your-writes"))]
 pub struct Barrier {
-    registry: Arc<Registry>,
+    context: Context,
     client: Client,
-    gate: Gates,
-    /// The term in which [`caught_up`](Self::caught_up) was last called.
-    term: Arc<Mutex<Option<u64>>>,
 }
 
 impl Barrier {
-    /// Wraps `client`. Only what is sent through the barrier's [`client`](Self::client) counts.
+    /// A barrier for whatever is made from it or sent through its [`client`](Self::client). An
+    /// `Operator` has a barrier already, which `Barrier::new(&operator)` shares.
     ///
     /// # Panics
     ///
     /// Outside a tokio runtime, as making any kube client does.
-    pub fn new(client: Client) -> Self {
-        let registry = Arc::new(Registry::new(Duration::from_secs(10)));
+    pub fn new(context: impl Into<Context>) -> Self {
+        let context = context.into();
         Self {
-            client: barrier::wrap(client, registry.clone()),
-            registry,
-            gate: Gates::new(),
-            term: Arc::default(),
+            client: context.client(),
+            context,
         }
     }
 
     /// How long a watch has to deliver a write: 10 s by default. Its cache then lists again, and
-    /// after as long again a wait ends with an error. Clones share this setting.
+    /// after as long again a wait ends with an error. The setting holds for the clients and the pieces
+    /// that are made from the result.
     #[must_use]
     pub fn timeout(self, timeout: Duration) -> Self {
-        self.registry.set_patience(timeout);
-        self
+        Self::new(self.context.with_patience(timeout))
     }
 
     /// Makes [`caught_up`](Self::caught_up) fail while `gate` is closed, and cover the last leader's
-    /// writes in each new term. A [`Driver`](crate::Driver) does that with its own gates.
+    /// writes in each new term. The pieces that are made from the result write only while `gate` is open.
     #[must_use]
-    pub fn gate(mut self, gate: impl ReadinessGate + 'static) -> Self {
-        self.gate = self.gate.with(gate);
-        self
+    pub fn gate(self, gate: impl ReadinessGate + 'static) -> Self {
+        Self::new(self.context.with_gate(gate))
     }
 
-    /// The client for caches, writers and plain `Api` calls. It also keeps kube from repeating a
-    /// create with `generateName`, which could make two objects.
+    /// The client for your own `Api` calls. It also keeps kube from repeating a create with
+    /// `generateName`, which could make two objects.
     pub fn client(&self) -> Client {
         self.client.clone()
     }
@@ -101,31 +91,26 @@ impl Barrier {
     ///
     /// It only waits, and may be dropped at any time.
     pub async fn caught_up(&self) -> Result<()> {
-        let readiness = self.gate.readiness();
+        let readiness = self.context.readiness();
         readiness.check()?;
-        self.enter(readiness.term());
-        self.registry.all.applied_before(Mark::now()).await
-    }
-
-    #[cfg(feature = "operator")]
-    pub(crate) fn slot(&self) -> barrier::RegistrySlot {
-        Arc::new(self.registry.clone().into())
-    }
-
-    fn enter(&self, term: Option<u64>) {
-        // The lock is held throughout, so that no second caller gets past before the lists are due.
-        let mut last = self.term.lock();
-        if *last != term {
-            self.registry.relist_all();
-            *last = term;
+        let barrier = self.context.barrier();
+        if let Some(term) = readiness.term() {
+            barrier.enter_term(None, term);
         }
+        barrier.all.applied_before(Mark::now()).await
+    }
+}
+
+impl From<&Barrier> for Context {
+    fn from(barrier: &Barrier) -> Self {
+        barrier.context.clone()
     }
 }
 
 impl fmt::Debug for Barrier {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Barrier")
-            .field("is_caught_up", &self.registry.all.is_empty())
+            .field("is_caught_up", &self.context.barrier().all.is_empty())
             .finish_non_exhaustive()
     }
 }

@@ -2,16 +2,16 @@
 
 use std::{fmt, marker::PhantomData, sync::Arc, time::Duration};
 
-use kube_client::{Client, ResourceExt};
+use kube_client::{ResourceExt, core::NamespaceScope};
 use serde_json::{Value, json};
 
 use super::{
     Observed, Outcome,
-    settings::{Settings, common_setters},
+    settings::Settings,
     step::{Target, test},
 };
 use crate::{
-    Access, Error, Reason, Report, Result,
+    Access, Context, Error, ReadinessGate, Reason, Report, Result,
     cache::Object,
     gate::{readiness_of, settle},
     internal::{names, pass::SYNC_WAIT},
@@ -57,23 +57,61 @@ pub struct Finalizer<K> {
 impl<K: Object> Finalizer<K> {
     /// A finalizer for a static kind. `name` has a domain, as in `example.com/cleanup`, or each call
     /// is [`Invalid`](crate::ErrorKind::Invalid). Never change it: objects would wait for the old one.
-    pub fn new(client: Client, name: impl Into<String>) -> Self
+    pub fn new(context: impl Into<Context>, name: impl Into<String>) -> Self
     where
         K::DynamicType: Default,
     {
-        Self::new_with(client, name, K::DynamicType::default())
+        Self::new_with(context, name, K::DynamicType::default())
     }
 
     /// A finalizer for a kind that is known only at run time, such as a `DynamicObject`.
-    pub fn new_with(client: Client, name: impl Into<String>, dyntype: K::DynamicType) -> Self {
-        Self {
-            settings: Settings::new::<K>(client, &dyntype),
+    pub fn new_with(
+        context: impl Into<Context>,
+        name: impl Into<String>,
+        dyntype: K::DynamicType,
+    ) -> Self {
+        let mut settings = Settings::new::<K>(context.into(), &dyntype);
+        settings.ask_together(vec![settings.api.endpoint.access(VERBS)]);
+        let finalizer = Self {
+            settings,
             name: name.into(),
             kind: PhantomData,
-        }
+        };
+        finalizer.declared()
     }
 
-    common_setters!();
+    /// Adds a gate, such as [`Leadership`](crate::leadership::Leadership) or a cache. It is checked just
+    /// before every write, and a write is given up when the gate's term of leadership ends.
+    #[must_use]
+    pub fn gate(mut self, gate: impl ReadinessGate + 'static) -> Self {
+        self.settings.controls.add_gate(gate);
+        self
+    }
+
+    /// Reads and checks the gates as usual, but sends no write.
+    #[must_use]
+    pub fn dry_run(mut self, dry_run: bool) -> Self {
+        self.settings.controls.set_dry_run(dry_run);
+        self
+    }
+
+    /// How long one request may take: 15 s by default.
+    #[must_use]
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.settings.api.timeout = timeout;
+        self
+    }
+
+    /// The namespaces that [`required_access`](Self::required_access) names. The default is those of
+    /// the context. Only RBAC keeps a write from going elsewhere.
+    #[must_use]
+    pub fn namespaces(mut self, namespaces: impl IntoIterator<Item = impl Into<String>>) -> Self
+    where
+        K::Scope: NamespaceScope,
+    {
+        self.settings.set_namespaces(namespaces);
+        self.declared()
+    }
 
     /// Runs `apply` or `cleanup` for `object`, which may come from a cache, or runs neither.
     ///
@@ -84,8 +122,8 @@ impl<K: Object> Finalizer<K> {
     /// | Is terminating | It is read live, and `cleanup` gets that. After [`Cleanup::Done`] this finalizer is removed |
     /// | Turns out to be gone, replaced by a namesake, or finalized | Neither runs |
     ///
-    /// Neither runs while a gate is closed. In a dry run they do run, so what they call must be in a
-    /// dry run too.
+    /// Neither runs while a gate is closed. In a dry run `cleanup` does not run. `apply` does, so
+    /// that its report can say what would change; see [`scope::is_dry_run`](crate::scope::is_dry_run).
     ///
     /// # Errors
     ///
@@ -104,7 +142,7 @@ impl<K: Object> Finalizer<K> {
         let target = Target::of(object.meta())?;
         let gate = &self.settings.controls.gate;
         settle(gate, target.namespace, SYNC_WAIT).await.check()?;
-        let mut report = Report::new(self.settings.controls.dry_run);
+        let mut report = Report::new(self.settings.controls.is_dry_run());
 
         if !is_terminating(&**object) {
             if let Some(object) = self.add(object.clone(), &mut report).await? {
@@ -123,6 +161,12 @@ impl<K: Object> Finalizer<K> {
         };
         // The gate may have closed during the read.
         readiness_of(gate, target.namespace).check()?;
+        if self.settings.controls.is_dry_run() {
+            let what = format!("would clean up, and remove the finalizer {}", self.name);
+            report.merge(Report::new(true));
+            report.push(Reason::Updated, subject(&*object), what);
+            return Ok(report);
+        }
         match cleanup(object.clone()).await? {
             Cleanup::Done => self.remove(object, &mut report).await?,
             Cleanup::RetryAfter(delay) => {
@@ -136,7 +180,7 @@ impl<K: Object> Finalizer<K> {
 
     /// The rights that the finalizer needs: `get` and `patch` in its [`namespaces`](Self::namespaces).
     pub fn required_access(&self) -> Vec<Access> {
-        self.settings.scoped(&self.access())
+        self.settings.required_access()
     }
 
     /// The object with our finalizer, unless it is gone or terminating.
@@ -151,7 +195,7 @@ impl<K: Object> Finalizer<K> {
                     let stored = outcome.into_result()?;
                     let what = format!("added the finalizer {}", self.name);
                     report.push(Reason::Updated, subject(&*object), what);
-                    if self.settings.controls.dry_run {
+                    if self.settings.controls.is_dry_run() {
                         return Ok(Some(object));
                     }
                     return self.decode(stored).map(Some);
@@ -200,14 +244,13 @@ impl<K: Object> Finalizer<K> {
         }
         operations.push(json!({"op": "add", "path": PATH, "value": finalizers}));
         let step = self.settings.step();
-        let outcome = step.json_patch(Target::of(object.meta())?, None, operations);
-        outcome.await.map_err(|error| self.with_full_fix(error))
+        step.json_patch(Target::of(object.meta())?, None, operations)
+            .await
     }
 
     async fn read_again(&self, object: &K) -> Result<Option<Arc<K>>> {
         let target = Target::of(object.meta())?;
-        let found = self.settings.step().read_again(target).await;
-        let found = found.map_err(|error| self.with_full_fix(error))?;
+        let found = self.settings.step().read_again(target).await?;
         found.map(|json| self.decode(json)).transpose()
     }
 
@@ -220,12 +263,10 @@ impl<K: Object> Finalizer<K> {
         object.finalizers().contains(&self.name)
     }
 
-    fn access(&self) -> Access {
-        self.settings.api.endpoint.access(VERBS)
-    }
-
-    fn with_full_fix(&self, error: Error) -> Error {
-        self.settings.widen(error, self.access())
+    fn declared(mut self) -> Self {
+        let access = self.settings.api.endpoint.access(VERBS);
+        self.settings.declare(&[access], Vec::new());
+        self
     }
 }
 

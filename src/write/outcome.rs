@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::{Error, Result};
+use crate::{Error, Result, scope::Scope};
 
 /// What became of a write that was not refused. A refusal, after which nothing has been written
 /// and trying again at once will not help, is an `Err` instead.
@@ -18,7 +18,8 @@ pub enum Outcome<T> {
     /// The object was deleted, and then created again by the [last look](super::Writer::delete_with_last_look).
     Restored(T),
     /// Nothing was written, because the object has changed, gone or appeared since it was observed.
-    /// The error's kind is [`Conflict`](crate::ErrorKind::Conflict).
+    /// The error's kind is [`Conflict`](crate::ErrorKind::Conflict), [`NotFound`](crate::ErrorKind::NotFound) or
+    /// [`AlreadyExists`](crate::ErrorKind::AlreadyExists), in that order.
     Conflict(Error),
     /// It was sent, and no answer says what the server did: the reply was lost, late, unreadable or
     /// a 5xx. It may have been made, and may still be.
@@ -34,7 +35,10 @@ impl<T> Outcome<T> {
     pub fn into_result(self) -> Result<T> {
         match self {
             Self::Done(value) | Self::Kept(value) | Self::Restored(value) => Ok(value),
-            Self::Conflict(error) | Self::Unknown(error) => Err(error),
+            Self::Conflict(error) | Self::Unknown(error) => {
+                Scope::note_error(&error);
+                Err(error)
+            }
         }
     }
 

@@ -1,15 +1,14 @@
 //! Writes conditions and other fields of a status.
 
-mod events;
 mod memory;
 mod plan;
 mod run;
 mod update;
 
-use std::{fmt, marker::PhantomData, sync::Arc};
+use std::{fmt, marker::PhantomData, sync::Arc, time::Duration};
 
-use kube_client::Client;
-use kube_runtime::events::{Recorder, Reporter};
+use kube_client::core::NamespaceScope;
+use kube_runtime::events::Reporter;
 use parking_lot::Mutex;
 use serde::Serialize;
 use serde_json::Value;
@@ -19,12 +18,9 @@ use self::{
     memory::{Memory, Snapshot},
     run::Run,
 };
-use super::{
-    settings::{Settings, common_setters},
-    step::Target,
-};
+use super::{events::Publisher, settings::Settings, step::Target};
 use crate::{
-    Access, Error, Report, Result,
+    Access, Context, Error, ReadinessGate, Report, Result,
     cache::{Object, is_cluster_scoped},
     internal::json::without_nulls,
 };
@@ -50,32 +46,71 @@ use crate::{
 pub struct StatusWriter<K> {
     settings: Settings,
     memory: Arc<Mutex<Memory>>,
-    recorder: Option<Recorder>,
+    publisher: Option<Publisher>,
     observed_generation: bool,
     kind: PhantomData<fn() -> K>,
 }
 
 impl<K: Object + Serialize> StatusWriter<K> {
-    /// A status writer for a static kind.
-    pub fn new(client: Client) -> Self
+    /// A status writer for a static kind. One that is made from an operator publishes
+    /// [Events](Self::events) under the operator's name.
+    pub fn new(context: impl Into<Context>) -> Self
     where
         K::DynamicType: Default,
     {
-        Self::new_with(client, K::DynamicType::default())
+        Self::new_with(context, K::DynamicType::default())
     }
 
     /// A status writer for a kind that is known only at run time, such as a `DynamicObject`.
-    pub fn new_with(client: Client, dyntype: K::DynamicType) -> Self {
-        Self {
-            settings: Settings::new::<K>(client, &dyntype),
+    pub fn new_with(context: impl Into<Context>, dyntype: K::DynamicType) -> Self {
+        let mut settings = Settings::new::<K>(context.into(), &dyntype);
+        settings.ask_together(own_access(&settings));
+        let writer = Self {
+            publisher: settings
+                .api
+                .context
+                .name()
+                .map(|name| Publisher::new(name.into())),
+            settings,
             memory: Arc::new(Mutex::new(Memory::new())),
-            recorder: None,
             observed_generation: false,
             kind: PhantomData,
-        }
+        };
+        writer.declared()
     }
 
-    common_setters!();
+    /// Adds a gate, such as [`Leadership`](crate::leadership::Leadership) or a cache. It is checked just
+    /// before every write, and a write is given up when the gate's term of leadership ends.
+    #[must_use]
+    pub fn gate(mut self, gate: impl ReadinessGate + 'static) -> Self {
+        self.settings.controls.add_gate(gate);
+        self
+    }
+
+    /// Reads and checks the gates as usual, but sends no write.
+    #[must_use]
+    pub fn dry_run(mut self, dry_run: bool) -> Self {
+        self.settings.controls.set_dry_run(dry_run);
+        self
+    }
+
+    /// How long one request may take: 15 s by default.
+    #[must_use]
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.settings.api.timeout = timeout;
+        self
+    }
+
+    /// The namespaces that [`required_access`](Self::required_access) names. The default is those of
+    /// the context. Only RBAC keeps a write from going elsewhere.
+    #[must_use]
+    pub fn namespaces(mut self, namespaces: impl IntoIterator<Item = impl Into<String>>) -> Self
+    where
+        K::Scope: NamespaceScope,
+    {
+        self.settings.set_namespaces(namespaces);
+        self.declared()
+    }
 
     /// Also sets the top-level `status.observedGeneration`. Each condition has its own in any case.
     #[must_use]
@@ -90,9 +125,8 @@ impl<K: Object + Serialize> StatusWriter<K> {
     /// An Event that cannot be published, for lack of a right or any other reason, is only logged.
     #[must_use]
     pub fn events(mut self, reporter: impl Into<Reporter>) -> Self {
-        let client = self.settings.api.client.clone();
-        self.recorder = Some(Recorder::new(client, reporter.into()));
-        self
+        self.publisher = Some(Publisher::new(reporter.into()));
+        self.declared()
     }
 
     /// Sets the condition `type_` from the outcome of a pass. It is short for [`set`](Self::set) with
@@ -133,6 +167,9 @@ impl<K: Object + Serialize> StatusWriter<K> {
             return Err(Error::invalid(format!("invalid status: {why}")));
         }
         let target = Target::of(object.meta())?;
+        self.memory
+            .lock()
+            .leave_out_brief_conflicts(target.uid, &mut update);
         if update == StatusUpdate::new() {
             return Ok(());
         }
@@ -145,43 +182,41 @@ impl<K: Object + Serialize> StatusWriter<K> {
         let run = Run {
             step: self.settings.step(),
             memory: &self.memory,
-            recorder: self.recorder.as_ref(),
+            publisher: self.publisher.as_ref(),
+            object: object.meta(),
             target,
             generation,
             update,
         };
         // The run is boxed to keep the caller's future small.
-        let result = Box::pin(run.run(copy)).await;
-        result.map_err(|error| {
-            let needs = self.own_access().into_iter();
-            needs.fold(error, |error, access| self.settings.widen(error, access))
-        })
+        Box::pin(run.run(copy)).await
     }
 
     /// The rights that the writer needs in its [`namespaces`](Self::namespaces): `get` on the kind,
     /// `patch` on its status, and with [`events`](Self::events), `create` and `patch` on Events.
     pub fn required_access(&self) -> Vec<Access> {
-        let mut access = Vec::new();
-        for need in self.own_access() {
-            access.extend(self.settings.scoped(&need));
-        }
-        if self.recorder.is_some() && is_cluster_scoped::<K>() {
-            // That is where the Events about cluster-scoped objects go.
-            access.push(events::access().within("default"));
-        } else if self.recorder.is_some() {
-            access.extend(self.settings.scoped(&events::access()));
-        }
-        Access::merge(access)
+        self.settings.required_access()
     }
 
-    fn own_access(&self) -> [Access; 2] {
-        let endpoint = &self.settings.api.endpoint;
-        let status = format!("{}/status", endpoint.resource);
-        [
-            endpoint.access(&["get"]),
-            Access::new(&endpoint.group, status, ["patch"]),
-        ]
+    fn declared(mut self) -> Self {
+        let namespaces = self.settings.namespaces.as_deref();
+        let events = self
+            .publisher
+            .as_ref()
+            .map(|_| Publisher::access(namespaces, is_cluster_scoped::<K>()));
+        self.settings
+            .declare(&own_access(&self.settings), events.unwrap_or_default());
+        self
     }
+}
+
+fn own_access(settings: &Settings) -> Vec<Access> {
+    let endpoint = &settings.api.endpoint;
+    let status = format!("{}/status", endpoint.resource);
+    vec![
+        endpoint.access(&["get"]),
+        Access::new(&endpoint.group, status, ["patch"]),
+    ]
 }
 
 /// The status of a Rust value, without what its type has probably filled in. A wrong guess fails

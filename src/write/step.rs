@@ -6,24 +6,26 @@ use kube_client::api::{DeleteParams, Preconditions, PropagationPolicy};
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
-use super::{Observed, Outcome};
+use super::{Observed, Outcome, managers};
 use crate::{
     Error, ErrorKind, Result,
     cache::Object,
     error::Signal,
-    gate::{Permit, readiness_of},
+    gate::Controls,
     internal::{
         client::{
             ResourceClient, Shape,
             write::{Operation, Write, uid_and_version},
         },
         names,
-        pass::Controls,
     },
 };
 
 /// No stored object has this version. An apply that carries it creates, or meets a conflict.
 const NEVER_STORED: &str = "1";
+
+/// Part of the 500 that answers an apply whose manager last used an API version that is gone.
+const UNSERVED_VERSION: &str = "invalid group/version";
 
 /// The one version of one object that a write may change.
 #[derive(Clone, Copy, Debug)]
@@ -68,7 +70,7 @@ impl<'a> Target<'a> {
     }
 }
 
-/// Sends conditional writes to one resource. Each takes a permit from the gate, and gives the object
+/// Sends conditional writes to one resource. Each checks the gates first, and gives the object
 /// as stored; in a dry run, the body that would have been sent.
 ///
 /// A namesake is a [`Conflict`](Outcome::Conflict). So an `Err` of kind `Invalid` is about the
@@ -96,7 +98,7 @@ impl<'a> Step<'a> {
 
     /// The version of an object that `meta` shows.
     pub(crate) fn target<'m>(&self, meta: &'m ObjectMeta) -> Result<Target<'m>> {
-        if !self.controls.dry_run {
+        if !self.controls.is_dry_run() {
             return Target::of(meta);
         }
         // What a dry run has created lacks all that the server would have given it.
@@ -135,7 +137,7 @@ impl<'a> Step<'a> {
         };
         match trial.create(object).await?.into_result() {
             // The server validates an object before it finds the name taken.
-            Err(error) if !error.is_already_exists() => Err(error),
+            Err(error) if error.kind() != ErrorKind::AlreadyExists => Err(error),
             _ => Ok(()),
         }
     }
@@ -210,7 +212,7 @@ impl<'a> Step<'a> {
             );
         }
         self.set_type(&mut object)?;
-        if self.api.endpoint.group.is_empty() && self.api.endpoint.resource == "secrets" {
+        if self.api.endpoint.is_secrets() {
             fold_string_data(&mut object);
         }
         let meta = metadata(&mut object)?;
@@ -225,19 +227,53 @@ impl<'a> Step<'a> {
             return Err(self.invalid("an apply needs a name"));
         }
         Ok(match self.store(write, &object).await? {
+            Outcome::Unknown(error)
+                if let Some(target) = target
+                    && error.message().contains(UNSERVED_VERSION) =>
+            {
+                self.apply_at_served_version(target, object).await?
+            }
             Outcome::Conflict(_) if target.is_none() => {
                 let call = self
                     .api
                     .endpoint
                     .call("create", write.namespace, write.name);
-                let taken = call.error(ErrorKind::Conflict, "it already exists");
-                Outcome::Conflict(taken.with_signal(Signal::Exists))
+                let taken = call.error(ErrorKind::AlreadyExists, "it already exists");
+                Outcome::Conflict(taken.with_signal(Signal::Race))
             }
             outcome => outcome,
         })
     }
 
-    /// An object that is gone already is a conflict, whose error [is not found](Error::is_not_found).
+    /// Moves our entry in `managedFields` to the API version that we use now, and applies again.
+    async fn apply_at_served_version(
+        &self,
+        target: Target<'_>,
+        mut object: Value,
+    ) -> Result<Outcome<Value>> {
+        let stored = self.read_again(target).await?.unwrap_or_default();
+        let mut entries = stored["metadata"]["managedFields"]
+            .as_array()
+            .cloned()
+            .unwrap_or_default();
+        for entry in &mut entries {
+            if managers::is_apply_of(entry, self.field_manager.unwrap_or_default()) {
+                entry["apiVersion"] = self.api.endpoint.api_version().into();
+            }
+        }
+        let moved = match self
+            .merge_patch(target, json!({"metadata": {"managedFields": entries}}))
+            .await?
+        {
+            Outcome::Done(moved) => moved,
+            failed => return Ok(failed),
+        };
+        object["metadata"]["resourceVersion"] = moved["metadata"]["resourceVersion"].clone();
+        self.store(target.write(Operation::Apply(&object)), &object)
+            .await
+    }
+
+    /// An object that is gone already is a conflict, whose error has the kind `NotFound`.
     pub(crate) async fn delete(&self, target: Target<'_>) -> Result<Outcome<()>> {
         let params = DeleteParams {
             dry_run: self.server_dry_run,
@@ -251,11 +287,6 @@ impl<'a> Step<'a> {
         };
         let outcome = self.send(target.write(Operation::Delete(&params))).await?;
         Ok(outcome.read(|_| Ok(())))
-    }
-
-    /// Call it just before a write, with no await in between.
-    pub(super) fn permit(&self, namespace: Option<&str>) -> Result<Permit> {
-        Permit::of(&readiness_of(&self.controls.gate, namespace))
     }
 
     /// Sends a write whose answer is the object.
@@ -272,18 +303,21 @@ impl<'a> Step<'a> {
         // A dry run makes these checks too, so that it fails where a real run would.
         write.namespace.map(names::namespace).transpose()?;
         write.name.map(names::segment).transpose()?;
-        let permit = self.permit(write.namespace)?;
-        if self.controls.dry_run {
-            return Ok(Outcome::Done(None));
-        }
         let write = Write {
             field_manager: self.field_manager,
             server_dry_run: self.server_dry_run,
             ..write
         };
-        match self.api.write_once(write, permit).await {
+        let Some(answer) = self
+            .controls
+            .write(write.namespace, self.api.write_once(write))
+            .await?
+        else {
+            return Ok(Outcome::Done(None));
+        };
+        match answer {
             Ok(answer) => Ok(Outcome::Done(Some(answer))),
-            Err(error) if error.kind() == ErrorKind::Conflict => Ok(Outcome::Conflict(error)),
+            Err(error) if error.is_race() => Ok(Outcome::Conflict(error)),
             Err(error) if is_refusal(&error) => Err(error),
             Err(error) => Ok(Outcome::Unknown(error)),
         }

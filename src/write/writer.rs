@@ -1,20 +1,24 @@
 //! Conditional writes to one kind.
 
-use std::{fmt, marker::PhantomData};
+mod delete;
+mod manager;
 
-use kube_client::{Client, api::PropagationPolicy};
+use std::{fmt, marker::PhantomData, panic::Location, time::Duration};
+
+use kube_client::{api::PropagationPolicy, core::NamespaceScope};
 use kube_runtime::reflector::ObjectRef;
 use serde::Serialize;
-use serde_json::Value;
+use serde_json::{Value, json};
 
+use self::manager::FieldManager;
 use super::{
-    Observed, Outcome,
+    Observed, Outcome, managers,
     overlay::overlay,
-    settings::{Settings, common_setters},
-    step::Target,
+    settings::Settings,
+    step::{Step, Target},
 };
 use crate::{
-    Access, Error, Result,
+    Access, Context, Error, ReadinessGate, Result,
     cache::{Object, is_cluster_scoped, is_namespaced, namespace_of},
 };
 
@@ -31,54 +35,102 @@ const ALL_VERBS: [&str; 5] = ["get", "create", "update", "patch", "delete"];
 ///
 /// # Cancel safety
 ///
-/// A write that is cancelled is as good as [`Unknown`](Outcome::Unknown), and has no last look.
+/// A write that is cancelled is as good as [`Unknown`](Outcome::Unknown).
 #[derive(Clone)]
 pub struct Writer<K> {
     settings: Settings,
-    verbs: Option<Vec<String>>,
+    verbs: Vec<String>,
+    manager: FieldManager,
+    propagation: PropagationPolicy,
     kind: PhantomData<fn() -> K>,
 }
 
 impl<K: Object + Serialize> Writer<K> {
     /// A writer of a static kind.
-    pub fn new(client: Client) -> Self
+    #[track_caller]
+    pub fn new(context: impl Into<Context>) -> Self
     where
         K::DynamicType: Default,
     {
-        Self::new_with(client, K::DynamicType::default())
+        Self::new_with(context, K::DynamicType::default())
     }
 
     /// A writer of a kind that is known only at run time, such as a `DynamicObject`.
-    pub fn new_with(client: Client, dyntype: K::DynamicType) -> Self {
-        Self {
-            settings: Settings::new::<K>(client, &dyntype),
-            verbs: None,
+    #[track_caller]
+    pub fn new_with(context: impl Into<Context>, dyntype: K::DynamicType) -> Self {
+        let settings = Settings::new::<K>(context.into(), &dyntype);
+        let writer = Self {
+            manager: FieldManager::of(
+                &settings.api.context,
+                &settings.api.endpoint,
+                Location::caller(),
+            ),
+            settings,
+            verbs: ALL_VERBS.map(String::from).into(),
+            propagation: PropagationPolicy::Background,
             kind: PhantomData,
-        }
+        };
+        writer.declared()
     }
 
-    common_setters!();
+    /// Adds a gate, such as [`Leadership`](crate::leadership::Leadership) or a cache. It is checked just
+    /// before every write, and a write is given up when the gate's term of leadership ends.
+    #[must_use]
+    pub fn gate(mut self, gate: impl ReadinessGate + 'static) -> Self {
+        self.settings.controls.add_gate(gate);
+        self
+    }
+
+    /// Reads and checks the gates as usual, but sends no write.
+    #[must_use]
+    pub fn dry_run(mut self, dry_run: bool) -> Self {
+        self.settings.controls.set_dry_run(dry_run);
+        self
+    }
+
+    /// How long one request may take: 15 s by default.
+    #[must_use]
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.settings.api.timeout = timeout;
+        self
+    }
+
+    /// The namespaces that [`required_access`](Self::required_access) names. The default is those of
+    /// the context. Only RBAC keeps a write from going elsewhere.
+    #[must_use]
+    pub fn namespaces(mut self, namespaces: impl IntoIterator<Item = impl Into<String>>) -> Self
+    where
+        K::Scope: NamespaceScope,
+    {
+        self.settings.set_namespaces(namespaces);
+        self.declared()
+    }
 
     /// The verbs that [`required_access`](Self::required_access) names, and that the
     /// [fix](Error::fix) of a refusal then grants together. By default it names all five.
     #[must_use]
     pub fn verbs(mut self, verbs: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        self.verbs = Some(verbs.into_iter().map(Into::into).collect());
-        self
+        self.verbs = verbs.into_iter().map(Into::into).collect();
+        if !self.verbs.iter().any(|it| it == "create" || it == "patch") {
+            self.manager = self.manager.without_apply();
+        }
+        self.settings.ask_together(vec![self.access()]);
+        self.declared()
     }
 
     /// The name under which the server records who set each field. [`apply`](Self::apply) needs
-    /// one. Use your operator's name, and never change it.
+    /// one. A writer that is made from an operator has the operator's name. Never change the name,
+    /// and give two writers of one kind different names.
     #[must_use]
     pub fn field_manager(mut self, name: impl Into<String>) -> Self {
-        self.settings.field_manager = Some(name.into());
+        self.manager = FieldManager::Named(name.into());
         self
     }
 
     /// What a delete does to the object's dependents: `Background` by default, for every kind.
     #[must_use]
     pub fn propagation_policy(mut self, policy: PropagationPolicy) -> Self {
-        self.settings.propagation = policy;
+        self.propagation = policy;
         self
     }
 
@@ -90,8 +142,11 @@ impl<K: Object + Serialize> Writer<K> {
     /// object does not exist.
     pub async fn observe(&self, reference: &ObjectRef<K>) -> Result<Option<Observed<K>>> {
         let namespace = namespace_of(reference)?;
-        let found = self.settings.step().read(namespace, &reference.name).await;
-        let found = found.map_err(|error| self.with_full_fix(error))?;
+        let found = self
+            .settings
+            .step()
+            .read(namespace, &reference.name)
+            .await?;
         found
             .map(|json| Observed::decode(&self.settings.api.endpoint, json))
             .transpose()
@@ -99,12 +154,8 @@ impl<K: Object + Serialize> Writer<K> {
 
     /// Creates `object`, which may have a `generateName`. A name that is taken is a
     /// [`Conflict`](Outcome::Conflict). Its UID and resource version are ignored.
-    ///
-    /// Do not create what you will later [`apply`](Self::apply): no apply removes a field that a
-    /// create has set.
     pub async fn create(&self, object: &K) -> Result<Outcome<Observed<K>>> {
-        let body = self.new_body(object)?;
-        self.observed(self.settings.step().create(body).await)
+        self.create_json(self.new_body(object)?).await
     }
 
     /// Replaces the object with what `edit` makes of it. If that changes nothing, nothing is sent.
@@ -128,7 +179,8 @@ impl<K: Object + Serialize> Writer<K> {
         }
         let mut body = observed.json.clone();
         overlay(&mut body, &before, after);
-        self.observed(self.settings.step().replace(target, body).await)
+        let manager = self.manager.for_object(&observed.json);
+        self.observed(self.step(&manager).replace(target, body).await)
     }
 
     /// Sends a JSON merge patch: maps are merged, a list is replaced, and `null` removes a field. If
@@ -145,12 +197,15 @@ impl<K: Object + Serialize> Writer<K> {
         if patched == observed.json {
             return Ok(Outcome::Kept(observed));
         }
-        let outcome = self.settings.step().merge_patch(target, patch).await;
+        let manager = self.manager.for_object(&observed.json);
+        let outcome = self.step(&manager).merge_patch(target, patch).await;
         self.observed_or_planned(outcome, patched)
     }
 
-    /// Applies `object` on the server, by force: its fields become ours, those that we applied before
-    /// and now leave out go, and others' stay. It is always sent, and needs a
+    /// Applies `object` on the server, by force: its fields become this writer's, those that this
+    /// writer created or applied before and now leaves out go, and all others stay.
+    ///
+    /// It is always sent, and needs a
     /// [`field_manager`](Self::field_manager) and the verb `patch`.
     ///
     /// It never adopts. With no observation it only creates, which needs the verb `create` too, and
@@ -164,106 +219,68 @@ impl<K: Object + Serialize> Writer<K> {
         observed: Option<Observed<K>>,
         object: &K,
     ) -> Result<Outcome<Observed<K>>> {
-        let step = self.settings.step();
+        self.manager.check_unshared(&self.settings.api.context)?;
         let Some(observed) = observed else {
-            return self.observed(step.apply(None, self.new_body(object)?).await);
+            let body = self.new_body(object)?;
+            let manager = self.manager.for_object(&body);
+            return self.observed(self.step(&manager).apply(None, body).await);
         };
-        let target = self.target(&observed)?;
         let body = self.settings.api.typed(object)?;
+        // The server would refuse this only after the fields of a create had been taken over.
+        self.target(&observed)?.pin(&mut body.clone())?;
+        let observed = match self.take_over_created_fields(observed).await? {
+            Outcome::Done(observed) | Outcome::Kept(observed) => observed,
+            failed => return Ok(failed),
+        };
         let mut planned = observed.json.clone();
         json_patch::merge(&mut planned, &body);
-        self.observed_or_planned(step.apply(Some(target), body).await, planned)
+        let manager = self.manager.for_object(&observed.json);
+        let outcome = self
+            .step(&manager)
+            .apply(Some(self.target(&observed)?), body)
+            .await;
+        self.observed_or_planned(outcome, planned)
     }
 
-    /// Deletes the object, and gives it back as it was observed. [`Done`](Outcome::Done) means that it
-    /// is gone or terminating, even if someone else was quicker.
-    ///
-    /// Where the reason lies in another object, use [`delete_if`](Self::delete_if).
-    pub async fn delete(&self, observed: Observed<K>) -> Result<Outcome<K>> {
-        let outcome = self.send_delete(&observed).await?;
-        Ok(deleted(outcome, observed))
-    }
-
-    /// Deletes the object if `check` says so, and it has not changed meanwhile.
-    ///
-    /// The check starts after the observation, and must read live whatever it depends on, as
-    /// [`Cache::get_live`](crate::Cache::get_live) does.
-    ///
-    /// # Errors
-    ///
-    /// An error of the check keeps the object, and is returned.
-    pub async fn delete_if(
-        &self,
-        observed: Observed<K>,
-        check: impl AsyncFnOnce(&K) -> Result<bool>,
-    ) -> Result<Outcome<K>> {
-        if !check(&observed.object).await? {
-            return Ok(Outcome::Kept(observed.object));
-        }
-        self.delete(observed).await
-    }
-
-    /// As [`delete_if`](Self::delete_if), and then runs the check once more, in case the reason came
-    /// back just before the delete. If it now says no, or fails, the object is created again as it
-    /// was observed, with a new UID. That needs the verb `create`.
-    ///
-    /// It suits objects that are only data, and that go at once. Whatever the delete has set off,
-    /// such as the collection of dependents, is not undone.
-    ///
-    /// # Errors
-    ///
-    /// Also one that follows a write, and says so: the object is needed again, and cannot be put back.
-    pub async fn delete_with_last_look(
-        &self,
-        observed: Observed<K>,
-        // With `AsyncFn`, the compiler cannot prove that a caller's future is `Send`.
-        check: impl AsyncFnOnce(&K) -> Result<bool> + Clone,
-    ) -> Result<Outcome<K>> {
-        if !check.clone()(&observed.object).await? {
-            return Ok(Outcome::Kept(observed.object));
-        }
-        let outcome = self.send_delete(&observed).await?;
-        // What someone else has deleted, or had begun to, is not ours to bring back.
-        let is_our_delete = !matches!(outcome, Outcome::Conflict(_))
-            && observed.meta().deletion_timestamp.is_none()
-            && !self.settings.controls.dry_run;
-        if is_our_delete && !matches!(check(&observed.object).await, Ok(true)) {
-            return self.restore(observed, outcome).await;
-        }
-        Ok(deleted(outcome, observed))
-    }
-
-    /// The rights that the writer needs: its [`verbs`](Self::verbs) in its
+    /// The permissions that the writer needs: its [`verbs`](Self::verbs) in its
     /// [`namespaces`](Self::namespaces).
     pub fn required_access(&self) -> Vec<Access> {
-        let access = match &self.verbs {
-            Some(verbs) => self.access(verbs),
-            None => self.access(&ALL_VERBS),
+        self.settings.required_access()
+    }
+
+    /// The server never lets an apply remove a field that a create has set, even under the same manager.
+    async fn take_over_created_fields(
+        &self,
+        observed: Observed<K>,
+    ) -> Result<Outcome<Observed<K>>> {
+        let manager = self.manager.for_object(&observed.json).unwrap_or_default();
+        let creator = self.manager.for_create(&observed.json).unwrap_or_default();
+        let entries = observed.json["metadata"]["managedFields"].as_array();
+        let entries = entries.and_then(|it| {
+            managers::counted_as_applied(it, &manager, |entry| entry["manager"] == creator)
+        });
+        let Some(entries) = entries.filter(|_| !self.settings.controls.is_dry_run()) else {
+            return Ok(Outcome::Kept(observed));
         };
-        Access::merge(self.settings.scoped(&access))
+        let patch = json!({"metadata": {"managedFields": entries}});
+        self.observed(
+            self.settings
+                .step()
+                .merge_patch(self.target(&observed)?, patch)
+                .await,
+        )
     }
 
-    async fn send_delete(&self, observed: &Observed<K>) -> Result<Outcome<()>> {
-        let outcome = self.settings.step().delete(self.target(observed)?).await;
-        outcome.map_err(|error| self.with_full_fix(error))
+    async fn create_json(&self, body: Value) -> Result<Outcome<Observed<K>>> {
+        let manager = self.manager.for_create(&body);
+        self.observed(self.step(&manager).create(body).await)
     }
 
-    async fn restore(&self, observed: Observed<K>, delete: Outcome<()>) -> Result<Outcome<K>> {
-        let created = self.observed(self.settings.step().create(observed.json).await);
-        match (created.and_then(Outcome::into_result), delete) {
-            (Ok(restored), _) => Ok(Outcome::Restored(restored.object)),
-            // The name is in use, so the delete may not have been made.
-            (Err(taken), Outcome::Unknown(error)) if taken.is_already_exists() => {
-                Ok(Outcome::Unknown(error))
-            }
-            (Err(error), _) => {
-                let lost = "an object was deleted, may be needed again, and was not put back";
-                let lost = error.recast(error.kind(), lost);
-                Err(match error.user() {
-                    Some(user) => lost.denied(user, error.missing_access().to_vec()),
-                    None => lost,
-                })
-            }
+    fn step<'a>(&'a self, field_manager: &'a Option<String>) -> Step<'a> {
+        Step {
+            field_manager: field_manager.as_deref(),
+            propagation: self.propagation.clone(),
+            ..self.settings.step()
         }
     }
 
@@ -283,7 +300,7 @@ impl<K: Object + Serialize> Writer<K> {
     }
 
     fn target<'a>(&self, observed: &'a Observed<K>) -> Result<Target<'a>> {
-        if observed.is_planned && !self.settings.controls.dry_run {
+        if observed.is_planned && !self.settings.controls.is_dry_run() {
             let message = "will not write an object that only a dry run has observed";
             return Err(Error::invalid(message));
         }
@@ -291,9 +308,9 @@ impl<K: Object + Serialize> Writer<K> {
     }
 
     fn observed(&self, outcome: Result<Outcome<Value>>) -> Result<Outcome<Observed<K>>> {
-        let outcome = outcome.map_err(|error| self.with_full_fix(error))?;
+        let outcome = outcome?;
         let decode = |json| Observed::decode(&self.settings.api.endpoint, json);
-        if self.settings.controls.dry_run {
+        if self.settings.controls.is_dry_run() {
             let mut planned = decode(outcome.into_result()?)?;
             planned.is_planned = true;
             return Ok(Outcome::Done(planned));
@@ -307,30 +324,20 @@ impl<K: Object + Serialize> Writer<K> {
         outcome: Result<Outcome<Value>>,
         planned: Value,
     ) -> Result<Outcome<Observed<K>>> {
-        if self.settings.controls.dry_run {
+        if self.settings.controls.is_dry_run() {
             return self.observed(outcome.map(|_| Outcome::Done(planned)));
         }
         self.observed(outcome)
     }
 
-    /// Widens the fix of a refusal to the declared verbs, so that applying it once is enough.
-    fn with_full_fix(&self, error: Error) -> Error {
-        match &self.verbs {
-            Some(verbs) => self.settings.widen(error, self.access(verbs)),
-            None => error,
-        }
+    fn declared(mut self) -> Self {
+        self.settings.declare(&[self.access()], Vec::new());
+        self
     }
 
-    fn access(&self, verbs: &[impl AsRef<str>]) -> Access {
-        let verbs: Vec<&str> = verbs.iter().map(AsRef::as_ref).collect();
-        self.settings.api.endpoint.access(&verbs)
-    }
-}
-
-fn deleted<K>(outcome: Outcome<()>, observed: Observed<K>) -> Outcome<K> {
-    match outcome {
-        Outcome::Conflict(error) if error.is_not_found() => Outcome::Done(observed.object),
-        outcome => outcome.read(|()| Ok(observed.object)),
+    fn access(&self) -> Access {
+        let endpoint = &self.settings.api.endpoint;
+        Access::new(&endpoint.group, &endpoint.resource, &self.verbs)
     }
 }
 

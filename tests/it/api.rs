@@ -87,7 +87,7 @@ spawnable! {
     fn creates(it: Writer<Secret>) { (it.observe(&ObjectRef::new("")).await, it.create(&Secret::default()).await, it.apply(None, &Secret::default()).await); }
     fn updates(it: Writer<Secret>, a: Observed<Secret>, b: Observed<Secret>, c: Observed<Secret>) { (it.update(a, |_| {}).await, it.patch(b, ().into()).await, it.delete(c).await); }
     fn deletes(it: Writer<Secret>, seen: Observed<Secret>, cache: Cache<Secret>) { it.delete_if(seen, async |secret| Ok(cache.get_live(&ObjectRef::from_obj(secret)).await?.is_none())).await; }
-    fn looks(it: Writer<Secret>, seen: Observed<Secret>, cache: Cache<Secret>) { it.delete_with_last_look(seen, async |secret| Ok(cache.get_live(&ObjectRef::from_obj(secret)).await?.is_none())).await; }
+    fn looks(it: Writer<Secret>, seen: Observed<Secret>, cache: Cache<Secret>) { it.delete_with_last_look(seen, move |secret| { let cache = cache.clone(); async move { Ok(cache.get_live(&ObjectRef::from_obj(&*secret)).await?.is_none()) } }).await; }
     fn records(it: StatusWriter<Secret>, secret: Arc<Secret>, outcome: anyhow::Result<Report>) { (it.record(&secret, "", &outcome).await, it.set(&secret, StatusUpdate::new()).await); }
     fn finalizes(it: Finalizer<Secret>, secret: Arc<Secret>, cache: Cache<Secret>) { it.reconcile(&secret, async |_| cache.list_live().await.map(|_| Report::default()), async |secret| cache.get_live(&ObjectRef::from_obj(&secret)).await.map(|_| Cleanup::Done)).await; }
     fn checks(it: Client) { preflight(&it, []).await; }

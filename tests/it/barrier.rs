@@ -37,10 +37,14 @@ struct Bench {
 
 impl Bench {
     async fn new() -> Self {
+        // Only a test that shortens this can pass by way of the relist at the deadline.
+        Self::with_timeout(LONG * 2).await
+    }
+
+    async fn with_timeout(timeout: Duration) -> Self {
         let cluster = Cluster::shared().await;
         let (faults, client) = cluster.faulty();
-        // Only a test that shortens this can pass by way of the relist at the deadline.
-        let barrier = Barrier::new(client).timeout(LONG * 2);
+        let barrier = Barrier::new(client).timeout(timeout);
         let ours = Cluster {
             client: barrier.client(),
             ..cluster.clone()
@@ -449,8 +453,7 @@ async fn a_create_with_a_generated_name_is_not_repeated_after_a_504() {
 
 #[tokio::test]
 async fn a_silent_watch_gets_one_relist_and_a_cache_that_stays_behind_is_an_error() {
-    let bench = Bench::new().await;
-    let _barrier = bench.barrier.clone().timeout(Duration::from_secs(2));
+    let bench = Bench::with_timeout(Duration::from_secs(2)).await;
     let maps = bench.cache::<ConfigMap>().await;
     let _hold = bench.hold_watches();
     bench.post("a", json!({})).await.unwrap();
@@ -467,9 +470,8 @@ async fn a_silent_watch_gets_one_relist_and_a_cache_that_stays_behind_is_an_erro
 
 #[tokio::test]
 async fn a_write_during_a_long_relist_is_left_to_the_next_watch() {
-    let bench = Bench::new().await;
     let patience = Duration::from_secs(2);
-    let _barrier = bench.barrier.clone().timeout(patience);
+    let bench = Bench::with_timeout(patience).await;
     let _maps = bench.cache::<ConfigMap>().await;
     let hold = bench.hold_watches();
     // The list is served at once, and its body arrives late.
@@ -571,7 +573,7 @@ async fn a_cache_that_has_failed_or_is_dropped_holds_nobody_back() {
 struct Creator {
     trigger: mpsc::UnboundedSender<&'static str>,
     outcomes:
-        futures::stream::BoxStream<'static, kube_steady::driver::Outcome<&'static str, Error>>,
+        futures::stream::BoxStream<'static, kube_steady::driver::Reconciled<&'static str, Error>>,
 }
 
 impl Creator {
@@ -629,8 +631,7 @@ async fn a_write_from_a_spawned_task_holds_every_key_and_a_long_wait_is_an_item(
     for (first, second) in [("spawned", "idle"), ("a", "a")] {
         let recorder = metrics_util::debugging::DebuggingRecorder::new();
         let _recording = metrics::set_default_local_recorder(&recorder);
-        let bench = Bench::new().await;
-        let _barrier = bench.barrier.clone().timeout(Duration::from_millis(200));
+        let bench = Bench::with_timeout(Duration::from_millis(200)).await;
         let mut driver = Creator::new(&bench).await;
         let stuck = (
             bench.hold_watches(),

@@ -133,13 +133,7 @@ async fn the_marks_of_a_projector_that_prunes_metadata_are_still_format_1() {
         let stored = cluster.get::<ConfigMap>("projected").await.unwrap();
         stored.annotations()["kube-steady/projection"].clone()
     };
-    // By default an upgrade writes nothing new.
-    assert_eq!(
-        marks_after(&projector).await,
-        r#"{"format":1,"keys":["key"]}"#
-    );
-
-    let marks = marks_after(&projector.prune_metadata(true)).await;
+    let marks = marks_after(&projector).await;
     assert_eq!(marks, r#"{"format":1,"keys":["key"],"labels":["team"]}"#);
 }
 

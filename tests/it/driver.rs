@@ -16,14 +16,11 @@ use futures::{Stream, StreamExt, channel::mpsc};
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use kube::{
     Resource, ResourceExt,
-    runtime::{
-        controller::{Action, Config},
-        reflector::ObjectRef,
-    },
+    runtime::{controller::Action, reflector::ObjectRef},
 };
 use kube_steady::{
     Cache, Driver, Error, ErrorKind,
-    driver::{Failure, Outcome},
+    driver::{Failure, Reconciled},
     gate::Readiness,
     testing::{MemoryCache, MemoryGate},
 };
@@ -38,7 +35,7 @@ fn never_again<T, C>(_: T, _: &Error, _: Arc<C>) -> Action {
     Action::await_change()
 }
 
-fn describe<Key>(outcome: Outcome<Key, Error>, name: impl Fn(Key) -> String) -> String {
+fn describe<Key>(outcome: Reconciled<Key, Error>, name: impl Fn(Key) -> String) -> String {
     match outcome {
         Ok((key, _)) => name(key),
         Err(Failure::Reconcile(key, error)) => format!("{} {}", name(key), error.kind().as_str()),
@@ -52,7 +49,7 @@ fn describe<Key>(outcome: Outcome<Key, Error>, name: impl Fn(Key) -> String) -> 
 
 /// The next `count` outcomes, sorted.
 async fn next(
-    outcomes: &mut (impl Stream<Item = Outcome<ObjectRef<ConfigMap>, Error>> + Unpin),
+    outcomes: &mut (impl Stream<Item = Reconciled<ObjectRef<ConfigMap>, Error>> + Unpin),
     count: usize,
 ) -> Vec<String> {
     let mut next: Vec<String> = soon(
@@ -68,7 +65,7 @@ async fn next(
 
 /// In virtual time: everything that happens in the next hour.
 async fn rest<Key: ToString>(
-    outcomes: &mut (impl Stream<Item = Outcome<Key, Error>> + Unpin),
+    outcomes: &mut (impl Stream<Item = Reconciled<Key, Error>> + Unpin),
 ) -> Vec<String> {
     outcomes
         .take_until(tokio::time::sleep(Duration::from_secs(3600)))
@@ -80,7 +77,7 @@ async fn rest<Key: ToString>(
 /// In virtual time: everything that happens to objects in the next `seconds`.
 async fn within<K: Resource>(
     seconds: u64,
-    outcomes: &mut (impl Stream<Item = Outcome<ObjectRef<K>, Error>> + Unpin),
+    outcomes: &mut (impl Stream<Item = Reconciled<ObjectRef<K>, Error>> + Unpin),
 ) -> Vec<String> {
     outcomes
         .take_until(tokio::time::sleep(Duration::from_secs(seconds)))
@@ -145,7 +142,7 @@ async fn a_forbidden_namespace_is_loud_and_holds_up_no_other() {
         .namespaces([&allowed.ns, &forbidden.ns])
         .start();
     let mut outcomes = Driver::new(&maps)
-        .with_config(Config::default().concurrency(1))
+        .concurrency(1)
         .run(idle, never_again, Arc::new(()));
     assert_eq!(next(&mut outcomes, 2).await, ["a", "source forbidden"]);
     account.grant(maps.required_access()).await.unwrap();

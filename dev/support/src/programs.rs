@@ -46,6 +46,7 @@ pub struct Example {
     /// The command that starts the program, if any.
     launcher: Vec<String>,
     args: Vec<String>,
+    may_share_a_server: bool,
 }
 
 #[derive(Debug)]
@@ -76,6 +77,13 @@ impl Example {
             vars: Vec::new(),
             launcher: Vec::new(),
             args: Vec::new(),
+            may_share_a_server: [
+                "app_operator",
+                "consul_tokens",
+                "fdb_config",
+                "propagate_rbac",
+            ]
+            .contains(&name),
         }
     }
 
@@ -99,11 +107,21 @@ impl Example {
         self
     }
 
+    /// Leaves the program its default Lease.
+    pub fn default_lease(mut self) -> Self {
+        self.may_share_a_server = false;
+        self
+    }
+
     fn line(&self) -> Vec<String> {
+        // Tests that share a server would otherwise wait for each other's Lease.
+        let names_a_lease = self.args.iter().any(|it| it == "--lease");
+        let no_lease = (self.may_share_a_server && !names_a_lease).then(|| "--no-lease".to_owned());
         [
             &self.vars[..],
             &self.launcher,
             &[self.program.to_str().unwrap().into()],
+            no_lease.as_slice(),
             &self.args,
         ]
         .concat()

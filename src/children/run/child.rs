@@ -95,7 +95,7 @@ impl Run<'_> {
             seen.child = match written {
                 Written::Refused => return Ok(Progress::Unmet),
                 Written::Conflict => self.read_child(member, &name).await?,
-                Written::Stored(child) if self.shared.controls.dry_run => {
+                Written::Stored(child) if self.shared.controls.is_dry_run() => {
                     return Ok(self.progress(member, &child, true));
                 }
                 Written::Stored(child) => {
@@ -144,7 +144,7 @@ impl Run<'_> {
     /// server has a mind of its own, and writing again would only loop.
     pub(super) fn stored(&self, member: &Desired, json: Value, met: Need) -> Result<Existing> {
         let child = Existing::new(json)?;
-        if self.shared.controls.dry_run {
+        if self.shared.controls.is_dry_run() {
             return Ok(child);
         }
         if !child.is_controlled_by(&self.parent.reference.uid) {
@@ -190,7 +190,7 @@ impl Run<'_> {
         let step = self.step(member.kind);
         let uid = &self.parent.reference.uid;
         let managers = child.managers_for_apply(self.parent.owner, uid, member.count.is_some());
-        if let Some(managers) = managers.filter(|_| !self.shared.controls.dry_run) {
+        if let Some(managers) = managers.filter(|_| !self.shared.controls.is_dry_run()) {
             let patch = json!({"metadata": {"managedFields": managers}});
             let outcome = step.merge_patch(step.target(&child.meta)?, patch).await?;
             return Ok(match outcome {

@@ -34,10 +34,7 @@ impl Run<'_> {
     /// Call it after the children to be deleted have been observed.
     pub(super) async fn confirm_delete(&mut self) -> Result<()> {
         for input in &self.inputs {
-            let api = ResourceClient {
-                endpoint: input.endpoint.clone(),
-                ..self.shared.parents.clone()
-            };
+            let api = self.shared.parents.sibling(input.endpoint.clone());
             let live = metadata(&api, input.namespace.as_deref(), &input.name).await?;
             if live.and_then(|it| it.resource_version) != input.version {
                 let subject = format!("{} {:?}", input.endpoint.kind, input.name);

@@ -56,8 +56,6 @@ impl Run<'_> {
         for candidate in candidates {
             let Candidate { kind, child, .. } = &candidate;
             if let Err(error) = self.delete(&candidate).await {
-                let namespace = child.meta.namespace.as_deref();
-                let error = self.cache(*kind).with_full_fix(error, namespace);
                 self.fail(self.subject_of(*kind, child), error);
             }
         }
@@ -126,7 +124,7 @@ impl Run<'_> {
         let step = self.step(*kind);
         let target = step.target(&child.meta)?;
         match step.delete(target).await? {
-            Outcome::Conflict(error) if error.is_not_found() => return Ok(()),
+            Outcome::Conflict(error) if error.kind() == crate::ErrorKind::NotFound => return Ok(()),
             Outcome::Conflict(error) => {
                 // The cache may only be behind a delete of our own.
                 let live = step.read(target.namespace, target.name).await?;

@@ -2,15 +2,15 @@
 
 use std::{fmt, hash::Hash, sync::Arc, time::Duration};
 
-use kube_runtime::controller::{Action, Config};
+use kube_runtime::controller::Action;
 use tokio::time::Instant;
 
-use super::{Dispatcher, OnError};
+use super::Dispatcher;
 use crate::{
     Error,
     driver::{
         Failure,
-        applier::Delays,
+        action::delay_of,
         failure::catch,
         queue::Cause,
         workers::{Ending, Run},
@@ -38,6 +38,7 @@ where
 {
     pub(super) fn finish(&mut self, run: Run<Key, T>, ending: Ending<E>) {
         let now = Instant::now();
+        run.scope.end();
         self.metrics.finished(result_of(&ending), now - run.began);
         let next = run.span.in_scope(|| self.report(&run, ending));
         if self.primary.is_gone(&run.key) {
@@ -47,11 +48,12 @@ where
         }
 
         let pause = self.settings.min_interval.saturating_sub(now - run.began);
-        if pause.is_zero() && run.writes.is_empty() {
+        if pause.is_zero() && run.scope.writes.is_empty() {
             self.queue.put_back(run.key);
         } else {
             let not_before = deadline::after(pause);
-            self.own_writes.hold(run.key, run.writes, not_before);
+            self.own_writes
+                .hold(run.key, run.scope.writes.clone(), not_before);
         }
     }
 
@@ -74,9 +76,9 @@ where
         let (item, next) = match ending {
             Ending::Returned(Ok(action)) => (Ok((key, action.clone())), Next::Succeeded(action)),
             Ending::Returned(Err(error)) => {
-                let next = catch(|| match &self.on_error {
-                    OnError::Policy(policy) => Next::Failed(policy(run.input.clone(), &error)),
-                    OnError::BackOff(retry_after) => Next::BackOff(retry_after(&error)),
+                let next = catch(|| match &self.error_policy {
+                    Some(policy) => Next::Failed(policy(run.input.clone(), &error)),
+                    None => Next::BackOff(run.scope.retry_after()),
                 });
                 self.items.push_back(Err(Failure::Reconcile(key, error)));
                 return next.unwrap_or_else(|message| self.report(run, Ending::Panicked(message)));
@@ -134,17 +136,10 @@ where
     }
 
     fn set_timer(&mut self, key: &Arc<Key>, action: Action, cause: Cause) {
-        if action == Action::await_change() {
-            return;
+        if let Some(delay) = delay_of(&action) {
+            self.queue
+                .set_timer(key.clone(), deadline::after(delay), cause);
         }
-        if let Some(delay) = self.round_delays.of(&action) {
-            let at = deadline::after(delay);
-            return self.queue.set_timer(key.clone(), at, cause);
-        }
-        let delays = self
-            .odd_delays
-            .get_or_insert_with(|| Delays::new(Config::default()));
-        delays.delay(key.clone(), action, cause);
     }
 }
 

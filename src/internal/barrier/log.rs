@@ -17,11 +17,6 @@ use crate::{
     internal::{deadline, telemetry},
 };
 
-tokio::task_local! {
-    /// The log of the reconcile that is being polled.
-    static OWN_LOG: Arc<WriteLog>;
-}
-
 /// A point in the order of this process's writes, replies and lists.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Mark(u64);
@@ -55,16 +50,6 @@ struct Description {
 }
 
 impl WriteLog {
-    /// Runs `work`, and ties the writes that it sends from its own task to this log.
-    pub(crate) fn record<F: Future>(self: Arc<Self>, work: F) -> impl Future<Output = F::Output> {
-        OWN_LOG.scope(self, work)
-    }
-
-    /// The log that the calling task's writes are tied to, if any.
-    pub(super) fn current() -> Option<Arc<Self>> {
-        OWN_LOG.try_with(Arc::clone).ok()
-    }
-
     pub(crate) fn is_empty(&self) -> bool {
         self.0.lock().writes.is_empty()
     }

@@ -10,10 +10,10 @@ use parking_lot::Mutex;
 use tokio::{sync::Notify, time::Instant};
 
 use super::{
-    Collection, Mark, RegistrySlot, Target, Version, VersionHash, log::Entry, pace::Pace,
-    reply::Reply, request::WriteRequest,
+    Collection, Mark, Target, Version, VersionHash, log::Entry, pace::Pace, reply::Reply,
+    request::WriteRequest,
 };
-use crate::internal::{client::Query, deadline, json::cursor::Meta};
+use crate::internal::{deadline, json::cursor::Meta};
 
 /// How long we wait for an event that may never come, before we ask the server.
 const EVENT_WAIT: Duration = Duration::from_millis(500);
@@ -30,15 +30,20 @@ type Held = Box<dyn Fn(&str, &str) -> Option<VersionHash> + Send + Sync>;
 /// The writes that one reflector has yet to apply. Dropping it releases them all.
 pub(crate) struct PendingWrites {
     collection: Collection,
-    /// Under a selector, a write may cause no event.
-    has_selector: bool,
-    /// The one name that the selector allows, if it does.
-    only_name: Option<String>,
+    selector: Selector,
     held: Held,
-    registry: RegistrySlot,
     /// Where both are locked, this is locked before the cache's table.
     state: Mutex<State>,
     answered: Notify,
+}
+
+/// What the barrier must know of a watch's label and field selectors.
+#[derive(Default)]
+pub(crate) struct Selector {
+    /// Under a selector, a write may cause no event.
+    pub is_set: bool,
+    /// The one name that the selector allows, if it does.
+    pub only_name: Option<String>,
 }
 
 /// What a reflector must read, because its watch has not settled some writes.
@@ -56,6 +61,8 @@ struct State {
     last_event: Option<Instant>,
     /// Whether reads fail until a list that has not begun yet. That list will have every write.
     is_closed: bool,
+    /// Since when a list for a new term of leadership has been due.
+    takeover: Option<Instant>,
     wide_lists: Pace,
     writes: BTreeMap<Mark, Write>,
     by_target: BTreeSet<(Target, Mark)>,
@@ -106,16 +113,13 @@ enum Expectation {
 impl PendingWrites {
     pub(crate) fn new(
         collection: Collection,
-        query: &Query,
-        registry: RegistrySlot,
+        selector: Selector,
         held: impl Fn(&str, &str) -> Option<VersionHash> + Send + Sync + 'static,
     ) -> Self {
         Self {
             collection,
-            has_selector: query.has_selector(),
-            only_name: query.only_name(),
+            selector,
             held: Box::new(held),
-            registry,
             state: Mutex::default(),
             answered: Notify::new(),
         }
@@ -168,6 +172,7 @@ impl PendingWrites {
             state.remove_if_answered(id, began);
             self.remove_if_applied(&mut state, id);
         }
+        state.takeover = None;
     }
 
     /// The reflector has applied a list of `target` alone.
@@ -179,6 +184,11 @@ impl PendingWrites {
         if target.name.is_none() {
             state.wide_lists.note_end();
         }
+    }
+
+    /// For how long the list for a new term of leadership has been due, if it is.
+    pub(crate) fn takeover_overdue(&self) -> Option<Duration> {
+        self.state.lock().takeover.map(|since| since.elapsed())
     }
 
     /// The cache has failed. Its reads return the cause, so it need hold nobody back.
@@ -253,12 +263,8 @@ impl PendingWrites {
 
     /// Whether a write to an object of this name can matter. `None` is any name.
     pub(super) fn may_select(&self, name: Option<&str>) -> bool {
-        let both = name.zip(self.only_name.as_deref());
+        let both = name.zip(self.selector.only_name.as_deref());
         both.is_none_or(|(name, only)| name == only)
-    }
-
-    pub(super) fn registry(&self) -> &RegistrySlot {
-        &self.registry
     }
 
     pub(super) fn sent(&self, entry: &Arc<Entry>, target: &Target) {
@@ -295,7 +301,7 @@ impl PendingWrites {
             Expectation::Newer { .. } => Some(EVENT_WAIT),
             Expectation::Gone(_) if write.held_before.is_none() => Some(EVENT_WAIT),
             Expectation::Gone(_) | Expectation::Version(_) => {
-                self.has_selector.then_some(EVENT_WAIT)
+                self.selector.is_set.then_some(EVENT_WAIT)
             }
         };
         write.wait = Some(Wait {
@@ -315,6 +321,7 @@ impl PendingWrites {
         if state.is_closed {
             return;
         }
+        state.takeover.get_or_insert_with(Instant::now);
         let mut write = Write::new(entry, &Target::namespace(&self.collection.namespace));
         write.wait = Some(Wait {
             until: Expectation::List,

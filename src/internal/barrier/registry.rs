@@ -1,7 +1,7 @@
 //! Which reflectors watch what, and the writes that are on their way to them.
 
 use std::{
-    collections::HashMap,
+    collections::{HashMap, VecDeque},
     sync::{Arc, OnceLock, Weak},
     time::Duration,
 };
@@ -9,74 +9,132 @@ use std::{
 use parking_lot::Mutex;
 
 use super::{
-    Collection, PendingWrites, Target, WriteLog, log::Entry, reply::Reply, request::WriteRequest,
+    Collection, Mark, PendingWrites, Target, WriteLog, log::Entry, reply::Reply,
+    request::WriteRequest,
 };
 
-/// The barrier of a cache's client, if it has one. It is known from the cache's first list on.
-pub(crate) type RegistrySlot = Arc<OnceLock<Arc<Registry>>>;
+/// How long a watch has by default to deliver a write, before its cache lists again.
+pub(crate) const PATIENCE: Duration = Duration::from_secs(10);
+/// How many terms of leadership are remembered. A gate may name a term for each namespace.
+const REMEMBERED_TERMS: usize = 1024;
 
 /// The state of one barrier.
+#[derive(Default)]
 pub(crate) struct Registry {
     reflectors: Mutex<HashMap<Collection, Vec<Weak<PendingWrites>>>>,
-    /// How long a watch has to deliver a write before its cache lists again.
-    patience: Mutex<Duration>,
+    /// The registry that has taken over this registry's reflectors.
+    successor: OnceLock<Arc<Registry>>,
+    /// The latest terms for which the caches have been told to list again.
+    terms: Mutex<VecDeque<(Option<String>, u64)>>,
     /// Every write.
     pub all: Arc<WriteLog>,
-    /// The writes that no reconcile sent from its own task.
-    pub untied: Arc<WriteLog>,
+    /// The writes that belong to no reconcile, by namespace. The empty name stands for the cluster.
+    unscoped: Mutex<HashMap<String, Arc<WriteLog>>>,
 }
 
 impl Registry {
-    pub(crate) fn new(patience: Duration) -> Self {
-        Self {
-            reflectors: Mutex::default(),
-            patience: Mutex::new(patience),
-            all: Arc::default(),
-            untied: Arc::default(),
-        }
-    }
-
-    pub(crate) fn set_patience(&self, patience: Duration) {
-        *self.patience.lock() = patience;
-    }
-
-    /// Has every cache list again, and holds back all work until it has. Only that shows a new
-    /// leader the writes of the last one.
-    pub(crate) fn relist_all(&self) {
-        let reflectors: Vec<_> = {
-            let by_collection = self.reflectors.lock();
-            let all = by_collection.values().flatten();
-            all.filter_map(Weak::upgrade).collect()
-        };
-        let entry = self.entry(self.untied.clone(), "the last leader's writes".into());
-        for reflector in reflectors {
-            reflector.expect_relist(&entry);
-        }
-    }
-
-    pub(super) fn subscribe(self: &Arc<Self>, reflector: &Arc<PendingWrites>) {
-        reflector.registry().get_or_init(|| self.clone());
-        let new = Arc::downgrade(reflector);
-        let mut by_collection = self.reflectors.lock();
-        let known = by_collection.get(reflector.collection());
-        if known.is_some_and(|known| known.iter().any(|it| it.ptr_eq(&new))) {
+    /// Has every cache list again if the term is new, since only a list shows a new leader the
+    /// writes of the last one. `namespace` is set if the term covers only that namespace.
+    pub(crate) fn enter_term(&self, namespace: Option<&str>, number: u64) {
+        // The lock is held throughout, so that no second caller gets past before the lists are due.
+        let mut terms = self.terms.lock();
+        if terms
+            .iter()
+            .any(|it| (it.0.as_deref(), it.1) == (namespace, number))
+        {
             return;
         }
-        by_collection.retain(|_, reflectors| {
-            reflectors.retain(|it| it.strong_count() > 0);
-            !reflectors.is_empty()
-        });
-        let collection = reflector.collection().clone();
-        by_collection.entry(collection).or_default().push(new);
+        terms.truncate(REMEMBERED_TERMS - 1);
+        terms.push_front((namespace.map(str::to_owned), number));
+        let reflectors: Vec<_> = self
+            .reflectors
+            .lock()
+            .values()
+            .flatten()
+            .filter_map(Weak::upgrade)
+            .collect();
+        for reflector in reflectors {
+            let log = self.unscoped_log(&reflector.collection().namespace);
+            let what = format!(
+                "the last leader's writes to {}",
+                reflector.collection().resource
+            );
+            reflector.expect_relist(&self.entry(log, what, PATIENCE));
+        }
     }
 
-    /// Notes a write that is about to be sent.
-    pub(super) fn begin(self: &Arc<Self>, request: WriteRequest) -> SentWrite {
+    /// A log with an unapplied write from before `mark` that belongs to no reconcile, in one of the
+    /// namespaces that matter.
+    pub(crate) fn unscoped_log_behind(
+        &self,
+        mark: Mark,
+        matters: impl Fn(&str) -> bool,
+    ) -> Option<Arc<WriteLog>> {
+        let mut logs = self.unscoped.lock();
+        // A write holds its log from before it is entered until it has been applied.
+        logs.retain(|_, log| Arc::strong_count(log) > 1);
+        let behind = logs.iter().filter(|(_, log)| log.has_any_before(mark));
+        let behind: Vec<_> = behind
+            .map(|(namespace, log)| (namespace.clone(), log.clone()))
+            .collect();
+        drop(logs);
+        behind
+            .into_iter()
+            .find(|(namespace, _)| matters(namespace))
+            .map(|(_, log)| log)
+    }
+
+    fn unscoped_log(&self, namespace: &str) -> Arc<WriteLog> {
+        let mut logs = self.unscoped.lock();
+        if logs.len() == logs.capacity() {
+            logs.retain(|_, log| Arc::strong_count(log) > 1);
+        }
+        logs.entry(namespace.to_owned()).or_default().clone()
+    }
+
+    /// Gives the present and the future reflectors to `successor`.
+    pub(crate) fn hand_over_to(&self, successor: &Arc<Self>) {
+        let mut by_collection = self.reflectors.lock();
+        let successor = self.successor.get_or_init(|| successor.clone());
+        for reflector in by_collection
+            .drain()
+            .flat_map(|(_, all)| all)
+            .filter_map(|it| it.upgrade())
+        {
+            successor.subscribe(&reflector);
+        }
+    }
+
+    /// Tells `reflector` of every write from now on. It must be called before the first list.
+    pub(crate) fn subscribe(&self, reflector: &Arc<PendingWrites>) {
+        let new = Arc::downgrade(reflector);
+        let mut by_collection = self.reflectors.lock();
+        if let Some(successor) = self.successor.get() {
+            return successor.subscribe(reflector);
+        }
+        // The reflectors that have stopped are swept out only when the map would otherwise grow.
+        if by_collection.len() == by_collection.capacity() {
+            by_collection.retain(|_, all| all.iter().any(|it| it.strong_count() > 0));
+        }
+        let collection = reflector.collection().clone();
+        let all = by_collection.entry(collection).or_default();
+        all.retain(|it| it.strong_count() > 0);
+        all.push(new);
+    }
+
+    /// Notes a write that is about to be sent. `log` is that of the reconcile that sends it, if any.
+    pub(crate) fn begin(
+        self: &Arc<Self>,
+        request: WriteRequest,
+        log: Option<Arc<WriteLog>>,
+        patience: Duration,
+    ) -> SentWrite {
         let mut write = SentWrite {
             registry: self.clone(),
-            log: WriteLog::current().unwrap_or_else(|| self.untied.clone()),
+            log: log.unwrap_or_else(|| self.unscoped_log(&request.collection.namespace)),
             request,
             entry: None,
+            patience,
             reply: Reply::Unknown,
         };
         let target = write.request.target();
@@ -101,36 +159,33 @@ impl Registry {
         running.filter(|it| it.may_select(name)).collect()
     }
 
-    fn entry(&self, log: Arc<WriteLog>, what: String) -> Arc<Entry> {
+    fn entry(&self, log: Arc<WriteLog>, what: String, patience: Duration) -> Arc<Entry> {
         // The relist gets as long as the watch had.
-        let limit = self.patience.lock().saturating_mul(2);
+        let limit = patience.saturating_mul(2);
         Arc::new(Entry::new([self.all.clone(), log], what, limit))
     }
 }
 
 /// A write that awaits its reply. If it is dropped without one, its outcome is unknown.
-pub(super) struct SentWrite {
+pub(crate) struct SentWrite {
     registry: Arc<Registry>,
     log: Arc<WriteLog>,
     pub request: WriteRequest,
     /// A write that no cache covers is in no log, so nobody waits for it.
     entry: Option<Arc<Entry>>,
     reply: Reply,
+    patience: Duration,
 }
 
 impl SentWrite {
-    pub(super) fn is_watched(&self) -> bool {
-        !self.registry.watching(&self.request).is_empty()
-    }
-
-    pub(super) fn answered(mut self, reply: Reply) {
+    pub(crate) fn answered(mut self, reply: Reply) {
         self.reply = reply;
     }
 
     fn entry(&mut self) -> Arc<Entry> {
         let new = || {
             let what = self.request.to_string();
-            self.registry.entry(self.log.clone(), what)
+            self.registry.entry(self.log.clone(), what, self.patience)
         };
         self.entry.get_or_insert_with(new).clone()
     }
@@ -138,7 +193,6 @@ impl SentWrite {
 
 impl Drop for SentWrite {
     fn drop(&mut self) {
-        let patience = *self.registry.patience.lock();
         let mut target: Target = self.request.target();
         if let Reply::Stored { name, .. } = &self.reply {
             target.name.get_or_insert_with(|| name.clone());
@@ -146,7 +200,7 @@ impl Drop for SentWrite {
         // We look again, because a cache may have begun its first list while the write was under way.
         for reflector in self.registry.watching(&self.request) {
             let entry = self.entry();
-            reflector.answered(&entry, &target, &self.request, &self.reply, patience);
+            reflector.answered(&entry, &target, &self.request, &self.reply, self.patience);
         }
     }
 }

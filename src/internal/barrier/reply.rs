@@ -7,7 +7,7 @@ use super::request::WriteRequest;
 
 /// What a write did, as far as its reply says.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) enum Reply {
+pub(crate) enum Reply {
     /// Nothing was stored.
     Refused,
     /// The object is at this resource version. The write may have changed nothing.
@@ -50,7 +50,7 @@ struct Details {
 
 impl Reply {
     /// What a status code says by itself. `None` for a success, whose body must be read.
-    pub(super) fn from_status(request: &WriteRequest, status: StatusCode) -> Option<Self> {
+    pub(crate) fn from_status(request: &WriteRequest, status: StatusCode) -> Option<Self> {
         let has_name = request.name.is_some();
         let is_delete = request.method == Method::DELETE;
         match status.as_u16() {
@@ -70,7 +70,7 @@ impl Reply {
     }
 
     /// What the body of a success says.
-    pub(super) fn from_body(request: &WriteRequest, body: &[u8]) -> Self {
+    pub(crate) fn from_body(request: &WriteRequest, body: &[u8]) -> Self {
         let Ok(body) = serde_json::from_slice::<Body>(body) else {
             return Self::Unknown;
         };

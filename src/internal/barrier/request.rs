@@ -2,7 +2,8 @@
 
 use std::fmt;
 
-use http::{Method, request::Parts};
+use bytes::Bytes;
+use http::{Method, Request, Uri};
 use percent_encoding::percent_decode_str;
 use serde::Deserialize;
 
@@ -15,6 +16,53 @@ pub(crate) struct Collection {
     pub group: String,
     pub resource: String,
     pub namespace: String,
+}
+
+impl Collection {
+    pub(crate) fn is_secrets(&self) -> bool {
+        self.group.is_empty() && self.resource == "secrets"
+    }
+}
+
+/// The parts of a URL's path that name a resource. They are still percent-encoded.
+pub(crate) struct ResourcePath<'a> {
+    group: &'a str,
+    namespace: &'a str,
+    resource: &'a str,
+    name: Option<&'a str>,
+    pub subresource: Option<&'a str>,
+}
+
+impl<'a> ResourcePath<'a> {
+    pub(crate) fn parse(path: &'a str) -> Option<Self> {
+        let segments: Vec<&str> = path.trim_matches('/').split('/').collect();
+        let (group, rest) = match &segments[..] {
+            ["api", _version, rest @ ..] => ("", rest),
+            ["apis", group, _version, rest @ ..] => (*group, rest),
+            _ => return None,
+        };
+        let (namespace, rest) = match rest {
+            // These paths name a Namespace or its subresources, and nothing inside it.
+            ["namespaces", _] | ["namespaces", _, "status" | "finalize"] => ("", rest),
+            ["namespaces", namespace, rest @ ..] => (*namespace, rest),
+            _ => ("", rest),
+        };
+        Some(Self {
+            group,
+            namespace,
+            resource: rest.first()?,
+            name: rest.get(1).copied(),
+            subresource: rest.get(2).copied(),
+        })
+    }
+
+    fn of_write(method: &Method, uri: &'a Uri) -> Option<Self> {
+        if method.is_safe() {
+            return None;
+        }
+        Self::parse(uri.path())
+            .filter(|path| path.subresource.is_none_or(|it| !NOT_STORED.contains(&it)))
+    }
 }
 
 /// One object of a resource, or all of those in a namespace.
@@ -43,7 +91,7 @@ impl Target {
 
 /// A request that may change what a cache should hold.
 #[derive(Clone, Debug)]
-pub(super) struct WriteRequest {
+pub(crate) struct WriteRequest {
     pub method: Method,
     pub collection: Collection,
     /// `None` for `deletecollection`, and for a create with `generateName`.
@@ -71,44 +119,33 @@ struct SentMeta {
 }
 
 impl WriteRequest {
-    /// `None` for a read, and for a path that is no resource.
-    pub(super) fn from_head(head: &Parts) -> Option<Self> {
-        if head.method.is_safe() {
-            return None;
-        }
-        let segments: Vec<&str> = head.uri.path().trim_matches('/').split('/').collect();
-        let (group, rest) = match &segments[..] {
-            ["api", _version, rest @ ..] => ("", rest),
-            ["apis", group, _version, rest @ ..] => (*group, rest),
-            _ => return None,
-        };
-        let (namespace, rest) = match rest {
-            // These paths name a Namespace or its subresources, and nothing inside it.
-            ["namespaces", _] | ["namespaces", _, "status" | "finalize"] => ("", rest),
-            ["namespaces", namespace, rest @ ..] => (*namespace, rest),
-            _ => ("", rest),
-        };
-        let subresource = rest.get(2).copied();
-        if subresource.is_some_and(|it| NOT_STORED.contains(&it)) {
-            return None;
-        }
-        let mut params = head.uri.query().unwrap_or_default().split('&');
-        Some(Self {
-            method: head.method.clone(),
-            collection: Collection {
-                group: group.to_owned(),
-                resource: decoded(rest.first()?),
-                namespace: decoded(namespace),
-            },
-            name: rest.get(1).copied().map(decoded),
-            subresource: subresource.map(str::to_owned),
-            precondition: None,
-            is_dry_run: params.any(|param| param == "dryRun=All"),
-        })
+    /// False for a read, and for a path that is no stored resource.
+    pub(crate) fn is_write(method: &Method, uri: &Uri) -> bool {
+        ResourcePath::of_write(method, uri).is_some()
     }
 
-    /// Adds what only the body says. One that is no JSON object says nothing.
-    pub(super) fn read_body(&mut self, body: &[u8]) {
+    /// `None` unless the request [is a write](Self::is_write).
+    pub(crate) fn of(request: &Request<Bytes>) -> Option<Self> {
+        let path = ResourcePath::of_write(request.method(), request.uri())?;
+        let mut params = request.uri().query().unwrap_or_default().split('&');
+        let mut write = Self {
+            method: request.method().clone(),
+            collection: Collection {
+                group: path.group.to_owned(),
+                resource: decoded(path.resource),
+                namespace: decoded(path.namespace),
+            },
+            name: path.name.map(decoded),
+            subresource: path.subresource.map(str::to_owned),
+            precondition: None,
+            is_dry_run: params.any(|param| param == "dryRun=All"),
+        };
+        write.read_body(request.body());
+        Some(write)
+    }
+
+    /// Adds what only the body says. A body that is no JSON object says nothing.
+    fn read_body(&mut self, body: &[u8]) {
         let is_object = body.trim_ascii_start().starts_with(b"{");
         let sent = is_object.then(|| serde_json::from_slice::<Sent>(body).ok());
         let sent = sent.flatten().unwrap_or_default();
@@ -124,7 +161,7 @@ impl WriteRequest {
         }
     }
 
-    pub(super) fn is_create(&self) -> bool {
+    pub(crate) fn is_create(&self) -> bool {
         self.method == Method::POST && self.subresource.is_none()
     }
 

@@ -4,10 +4,11 @@ use serde_json::json;
 use super::{reply::Reply, request::WriteRequest};
 
 fn request(method: &str, uri: &str, body: &str) -> Option<WriteRequest> {
-    let request = Request::builder().method(method).uri(uri).body(());
-    let mut write = WriteRequest::from_head(&request.unwrap().into_parts().0)?;
-    write.read_body(body.as_bytes());
-    Some(write)
+    let request = Request::builder()
+        .method(method)
+        .uri(uri)
+        .body(body.to_owned().into());
+    WriteRequest::of(&request.unwrap())
 }
 
 const PODS: &str = "/api/v1/namespaces/a/pods";

@@ -1,9 +1,7 @@
 //! Reads and decodes what a server answers.
 
-use std::time::Duration;
-
 use bytes::Bytes;
-use http::{HeaderMap, Response, header};
+use http::Response;
 use http_body_util::{BodyExt, Limited};
 use kube_client::client::Body;
 use serde::de::DeserializeOwned;
@@ -11,7 +9,11 @@ use serde::de::DeserializeOwned;
 use super::{Call, classify::classify};
 use crate::{
     Error, ErrorKind, Result,
-    internal::{json::cursor::Meta, text::decode_failure},
+    internal::{
+        json::cursor::Meta,
+        text::{decode_failure, retry_after},
+    },
+    scope::Scope,
 };
 
 /// The limit on a body that holds no object.
@@ -26,12 +28,9 @@ pub(super) async fn success(call: &Call<'_>, response: Response<Body>) -> Result
     let retry_after = retry_after(response.headers());
     // Half a refusal is no refusal: without its body a 403 would look like a proxy's.
     let body = read(call, response, MAX_TEXT).await?;
-    Err(classify(call, code, retry_after, &body))
-}
-
-pub(super) fn retry_after(headers: &HeaderMap) -> Option<Duration> {
-    let seconds = headers.get(header::RETRY_AFTER)?.to_str().ok()?;
-    seconds.parse().ok().map(Duration::from_secs)
+    let error = classify(call, code, retry_after, &body);
+    Scope::note_retry_after(error.retry_after());
+    Err(error)
 }
 
 pub(super) async fn read(call: &Call<'_>, response: Response<Body>, limit: usize) -> Result<Bytes> {

@@ -5,14 +5,19 @@ use std::time::Duration;
 use kube_client::core::{Status, response::StatusDetails};
 
 use super::Call;
-use crate::{Error, ErrorKind, error::Signal, internal::text::excerpt};
+use crate::{
+    Error, ErrorKind,
+    error::Signal,
+    internal::{
+        redact::{self, MALFORMED_APPLY, parse_status},
+        text::excerpt,
+    },
+    scope::MAX_RETRY_AFTER,
+};
 
 const RBAC: &str = "rbac.authorization.k8s.io";
 
 pub(super) const NO_STATUS: &str = "the body is no Kubernetes Status";
-
-/// A longer `Retry-After` is a mistake, and would keep a cache from healing.
-const MAX_RETRY_AFTER: Duration = Duration::from_secs(300);
 
 impl Call<'_> {
     /// RBAC refuses to let anyone hand out rights that they lack, short of one special verb.
@@ -37,7 +42,13 @@ pub(crate) fn classify(
     retry_after: Option<Duration>,
     body: &[u8],
 ) -> Error {
-    let status = parse_status(body);
+    let mut status = parse_status(body);
+    if let Some(status) = status
+        .as_mut()
+        .filter(|_| !matches!(call.verb, "get" | "list" | "watch"))
+    {
+        redact::status(status, call.group.is_empty() && call.resource == "secrets");
+    }
     let error = match &status {
         Some(status) => from_api_server(call, code, status),
         None => from_elsewhere(call, code, body),
@@ -66,15 +77,6 @@ pub(crate) fn classify_event(call: &Call<'_>, object: &[u8]) -> Error {
     )
 }
 
-/// Every field of a `Status` is optional, so any JSON object would pass for one without its `kind`.
-fn parse_status(body: &[u8]) -> Option<Status> {
-    let value: serde_json::Value = serde_json::from_slice(body).ok()?;
-    if value.get("kind")? != "Status" {
-        return None;
-    }
-    serde_json::from_value(value).ok()
-}
-
 pub(super) fn from_api_server(call: &Call<'_>, code: u16, status: &Status) -> Error {
     let message = status.message.as_str();
     let words = words_of(status);
@@ -91,13 +93,17 @@ pub(super) fn from_api_server(call: &Call<'_>, code: u16, status: &Status) -> Er
         403 => forbidden(call, message),
         404 if status.reason == "NotFound" => not_found(call, message, details),
         409 if status.reason == "AlreadyExists" => {
-            said(ErrorKind::Conflict).with_signal(Signal::Exists)
+            said(ErrorKind::AlreadyExists).with_signal(Signal::Race)
         }
         409 => said(ErrorKind::Conflict),
         422 if causes.is_empty() && is_failed_patch(message) => said(ErrorKind::Conflict),
         // The write carried the UID of an object that a namesake has replaced.
         422 if causes.iter().any(|it| it.field == "metadata.uid") => said(ErrorKind::Conflict),
         400 | 413 | 422 => said(ErrorKind::Invalid),
+        // The server calls these its own failures, but it has stored nothing and no retry can help.
+        500 if message.starts_with(MALFORMED_APPLY) || is_too_large(message) => {
+            said(ErrorKind::Invalid)
+        }
         _ if has_cause("ResourceVersionTooLarge")
             || message.contains("Too large resource version") =>
         {
@@ -105,6 +111,11 @@ pub(super) fn from_api_server(call: &Call<'_>, code: u16, status: &Status) -> Er
         }
         _ => by_code(call, code, &words),
     }
+}
+
+fn is_too_large(message: &str) -> bool {
+    message.contains("etcdserver: request is too large")
+        || message.contains("trying to send message larger than max")
 }
 
 /// This is all that the server says of a JSON patch whose `test` fails, or whose path has gone.
@@ -218,13 +229,13 @@ fn not_found(call: &Call<'_>, message: &str, details: Option<&StatusDetails>) ->
         .iter()
         .any(|cause| cause.reason == "UnexpectedServerResponse");
     if names_it && !passed_on && call.verb != "create" {
-        call.error(ErrorKind::Conflict, "it does not exist")
-            .with_signal(Signal::Absent)
+        call.error(ErrorKind::NotFound, "it does not exist")
+            .with_signal(Signal::Race)
     } else if details.kind == "namespaces" && Some(&*details.name) == call.namespace {
         call.error(ErrorKind::Rejected, "the namespace does not exist")
             .with_signal(Signal::NamespaceClosed)
     } else if call.group == RBAC
-        && call.resource == "rolebindings"
+        && matches!(call.resource, "rolebindings" | "clusterrolebindings")
         && matches!(call.verb, "create" | "update" | "patch")
     {
         let why = format!(

@@ -39,6 +39,10 @@ impl Endpoint {
         Access::new(&self.group, &self.resource, verbs.iter().copied())
     }
 
+    pub(crate) fn is_secrets(&self) -> bool {
+        self.group.is_empty() && self.resource == "secrets"
+    }
+
     pub(crate) fn api_version(&self) -> String {
         if self.group.is_empty() {
             self.version.clone()

@@ -9,7 +9,8 @@ use super::{
 use crate::{
     Error, ErrorKind,
     error::{Signal, chain},
-    internal::text::decode_failure,
+    internal::{redact, text::decode_failure},
+    scope::Scope,
 };
 
 /// The reason of the `Status` in which kube wraps an answer that is none, such as a proxy's page.
@@ -22,8 +23,12 @@ impl Error {
     /// [`fix`](Self::fix). Only a `Status`'s words are passed on, since other errors may quote a body.
     pub fn from_kube(what: &str, error: kube_client::Error) -> Self {
         let failed = |kind: ErrorKind, why: &str| Self::new(kind, format!("cannot {what}: {why}"));
-        match error {
-            kube_client::Error::Api(status) => from_status(failed, *status),
+        let error = match error {
+            kube_client::Error::Api(mut status) => {
+                let is_secret = may_be_about_a_secret(what, &status);
+                redact::status(&mut status, is_secret);
+                from_status(failed, *status)
+            }
             kube_client::Error::SerdeError(error) => {
                 failed(ErrorKind::Invalid, &decode_failure(&error))
             }
@@ -31,8 +36,20 @@ impl Error {
                 failed(ErrorKind::Invalid, "bad request").with_source(error)
             }
             other => unanswered(failed, other),
-        }
+        };
+        Scope::note_error(&error);
+        error
     }
+}
+
+/// kube's error does not say which resource was asked for.
+fn may_be_about_a_secret(what: &str, status: &Status) -> bool {
+    let kind = status.details.as_ref().map_or("", |it| &it.kind);
+    matches!(kind, "Secret" | "secrets")
+        || what.to_lowercase().contains("secret")
+        || ["Kind=Secret", "field Secret."]
+            .iter()
+            .any(|it| status.message.contains(it))
 }
 
 fn from_status(failed: impl Fn(ErrorKind, &str) -> Error, mut status: Status) -> Error {
@@ -59,9 +76,9 @@ fn from_status(failed: impl Fn(ErrorKind, &str) -> Error, mut status: Status) ->
         .is_some_and(|it| !it.name.is_empty());
     let error = match meaning.signal() {
         // We do not know which object was asked for, so any that the server names will do.
-        _ if status.code == 404 && names_an_object => {
-            failed(ErrorKind::Conflict, &why).with_signal(Signal::Absent)
-        }
+        _ if status.code == 404 && names_an_object => failed(ErrorKind::NotFound, &why),
+        // Nothing says that the caller had observed the object, so this is no race.
+        Some(Signal::Race) => failed(meaning.kind(), &why),
         Some(signal) => failed(meaning.kind(), &why).with_signal(signal),
         None => failed(meaning.kind(), &why),
     };

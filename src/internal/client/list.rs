@@ -10,10 +10,11 @@ use super::{
     in_time,
     refusal::{self, Doubt},
     timed_out,
-    transport::{Outgoing, Retry},
+    transport::Outgoing,
 };
 use crate::{
     ErrorKind, Result,
+    context::Retry,
     internal::{
         deadline,
         json::{
@@ -49,9 +50,8 @@ impl ResourceClient {
         let requests = self.endpoint.requests(namespace)?;
         let mut params = query.list_params().limit(PAGE_SIZE);
         loop {
-            let mut request = Outgoing::new(&call, requests.list(&params))?
-                .accepting(query.shape.accept_list())
-                .with_extensions(&query.extensions);
+            let mut request =
+                Outgoing::new(&call, requests.list(&params))?.accepting(query.shape.accept_list());
             if items.own_backoff && params.continue_token.is_none() {
                 request = request.retried_by(Retry::Caller);
             }

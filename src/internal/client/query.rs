@@ -56,8 +56,6 @@ pub(crate) struct Query {
     pub labels: String,
     pub fields: String,
     pub shape: Shape,
-    /// What a list carries for the layers of the client. It does not reach the server.
-    pub extensions: http::Extensions,
 }
 
 impl Query {

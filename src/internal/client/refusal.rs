@@ -72,7 +72,7 @@ async fn ask_readyz(api: &ResourceClient) -> Server {
     let call = api.endpoint.call("get", None, None);
     let ask = async {
         let request = Outgoing::get(&call, "/readyz")?;
-        let response = request.send(&api.client, &call).await?;
+        let response = request.send(&api.context, &call).await?;
         let passed = response.status().is_success();
         // The body is read to its end in any case, so that the connection serves the retry.
         let body = answer::read(&call, response, answer::MAX_TEXT).await?;

@@ -1,30 +1,11 @@
-//! Hands a request to kube's `Client`, with or without the retries of its middleware.
-
-use std::{convert::Infallible, time::Duration};
+//! A request on its way to a context, which sends it.
 
 use bytes::Bytes;
-use http::{Extensions, HeaderName, HeaderValue, Request, Response, StatusCode, header};
-use kube_client::{Client, client::Body, core::request};
+use http::{HeaderName, HeaderValue, Request, Response, header};
+use kube_client::{client::Body, core::request};
 
-use super::{Call, answer::retry_after, from_kube::unanswered};
-use crate::{Error, ErrorKind, Result, internal::backoff::Backoff};
-
-const THROTTLED_RETRIES: usize = 4;
-
-/// A server that asks for a longer pause than this is left to the caller.
-const LONGEST_PAUSE: Duration = Duration::from_secs(5);
-
-/// Who tries a request again after a 429, 503 or 504.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Retry {
-    /// kube's middleware does, if the client has it.
-    Client,
-    /// The caller does. kube would sleep where we cannot see it, and our deadline would cut a long
-    /// `Retry-After` short.
-    Caller,
-    /// We do, and only after a 429: see [`send_unrepeated`].
-    Throttled,
-}
+use super::{Call, from_kube::unanswered};
+use crate::{Context, Error, ErrorKind, Result, context::Retry};
 
 /// A request that can be sent more than once.
 pub(super) struct Outgoing {
@@ -60,11 +41,6 @@ impl Outgoing {
         self
     }
 
-    pub(super) fn with_extensions(mut self, extensions: &Extensions) -> Self {
-        self.request.extensions_mut().extend(extensions.clone());
-        self
-    }
-
     pub(super) fn retried_by(self, retry: Retry) -> Self {
         Self { retry, ..self }
     }
@@ -78,50 +54,10 @@ impl Outgoing {
         Ok(self)
     }
 
-    pub(super) async fn send(&self, client: &Client, call: &Call<'_>) -> Result<Response<Body>> {
-        let response = match self.retry {
-            Retry::Client => client.send(self.request.clone().map(Body::from)).await,
-            Retry::Caller => send_once(client, &self.request).await,
-            Retry::Throttled => send_unrepeated(client, &self.request).await,
-        };
+    pub(super) async fn send(&self, context: &Context, call: &Call<'_>) -> Result<Response<Body>> {
+        let response = context.send(self.request.clone(), self.retry).await;
         response.map_err(|error| unanswered(|kind, why| call.error(kind, why), error))
     }
-}
-
-/// Sends a write that must not be served twice. It tries again only after a 429, since that alone
-/// proves that the server did nothing.
-pub(crate) async fn send_unrepeated(
-    client: &Client,
-    request: &Request<Bytes>,
-) -> kube_client::Result<Response<Body>> {
-    let mut backoff = Backoff::new(Duration::from_millis(100), LONGEST_PAUSE).with_jitter();
-    for _ in 0..THROTTLED_RETRIES {
-        let response = send_once(client, request).await?;
-        let asked = retry_after(response.headers()).unwrap_or_default();
-        if response.status() != StatusCode::TOO_MANY_REQUESTS || asked > LONGEST_PAUSE {
-            return Ok(response);
-        }
-        tokio::time::sleep(asked.max(backoff.next_pause())).await;
-    }
-    send_once(client, request).await
-}
-
-/// Sends a request with a body that kube's retry middleware cannot clone, and so does not repeat.
-pub(crate) async fn send_once(
-    client: &Client,
-    request: &Request<Bytes>,
-) -> kube_client::Result<Response<Body>> {
-    // kube makes such a body only of a response, so the bytes take a turn through a client.
-    let echo = tower::service_fn(async |request: Request<Body>| {
-        Ok::<_, Infallible>(Response::new(request.into_body()))
-    });
-    let (head, bytes) = request.clone().into_parts();
-    let echoed = Client::new(echo, "")
-        .send(Request::new(bytes.into()))
-        .await?;
-    client
-        .send(Request::from_parts(head, echoed.into_body()))
-        .await
 }
 
 fn bad_request(call: &Call<'_>) -> Error {

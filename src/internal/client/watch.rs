@@ -13,10 +13,11 @@ use super::{
     classify::classify_event,
     in_time,
     refusal::Doubt,
-    transport::{Outgoing, Retry},
+    transport::Outgoing,
 };
 use crate::{
     Error, ErrorKind, Result,
+    context::Retry,
     internal::{
         deadline,
         json::{MAX_OBJECT, event::Event, lines::Lines},

@@ -14,12 +14,14 @@ use serde_json::{Value, value::RawValue};
 use super::{
     Call, Outgoing, ResourceClient,
     answer::{decode, decode_named, nonsense},
-    transport::Retry,
 };
 use crate::{
     Error, Result,
-    gate::Permit,
-    internal::{deadline, json::cursor::Meta, names},
+    context::Retry,
+    internal::{
+        json::{cursor::Meta, escape_for_yaml, escape_like_go},
+        names,
+    },
 };
 
 /// What a write does, and its body.
@@ -85,11 +87,13 @@ impl<'a> Write<'a> {
             Operation::Create(body) => requests.create(&post, body.to_string().into()),
             Operation::Replace(body) => requests.replace(name, &post, body.to_string().into()),
             Operation::MergePatch(body) => self.build_patch(requests, &Patch::Merge(body)),
-            Operation::Apply(body) => self.build_patch(requests, &Patch::Apply(body)),
+            Operation::Apply(body) => self.build_patch(
+                requests,
+                &Patch::Apply(raw(escape_for_yaml(body.to_string()))?),
+            ),
             Operation::JsonPatch(body) => {
                 // kube's own JSON patch would choose the spelling of our strings.
-                let body = RawValue::from_string(as_go_prints(body));
-                let body = body.map_err(request::Error::SerializeBody)?;
+                let body = raw(escape_like_go(body.to_string()))?;
                 let mut request = self.build_patch(requests, &Patch::Merge(body))?;
                 let json_patch = header::HeaderValue::from_static("application/json-patch+json");
                 request
@@ -120,21 +124,16 @@ impl<'a> Write<'a> {
     }
 }
 
-/// The `test` of a JSON patch compares strings as they are spelled, and Go escapes these characters.
-fn as_go_prints(value: &Value) -> String {
-    let mut text = value.to_string();
-    for special in ['<', '>', '&', '\u{2028}', '\u{2029}'] {
-        text = text.replace(special, &format!("\\u{:04x}", u32::from(special)));
-    }
-    text
+fn raw(json: String) -> Result<Box<RawValue>, request::Error> {
+    RawValue::from_string(json).map_err(request::Error::SerializeBody)
 }
 
 impl ResourceClient {
     /// Sends a write, and returns the body of its answer. Unless the server has said that it did
     /// nothing, the write is never repeated: a second try could make a second object, or meet the
     /// first as a conflict.
-    pub(crate) async fn write_once(&self, write: Write<'_>, permit: Permit) -> Result<Bytes> {
-        self.write(write, Retry::Throttled, permit).await
+    pub(crate) async fn write_once(&self, write: Write<'_>) -> Result<Bytes> {
+        self.write(write, Retry::Throttled).await
     }
 
     /// The object in the answer to `write`.
@@ -155,11 +154,10 @@ impl ResourceClient {
     pub(crate) async fn create<K: Resource + Serialize + DeserializeOwned>(
         &self,
         object: &K,
-        permit: Permit,
     ) -> Result<K> {
         let body = self.typed(object)?;
         let write = write_to(object.meta(), Operation::Create(&body));
-        let answer = self.write(write, Retry::Client, permit).await?;
+        let answer = self.write(write, Retry::Client).await?;
         decode(&self.call_for(write), &answer)
     }
 
@@ -167,12 +165,11 @@ impl ResourceClient {
     pub(crate) async fn replace<K: Resource + Serialize + DeserializeOwned>(
         &self,
         object: &K,
-        permit: Permit,
     ) -> Result<K> {
         uid_and_version(object.meta())?;
         let body = self.typed(object)?;
         let write = write_to(object.meta(), Operation::Replace(&body));
-        let answer = self.write(write, Retry::Client, permit).await?;
+        let answer = self.write(write, Retry::Client).await?;
         decode_named(&self.call_for(write), &answer)
     }
 
@@ -180,9 +177,7 @@ impl ResourceClient {
     pub(crate) async fn review<T: DeserializeOwned>(&self, review: &Value) -> Result<T> {
         let body = self.typed(review)?;
         let write = Write::new(Operation::Create(&body), None, None);
-        let answer = self
-            .write(write, Retry::Client, Permit::unconditional())
-            .await?;
+        let answer = self.write(write, Retry::Client).await?;
         decode(&self.call_for(write), &answer)
     }
 
@@ -199,7 +194,7 @@ impl ResourceClient {
         Ok(fields.into())
     }
 
-    async fn write(&self, write: Write<'_>, retry: Retry, permit: Permit) -> Result<Bytes> {
+    async fn write(&self, write: Write<'_>, retry: Retry) -> Result<Bytes> {
         if !matches!(write.operation, Operation::Create(_)) {
             names::segment(write.name.unwrap_or_default())?;
         }
@@ -211,14 +206,13 @@ impl ResourceClient {
             resource: &resource,
             ..self.call_for(write)
         };
-        // The server too should give up when we do, rather than write for a leader that is no more.
-        let lease_left = permit.until().map_or(self.timeout, deadline::left);
-        let millis = lease_left.min(self.timeout).as_millis().clamp(1, 60_000);
+        // The server should give up when we do.
+        let millis = self.timeout.as_millis().clamp(1, 60_000);
         let built = write.build(&self.endpoint.requests(write.namespace)?);
         let request = Outgoing::new(&call, built)?
             .retried_by(retry)
             .with_server_timeout(&call, millis)?;
-        permit.run(self.exchange(&call, &request)).await
+        self.exchange(&call, &request).await
     }
 
     fn call_for<'a>(&'a self, write: Write<'a>) -> Call<'a> {

@@ -7,7 +7,10 @@ use std::time::Duration;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::APIResourceList;
 
-use crate::{ErrorKind, internal::client::ResourceClient};
+use crate::{
+    ErrorKind,
+    internal::{client::ResourceClient, kinds},
+};
 
 const TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -22,8 +25,7 @@ pub(super) enum Served {
 
 pub(super) async fn served(api: &ResourceClient) -> Served {
     let endpoint = &api.endpoint;
-    // A CRD's group has a dot.
-    let may_be_custom = endpoint.group.contains('.');
+    let may_be_custom = !kinds::is_built_in(&endpoint.group);
     let Some(path) = endpoint.group_path().ok().filter(|_| may_be_custom) else {
         return Served::Presumably;
     };

@@ -15,10 +15,10 @@ use super::{
 use crate::{
     Error, ErrorKind, Result,
     error::Signal,
-    gate::{Readiness, State},
+    gate::{Readiness, State, settle},
     internal::{
         backoff::Backoff,
-        barrier::{Collection, Due, PendingWrites, Target},
+        barrier::{Collection, Due, PendingWrites, Selector, Target},
         client::{Items, Query, ResourceClient, Watch, WatchEnd},
         json::event::Event,
         telemetry,
@@ -33,6 +33,11 @@ const PROBE: Duration = Duration::from_millis(50);
 
 /// The pause after a list that was to settle a write has failed.
 const SETTLE_PAUSE: Duration = Duration::from_secs(1);
+
+/// How long the first list waits for the first attempt to take the operator's Lease.
+const FIRST_CAMPAIGN: Duration = Duration::from_secs(2);
+/// For how long a new leader waits for a cache whose lists fail, before that cache fails.
+const TAKEOVER_PATIENCE: Duration = Duration::from_secs(3);
 
 /// What the reflectors of one informer list and watch.
 pub(super) struct Source {
@@ -86,12 +91,13 @@ impl Reflector {
             namespace: handle.key.clone(),
         };
         let table = store.clone();
-        let writes = PendingWrites::new(
-            collection,
-            &source.query,
-            store.barrier().clone(),
-            move |namespace, name| table.version(namespace, name),
-        );
+        let selector = Selector {
+            is_set: source.query.has_selector(),
+            only_name: source.query.only_name(),
+        };
+        let writes = PendingWrites::new(collection, selector, move |namespace, name| {
+            table.version(namespace, name)
+        });
         Self {
             source,
             store,
@@ -109,6 +115,10 @@ impl Reflector {
     }
 
     pub(super) async fn run(mut self) {
+        // A list from before a term of leadership would have to be made again in that term.
+        let context = &self.source.api.context;
+        settle(context, self.handle.namespace(), FIRST_CAMPAIGN).await;
+        context.barrier().subscribe(&self.writes);
         loop {
             if let Err(error) = self.attempt().await {
                 self.back_off(error).await;
@@ -122,6 +132,18 @@ impl Reflector {
         let error = error.only_missing(vec![needs]);
         health.note_failure(&self.handle, &error);
         health.expire(&self.handle, self.source.timeouts.staleness);
+        if !error.is_fatal()
+            && self
+                .writes
+                .takeover_overdue()
+                .is_some_and(|it| it >= TAKEOVER_PATIENCE)
+        {
+            let why = "the cache may lack the last leader's writes";
+            health.set(
+                &self.handle,
+                Readiness::failed(error.recast(error.kind(), why)),
+            );
+        }
         if self.state() == Some(State::Failed) {
             self.writes.close();
         }
@@ -180,9 +202,6 @@ impl Reflector {
         }
         let epoch = store.begin_list();
         let began = self.writes.begin_list();
-        // If the client has a barrier, it learns of this reflector from the request.
-        let mut query = source.query.clone();
-        query.extensions.insert(self.writes.clone());
         let mut is_empty = true;
         let items = Items {
             on_item: &mut |cursor| {
@@ -194,7 +213,10 @@ impl Reflector {
             doubt: &|refusal| store.health().note_doubt(handle, refusal),
             own_backoff: true,
         };
-        let version = source.api.list(handle.namespace(), &query, items).await?;
+        let version = source
+            .api
+            .list(handle.namespace(), &source.query, items)
+            .await?;
         if is_empty && discovery::served(&source.api).await == Served::BeingDeleted {
             return Err(self.being_deleted());
         }

@@ -3,10 +3,9 @@
 use std::{collections::BTreeSet, time::Duration};
 
 use crate::{
-    Error, Result,
+    Context, Error, Result,
     internal::{
-        client::{DEFAULT_TIMEOUT, Query, WatchTimes},
-        inventory::Inventory,
+        client::{DEFAULT_TIMEOUT, Endpoint, Query, ResourceClient, WatchTimes},
         names,
     },
 };
@@ -110,11 +109,38 @@ pub(crate) struct Settings {
     pub name: Option<String>,
     /// Bad input that a builder has met. It fails the gate.
     pub invalid: Option<Error>,
-    /// Where the informer enters its probe and its rights, if an operator made its builder.
-    pub inventory: Option<Inventory>,
 }
 
 impl Settings {
+    /// The default settings for a namespaced kind in `context`.
+    pub(crate) fn of(context: &Context) -> Self {
+        Self {
+            namespaces: context.namespaces().map(<[String]>::to_vec),
+            ..Self::default()
+        }
+    }
+
+    pub(crate) fn set_namespaces(
+        &mut self,
+        namespaces: impl IntoIterator<Item = impl Into<String>>,
+    ) {
+        self.namespaces = Some(namespaces.into_iter().map(Into::into).collect());
+    }
+
+    /// A client with the request timeout of these settings. A request that is denied asks for all of
+    /// `verbs` in the scope.
+    pub(crate) fn client(
+        &self,
+        context: &Context,
+        endpoint: Endpoint,
+        verbs: &[&str],
+    ) -> ResourceClient {
+        let needs = vec![self.query.narrow(endpoint.access(verbs))];
+        ResourceClient::new(context, endpoint)
+            .with_timeout(self.timeouts.request)
+            .needing(needs, self.namespaces.is_none())
+    }
+
     /// The namespaces to watch. The empty name stands for the whole cluster, and cannot be input.
     pub(super) fn scope(&self) -> Result<BTreeSet<String>> {
         if let Some(error) = &self.invalid {
@@ -145,32 +171,3 @@ pub(crate) fn namespace_set(
         .try_for_each(|namespace| names::namespace(namespace))?;
     Ok(set)
 }
-
-/// The setters of a builder that has a field `settings`, and the bounds that `namespaces` needs.
-macro_rules! common_settings {
-    ($($bound:tt)*) => {
-        /// Watches only these namespaces, each with a watch of its own, so that Roles are enough.
-        /// The default is the whole cluster. An empty set or a bad name fails the gate with
-        /// [`Invalid`](crate::ErrorKind::Invalid).
-        pub fn namespaces(mut self, namespaces: impl IntoIterator<Item = impl Into<String>>) -> Self
-        where
-            $($bound)*
-        {
-            self.settings.namespaces = Some(namespaces.into_iter().map(Into::into).collect());
-            self
-        }
-
-        /// Sets the timeouts.
-        pub fn timeouts(mut self, timeouts: $crate::internal::informer::Timeouts) -> Self {
-            self.settings.timeouts = timeouts;
-            self
-        }
-
-        /// Names the gate in logs and metrics. Set it where two would have the same default name.
-        pub fn name(mut self, name: impl Into<String>) -> Self {
-            self.settings.name = Some(name.into());
-            self
-        }
-    };
-}
-pub(crate) use common_settings;

@@ -4,9 +4,9 @@ use parking_lot::RwLock;
 
 use super::{EventHandler, Names, ReflectorHandle, Table, health::Health};
 use crate::{
-    Error, ErrorKind, Result,
+    Context, Error, ErrorKind, Result,
     internal::{
-        barrier::{RegistrySlot, Target, VersionHash},
+        barrier::{Target, VersionHash},
         json::cursor::Meta,
     },
 };
@@ -31,7 +31,6 @@ pub(super) trait Store: Send + Sync {
     /// Whether `target` has objects, and the reflector has no others.
     fn holds_only(&self, reflector: &ReflectorHandle, target: &Target) -> bool;
     fn version(&self, namespace: &str, name: &str) -> Option<VersionHash>;
-    fn barrier(&self) -> &RegistrySlot;
     fn stop(&self, why: &str, is_unexpected: bool);
 }
 
@@ -42,7 +41,7 @@ pub(super) struct Shared<H: EventHandler> {
     pub health: Health,
     pub decode: Decode<H::Value>,
     pub names: Names,
-    pub barrier: RegistrySlot,
+    pub context: Option<Context>,
 }
 
 impl<H: EventHandler> Shared<H> {
@@ -128,10 +127,6 @@ impl<H: EventHandler> Store for Shared<H> {
 
     fn version(&self, namespace: &str, name: &str) -> Option<VersionHash> {
         self.table.read().version(namespace, name)
-    }
-
-    fn barrier(&self) -> &RegistrySlot {
-        &self.barrier
     }
 
     fn stop(&self, why: &str, is_unexpected: bool) {

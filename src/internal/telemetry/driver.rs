@@ -13,7 +13,7 @@ static METADATA: Metadata<'static> =
 #[cfg_attr(not(feature = "metrics"), allow(dead_code))]
 pub(crate) struct DriverGauges {
     pub running: usize,
-    pub concurrency: Option<usize>,
+    pub concurrency: usize,
     /// The keys that wait for a slot, by priority.
     pub queued: [(&'static str, usize); 4],
     /// The keys that wait for a gate or for a cache to apply a write.
@@ -91,7 +91,7 @@ impl DriverMetrics {
             let name = || self.name.clone();
             let gauge = |metric: &'static str| gauge!(metric, "driver" => name());
             gauge("kube_steady_reconciles_running").set(now.running as f64);
-            gauge("kube_steady_reconciles_max").set(now.concurrency.unwrap_or_default() as f64);
+            gauge("kube_steady_reconciles_max").set(now.concurrency as f64);
             gauge("kube_steady_reconciles_unfinished_seconds").set(now.unfinished);
             gauge("kube_steady_reconciles_longest_seconds").set(now.longest);
             gauge("kube_steady_queue_held").set(now.held as f64);

@@ -4,7 +4,7 @@ use kube_client::ResourceExt;
 
 use super::run::Run;
 use crate::{
-    Error, Result,
+    Result,
     internal::{client::Shape, marks},
     projection::{
         KeyUsage, Projectable,
@@ -21,20 +21,19 @@ impl<K: Projectable, U: KeyUsage> Run<'_, K, U> {
         let api = &self.projector.api;
         let found = api
             .get(Some(source.namespace()), source.name(), Shape::Whole)
-            .await;
-        self.stored = found.map_err(|error| self.with_full_fix(error))?;
+            .await?;
+        self.stored = found;
         Ok(())
     }
 
     /// Whether the owner is as the caller saw it, or need not be confirmed.
     pub(super) async fn owner_is_current(&self) -> Result<bool> {
-        let Some(owner_check) = &self.projector.owner_check else {
-            return Ok(true);
-        };
-        let answer = owner_check
-            .is_current(&self.projector.api, self.desired)
-            .await;
-        answer.map_err(|error| self.with_full_fix(error))
+        match &self.desired.owner {
+            Some(owner) => {
+                crate::projection::owner_check::is_current(&self.projector.api, owner).await
+            }
+            None => Ok(true),
+        }
     }
 
     /// Stores `object` with the keys and marks of `state`, unless it is stored so already.
@@ -51,14 +50,8 @@ impl<K: Projectable, U: KeyUsage> Run<'_, K, U> {
                 Some(_) => step.replace_object(&object).await,
                 None => step.create_object(&object).await,
             };
-            self.stored = Some(written.map_err(|error| self.with_full_fix(error))?);
+            self.stored = Some(written?);
         }
         Ok(())
-    }
-
-    /// Widens the fix of a refusal to all the rights of a pass, so that applying it once is enough.
-    fn with_full_fix(&self, error: Error) -> Error {
-        let namespace = self.desired.source.namespace();
-        error.also_missing(self.projector.own_access(Some(namespace)))
     }
 }

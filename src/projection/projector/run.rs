@@ -10,7 +10,7 @@ use super::{
     last_look::{Removal, RemovalGuard},
 };
 use crate::{
-    Entry, Error, ErrorKind, Reason, Report, Result,
+    Entry, Error, Reason, Report, Result,
     gate::settle,
     internal::pass::SYNC_WAIT,
     projection::{
@@ -126,7 +126,7 @@ impl<'r, K: Projectable, U: KeyUsage> Run<'r, K, U> {
                     self.report_plan(&update.plan);
                     return Ok(update);
                 }
-                Err(error) if error.kind() == ErrorKind::Conflict && retries < CONFLICT_RETRIES => {
+                Err(error) if error.is_race() && retries < CONFLICT_RETRIES => {
                     retries += 1;
                     self.read().await?;
                 }
@@ -145,13 +145,7 @@ impl<'r, K: Projectable, U: KeyUsage> Run<'r, K, U> {
         // The merge tells an orphaned object by its old marks, so it comes before they change.
         metadata::merge(&mut object, self.desired, &state.marks);
         ownership::record_generation(&mut state.marks, self.desired)?;
-        if self.projector.prune_metadata {
-            metadata::prune(&mut object, &self.desired.object, &mut state.marks);
-        } else {
-            // A list that is not kept up would one day name what someone else has set.
-            state.marks.labels.clear();
-            state.marks.annotations.clear();
-        }
+        metadata::prune(&mut object, &self.desired.object, &mut state.marks);
         Ok((object, state))
     }
 
@@ -213,7 +207,7 @@ impl<'r, K: Projectable, U: KeyUsage> Run<'r, K, U> {
         let plan = plan::remove(current, candidates, &self.desired.content, &live_uses);
         self.check_limits(&stored, current, &plan.next)?;
 
-        if !self.projector.controls.dry_run
+        if !self.projector.controls.is_dry_run()
             && let Some(removal) = Removal::between(&stored, &current.content, &plan.next.content)
         {
             self.removal_guard.record(removal);
@@ -228,7 +222,7 @@ impl<'r, K: Projectable, U: KeyUsage> Run<'r, K, U> {
             Ok(()) => self.last_look().await?,
             Err(_) => self.last_look_assuming(&plan.next.content).await?,
         }
-        if error.kind() != ErrorKind::Conflict {
+        if !error.is_race() {
             return Err(error);
         }
         self.defer(candidates, "the object changed while its use was checked");

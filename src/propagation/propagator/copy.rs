@@ -14,7 +14,7 @@ use super::{
     objects::Relation,
 };
 use crate::{
-    ErrorKind, Reason, Report, Result,
+    Error, ErrorKind, Reason, Report, Result,
     cache::Object,
     error::Signal,
     internal::{informer::Key, marks},
@@ -34,13 +34,10 @@ impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Propagator<K, R> 
         let mut run = CopyRun::new(self, &nominee.key);
         // A create is conditional in itself, so a name that looks free needs no read first. A dry
         // run sends no create that could tell.
-        let read_first = nominee.is_occupied || self.controls.dry_run;
+        let read_first = nominee.is_occupied || self.controls.is_dry_run();
         let mut result = run.attempt(&nominee.origins, read_first).await;
         for _ in 0..CONFLICT_RETRIES {
-            if !result
-                .as_ref()
-                .is_err_and(|it| it.kind() == ErrorKind::Conflict)
-            {
+            if !result.as_ref().is_err_and(Error::is_race) {
                 break;
             }
             result = run.attempt(&nominee.origins, true).await;
@@ -68,7 +65,7 @@ impl<'a, K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> CopyRun<'a, K
         Self {
             propagator,
             key,
-            report: Report::new(propagator.controls.dry_run),
+            report: Report::new(propagator.controls.is_dry_run()),
         }
     }
 
@@ -77,7 +74,7 @@ impl<'a, K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> CopyRun<'a, K
         let Err(error) = result else {
             return self.report;
         };
-        if error.kind() == ErrorKind::Conflict {
+        if error.is_race() {
             self.report.defer(self.key.to_string(), "it keeps changing");
         } else if error.signal() == Some(Signal::NamespaceClosed) {
             self.note(Reason::NamespaceClosed, error.message());
@@ -161,7 +158,7 @@ impl<'a, K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> CopyRun<'a, K
         let rule = &self.propagator.rule;
         let namespace = &*self.key.namespace;
         let verdict = match source {
-            Some(source) => rule.belongs(source, namespace).await?,
+            Some(source) => self.verdict_on(source).await?,
             None if is_incumbent && rule.is_frozen(origin, namespace).await? => Verdict::CannotTell,
             None => Verdict::DoesNotBelong,
         };
@@ -170,6 +167,22 @@ impl<'a, K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> CopyRun<'a, K
             rank: source.map(|source| rule.rank(source, namespace)),
             verdict,
         })
+    }
+
+    /// Whether `source`, which has just been read live, belongs where the copy is.
+    pub(super) async fn verdict_on(&self, source: &K) -> Result<Verdict> {
+        Ok(
+            match self
+                .propagator
+                .rule
+                .belongs(source, &self.key.namespace)
+                .await?
+            {
+                // Something may depend on a copy that exists, so it stays for as long as the rule wants it.
+                Verdict::Belongs if self.propagator.leaves_out(source) => Verdict::CannotTell,
+                verdict => verdict,
+            },
+        )
     }
 
     pub(super) async fn create(
@@ -226,7 +239,7 @@ impl<'a, K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> CopyRun<'a, K
         let new_copy: K = desired.new_copy(self.key, &self.propagator.owner)?;
         let step = self.step()?;
         step.check_create(step.api.typed(&new_copy)?).await?;
-        if !self.propagator.recreate {
+        if !self.propagator.recreate || self.propagator.protection(copy).is_some() {
             self.note(Reason::Immutable, refusal);
             return Ok(());
         }
@@ -238,13 +251,17 @@ impl<'a, K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> CopyRun<'a, K
     }
 
     async fn delete(&mut self, copy: &StoredCopy<K>, source_exists: bool) -> Result<()> {
+        if let Some(protection) = self.propagator.protection(&copy.object) {
+            self.note(Reason::Protected, protection);
+            return Ok(());
+        }
         let origin = &copy.marks.origin;
         let why = if source_exists {
             format!("its source in {origin} no longer belongs here")
         } else {
             format!("its source in {origin} is gone")
         };
-        if self.propagator.controls.dry_run {
+        if self.propagator.controls.is_dry_run() {
             // This only checks the gate. With nothing deleted, no look is owed.
             self.send_delete(&copy.object).await?;
             self.note(Reason::Removed, why);
@@ -258,7 +275,7 @@ impl<'a, K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> CopyRun<'a, K
     /// If the server changed what was written, records that on the copy, so that no later pass or
     /// process takes it for an edit.
     async fn record_defaults(&self, desired: &Arc<DesiredCopy>, mut copy: K) -> Result<()> {
-        if self.propagator.controls.dry_run {
+        if self.propagator.controls.is_dry_run() {
             return Ok(());
         }
         // If a webhook has stripped our marks, the object is no longer ours to write.
@@ -268,12 +285,15 @@ impl<'a, K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> CopyRun<'a, K
         if desired.matches(&copy, &marks)? {
             return Ok(());
         }
-        marks.defaults = desired.drift(&copy)?;
-        copy.annotations_mut()
-            .insert(MARKS_ANNOTATION.into(), marks::print(&marks));
-        let copy = self.step()?.replace_object(&copy).await?;
+        let defaults = desired.drift(&copy)?.digest();
+        if defaults != marks.defaults {
+            marks.defaults = defaults;
+            copy.annotations_mut()
+                .insert(MARKS_ANNOTATION.into(), marks::print(&marks));
+            copy = self.step()?.replace_object(&copy).await?;
+        }
         if !desired.matches(&copy, &marks)? {
-            // The server has changed this write differently, and would change a third too.
+            // The server changes each write differently, or has changed a value of a Secret.
             self.propagator.remember_write(self.key, desired, &copy);
         }
         Ok(())

@@ -11,8 +11,7 @@ use super::{Propagator, copy::CopyRun};
 use crate::{
     ErrorKind, Reason, Report, Result,
     cache::Object,
-    error::Signal,
-    internal::{informer::Key, pass::Scope},
+    internal::{informer::Key, pass::Extent},
     propagation::{Rule, Verdict},
 };
 
@@ -23,11 +22,11 @@ pub(super) struct UncheckedDeletes(Mutex<BTreeMap<Key, String>>);
 impl UncheckedDeletes {
     /// Hands a pass the looks that are owed within its scope. It gets no others, since a namespace
     /// that keeps failing would then slow every pass.
-    pub(super) fn take(&self, scope: Scope<'_>) -> Vec<DeleteGuard<'_>> {
+    pub(super) fn take(&self, scope: Extent<'_>) -> Vec<DeleteGuard<'_>> {
         let covers = |copy: &Key, origin: &mut String| match scope {
-            Scope::All => true,
-            Scope::Namespace(namespace) => *copy.namespace == *namespace,
-            Scope::Object(namespace, name) => {
+            Extent::All => true,
+            Extent::Namespace(namespace) => *copy.namespace == *namespace,
+            Extent::Object(namespace, name) => {
                 *copy.name == *name && (*copy.namespace == *namespace || origin == namespace)
             }
         };
@@ -62,7 +61,7 @@ impl DeleteGuard<'_> {
     pub(super) fn finish(mut self, look: &Result<()>) {
         self.is_owed = look
             .as_ref()
-            .is_err_and(|error| !error.is_fatal() && error.kind() != ErrorKind::Conflict);
+            .is_err_and(|error| !error.is_fatal() && !error.is_race());
     }
 }
 
@@ -97,7 +96,7 @@ impl<'a, K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> CopyRun<'a, K
         let Err(error) = self.send_delete(copy).await else {
             return Ok(delete);
         };
-        if error.kind() == ErrorKind::Conflict {
+        if error.is_race() {
             // The name is still in use, and the caller starts over from a read of it.
             delete.is_owed = false;
         } else if let Err(look_error) = self.last_look(delete).await {
@@ -117,18 +116,14 @@ impl<'a, K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> CopyRun<'a, K
         let Some(source) = self.read_source(origin).await? else {
             return Ok(());
         };
-        let verdict = self
-            .propagator
-            .rule
-            .belongs(&source, &self.key.namespace)
-            .await?;
+        let verdict = self.verdict_on(&source).await?;
         if verdict != Verdict::Belongs {
             return Ok(());
         }
         let desired = self.propagator.desired_copy(&source)?;
         match self.create(&desired, Reason::Restored).await {
             // Either the delete did not go through, or someone else was quicker.
-            Err(error) if error.signal() == Some(Signal::Exists) => Ok(()),
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(()),
             result => result,
         }
     }

@@ -18,7 +18,7 @@ use super::{
 use crate::{
     ErrorKind, Reason, Report, Result,
     cache::Object,
-    internal::{informer::Key, pass::Scope},
+    internal::{informer::Key, pass::Extent},
     propagation::{Rule, desired::DesiredCopy, marks::Marks},
 };
 
@@ -80,13 +80,13 @@ impl<'a, K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Nominator<'a,
     /// Reports the copies in `scope` that need no live read, and returns the rest.
     pub(super) async fn nominate(
         mut self,
-        scope: Scope<'_>,
+        scope: Extent<'_>,
         read_from: ReadFrom,
     ) -> Result<Vec<Nominee>> {
         let candidates = match scope {
-            Scope::All => self.candidates_everywhere(),
-            Scope::Namespace(namespace) => self.candidates_in(namespace)?,
-            Scope::Object(namespace, name) => {
+            Extent::All => self.candidates_everywhere(),
+            Extent::Namespace(namespace) => self.candidates_in(namespace)?,
+            Extent::Object(namespace, name) => {
                 self.candidates_around(Key::new(namespace, name), read_from)
                     .await?
             }
@@ -165,6 +165,10 @@ impl<'a, K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Nominator<'a,
             Some(winner) => {
                 let desired = self.desired_copy(winner)?;
                 self.propagator.is_current(key, &desired, copy, marks)?
+            }
+            None if let Some(protection) = self.propagator.protection(copy) => {
+                self.note(Reason::Protected, key, protection);
+                return Ok(false);
             }
             // If it is being deleted, it only waits for someone's finalizer.
             None => copy.meta().deletion_timestamp.is_some(),

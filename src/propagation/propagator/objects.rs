@@ -4,12 +4,13 @@ use std::sync::Arc;
 
 use kube_client::{ResourceExt, core::NamespaceScope};
 use serde::Serialize;
+use serde_json::json;
 
 use super::Propagator;
 use crate::{
     Result,
     cache::Object,
-    internal::{informer::Key, names},
+    internal::{informer::Key, marks, names},
     propagation::{
         Rule,
         desired::DesiredCopy,
@@ -53,17 +54,45 @@ impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Propagator<K, R> 
         matches!(self.relation(object), Relation::Source)
     }
 
+    /// Whether `source` belongs to Kubernetes or Helm, and is not copied unless the user asks.
+    pub(super) fn leaves_out(&self, source: &K) -> bool {
+        let endpoint = self.endpoint();
+        if self.copies_system_objects || !endpoint.group.is_empty() {
+            return false;
+        }
+        let is_helm_release = source.labels().get("owner").is_some_and(|it| it == "helm")
+            && source.name_any().starts_with("sh.helm.release.");
+        match &*endpoint.resource {
+            // The server requires this annotation of every service account token.
+            "secrets" => {
+                is_helm_release
+                    || (source
+                        .annotations()
+                        .contains_key("kubernetes.io/service-account.name")
+                        && json!(source)["type"] == "kubernetes.io/service-account-token")
+            }
+            "configmaps" => is_helm_release || source.name_any() == "kube-root-ca.crt",
+            _ => false,
+        }
+    }
+
+    /// Why `copy` may not be deleted, if it may not.
+    pub(super) fn protection(&self, copy: &K) -> Option<String> {
+        marks::protection(copy.meta(), self.may_prune)
+    }
+
     pub(super) fn desired_copy(&self, source: &K) -> Result<Arc<DesiredCopy>> {
         // The origin is taken first, since the transform may change the metadata.
         let origin = namespace_of(source);
         let yielded = self.yielded.clone();
+        let is_secret = self.endpoint().is_secrets();
         let desired = match &self.transform {
             Some(transform) => {
                 let mut transformed = source.clone();
                 transform(&mut transformed);
-                DesiredCopy::of(&transformed, origin, yielded)?
+                DesiredCopy::of(&transformed, origin, yielded, is_secret)?
             }
-            None => DesiredCopy::of(source, origin, yielded)?,
+            None => DesiredCopy::of(source, origin, yielded, is_secret)?,
         };
         Ok(Arc::new(desired))
     }

@@ -4,25 +4,28 @@ use kube_client::core::NamespaceScope;
 use serde::Serialize;
 
 use super::copy::CopyRun;
-use crate::{Result, cache::Object, internal::client::Shape, propagation::Rule, write::step::Step};
+use crate::{
+    ErrorKind, Result, cache::Object, internal::client::Shape, propagation::Rule, write::step::Step,
+};
 
 impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> CopyRun<'_, K, R> {
     /// The object that has the copy's name in `namespace`.
     pub(super) async fn read(&self, namespace: &str) -> Result<Option<K>> {
-        let api = self.propagator.cache.api()?;
-        api.get(Some(namespace), &self.key.name, Shape::Whole).await
+        self.propagator
+            .api()?
+            .get(Some(namespace), &self.key.name, Shape::Whole)
+            .await
     }
 
     pub(super) fn step(&self) -> Result<Step<'_>> {
-        let api = self.propagator.cache.api()?;
-        Ok(Step::new(api, &self.propagator.controls))
+        Ok(Step::new(self.propagator.api()?, &self.propagator.controls))
     }
 
     /// Deletes `copy` if it is unchanged. One that is gone already is no error.
     pub(super) async fn send_delete(&self, copy: &K) -> Result<()> {
         let step = self.step()?;
         match step.delete(step.target(copy.meta())?).await?.into_result() {
-            Err(error) if !error.is_not_found() => Err(error),
+            Err(error) if error.kind() != ErrorKind::NotFound => Err(error),
             _ => Ok(()),
         }
     }

@@ -6,33 +6,33 @@ use serde::Serialize;
 use tracing::Instrument;
 
 use super::{
-    Propagator, VERBS,
+    Propagator,
     first_sync::FirstSync,
     nominate::{Nominator, ReadFrom},
 };
 use crate::{
-    Error, Report, Result,
+    Report, Result,
     cache::Object,
     gate::{State, settle},
     internal::{
         names,
-        pass::{Pass, SYNC_WAIT, Scope},
+        pass::{Extent, Pass, SYNC_WAIT},
     },
     propagation::Rule,
 };
 
 impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Propagator<K, R> {
-    pub(super) async fn pass(&self, scope: Scope<'_>, read_from: ReadFrom) -> Result<Report> {
+    pub(super) async fn pass(&self, scope: Extent<'_>, read_from: ReadFrom) -> Result<Report> {
         let mut pass = Pass::begin("propagation", scope, &self.controls);
         // The run is boxed to keep the caller's future small.
         let run = Box::pin(self.run(scope, read_from, &mut pass.report));
         let result = run.instrument(pass.span.clone()).await;
         // Copies finish in any order. A status that shows the report must not change with that.
         pass.report.sort_by_subject();
-        pass.end(result).map_err(|error| self.with_full_fix(error))
+        pass.end(result)
     }
 
-    async fn run(&self, scope: Scope<'_>, read_from: ReadFrom, report: &mut Report) -> Result<()> {
+    async fn run(&self, scope: Extent<'_>, read_from: ReadFrom, report: &mut Report) -> Result<()> {
         self.check_input(scope)?;
         let first_sync = FirstSync::begin(&self.cache, &self.controls.gate);
         let gate = settle(&self.controls.gate, scope.namespace(), SYNC_WAIT).await;
@@ -70,14 +70,14 @@ impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Propagator<K, R> 
         gates_open
     }
 
-    fn check_input(&self, scope: Scope<'_>) -> Result<()> {
+    fn check_input(&self, scope: Extent<'_>) -> Result<()> {
         if let Some(error) = &self.invalid {
             return Err(error.clone());
         }
         if let Some(namespace) = scope.namespace() {
             names::namespace(namespace)?;
         }
-        if let Scope::Object(_, name) = scope {
+        if let Extent::Object(_, name) = scope {
             names::segment(name)?;
         }
         Ok(())
@@ -92,20 +92,5 @@ impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Propagator<K, R> 
         while let Some(done) = reports.next().await {
             report.merge(done);
         }
-    }
-
-    /// Widens the fix of a refusal to all our verbs there, so that applying it once is enough.
-    fn with_full_fix(&self, error: Error) -> Error {
-        let all_verbs = self.endpoint().access(VERBS);
-        let mut more = Vec::new();
-        for refused in error.missing_access() {
-            let is_ours = refused.resource() == all_verbs.resource()
-                && refused.verbs().any(|verb| VERBS.contains(&verb));
-            if is_ours {
-                let namespace = refused.namespace().unwrap_or_default();
-                more.extend(self.cache.informer().scoped_to(&all_verbs, namespace));
-            }
-        }
-        error.also_missing(more)
     }
 }

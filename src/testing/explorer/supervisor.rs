@@ -78,6 +78,7 @@ impl Supervisor {
             let process = async {
                 start().await;
                 sleep(RESTART_DELAY).await;
+                self.faults.expire_leases().await;
             };
             tokio::select! {
                 () = process => continue,
@@ -89,6 +90,7 @@ impl Supervisor {
             if self.cuts_off {
                 self.faults.end_incarnation();
             }
+            self.faults.expire_leases().await;
             self.restarted.notify_one();
         }
     }

@@ -35,7 +35,7 @@ pub(super) async fn revoke_all<S: TokenStore, P>(
         let id = orphan.token.id();
         report.push(Reason::Deferred, id, "over the cap on revokes");
         // Another dry run would get no further, so only a real one asks to be called again.
-        if !reaper.controls.dry_run {
+        if !reaper.controls.is_dry_run() {
             report.due_soon();
         }
     }
@@ -76,9 +76,10 @@ async fn revoke_one<S: TokenStore, P>(
     }
     let revoke = async {
         // The gates are checked in here, after any wait for a turn, and just before the write.
-        let permit = reaper.controls.permit(pod.namespace())?;
-        if !reaper.controls.dry_run {
-            permit.run(reaper.store.revoke(token)).await?;
+        let sent = reaper.controls.write(Some(pod.namespace()), async {
+            reaper.store.revoke(token).await
+        });
+        if sent.await?.transpose()?.is_some() {
             let last_list = reaper.lists.last_started();
             reaper.history.note_revoked(token.id(), last_list);
         }

@@ -14,7 +14,7 @@ use crate::{
     gate::{State, readiness_of, settle},
     internal::{
         deadline, names,
-        pass::{SYNC_WAIT, Scope},
+        pass::{Extent, SYNC_WAIT},
     },
     pods::{PodInventory, PodRef},
     tokens::{
@@ -31,7 +31,7 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(10);
 
 pub(super) struct Run<'r, S, P> {
     reaper: &'r TokenReaper<S, P>,
-    scope: Scope<'r>,
+    scope: Extent<'r>,
     report: &'r mut Report,
     /// The number of the last list that began before this call did.
     too_old: u64,
@@ -44,7 +44,7 @@ pub(super) struct Run<'r, S, P> {
 impl<'r, S: TokenStore, P: PodInventory> Run<'r, S, P> {
     pub(super) fn new(
         reaper: &'r TokenReaper<S, P>,
-        scope: Scope<'r>,
+        scope: Extent<'r>,
         report: &'r mut Report,
     ) -> Self {
         Self {
@@ -59,9 +59,9 @@ impl<'r, S: TokenStore, P: PodInventory> Run<'r, S, P> {
 
     pub(super) async fn run(mut self) -> Result<()> {
         match self.scope {
-            Scope::All => self.report.resync(),
-            Scope::Namespace(namespace) => names::namespace(namespace)?,
-            Scope::Object(namespace, name) => {
+            Extent::All => self.report.resync(),
+            Extent::Namespace(namespace) => names::namespace(namespace)?,
+            Extent::Object(namespace, name) => {
                 PodRef::new(namespace, name)?;
             }
         }

@@ -15,6 +15,10 @@ const RETENTION: Duration = Duration::from_secs(15 * 60);
 /// How long a fault of the CRD is answered from memory, before a write tries whether it is mended.
 const FAULT_PAUSE: Duration = Duration::from_secs(60);
 
+/// A conflict is shown in a condition once it has ended this many passes in a row, over this time.
+const LASTING_CONFLICTS: u32 = 3;
+const LASTING_CONFLICT_TIME: Duration = Duration::from_secs(10);
+
 /// A status, and the version of the object that has it.
 #[derive(Clone)]
 pub(super) struct Snapshot {
@@ -73,9 +77,17 @@ struct Entry {
     touched: Instant,
 }
 
+struct Conflicts {
+    count: u32,
+    first: Instant,
+    last: Instant,
+}
+
 /// The entries are by UID.
 pub(super) struct Memory {
     entries: HashMap<String, Entry>,
+    /// The conflicts in a row, by UID and type of condition.
+    conflicts: HashMap<(String, String), Conflicts>,
     swept: Instant,
     no_subresource: Option<(Error, Instant)>,
 }
@@ -84,9 +96,34 @@ impl Memory {
     pub(super) fn new() -> Self {
         Self {
             entries: HashMap::new(),
+            conflicts: HashMap::new(),
             swept: Instant::now(),
             no_subresource: None,
         }
+    }
+
+    /// A conflict usually means only that a cache was a moment behind, and says nothing about the
+    /// object. So its condition is taken out of `update`, unless the conflict keeps coming back.
+    pub(super) fn leave_out_brief_conflicts(&mut self, uid: &str, update: &mut StatusUpdate) {
+        self.sweep();
+        update.conditions.retain(|condition| {
+            let key = || (uid.to_owned(), condition.type_.clone());
+            if !condition.is_conflict {
+                if !self.conflicts.is_empty() {
+                    self.conflicts.remove(&key());
+                }
+                return true;
+            }
+            let now = Instant::now();
+            let conflicts = self.conflicts.entry(key()).or_insert(Conflicts {
+                count: 0,
+                first: now,
+                last: now,
+            });
+            conflicts.count = conflicts.count.saturating_add(1);
+            conflicts.last = now;
+            conflicts.count >= LASTING_CONFLICTS && now - conflicts.first >= LASTING_CONFLICT_TIME
+        });
     }
 
     /// `version` is that of the caller's copy.
@@ -165,6 +202,7 @@ impl Memory {
             self.entries
                 .retain(|_, it| it.touched.elapsed() < RETENTION);
             self.entries.shrink_to_fit();
+            self.conflicts.retain(|_, it| it.last.elapsed() < RETENTION);
         }
     }
 }

@@ -2,20 +2,23 @@
 
 use std::{sync::Arc, time::Duration};
 
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use kube_runtime::events::EventType;
 use parking_lot::Mutex;
 use serde_json::Value;
 use tokio::time::Instant;
 
 use super::{
-    events,
     memory::{Basis, LastWrite, Memory, Snapshot},
     plan::Plan,
-    update::StatusUpdate,
+    update::{Source, StatusUpdate, WantedCondition},
 };
 use crate::{
     Error, ErrorKind, Result,
+    internal::kinds,
     write::{
         Outcome,
+        events::{Notice, Publisher},
         step::{Step, Target, test},
     },
 };
@@ -31,8 +34,9 @@ const REWORDING_PAUSE: Duration = Duration::from_secs(30);
 pub(super) struct Run<'a> {
     pub step: Step<'a>,
     pub memory: &'a Mutex<Memory>,
-    pub recorder: Option<&'a kube_runtime::events::Recorder>,
+    pub publisher: Option<&'a Publisher>,
     /// The caller's copy of the object.
+    pub object: &'a ObjectMeta,
     pub target: Target<'a>,
     pub generation: Option<i64>,
     pub update: StatusUpdate,
@@ -90,7 +94,9 @@ impl Run<'_> {
                 plan.tests()
             };
             match self.write(tests, &plan).await? {
-                Outcome::Conflict(error) if error.is_not_found() => return self.not_found().await,
+                Outcome::Conflict(error) if error.kind() == ErrorKind::NotFound => {
+                    return self.not_found().await;
+                }
                 Outcome::Conflict(_) if retries < CONFLICT_RETRIES => retries += 1,
                 outcome => {
                     let answer = outcome.into_result()?;
@@ -115,7 +121,9 @@ impl Run<'_> {
     async fn write(&self, mut patch: Vec<Value>, plan: &Plan<'_>) -> Result<Outcome<Value>> {
         self.memory.lock().check_subresource()?;
         // A write that will not be sent leaves nothing in doubt.
-        if !self.step.controls.dry_run && self.step.permit(self.target.namespace).is_ok() {
+        if !self.step.controls.is_dry_run()
+            && self.step.controls.check(self.target.namespace).is_ok()
+        {
             self.memory.lock().doubt(self.target.uid);
         }
         patch.extend(plan.operations());
@@ -148,7 +156,7 @@ impl Run<'_> {
         let Target {
             namespace, name, ..
         } = self.target;
-        if self.step.controls.dry_run {
+        if self.step.controls.is_dry_run() {
             tracing::info!(namespace, name, dry_run = true, "the status would change");
             return Ok(());
         }
@@ -172,18 +180,38 @@ impl Run<'_> {
             .remember(self.target.uid, snapshot, Some(write));
         // A transition that was pruned would be published again at each try.
         result?;
-        if let Some(recorder) = self.recorder {
-            for condition in &plan.transitions {
-                events::publish(recorder, &self.step, self.target, condition).await;
-            }
+        for condition in &plan.transitions {
+            self.publish(condition).await;
         }
         Ok(())
     }
 
+    async fn publish(&self, condition: &WantedCondition) {
+        let Some(publisher) = self.publisher else {
+            return;
+        };
+        let mut note = format!("{} is {}", condition.type_, condition.status);
+        if !condition.message.is_empty() {
+            note = format!("{note}: {}", condition.message);
+        }
+        // For a condition of the caller's own, such as `Degraded`, `False` may be the good news.
+        let is_bad = condition.source != Source::Caller && condition.status == "False";
+        let notice = Notice {
+            type_: if is_bad {
+                EventType::Warning
+            } else {
+                EventType::Normal
+            },
+            action: &condition.type_,
+            reason: &condition.reason,
+            note: &note,
+        };
+        publisher.publish(&self.step, self.object, notice).await;
+    }
+
     /// The conditions of many built-in kinds have no `observedGeneration`, and nobody can add it.
     fn may_lack_generation(&self) -> bool {
-        let group = &self.step.api.endpoint.group;
-        !group.contains('.') || group.ends_with(".k8s.io")
+        kinds::is_built_in(&self.step.api.endpoint.group)
     }
 
     fn check_pruned(&self, plan: &Plan<'_>, stored: &Value) -> Result<()> {

@@ -2,13 +2,18 @@
 
 use std::{any::Any, collections::BTreeMap, fmt};
 
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use serde::Serialize;
 use serde_json::Value;
 
 use crate::{
     Error, ErrorKind, Report, Result,
-    error::find_within,
-    internal::{condition::MAX_MESSAGE, json::without_nulls},
+    internal::{
+        condition::{MAX_MESSAGE, condition},
+        json::without_nulls,
+        redact,
+    },
+    scope::Scope,
 };
 
 /// Conditions and other fields to set in one write. Whatever it does not name stays.
@@ -37,6 +42,8 @@ pub(super) struct WantedCondition {
     pub reason: String,
     pub message: String,
     pub source: Source,
+    /// Whether it reports a pass that lost a race with another writer.
+    pub is_conflict: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -74,6 +81,7 @@ impl StatusUpdate {
             reason: reason.into(),
             message: message.into(),
             source: Source::Caller,
+            is_conflict: false,
         })
     }
 
@@ -81,36 +89,45 @@ impl StatusUpdate {
     /// [`Error::condition`] make it. An error of another type gives the reason `Failed`, with its
     /// text as the message.
     ///
-    /// A [`Conflict`](ErrorKind::Conflict) or [`NotLeader`](ErrorKind::NotLeader) says nothing about
-    /// the object, and leaves the condition as it is.
+    /// [`NotLeader`](ErrorKind::NotLeader) says nothing about the object, and leaves the condition as
+    /// it is. So does a [`Conflict`](ErrorKind::Conflict), until it has kept coming back for 10 s. Both
+    /// are recognized inside your own error type too, within a reconcile's [scope](crate::scope).
     pub fn outcome<E: fmt::Debug + fmt::Display + 'static>(
         self,
         type_: impl Into<String>,
         outcome: &Result<Report, E>,
     ) -> Self {
         let type_ = type_.into();
-        let (condition, source) = match outcome {
-            Ok(report) => (report.condition(&type_, None, &[]), Source::Report),
-            Err(error) if says_nothing(error) => return self,
-            Err(error) => match (error as &dyn Any).downcast_ref::<Error>() {
-                Some(ours) => (ours.condition(&type_, None, &[]), Source::Error),
-                None => {
-                    return self.with(WantedCondition {
-                        type_,
-                        status: "False".into(),
-                        reason: "Failed".into(),
-                        message: format!("{error:#}"),
-                        source: Source::Error,
-                    });
-                }
-            },
+        let error = match outcome {
+            Ok(report) => {
+                return self.with(WantedCondition::of(
+                    report.condition(&type_, None, &[]),
+                    Source::Report,
+                ));
+            }
+            Err(error) => error,
+        };
+        let ours = Scope::recognize(error);
+        if ours
+            .as_ref()
+            .is_some_and(|it| it.kind() == ErrorKind::NotLeader)
+        {
+            return self;
+        }
+        let condition = match (error as &dyn Any).downcast_ref::<Error>() {
+            Some(ours) => ours.condition(&type_, None, &[]),
+            None => condition(
+                &type_,
+                "False",
+                "failed",
+                &redact::text(&format!("{error:#}")),
+                None,
+                &[],
+            ),
         };
         self.with(WantedCondition {
-            type_,
-            status: condition.status,
-            reason: condition.reason,
-            message: condition.message,
-            source,
+            is_conflict: ours.is_some_and(|it| it.is_race()),
+            ..WantedCondition::of(condition, Source::Error)
         })
     }
 
@@ -139,8 +156,15 @@ impl StatusUpdate {
     }
 }
 
-/// Whether an error, wrapped or not, only means that this pass was not the one to do the work.
-fn says_nothing(error: &dyn fmt::Debug) -> bool {
-    let kind = find_within(error).map(|ours| ours.kind);
-    matches!(kind, Some(ErrorKind::Conflict | ErrorKind::NotLeader))
+impl WantedCondition {
+    fn of(condition: Condition, source: Source) -> Self {
+        Self {
+            type_: condition.type_,
+            status: condition.status,
+            reason: condition.reason,
+            message: condition.message,
+            source,
+            is_conflict: false,
+        }
+    }
 }

@@ -40,32 +40,29 @@ fn app(uid: &str, generation: i64, replicas: usize) -> Deployment {
 
 #[tokio::test(start_paused = true)]
 async fn a_panic_fails_its_key_which_is_retried_while_the_others_go_on() {
-    for is_spawned in [false, true] {
-        let reconcile = |key, runs: Arc<AtomicUsize>| {
-            let run = if key == "bad" {
-                runs.fetch_add(1, SeqCst)
-            } else {
-                9
-            };
-            assert!(run != 0, "in the call");
-            async move {
-                assert!(run != 1, "in the future");
-                Ok(Action::await_change())
-            }
+    let reconcile = |key, runs: Arc<AtomicUsize>| {
+        let run = if key == "bad" {
+            runs.fetch_add(1, SeqCst)
+        } else {
+            9
         };
-        let mut outcomes = Driver::for_keys(stream::iter(["bad", "good"]))
-            .spawned(is_spawned)
-            .run(reconcile, never_again, Arc::default());
-        assert_eq!(
-            rest(&mut outcomes).await,
-            [
-                "bad panicked in the call",
-                "good",
-                "bad panicked in the future",
-                "bad"
-            ]
-        );
-    }
+        assert!(run != 0, "in the call");
+        async move {
+            assert!(run != 1, "in the future");
+            Ok(Action::await_change())
+        }
+    };
+    let mut outcomes =
+        Driver::for_keys(stream::iter(["bad", "good"])).run(reconcile, never_again, Arc::default());
+    assert_eq!(
+        rest(&mut outcomes).await,
+        [
+            "bad panicked in the call",
+            "good",
+            "bad panicked in the future",
+            "bad"
+        ]
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -200,33 +197,30 @@ async fn an_event_counts_again_once_an_edit_has_cut_a_retry_after_short() {
 
 #[tokio::test(start_paused = true)]
 async fn work_ends_with_its_term_and_runs_again_in_the_next() {
-    for is_spawned in [false, true] {
-        let leadership = MemoryGate::new(Readiness::ready().in_term(1));
-        let other = MemoryGate::default();
-        let reconcile = async |_, finished: Arc<AtomicUsize>| {
-            sleep(seconds(10)).await;
-            finished.fetch_add(1, SeqCst);
-            Ok(Action::await_change())
-        };
-        let finished = Arc::new(AtomicUsize::new(0));
-        let mut outcomes = Driver::for_keys(stream::iter(["a"]))
-            .gate(leadership.clone())
-            .gate(other.clone())
-            .spawned(is_spawned)
-            .run(reconcile, never_again, finished.clone());
-        tokio::spawn(async move {
-            sleep(seconds(1)).await;
-            // The gate is open before and after, as it is for a replica that was paused meanwhile.
-            leadership.set_readiness(Readiness::ready().in_term(2));
-            sleep(seconds(1)).await;
-            other.set_readiness(Readiness::failed(broken()));
-        });
-        assert_eq!(
-            rest(&mut outcomes).await,
-            ["a cancelled", "source unavailable", "a"]
-        );
-        assert_eq!(finished.load(SeqCst), 1);
-    }
+    let leadership = MemoryGate::new(Readiness::ready().in_term(1));
+    let other = MemoryGate::default();
+    let reconcile = async |_, finished: Arc<AtomicUsize>| {
+        sleep(seconds(10)).await;
+        finished.fetch_add(1, SeqCst);
+        Ok(Action::await_change())
+    };
+    let finished = Arc::new(AtomicUsize::new(0));
+    let mut outcomes = Driver::for_keys(stream::iter(["a"]))
+        .gate(leadership.clone())
+        .gate(other.clone())
+        .run(reconcile, never_again, finished.clone());
+    tokio::spawn(async move {
+        sleep(seconds(1)).await;
+        // The gate is open before and after, as it is for a replica that was paused meanwhile.
+        leadership.set_readiness(Readiness::ready().in_term(2));
+        sleep(seconds(1)).await;
+        other.set_readiness(Readiness::failed(broken()));
+    });
+    assert_eq!(
+        rest(&mut outcomes).await,
+        ["a cancelled", "source unavailable", "a"]
+    );
+    assert_eq!(finished.load(SeqCst), 1);
 }
 
 #[tokio::test(start_paused = true)]

@@ -35,9 +35,7 @@ async fn a_reconcile_that_blocks_its_thread_holds_up_no_other() {
         }
     };
     let mut outcomes =
-        Driver::for_keys(keys)
-            .spawned(true)
-            .run(reconcile, never_again, Arc::new(released.into()));
+        Driver::for_keys(keys).run(reconcile, never_again, Arc::new(released.into()));
     assert_eq!(outcomes.next().await.unwrap().unwrap().0, "other");
     release.send(()).unwrap();
     assert_eq!(outcomes.next().await.unwrap().unwrap().0, "blocks");
@@ -62,24 +60,21 @@ async fn spawned_reconciles_go_on_while_the_reader_pauses() {
 #[tokio::test(start_paused = true)]
 async fn each_reconcile_in_flight_is_polled_only_when_it_wakes() {
     const KEYS: usize = 3000;
-    for config in [None, Some(Config::default())] {
-        let reconcile = |key: usize, polls: Arc<AtomicUsize>| {
-            let mut pause = Box::pin(sleep(Duration::from_millis(1000 + key as u64)));
-            future::poll_fn(move |cx| {
-                polls.fetch_add(1, SeqCst);
-                std::task::ready!(pause.as_mut().poll(cx));
-                Poll::Ready(Ok(Action::await_change()))
-            })
-        };
-        let polls = Arc::new(AtomicUsize::new(0));
-        let driver = Driver::for_keys(stream::iter(0..KEYS));
-        let driver = config.into_iter().fold(driver, Driver::with_config);
-        let began = Instant::now();
-        let outcomes = driver.run(reconcile, never_again, polls.clone());
-        outcomes.take(KEYS).count().await;
-        assert_eq!(polls.load(SeqCst), 2 * KEYS);
-        assert!(began.elapsed() < seconds(5), "they did not all run at once");
-    }
+    let reconcile = |key: usize, polls: Arc<AtomicUsize>| {
+        let mut pause = Box::pin(sleep(Duration::from_millis(1000 + key as u64)));
+        future::poll_fn(move |cx| {
+            polls.fetch_add(1, SeqCst);
+            std::task::ready!(pause.as_mut().poll(cx));
+            Poll::Ready(Ok(Action::await_change()))
+        })
+    };
+    let polls = Arc::new(AtomicUsize::new(0));
+    let driver = Driver::for_keys(stream::iter(0..KEYS)).concurrency(0);
+    let began = Instant::now();
+    let outcomes = driver.run(reconcile, never_again, polls.clone());
+    outcomes.take(KEYS).count().await;
+    assert_eq!(polls.load(SeqCst), 2 * KEYS);
+    assert!(began.elapsed() < seconds(5), "they did not all run at once");
 }
 
 #[tokio::test(start_paused = true)]
@@ -123,19 +118,20 @@ async fn what_piled_up_on_a_standby_is_a_backlog() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn kubes_config_still_limits_and_debounces() {
+async fn a_driver_limits_and_debounces() {
     for limit in [1, 16, 40] {
         let mut outcomes = Driver::for_keys(stream::iter(0..200))
-            .with_config(Config::default().concurrency(limit))
+            .concurrency(limit)
             .run(take_a_second, never_again, Arc::new(()));
         let in_time = (&mut outcomes).take_until(sleep(Duration::from_millis(2500)));
-        assert_eq!(in_time.count().await, 2 * usize::from(limit));
+        assert_eq!(in_time.count().await, 2 * limit);
     }
 
     let (trigger, keys) = mpsc::unbounded();
-    let mut outcomes = Driver::for_keys(keys)
-        .with_config(Config::default().debounce(seconds(5)))
-        .run(idle, never_again, Arc::new(()));
+    let mut outcomes =
+        Driver::for_keys(keys)
+            .debounce(seconds(5))
+            .run(idle, never_again, Arc::new(()));
     let began = Instant::now();
     tokio::spawn(async move {
         for _ in 0..3 {

@@ -33,36 +33,27 @@ async fn tag_by_hand(cluster: &Cluster<'_>, name: &str) {
 }
 
 #[tokio::test]
-async fn dropped_labels_and_annotations_go_only_on_request_and_only_if_they_are_ours() {
+async fn dropped_labels_and_annotations_go_only_if_they_are_ours() {
     let cluster = Cluster::shared().await;
     let (faults, client) = cluster.faulty();
     // Each pass is by a new projector, so all that it knows is on the object.
-    let pass = async |prune, names: &[&str]| {
-        let projector = eager(&client, &cluster).await.prune_metadata(prune);
+    let pass = async |names: &[&str]| {
+        let projector = eager(&client, &cluster).await;
         projector.reconcile(tagged(&cluster, names)).await.unwrap()
     };
-    drop(pass(false, &["before", "dropped", "kept"]).await);
-    drop(pass(false, &["dropped", "kept"]).await);
-    assert_eq!(tags(&cluster).await, ["before", "dropped", "kept"]);
 
-    drop(pass(true, &["dropped", "kept"]).await);
+    drop(pass(&["dropped", "kept"]).await);
     tag_by_hand(&cluster, "theirs").await;
-    assert_eq!(pass(true, &["kept"]).await.count(Reason::Updated), 1);
-    assert_eq!(tags(&cluster).await, ["before", "kept", "theirs"]);
+    assert_eq!(pass(&["kept"]).await.count(Reason::Updated), 1);
+    assert_eq!(tags(&cluster).await, ["kept", "theirs"]);
 
     // A name that we have given up is free for others.
     tag_by_hand(&cluster, "dropped").await;
     faults.clear();
-    drop(pass(true, &["kept"]).await);
+    drop(pass(&["kept"]).await);
     assert_eq!(faults.writes(), []);
 
-    // So is one that we dropped while pruning was off.
-    drop(pass(false, &[]).await);
-    drop(pass(true, &[]).await);
-    assert_eq!(
-        tags(&cluster).await,
-        ["before", "dropped", "kept", "theirs"]
-    );
+    assert_eq!(tags(&cluster).await, ["dropped", "kept", "theirs"]);
 }
 
 #[tokio::test]

@@ -1,9 +1,6 @@
 //! The live read of the owner before a removal.
 
-use k8s_openapi::api::{
-    core::v1::{Namespace, Secret},
-    rbac::v1::Role,
-};
+use k8s_openapi::api::{core::v1::Namespace, rbac::v1::Role};
 use kube::Resource;
 use kube_steady::Access;
 
@@ -23,7 +20,6 @@ fn desired(
 #[tokio::test]
 async fn a_key_goes_only_for_the_owner_as_it_is_now() {
     let (cluster, faults, projector, _blind) = arrange().await;
-    let projector = projector.confirm_owner::<Role>();
     let stale = cluster.create::<Role>(OWNER, json!({})).await;
     let pass = async |owner: &Role, keys: &[&str]| {
         let desired = desired(&cluster, owner, keys);
@@ -56,39 +52,16 @@ async fn a_key_goes_only_for_the_owner_as_it_is_now() {
 }
 
 #[tokio::test]
-async fn without_the_check_a_stale_owner_loses_the_key() {
-    let (cluster, _, projector, _blind) = arrange().await;
-    let stale = cluster.create::<Role>(OWNER, json!({})).await;
-    let change = json!({"metadata": {"annotations": {"wants": "old"}}});
-    cluster.patch::<Role>(OWNER, change).await;
-    drop(
-        projector
-            .reconcile(desired(&cluster, &stale, &["a"]))
-            .await
-            .unwrap(),
-    );
-    assert_eq!(keys(&cluster).await, ["a"]);
-}
-
-#[tokio::test]
-async fn a_desired_object_with_no_such_owner_is_refused_on_the_first_pass() {
+async fn an_owner_that_was_never_read_is_refused_on_the_first_pass() {
     let (cluster, faults, projector, _blind) = arrange().await;
-    let projector = projector.confirm_owner::<Role>();
-    let other_kind = cluster.create::<Secret>("owner", json!({})).await;
     let never_read = cluster.object::<Role>("owner", json!({"metadata": {"uid": "1"}}));
     let all = ["a", "b", "old"];
-    for desired in [
-        Desired::new(wanted(&cluster, &all)),
-        desired(&cluster, &other_kind, &all),
-        desired(&cluster, &never_read, &all),
-    ] {
-        let error = projector.reconcile(desired).await.unwrap_err();
-        assert_eq!(error.kind(), ErrorKind::Invalid);
-        assert!(
-            error.message().contains("give owned_by() a Role"),
-            "{error}"
-        );
-    }
+    let error = projector
+        .reconcile(desired(&cluster, &never_read, &all))
+        .await
+        .unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Invalid);
+    assert!(error.message().contains("as it was read"), "{error}");
     assert_eq!(faults.writes(), []);
 }
 
@@ -101,7 +74,7 @@ async fn the_check_needs_list_on_the_owners_and_an_error_keeps_the_key() {
         .await
         .unwrap();
     let client = account.client().unwrap();
-    let projector = eager(&client, &cluster).await.confirm_owner::<Namespace>();
+    let projector = eager(&client, &cluster).await;
     let owner = cluster.namespace().await.unwrap();
     let pass = async || {
         projector
@@ -114,10 +87,6 @@ async fn the_check_needs_list_on_the_owners_and_an_error_keeps_the_key() {
     assert!(error.missing_access().contains(&list), "{error}");
     assert_eq!(keys(&cluster).await, ["a", "b", "old"]);
 
-    assert!(projector.required_access().contains(&list));
     account.grant([list]).await.unwrap();
     assert_eq!(pass().await.unwrap().count(Reason::Removed), 1);
-
-    let namespaced = unchecked.confirm_owner::<Role>().required_access();
-    assert!(namespaced.contains(&cluster.access::<Role>(&["list"])));
 }

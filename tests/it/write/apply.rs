@@ -94,10 +94,15 @@ async fn only_an_apply_that_would_create_finds_its_name_taken() {
     let maps = applier::<ConfigMap>(&cluster);
     let map = |value| cluster.object("a", json!({"data": {"a": value}}));
     let stale = done(maps.apply(None, &map("1")).await);
-    assert!(conflict(maps.apply(None, &map("2")).await).is_already_exists());
+    assert!(
+        conflict(maps.apply(None, &map("2")).await).kind() == kube_steady::ErrorKind::AlreadyExists
+    );
     let edit = json!({"data": {"b": "1"}});
     cluster.patch::<ConfigMap>("a", edit).await;
-    assert!(!conflict(maps.apply(Some(stale), &map("2")).await).is_already_exists());
+    assert_eq!(
+        conflict(maps.apply(Some(stale), &map("2")).await).kind(),
+        kube_steady::ErrorKind::Conflict
+    );
 }
 
 #[tokio::test]

@@ -46,8 +46,8 @@ async fn only_the_observed_version_is_written<K: Object + Serialize>(
 
     assert!(writer.observe(&reference).await.unwrap().is_none());
     let created = done(writer.create(&object).await);
-    assert!(conflict(writer.create(&object).await).is_already_exists());
-    assert!(conflict(writer.apply(None, &object).await).is_already_exists());
+    assert!(conflict(writer.create(&object).await).kind() == ErrorKind::AlreadyExists);
+    assert!(conflict(writer.apply(None, &object).await).kind() == ErrorKind::AlreadyExists);
 
     let before_the_edit = observe_for_each_write().await;
     let updated = done(writer.update(created, label("updated")).await);

@@ -25,6 +25,14 @@ fn answering<const N: usize>(
     async move |_| answers[asked.fetch_add(1, SeqCst)].clone()
 }
 
+/// The same, for the check that also follows the delete.
+fn looking(
+    answers: [Result<bool>; 2],
+) -> impl Fn(Arc<ConfigMap>) -> std::future::Ready<Result<bool>> {
+    let asked = AtomicUsize::new(0);
+    move |_| std::future::ready(answers[asked.fetch_add(1, SeqCst)].clone())
+}
+
 fn cannot_tell() -> Result<bool> {
     Err(Error::new(ErrorKind::Timeout, "cannot tell"))
 }
@@ -70,13 +78,13 @@ async fn the_last_look_puts_the_object_back_unless_it_says_yes_again() {
         let before = seen().await;
         let uid = before.uid();
         let outcome = maps
-            .delete_with_last_look(before, answering([Ok(true), look]))
+            .delete_with_last_look(before, looking([Ok(true), look]))
             .await;
         assert!(matches!(outcome, Ok(Outcome::Restored(_))), "{outcome:?}");
         assert_ne!(cluster.uid::<ConfigMap>("a").await, uid);
         assert_eq!(cluster.data("a").await["k"], "v");
     }
-    let twice_yes = answering([Ok(true), Ok(true)]);
+    let twice_yes = looking([Ok(true), Ok(true)]);
     done(maps.delete_with_last_look(seen().await, twice_yes).await);
     assert_eq!(cluster.get::<ConfigMap>("a").await, None);
 }
@@ -89,7 +97,7 @@ async fn the_last_look_does_not_undo_the_delete_of_someone_else() {
     let seen = observe(&maps, &cluster.reference("a")).await;
     cluster.delete::<ConfigMap>("a").await;
     done(
-        maps.delete_with_last_look(seen, answering([Ok(true), Ok(false)]))
+        maps.delete_with_last_look(seen, looking([Ok(true), Ok(false)]))
             .await,
     );
     assert_eq!(cluster.get::<ConfigMap>("a").await, None);
@@ -103,7 +111,7 @@ async fn a_last_look_that_cannot_put_back_says_what_was_lost() {
     let maps = Writer::<ConfigMap>::new(account.client().unwrap());
     let seen = observe(&maps, &cluster.reference("a")).await;
     let outcome = maps
-        .delete_with_last_look(seen, answering([Ok(true), Ok(false)]))
+        .delete_with_last_look(seen, looking([Ok(true), Ok(false)]))
         .await;
     let error = outcome.unwrap_err();
     assert!(error.message().contains("was deleted"), "{error}");

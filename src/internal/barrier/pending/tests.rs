@@ -25,26 +25,28 @@ struct Sent {
 }
 
 impl Reflector {
-    fn new(namespace: &str, query: &Query) -> Self {
+    fn new(namespace: &str, selector: Selector) -> Self {
         let table = HashMap::from([("p".to_owned(), VersionHash::of("5"))]);
         let table = Arc::new(Mutex::new(table));
         let reader = table.clone();
         let held = move |_: &str, name: &str| reader.lock().get(name).copied();
-        let pending = PendingWrites::new(pods(namespace), query, RegistrySlot::default(), held);
+        let pending = PendingWrites::new(pods(namespace), selector, held);
         pending.relisted(pending.begin_list(), "5");
         Self { pending, table }
     }
 
     fn plain() -> Self {
-        Self::new("a", &Query::default())
+        Self::new("a", Selector::default())
     }
 
     fn with_selector(namespace: &str) -> Self {
-        let query = Query {
-            labels: "ours".into(),
-            ..Query::default()
-        };
-        Self::new(namespace, &query)
+        Self::new(
+            namespace,
+            Selector {
+                is_set: true,
+                only_name: None,
+            },
+        )
     }
 
     fn send(&self, name: &str) -> Sent {
@@ -331,7 +333,14 @@ async fn a_new_leader_waits_for_a_relist() {
 
 #[test]
 fn a_reflector_of_one_name_ignores_writes_to_others() {
-    let pending = Reflector::new("a", &Query::default().with_name("p")).pending;
+    let pending = Reflector::new(
+        "a",
+        Selector {
+            is_set: true,
+            only_name: Some("p".into()),
+        },
+    )
+    .pending;
     assert!(pending.may_select(Some("p")) && pending.may_select(None));
     assert!(!pending.may_select(Some("q")));
 }

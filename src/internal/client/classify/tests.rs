@@ -171,7 +171,7 @@ fn absent_takes_a_status_that_names_this_very_object() {
     let not_served = (ErrorKind::NotServed, None);
     assert_eq!(
         not_found(&GET_POD, json!({"kind": "pods", "name": "web"})),
-        (ErrorKind::Conflict, Some(Signal::Absent))
+        (ErrorKind::NotFound, Some(Signal::Race))
     );
     for details in [
         json!({}),
@@ -240,7 +240,7 @@ fn a_binding_of_a_missing_role_is_told_from_a_missing_binding() {
             details()
         )
         .signal(),
-        Some(Signal::Absent)
+        Some(Signal::Race)
     );
     for other in [
         Call {
@@ -271,7 +271,12 @@ fn every_other_code_has_its_kind() {
         (400, "BadRequest", "bad selector", (Invalid, None)),
         (401, "Unauthorized", "", (Unauthenticated, None)),
         (405, "MethodNotAllowed", "", (NotServed, None)),
-        (409, "AlreadyExists", "", (Conflict, Some(Signal::Exists))),
+        (
+            409,
+            "AlreadyExists",
+            "",
+            (AlreadyExists, Some(Signal::Race)),
+        ),
         (409, "Conflict", "", (Conflict, None)),
         (410, "Expired", "", (Unavailable, Some(Signal::Expired))),
         (413, "RequestEntityTooLarge", "", (Invalid, None)),

@@ -93,7 +93,7 @@ impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Nominator<'_, K, 
         cache.informer().check_scope(&object.namespace)?;
         // Being ahead of our cache is worth a read for a source, but not for each of its copies.
         if read_from == ReadFrom::Server && !self.is_own_copy(&object)? {
-            let api = cache.api()?;
+            let api = self.propagator.api()?;
             let found = api
                 .get(Some(&object.namespace), &object.name, Shape::Whole)
                 .await?;
@@ -157,7 +157,10 @@ impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Nominator<'_, K, 
     }
 
     fn wants_a_copy_in(&mut self, object: &K, namespace: &str) -> bool {
-        if namespace_of(object) == namespace || !self.propagator.is_source(object) {
+        if namespace_of(object) == namespace
+            || !self.propagator.is_source(object)
+            || self.propagator.leaves_out(object)
+        {
             return false;
         }
         match self.propagator.rule.expects(object, namespace) {
@@ -171,6 +174,9 @@ impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Nominator<'_, K, 
 
     fn copies_wanted_by(&mut self, source: &K) -> Vec<Key> {
         let own = key_of(source);
+        if self.propagator.leaves_out(source) {
+            return Vec::new();
+        }
         let targets = match self.propagator.rule.targets(source) {
             Ok(targets) => self.valid_targets(&own, targets),
             Err(error) => {

@@ -4,35 +4,34 @@
 use std::time::Duration;
 
 use futures::future::BoxFuture;
-use kube_client::Client;
 use tokio::sync::watch;
 
 use crate::{
-    Access, ErrorKind, ReadinessGate,
+    Access, Context, ErrorKind, ReadinessGate,
     gate::{Readiness, next_change},
     internal::backoff::Backoff,
-    preflight,
+    preflight::check_permissions,
 };
 
 /// A gate that has failed while a required right is known to be missing.
 #[derive(Clone)]
-pub(super) struct Rights(watch::Sender<Readiness>);
+pub(super) struct PermissionCheck(watch::Sender<Readiness>);
 
-impl Rights {
+impl PermissionCheck {
     pub(super) fn new() -> Self {
         Self(watch::Sender::new(Readiness::ready()))
     }
 
     /// Ends once every required right has been granted.
-    pub(super) async fn check(
+    pub(super) async fn run(
         self,
-        client: Client,
+        context: Context,
         required: Vec<Access>,
         recommended: Vec<Access>,
     ) {
         let mut backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(10));
         let mut missing = required.clone();
-        while let Err(error) = preflight(&client, missing.clone()).await {
+        while let Err(error) = check_permissions(&context, missing.clone()).await {
             // A review that cannot be made says nothing about the rights, and the caches report
             // a server that is down.
             if error.kind() == ErrorKind::Forbidden && !error.missing_access().is_empty() {
@@ -51,13 +50,13 @@ impl Rights {
         let required: Vec<Access> = required.iter().flat_map(Access::each_verb).collect();
         let recommended = recommended.iter().flat_map(Access::each_verb);
         let others: Vec<Access> = recommended.filter(|it| !required.contains(it)).collect();
-        if let Err(error) = preflight(&client, others).await {
+        if let Err(error) = check_permissions(&context, others).await {
             tracing::warn!("{error}");
         }
     }
 }
 
-impl ReadinessGate for Rights {
+impl ReadinessGate for PermissionCheck {
     fn readiness(&self) -> Readiness {
         self.0.borrow().clone()
     }

@@ -1,0 +1,195 @@
+//! What all the pieces of one operator share.
+
+mod dry_run;
+mod inventory;
+mod layer;
+mod send;
+
+use std::{
+    fmt,
+    sync::{Arc, OnceLock, Weak},
+    time::Duration,
+};
+
+use kube_client::Client;
+
+pub(crate) use self::{
+    inventory::{Inventory, Permissions, WriterSite},
+    send::Retry,
+};
+use crate::{
+    Access, ReadinessGate,
+    gate::{Gates, delegate_gate},
+    internal::barrier::{PATIENCE, Registry},
+};
+
+/// What the pieces of one operator share: the client, the [barrier](crate::write::Barrier), the
+/// operator's name, its namespaces, its Lease, the dry run, its probes and its list of permissions.
+///
+/// Every constructor in this crate takes an `impl Into<Context>`, so you rarely name this type:
+///
+/// | You pass | The piece gets |
+/// |---|---|
+/// | `&operator` | All of the above. It also adds its own probe and permissions to the operator's |
+/// | `&barrier` | The client, the barrier and the barrier's gates |
+/// | A `kube::Client` | A context of its own, for the whole cluster and with no Lease |
+///
+/// A context is a [`ReadinessGate`] that is open while its pieces may write.
+#[derive(Clone)]
+#[doc(alias = "Manager")]
+pub struct Context {
+    shared: Arc<Shared>,
+    gates: Gates,
+    /// How long a watch has to deliver a write of this context before its cache lists again.
+    patience: Duration,
+}
+
+struct Shared {
+    client: Client,
+    barrier: Arc<Registry>,
+    settings: ContextSettings,
+    /// The context whose [`client`](Context::client) this context was made from, if any. A
+    /// `kube::Client` cannot be inspected, so this is known only after the first request.
+    outer: OnceLock<Context>,
+    /// See [`send`].
+    echo: OnceLock<Client>,
+}
+
+/// What an operator adds to a context.
+#[derive(Default)]
+pub(crate) struct ContextSettings {
+    pub name: Option<String>,
+    /// `None` stands for the whole cluster.
+    pub namespaces: Option<Vec<String>>,
+    pub is_dry_run: bool,
+    /// The inventory holds the pieces, and the pieces hold the context, so this link is weak.
+    pub inventory: Weak<Inventory>,
+}
+
+impl Context {
+    pub(crate) fn new(client: Client, settings: ContextSettings) -> Self {
+        let shared = Shared {
+            client,
+            barrier: Arc::default(),
+            settings,
+            outer: OnceLock::new(),
+            echo: OnceLock::new(),
+        };
+        Self {
+            shared: Arc::new(shared),
+            gates: Gates::new(),
+            patience: PATIENCE,
+        }
+    }
+
+    /// A client for your own `Api` calls. The barrier covers its writes, a dry run applies to them,
+    /// and the server's refusals of them are cleared of Secret values. Keep the client and clone
+    /// it, because each call of this method starts a task.
+    ///
+    /// # Panics
+    ///
+    /// Outside a tokio runtime, as making any kube client does.
+    pub fn client(&self) -> Client {
+        layer::client(self.clone())
+    }
+
+    /// Whether this is a dry run. This crate's pieces and the [`client`](Self::client) then change
+    /// nothing. Your own code must ask before it changes anything outside Kubernetes.
+    pub fn is_dry_run(&self) -> bool {
+        self.shared.settings.is_dry_run
+            || self.shared.outer.get().is_some_and(Self::is_dry_run)
+            || self.gates.contexts().iter().any(Self::is_dry_run)
+    }
+
+    pub(crate) fn with_gate(mut self, gate: impl ReadinessGate + 'static) -> Self {
+        self.gates = self.gates.with(gate);
+        self
+    }
+
+    pub(crate) fn with_patience(self, patience: Duration) -> Self {
+        Self { patience, ..self }
+    }
+
+    /// The operator's name, if the context is an operator's.
+    pub(crate) fn name(&self) -> Option<&str> {
+        self.shared.settings.name.as_deref()
+    }
+
+    /// `None` stands for the whole cluster.
+    pub(crate) fn namespaces(&self) -> Option<&[String]> {
+        self.shared.settings.namespaces.as_deref()
+    }
+
+    pub(crate) fn barrier(&self) -> &Arc<Registry> {
+        self.shared
+            .outer
+            .get()
+            .map_or(&self.shared.barrier, Self::barrier)
+    }
+
+    /// The operator's probes and permissions, if the context is an operator's.
+    pub(crate) fn inventory(&self) -> Option<Arc<Inventory>> {
+        self.shared.settings.inventory.upgrade()
+    }
+
+    /// Adds a check to the operator's probes.
+    pub(crate) fn check(&self, name: &str, gate: impl ReadinessGate + 'static) {
+        if let Some(inventory) = self.inventory() {
+            inventory.check(name, gate);
+        }
+    }
+
+    /// Adds permissions that the operator cannot work without.
+    pub(crate) fn require(&self, required: Vec<Access>) {
+        self.declare(
+            &mut Arc::default(),
+            Permissions {
+                required,
+                recommended: Vec::new(),
+            },
+        );
+    }
+
+    /// Replaces the permissions that a piece has declared, after a setter has changed them.
+    pub(crate) fn declare(&self, declared: &mut Arc<Permissions>, next: Permissions) {
+        let previous = std::mem::replace(declared, Arc::new(next));
+        if let Some(inventory) = self.inventory() {
+            inventory.replace(previous, declared.clone());
+        }
+    }
+
+    /// Shares the barrier and the dry run of `outer`, through whose client this context sends.
+    fn join(&self, outer: &Self) {
+        if !Arc::ptr_eq(&self.shared, &outer.shared) {
+            self.shared.barrier.hand_over_to(outer.barrier());
+            self.shared.outer.get_or_init(|| outer.clone());
+        }
+    }
+}
+
+impl From<Client> for Context {
+    fn from(client: Client) -> Self {
+        Self::new(client, ContextSettings::default())
+    }
+}
+
+impl From<&Context> for Context {
+    fn from(context: &Context) -> Self {
+        context.clone()
+    }
+}
+
+impl ReadinessGate for Context {
+    delegate_gate!(self => self.gates, [self.clone()].into_iter().chain(self.gates.contexts()).collect());
+}
+
+impl fmt::Debug for Context {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Context")
+            .field("name", &self.name())
+            .field("namespaces", &self.namespaces())
+            .field("dry_run", &self.is_dry_run())
+            .field("gates", &self.gates)
+            .finish_non_exhaustive()
+    }
+}

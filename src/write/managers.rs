@@ -1,0 +1,33 @@
+//! Reads and rewrites `managedFields`, the server's record of which manager holds which field.
+//!
+//! An apply removes a field only if the same manager applied it before, and nobody else holds it.
+
+use serde_json::Value;
+
+/// Whether `entry` records the applies of `manager` to the object itself.
+pub(crate) fn is_apply_of(entry: &Value, manager: &str) -> bool {
+    let is_of_object = entry["subresource"].as_str().is_none_or(str::is_empty);
+    entry["manager"] == manager && entry["operation"] == "Apply" && is_of_object
+}
+
+/// `entries`, with the fields of those that `is_ours` picks counted as applied by `manager`. It is
+/// `None` if it picks no entry.
+pub(crate) fn counted_as_applied(
+    entries: &[Value],
+    manager: &str,
+    is_ours: impl Fn(&Value) -> bool,
+) -> Option<Vec<Value>> {
+    let mut merged = entries.iter().find(|it| is_ours(it))?.clone();
+    let mut others = Vec::new();
+    for entry in entries {
+        if is_ours(entry) || is_apply_of(entry, manager) {
+            json_patch::merge(&mut merged["fieldsV1"], &entry["fieldsV1"]);
+        } else {
+            others.push(entry.clone());
+        }
+    }
+    merged["manager"] = manager.into();
+    merged["operation"] = "Apply".into();
+    others.push(merged);
+    Some(others)
+}
