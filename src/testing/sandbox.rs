@@ -82,7 +82,8 @@ impl Sandbox {
 
     /// Finds a program in `KUBEBUILDER_ASSETS`, then on `PATH`, then where
     /// `scripts/install-servers` puts it: `bin` in `KUBE_STEADY_SERVERS`, by default `kube-steady`
-    /// in the user's cache folder.
+    /// in the user's cache folder. For `etcd`, a copy of 3.5.13 or later comes before any older
+    /// copy, wherever each is.
     ///
     /// If `KUBE_STEADY_KUBERNETES` names a version, such as `1.33.4`, Kubernetes' servers come only
     /// from where the script puts that version: `kubernetes-1.33.4`, beside `bin`.
@@ -187,11 +188,44 @@ fn install_root() -> Option<PathBuf> {
     variable("KUBE_STEADY_SERVERS").or_else(|| Some(cache?.join("kube-steady")))
 }
 
+/// Chooses among the copies of a program in `folders`, by the same rule as the script.
 fn find_in(folders: impl IntoIterator<Item = PathBuf>, name: &str) -> Option<PathBuf> {
-    let mut candidates = folders.into_iter().map(|folder| folder.join(name));
-    let program = candidates.find(|program| program.is_file())?;
-    // The path is made absolute because the program starts in another working directory.
-    std::path::absolute(program).ok()
+    // The paths are made absolute because the program starts in another working directory.
+    let copies: Vec<PathBuf> = folders
+        .into_iter()
+        .filter_map(|folder| std::path::absolute(folder.join(name)).ok())
+        .filter(|path| is_executable(path))
+        .collect();
+    let modern_etcd = copies
+        .iter()
+        .find(|copy| name == "etcd" && is_modern_etcd(copy));
+    modern_etcd.or(copies.first()).cloned()
+}
+
+fn is_executable(path: &Path) -> bool {
+    fs::metadata(path).is_ok_and(|file| {
+        #[cfg(unix)]
+        if std::os::unix::fs::MetadataExt::mode(&file) & 0o111 == 0 {
+            return false;
+        }
+        file.is_file()
+    })
+}
+
+/// Whether this etcd lets the API server serve consistent lists from its watch cache, as it does in
+/// production.
+fn is_modern_etcd(program: &Path) -> bool {
+    let Ok(output) = Command::new(program).arg("--version").output() else {
+        return false;
+    };
+    let text = String::from_utf8_lossy(&output.stdout);
+    let version = text
+        .lines()
+        .find_map(|line| line.strip_prefix("etcd Version: "));
+    let numbers = version.unwrap_or_default().split(['.', '-', '+']);
+    numbers
+        .map_while(|number| number.parse::<u32>().ok())
+        .ge([3, 5, 13])
 }
 
 /// A variable that is empty counts as unset, as it does in the script.
