@@ -28,6 +28,8 @@ mod explorer;
 mod faults;
 mod history;
 mod memory;
+mod needs;
+mod nodes;
 mod sandbox;
 mod yaml;
 
@@ -44,6 +46,7 @@ pub use self::{
     faults::{Fault, FaultService, Faults, Injection, Request},
     history::WriteRecord,
     memory::{MemoryCache, MemoryGate, MemoryPods, MemoryTokens},
+    nodes::PodBehavior,
     sandbox::{Process, Sandbox},
 };
 use crate::{
@@ -82,6 +85,11 @@ fn failed_to<E: Into<Box<dyn std::error::Error + Send + Sync>>>(
     what: &str,
 ) -> impl FnOnce(E) -> Error {
     move |error| Error::new(ErrorKind::Unavailable, format!("cannot {what}")).with_source(error)
+}
+
+/// The items of a JSON array. Anything else has none.
+fn items(value: &serde_json::Value) -> &[serde_json::Value] {
+    value.as_array().map_or(&[], Vec::as_slice)
 }
 
 fn random_name(prefix: &str) -> String {

@@ -10,22 +10,30 @@ use kube_client::{Api, Client, Config, config::Kubeconfig};
 use parking_lot::Mutex;
 use serde_json::json;
 
-use super::{Account, Process, Sandbox, failed_to, random_name, wait_for, yaml};
-use crate::{Access, Result};
+use super::{
+    Account, PodBehavior, Process, Sandbox, failed_to,
+    nodes::{self, Nodes},
+    random_name, wait_for, yaml,
+};
+use crate::{Access, Error, Result};
 
 /// A real etcd and kube-apiserver with RBAC, on loopback, in a temporary folder. It never reads
 /// or writes the user's kubeconfig, and nothing of it outlives the test process.
 ///
-/// There is no kubelet and no scheduler, so pods stay Pending, and they need no service account.
+/// After [`start`](Self::start) there is no kubelet and no scheduler, so pods stay Pending, and they
+/// need no service account. After [`start_with_nodes`](Self::start_with_nodes), workloads roll out.
 /// See [`Sandbox::program`] for where the programs come from.
 #[doc(alias("envtest", "TestEnvironment", "apiserver"))]
 pub struct ControlPlane {
+    // The fields are dropped in this order, so each program stops before the one that it uses.
+    nodes: Mutex<Option<Nodes>>,
     api_server: Mutex<Option<Process>>,
     etcd: Process,
     sandbox: Sandbox,
     port: u16,
     etcd_url: String,
     kubeconfig: PathBuf,
+    has_nodes: bool,
 }
 
 impl ControlPlane {
@@ -62,12 +70,14 @@ impl ControlPlane {
         )?;
         let kubeconfig = sandbox.path().join("kubeconfig");
         let plane = Self {
+            nodes: Mutex::new(None),
             api_server: Mutex::new(None),
             etcd,
             sandbox,
             port,
             etcd_url,
             kubeconfig,
+            has_nodes: false,
         };
         plane.write_kubeconfig(&plane.kubeconfig, &token)?;
         plane.restart().await?;
@@ -83,6 +93,71 @@ impl ControlPlane {
     pub async fn shared() -> Result<&'static Self> {
         static SHARED: tokio::sync::OnceCell<ControlPlane> = tokio::sync::OnceCell::const_new();
         SHARED.get_or_try_init(Self::start).await
+    }
+
+    /// Starts a control plane on which pods run. It has the real kube-controller-manager, and a
+    /// stand-in for two nodes and their storage, which runs no containers.
+    ///
+    /// Pods are bound, become Running and Ready, and terminate when deleted. Those with a
+    /// `restartPolicy` of `Never` or `OnFailure` succeed. [`PodBehavior`] has the other things that
+    /// a pod can do. A pod whose ConfigMap, Secret, required key, claim or service account is
+    /// missing starts only when that appears. Claims are bound, and can grow.
+    ///
+    /// ```
+    /// use kube_steady::testing::{ControlPlane, PodBehavior};
+    ///
+    /// # #[tokio::main] async fn main() -> kube_steady::Result<()> {
+    /// let plane = ControlPlane::start_with_nodes().await?;
+    /// plane.apply("
+    /// apiVersion: v1
+    /// kind: Pod
+    /// metadata: {name: web}
+    /// spec: {containers: [{name: main, image: nginx}]}
+    /// ").await?;
+    /// plane.set_pod_behavior("default", "web", PodBehavior::Evict).await?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// As [`start`](Self::start).
+    pub async fn start_with_nodes() -> Result<Self> {
+        let mut plane = Self::start().await?;
+        plane.has_nodes = true;
+        nodes::register(&plane.client()?).await?;
+        plane.start_nodes().await?;
+        Ok(plane)
+    }
+
+    /// One control plane [with nodes](Self::start_with_nodes) for all the tests of this process. It
+    /// is not the one that [`shared`](Self::shared) returns.
+    ///
+    /// # Errors
+    ///
+    /// As [`start`](Self::start).
+    pub async fn shared_with_nodes() -> Result<&'static Self> {
+        static SHARED: tokio::sync::OnceCell<ControlPlane> = tokio::sync::OnceCell::const_new();
+        SHARED.get_or_try_init(Self::start_with_nodes).await
+    }
+
+    /// Changes what an existing pod does, and waits until its status shows that. A pod that cannot
+    /// start yet, for instance because its ConfigMap is missing, takes on the behavior when it can.
+    ///
+    /// # Errors
+    ///
+    /// If the pod does not exist or has already ended, or this control plane has no nodes.
+    pub async fn set_pod_behavior(
+        &self,
+        namespace: &str,
+        name: &str,
+        behavior: PodBehavior,
+    ) -> Result<()> {
+        if !self.has_nodes {
+            return Err(Error::invalid(
+                "this control plane runs no pods: start it with ControlPlane::start_with_nodes",
+            ));
+        }
+        behavior.set(&self.client()?, namespace, name).await
     }
 
     /// A new client with every right. Like any kube client, it is tied to the current runtime.
@@ -135,8 +210,10 @@ impl ControlPlane {
         yaml::apply(&self.client()?, yaml).await
     }
 
-    /// Kills the API server. etcd keeps its data.
+    /// Kills the API server. etcd keeps its data. Any nodes and their controllers stop too, until
+    /// the next [`restart`](Self::restart).
     pub fn stop(&self) {
+        *self.nodes.lock() = None;
         *self.api_server.lock() = None;
     }
 
@@ -170,28 +247,29 @@ impl ControlPlane {
             addresses.iter().map(String::as_str).chain(fixed),
         )?;
         *self.api_server.lock() = Some(process);
-        wait_for("kube-apiserver to become ready", || self.is_ready()).await
+        wait_for("kube-apiserver to become ready", || self.is_ready()).await?;
+        if self.has_nodes {
+            // Controllers that had kept running would still be backing off from the outage.
+            self.start_nodes().await?;
+        }
+        Ok(())
     }
 
     /// Starts kube-controller-manager, for workloads, garbage collection and the deletion of
-    /// namespaces. `flags` override the defaults. It runs until the result is dropped.
+    /// namespaces. `flags` override the defaults. It runs until the result is dropped. A control
+    /// plane [with nodes](Self::start_with_nodes) already has one.
     ///
     /// # Errors
     ///
     /// If the program is missing.
     pub fn controller_manager(&self, flags: &[&str]) -> Result<Process> {
-        let defaults = [
-            "--kubeconfig=kubeconfig",
-            "--secure-port=0",
-            "--leader-elect=false",
-            "--service-account-private-key-file=sa.key",
-            "--root-ca-file=certs/apiserver.crt",
-            "--flex-volume-plugin-dir=flex",
-            "--kube-api-qps=200",
-            "--kube-api-burst=200",
-        ];
-        self.sandbox
-            .spawn("kube-controller-manager", defaults.iter().chain(flags))
+        controller_manager(&self.sandbox, flags)
+    }
+
+    async fn start_nodes(&self) -> Result<()> {
+        let nodes = Nodes::start(self.sandbox.clone(), self.kubeconfig.clone()).await?;
+        *self.nodes.lock() = Some(nodes);
+        Ok(())
     }
 
     pub(super) fn write_kubeconfig(&self, path: &Path, token: &str) -> Result<()> {
@@ -235,6 +313,20 @@ impl ControlPlane {
         }
         Ok(Some(()))
     }
+}
+
+pub(super) fn controller_manager(sandbox: &Sandbox, flags: &[&str]) -> Result<Process> {
+    let defaults = [
+        "--kubeconfig=kubeconfig",
+        "--secure-port=0",
+        "--leader-elect=false",
+        "--service-account-private-key-file=sa.key",
+        "--root-ca-file=certs/apiserver.crt",
+        "--flex-volume-plugin-dir=flex",
+        "--kube-api-qps=200",
+        "--kube-api-burst=200",
+    ];
+    sandbox.spawn("kube-controller-manager", defaults.iter().chain(flags))
 }
 
 fn write(path: &Path, text: &str) -> Result<()> {

@@ -16,6 +16,7 @@ mod harness;
 mod installer;
 mod layers;
 mod leadership;
+mod nodes;
 mod operator;
 mod preflight;
 mod probes;

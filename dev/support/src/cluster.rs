@@ -51,7 +51,7 @@ impl Cluster<'static> {
         Self::on(ControlPlane::shared().await.unwrap()).await
     }
 
-    /// The same, on a second control plane that also runs kube-controller-manager.
+    /// The same, on a second control plane that also runs kube-controller-manager. Pods stay Pending.
     pub async fn with_controllers() -> Self {
         static SHARED: OnceCell<(ControlPlane, Process)> = OnceCell::const_new();
         let start = async || {
@@ -60,6 +60,11 @@ impl Cluster<'static> {
             (plane, controllers)
         };
         Self::on(&SHARED.get_or_init(start).await.0).await
+    }
+
+    /// The same, on a third control plane where pods also run, and claims are bound.
+    pub async fn with_nodes() -> Self {
+        Self::on(ControlPlane::shared_with_nodes().await.unwrap()).await
     }
 }
 

@@ -1,0 +1,75 @@
+//! The real kube-controller-manager, set up for the stand-in.
+
+use std::collections::HashSet;
+
+use k8s_openapi::{
+    api::core::v1::ServiceAccount,
+    apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition,
+};
+use kube_client::Client;
+
+use super::api::{self, Change};
+use crate::{
+    Result,
+    testing::{Process, Sandbox, control_plane::controller_manager, items, wait_for},
+};
+
+const FLAGS: [&str; 2] = [
+    // Without the node lifecycle controller, Nodes stay Ready and need no heartbeats. Volumes need
+    // no attaching. The garbage collector has a process of its own.
+    "--controllers=*,-node-lifecycle-controller,-persistentvolume-attach-detach-controller,\
+     -garbage-collector-controller",
+    // After a conflict, or when a StorageClass comes late, a claim waits this long. It is 15 s by
+    // default.
+    "--pvclaimbinder-sync-period=1s",
+];
+
+pub(super) struct Controllers {
+    sandbox: Sandbox,
+    garbage_collector: Process,
+    _others: Process,
+}
+
+impl Controllers {
+    /// Starts the controllers, and waits for the first sign of their work.
+    pub(super) async fn start(sandbox: Sandbox, client: &Client) -> Result<Self> {
+        let others = controller_manager(&sandbox, &FLAGS)?;
+        let garbage_collector = start_garbage_collector(&sandbox)?;
+        let accounts = api::of::<ServiceAccount>(client, "default");
+        let attempt = || async {
+            others.check()?;
+            garbage_collector.check()?;
+            Ok(accounts.get("default").await.ok())
+        };
+        wait_for("kube-controller-manager to start", attempt).await?;
+        Ok(Self {
+            sandbox,
+            garbage_collector,
+            _others: others,
+        })
+    }
+
+    /// Restarts the garbage collector whenever a CRD is established or its spec changes. The
+    /// collector looks for new kinds only when it starts and every 30 s, and no flag changes that.
+    pub(super) async fn follow_crds(&mut self, client: &Client) {
+        let mut known = HashSet::new();
+        api::watch::<CustomResourceDefinition>(client, |change| {
+            let Change::Stored(crd) = change else { return };
+            let is_established = items(&crd["status"]["conditions"])
+                .iter()
+                .any(|it| it["type"] == "Established" && it["status"] == "True");
+            let version = ["uid", "generation"].map(|field| crd["metadata"][field].to_string());
+            if is_established && known.insert(version) {
+                match start_garbage_collector(&self.sandbox) {
+                    Ok(process) => self.garbage_collector = process,
+                    Err(error) => tracing::warn!(%error, "cannot restart the garbage collector"),
+                }
+            }
+        })
+        .await;
+    }
+}
+
+fn start_garbage_collector(sandbox: &Sandbox) -> Result<Process> {
+    controller_manager(sandbox, &["--controllers=garbage-collector-controller"])
+}
