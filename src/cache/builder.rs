@@ -27,6 +27,8 @@ pub struct CacheBuilder<K: Object> {
     pub(crate) context: Option<Context>,
     dyntype: K::DynamicType,
     pub(crate) settings: Settings,
+    /// The verbs that the piece around the cache needs on its resource.
+    pub(crate) verbs: &'static [&'static str],
     decoder: Decoder<K>,
     index_names: Vec<String>,
     /// It is set if the cache is to be compact.
@@ -50,6 +52,7 @@ impl<K: Object> CacheBuilder<K> {
             context,
             dyntype,
             settings,
+            verbs: &["list", "watch"],
             decoder,
             index_names: Vec::new(),
             encode: None,
@@ -192,14 +195,15 @@ impl<K: Object> CacheBuilder<K> {
             context,
             dyntype,
             settings,
+            verbs,
             mut decoder,
             index_names,
             encode,
         } = self;
         let endpoint = Endpoint::of::<K>(&dyntype);
-        let needs = endpoint.access(&["list", "watch"]);
+        let needs = endpoint.access(verbs);
         let holds_secrets = endpoint.group.is_empty() && endpoint.resource == "secrets";
-        let api = context.map(|context| settings.client(&context, endpoint, &["list", "watch"]));
+        let api = context.map(|context| settings.client(&context, endpoint, verbs));
         let objects = Objects::new(dyntype.clone(), index_names);
         decoder.compact = encode.map(|encode| Compact {
             packer: Packer::new(Names::new(api.as_ref(), &needs, &settings), holds_secrets),

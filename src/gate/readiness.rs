@@ -7,7 +7,7 @@ use std::{
     time::{Instant, SystemTime},
 };
 
-use crate::{Access, Error, ErrorKind, Result};
+use crate::{Access, Error, ErrorKind, Result, internal::telemetry::GateLevels};
 
 /// The state of a gate.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -196,6 +196,13 @@ impl Readiness {
         Self {
             is_unwatched: true,
             ..Self::ready()
+        }
+    }
+
+    pub(crate) fn levels(&self) -> GateLevels {
+        GateLevels {
+            states: State::ALL.map(|it| (it.as_str(), it == self.state)),
+            last_contact: self.last_contact,
         }
     }
 

@@ -6,26 +6,31 @@
 
 mod driver;
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 #[cfg(feature = "metrics")]
 use metrics::{counter, gauge, histogram};
 
 pub(crate) use self::driver::{DriverGauges, DriverMetrics};
-use crate::{Report, gate::Readiness};
+use crate::Report;
 
-pub(crate) fn gate(name: &str, readiness: impl FnOnce() -> Readiness) {
+/// The state of a gate at one moment.
+#[cfg_attr(not(feature = "metrics"), allow(dead_code))]
+pub(crate) struct GateLevels {
+    /// The name of each state, and whether the gate is in it.
+    pub states: [(&'static str, bool); 5],
+    pub last_contact: Option<SystemTime>,
+}
+
+pub(crate) fn gate(name: &str, read: impl FnOnce() -> GateLevels) {
     #[cfg(feature = "metrics")]
     {
-        let readiness = readiness();
-        for state in crate::gate::State::ALL {
-            let labels = [
-                ("gate", name.to_owned()),
-                ("state", state.as_str().to_owned()),
-            ];
-            gauge!("kube_steady_gate_state", &labels).set(u8::from(state == readiness.state()));
+        let levels = read();
+        for (state, is_present) in levels.states {
+            gauge!("kube_steady_gate_state", "gate" => name.to_owned(), "state" => state)
+                .set(u8::from(is_present));
         }
-        if let Some(contact) = readiness.last_contact() {
+        if let Some(contact) = levels.last_contact {
             let age = contact.elapsed().unwrap_or_default();
             gauge!("kube_steady_gate_last_contact_age_seconds", "gate" => name.to_owned()).set(age);
         }

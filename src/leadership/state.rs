@@ -91,7 +91,7 @@ impl LeaderState {
         } else if is_news {
             tracing::info!(gate, state, error, "gate changed");
         }
-        telemetry::gate(gate, || self.get());
+        telemetry::gate(gate, || self.get().levels());
     }
 
     /// Tells waiters and the log when leadership lapses while a request hangs.

@@ -25,12 +25,7 @@ use crate::{
     cache::{CacheBuilder, Change, Object},
     context::Permissions,
     gate::Controls,
-    internal::{
-        client::{Endpoint, ResourceClient},
-        informer::Key,
-        kinds, names,
-        pass::Extent,
-    },
+    internal::{client::Endpoint, informer::Key, kinds, names, pass::Extent},
 };
 
 const VERBS: &[&str] = &["get", "list", "watch", "create", "update", "delete"];
@@ -74,8 +69,6 @@ pub struct Propagator<K: Object, R> {
     rule: R,
     controls: Controls,
     concurrency: usize,
-    /// `None` if the cache is a test double.
-    api: Option<ResourceClient>,
     recreate: bool,
     may_prune: bool,
     copies_system_objects: bool,
@@ -100,10 +93,7 @@ impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Propagator<K, R> 
         let owner = owner.into();
         let cache = start_cache(cache, owner.clone());
         let endpoint = Endpoint::of::<K>(cache.dyntype());
-        let is_cluster_wide = cache.informer().covers("");
-        let api = cache.api().ok().cloned();
         let propagator = Self {
-            api: api.map(|api| api.needing(vec![endpoint.access(VERBS)], is_cluster_wide)),
             controls: Controls::of(cache.contexts()),
             cache,
             owner,
@@ -119,13 +109,13 @@ impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Propagator<K, R> 
             last_writes: Mutex::default(),
             unchecked_deletes: UncheckedDeletes::default(),
         };
-        if let Some(api) = &propagator.api {
+        if let Some(context) = propagator.cache.informer().context() {
             // A user that holds every permission that it copies can do without `escalate` and `bind`.
             let all = propagator.required_access();
             let single = all.iter().flat_map(Access::each_verb);
             let (recommended, required) =
                 single.partition(|it| it.verbs().all(|verb| matches!(verb, "escalate" | "bind")));
-            api.context.declare(
+            context.declare(
                 &mut Arc::default(),
                 Permissions {
                     required,
@@ -313,10 +303,6 @@ impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Propagator<K, R> 
         Access::merge(scoped.chain(self.rule.required_access()))
     }
 
-    fn api(&self) -> Result<&ResourceClient> {
-        self.api.as_ref().map_or_else(|| self.cache.api(), Ok)
-    }
-
     fn endpoint(&self) -> Endpoint {
         Endpoint::of::<K>(self.cache.dyntype())
     }
@@ -324,6 +310,7 @@ impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Propagator<K, R> 
 
 /// Starts a propagator's cache. Bad input fails its gate, so that the probes show it too.
 fn start_cache<K: Object>(mut builder: CacheBuilder<K>, owner: String) -> Cache<K> {
+    builder.verbs = VERBS;
     if let Err(error) = names::owner(&owner) {
         builder.settings.invalid.get_or_insert(error);
     }

@@ -4,7 +4,7 @@ use std::{fmt, time::Duration};
 
 use kube_client::Client;
 
-use crate::{Context, ReadinessGate, Result, internal::barrier::Mark};
+use crate::{Context, Error, ReadinessGate, Result, internal::barrier::Mark, scope::Scope};
 
 /// Keeps a reconcile from starting on caches that have not seen the last one's writes.
 ///
@@ -76,8 +76,40 @@ impl Barrier {
         self.client.clone()
     }
 
+    /// Runs the body of a `reconcile` function as a [`Driver`](crate::Driver) would, for a stock
+    /// `Controller`. It first waits until the caches have [caught up](Self::caught_up). It then runs
+    /// `body` in a [scope](crate::scope), so that whatever `body` reads from a cache is confirmed
+    /// before anything is removed.
+    ///
+    /// ```no_run
+    /// # use std::sync::Arc;
+    /// # use k8s_openapi::api::core::v1::Service;
+    /// # use kube::runtime::controller::Action;
+    /// # use kube_steady::{Result, write::Barrier};
+    /// async fn reconcile(service: Arc<Service>, barrier: Arc<Barrier>) -> Result<Action> {
+    ///     barrier.scope(async {
+    ///         // Read caches, and reconcile children.
+    ///         Ok(Action::await_change())
+    ///     }).await
+    /// }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// Those of `caught_up` and of `body`.
+    pub async fn scope<T, E: From<Error>>(
+        &self,
+        body: impl Future<Output = Result<T, E>>,
+    ) -> Result<T, E> {
+        self.caught_up().await?;
+        let scope = Scope::new(self.context.is_dry_run());
+        let result = scope.clone().enter(body).await;
+        scope.end();
+        result
+    }
+
     /// Waits until the caches have applied every write that began before this call. Under a
-    /// `Controller`, call it first in `reconcile`.
+    /// `Controller`, use [`scope`](Self::scope), which calls this.
     ///
     /// A cache that has failed is not waited for, since its reads return the cause.
     ///

@@ -212,12 +212,15 @@ async fn a_restart_costs_nothing_and_an_edit_of_one_key_two_writes_and_a_read() 
     let cluster = cluster().await;
     let spec = json!({"image": "a", "port": 80, "config": {"k": "v"}, "workers": 1});
     cluster.create::<App>("shop", json!({"spec": spec})).await;
-    let first = JoinSet::from_iter([apps::run(cluster.client.clone(), cluster.ns.clone())]);
+    let first = JoinSet::from_iter([apps::run_without_lease(
+        cluster.client.clone(),
+        cluster.ns.clone(),
+    )]);
     reaches(&cluster, "shop", "True").await;
     drop(first);
 
     let (faults, client) = cluster.faulty();
-    let _second = JoinSet::from_iter([apps::run(client, cluster.ns.clone())]);
+    let _second = JoinSet::from_iter([apps::run_without_lease(client, cluster.ns.clone())]);
     let watches = || {
         faults
             .requests()
@@ -246,7 +249,7 @@ async fn it_makes_three_workers_while_its_pod_watch_is_held() {
     let cluster = cluster().await;
     let (faults, client) = cluster.faulty();
     let _held = faults.inject(Fault::HoldEvents, |it| it.is("watch", "pods"));
-    let _running = JoinSet::from_iter([apps::run(client, cluster.ns.clone())]);
+    let _running = JoinSet::from_iter([apps::run_without_lease(client, cluster.ns.clone())]);
     cluster
         .create::<App>("shop", json!({"spec": {"image": "a", "workers": 3}}))
         .await;

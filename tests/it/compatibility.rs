@@ -16,6 +16,8 @@ use support::{Cluster, LONG};
 
 use crate::{cache::reaches, propagation::Routes};
 
+const PROJECTED_OWNER: &str = "0b5e6c0e-3c1f-4f0a-9c55-6f1d2f0f7a11";
+
 async fn stored(sample: &str) -> (Cluster<'static>, Cluster<'static>) {
     let (cluster, origin) = (Cluster::shared().await, Cluster::shared().await);
     cluster
@@ -32,16 +34,21 @@ async fn stored(sample: &str) -> (Cluster<'static>, Cluster<'static>) {
 
 #[tokio::test]
 async fn reads_a_projected_object_of_format_1() {
-    let (cluster, _) = stored(include_str!("../format-1/projected.json")).await;
+    // The owner is read live before a key goes, so the sample gets the UID of a real owner.
+    let owners = Cluster::shared().await;
+    let owner = owners.namespace().await.unwrap();
+    let sample = include_str!("../format-1/projected.json");
+    let (cluster, _) =
+        stored(&sample.replace(PROJECTED_OWNER, owner.metadata.uid.as_ref().unwrap())).await;
     let usage = Workloads::builder(cluster.client.clone())
         .namespaces([&cluster.ns])
         .start();
     let projector = Projector::new(cluster.client.clone(), "my-operator", usage)
         .grace(Duration::from_secs(3600));
     let desired = |generation: i64| {
-        let owner = json!({"metadata": {"uid": "0b5e6c0e-3c1f-4f0a-9c55-6f1d2f0f7a11", "generation": generation}});
         Desired::new(cluster.object::<ConfigMap>("projected", json!({"data": {"wanted": "1"}})))
-            .owned_by(&cluster.object::<ConfigMap>("owner", owner))
+            .owned_by(&owner)
+            .generation(generation)
     };
     assert_eq!(
         projector.reconcile(desired(6)).await.unwrap_err().kind(),

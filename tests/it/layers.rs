@@ -36,6 +36,7 @@ fn module_of(path: &[&str]) -> String {
         ["Driver", ..] => "driver".into(),
         ["Operator", ..] => "operator".into(),
         ["ReadinessGate", ..] => "gate".into(),
+        ["Context", ..] => "context".into(),
         ["offline_client", ..] => "internal/client".into(),
         [name, ..] if name.starts_with(char::is_uppercase) => "error".into(),
         [name, ..] => name.to_string(),
@@ -114,7 +115,10 @@ fn no_module_uses_its_own_layer_or_a_later_one() {
         let used = code.split("crate::").skip(1).flat_map(paths);
         for used in used.map(|path| module_of(&path)).filter(|it| *it != own) {
             // The modules of the first layer may use each other.
-            let allowed = layer(&used) < layer(&own).max(1);
+            let are_partners = [&own, &used]
+                .iter()
+                .all(|it| ["context", "gate"].contains(&it.as_str()));
+            let allowed = layer(&used) < layer(&own).max(1) || are_partners;
             assert!(allowed, "{} uses {used}", file.display());
         }
         assert!(layer(&own) < layers().len());

@@ -146,7 +146,9 @@ async fn it_runs_several_drivers_within_limits_and_drains_them_before_it_release
 #[tokio::test(start_paused = true)]
 async fn a_reconcile_has_a_timeout_and_its_failure_is_logged_with_its_key() {
     let (logs, _capturing) = Logs::capture("kube_steady=info");
-    let operator = Operator::builder(offline_client(), "test").build();
+    let operator = Operator::builder(offline_client(), "test")
+        .without_lease()
+        .build();
     let reconcile = async |key, _: Arc<()>| match key {
         "hangs" => std::future::pending().await,
         _ => Err::<Action, _>(anyhow::anyhow!("the cause").context("the context")),

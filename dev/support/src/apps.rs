@@ -7,7 +7,7 @@ pub mod operator;
 pub mod stock;
 
 use kube::{Client, CustomResourceExt};
-use kube_steady::{Operator, testing::ControlPlane};
+use kube_steady::{Operator, operator::OperatorBuilder, testing::ControlPlane};
 
 pub use self::app::App;
 
@@ -18,9 +18,21 @@ pub async fn install(plane: &ControlPlane) {
 
 /// Runs the operator in one namespace, until it is dropped.
 pub async fn run(client: Client, namespace: String) {
-    let operator = Operator::builder(client, "app-operator")
-        .namespaces([namespace])
-        .build();
+    run_as(Operator::builder(client, "app-operator").namespaces([namespace])).await;
+}
+
+/// The same, for a test that drops one operator and starts the next at once.
+pub async fn run_without_lease(client: Client, namespace: String) {
+    run_as(
+        Operator::builder(client, "app-operator")
+            .namespaces([namespace])
+            .without_lease(),
+    )
+    .await;
+}
+
+async fn run_as(builder: OperatorBuilder) {
+    let operator = builder.build();
     operator::add_to(&operator);
     operator.run_until(std::future::pending()).await.unwrap();
 }

@@ -332,7 +332,7 @@ impl Health {
     fn announce(&self, whole_has_changed: bool) {
         self.changes.send_replace(());
         if whole_has_changed {
-            telemetry::gate(&self.name, || self.readiness(None));
+            telemetry::gate(&self.name, || self.readiness(None).levels());
         }
     }
 

@@ -85,7 +85,7 @@ impl Supervisor {
         for (handle, _) in self.running.values() {
             health.expire(handle, self.source.timeouts.staleness);
         }
-        telemetry::gate(health.name(), || health.readiness(None));
+        telemetry::gate(health.name(), || health.readiness(None).levels());
         telemetry::cached_objects(health.name(), || self.store.len());
     }
 }

@@ -12,13 +12,17 @@ impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> CopyRun<'_, K, R>
     /// The object that has the copy's name in `namespace`.
     pub(super) async fn read(&self, namespace: &str) -> Result<Option<K>> {
         self.propagator
+            .cache
             .api()?
             .get(Some(namespace), &self.key.name, Shape::Whole)
             .await
     }
 
     pub(super) fn step(&self) -> Result<Step<'_>> {
-        Ok(Step::new(self.propagator.api()?, &self.propagator.controls))
+        Ok(Step::new(
+            self.propagator.cache.api()?,
+            &self.propagator.controls,
+        ))
     }
 
     /// Deletes `copy` if it is unchanged. One that is gone already is no error.

@@ -142,7 +142,8 @@ async fn a_new_leader_sees_what_the_last_one_made() {
         assert_eq!(leader.made(&cluster).await, WANTED);
         drop(leading);
         term.set_readiness(Readiness::ready().in_term(1));
-        assert_exact_only_with(has_barrier, standby.made(&cluster).await);
+        // A cache of a plain client has a barrier of its own, which lists again too.
+        assert_eq!(standby.made(&cluster).await, WANTED);
     }
 }
 

@@ -256,7 +256,7 @@ async fn dropping_the_stream_cancels_spawned_reconciles() {
 #[tokio::test(start_paused = true)]
 async fn liveness_fails_for_a_stuck_reconcile_an_unread_stream_and_an_end() {
     let (trigger, keys) = mpsc::unbounded();
-    let driver = Driver::for_keys(keys);
+    let driver = Driver::for_keys(keys).timeout(Duration::MAX);
     let liveness = driver.liveness(seconds(30));
     let problem = || {
         let cause = liveness.readiness().cause().cloned();

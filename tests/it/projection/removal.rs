@@ -401,19 +401,14 @@ async fn a_dry_run_or_a_gate_that_closes_writes_nothing() {
 }
 
 #[tokio::test]
-async fn the_server_is_told_to_give_up_a_write_when_the_lease_ends() {
+async fn the_server_is_told_to_give_up_a_write_when_we_do() {
     let (cluster, faults, projector, _blind) = arrange().await;
-    let lease = Readiness::ready().until(std::time::Instant::now() + Duration::from_secs(14));
+    let projector = projector.timeout(Duration::from_secs(14));
     drop(
         projector
-            .gate(MemoryGate::new(lease))
             .reconcile(wanted(&cluster, &["a", "old", "new"]))
             .await
             .unwrap(),
     );
-    let timeout = faults.writes()[0].param("timeout").unwrap();
-    assert!(
-        timeout.trim_end_matches("ms").parse::<u32>().unwrap() <= 14_000,
-        "{timeout}"
-    );
+    assert_eq!(faults.writes()[0].param("timeout").unwrap(), "14000ms");
 }

@@ -187,7 +187,9 @@ async fn a_missing_escalate_or_bind_is_named_and_its_fix_works() {
     let error = roles.sweep().await.unwrap_err();
     assert_eq!(
         error.missing_access(),
-        [child.access::<Role>(&["escalate"])],
+        [child.access::<Role>(&[
+            "create", "delete", "escalate", "get", "list", "update", "watch"
+        ])],
         "{error}"
     );
     account

@@ -216,6 +216,5 @@ async fn the_loop_names_a_missing_right_before_it_is_needed() {
         .args(&["--probes", "127.0.0.1:0"])
         .spawn();
     running.logs(r#"verbs: ["get"]"#).await;
-    // That is only a warning.
-    crate::production::probe_until(&running.probes().await, "/readyz", 200).await;
+    crate::production::probe_until(&running.probes().await, "/readyz", 500).await;
 }

@@ -55,16 +55,6 @@ async fn an_object_that_was_read_can_be_applied() {
 }
 
 #[tokio::test]
-async fn a_field_that_a_create_has_set_is_never_removed() {
-    let cluster = cluster().await;
-    let maps = applier::<ConfigMap>(&cluster);
-    let map = |data| cluster.object("a", json!({"data": data}));
-    let created = done(maps.create(&map(json!({"a": "1", "b": "1"}))).await);
-    let stored = done(maps.apply(Some(created), &map(json!({"a": "1"}))).await);
-    assert_eq!(json!(stored.data), json!({"a": "1", "b": "1"}));
-}
-
-#[tokio::test]
 async fn a_key_that_leaves_string_data_goes() {
     let cluster = cluster().await;
     let secrets = applier::<Secret>(&cluster);

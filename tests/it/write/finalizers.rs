@@ -190,7 +190,7 @@ async fn a_closed_gate_a_bad_name_or_a_failed_read_runs_nothing_and_a_dry_run_wr
     let app = app_with(&cluster.sibling().await, &[]).await;
     assert_eq!(ran(&dry, &app).await.unwrap(), "apply");
     let app = terminating_with(&cluster, &[OURS]).await;
-    assert_eq!(ran(&dry, &app).await.unwrap(), "cleanup");
+    assert_eq!(ran(&dry, &app).await.unwrap(), "neither");
 
     let _unreadable = faults.inject(Fault::respond(404, "<html>"), |it| it.is("get", "apps"));
     let app = Arc::new(app);

@@ -259,7 +259,7 @@ async fn a_missing_right_to_events_only_warns_and_one_to_the_status_has_its_fix(
     let status = status.events("tester");
     status.set(&app, ready(true)).await.unwrap();
     assert_eq!(scene.stored().await["conditions"][0]["status"], "True");
-    assert!(logs.text().contains("cannot create resource"));
+    assert!(logs.text().contains("cannot create events"));
 
     account.grant(status.required_access()).await.unwrap();
     for is_ready in [false, true] {
@@ -351,13 +351,21 @@ async fn a_wrapped_conflict_leaves_the_condition_alone_too() {
         .get::<k8s_openapi::api::core::v1::Pod>("p")
         .await
         .unwrap();
-    let conflict = failure(ErrorKind::Conflict, "changed");
-    let wrapped = anyhow::Context::context(conflict, "while reconciling");
-    StatusWriter::new(client)
-        .record(&pod, "Reconciled", &wrapped)
-        .await
-        .unwrap();
-    assert!(faults.writes().is_empty());
+    let barrier = kube_steady::write::Barrier::new(client);
+    let reconcile = async {
+        let pods = kube_steady::write::Writer::new(&barrier);
+        let taken = pods
+            .create(&pod)
+            .await?
+            .into_result()
+            .map(|_| Report::default());
+        let wrapped = anyhow::Context::context(taken, "while reconciling");
+        StatusWriter::new(&barrier)
+            .record(&pod, "Reconciled", &wrapped)
+            .await
+    };
+    barrier.scope(reconcile).await.unwrap();
+    assert_eq!(faults.writes().len(), 1, "only the create");
 }
 
 #[tokio::test]

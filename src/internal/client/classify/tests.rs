@@ -359,7 +359,7 @@ fn a_users_own_kube_error_gets_the_same_kinds() {
     };
     assert_eq!(
         (gone(404), gone(500)),
-        (ErrorKind::Conflict, ErrorKind::Unavailable)
+        (ErrorKind::NotFound, ErrorKind::Unavailable)
     );
     let page = of(Status::failure("<html>hunter2", "Failed to parse error data").with_code(502));
     assert_eq!(page.message(), format!("cannot act: 502 {NO_STATUS}"));

@@ -93,7 +93,7 @@ impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Nominator<'_, K, 
         cache.informer().check_scope(&object.namespace)?;
         // Being ahead of our cache is worth a read for a source, but not for each of its copies.
         if read_from == ReadFrom::Server && !self.is_own_copy(&object)? {
-            let api = self.propagator.api()?;
+            let api = cache.api()?;
             let found = api
                 .get(Some(&object.namespace), &object.name, Shape::Whole)
                 .await?;
