@@ -39,6 +39,7 @@ mod dispatcher;
 mod failure;
 mod gates;
 mod hot_loops;
+mod inputs;
 mod liveness;
 mod own_writes;
 pub mod predicates;

@@ -256,6 +256,12 @@ impl Error {
             .with_retry_after(self.retry_after())
     }
 
+    /// The same error, with more words in front.
+    pub(crate) fn prefixed(&self, prefix: &str) -> Self {
+        self.clone()
+            .edit(|inner| inner.message = format!("{prefix}: {}", inner.message))
+    }
+
     /// The one of `errors` that a person should see first, with the missing rights of them all.
     pub(crate) fn worst<'a>(errors: impl IntoIterator<Item = &'a Self>) -> Option<Self> {
         let errors: Vec<&Self> = errors.into_iter().collect();

@@ -141,12 +141,11 @@ impl Operator {
         let mut shutdown = self.shutdown.subscribe();
         let shutdown = async move { drop(shutdown.wait_for(|is_due| *is_due).await) };
         let logged = move |input, context| reconcile(input, context).inspect_err(log_failure);
-        let outcomes = driver
-            .gate(self.gate())
-            .graceful_shutdown_on(shutdown)
-            .drive(logged, context);
+        let driver = driver.gate(self.gate()).graceful_shutdown_on(shutdown);
         // The driver and the gates log every other failure themselves.
-        self.drivers.lock().push(outcomes.count().map(drop).boxed());
+        self.drivers
+            .lock()
+            .push(driver.drive(logged, context).count().map(drop).boxed());
     }
 
     /// The Roles and bindings that give a ServiceAccount every right that has been added so far.

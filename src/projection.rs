@@ -26,7 +26,6 @@ mod key_use;
 mod limits;
 pub(crate) mod marks;
 mod metadata;
-mod owner_check;
 mod ownership;
 mod plan;
 mod projector;

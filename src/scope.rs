@@ -1,4 +1,17 @@
-//! The scope of one reconcile.
+//! The scope of one reconcile, which records what the reconcile reads from caches.
+//!
+//! A [`Driver`](crate::Driver) runs each reconcile in a scope. Under a stock `Controller`,
+//! [`Barrier::scope`](crate::write::Barrier::scope) makes one. The record has two uses:
+//!
+//! - **Before anything is removed,** each read is repeated on the API server. If an answer differs,
+//!   nothing is removed, and the error is a [`Conflict`](crate::ErrorKind::Conflict) that names the
+//!   object. The reconcile's own writes are no difference.
+//! - **After the reconcile,** a driver runs it again when anything that it read changes.
+//!
+//! A scope belongs to the reconcile's own task. Use [`carry`] for a task that you spawn.
+
+mod own_writes;
+mod reads;
 
 use std::{
     fmt,
@@ -6,12 +19,24 @@ use std::{
         Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use parking_lot::Mutex;
 
-use crate::{Error, internal::barrier::WriteLog};
+pub(crate) use self::{
+    own_writes::{Expected, OwnWrites},
+    reads::{
+        Answer, Changed, Comparison, IndexKey, Question, Read, Reads, Source, SourceId, SourceReads,
+    },
+};
+use crate::{
+    Error,
+    internal::{
+        barrier::{Reply, Stamp, WriteLog, WriteRequest},
+        key::Key,
+    },
+};
 
 /// How many of a reconcile's latest errors are remembered.
 const REMEMBERED_ERRORS: usize = 8;
@@ -22,11 +47,14 @@ tokio::task_local! {
     static CURRENT: Arc<Scope>;
 }
 
+/// Whether the program's own code has ever read a cache outside every scope.
+static HAS_UNRECORDED_READ: AtomicBool = AtomicBool::new(false);
+
 /// Whether the calling reconcile is part of a dry run. This crate's pieces and the operator's client
 /// then change nothing. Ask before you change anything else, such as a database.
 pub fn is_dry_run() -> bool {
     CURRENT
-        .try_with(|scope| scope.is_dry_run)
+        .try_with(|scope| scope.shared.is_dry_run)
         .unwrap_or_default()
 }
 
@@ -52,8 +80,17 @@ pub fn carry<F: Future>(future: F) -> impl Future<Output = F::Output> {
 /// What one reconcile has done so far.
 #[derive(Default)]
 pub(crate) struct Scope {
+    shared: Arc<Shared>,
+    reads: Mutex<Reads>,
+    /// The latest live reads that found every input unchanged.
+    pub confirmed: Mutex<Option<Confirmed>>,
+}
+
+/// What a scope shares with its [branches](Scope::branch).
+#[derive(Default)]
+struct Shared {
     /// The writes that some cache has yet to apply.
-    pub writes: Arc<WriteLog>,
+    writes: Arc<WriteLog>,
     is_dry_run: bool,
     has_ended: AtomicBool,
     state: Mutex<State>,
@@ -61,18 +98,112 @@ pub(crate) struct Scope {
 
 #[derive(Default)]
 struct State {
+    own_writes: OwnWrites,
     /// The latest errors that this crate has returned to the reconcile.
     errors: Vec<Error>,
     /// The longest pause that a server has asked for.
     retry_after: Option<Duration>,
+    /// Whether a removal waits for the caches to catch up with an input.
+    has_deferred_removal: bool,
+}
+
+/// When the inputs of a scope were found unchanged.
+pub(crate) struct Confirmed {
+    pub began: Instant,
+    /// How many reads the scope had then.
+    pub reads: usize,
+    /// The position of each cache before the live reads began.
+    pub positions: Vec<u64>,
 }
 
 impl Scope {
     pub(crate) fn new(is_dry_run: bool) -> Arc<Self> {
-        Arc::new(Self {
+        let shared = Arc::new(Shared {
             is_dry_run,
-            ..Self::default()
+            ..Shared::default()
+        });
+        Arc::new(Self {
+            shared,
+            reads: Mutex::default(),
+            confirmed: Mutex::default(),
         })
+    }
+
+    /// A scope that starts with the reads of the current one, and keeps its further reads to itself.
+    pub(crate) fn branch() -> Arc<Self> {
+        let Some(current) = Self::current() else {
+            let scope = Self::new(false);
+            scope.end();
+            return scope;
+        };
+        Arc::new(Self {
+            shared: current.shared.clone(),
+            reads: current.reads().into(),
+            confirmed: Mutex::default(),
+        })
+    }
+
+    /// Records a read of a cache in the current scope. `pin` comes from the cache's journal.
+    pub(crate) fn note_read<S: Source + 'static>(source: &Arc<S>, pin: Arc<()>, read: Read) {
+        CURRENT
+            .try_with(|scope| scope.reads.lock().push(source, pin, read))
+            .unwrap_or_default();
+    }
+
+    pub(crate) fn is_entered() -> bool {
+        CURRENT.try_with(|_| ()).is_ok()
+    }
+
+    /// Notes that the program's own code is reading a cache, in case it is doing so outside every scope.
+    pub(crate) fn note_users_read() {
+        if !HAS_UNRECORDED_READ.load(Relaxed) && !Self::is_entered() {
+            HAS_UNRECORDED_READ.store(true, Relaxed);
+        }
+    }
+
+    /// Whether the caller may have decided from a cache without our knowing.
+    pub(crate) fn may_miss_reads() -> bool {
+        HAS_UNRECORDED_READ.load(Relaxed) && !Self::is_entered()
+    }
+
+    pub(crate) fn reads(&self) -> Reads {
+        self.reads.lock().clone()
+    }
+
+    /// The reads, for the one caller that ends the scope. A task that outlives it still needs them.
+    pub(crate) fn into_reads(self: Arc<Self>) -> Reads {
+        Arc::try_unwrap(self).map_or_else(|shared| shared.reads(), |scope| scope.reads.into_inner())
+    }
+
+    pub(crate) fn own_writes(&self) -> OwnWrites {
+        self.shared.state.lock().own_writes.clone()
+    }
+
+    pub(crate) fn note_write(&self, request: &WriteRequest, reply: &Reply) {
+        self.shared.state.lock().own_writes.note(request, reply);
+    }
+
+    /// Notes that the current reconcile alone has taken an object from one version to the next.
+    pub(crate) fn note_own_step(resource: String, key: Key, before: Stamp, after: Stamp) {
+        Self::edit(|state| state.own_writes.note_step(resource, key, before, after));
+    }
+
+    pub(crate) fn note_deferred_removal() {
+        Self::edit(|state| state.has_deferred_removal = true);
+    }
+
+    pub(crate) fn has_deferred_removal(&self) -> bool {
+        self.shared.state.lock().has_deferred_removal
+    }
+
+    /// The writes of the reconcile that some cache has yet to apply.
+    pub(crate) fn unapplied_writes(&self) -> &Arc<WriteLog> {
+        &self.shared.writes
+    }
+
+    /// The log for a new write. It is `None` once the reconcile has ended, since nobody waits on it then.
+    pub(crate) fn write_log(&self) -> Option<Arc<WriteLog>> {
+        (!self.shared.has_ended.load(Relaxed)).then(|| self.shared.writes.clone())
     }
 
     pub(crate) fn current() -> Option<Arc<Self>> {
@@ -91,15 +222,11 @@ impl Scope {
 
     /// From now on, the writes of a task that outlives the reconcile belong to no key.
     pub(crate) fn end(&self) {
-        self.has_ended.store(true, Relaxed);
-    }
-
-    pub(crate) fn has_ended(&self) -> bool {
-        self.has_ended.load(Relaxed)
+        self.shared.has_ended.store(true, Relaxed);
     }
 
     pub(crate) fn retry_after(&self) -> Option<Duration> {
-        self.state.lock().retry_after
+        self.shared.state.lock().retry_after
     }
 
     /// Notes that a server has asked the current reconcile to stay away for this long.
@@ -132,7 +259,7 @@ impl Scope {
         if let Some(ours) = (error as &dyn std::any::Any).downcast_ref::<Error>() {
             return Some(ours.clone());
         }
-        let known = Self::current()?.state.lock().errors.clone();
+        let known = Self::current()?.shared.state.lock().errors.clone();
         // The alternate form keeps anyhow from resolving a backtrace.
         let text = (!known.is_empty()).then(|| format!("{error:#?}"))?;
         known.into_iter().rfind(|it| text.contains(it.message()))
@@ -140,7 +267,7 @@ impl Scope {
 
     fn edit(edit: impl FnOnce(&mut State)) {
         CURRENT
-            .try_with(|scope| edit(&mut scope.state.lock()))
+            .try_with(|scope| edit(&mut scope.shared.state.lock()))
             .unwrap_or_default();
     }
 }

@@ -16,8 +16,7 @@ use crate::{
     subject::Subject,
 };
 
-pub const COMPACT: &str = "`Cache<Pod>`, compact";
-pub const PLAIN: &str = "`Cache<Pod>`";
+pub const CACHE: &str = "`Cache<Pod>`";
 pub const WITH_STORE: &str = "`Cache<Pod>` and `store()`";
 pub const PODS: &str = "`Pods`";
 pub const CLEARED: &str = "reflector, cleared";
@@ -26,9 +25,7 @@ pub const METADATA: &str = "metadata reflector";
 const GO: &str = "Go's informer";
 
 /// Ours first: the others' relists are long, and a deafened watch may expire by itself meanwhile.
-const ROLES: [&str; 8] = [
-    COMPACT, PLAIN, WITH_STORE, PODS, CLEARED, STOCK, METADATA, "floor",
-];
+const ROLES: [&str; 7] = [CACHE, WITH_STORE, PODS, CLEARED, STOCK, METADATA, "floor"];
 
 /// The server has sent an event by this long after the write.
 const TIME_TO_ARRIVE: Duration = Duration::from_millis(500);
@@ -104,13 +101,7 @@ pub async fn compare(fixture: &Fixture, idle_go: Reading) {
         ],
     );
 
-    let pairs = [
-        (COMPACT, GO),
-        (COMPACT, CLEARED),
-        (PLAIN, GO),
-        (PLAIN, CLEARED),
-        (PODS, METADATA),
-    ];
+    let pairs = [(CACHE, GO), (CACHE, CLEARED), (PODS, METADATA)];
     let figures = [
         (&sync, "peak"),
         (&relist, "peak"),
@@ -140,7 +131,7 @@ pub async fn compare(fixture: &Fixture, idle_go: Reading) {
     page::table(&headings, rows);
 
     let bars = |figure| {
-        let roles = [GO, CLEARED, PLAIN, COMPACT];
+        let roles = [GO, CLEARED, CACHE];
         roles.map(|role| (role, sync.median(role, figure))).to_vec()
     };
     page::chart(&chart::svg(&[

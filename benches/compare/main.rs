@@ -6,10 +6,10 @@
 
 mod caches;
 mod chart;
-mod compact;
 mod driver;
 mod fixture;
 mod go;
+mod holding;
 mod meter;
 mod namespaces;
 mod operator;
@@ -88,9 +88,9 @@ async fn main() {
                 let idle = go::idle(size).await;
                 caches::compare(pods().await, idle).await;
             }
-            "reads" => compact::reads(pods().await).await,
-            "replay" => compact::replay(pods().await).await,
-            "secrets" => compact::secrets(size).await,
+            "reads" => holding::reads(pods().await).await,
+            "replay" => holding::replay(pods().await).await,
+            "secrets" => holding::secrets(size).await,
             "namespaces" => namespaces::compare(size).await,
             "driver" => driver::costs(size).await,
             "edits" => driver::edits(size).await,

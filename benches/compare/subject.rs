@@ -1,8 +1,8 @@
 //! A process that is measured: how the benchmark drives one, and what runs inside.
 
 mod caches;
-mod compact;
 mod driver;
+mod holding;
 mod namespaces;
 mod operator;
 mod passes;
@@ -95,7 +95,7 @@ pub async fn serve(role: &str, setup: Value) {
     while let Some(order) = orders.next_line().await.unwrap() {
         let (verb, argument) = order.split_once(' ').unwrap_or((&order, ""));
         let reading = match role {
-            "compact" => compact::obey(&inside, verb, argument).await,
+            "holding" => holding::obey(&inside, verb, argument).await,
             "driver" => driver::obey(&inside, verb, argument).await,
             "namespaces" => namespaces.obey(&inside, argument).await,
             "operator" => operator::obey(&mut measurement, &inside, verb, argument).await,

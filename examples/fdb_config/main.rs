@@ -91,9 +91,9 @@ async fn reconcile(cluster: Arc<FoundationDBCluster>, context: Arc<Context>) -> 
 /// One cluster's error does not stop the others.
 async fn every_cluster(clusters: &Cache<FoundationDBCluster>, context: &Context) -> Result<Report> {
     clusters.ready(Duration::from_secs(30)).await?;
-    let listing = clusters.list()?;
+    let listing = clusters.list_readable(None)?;
     let mut results = Vec::new();
-    for cluster in &listing {
+    for cluster in listing.iter() {
         results.push(context.reconcile(cluster).await);
     }
     for error in listing.unreadable() {

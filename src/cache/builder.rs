@@ -1,13 +1,18 @@
 //! Sets up a cache.
 
-use std::fmt;
+use std::{
+    fmt,
+    sync::{Arc, atomic::AtomicBool},
+};
 
 use kube_client::core::NamespaceScope;
-use serde::Serialize;
 
 use super::{
-    Cache, Object,
-    decoder::{Compact, Decoder, Encode},
+    Cache,
+    decoder::Decoder,
+    held::Pool,
+    intake::{IndexFn, Intake},
+    object::{Object, is_cluster_scoped},
     objects::Objects,
     packed::Packer,
 };
@@ -30,32 +35,27 @@ pub struct CacheBuilder<K: Object> {
     /// The verbs that the piece around the cache needs on its resource.
     pub(crate) verbs: &'static [&'static str],
     decoder: Decoder<K>,
+    keep_managed_fields: bool,
     index_names: Vec<String>,
-    /// It is set if the cache is to be compact.
-    encode: Option<Encode<K>>,
+    indexes: Vec<IndexFn<K>>,
 }
 
 impl<K: Object> CacheBuilder<K> {
     pub(crate) fn new(context: Option<Context>, dyntype: K::DynamicType) -> Self {
-        let scoping = context
-            .as_ref()
-            .filter(|_| !super::is_cluster_scoped::<K>());
+        let scoping = context.as_ref().filter(|_| !is_cluster_scoped::<K>());
         let mut settings = scoping.map(Settings::of).unwrap_or_default();
         settings.query.shape = Shape::of::<K>();
-        let decoder = Decoder {
-            keep_managed_fields: false,
-            transforms: Vec::new(),
-            indexes: Vec::new(),
-            compact: None,
-        };
         Self {
             context,
             dyntype,
             settings,
-            verbs: &["list", "watch"],
-            decoder,
+            verbs: &["get", "list", "watch"],
+            decoder: Decoder {
+                transforms: Vec::new(),
+            },
+            keep_managed_fields: false,
             index_names: Vec::new(),
-            encode: None,
+            indexes: Vec::new(),
         }
     }
 
@@ -109,44 +109,15 @@ impl<K: Object> CacheBuilder<K> {
     /// Keeps `metadata.managedFields`. By default it is dropped unread: it is about half of an
     /// object's memory, and few operators look at it.
     pub fn keep_managed_fields(mut self, keep: bool) -> Self {
-        self.decoder.keep_managed_fields = keep;
+        self.keep_managed_fields = keep;
         self
     }
 
-    /// Keeps each object as compressed JSON, and decodes it whenever it is read. Pods then take a
-    /// tenth of the memory or less. Choose it for a large cache of which a reconcile reads a few objects.
+    /// Edits each object before it is indexed or read. Transforms run in the order given. They cannot
+    /// change an object's name, namespace, UID or resource version.
     ///
-    /// ```no_run
-    /// # use k8s_openapi::api::core::v1::Pod;
-    /// # use kube_steady::Cache;
-    /// # fn run(client: kube::Client) {
-    /// let pods = Cache::<Pod>::builder(client).compact(true).start();
-    /// # }
-    /// ```
-    ///
-    /// The answers are the same, and the costs are not:
-    ///
-    /// - Each read decodes a new copy, on the reader's thread: tens of microseconds for a pod. So
-    ///   [`list`](Cache::list) takes the time, and for a while the memory, of decoding everything.
-    ///   Narrow it with an [`index`](Self::index).
-    /// - [`store`](Cache::store) needs every object decoded, so it ends the saving for good.
-    /// - With an index or a transform, each object is also decoded once on arrival. What a
-    ///   [`transform`](Self::transform) leaves is encoded again, so `K` must read back what it writes.
-    /// - Random bytes do not shrink, and a Secret's are a third longer in JSON.
-    ///
-    /// Similar objects are compressed against one of them, which may so stay in memory after its
-    /// deletion. Secrets never are.
-    #[doc(alias("compress", "memory"))]
-    pub fn compact(mut self, compact: bool) -> Self
-    where
-        K: Serialize,
-    {
-        self.encode = compact.then_some(serde_json::to_vec::<K>);
-        self
-    }
-
-    /// Shrinks each object before it is indexed and stored. Transforms run in the order given, on
-    /// the cache's task; they cannot change an object's name, namespace, UID or resource version.
+    /// A transform runs again whenever the cache decodes the object again, so its result must depend
+    /// only on the object. To keep a field out of this process's memory, leave it out of `K`.
     pub fn transform(mut self, transform: impl Fn(&mut K) + Send + Sync + 'static) -> Self {
         self.decoder.transforms.push(Box::new(transform));
         self
@@ -182,8 +153,7 @@ impl<K: Object> CacheBuilder<K> {
             )));
         }
         self.index_names.push(name);
-        self.decoder
-            .indexes
+        self.indexes
             .push(Box::new(move |object| keys(object).into_iter().collect()));
         self
     }
@@ -196,26 +166,45 @@ impl<K: Object> CacheBuilder<K> {
             dyntype,
             settings,
             verbs,
-            mut decoder,
+            decoder,
+            keep_managed_fields,
             index_names,
-            encode,
+            indexes,
         } = self;
         let endpoint = Endpoint::of::<K>(&dyntype);
         let needs = endpoint.access(verbs);
         let holds_secrets = endpoint.group.is_empty() && endpoint.resource == "secrets";
         let api = context.map(|context| settings.client(&context, endpoint, verbs));
-        let objects = Objects::new(dyntype.clone(), index_names);
-        decoder.compact = encode.map(|encode| Compact {
-            packer: Packer::new(Names::new(api.as_ref(), &needs, &settings), holds_secrets),
-            encode,
-            has_store: objects.has_store(),
-        });
-        let decode = Box::new(move |meta: &Meta<'_>, json: &[u8]| decoder.decode(meta, json));
+        let pool = Arc::new(Pool::new(
+            decoder,
+            Names::new(api.as_ref(), &needs, &settings),
+        ));
+        let holds_decoded = Arc::new(AtomicBool::new(holds_secrets));
+        let objects = Objects::new(
+            dyntype.clone(),
+            indexes.len(),
+            pool.clone(),
+            holds_decoded.clone(),
+        );
+        let intake = Intake {
+            keep_managed_fields,
+            indexes,
+            pool,
+            packer: Packer::default(),
+            holds_decoded,
+        };
+        let decode = Box::new(move |meta: &Meta<'_>, json: &[u8]| intake.take(meta, json));
+        let query = settings.query.clone();
+        let informer = Informer::start(api.clone(), needs, settings, objects, decode);
+        if let Some(inventory) = informer.context().and_then(Context::inventory) {
+            inventory.add_cache(informer.clone());
+        }
         Cache {
-            query: settings.query.clone(),
-            informer: Informer::start(api.clone(), needs, settings, objects, decode),
+            informer,
             api,
+            query,
             dyntype,
+            index_names: index_names.into(),
         }
     }
 }
@@ -225,7 +214,6 @@ impl<K: Object> fmt::Debug for CacheBuilder<K> {
         f.debug_struct("CacheBuilder")
             .field("settings", &self.settings)
             .field("indexes", &self.index_names)
-            .field("compact", &self.encode.is_some())
             .finish()
     }
 }

@@ -8,16 +8,16 @@ use std::{
 use kube_runtime::reflector::ObjectRef;
 
 use super::{
-    Lifecycle, Object,
-    held::Held,
-    objects::{Stored, reference},
+    held::{Held, Reader},
+    lifecycle::Lifecycle,
+    object::{Object, reference},
+    objects::Stored,
 };
 use crate::internal::informer::Delta;
 
 /// A change to one object of a [`Cache`](super::Cache), or several, merged.
 ///
-/// A change of a [compact](super::CacheBuilder::compact) cache decodes [`before`](Self::before) and
-/// [`after`](Self::after) when each is first asked for.
+/// [`before`](Self::before) and [`after`](Self::after) are decoded when each is first asked for.
 #[derive(Clone)]
 pub struct Change<K: Object> {
     reference: ObjectRef<K>,
@@ -122,7 +122,10 @@ impl<K: Object> Version<K> {
     fn object(&self) -> Option<&Arc<K>> {
         match &self.held {
             Held::Decoded(object) => Some(object),
-            Held::Packed(packed) => self.decoded.get_or_init(|| packed.decode().ok()).as_ref(),
+            held => self
+                .decoded
+                .get_or_init(|| held.clone().decode(Reader::Passing).ok())
+                .as_ref(),
         }
     }
 }

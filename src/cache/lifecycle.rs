@@ -1,4 +1,4 @@
-//! What tells an edit of an object from any other change. A compact cache knows it without decoding.
+//! What tells an edit of an object from any other change. A cache knows it without decoding.
 
 use kube_client::Resource;
 

@@ -2,37 +2,28 @@
 
 use std::{fmt, ops::Deref, sync::Arc};
 
+use super::{
+    held::{Held, Reader},
+    object::Object,
+};
 use crate::{Error, Result};
 
-/// Objects from a [`Cache`](super::Cache), in no particular order. It derefs to a slice.
-///
-/// One object that does not decode does not hide the rest: it is left out, and named in
-/// [`unreadable`](Self::unreadable). Where an absence matters, call [`complete`](Self::complete).
+/// The objects of a [`Cache`](super::Cache) that decode, in no particular order, and an error for
+/// each one that does not. It derefs to a slice of the objects.
 #[derive(Clone)]
-pub struct Listing<K> {
+pub struct Readable<K> {
     objects: Vec<Arc<K>>,
     unreadable: Vec<Error>,
 }
 
-impl<K> Listing<K> {
-    pub(super) fn new(objects: Vec<Arc<K>>, unreadable: Vec<Error>) -> Self {
-        Self {
-            objects,
-            unreadable,
-        }
-    }
-
-    /// An error for each object that might belong here, but does not decode.
+impl<K> Readable<K> {
+    /// An error for each object that was left out because it does not decode.
     pub fn unreadable(&self) -> &[Error] {
         &self.unreadable
     }
 
-    /// The objects, if none was left out.
-    ///
-    /// # Errors
-    ///
-    /// The first of [`unreadable`](Self::unreadable).
-    pub fn complete(self) -> Result<Vec<Arc<K>>> {
+    /// The objects, or the first error if any object was left out.
+    pub(super) fn whole(self) -> Result<Vec<Arc<K>>> {
         self.unreadable
             .into_iter()
             .next()
@@ -44,7 +35,7 @@ impl<K> Listing<K> {
     }
 }
 
-impl<K> Deref for Listing<K> {
+impl<K> Deref for Readable<K> {
     type Target = [Arc<K>];
 
     fn deref(&self) -> &[Arc<K>] {
@@ -52,7 +43,7 @@ impl<K> Deref for Listing<K> {
     }
 }
 
-impl<K> IntoIterator for Listing<K> {
+impl<K> IntoIterator for Readable<K> {
     type Item = Arc<K>;
     type IntoIter = std::vec::IntoIter<Arc<K>>;
 
@@ -61,21 +52,64 @@ impl<K> IntoIterator for Listing<K> {
     }
 }
 
-impl<'a, K> IntoIterator for &'a Listing<K> {
-    type Item = &'a Arc<K>;
-    type IntoIter = std::slice::Iter<'a, Arc<K>>;
-
-    fn into_iter(self) -> Self::IntoIter {
-        self.objects.iter()
-    }
-}
-
 /// Leaves out the objects, which may be Secrets.
-impl<K> fmt::Debug for Listing<K> {
+impl<K> fmt::Debug for Readable<K> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Listing")
+        f.debug_struct("Readable")
             .field("len", &self.objects.len())
             .field("unreadable", &self.unreadable)
             .finish()
+    }
+}
+
+/// What a list has taken from the table under its lock.
+pub(super) struct Found<K> {
+    readable: Readable<K>,
+    packed: Vec<Held<K>>,
+}
+
+impl<K: Object> Found<K> {
+    pub(super) fn new<'a>(
+        held: impl Iterator<Item = &'a Held<K>>,
+        count: usize,
+        unreadable: Vec<Error>,
+    ) -> Self {
+        let mut objects = Vec::with_capacity(count);
+        let mut packed = Vec::new();
+        held.for_each(|held| match held.read() {
+            Held::Decoded(object) => objects.push(object),
+            held => packed.push(held),
+        });
+        Self {
+            readable: Readable {
+                objects,
+                unreadable,
+            },
+            packed,
+        }
+    }
+
+    pub(super) fn decode(self) -> Readable<K> {
+        let mut readable = self.readable;
+        for held in self.packed {
+            match held.decode(Reader::List) {
+                Ok(object) => readable.objects.push(object),
+                Err(error) => readable.unreadable.push(error),
+            }
+        }
+        // The first error may end up in a status, which must not change from list to list.
+        readable
+            .unreadable
+            .sort_by(|a, b| a.message().cmp(b.message()));
+        readable
+    }
+
+    /// The objects that decode. Each is decoded only when its turn comes.
+    pub(super) fn one_by_one(self) -> impl Iterator<Item = Arc<K>> {
+        let packed = self
+            .packed
+            .into_iter()
+            .filter_map(|it| it.decode(Reader::Passing).ok());
+        self.readable.into_iter().chain(packed)
     }
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use kube_runtime::reflector::ObjectRef;
 
-use super::{Cache, Object, namespace_of};
+use super::{Cache, Object, reads::namespace_of};
 use crate::{
     Error, ErrorKind, Result,
     internal::{
@@ -19,8 +19,7 @@ impl<K: Object> Cache<K> {
     ///
     /// It is consistent, has a deadline, and is `None` only when the API server itself says that this
     /// object does not exist; `Api::get_opt` also says so for a proxy's 404 or a missing CRD. It ignores
-    /// the cache's state, scope, selectors and transforms, and needs the verb `get`, which is not
-    /// in [`required_access`](Self::required_access).
+    /// the cache's state, scope, selectors and transforms.
     ///
     /// # Errors
     ///
@@ -45,12 +44,12 @@ impl<K: Object> Cache<K> {
     /// Whatever keeps the list from being whole, such as one object that does not decode.
     pub async fn list_live(&self) -> Result<Vec<Arc<K>>> {
         let Some(api) = &self.api else {
-            return self.list()?.complete();
+            return self.list();
         };
         let scope = self.required_access();
         // A cache that was built from bad input has no scope, and its gate says why.
         if scope.is_empty() {
-            return self.list()?.complete();
+            return self.list();
         }
         let mut objects = Vec::new();
         for access in scope {
@@ -66,7 +65,7 @@ impl<K: Object> Cache<K> {
     /// Also [`OutOfScope`](ErrorKind::OutOfScope), if the cache does not watch that namespace.
     pub async fn list_live_in(&self, namespace: &str) -> Result<Vec<Arc<K>>> {
         let Some(api) = &self.api else {
-            return self.list_in(namespace)?.complete();
+            return self.list_in(namespace);
         };
         names::namespace(namespace)?;
         self.informer.check_scope(namespace)?;

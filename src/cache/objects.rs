@@ -9,17 +9,19 @@ use std::{
 };
 
 use kube_runtime::{
-    reflector::{ObjectRef, Store, store::Writer},
+    reflector::{Store, store::Writer},
     watcher::Event,
 };
 
 use super::{
-    Object,
-    held::{Found, Held},
+    held::{Held, Pool},
+    listing::Found,
+    object::{Object, reference},
 };
 use crate::{
-    Error, Result,
+    Error,
     internal::informer::{EventHandler, Key, Spaces},
+    scope::IndexKey,
 };
 
 #[derive(Clone)]
@@ -31,17 +33,16 @@ pub(crate) struct Stored<K> {
 
 /// Each index that files an object, and under which key.
 #[derive(Clone)]
-struct Filing(Box<[(usize, Arc<str>)]>);
+struct Filing(Box<[IndexKey]>);
 
 impl<K> Stored<K> {
-    pub(super) fn new(object: Held<K>, keys: Vec<(usize, Arc<str>)>) -> Self {
+    pub(super) fn new(object: Held<K>, keys: Vec<IndexKey>) -> Self {
         let filing = (!keys.is_empty()).then(|| Box::new(Filing(keys.into())));
         Self { object, filing }
     }
 }
 
 struct Index<K> {
-    name: String,
     /// It holds the objects themselves: looking each up in the table would take ten times as long.
     buckets: HashMap<Arc<str>, BTreeMap<Key, Held<K>>>,
 }
@@ -55,16 +56,20 @@ pub(crate) struct Objects<K: Object> {
     /// Whether the store is filled, and follows the table.
     filled: bool,
     closed: bool,
-    /// The decoder reads this, outside the table's lock.
-    has_store: Arc<AtomicBool>,
+    /// The intake reads this, outside the table's lock.
+    holds_decoded: Arc<AtomicBool>,
+    pool: Arc<Pool<K>>,
 }
 
 impl<K: Object> Objects<K> {
-    pub(super) fn new(dyntype: K::DynamicType, index_names: Vec<String>) -> Self {
-        let indexes = index_names
-            .into_iter()
-            .map(|name| Index {
-                name,
+    pub(super) fn new(
+        dyntype: K::DynamicType,
+        indexes: usize,
+        pool: Arc<Pool<K>>,
+        holds_decoded: Arc<AtomicBool>,
+    ) -> Self {
+        let indexes = (0..indexes)
+            .map(|_| Index {
                 buckets: HashMap::new(),
             })
             .collect();
@@ -75,43 +80,27 @@ impl<K: Object> Objects<K> {
             writer: None,
             filled: false,
             closed: false,
-            has_store: Arc::default(),
+            holds_decoded,
+            pool,
         }
-    }
-
-    pub(super) fn has_store(&self) -> Arc<AtomicBool> {
-        self.has_store.clone()
     }
 
     pub(super) fn lookup(
         &self,
-        index: &str,
-        key: &str,
+        (position, key): &IndexKey,
         namespace: Option<&str>,
         unreadable: Vec<Error>,
-    ) -> Result<Found<K>> {
-        let unknown = || {
-            Error::invalid(format!(
-                "invalid index {index:?}: the cache was built without it"
-            ))
-        };
-        let bucket = self
-            .indexes
-            .iter()
-            .find(|it| it.name == index)
-            .ok_or_else(unknown)?
-            .buckets
-            .get(key);
-        Ok(match (bucket, namespace) {
-            (None, _) => Found::new(std::iter::empty(), unreadable),
-            (Some(bucket), None) => Found::new(bucket.values(), unreadable),
+    ) -> Found<K> {
+        match (self.indexes[*position].buckets.get(key), namespace) {
+            (None, _) => Found::new(std::iter::empty(), 0, unreadable),
+            (Some(bucket), None) => Found::new(bucket.values(), bucket.len(), unreadable),
             (Some(bucket), Some(namespace)) => {
                 let within = bucket
                     .range(Key::new(namespace, "")..)
                     .take_while(|(key, _)| *key.namespace == *namespace);
-                Found::new(within.map(|(_, object)| object), unreadable)
+                Found::new(within.map(|(_, object)| object), 0, unreadable)
             }
-        })
+        }
     }
 
     /// The store, filled from `complete` if the first sync is over.
@@ -119,7 +108,7 @@ impl<K: Object> Objects<K> {
         if let Some(store) = &self.store {
             return store.clone();
         }
-        self.has_store.store(true, Relaxed);
+        self.holds_decoded.store(true, Relaxed);
         let writer = Writer::new(self.dyntype.clone());
         let store = self.store.insert(writer.as_reader()).clone();
         self.writer = Some(writer);
@@ -198,6 +187,14 @@ impl<K: Object> Objects<K> {
 impl<K: Object> EventHandler for Objects<K> {
     type Value = Stored<K>;
 
+    fn index_keys(value: &Stored<K>) -> &[IndexKey] {
+        value.filing.as_ref().map_or(&[], |it| &it.0)
+    }
+
+    fn tick(&self) {
+        self.pool.sweep();
+    }
+
     fn changed(
         &mut self,
         key: &Key,
@@ -252,14 +249,5 @@ impl<K: Object> EventHandler for Objects<K> {
     fn closed(&mut self) {
         self.writer = None;
         self.closed = true;
-    }
-}
-
-pub(crate) fn reference<K: Object>(key: &Key, dyntype: K::DynamicType) -> ObjectRef<K> {
-    let reference = ObjectRef::new_with(&key.name, dyntype);
-    if key.namespace.is_empty() {
-        reference
-    } else {
-        reference.within(&key.namespace)
     }
 }

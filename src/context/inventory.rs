@@ -17,6 +17,8 @@ pub(crate) type Check = (String, Arc<dyn ReadinessGate>);
 #[derive(Default)]
 pub(crate) struct Inventory {
     checks: Mutex<Vec<Check>>,
+    /// The caches that the user's own code can read.
+    caches: Mutex<Vec<Arc<dyn ReadinessGate>>>,
     permissions: Mutex<Vec<Arc<Permissions>>>,
     claims: Mutex<BTreeSet<String>>,
     writers: Mutex<Vec<Weak<WriterSite>>>,
@@ -43,6 +45,14 @@ impl Inventory {
 
     pub(crate) fn checks(&self) -> Vec<Check> {
         self.checks.lock().clone()
+    }
+
+    pub(crate) fn add_cache(&self, cache: impl ReadinessGate + 'static) {
+        self.caches.lock().push(Arc::new(cache));
+    }
+
+    pub(crate) fn caches(&self) -> Vec<Arc<dyn ReadinessGate>> {
+        self.caches.lock().clone()
     }
 
     /// Adds `next`, and removes `previous` unless a clone of the piece still needs it.

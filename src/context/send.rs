@@ -55,12 +55,9 @@ impl Context {
         let Some(write) = WriteRequest::of(&request).filter(|it| !it.is_dry_run) else {
             return self.send_with(&request, retry).await;
         };
-        let scope = Scope::current().filter(|it| !it.has_ended());
-        let write = self.shared.barrier.begin(
-            write,
-            scope.as_ref().map(|it| it.writes.clone()),
-            self.patience,
-        );
+        let scope = Scope::current();
+        let log = scope.as_ref().and_then(|it| it.write_log());
+        let write = self.shared.barrier.begin(write, log, self.patience);
 
         let response = self.send_with(&request, retry).await?;
         if let Some(reply) = Reply::from_status(&write.request, response.status()) {
@@ -70,6 +67,9 @@ impl Context {
         let (head, body) = response.into_parts();
         let body = read_whole(body).await?;
         let reply = Reply::from_body(&write.request, &body);
+        if let Some(scope) = scope {
+            scope.note_write(&write.request, &reply);
+        }
         write.answered(reply);
         Ok(Response::from_parts(head, body.into()))
     }

@@ -1,7 +1,7 @@
 //! The stream of a driver. Each poll takes these steps, in `advance`:
 //!
 //! 1. Collect the reconciles that have ended (`workers.rs`). Each yields an item, and its key gets a
-//!    timer or a backoff (`dispatcher/finish.rs`, `retries.rs`).
+//!    timer or a backoff (`dispatcher/finish.rs`, `retries.rs`) and follows what it has read (`inputs.rs`).
 //! 2. Release the keys whose writes the caches have now applied (`own_writes.rs`).
 //! 3. Turn the changes of the caches into triggers (`sources.rs`), and look at the gates (`gates.rs`).
 //! 4. Add the triggered keys, and those whose timers have run out, to the queue (`queue.rs`).
@@ -21,6 +21,7 @@ use std::{
     time::Duration,
 };
 
+use ahash::AHashMap;
 use futures::{FutureExt, Stream, future::BoxFuture};
 use kube_runtime::controller::Action;
 use tokio::time::{Instant, Sleep};
@@ -31,6 +32,7 @@ use super::{
     failure::catch,
     gates::{GateSet, Parked, Term},
     hot_loops::{HotLoops, RUNS, WINDOW},
+    inputs::Inputs,
     liveness::{HEARTBEAT, Heartbeat},
     own_writes::OwnWrites,
     primary::{Named, Primary},
@@ -43,9 +45,10 @@ use crate::{
     gate::State,
     internal::{
         deadline,
+        key::Key as ObjectKey,
         telemetry::{DriverGauges, DriverMetrics},
     },
-    scope::Scope,
+    scope::{Scope, SourceId},
 };
 
 /// Other tasks get a turn after this many items have been yielded.
@@ -57,6 +60,9 @@ const STARTS: usize = 60;
 
 /// While items wait, the driver moves on no more often than this.
 const PACE: Duration = Duration::from_millis(1);
+
+/// Nothing tells us when a bare key is gone, so only the latest ones follow what they have read.
+const MAX_FOLLOWING_KEYS: usize = 16_384;
 
 pub(super) type Reconcile<T, E> = Box<dyn FnMut(T) -> BoxFuture<'static, Result<Action, E>> + Send>;
 /// Decides when a key whose reconcile returned an error runs again, instead of its backoff.
@@ -88,6 +94,9 @@ pub(super) struct Dispatcher<Key, T, E> {
     workers: Workers<Key, T, E>,
 
     debounce: Debounce<Key>,
+    inputs: Inputs<Key>,
+    /// The first input that has changed, for each key that is owed a run because of one.
+    changed_inputs: AHashMap<Arc<Key>, Arc<str>>,
 
     /// It is made at the first poll, since only then is there sure to be a runtime.
     alarm: Option<Pin<Box<Sleep>>>,
@@ -162,6 +171,8 @@ where
         let gates = GateSet::new(&gates, &secondaries);
         let own_writes = OwnWrites::new(gates.contexts());
         Self {
+            inputs: Inputs::new((!primary.has_objects()).then_some(MAX_FOLLOWING_KEYS)),
+            changed_inputs: AHashMap::new(),
             primary,
             reconcile,
             error_policy,
@@ -200,6 +211,8 @@ where
         {
             self.phase = Phase::Draining(deadline::after(self.settings.drain_timeout));
         }
+        // This comes first, so that a key does not hear of a change which its last read has seen.
+        self.poll_inputs(cx);
         // Ended runs are taken only as fast as their items are read, which bounds those that wait.
         while self.items.len() < BUDGET
             && let Some((run, ending)) = self.workers.poll_ended(cx)
@@ -213,6 +226,7 @@ where
                 // Releases come before the sources, so the event that released a key is merged
                 // into the run that follows.
                 self.release_applied(cx);
+                self.poll_inputs(cx);
                 self.poll_sources(cx, now);
                 self.take_timers(now);
                 self.dispatch(cx, now);
@@ -251,6 +265,20 @@ where
             self.items.push_back(Err(Failure::Source(error)));
             // The wait has begun again, and must be polled to wake us.
             cx.waker().wake_by_ref();
+        }
+    }
+
+    fn poll_inputs(&mut self, cx: &mut Context<'_>) {
+        if self.inputs.is_empty() {
+            return;
+        }
+        let now = Instant::now();
+        let mut due = Vec::new();
+        let declared =
+            |cache, object: &_| filtered_keys(&self.sources, &*self.primary, cache, object);
+        self.inputs.poll(cx, &declared, now, &mut due);
+        for (key, input) in due {
+            self.trigger_by(key, Cause::Related, input, now);
         }
     }
 
@@ -313,6 +341,11 @@ where
                     self.trigger(Arc::new(key), cause, now);
                 }
             }
+            Event::Related(key, cause, input) => {
+                if let Some(key) = self.primary.admit(key) {
+                    self.trigger_by(Arc::new(key), cause, input, now);
+                }
+            }
             Event::Changed(key, cause) => self.trigger(Arc::new(key), cause, now),
             Event::Replaced(key) => self.retries.reset(&key),
             Event::Gone(key) => self.forget(Arc::new(key)),
@@ -340,6 +373,13 @@ where
         }
     }
 
+    fn trigger_by(&mut self, key: Arc<Key>, cause: Cause, input: Arc<str>, now: Instant) {
+        if cause == Cause::Related {
+            self.changed_inputs.entry(key.clone()).or_insert(input);
+        }
+        self.trigger(key, cause, now);
+    }
+
     fn enqueue(&mut self, key: Arc<Key>, cause: Cause, now: Instant) {
         if self.queue.add(key, cause, now) {
             self.metrics.queued();
@@ -350,6 +390,8 @@ where
     fn forget(&mut self, key: Arc<Key>) {
         self.retries.reset(&key);
         self.debounce.cancel(&key);
+        self.inputs.forget(&key);
+        self.changed_inputs.remove(&key);
         self.queue.forget(key.clone());
         if self.parked.remove(self.primary.namespace(&key), &key) {
             self.queue.put_back(key);
@@ -403,7 +445,11 @@ where
 
     fn start(&mut self, key: Arc<Key>, terms: Vec<Term>, now: Instant) {
         self.retries.note_start(&key);
-        let (request, input) = match (self.queue.start(&key), self.primary.get(&key)) {
+        self.inputs.forget(&key);
+        let changed_input = self.changed_inputs.remove(&key);
+        let scope = Scope::new(self.own_writes.is_dry_run());
+        let input = scope.clone().enter_now(|| self.primary.get(&key));
+        let (request, input) = match (self.queue.start(&key), input) {
             (Some(request), Ok(Some(input))) => (request, input),
             (_, Err(error)) => return self.finish_unread(key, error),
             _ => {
@@ -424,8 +470,7 @@ where
             );
         }
         let cause = request.cause;
-        let span = tracing::info_span!("reconcile", driver, key = %named, cause = cause.as_str());
-        let scope = Scope::new(self.own_writes.is_dry_run());
+        let span = tracing::info_span!("reconcile", driver, key = %named, cause = cause.as_str(), input = changed_input.as_deref());
         // A closure may do some of its work before it returns its future.
         let work = span.in_scope(|| {
             scope
@@ -466,6 +511,8 @@ where
         self.hot_loops.expire(now);
         self.queue.shrink();
         self.retries.shrink();
+        self.inputs.shrink();
+        self.changed_inputs.shrink_to_fit();
         self.metrics.levels(|| DriverGauges {
             running: self.workers.runs().len(),
             concurrency: self.settings.concurrency,
@@ -484,6 +531,7 @@ where
                 .next_timer()
                 .into_iter()
                 .chain(self.debounce.next_due())
+                .chain(self.inputs.next_due())
                 .min(),
         };
         let at = next.map_or(self.next_heartbeat, |at| at.min(self.next_heartbeat));
@@ -497,4 +545,17 @@ where
             cx.waker().wake_by_ref();
         }
     }
+}
+
+/// The keys for which a trigger with a predicate covers an object of a cache.
+fn filtered_keys<Key, T>(
+    sources: &[Box<dyn Source<Key>>],
+    primary: &dyn Primary<Key, T>,
+    cache: SourceId,
+    object: &ObjectKey,
+) -> Vec<Key> {
+    let keys = sources
+        .iter()
+        .flat_map(|it| it.filtered_keys(cache, object));
+    keys.filter_map(|key| primary.admit(key)).collect()
 }

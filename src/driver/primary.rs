@@ -6,7 +6,11 @@ use futures::{StreamExt, stream::BoxStream};
 use kube_runtime::reflector::ObjectRef;
 
 use super::sources::{Predicate, PrimaryChanges, Source};
-use crate::{Cache, ErrorKind, Result, cache::Object};
+use crate::{
+    Cache, ErrorKind, Result,
+    cache::Object,
+    scope::{Answer, Question, SourceId},
+};
 
 /// Turns a key into what `reconcile` is called with.
 pub(super) trait Primary<Key, T>: Send {
@@ -25,6 +29,11 @@ pub(super) trait Primary<Key, T>: Send {
     }
 
     fn is_gone(&self, key: &Key) -> bool;
+
+    /// Whether a read was of the key's own object, whose changes are triggers already.
+    fn is_own(&self, _key: &Key, _cache: SourceId, _question: &Question) -> bool {
+        false
+    }
 
     fn keys(&self) -> Vec<Key> {
         Vec::new()
@@ -89,7 +98,7 @@ impl<Key: Clone + fmt::Debug + Send + 'static> Primary<Key, Key> for BareKeys {
 
 impl<K: Object> Primary<ObjectRef<K>, Arc<K>> for Cache<K> {
     fn get(&self, key: &ObjectRef<K>) -> Result<Option<Arc<K>>> {
-        match Cache::get(self, key) {
+        match self.read_one(self.key_of(key)?, Answer::Whole) {
             Err(error) if error.kind() == ErrorKind::OutOfScope => Ok(None),
             found => found,
         }
@@ -105,6 +114,15 @@ impl<K: Object> Primary<ObjectRef<K>, Arc<K>> for Cache<K> {
 
     fn is_gone(&self, key: &ObjectRef<K>) -> bool {
         !self.peek_has(key)
+    }
+
+    fn is_own(&self, key: &ObjectRef<K>, cache: SourceId, question: &Question) -> bool {
+        let Question::Object(read) = question else {
+            return false;
+        };
+        cache == self.informer().id()
+            && *read.name == key.name
+            && read.namespace() == key.namespace.as_deref()
     }
 
     fn keys(&self) -> Vec<ObjectRef<K>> {

@@ -233,6 +233,14 @@ impl<Key: Eq + Hash> Queue<Key> {
         }
     }
 
+    /// As [`set_timer`](Self::set_timer), unless the key has an earlier timer.
+    pub(super) fn hasten_timer(&mut self, key: Arc<Key>, at: Instant, cause: Cause) {
+        let timer = self.entries.get(&key).and_then(|entry| entry.timer);
+        if timer.is_none_or(|(earlier, _)| at < earlier) {
+            self.set_timer(key, at, cause);
+        }
+    }
+
     /// When there will be a timer to pop, unless keys must be popped first.
     pub(super) fn next_timer(&self) -> Option<Instant> {
         let has_room = self.lanes[Priority::Timer as usize].keys.len() < TIMERS_AHEAD;

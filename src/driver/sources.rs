@@ -19,8 +19,10 @@ pub(super) use self::{references::References, secondary::Secondary};
 use super::{failure::catch, queue::Cause};
 use crate::{
     Cache, Error,
-    cache::{Change, Lifecycle, Object},
+    cache::{Change, Lifecycle, Object, reference},
     gate::State,
+    internal::key::Key as ObjectKey,
+    scope::SourceId,
 };
 
 /// A source gives way after this many items, so that one which never runs dry starves nothing.
@@ -32,6 +34,8 @@ pub(super) type Predicate<T> = Box<dyn Fn(&T, &T) -> bool + Send>;
 pub(super) enum Event<Key> {
     /// The key is to run, if it has an object.
     Trigger(Key, Cause),
+    /// The key is to run, if it has an object, because this other object has changed.
+    Related(Key, Cause, Arc<str>),
     /// The key's own object has changed.
     Changed(Key, Cause),
     /// The key now names another object.
@@ -48,6 +52,12 @@ pub(super) trait Source<Key>: Send {
     /// Adds the events that are ready, or a batch of them.
     fn poll(&mut self, cx: &mut Context<'_>, events: &mut Vec<Event<Key>>);
 
+    /// The keys that this source triggers for an object of a cache, if it has a predicate. The predicate
+    /// then decides for those keys, whatever their reconciles have read.
+    fn filtered_keys(&self, _cache: SourceId, _object: &ObjectKey) -> Vec<Key> {
+        Vec::new()
+    }
+
     /// Whether the last poll called a mapper, which may have read from any cache.
     fn has_mapped(&self) -> bool {
         false
@@ -61,7 +71,7 @@ pub(super) trait Source<Key>: Send {
 }
 
 /// Passes a batch of ready items to `on_item`. It is true if the stream has no more for now.
-fn drain<S: Stream + Unpin>(
+pub(super) fn drain<S: Stream + Unpin>(
     stream: &mut Fuse<S>,
     cx: &mut Context<'_>,
     mut on_item: impl FnMut(S::Item),
@@ -130,8 +140,18 @@ fn related(is_initial: bool) -> Cause {
     }
 }
 
+/// An object of `cache`, as a span names it.
+fn describe<K: Object>(cache: &Cache<K>, object: &ObjectRef<K>) -> Arc<str> {
+    let key = ObjectKey::new(
+        object.namespace.as_deref().unwrap_or_default(),
+        &object.name,
+    );
+    format!("{} {key}", cache.informer().resource()).into()
+}
+
 /// The objects that are reconciled.
 pub(super) struct PrimaryChanges<K: Object> {
+    cache: Cache<K>,
     changes: Fuse<BoxStream<'static, Change<K>>>,
     filters: Vec<Predicate<Arc<K>>>,
 }
@@ -139,6 +159,7 @@ pub(super) struct PrimaryChanges<K: Object> {
 impl<K: Object> PrimaryChanges<K> {
     pub(super) fn new(cache: &Cache<K>, filters: Vec<Predicate<Arc<K>>>) -> Self {
         Self {
+            cache: cache.clone(),
             changes: changes_of(cache, !filters.is_empty()),
             filters,
         }
@@ -146,6 +167,11 @@ impl<K: Object> PrimaryChanges<K> {
 }
 
 impl<K: Object> Source<ObjectRef<K>> for PrimaryChanges<K> {
+    fn filtered_keys(&self, cache: SourceId, object: &ObjectKey) -> Vec<ObjectRef<K>> {
+        let is_ours = cache == self.cache.informer().id() && !self.filters.is_empty();
+        Vec::from_iter(is_ours.then(|| reference(object, self.cache.dyntype().clone())))
+    }
+
     fn poll(&mut self, cx: &mut Context<'_>, events: &mut Vec<Event<ObjectRef<K>>>) {
         drain(&mut self.changes, cx, |change| {
             if change.is_deleted() {

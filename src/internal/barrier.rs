@@ -23,8 +23,8 @@ pub(crate) use self::{
     pending::{Due, PendingWrites, Selector},
     registry::{PATIENCE, Registry},
     reply::Reply,
-    request::{Collection, ResourcePath, Target, WriteRequest},
-    version::{Version, VersionHash},
+    request::{Collection, NEVER_STORED, ResourcePath, Target, WriteRequest},
+    version::{Stamp, Version},
 };
 
 #[cfg(test)]

@@ -13,6 +13,7 @@ mod offline;
 mod query;
 pub(crate) mod refusal;
 mod transport;
+mod versions;
 mod watch;
 pub(crate) mod write;
 
@@ -29,6 +30,7 @@ pub(crate) use self::{
     endpoint::Endpoint,
     list::Items,
     query::{Query, Shape, UNFINISHED},
+    versions::LiveVersions,
     watch::{Watch, WatchEnd, WatchTimes},
 };
 use self::{refusal::Doubt, transport::Outgoing};

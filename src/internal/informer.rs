@@ -5,6 +5,8 @@ mod delta_queue;
 mod discovery;
 mod handle;
 mod health;
+mod input;
+mod journal;
 mod names;
 mod partial_list;
 mod rate_limit;
@@ -31,7 +33,7 @@ pub(crate) use self::{
     names::Names,
     settings::{Settings, namespace_set},
     store::Decode,
-    table::{EventHandler, Key, Spaces, Table},
+    table::{EventHandler, Spaces, Table},
 };
 use self::{
     health::Health,
@@ -42,10 +44,12 @@ use self::{
 };
 #[cfg(feature = "testing")]
 use crate::internal::json::cursor::Meta;
+pub(crate) use crate::internal::key::Key;
 use crate::{
     Access, Context, Error, ReadinessGate, Result,
     gate::{Readiness, next_change},
     internal::client::ResourceClient,
+    scope::{Answer, Question, Read, Scope, SourceId},
 };
 
 /// A handle to a running informer. Dropping the last one stops its tasks.
@@ -92,7 +96,9 @@ impl<S: EventHandler> Informer<S> {
             health: Health::new(names.gate.clone(), settings.query.narrow(needs)),
             decode,
             names,
-            context: api.as_ref().map(|api| api.context.clone()),
+            api: api.clone(),
+            query: settings.query.clone(),
+            is_optional: settings.is_optional,
         });
         let task = Self::spawn(&shared, api, settings).unwrap_or_else(|error| {
             shared.end(error, true);
@@ -138,6 +144,54 @@ impl<S: EventHandler> Informer<S> {
     pub(crate) fn read(&self, namespace: Option<&str>) -> Result<RwLockReadGuard<'_, Table<S>>> {
         let table = self.shared.table.read();
         self.shared.health.check(namespace).map(|()| table)
+    }
+
+    /// Answers a question from the table, and records the read in the current scope.
+    ///
+    /// `find` runs under the table's lock, and `finish` after the lock has been released. `answer` says
+    /// what a read that succeeds is good for.
+    pub(crate) fn tracked<F, T>(
+        &self,
+        question: Question,
+        answer: Answer,
+        find: impl FnOnce(&Table<S>, &Question) -> Result<F>,
+        finish: impl FnOnce(F) -> Result<T>,
+    ) -> Result<T> {
+        let table = self.shared.table.read();
+        let position = table.journal.position();
+        let found = self
+            .shared
+            .health
+            .check(question.namespace())
+            .and_then(|()| find(&table, &question));
+        let pin = Scope::is_entered().then(|| table.journal.pin().clone());
+        drop(table);
+        let result = found.and_then(finish);
+        let answer = match (&result, answer) {
+            (Err(error), Answer::Whole) => Answer::Incomplete(error.clone()),
+            (_, answer) => answer,
+        };
+        if let Some(pin) = pin {
+            Scope::note_read(
+                &self.shared,
+                pin,
+                Read {
+                    question,
+                    position,
+                    answer,
+                },
+            );
+        }
+        result
+    }
+
+    /// The resource, as in `deployments.apps`.
+    pub(crate) fn resource(&self) -> &str {
+        &self.shared.names.resource
+    }
+
+    pub(crate) fn id(&self) -> SourceId {
+        SourceId::of(&self.shared)
     }
 
     /// The table, whatever its state.
@@ -192,7 +246,7 @@ impl<S: EventHandler> Informer<S> {
 
     /// `None` for a test double.
     pub(crate) fn context(&self) -> Option<&Context> {
-        self.shared.context.as_ref()
+        self.shared.api.as_ref().map(|api| &api.context)
     }
 
     pub(crate) fn required_access(&self) -> Vec<Access> {

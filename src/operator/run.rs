@@ -1,12 +1,19 @@
 //! The life of an operator, from its probes' first answer to its drivers' last reconcile.
 
+use std::time::Duration;
+
 use tokio::task::JoinSet;
 
 use super::{Operator, permissions::PermissionCheck};
 use crate::{
     Access, Error, ErrorKind, Result,
+    gate::settle,
+    internal::deadline,
     probes::{Listener, Probes},
 };
+
+/// After this long the drivers start, so that one slow cache does not hold up all of them.
+const FIRST_SYNC_WAIT: Duration = Duration::from_secs(2);
 
 impl Operator {
     /// When this returns, no reconcile is running.
@@ -22,6 +29,11 @@ impl Operator {
         let recommended = self.in_use(permissions.recommended);
         let _review = JoinSet::from_iter([check.run(self.context.clone(), required, recommended)]);
 
+        let mut shutdown = std::pin::pin!(shutdown);
+        tokio::select! {
+        () = &mut shutdown => return Ok(()),
+        () = self.wait_for_first_syncs() => {}
+        }
         let drivers = std::mem::take(&mut *self.drivers.lock());
         let mut drivers = JoinSet::from_iter(drivers);
         // One driver that has ended stops the rest, so that a whole replica takes over.
@@ -35,6 +47,14 @@ impl Operator {
         }
         result
             .map_err(|error| Error::new(ErrorKind::Stopped, "a driver has died").with_source(error))
+    }
+
+    /// A reconcile may read any cache, also one that its driver was not told of.
+    async fn wait_for_first_syncs(&self) {
+        let end = deadline::after(FIRST_SYNC_WAIT);
+        for cache in self.inventory.caches() {
+            settle(&cache, None, deadline::left(end)).await;
+        }
     }
 
     fn listen(&self) -> Result<Option<Listener>> {

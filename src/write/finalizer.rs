@@ -15,6 +15,7 @@ use crate::{
     cache::Object,
     gate::{readiness_of, settle},
     internal::{names, pass::SYNC_WAIT},
+    scope::Scope,
 };
 
 const VERBS: &[&str] = &["get", "patch"];
@@ -244,8 +245,23 @@ impl<K: Object> Finalizer<K> {
         }
         operations.push(json!({"op": "add", "path": PATH, "value": finalizers}));
         let step = self.settings.step();
-        step.json_patch(Target::of(object.meta())?, None, operations)
-            .await
+        let target = Target::of(object.meta())?;
+        if Scope::is_entered() && !is_terminating(object) {
+            // Only a test of the version proves to the scope that nobody else has changed the object.
+            let version = test("/metadata/resourceVersion", target.resource_version);
+            match step
+                .json_patch(target, None, [vec![version], operations.clone()].concat())
+                .await?
+            {
+                Outcome::Conflict(_) => {}
+                Outcome::Done(stored) => {
+                    step.note_own_step(target, target.resource_version, &stored);
+                    return Ok(Outcome::Done(stored));
+                }
+                outcome => return Ok(outcome),
+            }
+        }
+        step.json_patch(target, None, operations).await
     }
 
     async fn read_again(&self, object: &K) -> Result<Option<Arc<K>>> {

@@ -31,3 +31,14 @@ pub(crate) fn counted_as_applied(
     others.push(merged);
     Some(others)
 }
+
+/// Whether `manager` holds this key of a ConfigMap or Secret by an apply.
+pub(crate) fn has_applied_key(entries: &[Value], manager: &str, key: &str) -> bool {
+    let field = format!("f:{key}");
+    let mut ours = entries.iter().filter(|entry| is_apply_of(entry, manager));
+    ours.any(|entry| {
+        ["f:data", "f:binaryData"]
+            .iter()
+            .any(|map| !entry["fieldsV1"][map][&field].is_null())
+    })
+}

@@ -13,16 +13,16 @@ use crate::{
     error::Signal,
     gate::Controls,
     internal::{
+        barrier::{NEVER_STORED, Stamp},
         client::{
             ResourceClient, Shape,
             write::{Operation, Write, uid_and_version},
         },
+        key::Key,
         names,
     },
+    scope::Scope,
 };
-
-/// No stored object has this version. An apply that carries it creates, or meets a conflict.
-const NEVER_STORED: &str = "1";
 
 /// Part of the 500 that answers an apply whose manager last used an API version that is gone.
 const UNSERVED_VERSION: &str = "invalid group/version";
@@ -192,6 +192,19 @@ impl<'a> Step<'a> {
             ..target.write(Operation::JsonPatch(&patch))
         };
         self.store(write, &patch).await
+    }
+
+    /// Notes that the current reconcile alone has taken `target` from the version `before` to `stored`.
+    pub(super) fn note_own_step(&self, target: Target<'_>, before: &str, stored: &Value) {
+        if let Some(after) = stored["metadata"]["resourceVersion"].as_str() {
+            let key = Key::new(target.namespace.unwrap_or_default(), target.name);
+            Scope::note_own_step(
+                self.api.endpoint.to_string(),
+                key,
+                Stamp::of(before),
+                Stamp::of(after),
+            );
+        }
     }
 
     /// Reads `target` again. It is `None` if that object is gone, whether or not it has a namesake.

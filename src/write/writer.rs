@@ -20,12 +20,16 @@ use super::{
 use crate::{
     Access, Context, Error, ReadinessGate, Result,
     cache::{Object, is_cluster_scoped, is_namespaced, namespace_of},
+    internal::inputs::Inputs,
 };
 
 const ALL_VERBS: [&str; 5] = ["get", "create", "update", "patch", "delete"];
 
 /// Writes objects of one kind, each only if it is as it was [observed](Self::observe). See the
 /// [module](super) for an example.
+///
+/// Before a delete, and before a ConfigMap or Secret loses a key, the writer confirms live whatever the
+/// calling reconcile [has read from caches](crate::scope). A change there is a [`Conflict`](Outcome::Conflict).
 ///
 /// # Errors
 ///
@@ -179,6 +183,11 @@ impl<K: Object + Serialize> Writer<K> {
         }
         let mut body = observed.json.clone();
         overlay(&mut body, &before, after);
+        if self.drops_keys(&observed, &body)
+            && let Some(conflict) = self.confirm_inputs(&observed).await?
+        {
+            return Ok(conflict);
+        }
         let manager = self.manager.for_object(&observed.json);
         self.observed(self.step(&manager).replace(target, body).await)
     }
@@ -196,6 +205,11 @@ impl<K: Object + Serialize> Writer<K> {
         json_patch::merge(&mut patched, &patch);
         if patched == observed.json {
             return Ok(Outcome::Kept(observed));
+        }
+        if self.drops_keys(&observed, &patched)
+            && let Some(conflict) = self.confirm_inputs(&observed).await?
+        {
+            return Ok(conflict);
         }
         let manager = self.manager.for_object(&observed.json);
         let outcome = self.step(&manager).merge_patch(target, patch).await;
@@ -235,6 +249,20 @@ impl<K: Object + Serialize> Writer<K> {
         let mut planned = observed.json.clone();
         json_patch::merge(&mut planned, &body);
         let manager = self.manager.for_object(&observed.json);
+        let entries = observed.json["metadata"]["managedFields"]
+            .as_array()
+            .map_or(&[][..], Vec::as_slice);
+        let left_out = self
+            .settings
+            .api
+            .endpoint
+            .dropped_keys(&observed.json, &body);
+        if left_out.iter().any(|key| {
+            managers::has_applied_key(entries, manager.as_deref().unwrap_or_default(), key)
+        }) && let Some(conflict) = self.confirm_inputs(&observed).await?
+        {
+            return Ok(conflict);
+        }
         let outcome = self
             .step(&manager)
             .apply(Some(self.target(&observed)?), body)
@@ -269,6 +297,29 @@ impl<K: Object + Serialize> Writer<K> {
                 .merge_patch(self.target(&observed)?, patch)
                 .await,
         )
+    }
+
+    fn drops_keys(&self, observed: &Observed<K>, next: &Value) -> bool {
+        !self
+            .settings
+            .api
+            .endpoint
+            .dropped_keys(&observed.json, next)
+            .is_empty()
+    }
+
+    /// Confirms what the reconcile has read from caches, before `observed` is deleted or loses a key.
+    /// It is a conflict if any of that has changed.
+    async fn confirm_inputs<T>(&self, observed: &Observed<K>) -> Result<Option<Outcome<T>>> {
+        match Inputs::confirm(
+            &self.settings.api.endpoint.to_string(),
+            observed.object.meta(),
+        )
+        .await
+        {
+            Err(error) if error.is_race() => Ok(Some(Outcome::Conflict(error))),
+            confirmed => confirmed.map(|()| None),
+        }
     }
 
     async fn create_json(&self, body: Value) -> Result<Outcome<Observed<K>>> {

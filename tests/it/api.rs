@@ -40,7 +40,7 @@ shareable!(
     Cache<Secret>,
     CacheBuilder<Secret>,
     Change<Secret>,
-    Listing<Secret>,
+    Readable<Secret>,
     Pods,
     Workloads,
     Leadership,

@@ -226,143 +226,127 @@ async fn an_event_that_comes_before_its_reply_leaves_nothing_to_wait_for() {
 
 #[tokio::test]
 async fn a_delete_is_waited_for_by_uid_and_a_namesake_does_not_block() {
-    for is_compact in [false, true] {
-        let bench = Bench::new().await;
-        let old = bench.cluster.config_map("a", json!({})).await;
-        let maps = bench
-            .start(bench.builder::<ConfigMap>().compact(is_compact))
-            .await;
-        let hold = bench.hold_watches();
-        bench.ours.delete::<ConfigMap>("a").await;
-        bench.cluster.config_map("a", json!({})).await;
-        assert!(bench.is_behind());
-        drop(hold);
-        bench.caught_up().await;
-        assert_ne!(bench.held(&maps, "a").and_then(|it| it.uid()), old.uid());
-        assert_eq!(bench.lists(), NO_LIST);
-    }
+    let bench = Bench::new().await;
+    let old = bench.cluster.config_map("a", json!({})).await;
+    let maps = bench.start(bench.builder::<ConfigMap>()).await;
+    let hold = bench.hold_watches();
+    bench.ours.delete::<ConfigMap>("a").await;
+    bench.cluster.config_map("a", json!({})).await;
+    assert!(bench.is_behind());
+    drop(hold);
+    bench.caught_up().await;
+    assert_ne!(bench.held(&maps, "a").and_then(|it| it.uid()), old.uid());
+    assert_eq!(bench.lists(), NO_LIST);
 }
 
 #[tokio::test]
 async fn a_delete_ends_at_terminating_and_the_last_finalizer_at_gone() {
-    for is_compact in [false, true] {
-        let bench = Bench::new().await;
-        let finalizers = json!({"metadata": {"finalizers": ["steady.test/hold"]}});
-        bench.cluster.create::<ConfigMap>("a", finalizers).await;
-        let maps = bench
-            .start(bench.builder::<ConfigMap>().compact(is_compact))
-            .await;
-        bench.ours.delete::<ConfigMap>("a").await;
-        bench.caught_up().await;
-        assert!(
-            bench
-                .held(&maps, "a")
-                .unwrap()
-                .metadata
-                .deletion_timestamp
-                .is_some()
-        );
+    let bench = Bench::new().await;
+    let finalizers = json!({"metadata": {"finalizers": ["steady.test/hold"]}});
+    bench.cluster.create::<ConfigMap>("a", finalizers).await;
+    let maps = bench.start(bench.builder::<ConfigMap>()).await;
+    bench.ours.delete::<ConfigMap>("a").await;
+    bench.caught_up().await;
+    assert!(
+        bench
+            .held(&maps, "a")
+            .unwrap()
+            .metadata
+            .deletion_timestamp
+            .is_some()
+    );
 
-        let hold = bench.hold_watches();
-        let none = json!({"metadata": {"finalizers": null}});
-        bench.ours.patch::<ConfigMap>("a", none).await;
-        assert!(
-            bench.is_behind(),
-            "the reply has the version that the cache holds"
-        );
-        drop(hold);
-        bench.caught_up().await;
-        assert!(bench.held(&maps, "a").is_none());
-        assert_eq!(bench.lists(), NO_LIST);
-    }
+    let hold = bench.hold_watches();
+    let none = json!({"metadata": {"finalizers": null}});
+    bench.ours.patch::<ConfigMap>("a", none).await;
+    assert!(
+        bench.is_behind(),
+        "the reply has the version that the cache holds"
+    );
+    drop(hold);
+    bench.caught_up().await;
+    assert!(bench.held(&maps, "a").is_none());
+    assert_eq!(bench.lists(), NO_LIST);
 }
 
 #[tokio::test]
 async fn a_conflict_waits_for_a_newer_view_unless_the_cache_has_one() {
-    for is_compact in [false, true] {
-        let bench = Bench::new().await;
-        let stale = bench.cluster.config_map("a", json!({})).await;
-        let maps = bench
-            .start(bench.builder::<ConfigMap>().compact(is_compact))
-            .await;
-        let api = bench.ours.api::<ConfigMap>();
+    let bench = Bench::new().await;
+    let stale = bench.cluster.config_map("a", json!({})).await;
+    let maps = bench.start(bench.builder::<ConfigMap>()).await;
+    let api = bench.ours.api::<ConfigMap>();
 
-        let _hold = bench.hold_watches();
-        let newer = bench
-            .cluster
-            .patch::<ConfigMap>("a", json!({"data": {"k": ""}}))
-            .await;
-        api.replace("a", &Default::default(), &stale)
-            .await
-            .unwrap_err();
-        assert!(bench.is_behind());
-        bench.caught_up().await;
-        assert_eq!(bench.held(&maps, "a").unwrap().data, newer.data);
+    let _hold = bench.hold_watches();
+    let newer = bench
+        .cluster
+        .patch::<ConfigMap>("a", json!({"data": {"k": ""}}))
+        .await;
+    api.replace("a", &Default::default(), &stale)
+        .await
+        .unwrap_err();
+    assert!(bench.is_behind());
+    bench.caught_up().await;
+    assert_eq!(bench.held(&maps, "a").unwrap().data, newer.data);
 
-        bench.cluster.config_map("b", json!({})).await;
-        bench.post("b", json!({})).await.unwrap_err();
-        bench.caught_up().await;
-        assert!(bench.held(&maps, "b").is_some());
-        assert_eq!(bench.lists(), ["metadata.name=a", "metadata.name=b"]);
+    bench.cluster.config_map("b", json!({})).await;
+    bench.post("b", json!({})).await.unwrap_err();
+    bench.caught_up().await;
+    assert!(bench.held(&maps, "b").is_some());
+    assert_eq!(bench.lists(), ["metadata.name=a", "metadata.name=b"]);
 
-        api.replace("a", &Default::default(), &stale)
-            .await
-            .unwrap_err();
-        assert!(!bench.is_behind());
-    }
+    api.replace("a", &Default::default(), &stale)
+        .await
+        .unwrap_err();
+    assert!(!bench.is_behind());
 }
 
 #[tokio::test]
 async fn an_unknown_outcome_is_settled_by_a_list_that_no_late_event_undoes() {
-    for is_compact in [false, true] {
-        let bench = Bench::new().await;
-        let maps = bench
-            .start(bench.builder::<ConfigMap>().compact(is_compact))
-            .await;
-        let hold = bench.hold_watches();
-        bench.cluster.config_map("a", json!({"k": "old"})).await;
-        let api = bench.ours.api::<ConfigMap>();
-        let write = async |value: &str| {
-            let patch = Patch::Merge(json!({"data": {"k": value}}));
-            api.patch("a", &Default::default(), &patch).await
-        };
-        let value = |map: &ConfigMap| map.data.as_ref().unwrap()["k"].clone();
+    let bench = Bench::new().await;
+    let maps = bench.start(bench.builder::<ConfigMap>()).await;
+    let hold = bench.hold_watches();
+    bench.cluster.config_map("a", json!({"k": "old"})).await;
+    let api = bench.ours.api::<ConfigMap>();
+    let write = async |value: &str| {
+        let patch = Patch::Merge(json!({"data": {"k": value}}));
+        api.patch("a", &Default::default(), &patch).await
+    };
+    let value = |map: &ConfigMap| map.data.as_ref().unwrap()["k"].clone();
 
-        let _lost = bench
-            .faults
-            .inject_once(Fault::LoseReply, |it| it.is_write());
-        write("lost").await.unwrap_err();
+    let _lost = bench
+        .faults
+        .inject_once(Fault::LoseReply, |it| it.is_write());
+    write("lost").await.unwrap_err();
+    bench.caught_up().await;
+    assert_eq!(value(&bench.held(&maps, "a").unwrap()), "lost");
+
+    // The body of the reply never comes, and the caller gives up.
+    let no_reply = bench.faults.inject(Fault::HoldEvents, |it| it.is_write());
+    let served = support::eventually("the write is served", async || {
+        bench.cluster.data("a").await["k"] == "cancelled"
+    });
+    tokio::select! { _ = write("cancelled") => unreachable!(), () = served => {} }
+    drop(no_reply);
+    bench.caught_up().await;
+    assert_eq!(value(&bench.held(&maps, "a").unwrap()), "cancelled");
+
+    for fault in [Fault::Status(500), Fault::respond(200, "{}")] {
+        let _fault = bench.faults.inject_once(fault.clone(), |it| it.is_write());
+        let is_success = write("never").await.is_ok();
+        assert_eq!(is_success, matches!(fault, Fault::Respond(_)));
+        assert!(bench.is_behind(), "{fault:?}");
         bench.caught_up().await;
-        assert_eq!(value(&bench.held(&maps, "a").unwrap()), "lost");
-
-        // The body of the reply never comes, and the caller gives up.
-        let no_reply = bench.faults.inject(Fault::HoldEvents, |it| it.is_write());
-        let served = support::eventually("the write is served", async || {
-            bench.cluster.data("a").await["k"] == "cancelled"
-        });
-        tokio::select! { _ = write("cancelled") => unreachable!(), () = served => {} }
-        drop(no_reply);
-        bench.caught_up().await;
-        assert_eq!(value(&bench.held(&maps, "a").unwrap()), "cancelled");
-
-        for fault in [Fault::Status(500), Fault::respond(200, "{}")] {
-            let _fault = bench.faults.inject_once(fault.clone(), |it| it.is_write());
-            let is_success = write("never").await.is_ok();
-            assert_eq!(is_success, matches!(fault, Fault::Respond(_)));
-            assert!(bench.is_behind(), "{fault:?}");
-            bench.caught_up().await;
-        }
-        assert_eq!(bench.lists(), ["metadata.name=a"; 4]);
-
-        let mut changes = maps.changes();
-        changes.next().await;
-        drop(hold);
-        bench.cluster.config_map("later", json!({})).await;
-        assert_eq!(
-            soon(changes.next()).await.unwrap().reference().name,
-            "later"
-        );
     }
+    assert_eq!(bench.lists(), ["metadata.name=a"; 4]);
+
+    let mut changes = maps.changes();
+    changes.next().await;
+    drop(hold);
+    bench.cluster.config_map("later", json!({})).await;
+    assert_eq!(
+        soon(changes.next()).await.unwrap().reference().name,
+        "later"
+    );
 }
 
 #[tokio::test]

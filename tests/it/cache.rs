@@ -1,12 +1,13 @@
-//! Every test of these modules runs twice: here on a plain cache, and in `compact`.
+//! Caches, on the real API server.
 
-mod compact;
+mod decoding;
 mod delivery;
 mod faults;
+mod model;
 mod reads;
 mod refusals;
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use futures::{FutureExt, Stream, StreamExt};
 use k8s_openapi::api::core::v1::ConfigMap;
@@ -16,7 +17,7 @@ use kube::{
 };
 use kube_steady::{
     Cache, Error, ReadinessGate,
-    cache::{CacheBuilder, Change, Listing, Object, Timeouts},
+    cache::{CacheBuilder, Change, Object, Timeouts},
     gate::State,
 };
 use serde::Serialize;
@@ -27,27 +28,17 @@ pub fn brisk() -> Timeouts {
     Timeouts::default().watch(Duration::from_secs(1))
 }
 
-/// The builders that the tests begin with, in one mode.
-macro_rules! builders {
-    (compact: $compact:literal) => {
-        const IS_COMPACT: bool = $compact;
-
-        fn cache_of<K: Object<DynamicType = ()> + Serialize>(client: Client) -> CacheBuilder<K> {
-            Cache::builder(client).compact(IS_COMPACT)
-        }
-
-        fn dynamic_cache(client: Client, kind: ApiResource) -> CacheBuilder<DynamicObject> {
-            Cache::builder_with(client, kind).compact(IS_COMPACT)
-        }
-
-        fn maps(client: Client, cluster: &Cluster<'_>) -> CacheBuilder<ConfigMap> {
-            cache_of(client).namespaces([&cluster.ns])
-        }
-    };
+fn cache_of<K: Object<DynamicType = ()>>(client: Client) -> CacheBuilder<K> {
+    Cache::builder(client)
 }
-use builders;
 
-builders!(compact: false);
+fn dynamic_cache(client: Client, kind: ApiResource) -> CacheBuilder<DynamicObject> {
+    Cache::builder_with(client, kind)
+}
+
+fn maps(client: Client, cluster: &Cluster<'_>) -> CacheBuilder<ConfigMap> {
+    cache_of(client).namespaces([&cluster.ns])
+}
 
 async fn synced<K: Object>(builder: CacheBuilder<K>) -> Cache<K> {
     let cache = builder.start();
@@ -67,7 +58,7 @@ pub async fn failure(gate: &impl ReadinessGate) -> Error {
     gate.readiness().check().unwrap_err()
 }
 
-fn names<K: Object>(listing: kube_steady::Result<Listing<K>>) -> Vec<String> {
+fn names<K: Object>(listing: kube_steady::Result<Vec<Arc<K>>>) -> Vec<String> {
     let mut names: Vec<String> = listing.unwrap().iter().map(|it| it.name_any()).collect();
     names.sort();
     names

@@ -1,4 +1,4 @@
-mod compact;
+mod causes;
 mod failures;
 mod scheduling;
 mod seeing;

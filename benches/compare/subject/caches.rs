@@ -28,7 +28,7 @@ use serde_json::json;
 
 use super::Inside;
 use crate::{
-    caches::{CLEARED, COMPACT, METADATA, PLAIN, PODS, STOCK, WITH_STORE},
+    caches::{CACHE, CLEARED, METADATA, PODS, STOCK, WITH_STORE},
     meter::{Meter, Reading},
 };
 
@@ -55,10 +55,8 @@ impl Watcher {
             STOCK => reflect::<Pod>(client, false, events.clone()),
             CLEARED => reflect::<Pod>(client, true, events.clone()),
             METADATA => reflect::<PartialObjectMeta<Pod>>(client, true, events.clone()),
-            COMPACT | PLAIN | WITH_STORE => {
-                let cache = Cache::<Pod>::builder(client)
-                    .compact(role == COMPACT)
-                    .start();
+            CACHE | WITH_STORE => {
+                let cache = Cache::<Pod>::builder(client).start();
                 (role == WITH_STORE).then(|| cache.store());
                 let source = cache.clone();
                 changes = Some(Box::new(move || source.changes().map(drop).boxed()));

@@ -5,7 +5,7 @@ use std::{fmt, hash::Hash, sync::Arc, time::Duration};
 use kube_runtime::controller::Action;
 use tokio::time::Instant;
 
-use super::Dispatcher;
+use super::{Dispatcher, filtered_keys};
 use crate::{
     Error,
     driver::{
@@ -16,7 +16,11 @@ use crate::{
         workers::{Ending, Run},
     },
     internal::deadline,
+    scope::{Reads, SourceId},
 };
+
+/// A key whose removal waits for an input runs again after this long at most.
+const DEFERRED_REMOVAL: Duration = Duration::from_secs(1);
 
 /// What an ending asks for.
 enum Next {
@@ -41,19 +45,38 @@ where
         run.scope.end();
         self.metrics.finished(result_of(&ending), now - run.began);
         let next = run.span.in_scope(|| self.report(&run, ending));
-        if self.primary.is_gone(&run.key) {
-            self.retries.reset(&run.key);
+        let writes = run.scope.unapplied_writes().clone();
+        let (key, began) = (run.key.clone(), run.began);
+        if self.primary.is_gone(&key) {
+            self.retries.reset(&key);
         } else {
             self.schedule(&run, next, now);
+            if run.scope.has_deferred_removal() {
+                self.queue
+                    .hasten_timer(key.clone(), now + DEFERRED_REMOVAL, Cause::Retry);
+            }
+            self.follow(&key, run.scope.into_reads(), now);
         }
 
-        let pause = self.settings.min_interval.saturating_sub(now - run.began);
-        if pause.is_zero() && run.scope.writes.is_empty() {
-            self.queue.put_back(run.key);
+        let pause = self.settings.min_interval.saturating_sub(now - began);
+        if pause.is_zero() && writes.is_empty() {
+            self.queue.put_back(key);
         } else {
-            let not_before = deadline::after(pause);
-            self.own_writes
-                .hold(run.key, run.scope.writes.clone(), not_before);
+            self.own_writes.hold(key, writes, deadline::after(pause));
+        }
+    }
+
+    fn follow(&mut self, key: &Arc<Key>, mut reads: Reads, now: Instant) {
+        for of_source in &mut reads.by_source {
+            let cache = SourceId::of(&of_source.source);
+            of_source
+                .reads
+                .retain(|read| !self.primary.is_own(key, cache, &read.question));
+        }
+        let declared =
+            |cache, object: &_| filtered_keys(&self.sources, &*self.primary, cache, object);
+        if let Some(input) = self.inputs.follow(key, reads.by_source, &declared, now) {
+            self.trigger_by(key.clone(), Cause::Related, input, now);
         }
     }
 

@@ -9,7 +9,7 @@ use futures::{
 };
 use kube_runtime::reflector::ObjectRef;
 
-use super::{Event, Source, changes_of, drain, panicked, related};
+use super::{Event, Source, changes_of, describe, drain, panicked, related};
 use crate::{
     Cache,
     cache::{Change, Object},
@@ -29,6 +29,7 @@ type Versions<K> = BoxStream<'static, (ObjectRef<K>, Option<Arc<K>>)>;
 
 /// It has an index of its own, which goes on answering while the primary cache has failed.
 pub(in crate::driver) struct References<K: Object, Other: Object> {
+    cache: Cache<Other>,
     referrers: Fuse<Versions<K>>,
     referents: Fuse<BoxStream<'static, Change<Other>>>,
     names: Names<K, Other>,
@@ -47,6 +48,7 @@ impl<K: Object, Other: Object> References<K, Other> {
         names: Names<K, Other>,
     ) -> Self {
         Self {
+            cache: cache.clone(),
             referrers: referrers.fuse(),
             referents: changes_of(cache, false),
             names,
@@ -83,7 +85,13 @@ impl<K: Object, Other: Object> Source<ObjectRef<K>> for References<K, Other> {
         for change in changes {
             let keys = self.index.referrers_of(change.reference());
             let cause = related(change.is_initial());
-            events.extend(keys.map(|key| Event::Trigger(key.clone(), cause)));
+            events.extend(keys.map(|key| {
+                Event::Related(
+                    key.clone(),
+                    cause,
+                    describe(&self.cache, change.reference()),
+                )
+            }));
         }
     }
 }

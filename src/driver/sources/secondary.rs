@@ -5,12 +5,14 @@ use std::{sync::Arc, task::Context};
 use futures::stream::{BoxStream, Fuse};
 use kube_runtime::reflector::ObjectRef;
 
-use super::{Event, Predicate, Source, changes_of, drain, panicked, passes, related};
+use super::{Event, Predicate, Source, changes_of, describe, drain, panicked, passes, related};
 use crate::{
     Cache,
     cache::{Change, Object},
     driver::{failure::catch, queue::Cause},
     gate::State,
+    internal::key::Key as ObjectKey,
+    scope::SourceId,
 };
 
 /// With more changes than this in one outage, everything is reconciled after it instead.
@@ -21,14 +23,18 @@ type Mapper<Other, Key> = Box<dyn Fn(&Other) -> Vec<Key> + Send>;
 /// A mapper may look keys up in a cache, and has no way to say that the cache failed it. So the
 /// changes that were mapped during an outage are kept, and mapped again when it ends.
 pub(in crate::driver) struct Secondary<Other: Object, Key> {
-    cache: Cache<Other>,
+    mapping: Mapping<Other, Key>,
     changes: Fuse<BoxStream<'static, Change<Other>>>,
     filters: Vec<Predicate<Arc<Other>>>,
-    mapper: Mapper<Other, Key>,
     may_read_caches: bool,
     just_mapped: Vec<Change<Other>>,
     missed: Vec<Change<Other>>,
     has_missed_more: bool,
+}
+
+struct Mapping<Other: Object, Key> {
+    cache: Cache<Other>,
+    mapper: Mapper<Other, Key>,
 }
 
 impl<Other: Object, Key> Secondary<Other, Key> {
@@ -38,10 +44,12 @@ impl<Other: Object, Key> Secondary<Other, Key> {
         mapper: Mapper<Other, Key>,
     ) -> Self {
         Self {
-            cache: cache.clone(),
+            mapping: Mapping {
+                cache: cache.clone(),
+                mapper,
+            },
             changes: changes_of(cache, filter.is_some()),
             filters: filter.into_iter().collect(),
-            mapper,
             may_read_caches: true,
             just_mapped: Vec::new(),
             missed: Vec::new(),
@@ -58,20 +66,40 @@ impl<Other: Object, Key> Secondary<Other, Key> {
     }
 }
 
-fn map<Other: Object, Key>(
-    mapper: &Mapper<Other, Key>,
-    reference: &ObjectRef<Other>,
-    object: &Other,
-    cause: Cause,
-    events: &mut Vec<Event<Key>>,
-) {
-    match catch(|| mapper(object)) {
-        Ok(keys) => events.extend(keys.into_iter().map(|key| Event::Trigger(key, cause))),
-        Err(message) => events.push(panicked("mapper", reference, &message)),
+impl<Other: Object, Key> Mapping<Other, Key> {
+    fn map(
+        &self,
+        reference: &ObjectRef<Other>,
+        object: &Other,
+        cause: Cause,
+        events: &mut Vec<Event<Key>>,
+    ) {
+        match catch(|| (self.mapper)(object)) {
+            Ok(keys) if keys.is_empty() => {}
+            Ok(keys) => {
+                let input = describe(&self.cache, reference);
+                events.extend(
+                    keys.into_iter()
+                        .map(|key| Event::Related(key, cause, input.clone())),
+                );
+            }
+            Err(message) => events.push(panicked("mapper", reference, &message)),
+        }
     }
 }
 
 impl<Other: Object, Key> Source<Key> for Secondary<Other, Key> {
+    fn filtered_keys(&self, id: SourceId, object: &ObjectKey) -> Vec<Key> {
+        let Mapping { cache, mapper } = &self.mapping;
+        if id != cache.informer().id() || self.filters.is_empty() {
+            return Vec::new();
+        }
+        let object = cache.peek_one(object).ok().flatten();
+        object
+            .and_then(|it| catch(|| mapper(&it)).ok())
+            .unwrap_or_default()
+    }
+
     fn poll(&mut self, cx: &mut Context<'_>, events: &mut Vec<Event<Key>>) {
         drain(&mut self.changes, cx, |mut change| {
             if !passes(&change, &self.filters, events) {
@@ -79,7 +107,7 @@ impl<Other: Object, Key> Source<Key> for Secondary<Other, Key> {
             }
             for object in change.versions() {
                 let cause = related(change.is_initial());
-                map(&self.mapper, change.reference(), object, cause, events);
+                self.mapping.map(change.reference(), object, cause, events);
             }
             if self.may_read_caches {
                 change.shrink();
@@ -112,16 +140,17 @@ impl<Other: Object, Key> Source<Key> for Secondary<Other, Key> {
         let cause = Cause::Recovery;
         for change in &mut self.missed {
             for object in change.versions() {
-                map(&self.mapper, change.reference(), object, cause, events);
+                self.mapping.map(change.reference(), object, cause, events);
             }
             change.shrink();
         }
         if self.has_missed_more {
             events.push(Event::Everything);
             // Bare keys have no list of their own, so they come from the mapper.
-            for object in self.cache.peek_each() {
-                let reference = ObjectRef::from_obj_with(&*object, self.cache.dyntype().clone());
-                map(&self.mapper, &reference, &object, cause, events);
+            for object in self.mapping.cache.peek_each() {
+                let reference =
+                    ObjectRef::from_obj_with(&*object, self.mapping.cache.dyntype().clone());
+                self.mapping.map(&reference, &object, cause, events);
             }
         }
         if is_over {

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use tokio::{sync::Notify, time::Instant};
 
 use super::{
-    Collection, Mark, Target, Version, VersionHash, log::Entry, pace::Pace, reply::Reply,
+    Collection, Mark, Stamp, Target, Version, log::Entry, pace::Pace, reply::Reply,
     request::WriteRequest,
 };
 use crate::internal::{deadline, json::cursor::Meta};
@@ -25,7 +25,7 @@ const CHECK_PERIOD: Duration = Duration::from_millis(50);
 const MAX_NAMES: usize = 8;
 
 /// The version that a cache holds of the object with this namespace and name.
-type Held = Box<dyn Fn(&str, &str) -> Option<VersionHash> + Send + Sync>;
+type Held = Box<dyn Fn(&str, &str) -> Option<Stamp> + Send + Sync>;
 
 /// The writes that one reflector has yet to apply. Dropping it releases them all.
 pub(crate) struct PendingWrites {
@@ -75,7 +75,7 @@ struct Write {
     /// The reflector's progress when the write was sent.
     progress_before: Option<Version>,
     /// What the cache held when the write was sent.
-    held_before: Option<VersionHash>,
+    held_before: Option<Stamp>,
     /// The UIDs of this name that the watch has reported deleted since.
     deleted: Vec<String>,
     /// Whether a list has ended since. It may have taken the place of a delete event.
@@ -103,7 +103,7 @@ enum Expectation {
     Gone(String),
     /// The cache holds something other than `stale`, which is also no older than `sent`.
     Newer {
-        stale: Option<VersionHash>,
+        stale: Option<Stamp>,
         sent: Option<Version>,
     },
     /// Nothing that a watch can show.
@@ -114,7 +114,7 @@ impl PendingWrites {
     pub(crate) fn new(
         collection: Collection,
         selector: Selector,
-        held: impl Fn(&str, &str) -> Option<VersionHash> + Send + Sync + 'static,
+        held: impl Fn(&str, &str) -> Option<Stamp> + Send + Sync + 'static,
     ) -> Self {
         Self {
             collection,
@@ -357,12 +357,12 @@ impl PendingWrites {
             Reply::Conflict => {
                 let sent = request.precondition.as_deref();
                 Some(Expectation::Newer {
-                    stale: sent.map(VersionHash::of).or(write.held_before),
+                    stale: sent.map(Stamp::of).or(write.held_before),
                     sent: sent.and_then(Version::parse),
                 })
             }
             Reply::Stored { version, .. } => {
-                let stored = Some(VersionHash::of(version));
+                let stored = Some(Stamp::of(version));
                 if held == stored || write.held_before == stored {
                     return None;
                 }
@@ -393,7 +393,7 @@ impl PendingWrites {
         }
     }
 
-    fn held_at(&self, target: &Target) -> Option<VersionHash> {
+    fn held_at(&self, target: &Target) -> Option<Stamp> {
         (self.held)(&target.namespace, target.name.as_deref()?)
     }
 }

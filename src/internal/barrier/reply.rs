@@ -4,6 +4,7 @@ use http::{Method, StatusCode};
 use serde::{Deserialize, de::IgnoredAny};
 
 use super::request::WriteRequest;
+use crate::internal::json::cursor::decode_metadata;
 
 /// What a write did, as far as its reply says.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -11,7 +12,11 @@ pub(crate) enum Reply {
     /// Nothing was stored.
     Refused,
     /// The object is at this resource version. The write may have changed nothing.
-    Stored { name: String, version: String },
+    Stored {
+        name: String,
+        uid: String,
+        version: String,
+    },
     /// The object with this UID is gone.
     Deleted { uid: String },
     /// Nothing was stored, because the object is not as the writer believed.
@@ -22,12 +27,10 @@ pub(crate) enum Reply {
     Unknown,
 }
 
-/// An object or a `Status`.
+/// The `Status` that answers a delete.
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Body {
-    kind: String,
-    metadata: Meta,
+struct DeleteStatus {
     details: Option<Details>,
 }
 
@@ -71,17 +74,14 @@ impl Reply {
 
     /// What the body of a success says.
     pub(crate) fn from_body(request: &WriteRequest, body: &[u8]) -> Self {
-        let Ok(body) = serde_json::from_slice::<Body>(body) else {
-            return Self::Unknown;
-        };
+        // Only the metadata is read, since the rest of an object may be long.
+        let meta: Meta = decode_metadata(body).unwrap_or_default();
         let is_delete = request.method == Method::DELETE;
-        let meta = body.metadata;
-        if body.kind == "Status" && meta.name.is_empty() {
+        if meta.name.is_empty() {
             // An eviction or a binding is also answered with a `Status`, which says nothing more.
-            let details = body.details.filter(|_| is_delete);
-            return Self::deleted(details.unwrap_or_default().uid);
+            let status: DeleteStatus = serde_json::from_slice(body).unwrap_or_default();
+            return Self::deleted(status.details.filter(|_| is_delete).unwrap_or_default().uid);
         }
-
         let is_terminating = meta.deletion_timestamp.is_some();
         if is_delete && !is_terminating {
             return Self::deleted(meta.uid);
@@ -96,11 +96,12 @@ impl Reply {
                 _ => Self::deleted(meta.uid),
             };
         }
-        if meta.name.is_empty() || meta.resource_version.is_empty() {
+        if meta.resource_version.is_empty() {
             return Self::Unknown;
         }
         Self::Stored {
             name: meta.name,
+            uid: meta.uid,
             version: meta.resource_version,
         }
     }

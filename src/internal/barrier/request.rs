@@ -10,6 +10,9 @@ use serde::Deserialize;
 /// Subresources that change no object. Some stream, so their bodies must not be touched.
 const NOT_STORED: [&str; 5] = ["attach", "exec", "portforward", "proxy", "token"];
 
+/// No stored object has this version. An apply that carries it creates, or meets a conflict.
+pub(crate) const NEVER_STORED: &str = "1";
+
 /// A resource in one namespace. The empty namespace stands for the whole cluster.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Collection {
@@ -19,6 +22,14 @@ pub(crate) struct Collection {
 }
 
 impl Collection {
+    /// The resource and its group, as in `deployments.apps`.
+    pub(crate) fn resource_name(&self) -> String {
+        match &*self.group {
+            "" => self.resource.clone(),
+            group => format!("{}.{group}", self.resource),
+        }
+    }
+
     pub(crate) fn is_secrets(&self) -> bool {
         self.group.is_empty() && self.resource == "secrets"
     }

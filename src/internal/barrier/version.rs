@@ -15,13 +15,30 @@ impl Version {
     }
 }
 
-/// What a cache remembers of each object's resource version: enough to recognize it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct VersionHash(u32);
+/// What a cache remembers of a resource version: the number itself if the version is one, and
+/// otherwise a digest, which can only be recognized.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Stamp(u64);
 
-impl VersionHash {
+impl Stamp {
+    const IS_DIGEST: u64 = 1 << 63;
+
     pub(crate) fn of(text: &str) -> Self {
-        Self(digest(text.as_bytes()) as u32)
+        let number = Version::parse(text).and_then(|it| u64::try_from(it.0).ok());
+        Self(
+            number
+                .filter(|it| *it < Self::IS_DIGEST)
+                .unwrap_or_else(|| digest(text.as_bytes()) | Self::IS_DIGEST),
+        )
+    }
+
+    /// False if either version has no order.
+    pub(crate) fn is_at_least(self, other: Self) -> bool {
+        self.0 >= other.0 && self.0 < Self::IS_DIGEST
+    }
+
+    pub(crate) fn is_after(self, other: Self) -> bool {
+        self != other && self.is_at_least(other)
     }
 }
 

@@ -4,7 +4,10 @@ use std::fmt;
 
 use kube_client::{Resource, core::Request};
 
+use serde_json::Value;
+
 use super::Call;
+use crate::internal::kinds;
 use crate::{Access, Result, internal::names};
 
 /// One resource of the API.
@@ -37,6 +40,13 @@ impl Endpoint {
 
     pub(crate) fn access(&self, verbs: &[&str]) -> Access {
         Access::new(&self.group, &self.resource, verbs.iter().copied())
+    }
+
+    /// The keys of a ConfigMap or Secret that `before` has and `after` lacks.
+    pub(crate) fn dropped_keys<'a>(&self, before: &'a Value, after: &Value) -> Vec<&'a str> {
+        kinds::keys(&self.group, &self.kind, before)
+            .filter(|key| !kinds::has_key(after, key))
+            .collect()
     }
 
     pub(crate) fn is_secrets(&self) -> bool {

@@ -10,7 +10,7 @@ use std::{
 use futures::Stream;
 use parking_lot::Mutex;
 
-use super::Key;
+use crate::internal::key::Key;
 
 /// An object that came and went unread may still have been seen through a read, so its delete is
 /// worth telling. Only this many wait, or churn would grow the queue of a stalled reader for ever.

@@ -8,6 +8,8 @@ use std::{
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
+use crate::internal::barrier::Stamp;
+
 /// The shared state of the reflector of one namespace, or of the whole cluster.
 pub(crate) struct ReflectorHandle {
     /// It is empty for the whole cluster.
@@ -18,6 +20,8 @@ pub(crate) struct ReflectorHandle {
 }
 
 struct Clock {
+    /// The resource version up to which the table has every change.
+    progress: Option<Stamp>,
     contact: Option<Instant>,
     /// Staleness is counted from here.
     waiting_since: Instant,
@@ -30,6 +34,7 @@ impl ReflectorHandle {
             active: AtomicBool::new(true),
             synced: AtomicBool::new(false),
             clock: Mutex::new(Clock {
+                progress: None,
                 contact: None,
                 waiting_since: Instant::now(),
             }),
@@ -65,6 +70,19 @@ impl ReflectorHandle {
         let mut clock = self.clock.lock();
         clock.contact = Some(now);
         clock.waiting_since = now;
+    }
+
+    /// Notes that the table has every change up to `version`, which is also contact with the server.
+    pub(super) fn note_progress(&self, version: &str) {
+        self.clock.lock().progress = Some(Stamp::of(version));
+        self.note_contact();
+    }
+
+    pub(super) fn has_reached(&self, version: Stamp) -> bool {
+        self.clock
+            .lock()
+            .progress
+            .is_some_and(|it| it.is_at_least(version))
     }
 
     /// Gives a reflector that goes back to syncing the whole staleness limit to do so.

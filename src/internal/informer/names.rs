@@ -1,9 +1,9 @@
 //! What an informer is called in messages and logs.
 
-use super::{Key, Settings};
+use super::Settings;
 use crate::{
     Access, Error,
-    internal::{client::ResourceClient, json::cursor::Meta},
+    internal::{client::ResourceClient, json::cursor::Meta, key::Key},
 };
 
 pub(crate) struct Names {

@@ -221,7 +221,7 @@ impl Reflector {
             return Err(self.being_deleted());
         }
         store.end_list(handle, &Target::namespace(&handle.key), epoch);
-        handle.note_contact();
+        handle.note_progress(&version);
         self.writes.relisted(began, &version);
         self.partial_lists = PartialLists::default();
         self.version = version;
@@ -337,8 +337,8 @@ impl Reflector {
             self.version.replace_range(.., &meta.resource_version);
         }
         // This comes after the table has changed, since it lets reconciles start.
+        self.handle.note_progress(&self.version);
         self.writes.applied(meta, is_delete);
-        self.handle.note_contact();
         self.has_watched = true;
         Ok(())
     }

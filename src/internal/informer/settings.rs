@@ -107,6 +107,8 @@ pub(crate) struct Settings {
     pub query: Query,
     pub timeouts: Timeouts,
     pub name: Option<String>,
+    /// Whether a kind that the server does not serve counts as having no objects.
+    pub is_optional: bool,
     /// Bad input that a builder has met. It fails the gate.
     pub invalid: Option<Error>,
 }

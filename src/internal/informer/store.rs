@@ -4,9 +4,10 @@ use parking_lot::RwLock;
 
 use super::{EventHandler, Names, ReflectorHandle, Table, health::Health};
 use crate::{
-    Context, Error, ErrorKind, Result,
+    Error, ErrorKind, Result,
     internal::{
-        barrier::{Target, VersionHash},
+        barrier::{Stamp, Target},
+        client::{Query, ResourceClient},
         json::cursor::Meta,
     },
 };
@@ -26,11 +27,13 @@ pub(super) trait Store: Send + Sync {
     /// The reflector has listed, and is watching.
     fn synced(&self, reflector: &ReflectorHandle);
     fn len(&self) -> usize;
+    /// About a second has passed.
+    fn tick(&self);
     /// Whether the next delete would leave the reflector with no object.
     fn holds_one(&self, reflector: &ReflectorHandle) -> bool;
     /// Whether `target` has objects, and the reflector has no others.
     fn holds_only(&self, reflector: &ReflectorHandle, target: &Target) -> bool;
-    fn version(&self, namespace: &str, name: &str) -> Option<VersionHash>;
+    fn version(&self, namespace: &str, name: &str) -> Option<Stamp>;
     fn stop(&self, why: &str, is_unexpected: bool);
 }
 
@@ -41,7 +44,10 @@ pub(super) struct Shared<H: EventHandler> {
     pub health: Health,
     pub decode: Decode<H::Value>,
     pub names: Names,
-    pub context: Option<Context>,
+    /// `None` for a test double.
+    pub api: Option<ResourceClient>,
+    pub query: Query,
+    pub is_optional: bool,
 }
 
 impl<H: EventHandler> Shared<H> {
@@ -90,7 +96,11 @@ impl<H: EventHandler> Store for Shared<H> {
     fn delete(&self, reflector: &ReflectorHandle, meta: &Meta<'_>) {
         let mut table = self.table.write();
         if reflector.is_active() {
-            table.remove(&meta.namespace, &meta.name);
+            table.remove(
+                &meta.namespace,
+                &meta.name,
+                Some(Stamp::of(&meta.resource_version)),
+            );
         }
     }
 
@@ -111,6 +121,10 @@ impl<H: EventHandler> Store for Shared<H> {
         self.table.read().len(None)
     }
 
+    fn tick(&self) {
+        self.table.read().handler.tick();
+    }
+
     fn holds_one(&self, reflector: &ReflectorHandle) -> bool {
         let table = self.table.read();
         table.values(reflector.namespace()).take(2).count() == 1
@@ -125,7 +139,7 @@ impl<H: EventHandler> Store for Shared<H> {
         held > 0 && held == table.len(reflector.namespace())
     }
 
-    fn version(&self, namespace: &str, name: &str) -> Option<VersionHash> {
+    fn version(&self, namespace: &str, name: &str) -> Option<Stamp> {
         self.table.read().version(namespace, name)
     }
 

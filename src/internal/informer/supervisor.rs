@@ -81,6 +81,7 @@ impl Supervisor {
     }
 
     fn tick(&self) {
+        self.store.tick();
         let health = self.store.health();
         for (handle, _) in self.running.values() {
             health.expire(handle, self.source.timeouts.staleness);

@@ -2,7 +2,6 @@
 
 use std::{
     collections::{BTreeSet, HashMap},
-    fmt,
     hash::{BuildHasher, Hasher},
     sync::{
         Arc,
@@ -12,45 +11,32 @@ use std::{
 
 use ahash::RandomState;
 
-use super::delta_queue::{Delta, DeltaQueue, Subscribers};
+use super::{
+    delta_queue::{Delta, DeltaQueue, Subscribers},
+    journal::{self, Journal},
+};
 use crate::{
     Result,
     internal::{
-        barrier::{Target, VersionHash},
+        barrier::{Stamp, Target},
         json::cursor::{Meta, after_type},
+        key::Key,
     },
+    scope::{Changed, IndexKey},
 };
-
-/// An object's namespace (empty if it has none) and name.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) struct Key {
-    pub namespace: Arc<str>,
-    pub name: Arc<str>,
-}
-
-impl Key {
-    pub(crate) fn new(namespace: &str, name: &str) -> Self {
-        Self {
-            namespace: namespace.into(),
-            name: name.into(),
-        }
-    }
-}
-
-impl fmt::Display for Key {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if self.namespace.is_empty() {
-            f.write_str(&self.name)
-        } else {
-            write!(f, "{}/{}", self.namespace, self.name)
-        }
-    }
-}
 
 /// Keeps whatever is derived from a table in step with it. It runs under the table's lock.
 pub(crate) trait EventHandler: Send + Sync + Sized + 'static {
     /// What is kept of each object.
     type Value: Clone + Send + Sync + 'static;
+
+    /// The index keys that an object is filed under.
+    fn index_keys(_value: &Self::Value) -> &[IndexKey] {
+        &[]
+    }
+
+    /// About a second has passed.
+    fn tick(&self) {}
 
     /// An object changed. `None` is an object that is not there, or does not decode.
     fn changed(
@@ -70,7 +56,7 @@ pub(crate) trait EventHandler: Send + Sync + Sized + 'static {
 
 pub(crate) struct Entry<V> {
     fingerprint: u64,
-    version: VersionHash,
+    pub(super) version: Stamp,
     /// The latest list that had it.
     epoch: AtomicU32,
     pub value: Result<V>,
@@ -86,6 +72,7 @@ pub(crate) struct Table<S: EventHandler> {
     /// The objects that do not decode.
     unreadable: BTreeSet<Key>,
     subscribers: Subscribers<S::Value>,
+    pub(super) journal: Journal,
     hasher: RandomState,
     epoch: u32,
     complete: bool,
@@ -98,6 +85,7 @@ impl<S: EventHandler> Table<S> {
             spaces: Spaces::default(),
             unreadable: BTreeSet::new(),
             subscribers: Subscribers::default(),
+            journal: Journal::default(),
             hasher: RandomState::new(),
             epoch: 0,
             complete: false,
@@ -108,7 +96,7 @@ impl<S: EventHandler> Table<S> {
         Some(&self.entry(namespace, name)?.value)
     }
 
-    pub(super) fn version(&self, namespace: &str, name: &str) -> Option<VersionHash> {
+    pub(super) fn version(&self, namespace: &str, name: &str) -> Option<Stamp> {
         Some(self.entry(namespace, name)?.version)
     }
 
@@ -199,10 +187,11 @@ impl<S: EventHandler> Table<S> {
             None => Arc::from(&*meta.namespace),
         };
         let space = self.spaces.entry(namespace.clone()).or_default();
-        let (name, before) = match space.remove_entry(&*meta.name) {
-            Some((name, entry)) => (name, Some(entry.value)),
-            None => (Arc::from(&*meta.name), None),
+        let (name, before, version_before) = match space.remove_entry(&*meta.name) {
+            Some((name, entry)) => (name, Some(entry.value), Some(entry.version)),
+            None => (Arc::from(&*meta.name), None, None),
         };
+        let version = Stamp::of(&meta.resource_version);
         let key = Key { namespace, name };
         let existed = before.is_some();
         if matches!(before, Some(Err(_))) {
@@ -214,6 +203,11 @@ impl<S: EventHandler> Table<S> {
         let before = before.and_then(Result::ok);
         self.handler
             .changed(&key, before.as_ref(), value.as_mut().ok());
+        self.journal.push(|| journal::Change {
+            changed: changed::<S>(&key, before.iter().chain(&value)),
+            before: version_before,
+            version: Some(version),
+        });
         self.subscribers.publish(existed, || Delta {
             is_initial,
             ..Delta::applied(key.clone(), before.clone(), value.as_ref().ok().cloned())
@@ -222,14 +216,15 @@ impl<S: EventHandler> Table<S> {
             key.name,
             Entry {
                 fingerprint,
-                version: VersionHash::of(&meta.resource_version),
+                version,
                 epoch: AtomicU32::new(epoch),
                 value,
             },
         );
     }
 
-    pub(super) fn remove(&mut self, namespace: &str, name: &str) {
+    /// `version` is that of the watch event, if one has reported the delete.
+    pub(super) fn remove(&mut self, namespace: &str, name: &str, version: Option<Stamp>) {
         let Some(space) = self.spaces.get_mut(namespace) else {
             return;
         };
@@ -243,6 +238,11 @@ impl<S: EventHandler> Table<S> {
         let before = entry.value.ok();
         self.unreadable.remove(&key);
         self.handler.changed(&key, before.as_ref(), None);
+        self.journal.push(|| journal::Change {
+            changed: changed::<S>(&key, before.iter()),
+            before: Some(entry.version),
+            version,
+        });
         self.subscribers.publish(true, || Delta {
             deleted: true,
             ..Delta::applied(key.clone(), before.clone(), None)
@@ -255,12 +255,13 @@ impl<S: EventHandler> Table<S> {
         match (&*target.namespace, &target.name) {
             (namespace, Some(name)) => {
                 if self.entry(namespace, name).is_some_and(is_older) {
-                    self.remove(namespace, name);
+                    self.remove(namespace, name, None);
                 }
             }
             ("", None) => self.remove_where(None, |_, entry| is_older(entry)),
             (namespace, None) => self.remove_where(Some(namespace), |_, entry| is_older(entry)),
         }
+        self.journal.note_list();
     }
 
     pub(super) fn retain_namespaces(&mut self, scope: &BTreeSet<String>) {
@@ -312,16 +313,27 @@ impl<S: EventHandler> Table<S> {
             }));
         }
         for key in keys {
-            self.remove(&key.namespace, &key.name);
+            self.remove(&key.namespace, &key.name, None);
         }
     }
 
-    fn spaces_in(
+    pub(super) fn spaces_in(
         &self,
         namespace: Option<&str>,
     ) -> impl Iterator<Item = (&Arc<str>, &Space<S::Value>)> {
         let one = namespace.and_then(|namespace| self.spaces.get_key_value(namespace));
         let all = namespace.is_none().then(|| self.spaces.iter());
         one.into_iter().chain(all.into_iter().flatten())
+    }
+}
+
+/// The change of an object that had, or has, these values.
+pub(super) fn changed<'a, S: EventHandler>(
+    key: &Key,
+    values: impl Iterator<Item = &'a S::Value>,
+) -> Changed {
+    Changed {
+        key: key.clone(),
+        index_keys: values.flat_map(S::index_keys).cloned().collect(),
     }
 }

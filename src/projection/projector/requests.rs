@@ -5,7 +5,13 @@ use kube_client::ResourceExt;
 use super::run::Run;
 use crate::{
     Result,
-    internal::{client::Shape, marks},
+    internal::{
+        barrier::Stamp,
+        client::Shape,
+        inputs::{Inputs, Named},
+        key::Key,
+        marks,
+    },
     projection::{
         KeyUsage, Projectable,
         marks::{MARKS_ANNOTATION, OWNER_LABEL},
@@ -26,14 +32,19 @@ impl<K: Projectable, U: KeyUsage> Run<'_, K, U> {
         Ok(())
     }
 
-    /// Whether the owner is as the caller saw it, or need not be confirmed.
-    pub(super) async fn owner_is_current(&self) -> Result<bool> {
-        match &self.desired.owner {
-            Some(owner) => {
-                crate::projection::owner_check::is_current(&self.projector.api, owner).await
-            }
-            None => Ok(true),
-        }
+    /// Confirms the owner, and all that the reconcile has read, before `stored` loses a key.
+    pub(super) async fn confirm_inputs(&self, stored: &K) -> Result<()> {
+        let owner = self.desired.owner.iter().map(|owner| Named {
+            api: self.projector.api.sibling(owner.endpoint.clone()),
+            key: Key::new(
+                owner.namespace.as_deref().unwrap_or_default(),
+                &owner.reference.name,
+            ),
+            seen: Some(Stamp::of(&owner.resource_version)),
+            // An operator that watches its owners may list them, and often may not get one.
+            by_list: true,
+        });
+        Inputs::read(owner.collect()).await?.allow(stored.meta())
     }
 
     /// Stores `object` with the keys and marks of `state`, unless it is stored so already.

@@ -198,10 +198,13 @@ impl<'r, K: Projectable, U: KeyUsage> Run<'r, K, U> {
         let Some(stored) = self.stored.clone() else {
             return Ok(());
         };
-        // The owner is one small read, and usage is many, so the owner comes first.
-        if !self.owner_is_current().await? {
-            self.defer(candidates, "its owner has changed since the caller read it");
-            return Ok(());
+        // The inputs are a few small reads, and usage is many, so the inputs come first.
+        match self.confirm_inputs(&stored).await {
+            Err(error) if error.is_race() => {
+                self.defer(candidates, error.message());
+                return Ok(());
+            }
+            confirmed => confirmed?,
         }
         let live_uses = self.projector.usage.live(&self.desired.source).await?;
         let plan = plan::remove(current, candidates, &self.desired.content, &live_uses);

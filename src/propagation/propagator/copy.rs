@@ -24,6 +24,7 @@ use crate::{
         marks::{MARKS_ANNOTATION, Marks},
         plan::{self, Claim, Decision},
     },
+    scope::Scope,
 };
 
 /// How often a copy is tried again while others keep changing it.
@@ -35,12 +36,17 @@ impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Propagator<K, R> 
         // A create is conditional in itself, so a name that looks free needs no read first. A dry
         // run sends no create that could tell.
         let read_first = nominee.is_occupied || self.controls.is_dry_run();
-        let mut result = run.attempt(&nominee.origins, read_first).await;
+        // What the rule reads about this copy is an input of this attempt alone.
+        let mut result = Scope::branch()
+            .enter(run.attempt(&nominee.origins, read_first))
+            .await;
         for _ in 0..CONFLICT_RETRIES {
             if !result.as_ref().is_err_and(Error::is_race) {
                 break;
             }
-            result = run.attempt(&nominee.origins, true).await;
+            result = Scope::branch()
+                .enter(run.attempt(&nominee.origins, true))
+                .await;
         }
         run.finish(result)
     }
@@ -75,7 +81,7 @@ impl<'a, K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> CopyRun<'a, K
             return self.report;
         };
         if error.is_race() {
-            self.report.defer(self.key.to_string(), "it keeps changing");
+            self.report.defer(self.key.to_string(), error.message());
         } else if error.signal() == Some(Signal::NamespaceClosed) {
             self.note(Reason::NamespaceClosed, error.message());
         } else if error.kind() == ErrorKind::OutOfScope {
@@ -206,6 +212,14 @@ impl<'a, K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> CopyRun<'a, K
             return Ok(());
         }
         let next = desired.updated_copy(self.key, &self.propagator.owner, object, marks)?;
+        let api = self.step()?.api;
+        if !api
+            .endpoint
+            .dropped_keys(&api.typed(object)?, &api.typed(&next)?)
+            .is_empty()
+        {
+            self.confirm_inputs(object).await?;
+        }
         let written = match self.step()?.replace_object(&next).await {
             Ok(written) => written,
             Err(refusal) if refusal.kind() == ErrorKind::Invalid => {
@@ -243,6 +257,7 @@ impl<'a, K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> CopyRun<'a, K
             self.note(Reason::Immutable, refusal);
             return Ok(());
         }
+        self.confirm_inputs(copy).await?;
         // The create does the work of the last look.
         let delete = self.delete_guarded(copy, &desired.origin).await?;
         let created = self.create(desired, Reason::Recreated).await;
@@ -255,6 +270,7 @@ impl<'a, K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> CopyRun<'a, K
             self.note(Reason::Protected, protection);
             return Ok(());
         }
+        self.confirm_inputs(&copy.object).await?;
         let origin = &copy.marks.origin;
         let why = if source_exists {
             format!("its source in {origin} no longer belongs here")

@@ -5,7 +5,11 @@ use serde::Serialize;
 
 use super::copy::CopyRun;
 use crate::{
-    ErrorKind, Result, cache::Object, internal::client::Shape, propagation::Rule, write::step::Step,
+    ErrorKind, Result,
+    cache::Object,
+    internal::{client::Shape, inputs::Inputs},
+    propagation::Rule,
+    write::step::Step,
 };
 
 impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> CopyRun<'_, K, R> {
@@ -23,6 +27,11 @@ impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> CopyRun<'_, K, R>
             self.propagator.cache.api()?,
             &self.propagator.controls,
         ))
+    }
+
+    /// Confirms what the reconcile and the rule have read from caches, before `copy` goes or loses a key.
+    pub(super) async fn confirm_inputs(&self, copy: &K) -> Result<()> {
+        Inputs::read(Vec::new()).await?.allow(copy.meta())
     }
 
     /// Deletes `copy` if it is unchanged. One that is gone already is no error.

@@ -19,6 +19,7 @@ use crate::{
         pass::{Extent, Pass, SYNC_WAIT},
     },
     propagation::Rule,
+    scope::Scope,
 };
 
 impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Propagator<K, R> {
@@ -63,7 +64,10 @@ impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Propagator<K, R> 
         self.run_concurrently(stream::iter(looks), report).await;
 
         let nominator = Nominator::new(self, report, first_sync);
-        let nominees = nominator.nominate(scope, read_from).await?;
+        // What the rule reads here only nominates, so it is no input of a removal.
+        let nominees = Scope::branch()
+            .enter(nominator.nominate(scope, read_from))
+            .await?;
         // With a closure that takes a reference, the compiler cannot prove that this future is Send.
         let work = stream::iter(0..nominees.len()).map(|at| self.put_in_order(&nominees[at]));
         self.run_concurrently(work, report).await;

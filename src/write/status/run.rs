@@ -5,7 +5,8 @@ use std::{sync::Arc, time::Duration};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use kube_runtime::events::EventType;
 use parking_lot::Mutex;
-use serde_json::Value;
+use serde::Deserialize;
+use serde_json::{Value, json};
 use tokio::time::Instant;
 
 use super::{
@@ -100,10 +101,34 @@ impl Run<'_> {
                 Outcome::Conflict(_) if retries < CONFLICT_RETRIES => retries += 1,
                 outcome => {
                     let answer = outcome.into_result()?;
+                    if is_live || self.is_only_change(&stored, &plan, &answer) {
+                        self.step
+                            .note_own_step(self.target, &stored.resource_version, &answer);
+                    }
                     return self.written(answer, &plan, last_write.as_deref()).await;
                 }
             }
         }
+    }
+
+    /// Whether `answer` differs from the object before the write only by `plan`. The write had no
+    /// precondition on the version, so someone else's may have come in between.
+    fn is_only_change(&self, before: &Snapshot, plan: &Plan<'_>, answer: &Value) -> bool {
+        let Ok(after) = ObjectMeta::deserialize(&answer["metadata"]) else {
+            return false;
+        };
+        let unversioned = |meta: ObjectMeta| ObjectMeta {
+            resource_version: None,
+            managed_fields: None,
+            ..meta
+        };
+        let mut expected = json!({"status": before.status});
+        let operations: Result<json_patch::Patch, _> =
+            serde_json::from_value(plan.operations().into());
+        after.generation.is_some()
+            && unversioned(after) == unversioned(self.object.clone())
+            && operations.is_ok_and(|it| json_patch::patch(&mut expected, &it).is_ok())
+            && expected["status"] == answer["status"]
     }
 
     /// `None` if the object is gone.

@@ -42,7 +42,7 @@ pub(super) struct WantedCondition {
     pub reason: String,
     pub message: String,
     pub source: Source,
-    /// Whether it reports a pass that lost a race with another writer.
+    /// Whether it reports a pass that lost a race with another writer, or with a cache's first sync.
     pub is_conflict: bool,
 }
 
@@ -90,8 +90,8 @@ impl StatusUpdate {
     /// text as the message.
     ///
     /// [`NotLeader`](ErrorKind::NotLeader) says nothing about the object, and leaves the condition as
-    /// it is. So does a [`Conflict`](ErrorKind::Conflict), until it has kept coming back for 10 s. Both
-    /// are recognized inside your own error type too, within a reconcile's [scope](crate::scope).
+    /// it is. So do a [`Conflict`](ErrorKind::Conflict) and a cache that is [`NotReady`](ErrorKind::NotReady),
+    /// until they have kept coming back for 10 s. All are recognized inside your own error type too, within a reconcile's [scope](crate::scope).
     pub fn outcome<E: fmt::Debug + fmt::Display + 'static>(
         self,
         type_: impl Into<String>,
@@ -126,7 +126,7 @@ impl StatusUpdate {
             ),
         };
         self.with(WantedCondition {
-            is_conflict: ours.is_some_and(|it| it.is_race()),
+            is_conflict: ours.is_some_and(|it| it.is_race() || it.kind() == ErrorKind::NotReady),
             ..WantedCondition::of(condition, Source::Error)
         })
     }

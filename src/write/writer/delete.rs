@@ -23,8 +23,8 @@ impl<K: Object + Serialize> Writer<K> {
 
     /// Deletes the object if `check` says so, and the object has not changed meanwhile.
     ///
-    /// The check starts after the observation, and must read live whatever it depends on, as
-    /// [`Cache::get_live`](crate::Cache::get_live) does.
+    /// The check starts after the observation. Outside a [scope](crate::scope) it must read live whatever
+    /// it depends on, as [`Cache::get_live`](crate::Cache::get_live) does.
     ///
     /// # Errors
     ///
@@ -90,6 +90,9 @@ impl<K: Object + Serialize> Writer<K> {
     }
 
     async fn send_delete(&self, observed: &Observed<K>) -> Result<Outcome<()>> {
+        if let Some(conflict) = self.confirm_inputs(observed).await? {
+            return Ok(conflict);
+        }
         self.step(&None).delete(self.target(observed)?).await
     }
 

@@ -181,7 +181,7 @@ async fn an_expired_or_future_version_relists_as_a_diff_and_reads_go_on() {
         assert_eq!(drain(&mut changes), ["-gone", "edited", "new"], "{fault:?}");
         let still = cache.get(&cluster.reference("same")).unwrap().unwrap();
         assert_eq!(same, still);
-        assert_eq!(Arc::ptr_eq(&same, &still), !IS_COMPACT);
+        assert!(Arc::ptr_eq(&same, &still));
     }
 }
 

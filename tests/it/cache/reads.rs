@@ -467,16 +467,12 @@ async fn one_object_that_does_not_decode_is_an_error_and_hides_no_other() {
         error.kind() == ErrorKind::Invalid && error.message().contains("listed-bad"),
         "{error}"
     );
-    assert_eq!(names(cache.list()), ["good"]);
-    assert!(
-        cache
-            .list()
-            .unwrap()
-            .complete()
-            .unwrap_err()
-            .message()
-            .contains("listed-bad")
+    let readable = cache.list_readable(None).unwrap();
+    assert_eq!(
+        (names(Ok(readable.to_vec())), readable.unreadable().len()),
+        (vec!["good".into()], 1)
     );
+    assert!(cache.list().unwrap_err().message().contains("listed-bad"));
     let live = cache
         .get_live(&ObjectRef::new("listed-bad").within(&cluster.ns))
         .await
@@ -490,11 +486,7 @@ async fn one_object_that_does_not_decode_is_an_error_and_hides_no_other() {
     cluster.patch::<Secret>("good", json!({"data": null})).await;
     cluster.delete::<Secret>("listed-bad").await;
     eventually("all decode", async || {
-        cache
-            .list()
-            .unwrap()
-            .complete()
-            .is_ok_and(|it| it.len() == 1)
+        cache.list().is_ok_and(|it| it.len() == 1)
     })
     .await;
 

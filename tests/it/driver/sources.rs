@@ -29,90 +29,84 @@ fn secret_of(map: &ConfigMap) -> Option<String> {
 
 #[tokio::test(start_paused = true)]
 async fn a_filter_drops_what_it_says_but_never_a_new_uid_or_a_deletion() {
-    for is_compact in [false, true] {
-        let apps = MemoryCache::new(|it| it.compact(is_compact));
-        let mut outcomes = Driver::new(&apps.cache())
-            .filter(|old, new| predicates::generation(old, new) || predicates::labels(old, new))
-            .drive(idle, Arc::new(()));
-        let mut metadata = json!({"uid": "1", "generation": 1});
-        for (field, value, runs) in [
-            ("uid", json!("1"), 1),
-            ("annotations", json!({"a": "b"}), 0),
-            ("generation", json!(2), 1),
-            ("labels", json!({"a": "b"}), 1),
-            ("uid", json!("2"), 1),
-            ("deletionTimestamp", json!("2026-01-01T00:00:00Z"), 1),
-            ("annotations", json!({}), 0),
-        ] {
-            metadata[field] = value;
-            apps.insert(&app(metadata.clone())).unwrap();
-            assert_eq!(within(1, &mut outcomes).await.len(), runs, "{field}");
-        }
+    let apps = MemoryCache::new(|it| it);
+    let mut outcomes = Driver::new(&apps.cache())
+        .filter(|old, new| predicates::generation(old, new) || predicates::labels(old, new))
+        .drive(idle, Arc::new(()));
+    let mut metadata = json!({"uid": "1", "generation": 1});
+    for (field, value, runs) in [
+        ("uid", json!("1"), 1),
+        ("annotations", json!({"a": "b"}), 0),
+        ("generation", json!(2), 1),
+        ("labels", json!({"a": "b"}), 1),
+        ("uid", json!("2"), 1),
+        ("deletionTimestamp", json!("2026-01-01T00:00:00Z"), 1),
+        ("annotations", json!({}), 0),
+    ] {
+        metadata[field] = value;
+        apps.insert(&app(metadata.clone())).unwrap();
+        assert_eq!(within(1, &mut outcomes).await.len(), runs, "{field}");
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_filter_sees_each_of_the_changes_that_were_merged() {
-    for is_compact in [false, true] {
-        let apps = MemoryCache::new(|it| it.compact(is_compact));
-        let mut outcomes = Driver::new(&apps.cache())
-            .filter(predicates::annotations)
-            .drive(idle, Arc::new(()));
-        let note = |text: &str, generation: i64| {
-            let metadata = json!({"annotations": {"note": text}, "generation": generation});
-            apps.insert(&app(metadata)).unwrap();
-        };
-        note("a", 1);
-        note("a", 2);
-        assert_eq!(within(1, &mut outcomes).await, ["a"], "it is new");
-        note("a", 3);
-        note("a", 4);
-        assert_eq!(within(1, &mut outcomes).await, NOTHING);
-        note("b", 5);
-        note("a", 6);
-        assert_eq!(
-            within(1, &mut outcomes).await,
-            ["a"],
-            "a reconcile may have read b"
-        );
-    }
+    let apps = MemoryCache::new(|it| it);
+    let mut outcomes = Driver::new(&apps.cache())
+        .filter(predicates::annotations)
+        .drive(idle, Arc::new(()));
+    let note = |text: &str, generation: i64| {
+        let metadata = json!({"annotations": {"note": text}, "generation": generation});
+        apps.insert(&app(metadata)).unwrap();
+    };
+    note("a", 1);
+    note("a", 2);
+    assert_eq!(within(1, &mut outcomes).await, ["a"], "it is new");
+    note("a", 3);
+    note("a", 4);
+    assert_eq!(within(1, &mut outcomes).await, NOTHING);
+    note("b", 5);
+    note("a", 6);
+    assert_eq!(
+        within(1, &mut outcomes).await,
+        ["a"],
+        "a reconcile may have read b"
+    );
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_secondary_predicate_never_hides_a_delete_or_a_change_of_owner() {
-    for is_compact in [false, true] {
-        let (apps, secrets) = (
-            MemoryCache::new(|it| it.compact(is_compact)),
-            MemoryCache::<Secret>::new(|it| it.compact(is_compact)),
+    let (apps, secrets) = (
+        MemoryCache::new(|it| it),
+        MemoryCache::<Secret>::new(|it| it),
+    );
+    apps.insert(&app(json!({}))).unwrap();
+    let mut outcomes = Driver::new(&apps.cache())
+        .owns_if(&secrets.cache(), |_, _| false)
+        .drive(idle, Arc::new(()));
+    within(1, &mut outcomes).await;
+    let owned = |api_version: &str, version: &str| -> Secret {
+        let owner =
+            json!({"apiVersion": api_version, "kind": "Deployment", "name": "a", "uid": ""});
+        object(
+            "s",
+            json!({"metadata": {"ownerReferences": [owner]}, "type": version}),
+        )
+    };
+    for (api_version, version, runs) in [
+        ("other.test/v1", "1", 0),
+        ("apps/v1beta2", "1", 1),
+        ("apps/v1beta2", "2", 0),
+    ] {
+        secrets.insert(&owned(api_version, version)).unwrap();
+        assert_eq!(
+            within(1, &mut outcomes).await.len(),
+            runs,
+            "{api_version} {version}"
         );
-        apps.insert(&app(json!({}))).unwrap();
-        let mut outcomes = Driver::new(&apps.cache())
-            .owns_if(&secrets.cache(), |_, _| false)
-            .drive(idle, Arc::new(()));
-        within(1, &mut outcomes).await;
-        let owned = |api_version: &str, version: &str| -> Secret {
-            let owner =
-                json!({"apiVersion": api_version, "kind": "Deployment", "name": "a", "uid": ""});
-            object(
-                "s",
-                json!({"metadata": {"ownerReferences": [owner]}, "type": version}),
-            )
-        };
-        for (api_version, version, runs) in [
-            ("other.test/v1", "1", 0),
-            ("apps/v1beta2", "1", 1),
-            ("apps/v1beta2", "2", 0),
-        ] {
-            secrets.insert(&owned(api_version, version)).unwrap();
-            assert_eq!(
-                within(1, &mut outcomes).await.len(),
-                runs,
-                "{api_version} {version}"
-            );
-        }
-        secrets.delete(&owned("", "")).unwrap();
-        assert_eq!(within(1, &mut outcomes).await, ["a"]);
     }
+    secrets.delete(&owned("", "")).unwrap();
+    assert_eq!(within(1, &mut outcomes).await, ["a"]);
 }
 
 #[tokio::test(start_paused = true)]
@@ -185,9 +179,9 @@ async fn a_reference_follows_the_object_that_makes_it_even_through_an_outage() {
 #[tokio::test(start_paused = true)]
 async fn a_change_that_a_mapper_could_not_look_up_is_mapped_again_after_the_outage() {
     let cases = [(0, &["a"][..]), (2000, &["a", "b"])];
-    for ((noise, expected), is_compact) in cases.iter().flat_map(|it| [(*it, false), (*it, true)]) {
-        let maps = MemoryCache::new(|it| it.index("secret", secret_of).compact(is_compact));
-        let secrets = MemoryCache::<Secret>::new(|it| it.compact(is_compact));
+    for (noise, expected) in cases {
+        let maps = MemoryCache::new(|it| it.index("secret", secret_of));
+        let secrets = MemoryCache::<Secret>::new(|it| it);
         maps.insert(&naming("a", "one")).unwrap();
         maps.insert(&naming("b", "two")).unwrap();
         let index = maps.cache();

@@ -14,7 +14,7 @@ const PATIENCE: Duration = Duration::from_secs(10);
 /// A reflector of pods. Its cache holds the pod "p" of the namespace "a", at version 5.
 struct Reflector {
     pending: PendingWrites,
-    table: Arc<Mutex<HashMap<String, VersionHash>>>,
+    table: Arc<Mutex<HashMap<String, Stamp>>>,
 }
 
 /// A write that has been sent.
@@ -26,7 +26,7 @@ struct Sent {
 
 impl Reflector {
     fn new(namespace: &str, selector: Selector) -> Self {
-        let table = HashMap::from([("p".to_owned(), VersionHash::of("5"))]);
+        let table = HashMap::from([("p".to_owned(), Stamp::of("5"))]);
         let table = Arc::new(Mutex::new(table));
         let reader = table.clone();
         let held = move |_: &str, name: &str| reader.lock().get(name).copied();
@@ -67,7 +67,7 @@ impl Reflector {
     }
 
     fn event(&self, name: &str, version: &str) {
-        let held = VersionHash::of(version);
+        let held = Stamp::of(version);
         self.table.lock().insert(name.into(), held);
         self.pending.applied(&meta(name, "uid", version), false);
     }
@@ -122,7 +122,11 @@ fn request(method: Method, precondition: Option<&str>) -> WriteRequest {
 
 fn stored(version: &str) -> Reply {
     let (name, version) = (String::new(), version.into());
-    Reply::Stored { name, version }
+    Reply::Stored {
+        uid: "uid".into(),
+        name,
+        version,
+    }
 }
 
 fn deleted() -> Reply {

@@ -1,4 +1,4 @@
-//! What a compact cache costs: its reads, objects that cannot shrink, and ten times the pods.
+//! What it costs to hold objects compressed: its reads, objects that cannot shrink, and ten times the pods.
 
 use std::sync::Arc;
 
@@ -15,14 +15,15 @@ use crate::{
     subject::Subject,
 };
 
-const MODES: [&str; 2] = ["compact", "plain"];
+/// A cache whose `store()` has been taken holds every object decoded.
+const MODES: [&str; 2] = ["default", "decoded"];
 const CPU: (&str, &str, f64) = ("CPU s", "cpu", 1.0);
 const PEAK: (&str, &str, f64) = ("Peak MiB", "peak", 1.0);
 
 async fn in_both_modes(size: Size, setup: &Value, verb: &str) -> Table {
     let mut table = Table::default();
     for mode in (0..size.rounds).flat_map(|_| MODES) {
-        let mut subject = Subject::start("compact", setup);
+        let mut subject = Subject::start("holding", setup);
         table.add(mode, subject.ask(&format!("{verb} {mode}")).await);
     }
     table
@@ -34,13 +35,16 @@ pub async fn reads(fixture: &Fixture) {
         "With an index",
         &[
             ("First sync, CPU s", "sync", 1.0),
-            ("`get`, µs", "get", 1e6),
-            ("Decoding that JSON, µs", "decode", 1e6),
+            ("A repeated `get`, µs", "get", 1e6),
+            ("The same in a reconcile, µs", "tracked get", 1e6),
             ("`by_index` of ten pods, µs", "lookup", 1e6),
-            ("`list`, ms", "list", 1e3),
-            ("Peak MiB in `list`", "list peak", 1.0),
+            ("A repeated `list`, ms", "list", 1e3),
+            ("The first `list`, ms", "first list", 1e3),
         ],
     );
+    let table = in_both_modes(fixture.size, &fixture.setup(), "drive").await;
+    table.print("A driver that reads each pod once", &[CPU, PEAK]);
+    table.print_ratio("peak", "default", "decoded");
 }
 
 pub async fn secrets(size: Size) {
@@ -58,7 +62,7 @@ pub async fn secrets(size: Size) {
     let setup = json!({"kubeconfig": cluster.kubeconfig()});
     let table = in_both_modes(size, &setup, "secrets").await;
     table.print("Secrets of 8 KiB of random bytes", &[CPU, PEAK]);
-    table.print_ratio("peak", "compact", "plain");
+    table.print_ratio("peak", "default", "decoded");
 }
 
 pub async fn replay(fixture: &Fixture) {
@@ -67,8 +71,8 @@ pub async fn replay(fixture: &Fixture) {
     let mut run = async |row: String, server: Server| {
         let setup = json!({"url": format!("http://{}", server.address)});
         for _ in 0..fixture.size.rounds {
-            let mut subject = Subject::start("compact", &setup);
-            table.add(&row, subject.ask("pods compact").await);
+            let mut subject = Subject::start("holding", &setup);
+            table.add(&row, subject.ask("pods default").await);
         }
     };
     for copies in [1, 3, 10] {
@@ -83,7 +87,7 @@ pub async fn replay(fixture: &Fixture) {
     );
     let row = format!("{}, each a workload of its own", fixture.size.pods());
     run(row, serve_copies(loners, 1).await).await;
-    table.print("Pods in a compact cache", &[CPU, PEAK]);
+    table.print("Pods in a cache", &[CPU, PEAK]);
 }
 
 /// The items of each namespace, as the server sends them.

@@ -1,4 +1,6 @@
-//! Whatever happens to its objects, a compact cache answers as a plain one does.
+//! Whatever happens to its objects, a cache that compresses them answers as one that holds them decoded.
+
+use std::collections::BTreeSet;
 
 use kube::{api::ObjectMeta, runtime::reflector::ObjectRef};
 use kube_steady::testing::MemoryCache;
@@ -40,17 +42,19 @@ fn any_sample(random: &mut fastrand::Rng) -> Sample {
     }
 }
 
-fn listed(listing: kube_steady::Result<Listing<Sample>>) -> String {
-    let Ok(listing) = listing else {
-        return format!("{listing:?}");
-    };
-    let mut objects: Vec<String> = listing.iter().map(|it| format!("{it:?}")).collect();
-    objects.sort();
-    format!("{objects:?} {:?}", listing.unreadable())
+fn listed(listing: kube_steady::Result<Vec<Arc<Sample>>>) -> String {
+    let objects = listing.map(|it| BTreeSet::from_iter(it.iter().map(|it| format!("{it:?}"))));
+    format!("{objects:?}")
 }
 
 fn answers(cache: &Cache<Sample>, has_store: bool) -> Vec<String> {
     let mut answers = vec![listed(cache.list()), listed(cache.by_index("group", "1"))];
+    let readable = cache.list_readable(None).unwrap();
+    answers.push(format!(
+        "{:?} {}",
+        readable.unreadable(),
+        listed(Ok(readable.to_vec()))
+    ));
     for namespace in NAMESPACES {
         answers.push(listed(cache.list_in(namespace)));
         answers.push(listed(cache.by_index_in(namespace, "group", "2")));
@@ -65,9 +69,9 @@ fn answers(cache: &Cache<Sample>, has_store: bool) -> Vec<String> {
 }
 
 #[test]
-fn both_modes_give_the_same_answers_and_changes() {
+fn answers_and_changes_are_the_same_however_objects_are_held() {
     for seed in 0..16 {
-        let start = |is_compact| {
+        let start = || {
             MemoryCache::new(|mut builder: CacheBuilder<Sample>| {
                 if seed & 1 != 0 {
                     builder = builder.index("group", |it| [it.group.to_string()]);
@@ -75,15 +79,16 @@ fn both_modes_give_the_same_answers_and_changes() {
                 if seed & 2 != 0 {
                     builder = builder.transform(|it| it.text.retain(char::is_alphabetic));
                 }
-                builder.compact(is_compact)
+                builder
             })
         };
-        let mut caches = [start(false), start(true)].map(|it| (it.cache().changes(), it));
+        let mut caches = [start(), start()].map(|it| (it.cache().changes(), it));
+        let _decoded = caches[0].1.cache().store();
         let mut random = fastrand::Rng::with_seed(seed);
         for step in 0..60 {
             let sample = any_sample(&mut random);
             let is_delete = random.u8(..4) == 0;
-            let [plain, compact] = caches.each_mut().map(|(changes, memory)| {
+            let [decoded, compressed] = caches.each_mut().map(|(changes, memory)| {
                 match is_delete {
                     true => memory.delete(&sample).unwrap(),
                     false => memory.insert(&sample).unwrap(),
@@ -92,7 +97,7 @@ fn both_modes_give_the_same_answers_and_changes() {
                 let change = change.map(|it| format!("{it:?} {:?} {:?}", it.before(), it.after()));
                 (change, answers(&memory.cache(), step >= 45))
             });
-            assert_eq!(plain, compact, "seed {seed}, step {step}");
+            assert_eq!(decoded, compressed, "seed {seed}, step {step}");
         }
     }
 }

@@ -1,4 +1,4 @@
-//! When a compact cache decodes, and what it does with a type that it cannot encode or decode.
+//! When a cache decodes an object, and for how long it keeps the copy.
 
 use std::{
     cell::{Cell, RefCell},
@@ -9,8 +9,9 @@ use kube::{
     api::ObjectMeta,
     runtime::{controller::Action, reflector::ObjectRef},
 };
-use kube_steady::{Driver, ErrorKind, testing::MemoryCache};
-use serde::{Deserialize, Deserializer, Serializer};
+use kube_steady::{Driver, testing::MemoryCache};
+use serde::{Deserialize, Deserializer};
+use serde_json::json;
 use support::logs::Logs;
 
 use super::*;
@@ -25,7 +26,7 @@ thread_local! {
 #[resource(inherit = ConfigMap)]
 struct Counted {
     metadata: ObjectMeta,
-    #[serde(deserialize_with = "read_note", serialize_with = "write_note")]
+    #[serde(deserialize_with = "read_note")]
     note: String,
 }
 
@@ -35,13 +36,6 @@ fn read_note<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::Er
     match String::deserialize(deserializer)? {
         note if note == "unreadable" => Err(serde::de::Error::custom("on purpose")),
         note => Ok(note),
-    }
-}
-
-fn write_note<S: Serializer>(note: &str, serializer: S) -> Result<S::Ok, S::Error> {
-    match note {
-        "unwritable" => Err(serde::ser::Error::custom("on purpose")),
-        _ => serializer.serialize_str(note),
     }
 }
 
@@ -59,7 +53,7 @@ fn reference(name: &str) -> ObjectRef<Counted> {
 
 #[test]
 fn nothing_is_decoded_until_it_is_read_and_a_change_decodes_once() {
-    let memory = MemoryCache::new(|it| it.compact(true));
+    let memory = MemoryCache::new(|it| it);
     let cache = memory.cache();
     let mut changes = cache.changes();
     memory.insert(&counted("a", "old")).unwrap();
@@ -76,19 +70,19 @@ fn nothing_is_decoded_until_it_is_read_and_a_change_decodes_once() {
 }
 
 #[test]
-fn an_index_decodes_on_arrival_and_then_only_what_it_finds() {
+fn an_index_decodes_an_object_once_on_arrival() {
     let by_note = |it: &Counted| [it.note.clone()];
-    let memory = MemoryCache::new(|it| it.compact(true).index("note", by_note));
+    let memory = MemoryCache::new(|it| it.index("note", by_note));
     memory.insert(&counted("a", "x")).unwrap();
     memory.insert(&counted("b", "y")).unwrap();
     assert_eq!(DECODES.take(), 2);
     assert_eq!(names(memory.cache().by_index("note", "y")), ["b"]);
-    assert_eq!(DECODES.take(), 1);
+    assert_eq!(DECODES.take(), 0);
 }
 
 #[test]
 fn a_read_decodes_outside_the_lock() {
-    let memory = MemoryCache::new(|it| it.compact(true).index("all", |_| [String::new()]));
+    let memory = MemoryCache::new(|it| it);
     memory.insert(&counted("a", "")).unwrap();
     let cache = memory.cache();
     ON_DECODE.set(Some(Box::new(move || {
@@ -101,14 +95,12 @@ fn a_read_decodes_outside_the_lock() {
     cache.get(&reference("a")).unwrap();
     cache.list().unwrap();
     cache.list_in("ns").unwrap();
-    cache.by_index("all", "").unwrap();
-    cache.by_index_in("ns", "all", "").unwrap();
-    assert_eq!(DECODES.take(), 1 + 4 * 2);
+    assert!(DECODES.take() >= 2);
 }
 
 #[test]
 fn once_there_is_a_store_each_object_is_decoded_once() {
-    let memory = MemoryCache::new(|it| it.compact(true));
+    let memory = MemoryCache::new(|it| it);
     memory.insert(&counted("before", "")).unwrap();
     let store = memory.cache().store();
     memory.insert(&counted("after", "")).unwrap();
@@ -119,7 +111,7 @@ fn once_there_is_a_store_each_object_is_decoded_once() {
 #[test]
 fn an_object_that_does_not_decode_is_warned_of_once() {
     let (logs, _capturing) = Logs::capture("warn");
-    let memory = MemoryCache::new(|it| it.compact(true).name("notes"));
+    let memory = MemoryCache::new(|it| it.name("notes"));
     memory.insert(&counted("a", "unreadable")).unwrap();
     for _ in 0..3 {
         let error = memory.cache().get(&reference("a")).unwrap_err();
@@ -129,21 +121,70 @@ fn an_object_that_does_not_decode_is_warned_of_once() {
 }
 
 #[test]
-fn what_a_transform_leaves_is_never_absent_even_if_its_type_cannot_carry_it() {
-    let note_is_name = |it: &mut Counted| it.note = it.name_any();
-    let memory = MemoryCache::new(|it| it.compact(true).transform(note_is_name));
-    let read = |name| {
-        memory.insert(&counted(name, "")).unwrap();
-        memory.cache().get(&reference(name))
+fn a_transform_holds_for_every_copy_of_an_object() {
+    let memory = MemoryCache::new(|it| it.transform(|it: &mut Counted| it.note += "!"));
+    (0..300).for_each(|n| memory.insert(&counted(&n.to_string(), "")).unwrap());
+    assert!(
+        memory
+            .cache()
+            .list()
+            .unwrap()
+            .iter()
+            .all(|it| it.note == "!")
+    );
+    assert!(DECODES.take() > 300, "no copy had been dropped");
+}
+
+#[test]
+fn one_pass_keeps_few_copies_and_a_second_keeps_them_all() {
+    let memory = MemoryCache::new(|it| it);
+    (0..1000).for_each(|n| memory.insert(&counted(&n.to_string(), "")).unwrap());
+    let cache = memory.cache();
+    let pass = || -> Vec<_> {
+        (0..1000)
+            .map(|n| Arc::downgrade(&cache.get(&reference(&n.to_string())).unwrap().unwrap()))
+            .collect()
     };
-    assert_eq!(read("fine").unwrap().unwrap().note, "fine");
-    assert_eq!(read("unwritable").unwrap().unwrap().note, "unwritable");
-    assert_eq!(read("unreadable").unwrap_err().kind(), ErrorKind::Invalid);
+    let kept = |copies: &[std::sync::Weak<Counted>]| {
+        copies.iter().filter(|it| it.strong_count() > 0).count()
+    };
+    assert_eq!(kept(&pass()), 128);
+    assert_eq!(kept(&pass()), 1000);
+    DECODES.take();
+    pass();
+    assert_eq!(DECODES.take(), 0);
+}
+
+#[tokio::test]
+async fn a_copy_goes_when_it_is_no_longer_read() {
+    let cluster = Cluster::shared().await;
+    for name in ["read", "forgotten"] {
+        cluster.config_map(name, json!({})).await;
+    }
+    let cache = synced(
+        maps(cluster.client.clone(), &cluster)
+            .timeouts(Timeouts::default().staleness(Duration::MAX)),
+    )
+    .await;
+    let copies: Vec<_> = cache
+        .list()
+        .unwrap()
+        .iter()
+        .map(|it| (it.name_any(), Arc::downgrade(it)))
+        .collect();
+    tokio::time::pause();
+    for _ in 0..100 {
+        cache.get(&cluster.reference("read")).unwrap();
+        tokio::time::advance(Duration::from_secs(1)).await;
+    }
+    for (name, copy) in copies {
+        assert_eq!(copy.strong_count() > 0, name == "read", "{name}");
+    }
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_driver_decodes_only_the_object_that_it_reconciles() {
-    let memory = MemoryCache::new(|it| it.compact(true));
+    let memory = MemoryCache::new(|it| it);
     let reconcile = async |_: Arc<Counted>, _| Ok::<_, Error>(Action::await_change());
     let mut outcomes = Driver::new(&memory.cache()).drive(reconcile, Arc::new(()));
     for note in ["old", "new"] {

@@ -1,0 +1,252 @@
+//! Confirms live all that the decision to remove something came from.
+//!
+//! 1. The caller observes the objects that are to go.
+//! 2. [`Inputs::read`] repeats on the API server every read of a cache that the reconcile's scope has
+//!    recorded, and reads each object that the caller [names](Named). The requests go side by side.
+//! 3. [`Inputs::allow`] says yes if no input has changed. The reconcile's own writes are no change.
+//! 4. Otherwise `waiting.rs` notes the live versions for that object, and the answer is a conflict. A
+//!    later reconcile may remove the object if its caches had reached those versions, because its
+//!    view is then no older than step 1. So an input that never stands still does not keep the
+//!    object for ever.
+
+mod waiting;
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use futures::{FutureExt, StreamExt, TryStreamExt, future::BoxFuture, stream};
+use kube_client::core::ObjectMeta;
+
+use crate::{
+    Error, ErrorKind, Result,
+    internal::{
+        barrier::Stamp,
+        client::{Query, ResourceClient},
+        key::Key,
+    },
+    scope::{
+        Answer, Comparison, Confirmed, Expected, OwnWrites, Question, Read, Reads, Scope, Source,
+        SourceId,
+    },
+};
+
+/// How many inputs are read at once.
+const CONCURRENCY: usize = 16;
+/// For how long one confirmation serves further removals of objects that the caches had before it.
+const REUSED_FOR: Duration = Duration::from_secs(1);
+
+/// An input that did not come from one of our caches, or that may not have.
+#[derive(Clone)]
+pub(crate) struct Named {
+    pub api: ResourceClient,
+    pub key: Key,
+    /// The version that the caller saw, or `None` if the caller found no object.
+    pub seen: Option<Stamp>,
+    /// Whether to use a list by name, for a caller that may lack the verb `get`.
+    pub by_list: bool,
+}
+
+/// One input of a decision.
+enum Input {
+    Read(Arc<dyn Source>, Read),
+    Named(Named),
+}
+
+/// Recognizes an input from one reconcile to the next.
+#[derive(Clone, PartialEq, Eq, Hash)]
+enum InputId {
+    Read(SourceId, Question),
+    Named(String, Key),
+}
+
+/// The inputs of a decision, each with what a live read has said about it.
+pub(crate) struct Inputs(Vec<(Input, Comparison)>);
+
+impl Inputs {
+    /// Reads the inputs live. Call it after the objects that are to go have been observed.
+    ///
+    /// # Errors
+    ///
+    /// That of a live read, or that of a read of a cache whose answer was incomplete.
+    pub(crate) async fn read(named: Vec<Named>) -> Result<Self> {
+        let scope = Scope::current().unwrap_or_default();
+        let own = scope.own_writes();
+        let mut inputs = recorded(scope.reads())?;
+        inputs.retain(|input| !named.iter().any(|named| named.covers(input, &own)));
+        inputs.extend(named.into_iter().map(Input::Named));
+
+        let comparisons: Vec<_> = inputs.iter().map(|input| input.compare(&own)).collect();
+        let comparisons: Vec<_> = stream::iter(comparisons)
+            .buffered(CONCURRENCY)
+            .try_collect()
+            .await?;
+        Ok(Self(inputs.into_iter().zip(comparisons).collect()))
+    }
+
+    /// Whether `object`, which was observed before the inputs were read, may be removed.
+    ///
+    /// # Errors
+    ///
+    /// A conflict that names an input which has changed.
+    pub(crate) fn allow(&self, object: &ObjectMeta) -> Result<()> {
+        let Some(changed) = self.changed() else {
+            return Ok(());
+        };
+        if waiting::has_waited_enough(object, &self.0) {
+            return Ok(());
+        }
+        Scope::note_deferred_removal();
+        let message = format!(
+            "nothing is removed on an outdated view: {changed} has changed since the reconcile read it"
+        );
+        Err(Error::new(ErrorKind::Conflict, message))
+    }
+
+    /// Both steps, for one object of `resource`. A reconcile that removes many objects which it found
+    /// in a cache reads its inputs once, and not once for each.
+    pub(crate) async fn confirm(resource: &str, object: &ObjectMeta) -> Result<()> {
+        let Some(scope) = Scope::current() else {
+            return Ok(());
+        };
+        let reads = scope.reads();
+        if scope
+            .confirmed
+            .lock()
+            .as_ref()
+            .is_some_and(|it| serves(it, &reads, resource, object))
+        {
+            return Ok(());
+        }
+        let confirmed = Confirmed {
+            began: Instant::now(),
+            reads: reads.count,
+            positions: reads
+                .by_source
+                .iter()
+                .map(|it| it.source.position())
+                .collect(),
+        };
+        let inputs = Box::pin(Self::read(Vec::new())).await?;
+        if inputs.changed().is_none() {
+            *scope.confirmed.lock() = Some(confirmed);
+        }
+        inputs.allow(object)
+    }
+
+    fn changed(&self) -> Option<&str> {
+        self.0
+            .iter()
+            .find_map(|(_, comparison)| comparison.changed.as_deref())
+    }
+}
+
+/// The reads that a decision may rest on.
+fn recorded(reads: Reads) -> Result<Vec<Input>> {
+    let mut inputs = Vec::new();
+    for mut of_source in reads.by_source {
+        of_source.deduplicate();
+        for read in of_source.reads {
+            match &read.answer {
+                Answer::Whole => inputs.push(Input::Read(of_source.source.clone(), read)),
+                Answer::Incomplete(error) => {
+                    return Err(error.prefixed("nothing is removed after a read that failed"));
+                }
+                Answer::OnlyTrigger => {}
+            }
+        }
+    }
+    Ok(inputs)
+}
+
+/// Whether a cache had this very version of `object` before an earlier confirmation began. That
+/// confirmation then came after an observation of the object.
+fn serves(confirmed: &Confirmed, reads: &Reads, resource: &str, object: &ObjectMeta) -> bool {
+    let version = object.resource_version.as_deref().map(Stamp::of);
+    let mut sources = reads
+        .by_source
+        .iter()
+        .map(|it| &it.source)
+        .zip(&confirmed.positions);
+    confirmed.reads == reads.count
+        && confirmed.began.elapsed() < REUSED_FOR
+        && version.is_some()
+        && sources.any(|(source, position)| {
+            source.resource() == resource
+                && source.version_at(&Key::of(object), *position) == version
+        })
+}
+
+impl Input {
+    fn id(&self) -> InputId {
+        match self {
+            Self::Read(source, read) => InputId::Read(SourceId::of(source), read.question.clone()),
+            Self::Named(named) => InputId::Named(named.resource(), named.key.clone()),
+        }
+    }
+
+    fn compare<'a>(&'a self, own: &'a OwnWrites) -> BoxFuture<'a, Result<Comparison>> {
+        match self {
+            Self::Read(source, read) => source.compare(read, own),
+            Self::Named(named) => named.compare(own).boxed(),
+        }
+    }
+
+    /// Whether the caller's view of this input was no older than a live read that gave `versions`.
+    fn had_reached(&self, versions: &[(Option<String>, Stamp)]) -> bool {
+        !versions.is_empty()
+            && match self {
+                Self::Read(source, read) => source.had_reached(read, versions),
+                Self::Named(named) => versions
+                    .iter()
+                    .all(|(_, live)| named.seen.is_some_and(|seen| seen.is_at_least(*live))),
+            }
+    }
+}
+
+impl Named {
+    /// An object as the caller saw it.
+    pub(crate) fn object(api: ResourceClient, seen: &ObjectMeta) -> Self {
+        Self {
+            api,
+            key: Key::of(seen),
+            seen: seen.resource_version.as_deref().map(Stamp::of),
+            by_list: false,
+        }
+    }
+
+    fn resource(&self) -> String {
+        self.api.endpoint.to_string()
+    }
+
+    fn expected<'a>(&self, seen: Option<Stamp>, own: &'a OwnWrites) -> Expected<'a> {
+        own.expected(&self.resource(), &self.key, seen)
+    }
+
+    /// Whether `input` is a read of this very object, so that one request serves both.
+    fn covers(&self, input: &Input, own: &OwnWrites) -> bool {
+        let Input::Read(source, read) = input else {
+            return false;
+        };
+        matches!(&read.question, Question::Object(key) if *key == self.key)
+            && source.resource() == self.resource()
+            && self.seen.is_some()
+            && self.expected(source.version_at(&self.key, read.position), own)
+                == self.expected(self.seen, own)
+    }
+
+    async fn compare(&self, own: &OwnWrites) -> Result<Comparison> {
+        let live = if self.by_list {
+            self.api
+                .version_by_list(&self.key, &Query::default())
+                .await?
+        } else {
+            self.api.version_of(&self.key).await?
+        };
+        let is_same = self.expected(self.seen, own).is_met_by(live.get(&self.key));
+        Ok(live.into_comparison(
+            (!is_same).then(|| format!("{} {:?}", self.resource(), self.key.to_string())),
+        ))
+    }
+}
