@@ -23,44 +23,65 @@
 //! }
 //! ```
 //!
-//! The parent may come from a stale cache. It is read live before the first write of a pass, and
-//! again before anything is deleted. Once all is as desired, a pass sends no request.
+//! The parent may come from a stale cache. It is read live before the first write of a pass. Before anything
+//! is removed it is read again, and so is all that the reconcile [has read from caches](crate::scope). Once all
+//! is as desired, a pass sends no request.
 
-mod blocked;
 mod builder;
 mod cache;
+mod clash;
 mod desired;
+mod drift;
 mod existing;
 mod fields;
+mod former;
+mod holders;
 mod kind;
-pub(crate) mod marks;
+mod marks;
+mod memory;
+mod merge;
 mod plan;
+mod prune;
 mod ready;
+mod record;
+mod room;
 mod run;
 mod set;
+mod shared;
+mod stages;
+mod users;
+mod work;
 
-use std::{fmt, sync::Arc};
+use std::{
+    fmt,
+    sync::{Arc, atomic::Ordering::Relaxed},
+};
 
 use futures::{Stream, StreamExt, stream};
 use kube_client::ResourceExt;
 use kube_runtime::reflector::ObjectRef;
 
-use self::{blocked::Blocked, cache::KindCache, run::Run};
 pub use self::{
     builder::ChildrenBuilder,
     kind::Kind,
     set::{Child, ChildSet},
 };
+use self::{
+    cache::{ChildChange, KindCache},
+    existing::Existing,
+    shared::Shared,
+};
 use crate::{
     Access, Context, Error, ReadinessGate, Report, Result,
-    cache::{Object, reference},
-    gate::{Controls, Gates, delegate_gate},
-    internal::{client::ResourceClient, informer::Key, pass::Pass, text::decode_failure},
+    cache::{Object, is_cluster_scoped, reference},
+    gate::delegate_gate,
+    internal::{barrier::Mark, key::Key, pass::Pass, text::decode_failure},
+    scope::{Answer, Scope},
 };
 
 /// Keeps the children of parents of the kind `P`. See the [module](self) for an example.
 ///
-/// It is a [`ReadinessGate`] over its caches. Clones share them.
+/// It is a [`ReadinessGate`] over its caches, which hold only the objects that have its label. Clones share them.
 ///
 /// # Cancel safety
 ///
@@ -69,19 +90,6 @@ use crate::{
 pub struct Children<P: Object> {
     shared: Arc<Shared>,
     dyntype: P::DynamicType,
-}
-
-/// All that does not depend on the parent's type, so that a pass is compiled only once.
-struct Shared {
-    owner: String,
-    parents: ResourceClient,
-    parent_access: Vec<Access>,
-    kinds: Vec<KindCache>,
-    caches: Gates,
-    controls: Controls,
-    blocked: Arc<Blocked>,
-    /// Bad input to the builder, which each pass returns.
-    invalid: Option<Error>,
 }
 
 impl<P: Object> Children<P> {
@@ -112,16 +120,52 @@ impl<P: Object> Children<P> {
     ///
     /// - [`Invalid`](crate::ErrorKind::Invalid), with nothing written, if a child cannot be owned
     ///   by this parent, is there twice, or is of a kind that was not declared.
-    /// - [`Conflict`](crate::ErrorKind::Conflict) if the live parent is no longer the one given.
-    /// - The worst failure of any child. The others go on, and nothing is pruned.
+    /// - [`Conflict`](crate::ErrorKind::Conflict) if the parent or another input has changed since it was read.
+    /// - The worst failure of any child. The others go on. While a desired child cannot be created, the unwanted
+    ///   ones in its namespace stay, since it may be their successor.
     pub async fn reconcile(&self, parent: &P, desired: ChildSet) -> Result<Report> {
         let meta = parent.meta();
-        let key = Key::new(&parent.namespace().unwrap_or_default(), &parent.name_any());
-        let mut pass = Pass::begin("children", key, &self.shared.controls);
-        let run = Run::new(&self.shared, meta, &mut pass.report).run(desired);
+        let mut pass = Pass::begin("children", Key::of(meta), &self.shared.controls);
         // The run is boxed to keep the caller's future small.
-        let result = Box::pin(tracing::Instrument::instrument(run, pass.span.clone())).await;
+        let run = Box::pin(stages::reconcile(
+            &self.shared,
+            meta,
+            desired,
+            &mut pass.report,
+        ));
+        let result = tracing::Instrument::instrument(run, pass.span.clone()).await;
         pass.end(result)
+    }
+
+    /// The child of this name, including one that the calling reconcile has just stored. It waits until the
+    /// cache has applied the reconcile's writes, and sends no request.
+    ///
+    /// # Errors
+    ///
+    /// As [`list`](Self::list). [`Timeout`](crate::ErrorKind::Timeout) if the cache stays behind.
+    pub async fn get<K: Object<DynamicType = ()>>(
+        &self,
+        parent: &P,
+        name: &str,
+    ) -> Result<Option<K>> {
+        let cache = self.cache_of::<K>()?;
+        let writes = Scope::current().and_then(|it| it.write_log());
+        writes
+            .unwrap_or_else(|| cache.api.context.barrier().all.clone())
+            .applied_before(Mark::now())
+            .await?;
+        let uid = parent.uid().unwrap_or_default();
+        let child = match (parent.namespace(), cache.kind.is_namespaced) {
+            (Some(namespace), true) => cache.get(&Key::new(&namespace, name))?,
+            (namespace, _) => cache
+                .related_to(&uid, namespace.as_deref(), Some(Answer::Whole))?
+                .into_iter()
+                .find(|it| it.name == name),
+        };
+        child
+            .filter(|it| it.is_controlled_by(&uid))
+            .map(|it| decode(&it))
+            .transpose()
     }
 
     /// The cached children of one kind that `parent` controls, for instance to sum up their status.
@@ -131,63 +175,96 @@ impl<P: Object> Children<P> {
     /// The cause, if that cache cannot be read; [`Invalid`](crate::ErrorKind::Invalid) if the kind
     /// was not declared, or a child does not decode.
     pub fn list<K: Object<DynamicType = ()>>(&self, parent: &P) -> Result<Vec<K>> {
-        let api_version = K::api_version(&());
-        let kind = K::kind(&());
-        let mut kinds = self.shared.kinds.iter();
-        let cache = kinds.find(|it| it.kind.is(&api_version, &kind));
-        let cache = cache.ok_or_else(|| Error::invalid(kind::undeclared(&api_version, &kind)))?;
         let uid = parent.uid().unwrap_or_default();
-        let related = cache.related_to(parent.meta())?;
-        let controlled = related.iter().filter(|it| it.is_controlled_by(&uid));
-        let decoded = controlled.map(|child| {
-            K::deserialize(&child.json).map_err(|error| {
-                let name = child.name();
-                let why = decode_failure(&error);
-                Error::invalid(format!(
-                    "{kind} {name:?} exists, but does not decode: {why}"
-                ))
-            })
-        });
-        decoded.collect()
+        let related = self.cache_of::<K>()?.related_to(
+            &uid,
+            parent.meta().namespace.as_deref(),
+            Some(Answer::Whole),
+        )?;
+        related
+            .iter()
+            .filter(|it| it.is_controlled_by(&uid))
+            .map(|it| decode(it))
+            .collect()
     }
 
-    /// The parent of each child that changes, and of each name that was in a parent's way. A
-    /// [`Driver`](crate::Driver::children) needs none of this; give it to a stock `Controller`.
+    /// Whether the server serves a declared kind, for a child that is wanted only where its CRD is installed. A CRD
+    /// that arrives is noticed within about 10 s, and the reconciles that asked then run again.
+    ///
+    /// # Errors
+    ///
+    /// The cause, if that cache cannot tell; [`Invalid`](crate::ErrorKind::Invalid) if the kind was not declared.
+    pub fn is_served(&self, parent: &P, kind: &Kind) -> Result<bool> {
+        self.cache(&kind.endpoint.api_version(), &kind.endpoint.kind)?
+            .is_served(parent.meta().namespace.as_deref())
+    }
+
+    /// The parent of each child that changes. A [`Driver`](crate::Driver::children) needs none of this; give it to
+    /// a stock `Controller`.
     pub fn changes(&self) -> impl Stream<Item = ObjectRef<P>> + Send + Sync + Unpin + use<P> {
-        self.triggers().map(|(parent, _is_initial)| parent)
+        self.triggers().map(|(parent, _)| parent)
     }
 
-    /// The rights that the children need: every verb but `update` on each kind, `get` on the parents,
-    /// and `update` on their `finalizers`, which some clusters ask of whoever sets an owner reference.
+    /// The permissions that the children need:
+    ///
+    /// | On | Verbs | For |
+    /// |---|---|---|
+    /// | Each kind | All but `update` | |
+    /// | The parents | `get`, and `update` on `finalizers` | Some clusters ask the latter of whoever sets an owner reference |
+    /// | Pods | `list` | Finding the users of a ConfigMap, Secret or ServiceAccount, if such a kind is declared |
+    /// | The parents | `patch` | [`Child::run_once`], if Jobs are declared |
+    /// | Roles | `escalate`, `bind` | Granting more than the operator holds, if roles or bindings are declared |
+    /// | Events | `create`, `patch` | Announcing an adoption |
     pub fn required_access(&self) -> Vec<Access> {
         let of_kinds = self
             .shared
             .kinds
             .iter()
             .flat_map(KindCache::required_access);
-        Access::merge(of_kinds.chain(self.shared.parent_access.clone()))
+        Access::merge(of_kinds.chain(self.shared.other_access.clone()))
     }
 
-    /// Each parent to reconcile, and whether only because a first list has found its child.
+    /// Each parent to reconcile, with the change that asks for that.
     pub(crate) fn triggers(
         &self,
-    ) -> impl Stream<Item = (ObjectRef<P>, bool)> + Send + Sync + Unpin + use<P> {
+    ) -> impl Stream<Item = (ObjectRef<P>, ChildChange)> + Send + Sync + Unpin + use<P> {
+        self.shared.is_followed.store(true, Relaxed);
         let of_kinds = self
             .shared
             .kinds
             .iter()
-            .enumerate()
-            .map(|(position, cache)| {
-                cache.parents_of_changes(position, self.shared.blocked.clone())
-            });
+            .map(|cache| cache.parents_of_changes(self.shared.parents.endpoint.clone()));
         let dyntype = self.dyntype.clone();
-        stream::select_all(of_kinds).map(move |(mut parent, is_initial): (Key, bool)| {
-            if crate::cache::is_cluster_scoped::<P>() {
-                parent.namespace = "".into();
-            }
-            (reference(&parent, dyntype.clone()), is_initial)
+        stream::select_all(of_kinds).map(move |change: ChildChange| {
+            let mut parent = reference(&change.parent, dyntype.clone());
+            parent.namespace.take_if(|_| is_cluster_scoped::<P>());
+            (parent, change)
         })
     }
+
+    fn cache_of<K: Object<DynamicType = ()>>(&self) -> Result<&KindCache> {
+        self.cache(&K::api_version(&()), &K::kind(&()))
+    }
+
+    fn cache(&self, api_version: &str, kind: &str) -> Result<&KindCache> {
+        let cache = self
+            .shared
+            .kinds
+            .iter()
+            .find(|it| it.kind.is(api_version, kind));
+        cache.ok_or_else(|| Error::invalid(kind::undeclared(api_version, kind)))
+    }
+}
+
+fn decode<K: Object<DynamicType = ()>>(child: &Existing) -> Result<K> {
+    K::deserialize(&child.content()?.json).map_err(|error| {
+        Error::invalid(format!(
+            "{} {:?} exists, but does not decode: {}",
+            K::kind(&()),
+            child.name,
+            decode_failure(&error)
+        ))
+    })
 }
 
 impl<P: Object> ReadinessGate for Children<P> {

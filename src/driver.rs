@@ -177,11 +177,12 @@ impl<K: Object> Driver<ObjectRef<K>, Arc<K>> {
         self.with_secondary(cache, references)
     }
 
-    /// Also reconciles an object when one of its `children` changes, or a name that was in the way
-    /// of one does. Their caches become secondary caches of the driver.
+    /// Also reconciles an object when one of its `children` changes. Their caches become secondary caches of the driver.
     pub fn children(mut self, children: &Children<K>) -> Self {
-        self.sources
-            .push(Box::new(Parents::new(children.triggers())));
+        let parents = children
+            .triggers()
+            .map(|(parent, change)| (parent, change.child, change.is_initial));
+        self.sources.push(Box::new(Parents::new(parents)));
         self.depends_on(children.clone())
     }
 

@@ -29,6 +29,14 @@ pub(crate) enum Signal {
     Unconfirmed,
 }
 
+/// A complaint of the API server's own validation about one field.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Cause {
+    /// A path such as `spec.ports[1].name`.
+    pub field: String,
+    pub message: String,
+}
+
 /// The error of every call in this crate. It is cheap to clone, and holds no secret.
 ///
 /// `Display` gives the [`message`](Self::message), followed by the [`fix`](Self::fix) if there is one.
@@ -54,6 +62,7 @@ struct Inner {
     user: Option<String>,
     missing: Vec<Access>,
     signal: Option<Signal>,
+    causes: Vec<Cause>,
     retry_after: Option<Duration>,
     report: Option<Report>,
 }
@@ -103,6 +112,7 @@ impl Error {
             user: None,
             missing: Vec::new(),
             signal: None,
+            causes: Vec::new(),
             retry_after: None,
             report: None,
         }))
@@ -236,6 +246,16 @@ impl Error {
 
     pub(crate) fn with_signal(self, signal: Signal) -> Self {
         self.edit(|inner| inner.signal = Some(signal))
+    }
+
+    /// It is empty unless the API server's own validation has refused a write. A webhook or an
+    /// admission policy gives none.
+    pub(crate) fn causes(&self) -> &[Cause] {
+        &self.0.causes
+    }
+
+    pub(crate) fn with_causes(self, causes: Vec<Cause>) -> Self {
+        self.edit(|inner| inner.causes = causes)
     }
 
     pub(crate) fn retry_after(&self) -> Option<Duration> {

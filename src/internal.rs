@@ -16,8 +16,11 @@ pub(crate) mod marks;
 pub(crate) mod names;
 pub(crate) mod owners;
 pub(crate) mod pass;
+pub(crate) mod pod_spec;
 #[cfg(any(test, fuzzing))]
 pub mod properties;
+pub(crate) mod recent;
 pub(crate) mod redact;
 pub(crate) mod telemetry;
 pub(crate) mod text;
+pub(crate) mod yielded;

@@ -117,7 +117,7 @@ async fn review(reviews: &ResourceClient, right: Access) -> Result<Option<Refusa
     }
 }
 
-async fn user_name(reviews: &ResourceClient) -> Result<String> {
+pub(crate) async fn user_name(reviews: &ResourceClient) -> Result<String> {
     let endpoint = Endpoint::new(
         "authentication.k8s.io",
         "v1",

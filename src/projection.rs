@@ -29,7 +29,6 @@ mod metadata;
 mod ownership;
 mod plan;
 mod projector;
-mod spec;
 mod usage;
 mod workloads;
 
@@ -38,11 +37,13 @@ use k8s_openapi::api::core::v1::Pod;
 pub use self::{
     content::Projectable,
     desired::Desired,
-    key_use::{KeyUse, Need},
+    key_use::KeyUse,
     projector::Projector,
     usage::{KeySource, KeyUsage},
     workloads::{Workloads, WorkloadsBuilder},
 };
+pub use crate::internal::pod_spec::Need;
+use crate::internal::pod_spec::Spec;
 
 /// Those of `pods` that do not have `key` of the ConfigMap or Secret `name` as a file in any
 /// container, so that an operator can hold a step back until a rollout is complete.
@@ -64,7 +65,7 @@ pub fn not_mounting<'a, K: Projectable>(
     let mounts = |pod: &Pod| {
         pod.spec
             .as_ref()
-            .and_then(spec::Spec::of)
+            .and_then(Spec::of)
             .is_some_and(|spec| spec.mounts(K::KIND_NAME, name, key))
     };
     pods.into_iter().filter(|pod| !mounts(pod)).collect()

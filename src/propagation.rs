@@ -50,7 +50,6 @@ mod desired;
 pub(crate) mod marks;
 mod plan;
 mod propagator;
-mod yielded;
 
 use async_trait::async_trait;
 

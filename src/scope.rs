@@ -103,8 +103,8 @@ struct State {
     errors: Vec<Error>,
     /// The longest pause that a server has asked for.
     retry_after: Option<Duration>,
-    /// Whether a removal waits for the caches to catch up with an input.
-    has_deferred_removal: bool,
+    /// When to look again at something that the reconcile waits for, and that sends no event.
+    recheck_in: Option<Duration>,
 }
 
 /// When the inputs of a scope were found unchanged.
@@ -188,12 +188,29 @@ impl Scope {
         Self::edit(|state| state.own_writes.note_step(resource, key, before, after));
     }
 
-    pub(crate) fn note_deferred_removal() {
-        Self::edit(|state| state.has_deferred_removal = true);
+    /// Whether a write of the current reconcile has stored this version of an object.
+    pub(crate) fn has_stored(resource: &str, key: &Key, version: Stamp) -> bool {
+        CURRENT
+            .try_with(|scope| {
+                scope
+                    .shared
+                    .state
+                    .lock()
+                    .own_writes
+                    .has_stored(resource, key, version)
+            })
+            .unwrap_or_default()
     }
 
-    pub(crate) fn has_deferred_removal(&self) -> bool {
-        self.shared.state.lock().has_deferred_removal
+    /// Has a driver run the current reconcile again within `delay`, whatever it returns.
+    pub(crate) fn note_recheck(delay: Duration) {
+        Self::edit(|state| {
+            state.recheck_in = Some(state.recheck_in.map_or(delay, |it| it.min(delay)))
+        });
+    }
+
+    pub(crate) fn recheck_in(&self) -> Option<Duration> {
+        self.shared.state.lock().recheck_in
     }
 
     /// The writes of the reconcile that some cache has yet to apply.

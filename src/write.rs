@@ -32,6 +32,7 @@ pub(crate) mod managers;
 mod observed;
 mod outcome;
 mod overlay;
+pub(crate) mod recreate;
 mod settings;
 mod status;
 pub(crate) mod step;

@@ -81,6 +81,13 @@ impl<K: Object> CacheBuilder<K> {
         self
     }
 
+    /// Treats the kind as having no objects while the server does not serve it, as when its CRD is not
+    /// installed. By default that fails the gate. See [`Cache::is_served`].
+    pub fn optional(mut self) -> Self {
+        self.settings.is_optional = true;
+        self
+    }
+
     /// Sets the timeouts.
     pub fn timeouts(mut self, timeouts: Timeouts) -> Self {
         self.settings.timeouts = timeouts;

@@ -105,6 +105,16 @@ impl<K: Object> Cache<K> {
         }
     }
 
+    /// Whether the server serves this [optional](super::CacheBuilder::optional) kind. A CRD that arrives
+    /// is noticed within about 10 s, and the reconciles that asked then run again.
+    ///
+    /// # Errors
+    ///
+    /// The gate's cause, if the cache cannot tell.
+    pub fn is_served(&self) -> Result<bool> {
+        self.informer.is_served(None)
+    }
+
     /// As [`get`](Self::get), for a read that this crate makes.
     pub(crate) fn read_one(&self, key: Key, answer: Answer) -> Result<Option<Arc<K>>> {
         let find = |table: &Table<Objects<K>>, question: &Question| match question {

@@ -2,7 +2,9 @@
 
 use std::{fmt, sync::Arc};
 
-use super::{Children, Kind, Shared, cache::KindCache};
+use super::{
+    Children, cache::KindCache, former::FormerKinds, kind::Kind, shared::Shared, users::Users,
+};
 use crate::{
     Access, Context, Error, ReadinessGate, Result,
     cache::{Object, is_cluster_scoped},
@@ -13,6 +15,7 @@ use crate::{
         informer::{Settings, Timeouts},
         names,
     },
+    write::events::Publisher,
 };
 
 /// Sets up [`Children`].
@@ -38,8 +41,10 @@ impl<P: Object> ChildrenBuilder<P> {
         }
     }
 
-    /// Declares a kind of child. Only declared kinds are watched, written and pruned, so keep
-    /// declaring one that you no longer make until the old ones are gone.
+    /// Declares a kind of child. The server need not serve the kind while no parent wants a child of it.
+    ///
+    /// When a later release of your operator drops a kind, its children are pruned if the operator may
+    /// still list and delete them, and are reported otherwise.
     pub fn kind<K: Object<DynamicType = ()>>(self) -> Self {
         self.kind_with(Kind::of::<K>())
     }
@@ -82,21 +87,59 @@ impl<P: Object> ChildrenBuilder<P> {
         self.settings.invalid = self.check().err();
         let parent = Endpoint::of::<P>(&self.dyntype);
         let start = |kind: &Kind| {
-            KindCache::start(kind.clone(), &self.context, self.settings.clone(), &parent)
+            KindCache::start(
+                kind.clone(),
+                &self.context,
+                self.settings.clone(),
+                &parent,
+                &self.owner,
+            )
         };
         let kinds: Vec<KindCache> = self.kinds.iter().map(start).collect();
         let read_parents = self.where_parents_are(parent.access(&["get"]));
         let finalizers = format!("{}/finalizers", parent.resource);
         let block_deletion =
             self.where_parents_are(Access::new(&parent.group, finalizers, ["update"]));
-        let permissions = Permissions {
-            required: read_parents.clone(),
-            // Only clusters with the admission plugin OwnerReferencesPermissionEnforcement ask for it.
-            recommended: block_deletion.clone(),
-        };
-        self.context.declare(&mut Arc::default(), permissions);
+        let pods = Endpoint::new("", "v1", "pods", "Pod");
+        let mut required = read_parents.clone();
+        if self.kinds.iter().any(Kind::is_used_by_pods) {
+            required.extend(
+                pods.access(&["list"])
+                    .in_each(self.settings.namespaces.as_deref()),
+            );
+        }
+        // Only clusters with the admission plugin OwnerReferencesPermissionEnforcement ask for the first of these.
+        let mut recommended = block_deletion.clone();
+        recommended.extend(Publisher::access(
+            self.settings.namespaces.as_deref(),
+            is_cluster_scoped::<P>(),
+        ));
+        recommended.extend(kinds.iter().flat_map(KindCache::escalation));
+        if self.kinds.iter().any(|it| it.endpoint.is("batch", "Job")) {
+            recommended.extend(self.where_parents_are(parent.access(&["patch"])));
+        }
+        let other_access = [&required[..], &recommended].concat();
+        self.context.declare(
+            &mut Arc::default(),
+            Permissions {
+                required,
+                recommended,
+            },
+        );
+
         let shared = Shared {
             parent_access: [read_parents, block_deletion].concat(),
+            other_access,
+            former: FormerKinds::new(
+                &self.owner,
+                &parent,
+                &self.kinds,
+                self.settings.namespaces.clone(),
+            ),
+            users: Users::new(self.settings.client(&self.context, pods, &["list"])),
+            events: Publisher::new(self.owner.as_str().into()),
+            hasher: ahash::RandomState::new(),
+            is_followed: false.into(),
             parents: self.settings.client(&self.context, parent, &["get"]),
             caches: kinds
                 .iter()
@@ -105,7 +148,6 @@ impl<P: Object> ChildrenBuilder<P> {
             kinds,
             owner: self.owner,
             controls: self.controls,
-            blocked: Arc::default(),
             invalid: self.settings.invalid,
         };
         Children {

@@ -1,107 +1,123 @@
-//! The cache of one kind of child.
-//!
-//! It has no selector, because it must also see the objects that are in a child's way. Of those it
-//! keeps only a few words.
+//! The cache of one kind of child. It watches only the objects that have our label.
 
 use std::{
-    collections::{BTreeSet, HashMap},
+    collections::{BTreeMap, HashMap},
     sync::Arc,
-    time::Duration,
 };
 
 use futures::{Stream, StreamExt, stream};
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference};
-use serde::Deserialize;
-use tokio::time::Instant;
 
-use super::{Kind, blocked::Blocked, existing::Existing, plan};
+use super::{
+    existing::Existing,
+    kind::Kind,
+    marks::{OWNER_LABEL, PARENT_LABEL},
+    memory::{Memory, Template},
+};
 use crate::{
-    Access, Context, ReadinessGate, Result,
+    Access, Context, Error, ErrorKind, ReadinessGate, Result,
     internal::{
         client::{Endpoint, ResourceClient},
-        informer::{EventHandler, Informer, Key, Settings},
+        informer::{EventHandler, Informer, Key, Settings, Table},
         json::cursor::Meta,
         owners,
-        text::decode_failure,
     },
+    scope::{Answer, IndexKey, Question},
 };
 
 const VERBS: &[&str] = &["get", "list", "watch", "create", "patch", "delete"];
-
-/// A refusal can depend on more than the child, so it is not believed for ever.
-const REFUSAL_HOLDS: Duration = Duration::from_secs(300);
+/// The index key of the children that have no controller.
+const ORPHANS: &str = "";
+/// Each release of an operator records one list of kinds, so more than this can only be forged.
+const MAX_RECORDED_LISTS: usize = 64;
 
 pub(super) struct KindCache {
     pub kind: Kind,
     pub api: ResourceClient,
+    pub memory: Arc<Memory>,
     informer: Informer<Index>,
 }
 
-/// What the cache has under a name.
-pub(super) enum Found {
-    Nothing,
-    /// An object that has something to do with a parent of our kind.
-    Related(Box<Existing>),
-    /// Any other object. This says who controls it, if anyone does.
-    Stranger(Option<Arc<str>>),
-}
-
 #[derive(Clone)]
-enum Cached {
-    Related(Arc<Related>),
-    Stranger(Option<Arc<str>>),
-}
-
-struct Related {
-    uid: String,
-    /// The name of its controller, if that is of the parents' kind.
-    parent: Option<String>,
+struct Cached {
+    child: Arc<Existing>,
     /// The UIDs that its controller reference and its label give.
-    parent_uids: Vec<String>,
-    json: Box<[u8]>,
+    parents: Arc<[IndexKey]>,
 }
 
-#[derive(Default)]
 struct Index {
-    by_parent_uid: HashMap<String, BTreeSet<Key>>,
-    /// The children that did not look as desired even in the answer to our own apply, by UID, each
-    /// with its state then. Applying again would change nothing, or loop with a webhook.
-    settled: HashMap<String, u64>,
-    /// The children whose update the server has refused, by UID.
-    immutable: HashMap<String, Immutable>,
-}
-
-struct Immutable {
-    state: u64,
-    field: String,
-    since: Instant,
+    by_parent: HashMap<Arc<str>, BTreeMap<Key, Arc<Existing>>>,
+    memory: Arc<Memory>,
 }
 
 impl EventHandler for Index {
     type Value = Cached;
 
+    fn index_keys(value: &Cached) -> &[IndexKey] {
+        &value.parents
+    }
+
+    fn selector_of((_, uid): &IndexKey) -> Option<String> {
+        Some(format!("{PARENT_LABEL}={uid}"))
+    }
+
     fn changed(&mut self, key: &Key, before: Option<&Cached>, after: Option<&mut Cached>) {
-        let before = before.and_then(Cached::related);
-        let after = after.as_deref().and_then(Cached::related);
-        for uid in before.iter().flat_map(|it| &it.parent_uids) {
-            let Some(keys) = self.by_parent_uid.get_mut(uid) else {
-                continue;
-            };
-            keys.remove(key);
-            if keys.is_empty() {
-                self.by_parent_uid.remove(uid);
+        for (_, uid) in before.iter().flat_map(|it| &*it.parents) {
+            if self
+                .by_parent
+                .get_mut(uid)
+                .is_some_and(|it| it.remove(key).is_some() && it.is_empty())
+            {
+                self.by_parent.remove(uid);
             }
         }
-        for uid in after.iter().flat_map(|it| &it.parent_uids) {
-            let keys = self.by_parent_uid.entry(uid.clone()).or_default();
-            keys.insert(key.clone());
+        if let Some(Cached { child, parents }) = after.as_deref() {
+            for (_, uid) in &**parents {
+                self.by_parent
+                    .entry(uid.clone())
+                    .or_default()
+                    .insert(key.clone(), child.clone());
+            }
+            self.note_kinds(child);
+            if before.is_none()
+                && let Some(template) = template_of(child)
+            {
+                self.memory.forget_unlabelled(template, &child.name);
+            }
         }
-        if let Some(before) = before
-            && after.is_none_or(|after| after.uid != before.uid)
+        if let Some(Cached { child, .. }) = before
+            && after.is_none_or(|it| it.child.uid != child.uid)
         {
-            self.settled.remove(&before.uid);
-            self.immutable.remove(&before.uid);
+            self.note_departure(child);
         }
+    }
+}
+
+impl Index {
+    fn note_kinds(&self, child: &Existing) {
+        let mut recorded = self.memory.recorded_kinds.lock();
+        if let Some(kinds) = child.marks().and_then(|it| it.kinds.as_ref())
+            && recorded.len() < MAX_RECORDED_LISTS
+            && !recorded.contains(kinds)
+        {
+            recorded.insert(kinds.clone());
+        }
+    }
+
+    /// A watch reports a lost label as it reports a delete. A child with a name is found again by that name,
+    /// and a replica must be remembered.
+    fn note_departure(&self, child: &Existing) {
+        self.memory.settled.lock().remove(&child.uid);
+        let may_exist = self.memory.deleted.remove(&child.uid).is_none() && !child.is_terminating;
+        if let Some(template) = template_of(child).filter(|_| may_exist) {
+            self.memory.note_unlabelled(template, &child.name);
+        }
+    }
+
+    fn children_of(&self, uid: &str, namespace: Option<&str>) -> Vec<Arc<Existing>> {
+        let all = self.by_parent.get(uid).into_iter().flatten();
+        all.filter(|(key, _)| namespace.is_none() || key.namespace() == namespace)
+            .map(|(_, child)| child.clone())
+            .collect()
     }
 }
 
@@ -111,18 +127,31 @@ impl KindCache {
         context: &Context,
         mut settings: Settings,
         parent: &Endpoint,
+        owner: &str,
     ) -> Self {
         settings.name = Some(format!("{}/{}", parent.resource, kind.endpoint));
         settings.namespaces.take_if(|_| !kind.is_namespaced);
+        settings.query.labels = format!("{OWNER_LABEL}={owner}");
+        // Every API server serves the core group, so a 404 for it comes from something else.
+        settings.is_optional = !kind.endpoint.group.is_empty();
         let api = settings.client(context, kind.endpoint.clone(), VERBS);
-        let parent = parent.clone();
-        let decode = Box::new(move |meta: &Meta<'_>, json: &[u8]| Cached::new(meta, json, &parent));
-        let needs = kind.endpoint.access(VERBS);
-        let informer =
-            Informer::start(Some(api.clone()), needs, settings, Index::default(), decode);
+        let memory = Arc::new(Memory::new());
+        let index = Index {
+            by_parent: HashMap::new(),
+            memory: memory.clone(),
+        };
+        let decode = Box::new(|_: &Meta<'_>, json: &[u8]| Cached::new(json));
+        let informer = Informer::start(
+            Some(api.clone()),
+            kind.endpoint.access(VERBS),
+            settings,
+            index,
+            decode,
+        );
         Self {
             kind,
             api,
+            memory,
             informer,
         }
     }
@@ -135,134 +164,148 @@ impl KindCache {
         self.informer.required_access()
     }
 
+    /// The permissions that a role or a binding needs if it grants more than the operator holds.
+    pub(super) fn escalation(&self) -> Vec<Access> {
+        self.kind
+            .endpoint
+            .escalation()
+            .iter()
+            .flat_map(|it| self.informer.scoped(it))
+            .collect()
+    }
+
     pub(super) fn check_scope(&self, namespace: Option<&str>) -> Result<()> {
         self.informer.check_scope(namespace.unwrap_or_default())
     }
 
-    pub(super) fn get(&self, namespace: Option<&str>, name: &str) -> Result<Found> {
-        let table = self.informer.read(namespace)?;
-        let cached = table.get(namespace.unwrap_or_default(), name).cloned();
-        drop(table);
-        Ok(match cached.transpose()? {
-            None => Found::Nothing,
-            Some(Cached::Stranger(controller)) => Found::Stranger(controller),
-            Some(Cached::Related(it)) => Found::Related(Box::new(Existing::parse(&it.json)?)),
-        })
+    pub(super) fn is_served(&self, namespace: Option<&str>) -> Result<bool> {
+        self.informer
+            .is_served(namespace.filter(|_| self.kind.is_namespaced))
     }
 
-    /// The objects that name `parent` as their controller, or in their label.
-    pub(super) fn related_to(&self, parent: &ObjectMeta) -> Result<Vec<Existing>> {
-        let namespace = parent.namespace.as_deref();
+    /// The child of this name, which need not be any given parent's.
+    pub(super) fn find(&self, key: &Key) -> Result<Option<Arc<Existing>>> {
+        if !self.informer.peek_served(key.namespace()) && !self.is_served(key.namespace())? {
+            let message = format!(
+                "{} is not served; is its CRD installed?",
+                self.kind.endpoint
+            );
+            return Err(Error::new(ErrorKind::NotServed, message));
+        }
+        get(&*self.informer.read(key.namespace())?, key)
+    }
+
+    /// As [`find`](Self::find), as an input of the current reconcile.
+    pub(super) fn get(&self, key: &Key) -> Result<Option<Arc<Existing>>> {
+        self.informer.tracked(
+            Question::Object(key.clone()),
+            Answer::Whole,
+            |table, _| get(table, key),
+            Ok,
+        )
+    }
+
+    /// The objects that name a parent as their controller, or in their label. With an `answer`, the read is
+    /// recorded in the current scope.
+    pub(super) fn related_to(
+        &self,
+        uid: &str,
+        namespace: Option<&str>,
+        answer: Option<Answer>,
+    ) -> Result<Vec<Arc<Existing>>> {
         if namespace.is_some() && !self.kind.is_namespaced {
             return Ok(Vec::new());
         }
-        let table = self.informer.read(namespace)?;
-        let uid = parent.uid.as_deref().unwrap_or_default();
-        let keys = table.handler.by_parent_uid.get(uid).into_iter().flatten();
-        let related: Vec<Arc<Related>> = keys
-            .filter(|key| namespace.is_none_or(|it| it == &*key.namespace))
-            .filter_map(|key| table.get(&key.namespace, &key.name)?.as_ref().ok())
-            .filter_map(|cached| cached.related().cloned())
-            .collect();
-        drop(table);
-        related.iter().map(|it| Existing::parse(&it.json)).collect()
-    }
-
-    pub(super) fn settled_state(&self, uid: &str) -> Option<u64> {
-        self.informer.peek().handler.settled.get(uid).copied()
-    }
-
-    pub(super) fn settle(&self, uid: &str, state: u64) {
-        let uid = uid.to_owned();
-        self.informer
-            .edit(|table| table.handler.settled.insert(uid, state));
-    }
-
-    /// The state in which an update of this child was lately refused, and over which field.
-    pub(super) fn immutable(&self, uid: &str) -> Option<(u64, String)> {
-        let table = self.informer.peek();
-        let known = table.handler.immutable.get(uid)?;
-        (known.since.elapsed() < REFUSAL_HOLDS).then(|| (known.state, known.field.clone()))
-    }
-
-    pub(super) fn note_immutable(&self, uid: &str, state: u64, field: String) {
-        let since = Instant::now();
-        let known = Immutable {
-            state,
-            field,
-            since,
+        let Some(answer) = answer else {
+            return Ok(self
+                .informer
+                .read(namespace)?
+                .handler
+                .children_of(uid, namespace));
         };
-        self.informer
-            .edit(|table| table.handler.immutable.insert(uid.to_owned(), known));
+        let question = Question::Index(namespace.map(Arc::from), (0, uid.into()));
+        self.informer.tracked(
+            question,
+            answer,
+            |table, _| Ok(table.handler.children_of(uid, namespace)),
+            Ok,
+        )
     }
 
-    /// For each change, the parents that it concerns, and whether it is only a first list's find.
+    /// The objects with our label and no controller.
+    pub(super) fn orphans(&self, namespace: Option<&str>) -> Result<Vec<Arc<Existing>>> {
+        Ok(self
+            .informer
+            .read(namespace)?
+            .handler
+            .children_of(ORPHANS, namespace))
+    }
+
+    /// For each change, the parents of the kind `parents` that it concerns, and whether it is only a first
+    /// list's find.
     pub(super) fn parents_of_changes(
         &self,
-        position: usize,
-        blocked: Arc<Blocked>,
-    ) -> impl Stream<Item = (Key, bool)> + Send + Sync + Unpin + use<> {
+        parents: Endpoint,
+    ) -> impl Stream<Item = ChildChange> + Send + Sync + Unpin + use<> {
+        let resource = self.kind.endpoint.to_string();
         self.informer.subscribe(true).flat_map(move |delta| {
-            let versions = delta.before.iter().chain(&delta.after);
-            let names = versions.filter_map(|cached| cached.related()?.parent.as_deref());
-            let mut parents: Vec<Key> =
-                names.map(|it| Key::new(&delta.key.namespace, it)).collect();
-            parents.dedup();
-            parents.extend(blocked.parents(&(position, delta.key)));
+            let controllers = delta
+                .before
+                .iter()
+                .chain(&delta.after)
+                .filter_map(|it| it.child.controller.as_ref());
+            let controllers =
+                controllers.filter(|it| owners::is_of_kind(it, &parents.group, &parents.kind));
+            let mut keys: Vec<Key> = controllers
+                .map(|it| Key::new(&delta.key.namespace, &it.name))
+                .collect();
+            keys.dedup();
+            let child: Arc<str> = format!("{resource} {}", delta.key).into();
             let is_initial = delta.is_initial;
-            stream::iter(parents.into_iter().map(move |parent| (parent, is_initial)))
+            stream::iter(keys.into_iter().map(move |parent| ChildChange {
+                parent,
+                child: child.clone(),
+                is_initial,
+            }))
         })
     }
 }
 
-/// All that is read of an object as it arrives.
-#[derive(Deserialize)]
-struct Head {
-    metadata: HeadMeta,
+/// A change of a child.
+pub(crate) struct ChildChange {
+    pub parent: Key,
+    /// How the child reads in a span.
+    pub child: Arc<str>,
+    /// Whether a first list has only found the child.
+    pub is_initial: bool,
 }
 
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct HeadMeta {
-    labels: Option<HeadLabels>,
-    owner_references: Option<Vec<OwnerReference>>,
+fn template_of(replica: &Existing) -> Option<Template> {
+    let prefix = Key::new(
+        replica.namespace.as_deref().unwrap_or_default(),
+        replica.generate_name.as_ref()?,
+    );
+    Some((replica.controller.as_ref()?.uid.clone(), prefix))
 }
 
-#[derive(Deserialize)]
-struct HeadLabels {
-    #[serde(rename = "kube-steady/parent")]
-    parent_uid: Option<String>,
+fn get(table: &Table<Index>, key: &Key) -> Result<Option<Arc<Existing>>> {
+    let cached = table.get(&key.namespace, &key.name).cloned().transpose()?;
+    Ok(cached.map(|it| it.child))
 }
 
 impl Cached {
-    fn new(meta: &Meta<'_>, json: &[u8], parents: &Endpoint) -> Result<Self, String> {
-        let head: Head = serde_json::from_slice(&meta.without_managed_fields(json))
-            .map_err(|error| decode_failure(&error))?;
-        let labelled = head.metadata.labels.and_then(|it| it.parent_uid);
-        let mut references = head.metadata.owner_references.into_iter().flatten();
-        let controller = references.find(|it| it.controller == Some(true));
-        let is_parent =
-            |it: &&OwnerReference| owners::is_of_kind(it, &parents.group, &parents.kind);
-        let parent = controller.as_ref().filter(is_parent);
-        if parent.is_none() && labelled.is_none() {
-            let words = controller.map(|it| plan::controlled_by(&it.kind, &it.name));
-            return Ok(Self::Stranger(words.map(Arc::from)));
-        }
-        let uids = parent.map(|it| it.uid.clone()).into_iter().chain(labelled);
-        let mut parent_uids: Vec<String> = uids.collect();
-        parent_uids.dedup();
-        Ok(Self::Related(Arc::new(Related {
-            uid: meta.uid.clone().into_owned(),
-            parent: parent.map(|it| it.name.clone()),
-            parent_uids,
-            json: json.into(),
-        })))
-    }
-
-    fn related(&self) -> Option<&Arc<Related>> {
-        match self {
-            Self::Related(related) => Some(related),
-            Self::Stranger(_) => None,
-        }
+    fn new(json: &[u8]) -> Result<Self, String> {
+        let child = Existing::parse(json).map_err(|error| error.message().to_owned())?;
+        let controller = child.controller.as_ref().map_or(ORPHANS, |it| &it.uid);
+        let labelled = child
+            .parent_uid
+            .as_deref()
+            .filter(|uid| *uid != controller && *uid != ORPHANS);
+        let parents = labelled
+            .into_iter()
+            .chain([controller])
+            .map(|uid| (0, uid.into()))
+            .collect();
+        Ok(Self { child, parents })
     }
 }

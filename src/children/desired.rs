@@ -1,25 +1,26 @@
 //! Checks a caller's set, and turns each member into the object that is to be written.
 
-use std::collections::HashSet;
+use std::{collections::HashSet, sync::OnceLock};
 
-use json_patch::jsonptr::PointerBuf;
+use ahash::RandomState;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{
-    Kind,
-    kind::undeclared,
-    marks::{MARKS_ANNOTATION, Marks, OWNER_LABEL, PARENT_LABEL},
-    set::{Member, ReadyWhen},
+    kind::{Kind, undeclared},
+    marks::{MARKS_ANNOTATION, OWNER_LABEL, PARENT_LABEL, RUNS_ANNOTATION},
+    set::{Child, Member},
 };
 use crate::{
     Error, Result,
     internal::{
         digest::digest,
         json::without_nulls,
-        marks::{self, Format},
-        names, owners,
+        key::Key,
+        kinds::NEVER_COPIED,
+        marks, names, owners,
+        yielded::{EmptyParents, YieldedFields},
     },
     write::step::fold_string_data,
 };
@@ -33,120 +34,216 @@ pub(super) struct Parent<'a> {
 }
 
 /// One child that should exist, or several that are alike.
-pub(super) struct Desired {
+pub(super) struct Desired<'a> {
     /// The position of its kind among those declared.
-    pub kind: usize,
+    pub kind_at: usize,
+    pub kind: &'a Kind,
     pub namespace: Option<String>,
     /// For replicas, their `generateName`.
     pub name: String,
     pub count: Option<usize>,
     pub stage: usize,
-    pub is_create_only: bool,
-    pub ready_when: Option<ReadyWhen>,
-    pub yielded: Vec<PointerBuf>,
-    pub marks: Marks,
-    /// What a create sends.
-    pub initial: Value,
-    /// The fields that stay ours: `initial` without those that are yielded.
+    /// The ID of its run, if it is a Job that runs once.
+    pub run: Option<String>,
+    /// It changes whenever the caller's object, its options or the parent do. It is for this process alone.
+    pub fingerprint: u64,
+    pub child: Child,
+    /// It is made only if the child has not been found to match this very fingerprint before.
+    body: OnceLock<Result<Body>>,
+}
+
+/// A desired object as it is written. Our annotation is empty in it, and is filled in for each write.
+pub(super) struct Body {
+    /// The fields that stay ours.
     pub managed: Value,
+    /// What a create sends, if some fields are yielded.
+    with_yielded: Option<Value>,
+    pub yielded: YieldedFields,
+    /// A create-only child has none.
+    pub digest: Option<String>,
 }
 
-/// Checks the whole set, so that a mistake in it stops the pass before its first write.
-pub(super) fn prepare(
-    members: Vec<Member>,
-    kinds: &[&Kind],
-    parent: &Parent<'_>,
-) -> Result<Vec<Desired>> {
-    let mut all = Vec::new();
-    let mut seen = HashSet::new();
-    for member in members {
-        let subject = subject_of(&member.child.json);
-        let invalid = |why: &str| Error::invalid(format!("invalid child {subject}: {why}"));
-        let desired = Desired::new(member, kinds, parent).map_err(|why| invalid(&why))?;
-        let place = (desired.kind, desired.namespace.clone());
-        if !seen.insert((place, desired.name.clone(), desired.count.is_some())) {
-            return Err(invalid("it is desired twice"));
-        }
-        all.push(desired);
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct TypeMeta {
+    api_version: String,
+    kind: String,
+}
+
+impl Parent<'_> {
+    pub(super) fn uid(&self) -> &str {
+        &self.reference.uid
     }
-    Ok(all)
 }
 
-fn subject_of(json: &Value) -> String {
-    let meta = &json["metadata"];
-    let name = meta["name"].as_str().or(meta["generateName"].as_str());
-    let kind = json["kind"].as_str().unwrap_or("object");
-    format!("{kind} {:?}", name.unwrap_or_default())
+/// Finds the kind and the place of each member.
+pub(super) fn prepare<'a>(
+    members: Vec<Member>,
+    kinds: &[&'a Kind],
+    parent: &Parent<'_>,
+    hasher: &RandomState,
+) -> Result<Vec<Desired<'a>>> {
+    let all: Vec<Desired<'_>> = members
+        .into_iter()
+        .map(|member| Desired::new(member, kinds, parent, hasher))
+        .collect::<Result<_>>()?;
+    let mut seen = HashSet::with_capacity(all.len());
+    match all
+        .iter()
+        .find(|it| !seen.insert((it.kind_at, it.namespace(), &it.name, it.count.is_some())))
+    {
+        Some(twice) => Err(invalid(&twice.child, "it is desired twice")),
+        None => Ok(all),
+    }
 }
 
-impl Desired {
-    fn new(member: Member, kinds: &[&Kind], parent: &Parent<'_>) -> Result<Self, String> {
-        let Member {
+fn invalid(child: &Child, why: &str) -> Error {
+    let kind =
+        serde_json::from_slice::<TypeMeta>(&child.json).map_or("object".into(), |it| it.kind);
+    let name = child
+        .name
+        .as_deref()
+        .or(child.generate_name.as_deref())
+        .unwrap_or_default();
+    Error::invalid(format!("invalid child {kind} {name:?}: {why}"))
+}
+
+impl<'a> Desired<'a> {
+    fn new(
+        Member {
             child,
             count,
             stage,
-        } = member;
-        let mut json = without_nulls(child.json);
-        let meta = json.get("metadata").map(ObjectMeta::deserialize);
-        let Some(Ok(meta)) = meta else {
-            return Err("it does not serialize as an object with metadata".into());
-        };
-        let position = match (json["apiVersion"].as_str(), json["kind"].as_str()) {
-            (Some(api_version), Some(kind)) => kinds
-                .iter()
-                .position(|it| it.is(api_version, kind))
-                .ok_or_else(|| undeclared(api_version, kind))?,
-            _ => kinds
-                .iter()
-                .position(|it| it.type_id == Some(child.type_id))
-                .ok_or("it has no apiVersion and kind, and its type was not declared")?,
-        };
-        let kind = kinds[position];
-        let name = name_of(&meta, count.is_some())?;
-        let namespace = namespace_of(&meta, kind, parent)?;
-        let yielded = child.yielded.iter().map(|it| yieldable(it, &json));
-        let yielded: Vec<PointerBuf> = yielded.collect::<Result<_, _>>()?;
-
-        json["metadata"] = json!(metadata(meta, namespace.clone(), parent)?);
-        json["apiVersion"] = kind.endpoint.api_version().into();
-        json["kind"] = kind.endpoint.kind.clone().into();
-        remove(&mut json, "status");
-        if kind.is_secret() {
-            fold_string_data(&mut json);
+        }: Member,
+        kinds: &[&'a Kind],
+        parent: &Parent<'_>,
+        hasher: &RandomState,
+    ) -> Result<Self> {
+        let refuse = |why: String| invalid(&child, &why);
+        let kind_at = kind_of(&child, kinds).map_err(refuse)?;
+        let kind = kinds[kind_at];
+        let name = name_of(&child, count.is_some()).map_err(refuse)?;
+        let namespace = namespace_of(&child, kind, parent).map_err(refuse)?;
+        if child.run_input.is_some() && (count.is_some() || !kind.endpoint.is("batch", "Job")) {
+            return Err(refuse("only a Job with a name can run once".into()));
         }
-        let mut managed = json.clone();
-        for pointer in &yielded {
-            pointer.delete(&mut managed);
-        }
-        let marks = Marks {
-            format: Format,
-            digest: (!child.is_create_only).then(|| digest_of(&managed, kind)),
-        };
-        for body in [&mut json, &mut managed] {
-            body["metadata"]["annotations"][MARKS_ANNOTATION] = marks::print(&marks).into();
-        }
+        // The ID leaves out the parent's UID, so that a parent which is restored from a backup keeps its runs.
+        let run = child.run_input.as_ref().map(|input| {
+            let identity = json!([parent.owner, parent.reference.name, namespace, name, input]);
+            format!("{:016x}", digest(identity.to_string().as_bytes()))
+        });
+        let fingerprint = hasher.hash_one((
+            &child.json,
+            child.is_create_only,
+            &child.yielded,
+            &run,
+            count.is_some(),
+            parent.uid(),
+        ));
         Ok(Self {
-            kind: position,
+            kind_at,
+            kind,
             namespace,
             name,
             count,
             stage,
-            is_create_only: child.is_create_only,
-            ready_when: child.ready_when,
-            yielded,
-            marks,
-            initial: json,
-            managed,
+            run,
+            fingerprint,
+            child,
+            body: OnceLock::new(),
         })
+    }
+
+    pub(super) fn body(&self, parent: &Parent<'_>) -> Result<&Body> {
+        let body = self
+            .body
+            .get_or_init(|| Body::new(self, parent).map_err(|why| invalid(&self.child, &why)));
+        body.as_ref().map_err(Error::clone)
+    }
+
+    pub(super) fn is_create_only(&self) -> bool {
+        self.child.is_create_only || self.run.is_some()
     }
 
     pub(super) fn namespace(&self) -> Option<&str> {
         self.namespace.as_deref()
     }
+
+    pub(super) fn key(&self) -> Key {
+        Key::new(self.namespace().unwrap_or_default(), &self.name)
+    }
+
+    /// How it reads in a report.
+    pub(super) fn subject(&self) -> String {
+        let wildcard = if self.count.is_some() { "*" } else { "" };
+        self.kind
+            .subject(self.namespace(), &format!("{}{wildcard}", self.name))
+    }
 }
 
-fn name_of(meta: &ObjectMeta, is_template: bool) -> Result<String, String> {
-    let name = match (&meta.name, &meta.generate_name) {
+impl Body {
+    fn new(desired: &Desired<'_>, parent: &Parent<'_>) -> Result<Self, String> {
+        let Desired { kind, child, .. } = desired;
+        let mut json = without_nulls(serde_json::from_slice(&child.json).unwrap_or_default());
+        let Some(Ok(meta)) = json.get("metadata").map(ObjectMeta::deserialize) else {
+            return Err("it does not serialize as an object with metadata".into());
+        };
+        json["metadata"] = json!(metadata(meta, desired.namespace.clone(), parent)?);
+        json["apiVersion"] = kind.endpoint.api_version().into();
+        json["kind"] = kind.endpoint.kind.clone().into();
+        if let Some(fields) = json.as_object_mut() {
+            fields.remove("status");
+            // The server fills in the rules of an aggregated ClusterRole.
+            if kind.endpoint.is("rbac.authorization.k8s.io", "ClusterRole")
+                && fields.contains_key("aggregationRule")
+            {
+                fields.remove("rules");
+            }
+        }
+        if kind.is_secret() {
+            fold_string_data(&mut json);
+        }
+
+        let yielded = yielded_fields(&child.yielded)?;
+        let with_yielded = (!yielded.is_empty()).then(|| json.clone());
+        yielded
+            .remove_from(&mut json, EmptyParents::Keep)
+            .map_err(|it| it.message().to_owned())?;
+        // Another crate may have made serde_json keep the order in which keys were inserted.
+        json.sort_all_objects();
+        let digest = (!desired.is_create_only()).then(|| digest_of(&json, kind));
+        json["metadata"]["annotations"][MARKS_ANNOTATION] = "".into();
+        Ok(Self {
+            managed: json,
+            with_yielded,
+            yielded,
+            digest,
+        })
+    }
+
+    /// What a create sends.
+    pub(super) fn initial(&self) -> &Value {
+        self.with_yielded.as_ref().unwrap_or(&self.managed)
+    }
+}
+
+fn kind_of(child: &Child, kinds: &[&Kind]) -> Result<usize, String> {
+    if let Some(position) = kinds
+        .iter()
+        .position(|it| it.type_id == Some(child.type_id))
+    {
+        return Ok(position);
+    }
+    let TypeMeta { api_version, kind } = serde_json::from_slice(&child.json)
+        .map_err(|_| "it has no apiVersion and kind, and its type was not declared")?;
+    kinds
+        .iter()
+        .position(|it| it.is(&api_version, &kind))
+        .ok_or_else(|| undeclared(&api_version, &kind))
+}
+
+fn name_of(child: &Child, is_template: bool) -> Result<String, String> {
+    let name = match (&child.name, &child.generate_name) {
         (Some(name), _) if !is_template => name,
         (None, Some(prefix)) if is_template => prefix,
         _ if is_template => return Err("replicas need a generateName, and no name".into()),
@@ -157,12 +254,8 @@ fn name_of(meta: &ObjectMeta, is_template: bool) -> Result<String, String> {
 }
 
 /// The garbage collector would delete at once a child whose owner it cannot find.
-fn namespace_of(
-    meta: &ObjectMeta,
-    kind: &Kind,
-    parent: &Parent<'_>,
-) -> Result<Option<String>, String> {
-    let given = meta.namespace.as_deref().filter(|it| !it.is_empty());
+fn namespace_of(child: &Child, kind: &Kind, parent: &Parent<'_>) -> Result<Option<String>, String> {
+    let given = child.namespace.as_deref().filter(|it| !it.is_empty());
     let namespace = given.or(parent.namespace).filter(|_| kind.is_namespaced);
     match namespace {
         Some(namespace) => names::namespace(namespace).map_err(|it| it.message().to_owned())?,
@@ -184,17 +277,21 @@ fn metadata(
     parent: &Parent<'_>,
 ) -> Result<ObjectMeta, String> {
     let mut references = given.owner_references.unwrap_or_default();
-    references.retain(|it| it.uid != parent.reference.uid);
+    references.retain(|it| it.uid != parent.uid());
     if references.iter().any(|it| it.controller == Some(true)) {
         return Err("it names another object as its controller".into());
     }
     references.push(parent.reference.clone());
-    // A template that was copied from another object may carry that one's marks.
+
+    // The caller may have copied the annotations of another object.
     let mut annotations = given.annotations.unwrap_or_default();
-    annotations.remove(MARKS_ANNOTATION);
+    annotations.retain(|name, _| {
+        ![MARKS_ANNOTATION, RUNS_ANNOTATION].contains(&name.as_str())
+            && !NEVER_COPIED.contains(&name.as_str())
+    });
     let mut labels = given.labels.unwrap_or_default();
     labels.insert(OWNER_LABEL.into(), parent.owner.into());
-    labels.insert(PARENT_LABEL.into(), parent.reference.uid.clone());
+    labels.insert(PARENT_LABEL.into(), parent.uid().into());
     Ok(ObjectMeta {
         name: given.name,
         generate_name: given.generate_name,
@@ -207,44 +304,35 @@ fn metadata(
     })
 }
 
-fn yieldable(text: &str, json: &Value) -> Result<PointerBuf, String> {
-    let refuse = |why: &str| format!("cannot yield {text:?}: {why}");
-    let pointer = PointerBuf::parse(text).map_err(|_| refuse("it is no JSON pointer"))?;
-    let tokens: Vec<String> = pointer.tokens().map(|it| it.decoded().into()).collect();
-    let tokens: Vec<&str> = tokens.iter().map(String::as_str).collect();
-    let is_ours = match tokens[..] {
-        ["metadata", "labels" | "annotations", name] => name.starts_with(marks::PREFIX),
-        [] | ["apiVersion" | "kind" | "metadata", ..] => true,
-        _ => false,
-    };
-    if is_ours {
-        return Err(refuse("a child is known by it"));
+fn yielded_fields(pointers: &[String]) -> Result<YieldedFields, String> {
+    let mut yielded = YieldedFields::default();
+    for pointer in pointers {
+        yielded
+            .add(pointer.clone())
+            .map_err(|it| it.message().to_owned())?;
     }
-    let holder = pointer.parent().and_then(|it| it.resolve(json).ok());
-    if holder.is_some_and(Value::is_array) {
-        return Err(refuse("it is an item of a list"));
+    for (pointer, path) in pointers.iter().zip(yielded.paths()) {
+        let is_ours = match &Vec::from_iter(path.iter().map(String::as_str))[..] {
+            ["metadata", "labels" | "annotations", name] => name.starts_with(marks::PREFIX),
+            ["apiVersion" | "kind" | "metadata", ..] => true,
+            _ => false,
+        };
+        if is_ours {
+            return Err(format!("cannot yield {pointer:?}: a child is known by it"));
+        }
     }
-    Ok(pointer)
+    Ok(yielded)
 }
 
-/// The values of a Secret stay out of it, since a digest of a weak password gives that away.
-fn digest_of(managed: &Value, kind: &Kind) -> String {
-    let mut json = managed.clone();
-    let data = json.get_mut("data").and_then(Value::as_object_mut);
-    if let Some(data) = data.filter(|_| kind.is_secret()) {
-        data.values_mut().for_each(|value| *value = Value::Null);
-    }
-    format!("{:016x}", fingerprint(json))
-}
-
-pub(super) fn fingerprint(mut json: Value) -> u64 {
-    // Another crate may have made serde_json keep the order in which keys were inserted.
-    json.sort_all_objects();
-    digest(json.to_string().as_bytes())
-}
-
-fn remove(json: &mut Value, field: &str) {
-    if let Some(fields) = json.as_object_mut() {
-        fields.remove(field);
-    }
+/// The values of a Secret stay out of the digest, since a digest of a weak password gives that away.
+fn digest_of(sorted: &Value, kind: &Kind) -> String {
+    let mut without_values = kind.is_secret().then(|| sorted.clone());
+    let data = without_values
+        .as_mut()
+        .and_then(|it| it.get_mut("data")?.as_object_mut());
+    data.into_iter()
+        .flat_map(|it| it.values_mut())
+        .for_each(|value| *value = Value::Null);
+    let bytes = serde_json::to_vec(without_values.as_ref().unwrap_or(sorted)).unwrap_or_default();
+    format!("{:016x}", digest(&bytes))
 }

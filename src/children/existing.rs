@@ -1,130 +1,193 @@
 //! An object as a cache or the server has it.
 
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference};
-use serde::Deserialize;
-use serde_json::{Value, json};
-
-use crate::{
-    Error, ErrorKind, Result,
-    internal::{owners, text::decode_failure},
+use std::{
+    borrow::Cow,
+    sync::{Arc, OnceLock},
 };
 
-#[derive(Clone)]
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference};
+use parking_lot::Mutex;
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::{
+    marks::{Marked, Marks},
+    ready::Health,
+};
+use crate::{
+    Error, ErrorKind, Result,
+    internal::{json::cursor::decode_metadata, key::Key, text::decode_failure},
+};
+
+/// One version of a child. Only its head is decoded, since most passes need no more.
 pub(super) struct Existing {
-    pub meta: ObjectMeta,
-    /// The whole object, but for its `managedFields`.
+    pub name: String,
+    pub namespace: Option<String>,
+    pub uid: String,
+    pub version: String,
+    pub generate_name: Option<String>,
+    /// It is in RFC 3339, and so sorts by time.
+    pub created: Option<String>,
+    pub is_terminating: bool,
+    pub controller: Option<OwnerReference>,
+    /// The operator that its label names.
+    pub owner: Option<String>,
+    /// The UID that its label gives for its parent.
+    pub parent_uid: Option<String>,
+    pub marked: Marked,
+    /// The value of the annotation that forbids its deletion.
+    pub keep: Option<String>,
+    /// What it needs for the desired child with this fingerprint, as it was last worked out.
+    pub need: Mutex<Option<(u64, Need)>>,
+    pub health: OnceLock<Health>,
+    source: Source,
+}
+
+/// What an object that has a desired name needs.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) enum Need {
+    Nothing,
+    Apply,
+    /// It is as desired, but for keys of ours that are no longer desired.
+    DropKeys,
+    /// Our marks and an up-to-date owner reference, and nothing else.
+    Marks,
+    /// Its name is not free until it has gone.
+    Gone,
+    /// A person, because it is in the way for this reason.
+    Person(String),
+}
+
+enum Source {
+    Bytes(Box<[u8]>),
+    Parsed(Content),
+}
+
+/// The whole of an object.
+#[derive(Clone)]
+pub(super) struct Content {
+    /// It lacks `managedFields`.
     pub json: Value,
     /// The entries of `managedFields`.
     pub managers: Vec<Value>,
 }
 
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Head {
+    name: String,
+    namespace: Option<String>,
+    uid: String,
+    resource_version: String,
+    generate_name: Option<String>,
+    creation_timestamp: Option<String>,
+    deletion_timestamp: Option<String>,
+    owner_references: Option<Vec<OwnerReference>>,
+    labels: Option<OurLabels>,
+    annotations: Option<OurAnnotations>,
+}
+
+#[derive(Default, Deserialize)]
+struct OurLabels {
+    #[serde(rename = "kube-steady/children")]
+    owner: Option<String>,
+    #[serde(rename = "kube-steady/parent")]
+    parent_uid: Option<String>,
+}
+
+#[derive(Default, Deserialize)]
+struct OurAnnotations {
+    #[serde(rename = "kube-steady/child")]
+    marks: Option<String>,
+    #[serde(rename = "kube-steady/keep")]
+    keep: Option<String>,
+}
+
 impl Existing {
-    pub(super) fn new(mut json: Value) -> Result<Self> {
-        let managers = json.pointer_mut("/metadata/managedFields").map(Value::take);
-        let managers = match managers {
-            Some(Value::Array(entries)) => entries,
-            _ => Vec::new(),
-        };
-        let meta = ObjectMeta::deserialize(&json["metadata"]).map_err(nonsense)?;
-        Ok(Self {
-            meta,
-            json,
-            managers,
+    pub(super) fn new(json: Value) -> Result<Arc<Self>> {
+        let head = Head::deserialize(&json["metadata"])
+            .map_err(|error| nonsense(&decode_failure(&error)))?;
+        Ok(Self::of(head, Source::Parsed(Content::new(json))))
+    }
+
+    pub(super) fn parse(bytes: &[u8]) -> Result<Arc<Self>> {
+        let head = decode_metadata(bytes).map_err(|stop| nonsense(&stop.why("it is cut off")))?;
+        Ok(Self::of(head, Source::Bytes(bytes.into())))
+    }
+
+    fn of(head: Head, source: Source) -> Arc<Self> {
+        let labels = head.labels.unwrap_or_default();
+        let annotations = head.annotations.unwrap_or_default();
+        let mut references = head.owner_references.into_iter().flatten();
+        Arc::new(Self {
+            name: head.name,
+            namespace: head.namespace,
+            uid: head.uid,
+            version: head.resource_version,
+            generate_name: head.generate_name,
+            created: head.creation_timestamp,
+            is_terminating: head.deletion_timestamp.is_some(),
+            controller: references.find(|it| it.controller == Some(true)),
+            owner: labels.owner,
+            parent_uid: labels.parent_uid,
+            marked: Marked::parse(annotations.marks.as_deref()),
+            keep: annotations.keep,
+            need: Mutex::default(),
+            health: OnceLock::new(),
+            source,
         })
     }
 
-    pub(super) fn parse(bytes: &[u8]) -> Result<Self> {
-        Self::new(serde_json::from_slice(bytes).map_err(nonsense)?)
+    /// Parses the object. The result is not kept, because it is several times as large as the bytes.
+    pub(super) fn content(&self) -> Result<Cow<'_, Content>> {
+        match &self.source {
+            Source::Parsed(content) => Ok(Cow::Borrowed(content)),
+            Source::Bytes(bytes) => {
+                let json = serde_json::from_slice(bytes)
+                    .map_err(|error| nonsense(&decode_failure(&error)))?;
+                Ok(Cow::Owned(Content::new(json)))
+            }
+        }
     }
 
-    pub(super) fn name(&self) -> &str {
-        self.meta.name.as_deref().unwrap_or_default()
+    pub(super) fn key(&self) -> Key {
+        Key::new(self.namespace.as_deref().unwrap_or_default(), &self.name)
     }
 
-    pub(super) fn uid(&self) -> &str {
-        self.meta.uid.as_deref().unwrap_or_default()
+    /// The metadata that identifies this version.
+    pub(super) fn meta(&self) -> ObjectMeta {
+        ObjectMeta {
+            name: Some(self.name.clone()),
+            namespace: self.namespace.clone(),
+            uid: Some(self.uid.clone()),
+            resource_version: Some(self.version.clone()),
+            ..ObjectMeta::default()
+        }
     }
 
-    pub(super) fn is_terminating(&self) -> bool {
-        self.meta.deletion_timestamp.is_some()
-    }
-
-    pub(super) fn controller(&self) -> Option<&OwnerReference> {
-        owners::controller_of(&self.meta)
+    pub(super) fn marks(&self) -> Option<&Marks> {
+        self.marked.valid()
     }
 
     pub(super) fn is_controlled_by(&self, uid: &str) -> bool {
-        self.controller().is_some_and(|it| it.uid == uid)
+        self.controller.as_ref().is_some_and(|it| it.uid == uid)
     }
+}
 
-    /// The fields that `manager` holds through server-side apply.
-    pub(super) fn applied_by(&self, manager: &str) -> Option<&Value> {
-        let mut entries = self.managers.iter();
-        let entry = entries.find(|entry| is_apply_of(entry, manager))?;
-        Some(&entry["fieldsV1"])
-    }
-
-    /// The fields that `manager` holds because it created the object for this parent.
-    pub(super) fn created_by(&self, manager: &str, parent_uid: &str) -> Option<&Value> {
-        let mut entries = self.managers.iter();
-        let entry = entries.find(|entry| is_create_of(entry, manager, parent_uid))?;
-        Some(&entry["fieldsV1"])
-    }
-
-    /// The `managedFields` that must be stored before `manager` applies, if they are not these.
-    ///
-    /// An apply removes a field only if the same manager applied it, and nobody shares it. So what
-    /// we ourselves created must count as applied, and whoever made the object for this parent
-    /// before us must let go.
-    pub(super) fn managers_for_apply(
-        &self,
-        manager: &str,
-        parent_uid: &str,
-        is_our_create: bool,
-    ) -> Option<Vec<Value>> {
-        let is_old =
-            |entry: &&Value| holds_owner(entry, parent_uid) && !is_apply_of(entry, manager);
-        let mut successor = self.managers.iter().find(is_old)?.clone();
-        let mut entries: Vec<Value> = self
-            .managers
-            .iter()
-            .filter(|it| !is_old(it))
-            .cloned()
-            .collect();
-        if self.applied_by(manager).is_some() {
-            return Some(entries);
-        }
-        successor["manager"] = manager.into();
-        successor["operation"] = "Apply".into();
-        // The server ignores an empty list, so the entry stays, with nothing but the owner reference.
-        successor["fieldsV1"] = match self.created_by(manager, parent_uid) {
-            Some(created) if is_our_create => created.clone(),
-            _ => json!({"f:metadata": {"f:ownerReferences": {owner_key(parent_uid): {}}}}),
+impl Content {
+    fn new(mut json: Value) -> Self {
+        let meta = json.get_mut("metadata").and_then(Value::as_object_mut);
+        let managers = match meta.and_then(|it| it.remove("managedFields")) {
+            Some(Value::Array(entries)) => entries,
+            _ => Vec::new(),
         };
-        entries.push(successor);
-        Some(entries)
+        Self { json, managers }
     }
 }
 
-fn is_apply_of(entry: &Value, manager: &str) -> bool {
-    let is_of_object = entry["subresource"].as_str().is_none_or(str::is_empty);
-    entry["manager"] == manager && entry["operation"] == "Apply" && is_of_object
-}
-
-fn is_create_of(entry: &Value, manager: &str, parent_uid: &str) -> bool {
-    entry["manager"] == manager && entry["operation"] == "Update" && holds_owner(entry, parent_uid)
-}
-
-fn holds_owner(entry: &Value, parent_uid: &str) -> bool {
-    !entry["fieldsV1"]["f:metadata"]["f:ownerReferences"][owner_key(parent_uid)].is_null()
-}
-
-fn owner_key(uid: &str) -> String {
-    format!("k:{}", json!({"uid": uid}))
-}
-
-fn nonsense(error: serde_json::Error) -> Error {
-    let why = decode_failure(&error);
-    let message = format!("the server sent an object that has no valid metadata: {why}");
-    Error::new(ErrorKind::Unavailable, message)
+fn nonsense(why: &str) -> Error {
+    Error::new(
+        ErrorKind::Unavailable,
+        format!("the server sent an object that has no valid metadata: {why}"),
+    )
 }

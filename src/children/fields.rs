@@ -1,129 +1,137 @@
-//! Reads the server's record of who holds which field.
+//! Reads a set of fields in the form that `managedFields` has.
 //!
-//! Comparing values would take defaults, canonical quantities and webhooks for drift. But whoever
-//! edits or removes a field takes it from us, so the record shows real drift and nothing else. In
-//! it, `f:NAME` is a field, `k:{…}` is a list item with those keys, and `v:…` is a member of a set.
+//! In a set, `f:NAME` is a field, `k:{…}` is the item of a list that has those key fields, and `v:…` is a
+//! member of a list of plain values. An entry with nothing in it is a leaf: a plain value, or a list or a map
+//! that is held as a whole.
 
-use json_patch::jsonptr::Pointer;
+use std::collections::{BTreeMap, HashMap, VecDeque};
+
 use serde_json::Value;
 
-/// Whether `held` still has every field of the object `desired`.
-pub(super) fn holds_all(held: &Value, desired: &Value, live: &Value) -> bool {
-    let mut desired = desired.clone();
-    // The server records no holder for these.
-    for untracked in [
-        "/apiVersion",
-        "/kind",
-        "/metadata/name",
-        "/metadata/namespace",
-    ] {
-        Pointer::from_static(untracked).delete(&mut desired);
-    }
-    !is_leaf(held) && holds(held, &desired, live)
+pub(super) fn is_leaf(set: &Value) -> bool {
+    set.as_object()
+        .is_none_or(|entries| entries.keys().all(|name| name == "."))
 }
 
-fn holds(held: &Value, desired: &Value, live: &Value) -> bool {
-    match desired {
-        // A map that is held as a whole looks the same as one whose every entry has been taken.
-        Value::Object(_) if is_leaf(held) => contains(live, desired),
-        Value::Object(fields) => {
-            fields
-                .iter()
-                .all(|(name, field)| match held.get(format!("f:{name}")) {
-                    Some(held) => holds(held, field, &live[name]),
-                    None => is_omitted(field, &live[name]),
-                })
-        }
-        Value::Array(items) if !is_leaf(held) => items.iter().all(|item| {
-            let mut entries = entries_for(held, item);
-            entries.any(|(key, held)| holds(held, item, item_with(live, &key)))
-        }),
-        _ => true,
-    }
+pub(super) fn field<'a>(set: &'a Value, name: &str) -> Option<&'a Value> {
+    set.get(["f:", name].concat())
 }
 
-/// The value that an apply must send for a yielded field. Leaving out one that we hold would reset
-/// it, and sending one that we do not would make it partly ours.
-pub(super) fn value_to_keep<'a>(
-    pointer: &Pointer,
-    mut held: &Value,
-    mut desired: &Value,
-    mut live: &'a Value,
-) -> Option<&'a Value> {
-    let mut is_someone_elses = false;
-    for token in pointer.tokens() {
-        let name = token.decoded();
-        if let Some(items) = desired.as_array() {
-            let position: usize = name.parse().ok()?;
-            desired = items.get(position)?;
-            let entry = entries_for(held, desired).next();
-            held = entry.map_or(&Value::Null, |(_, held)| held);
-            // Others may have added items, so only one with no name is found by its position.
-            let mut live_items = live.as_array()?.iter();
-            live = match desired.get("name") {
-                Some(name) => live_items.find(|item| item["name"] == *name)?,
-                None => live_items.nth(position)?,
-            };
-        } else {
-            let field = &held[format!("f:{name}")];
-            is_someone_elses = field.is_null() && !is_leaf(held);
-            held = field;
-            desired = &desired[&*name];
-            live = live.get(&*name)?;
-        }
-    }
-    (!is_someone_elses).then_some(live)
+/// The entry of a set for one item of a list.
+pub(super) struct Item<'a> {
+    /// The entry's name.
+    pub name: &'a str,
+    /// The item's key fields, or the plain value.
+    pub key: Value,
+    pub set: &'a Value,
 }
 
-fn is_leaf(held: &Value) -> bool {
-    held.as_object().is_none_or(|entries| entries.is_empty())
-}
-
-/// The entries of a held list that may stand for `item`, each with its key. The item may lack a
-/// key that the server defaults, such as a port's protocol.
-fn entries_for<'a>(held: &'a Value, item: &Value) -> impl Iterator<Item = (Value, &'a Value)> {
-    let entries = held.as_object().into_iter().flatten();
-    let keyed = entries.filter_map(|(name, held)| {
+/// The entries of the set of a list.
+pub(super) fn items(set: &Value) -> Vec<Item<'_>> {
+    let entries = set.as_object().into_iter().flatten();
+    let items = entries.filter_map(|(name, set)| {
         let key = name.strip_prefix("k:").or(name.strip_prefix("v:"))?;
-        Some((serde_json::from_str(key).ok()?, held))
+        Some(Item {
+            name,
+            key: serde_json::from_str(key).ok()?,
+            set,
+        })
     });
-    keyed.filter(move |(key, _)| has_key(item, key))
+    items.collect()
 }
 
-fn has_key(item: &Value, key: &Value) -> bool {
-    let agrees = |(name, value): (&String, &Value)| item.get(name).is_none_or(|it| it == value);
-    match key.as_object() {
-        Some(fields) => fields.iter().all(agrees),
-        None => item == key,
+/// The names of a list's key fields. There are none in a list of plain values.
+pub(super) fn key_names<'a>(items: &'a [Item<'_>]) -> Vec<&'a str> {
+    let key = items.first().and_then(|it| it.key.as_object());
+    key.into_iter()
+        .flatten()
+        .map(|(name, _)| name.as_str())
+        .collect()
+}
+
+/// The entry of `items` for each of `values`.
+pub(super) fn entries_for<'i, 'a>(
+    items: &'i [Item<'a>],
+    values: &[Value],
+) -> Vec<Option<&'i Item<'a>>> {
+    let keys: Vec<&Value> = items.iter().map(|it| &it.key).collect();
+    let pairs = pair(&key_names(items), &Vec::from_iter(values), &keys);
+    pairs.into_iter().map(|at| Some(&items[at?])).collect()
+}
+
+/// For each of `wanted`, the position of the candidate that has the same key fields.
+///
+/// An item may lack a key field that the server defaults. So the items with the most key fields choose
+/// first, and no candidate is chosen twice.
+pub(super) fn pair(names: &[&str], wanted: &[&Value], candidates: &[&Value]) -> Vec<Option<usize>> {
+    let mut by_names: BTreeMap<(usize, Vec<&str>), Vec<usize>> = BTreeMap::new();
+    for (at, item) in wanted.iter().enumerate() {
+        let present: Vec<&str> = names
+            .iter()
+            .copied()
+            .filter(|name| !key_field(item, name).is_null())
+            .collect();
+        by_names
+            .entry((names.len() - present.len(), present))
+            .or_default()
+            .push(at);
     }
-}
-
-fn item_with<'a>(list: &'a Value, key: &Value) -> &'a Value {
-    let mut items = list.as_array().into_iter().flatten();
-    items
-        .find(|item| has_key(item, key))
-        .unwrap_or(&Value::Null)
-}
-
-/// Whether `live` has all of `desired`. It may have more.
-pub(super) fn contains(live: &Value, desired: &Value) -> bool {
-    match (live, desired) {
-        (_, Value::Object(fields)) => fields.iter().all(|(name, it)| contains(&live[name], it)),
-        (Value::Array(live), Value::Array(items)) => {
-            let is_there = |(live, item)| contains(live, item);
-            live.len() >= items.len() && live.iter().zip(items).all(is_there)
+    let mut pairs = vec![None; wanted.len()];
+    let mut is_taken = vec![false; candidates.len()];
+    for ((_, present), positions) in by_names {
+        let key_of = |item| {
+            if names.is_empty() {
+                vec![item]
+            } else {
+                present.iter().map(|name| key_field(item, name)).collect()
+            }
+        };
+        let mut free: HashMap<Vec<&Value>, VecDeque<usize>> = HashMap::new();
+        for (at, candidate) in candidates
+            .iter()
+            .enumerate()
+            .filter(|(at, _)| !is_taken[*at])
+        {
+            free.entry(key_of(*candidate)).or_default().push_back(at);
         }
-        _ => live == desired || is_omitted(desired, live),
+        for at in positions {
+            pairs[at] = free
+                .get_mut(&key_of(wanted[at]))
+                .and_then(VecDeque::pop_front);
+            pairs[at].inspect(|taken| is_taken[*taken] = true);
+        }
+    }
+    pairs
+}
+
+/// A port with no protocol is a TCP port, and must never be taken for the UDP port of that number.
+pub(super) fn key_field<'a>(item: &'a Value, name: &str) -> &'a Value {
+    static TCP: std::sync::LazyLock<Value> = std::sync::LazyLock::new(|| "TCP".into());
+    match &item[name] {
+        Value::Null if name == "protocol" => &TCP,
+        value => value,
     }
 }
 
-/// Whether the server would store nothing for `desired`, as it does for most of Go's zero values.
-fn is_omitted(desired: &Value, live: &Value) -> bool {
-    match desired {
-        Value::Object(fields) => fields.iter().all(|(name, it)| is_omitted(it, &live[name])),
-        Value::Array(items) => items.is_empty(),
-        _ => live.is_null() && (desired == false || desired == 0 || desired == ""),
+/// Whether an apply must send the live value of a yielded field. Leaving out a field that we hold would reset
+/// it, and sending one that someone else holds would make it partly ours.
+pub(super) fn must_send(path: &[String], mut set: &Value, mut desired: &Value) -> bool {
+    let mut is_someone_elses = false;
+    for step in path {
+        if let Some(list) = desired.as_array() {
+            let Some(at) = step.parse().ok().filter(|at: &usize| *at < list.len()) else {
+                return false;
+            };
+            set = entries_for(&items(set), list)[at].map_or(&Value::Null, |it| it.set);
+            desired = &list[at];
+        } else {
+            let inner = field(set, step);
+            is_someone_elses = inner.is_none() && !is_leaf(set);
+            set = inner.unwrap_or(&Value::Null);
+            desired = &desired[step];
+        }
     }
+    !is_someone_elses
 }
 
 #[cfg(test)]
@@ -133,78 +141,38 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_field_is_held_only_while_the_record_has_it() {
-        let ports = json!({"ports": [{"port": 53}, {"port": 53, "protocol": "UDP", "name": "u"}]});
-        let tcp = r#"k:{"port":53,"protocol":"TCP"}"#;
-        let udp = r#"k:{"port":53,"protocol":"UDP"}"#;
-        let whole = json!({"f:port": {}, "f:protocol": {}, "f:name": {}});
-        let spec = json!({"spec": {"size": 1}});
-        let set = json!({"set": ["a", "b"]});
-        let zeros = json!({"a": 1, "flag": false, "list": [], "map": {"text": ""}});
-        let only_a = json!({"f:a": {}});
-        for (held, desired, live, expected) in [
-            (
-                json!({"f:ports": {tcp: {"f:port": {}}, udp: whole}}),
-                &ports,
-                json!({}),
-                true,
-            ),
-            (json!({"f:ports": {tcp: whole}}), &ports, json!({}), false),
-            (
-                json!({"f:ports": {udp: {"f:port": {}}}}),
-                &ports,
-                json!({}),
-                false,
-            ),
-            (json!({"f:ports": {}}), &ports, json!({}), true),
-            (json!({"f:spec": {"f:size": {}}}), &spec, json!({}), true),
-            (
-                json!({"f:spec": {}}),
-                &spec,
-                json!({"spec": {"size": 1, "more": 1}}),
-                true,
-            ),
-            (
-                json!({"f:spec": {}}),
-                &spec,
-                json!({"spec": {"size": 2}}),
-                false,
-            ),
-            (
-                json!({"f:set": {"v:\"a\"": {}, "v:\"b\"": {}}}),
-                &set,
-                json!({}),
-                true,
-            ),
-            (json!({"f:set": {"v:\"a\"": {}}}), &set, json!({}), false),
-            (only_a.clone(), &zeros, json!({"list": [1]}), true),
-            (only_a, &zeros, json!({"flag": true}), false),
-            (json!({}), &spec, spec.clone(), false),
-        ] {
-            assert_eq!(holds_all(&held, desired, &live), expected, "{held} {live}");
-        }
+    fn an_item_that_lacks_a_key_field_gets_what_the_others_leave() {
+        let (lacking, whole) = (json!({"a": 1}), json!({"a": 1, "b": "x"}));
+        let other = json!({"a": 1, "b": "default"});
+        assert_eq!(
+            pair(&["a", "b"], &[&lacking, &whole], &[&whole, &other]),
+            [Some(1), Some(0)]
+        );
+        assert_eq!(
+            pair(&["a", "b"], &[&lacking, &whole], &[&whole]),
+            [None, Some(0)]
+        );
+        let udp = json!({"port": 53, "protocol": "UDP"});
+        assert_eq!(
+            pair(&["port", "protocol"], &[&json!({"port": 53})], &[&udp]),
+            [None]
+        );
     }
 
     #[test]
     fn a_yielded_value_is_sent_only_where_leaving_it_out_would_lose_it() {
-        let pointer = Pointer::from_static("/containers/0/cpu");
+        let path = ["containers", "0", "cpu"].map(String::from);
         let desired = json!({"containers": [{"name": "app"}]});
-        let live =
-            json!({"containers": [{"name": "sidecar", "cpu": 1}, {"name": "app", "cpu": 2}]});
         let app = r#"k:{"name":"app"}"#;
-        for (held, expected) in [
+        for (set, expected) in [
             (
                 json!({"f:containers": {app: {"f:name": {}, "f:cpu": {}}}}),
-                Some(&json!(2)),
+                true,
             ),
-            (json!({"f:containers": {app: {"f:name": {}}}}), None),
-            (json!({"f:containers": {}}), Some(&json!(2))),
+            (json!({"f:containers": {app: {"f:name": {}}}}), false),
+            (json!({"f:containers": {}}), true),
         ] {
-            assert_eq!(
-                value_to_keep(pointer, &held, &desired, &live),
-                expected,
-                "{held}"
-            );
+            assert_eq!(must_send(&path, &set, &desired), expected, "{set}");
         }
     }
 }

@@ -22,7 +22,8 @@ pub struct Kind {
     /// It recognizes a child whose type does not serialize its kind.
     pub(super) type_id: Option<TypeId>,
     pub(super) is_namespaced: bool,
-    pub(super) may_prune: bool,
+    /// It is `None` unless the user has set it.
+    pub(super) prune: Option<bool>,
     pub(super) may_recreate: bool,
     pub(super) may_adopt: bool,
 }
@@ -48,9 +49,9 @@ impl Kind {
         Self::new(endpoint, scope == Scope::Namespaced)
     }
 
-    fn new(endpoint: Endpoint, is_namespaced: bool) -> Self {
+    pub(super) fn new(endpoint: Endpoint, is_namespaced: bool) -> Self {
         Self {
-            may_prune: !kinds::is_protected(&endpoint.group, &endpoint.kind),
+            prune: None,
             endpoint,
             type_id: None,
             is_namespaced,
@@ -60,12 +61,12 @@ impl Kind {
     }
 
     /// Whether a child that is no longer desired is deleted, or only reported as
-    /// [`Protected`](crate::Reason::Protected). The default is to delete every kind but Namespaces,
-    /// PersistentVolumes, their claims and CRDs.
+    /// [`Protected`](crate::Reason::Protected). The default is to delete everything but Namespaces,
+    /// PersistentVolumes, their claims, CRDs and [create-only](super::Child::create_only) Secrets.
     ///
     /// A child with the annotation `kube-steady/keep` is never deleted.
     pub fn prune(mut self, prune: bool) -> Self {
-        self.may_prune = prune;
+        self.prune = Some(prune);
         self
     }
 
@@ -73,14 +74,16 @@ impl Kind {
     /// shown that the new one is valid. In between there is none. By default, and for a child that
     /// may not be [pruned](Self::prune), it is only reported as [`Immutable`](crate::Reason::Immutable).
     ///
-    /// Replicas are replaced one at a time, each once all the new ones are ready.
+    /// Yielded fields keep their values. A StatefulSet's pods and claims survive, and the new one adopts
+    /// them. Replicas are replaced one at a time, broken ones first, each once all the new ones are ready.
     pub fn recreate(mut self, recreate: bool) -> Self {
         self.may_recreate = recreate;
         self
     }
 
     /// Takes over an object that has a desired name and no controller. It is then pruned like any
-    /// other child. By default it is left alone, as [`NameTaken`](crate::Reason::NameTaken).
+    /// other child. By default it is left alone, as [`NameTaken`](crate::Reason::NameTaken), unless it
+    /// has our label and annotation, as after a restore, and is neither create-only nor protected.
     pub fn adopt(mut self, adopt: bool) -> Self {
         self.may_adopt = adopt;
         self
@@ -92,6 +95,35 @@ impl Kind {
 
     pub(super) fn is_secret(&self) -> bool {
         self.is("v1", "Secret")
+    }
+
+    pub(super) fn may_prune(&self) -> bool {
+        self.prune
+            .unwrap_or_else(|| !kinds::is_protected(&self.endpoint.group, &self.endpoint.kind))
+    }
+
+    /// Whether pods refer to objects of this kind, and break without them.
+    pub(super) fn is_used_by_pods(&self) -> bool {
+        self.endpoint.group.is_empty()
+            && matches!(
+                &*self.endpoint.kind,
+                "ConfigMap" | "Secret" | "ServiceAccount"
+            )
+    }
+
+    /// Within a stage, a lower rank is written first, and the children of one rank side by side.
+    pub(super) fn rank(&self) -> u8 {
+        let Endpoint { group, kind, .. } = &self.endpoint;
+        match &**kind {
+            _ if !kinds::is_built_in(group) => 3,
+            "Namespace" | "CustomResourceDefinition" => 0,
+            "RoleBinding" | "ClusterRoleBinding" => 2,
+            "Pod" | "APIService" => 3,
+            _ if kinds::pod_template(group, kind).is_some() => 3,
+            // These can refuse or change every later write.
+            _ if group == "admissionregistration.k8s.io" => 4,
+            _ => 1,
+        }
     }
 
     /// How one of its objects reads in a report.

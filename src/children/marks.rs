@@ -1,48 +1,103 @@
-//! What is stored on a child: format 1.
+//! What is stored on a child, and on the parent of a Job that runs once: format 1.
 
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::internal::marks::{self, Format};
 
 /// The label that names the operator which made the child.
-pub(crate) const OWNER_LABEL: &str = marks::CHILDREN_LABEL;
-
+pub(super) const OWNER_LABEL: &str = marks::CHILDREN_LABEL;
 /// The label that has the parent's UID.
-pub(crate) const PARENT_LABEL: &str = "kube-steady/parent";
-
+pub(super) const PARENT_LABEL: &str = "kube-steady/parent";
 /// The annotation that holds [`Marks`].
-pub(crate) const MARKS_ANNOTATION: &str = "kube-steady/child";
+pub(super) const MARKS_ANNOTATION: &str = "kube-steady/child";
+/// The annotation of a parent that holds its [`Runs`].
+pub(super) const RUNS_ANNOTATION: &str = "kube-steady/runs";
+
+/// A parent remembers this many runs.
+const MAX_RUNS: usize = 64;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Marks {
+pub(super) struct Marks {
     pub format: Format,
     /// A digest of the desired object that was last written. A create-only child has none.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub digest: Option<String>,
+    /// Which fields that object had. See `record.rs`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fields: Option<String>,
+    /// The kinds that were declared then. See `former.rs`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub kinds: Option<String>,
+    /// The ID of the run, on a Job that runs once.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub run: Option<String>,
 }
 
-impl Marks {
-    /// `None` if they are missing or garbled, which the next write mends.
-    pub(super) fn of(meta: &ObjectMeta) -> Option<Self> {
-        marks::parse(annotation(meta, MARKS_ANNOTATION)?).ok()
-    }
+/// What a child's annotation holds.
+#[derive(Clone, Debug)]
+pub(super) enum Marked {
+    Valid(Marks),
+    /// The annotation is missing or garbled, which the next write mends.
+    Invalid,
+    /// A later release has written it, so it is not ours to act on.
+    OfAnotherFormat,
+}
 
-    /// Whether a later release has written marks that are not ours to act on.
-    pub(super) fn are_of_another_format(meta: &ObjectMeta) -> bool {
-        let text = annotation(meta, MARKS_ANNOTATION).unwrap_or_default();
+impl Marked {
+    pub(super) fn parse(annotation: Option<&str>) -> Self {
+        let text = annotation.unwrap_or_default();
+        if let Ok(marks) = marks::parse(text) {
+            return Self::Valid(marks);
+        }
         let format = marks::parse::<Value>(text)
             .ok()
             .and_then(|it| it["format"].as_u64());
-        format.is_some_and(|format| format != u64::from(u32::from(Format)))
+        match format {
+            Some(format) if format != u64::from(u32::from(Format)) => Self::OfAnotherFormat,
+            _ => Self::Invalid,
+        }
+    }
+
+    pub(super) fn valid(&self) -> Option<&Marks> {
+        match self {
+            Self::Valid(marks) => Some(marks),
+            Self::Invalid | Self::OfAnotherFormat => None,
+        }
     }
 }
 
-pub(super) fn label<'a>(meta: &'a ObjectMeta, name: &str) -> Option<&'a str> {
-    meta.labels.as_ref()?.get(name).map(String::as_str)
+/// The Jobs that have finished for one parent, oldest first.
+#[derive(Default, Serialize, Deserialize)]
+pub(super) struct Runs {
+    format: Format,
+    runs: Vec<FinishedRun>,
 }
 
-fn annotation<'a>(meta: &'a ObjectMeta, name: &str) -> Option<&'a str> {
-    meta.annotations.as_ref()?.get(name).map(String::as_str)
+#[derive(Serialize, Deserialize)]
+struct FinishedRun {
+    id: String,
+    succeeded: bool,
+}
+
+impl Runs {
+    pub(super) fn parse(annotation: Option<&str>) -> Result<Self, String> {
+        annotation.map_or_else(|| Ok(Self::default()), marks::parse)
+    }
+
+    /// Whether the run has succeeded, or `None` if it has not finished.
+    pub(super) fn outcome(&self, id: &str) -> Option<bool> {
+        self.runs
+            .iter()
+            .find(|run| run.id == id)
+            .map(|run| run.succeeded)
+    }
+
+    pub(super) fn add(&mut self, id: &str, succeeded: bool) {
+        self.runs.push(FinishedRun {
+            id: id.into(),
+            succeeded,
+        });
+        self.runs.drain(..self.runs.len().saturating_sub(MAX_RUNS));
+    }
 }

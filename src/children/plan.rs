@@ -1,19 +1,24 @@
 //! Decides what becomes of one object. Nothing in here sends a request.
 
-use std::cmp::Reverse;
+use std::{borrow::Cow, cmp::Reverse, sync::Arc};
 
-use kube_client::core::ObjectMeta;
 use serde_json::{Value, json};
 
 use super::{
-    Kind,
-    desired::{Desired, Parent, fingerprint},
-    existing::Existing,
+    desired::{Body, Desired, Parent},
+    drift::{self, Comparison, Difference},
+    existing::{Content, Existing, Need},
     fields,
-    marks::{self, MARKS_ANNOTATION, Marks, OWNER_LABEL, PARENT_LABEL},
-    ready,
+    holders::Holders,
+    kind::Kind,
+    marks::{MARKS_ANNOTATION, Marked},
+    ready::{self, Health, Verdict},
+    record,
 };
-use crate::internal::barrier::Version;
+use crate::{
+    Result,
+    internal::{barrier::Version, kinds, marks, yielded::carry_over},
+};
 
 /// Whose an object is.
 #[derive(Debug, PartialEq, Eq)]
@@ -22,175 +27,358 @@ pub(super) enum Ownership {
     Ours,
     /// The parent controls it, and no operator has labelled it.
     Unmarked,
-    /// It has no controller.
+    /// It has our label and annotation, and no controller.
+    Orphaned,
+    /// It has no controller, and lacks our label or annotation.
     Ownerless,
     /// We may not touch it, for this reason.
     Foreign(String),
 }
 
-/// What an object that has a desired name needs.
-#[derive(Debug, PartialEq, Eq)]
-pub(super) enum Need {
-    Nothing,
-    Apply,
-    /// Our marks, and nothing else.
-    Marks,
-    /// Its name is not free until it has gone.
-    Gone,
-    /// A person, because it is in the way for this reason.
-    Person(String),
-}
-
-pub(super) const NO_CONTROLLER: &str = "it has no controller, and adoption is off for its kind";
-
-pub(super) fn controlled_by(kind: &str, name: &str) -> String {
-    format!("it is controlled by {kind} {name:?}")
-}
-
 pub(super) fn ownership(child: &Existing, parent: &Parent<'_>) -> Ownership {
     let ours = &parent.reference;
-    let Some(controller) = child.controller() else {
-        return Ownership::Ownerless;
-    };
-    if controller.uid != ours.uid {
-        let mut why = controlled_by(&controller.kind, &controller.name);
-        if controller.kind == ours.kind && controller.name == ours.name {
-            why.push_str(", of a former UID");
+    if let Some(controller) = child.controller.as_ref().filter(|it| it.uid != ours.uid) {
+        let is_namesake = controller.kind == ours.kind && controller.name == ours.name;
+        let former = if is_namesake { ", of a former UID" } else { "" };
+        return Ownership::Foreign(format!(
+            "it is controlled by {} {:?}{former}",
+            controller.kind, controller.name
+        ));
+    }
+    match (&child.controller, child.owner.as_deref(), &child.marked) {
+        (_, _, Marked::OfAnotherFormat) => {
+            Ownership::Foreign(format!("its {MARKS_ANNOTATION} is of a later format"))
         }
-        return Ownership::Foreign(why);
+        (None, Some(owner), Marked::Valid(_)) if owner == parent.owner => Ownership::Orphaned,
+        (None, _, _) => Ownership::Ownerless,
+        (Some(_), Some(owner), _) if owner == parent.owner => Ownership::Ours,
+        (Some(_), Some(other), _) => Ownership::Foreign(format!("{other:?} manages it")),
+        (Some(_), None, _) => Ownership::Unmarked,
     }
-    if Marks::are_of_another_format(&child.meta) {
-        return Ownership::Foreign(format!("its {MARKS_ANNOTATION} is of a later format"));
-    }
-    match marks::label(&child.meta, OWNER_LABEL) {
-        Some(owner) if owner == parent.owner => Ownership::Ours,
-        Some(other) => Ownership::Foreign(format!("{other:?} manages it")),
-        None => Ownership::Unmarked,
-    }
-}
-
-pub(super) fn need(kind: &Kind, desired: &Desired, child: &Existing, parent: &Parent<'_>) -> Need {
-    let uid = &parent.reference.uid;
-    let is_marked = match ownership(child, parent) {
-        Ownership::Foreign(why) => return Need::Person(why),
-        Ownership::Ownerless if !kind.may_adopt => return Need::Person(NO_CONTROLLER.into()),
-        _ if child.is_terminating() => return Need::Gone,
-        Ownership::Ownerless | Ownership::Unmarked => false,
-        Ownership::Ours => marks::label(&child.meta, PARENT_LABEL) == Some(uid),
-    };
-    let is_replica = desired.count.is_some();
-    match (is_marked, desired.is_create_only) {
-        (true, true) => return Need::Nothing,
-        (false, true) => return Need::Marks,
-        // Little of a pod can change, so a replica that is taken over is taken as it is.
-        (false, false) if is_replica => return Need::Marks,
-        (false, false) => return Need::Apply,
-        (true, false) => {}
-    }
-
-    let applied = child.applied_by(parent.owner);
-    let created = child.created_by(parent.owner, uid).filter(|_| is_replica);
-    let holds_all = match applied.or(created) {
-        Some(held) => fields::holds_all(held, &desired.managed, &child.json),
-        None => is_replica,
-    };
-    // The digest has only the keys of a Secret.
-    let has_data = !kind.is_secret() || has_data_of(desired, child);
-    if Marks::of(&child.meta).as_ref() != Some(&desired.marks) || !holds_all || !has_data {
-        return Need::Apply;
-    }
-    Need::Nothing
-}
-
-fn has_data_of(desired: &Desired, secret: &Existing) -> bool {
-    let data = desired.managed.get("data");
-    data.is_none_or(|data| fields::contains(&secret.json["data"], data))
-}
-
-/// It changes when the desired object does, or when someone takes a field from us.
-pub(super) fn state_of(desired: &Desired, child: &Existing, parent: &Parent<'_>) -> u64 {
-    fingerprint(json!([desired.managed, child.applied_by(parent.owner)]))
-}
-
-/// What an apply to `child` sends.
-pub(super) fn update(desired: &Desired, child: &Existing, parent: &Parent<'_>) -> Value {
-    let held = child.applied_by(parent.owner).unwrap_or(&Value::Null);
-    let mut body = desired.managed.clone();
-    for pointer in &desired.yielded {
-        if let Some(value) = fields::value_to_keep(pointer, held, &desired.managed, &child.json) {
-            // This fails only where the desired object has no place for the field.
-            pointer.assign(&mut body, value.clone()).ok();
-        }
-    }
-    body["metadata"]["name"] = child.name().into();
-    body
-}
-
-/// The merge patch that makes `child` ours, and changes nothing else.
-pub(super) fn marking(desired: &Desired, child: &Existing, parent: &Parent<'_>) -> Value {
-    let marks = &desired.managed["metadata"]["annotations"][MARKS_ANNOTATION];
-    let mut patch = json!({"metadata": {
-        "labels": {OWNER_LABEL: parent.owner, PARENT_LABEL: parent.reference.uid},
-        "annotations": {MARKS_ANNOTATION: marks},
-    }});
-    if child.controller().is_none() {
-        let mut references = child.meta.owner_references.clone().unwrap_or_default();
-        references.retain(|it| it.uid != parent.reference.uid);
-        references.push(parent.reference.clone());
-        patch["metadata"]["ownerReferences"] = json!(references);
-    }
-    patch
-}
-
-/// Whether two versions of one parent ask for the same. For a kind that has no generation, such
-/// as a ConfigMap, only the version can say so.
-pub(super) fn has_same_spec(a: &ObjectMeta, b: &ObjectMeta) -> bool {
-    match a.generation {
-        Some(_) => a.generation == b.generation,
-        None => a.resource_version == b.resource_version,
-    }
-}
-
-/// Whether `desired` asks by name for `child`, whose kind is at this position.
-pub(super) fn is_named(desired: &Desired, kind: usize, child: &Existing) -> bool {
-    desired.count.is_none()
-        && desired.kind == kind
-        && desired.name == child.name()
-        && desired.namespace == child.meta.namespace
-}
-
-/// Whether `child` counts as one of the replicas `desired`.
-pub(super) fn is_replica_of(desired: &Desired, child: &Existing, parent: &Parent<'_>) -> bool {
-    let is_alike = child.meta.generate_name.as_ref() == Some(&desired.name)
-        && child.meta.namespace == desired.namespace;
-    desired.count.is_some()
-        && is_alike
-        && matches!(
-            ownership(child, parent),
-            Ownership::Ours | Ownership::Unmarked
-        )
 }
 
 /// Why `child` may not be deleted, if it may not.
 pub(super) fn protection(kind: &Kind, child: &Existing) -> Option<String> {
-    crate::internal::marks::protection(&child.meta, kind.may_prune)
+    let is_irreplaceable = kind.is_secret()
+        && kind.prune.is_none()
+        && child.marks().is_some_and(|it| it.digest.is_none());
+    let irreplaceable = || {
+        is_irreplaceable
+            .then(|| "it was create-only, so its content could not be made again".into())
+    };
+    marks::protection(child.keep.as_deref(), kind.may_prune()).or_else(irreplaceable)
+}
+
+/// What the child's metadata alone shows it to need. It is `None` if its content must be compared.
+pub(super) fn need_by_metadata(
+    desired: &Desired<'_>,
+    child: &Existing,
+    parent: &Parent<'_>,
+) -> Option<Need> {
+    // Anyone who can create an object can give it our labels, and an apply would not replace forged content here.
+    let needs_consent = || desired.is_create_only() || protection(desired.kind, child).is_some();
+    let is_marked = match ownership(child, parent) {
+        Ownership::Foreign(why) => return Some(Need::Person(why)),
+        Ownership::Ownerless if !desired.kind.may_adopt => return Some(no_controller()),
+        Ownership::Orphaned if !desired.kind.may_adopt && needs_consent() => {
+            return Some(no_controller());
+        }
+        _ if child.is_terminating => return Some(Need::Gone),
+        Ownership::Ours => child.parent_uid.as_deref() == Some(parent.uid()),
+        Ownership::Orphaned if !desired.is_create_only() => return Some(Need::Apply),
+        Ownership::Orphaned | Ownership::Ownerless | Ownership::Unmarked => false,
+    };
+    match (is_marked, desired.is_create_only()) {
+        (true, true) => {
+            let has_marks = child.marks().is_some_and(|it| {
+                it.digest.is_none() && (it.run.is_some() || desired.run.is_none())
+            });
+            (!has_marks).then_some(Need::Marks)
+        }
+        (true, false) => None,
+        (false, true) => Some(Need::Marks),
+        // Little of a pod can change, so a replica that is taken over is taken as it is.
+        (false, false) if desired.count.is_some() => Some(Need::Marks),
+        (false, false) => Some(Need::Apply),
+    }
+}
+
+fn no_controller() -> Need {
+    Need::Person("it has no controller, and adoption is off for its kind".into())
+}
+
+/// The merge patch that moves the child's owner reference, and our entry in its `managedFields`, to the API
+/// versions that we use now. An apply does both by itself, so this is for the children that get none.
+pub(super) fn version_patch(
+    kind: &Kind,
+    child: &Existing,
+    content: &Content,
+    parent: &Parent<'_>,
+) -> Option<Value> {
+    let mut meta = serde_json::Map::new();
+    if child
+        .controller
+        .as_ref()
+        .is_none_or(|it| it.api_version != parent.reference.api_version)
+    {
+        let references = content.json["metadata"]["ownerReferences"]
+            .as_array()
+            .into_iter()
+            .flatten();
+        let others = references.filter(|it| it["uid"] != parent.uid()).cloned();
+        meta.insert(
+            "ownerReferences".into(),
+            others.chain([json!(parent.reference)]).collect(),
+        );
+    }
+    let holders = Holders {
+        entries: &content.managers,
+        manager: parent.owner,
+        parent_uid: parent.uid(),
+        is_replica: false,
+    };
+    if let Some(entries) = holders.at_version(&kind.endpoint.api_version()) {
+        meta.insert("managedFields".into(), entries.into());
+    }
+    (!meta.is_empty()).then(|| json!({"metadata": meta}))
+}
+
+/// A desired child beside the object that has its name.
+pub(super) struct Pair<'a> {
+    pub desired: &'a Desired<'a>,
+    pub body: &'a Body,
+    pub child: &'a Existing,
+    pub content: Cow<'a, Content>,
+    pub parent: &'a Parent<'a>,
+}
+
+impl<'a> Pair<'a> {
+    pub(super) fn new(
+        desired: &'a Desired<'a>,
+        child: &'a Existing,
+        parent: &'a Parent<'a>,
+    ) -> Result<Self> {
+        let content = child.content()?;
+        child
+            .health
+            .get_or_init(|| ready::health(&desired.kind.endpoint, &content.json));
+        Ok(Self {
+            desired,
+            body: desired.body(parent)?,
+            child,
+            content,
+            parent,
+        })
+    }
+
+    pub(super) fn holders(&self) -> Holders<'_> {
+        Holders {
+            entries: &self.content.managers,
+            manager: self.parent.owner,
+            parent_uid: self.parent.uid(),
+            is_replica: self.desired.count.is_some(),
+        }
+    }
+
+    /// The set of the fields that we last wrote. After a restore only our record has it.
+    pub(super) fn our_fields(&self) -> Option<Cow<'_, Value>> {
+        let recorded =
+            || record::fields_of(self.child.marks()?.fields.as_ref()?, &self.content.json);
+        self.holders()
+            .ours()
+            .map(Cow::Borrowed)
+            .or_else(|| recorded().map(Cow::Owned))
+    }
+
+    /// Whether the desired object is another than the one that we last wrote.
+    pub(super) fn is_outdated(&self) -> bool {
+        self.child.marks().map(|it| &it.digest) != Some(&self.body.digest)
+    }
+
+    pub(super) fn differences(&self) -> Vec<Difference> {
+        let (desired, live) = (&self.body.managed, &self.content.json);
+        let holders = self.holders();
+        let drops_zeros = kinds::is_built_in(&self.desired.kind.endpoint.group);
+        let comparison = Comparison {
+            others: holders.others(),
+            was_applied: holders.applied().is_some(),
+            drops_zeros,
+        };
+        let mut found = match holders.ours() {
+            None if holders.is_replica => Vec::new(),
+            ours => comparison.differences(ours.unwrap_or(&Value::Null), desired, live),
+        };
+        if self.is_outdated() {
+            found.push(Difference {
+                path: ".metadata.annotations".into(),
+                live: live["metadata"]["annotations"][MARKS_ANNOTATION].clone(),
+            });
+        }
+        // The digest has only the keys of a Secret.
+        if self.desired.kind.is_secret()
+            && desired
+                .get("data")
+                .is_some_and(|it| !drift::contains(&live["data"], it, true))
+        {
+            found.push(Difference {
+                path: ".data".into(),
+                live: live["data"].clone(),
+            });
+        }
+        found
+    }
+
+    /// The keys of a ConfigMap or Secret that an apply of the desired object would remove.
+    pub(super) fn dropped_keys(&self) -> Vec<&str> {
+        let mut keys = self
+            .desired
+            .kind
+            .endpoint
+            .dropped_keys(&self.content.json, &self.body.managed);
+        if !keys.is_empty() {
+            let ours = self.our_fields().unwrap_or_default();
+            let is_yielded = |map: &str, key: &str| {
+                self.body
+                    .yielded
+                    .paths()
+                    .any(|path| path == [map] || path == [map, key])
+            };
+            keys.retain(|key| {
+                KEY_MAPS.iter().any(|map| {
+                    !is_yielded(map, key)
+                        && fields::field(&ours, map)
+                            .and_then(|it| fields::field(it, key))
+                            .is_some()
+                })
+            });
+        }
+        keys
+    }
+
+    /// What an apply sends. The keys in `kept` keep their live values.
+    pub(super) fn update(&self, kept: &[&str]) -> Value {
+        let live = &self.content.json;
+        let ours = self.our_fields().unwrap_or_default();
+        let mut body = self.body.managed.clone();
+        for path in self
+            .body
+            .yielded
+            .paths()
+            .filter(|path| fields::must_send(path, &ours, &self.body.managed))
+        {
+            carry_over(live, &mut body, path);
+        }
+        for (map, key) in KEY_MAPS
+            .iter()
+            .flat_map(|map| kept.iter().map(move |key| (map, key)))
+        {
+            carry_over(live, &mut body, &[map.to_string(), key.to_string()]);
+        }
+        if !kept.is_empty()
+            && let Some(fields) = body.as_object_mut()
+        {
+            // Once it is immutable, the kept keys could never go.
+            fields.remove("immutable");
+        }
+        self.clear_service_account(&ours, &mut body);
+        body["metadata"]["name"] = self.child.name.clone().into();
+        body
+    }
+
+    /// The server fills in `serviceAccountName` from the deprecated `serviceAccount`, and the other way round. So
+    /// the account leaves a template only if both are set to nothing.
+    fn clear_service_account(&self, ours: &Value, body: &mut Value) {
+        const NAMES: [&str; 2] = ["serviceAccountName", "serviceAccount"];
+        let endpoint = &self.desired.kind.endpoint;
+        let Some(pointer) = kinds::pod_template(&endpoint.group, &endpoint.kind) else {
+            return;
+        };
+        let ours = pointer.split('/').skip(1).try_fold(ours, fields::field);
+        let was_ours = NAMES
+            .iter()
+            .any(|name| ours.and_then(|it| fields::field(it, name)).is_some());
+        let is_set = self
+            .content
+            .json
+            .pointer(pointer)
+            .is_some_and(|it| it[NAMES[0]].is_string());
+        let Some(Value::Object(spec)) = body.pointer_mut(pointer).filter(|_| is_set) else {
+            return;
+        };
+        let desired: Vec<&Value> = NAMES.iter().filter_map(|name| spec.get(*name)).collect();
+        match desired[..] {
+            [] if !was_ours => {}
+            // The newer field wins over the deprecated one, so a name that is given only there would not land.
+            [name] if !spec.contains_key(NAMES[0]) && *name != "" => {
+                drop(spec.insert(NAMES[0].into(), name.clone()))
+            }
+            _ if desired.iter().all(|it| *it == "") => {
+                spec.extend(NAMES.map(|name| (name.into(), "".into())))
+            }
+            _ => {}
+        }
+    }
+}
+
+const KEY_MAPS: [&str; 2] = ["data", "binaryData"];
+
+pub(super) fn health<'a>(kind: &Kind, child: &'a Existing) -> Result<&'a Health> {
+    if let Some(health) = child.health.get() {
+        return Ok(health);
+    }
+    let content = child.content()?;
+    Ok(child
+        .health
+        .get_or_init(|| ready::health(&kind.endpoint, &content.json)))
+}
+
+/// The default verdict, unless the caller has a rule of their own.
+pub(super) fn verdict(desired: &Desired<'_>, child: &Existing) -> Result<Verdict> {
+    let by_default = health(desired.kind, child)?.verdict.clone();
+    let Some(is_ready) = desired
+        .child
+        .ready_when
+        .as_ref()
+        .filter(|_| !child.is_terminating)
+    else {
+        return Ok(by_default);
+    };
+    let content = child.content()?;
+    Ok(match by_default {
+        _ if ready::is_behind(&content.json) => Verdict::Waiting(ready::UNSEEN.into()),
+        _ if is_ready(&content.json) => Verdict::Ready,
+        Verdict::Failed(why) => Verdict::Failed(why),
+        _ => Verdict::Waiting("its ready_when rule does not hold".into()),
+    })
+}
+
+/// Whether `child` is of the template `desired`, and is or may become the parent's.
+pub(super) fn is_replica_of(desired: &Desired<'_>, child: &Existing, parent: &Parent<'_>) -> bool {
+    child.generate_name.as_ref() == Some(&desired.name)
+        && child.namespace == desired.namespace
+        && matches!(
+            ownership(child, parent),
+            Ownership::Ours | Ownership::Unmarked | Ownership::Orphaned
+        )
 }
 
 /// Puts first the replicas that should go first.
-pub(super) fn sort_for_removal(kind: &Kind, desired: &Desired, replicas: &mut [Existing]) {
+pub(super) fn sort_for_removal(desired: &Desired<'_>, replicas: &mut [Arc<Existing>]) {
     replicas.sort_by_cached_key(|child| {
         // A creation time has only seconds, and the version is the best guess within one.
-        let version = child
-            .meta
-            .resource_version
-            .as_deref()
-            .and_then(Version::parse);
-        let age = Reverse((child.meta.creation_timestamp.clone(), version));
-        let is_ready = ready::is_ready(kind, desired, child);
-        let is_protected = protection(kind, child).is_some();
-        (is_protected, is_ready, ready::progress(child), age)
+        let age = Reverse((child.created.clone(), Version::parse(&child.version)));
+        let state = match verdict(desired, child) {
+            Ok(Verdict::Ready) => 2,
+            Ok(Verdict::Failed(_)) => 0,
+            _ => 1,
+        };
+        let progress = health(desired.kind, child).map(|it| it.progress).ok();
+        (
+            protection(desired.kind, child).is_some(),
+            child.controller.is_none(),
+            state,
+            progress,
+            age,
+        )
     });
 }
-
-#[cfg(test)]
-mod tests;

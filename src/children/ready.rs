@@ -1,147 +1,291 @@
-//! Whether a child is ready, at the generation that it has.
+//! What a child's status says about it: ready, waiting or failed. Built-in kinds follow kstatus.
 
 use serde_json::Value;
 
-use super::{Kind, desired::Desired, existing::Existing};
+use crate::internal::{client::Endpoint, kinds::is_built_in};
 
-use crate::internal::kinds::is_built_in;
+/// The conditions that custom kinds use in place of `Ready`. All that an object has must be true.
+const CONVENTIONAL: [&str; 10] = [
+    "Available",
+    "Programmed",
+    "Accepted",
+    "ResolvedRefs",
+    "Established",
+    "Healthy",
+    "Succeeded",
+    "Complete",
+    "Synced",
+    "Reconciled",
+];
 
-pub(super) fn is_ready(kind: &Kind, desired: &Desired, child: &Existing) -> bool {
-    let observed = child.json["status"]["observedGeneration"].as_i64();
-    let is_behind = observed.is_some() && observed < child.meta.generation;
-    if child.is_terminating() || is_behind {
-        return false;
-    }
-    match &desired.ready_when {
-        Some(ready_when) => ready_when(&child.json),
-        None => is_ready_by_default(&kind.endpoint.group, &kind.endpoint.kind, &child.json),
-    }
+pub(super) const UNSEEN: &str = "its controller has not seen its latest generation";
+pub(super) const NO_RULE: &str = "its status has no condition Ready, nor another conventional one; say when it is ready with Child::ready_when";
+
+/// The texts hold no counts, since they end up in the parent's status.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) enum Verdict {
+    Ready,
+    Waiting(String),
+    Failed(String),
+    /// An object of a custom kind has no status. It is ready if its kind never has one.
+    NoStatus,
 }
 
-fn is_ready_by_default(group: &str, kind: &str, json: &Value) -> bool {
-    let status = &json["status"];
-    let count = |field: &str| status[field].as_i64().unwrap_or_default();
-    let all_are = |wanted: i64, fields: &[&str]| {
-        count("observedGeneration") > 0 && fields.iter().all(|field| count(field) == wanted)
+/// All that a pass wants to know about one version's status.
+#[derive(Clone, Debug)]
+pub(super) struct Health {
+    pub verdict: Verdict,
+    /// Whether it is a pod that has ended, and should not have.
+    pub is_dead: bool,
+    /// Orders the pods that are not ready. A lower one has got less far.
+    pub progress: (bool, bool),
+}
+
+struct Status<'a> {
+    object: &'a Value,
+    status: &'a Value,
+}
+
+pub(super) fn health(endpoint: &Endpoint, object: &Value) -> Health {
+    let status = Status {
+        object,
+        status: &object["status"],
     };
-    let replicas = json["spec"]["replicas"].as_i64().unwrap_or(1);
-    match (group, kind) {
-        ("apps", "Deployment" | "StatefulSet") => all_are(
-            replicas,
-            &["replicas", "updatedReplicas", "availableReplicas"],
-        ),
-        ("apps", "ReplicaSet") => all_are(replicas, &["replicas", "availableReplicas"]),
-        ("apps", "DaemonSet") => all_are(
-            count("desiredNumberScheduled"),
-            &["updatedNumberScheduled", "numberAvailable"],
-        ),
-        ("batch", "Job") => has_condition(json, "Complete"),
-        ("", "Pod") => has_condition(json, "Ready") || status["phase"] == "Succeeded",
-        ("", "PersistentVolumeClaim") => status["phase"] == "Bound",
-        ("apiextensions.k8s.io", _) => has_condition(json, "Established"),
-        _ => is_built_in(group) || has_condition(json, "Ready"),
+    let phase = &status.status["phase"];
+    let has_ended =
+        phase == "Failed" || (phase == "Succeeded" && object["spec"]["restartPolicy"] == "Always");
+    Health {
+        verdict: status.verdict(&endpoint.group, &endpoint.kind),
+        is_dead: endpoint.is("", "Pod") && has_ended,
+        progress: (object["spec"]["nodeName"].is_string(), phase == "Running"),
     }
 }
 
-fn has_condition(json: &Value, type_: &str) -> bool {
-    let generation = json["metadata"]["generation"].as_i64();
-    let mut conditions = json["status"]["conditions"]
-        .as_array()
-        .into_iter()
-        .flatten();
-    conditions.any(|condition| {
-        let observed = condition["observedGeneration"].as_i64();
-        let is_current = observed.is_none() || observed >= generation;
-        condition["type"] == type_ && condition["status"] == "True" && is_current
-    })
+/// Whether the status is about an older generation.
+pub(super) fn is_behind(object: &Value) -> bool {
+    let observed = object["status"]["observedGeneration"].as_i64();
+    observed.is_some() && observed < object["metadata"]["generation"].as_i64()
 }
 
-/// Orders the replicas that are not ready. A lower one has got less far.
-pub(super) fn progress(child: &Existing) -> impl Ord + use<> {
-    let phase = &child.json["status"]["phase"];
-    let is_scheduled = child.json["spec"]["nodeName"].is_string();
-    (phase != "Failed", is_scheduled, phase == "Running")
+fn ready_if(is_ready: bool, otherwise: &str) -> Verdict {
+    if is_ready {
+        Verdict::Ready
+    } else {
+        Verdict::Waiting(otherwise.into())
+    }
+}
+
+fn failed(condition: &Value) -> Verdict {
+    let reason = condition["reason"].as_str().or(condition["type"].as_str());
+    Verdict::Failed(crate::internal::text::excerpt(
+        reason.unwrap_or_default(),
+        200,
+    ))
+}
+
+impl<'a> Status<'a> {
+    fn verdict(&self, group: &str, kind: &str) -> Verdict {
+        if self.object["metadata"]["deletionTimestamp"].is_string() {
+            return Verdict::Waiting("it is terminating".into());
+        }
+        let reports_generation = group == "apps" && kind != "ControllerRevision"
+            || matches!(
+                (group, kind),
+                ("", "ReplicationController") | ("policy", "PodDisruptionBudget")
+            );
+        if is_behind(self.object) || (reports_generation && self.count("observedGeneration") == 0) {
+            return Verdict::Waiting(UNSEEN.into());
+        }
+        match (group, kind) {
+            ("apps", "Deployment") => self.deployment(),
+            ("apps", "StatefulSet") => self.stateful_set(),
+            ("apps", "DaemonSet") => self.daemon_set(),
+            ("apps", "ReplicaSet") | ("", "ReplicationController") => self.rolled_out(
+                self.replicas(),
+                &["replicas", "readyReplicas", "availableReplicas"],
+                self.condition("ReplicaFailure", "True").is_none(),
+            ),
+            ("batch", "Job") => self.condition("Failed", "True").map_or_else(
+                || {
+                    ready_if(
+                        self.condition("Complete", "True").is_some(),
+                        "it has not completed",
+                    )
+                },
+                failed,
+            ),
+            ("", "Pod") => self.pod(),
+            ("", "PersistentVolumeClaim") => {
+                ready_if(self.status["phase"] == "Bound", "it is not bound")
+            }
+            ("", "Service") => ready_if(
+                self.object["spec"]["type"] != "LoadBalancer"
+                    || self.object["spec"]["clusterIP"].is_string(),
+                "it has no address",
+            ),
+            ("apiextensions.k8s.io", _) => self.condition("NamesAccepted", "False").map_or_else(
+                || {
+                    ready_if(
+                        self.condition("Established", "True").is_some(),
+                        "it is not established",
+                    )
+                },
+                failed,
+            ),
+            _ if is_built_in(group) => Verdict::Ready,
+            _ => self.custom(),
+        }
+    }
+
+    fn deployment(&self) -> Verdict {
+        let stalled = self.condition("Progressing", "False");
+        if let Some(stalled) = stalled.filter(|it| it["reason"] == "ProgressDeadlineExceeded") {
+            return failed(stalled);
+        }
+        let is_healthy = stalled.is_none() && self.condition("Available", "False").is_none();
+        self.rolled_out(
+            self.replicas(),
+            &[
+                "replicas",
+                "updatedReplicas",
+                "readyReplicas",
+                "availableReplicas",
+            ],
+            is_healthy,
+        )
+    }
+
+    fn stateful_set(&self) -> Verdict {
+        let strategy = &self.object["spec"]["updateStrategy"];
+        let held_back = match strategy["rollingUpdate"]["partition"].as_i64() {
+            _ if strategy["type"] == "OnDelete" => self.replicas(),
+            partition => partition.unwrap_or_default(),
+        };
+        let has_one_revision = self.status["currentRevision"] == self.status["updateRevision"];
+        let updated = self.count("updatedReplicas").max(if has_one_revision {
+            self.count("currentReplicas")
+        } else {
+            0
+        });
+        let is_available = self.status["availableReplicas"]
+            .as_i64()
+            .is_none_or(|it| it == self.replicas());
+        self.rolled_out(
+            self.replicas(),
+            &["replicas", "readyReplicas"],
+            is_available && updated >= self.replicas().saturating_sub(held_back),
+        )
+    }
+
+    fn daemon_set(&self) -> Verdict {
+        let wanted = self.count("desiredNumberScheduled");
+        let is_updated = self.object["spec"]["updateStrategy"]["type"] == "OnDelete"
+            || self.count("updatedNumberScheduled") == wanted;
+        self.rolled_out(
+            wanted,
+            &["numberReady", "numberAvailable"],
+            is_updated && self.status["desiredNumberScheduled"].is_i64(),
+        )
+    }
+
+    fn pod(&self) -> Verdict {
+        let lists =
+            ["initContainerStatuses", "containerStatuses"].map(|it| self.status[it].as_array());
+        let mut containers = lists.into_iter().flatten().flatten();
+        match self.status["phase"].as_str() {
+            Some("Succeeded") => Verdict::Ready,
+            Some("Failed") => {
+                Verdict::Failed(self.status["reason"].as_str().unwrap_or("PodFailed").into())
+            }
+            _ if containers.any(|it| it["state"]["waiting"]["reason"] == "CrashLoopBackOff") => {
+                Verdict::Failed("CrashLoopBackOff".into())
+            }
+            _ => ready_if(
+                self.condition("Ready", "True").is_some(),
+                "its condition Ready is not True",
+            ),
+        }
+    }
+
+    fn custom(&self) -> Verdict {
+        if self.status.is_null() {
+            return Verdict::NoStatus;
+        }
+        let failures = [
+            ("Stalled", "True"),
+            ("Failed", "True"),
+            ("Succeeded", "False"),
+        ];
+        if let Some(failure) = failures
+            .into_iter()
+            .find_map(|(type_, status)| self.condition(type_, status))
+        {
+            return failed(failure);
+        }
+        if self.condition("Reconciling", "True").is_some() {
+            return Verdict::Waiting("its condition Reconciling is True".into());
+        }
+        let has_ready = self.conditions().any(|it| it["type"] == "Ready");
+        let types = if has_ready {
+            &["Ready"][..]
+        } else {
+            &CONVENTIONAL
+        };
+        let mut deciding = self
+            .conditions()
+            .filter(|it| types.iter().any(|type_| it["type"] == *type_))
+            .peekable();
+        if deciding.peek().is_none() {
+            return Verdict::Waiting(NO_RULE.into());
+        }
+        match deciding.find(|it| it["status"] != "True" || !self.is_current(it)) {
+            None => Verdict::Ready,
+            Some(stale) if stale["status"] == "True" => Verdict::Waiting(UNSEEN.into()),
+            Some(other) => Verdict::Waiting(format!(
+                "its condition {} is not True",
+                other["type"].as_str().unwrap_or_default()
+            )),
+        }
+    }
+
+    fn rolled_out(&self, wanted: i64, counts: &[&str], is_healthy: bool) -> Verdict {
+        ready_if(
+            is_healthy && counts.iter().all(|it| self.count(it) == wanted),
+            "not all its pods are up to date and available",
+        )
+    }
+
+    fn replicas(&self) -> i64 {
+        self.object["spec"]["replicas"].as_i64().unwrap_or(1)
+    }
+
+    fn count(&self, field: &str) -> i64 {
+        self.status[field].as_i64().unwrap_or_default()
+    }
+
+    /// The Gateway API gives a route or a policy one list of conditions for each gateway.
+    fn conditions(&self) -> impl Iterator<Item = &'a Value> + use<'a> {
+        let status = self.status;
+        let of_gateways = ["parents", "ancestors"]
+            .into_iter()
+            .filter_map(move |it| status[it].as_array())
+            .flatten();
+        of_gateways
+            .chain([status])
+            .filter_map(|it| it["conditions"].as_array())
+            .flatten()
+    }
+
+    fn condition(&self, type_: &str, status: &str) -> Option<&'a Value> {
+        self.conditions()
+            .find(|it| it["type"] == type_ && it["status"] == status && self.is_current(it))
+    }
+
+    fn is_current(&self, condition: &Value) -> bool {
+        let observed = condition["observedGeneration"].as_i64();
+        observed.is_none() || observed >= self.object["metadata"]["generation"].as_i64()
+    }
 }
 
 #[cfg(test)]
-mod tests {
-    use serde_json::json;
-
-    use super::*;
-
-    #[test]
-    fn each_kind_is_ready_by_its_own_status() {
-        let condition = |type_: &str, status: &str, generation: i64| json!({"conditions": [{"type": type_, "status": status, "observedGeneration": generation}]});
-        let rollout = |all: i64, updated: i64| json!({"observedGeneration": 2, "replicas": all, "updatedReplicas": updated, "availableReplicas": all});
-        let daemons = |available: i64| json!({"observedGeneration": 2, "desiredNumberScheduled": 3, "updatedNumberScheduled": 3, "numberAvailable": available});
-        for (group, kind, ready, not_ready) in [
-            ("apps", "Deployment", rollout(2, 2), rollout(3, 2)),
-            ("apps", "StatefulSet", rollout(2, 2), rollout(2, 1)),
-            ("apps", "ReplicaSet", rollout(2, 0), rollout(1, 0)),
-            ("apps", "DaemonSet", daemons(3), daemons(2)),
-            (
-                "apps",
-                "DaemonSet",
-                json!({"observedGeneration": 2}),
-                json!({}),
-            ),
-            (
-                "batch",
-                "Job",
-                condition("Complete", "True", 2),
-                condition("Failed", "True", 2),
-            ),
-            (
-                "",
-                "Pod",
-                condition("Ready", "True", 2),
-                condition("Ready", "False", 2),
-            ),
-            (
-                "",
-                "Pod",
-                json!({"phase": "Succeeded"}),
-                json!({"phase": "Running"}),
-            ),
-            (
-                "",
-                "PersistentVolumeClaim",
-                json!({"phase": "Bound"}),
-                json!({}),
-            ),
-            (
-                "apiextensions.k8s.io",
-                "",
-                condition("Established", "True", 2),
-                json!({}),
-            ),
-            (
-                "a.test",
-                "Thing",
-                condition("Ready", "True", 2),
-                condition("Ready", "True", 1),
-            ),
-            (
-                "gateway.networking.k8s.io",
-                "Gateway",
-                condition("Ready", "True", 2),
-                json!({}),
-            ),
-        ] {
-            for (status, expected) in [(ready, true), (not_ready, false)] {
-                let json = json!({"metadata": {"generation": 2}, "spec": {"replicas": 2}, "status": status});
-                assert_eq!(
-                    is_ready_by_default(group, kind, &json),
-                    expected,
-                    "{kind} {status}"
-                );
-            }
-        }
-        assert!(is_ready_by_default("", "ConfigMap", &json!({})));
-        assert!(is_ready_by_default(
-            "rbac.authorization.k8s.io",
-            "Role",
-            &json!({})
-        ));
-    }
-}
+mod tests;

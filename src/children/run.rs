@@ -1,239 +1,399 @@
-//! One pass over the children of one parent: stage by stage, and then the pruning.
+//! What one pass knows about its parent and the children, and the live reads that come before its writes.
 
-mod child;
-mod confirm;
-mod immutable;
-mod prune;
-mod replicas;
-
-use std::collections::HashSet;
+use std::{
+    collections::HashSet,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+};
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference};
+use kube_client::core::DynamicObject;
+use parking_lot::Mutex;
 
-use self::confirm::Prerequisite;
 use super::{
-    ChildSet, Kind, Shared,
     cache::KindCache,
     desired::{self, Desired, Parent},
     existing::Existing,
-    set::{Input, Member},
+    former,
+    kind::Kind,
+    marks::{RUNS_ANNOTATION, Runs},
+    plan,
+    ready::Verdict,
+    set::ChildSet,
+    shared::Shared,
+    users::Template,
 };
 use crate::{
-    Error, Reason, Report, Result,
+    Error, ErrorKind, Result,
     gate::{readiness_of, settle},
-    internal::{client::write::uid_and_version, deadline, pass::SYNC_WAIT},
+    internal::{
+        barrier::Stamp,
+        client::{ResourceClient, Shape, write::uid_and_version},
+        deadline,
+        inputs::{Inputs, Live, Named},
+        key::Key,
+        pass::SYNC_WAIT,
+    },
+    scope::{Answer, Scope},
     write::step::Step,
 };
 
-/// One pass makes at most this many replicas of a template, and deletes at most this many children.
-const MAX_BATCH: usize = 100;
+pub(super) const NO_SCOPE: &str = "nothing is removed, because this program reads a Cache outside any reconcile's scope, and \
+those reads cannot be confirmed; wrap the body of reconcile in Barrier::scope, or run it from a Driver";
+
+/// A moment within a pass. The caches are observed at 0.
+pub(super) type Moment = u64;
 
 pub(super) struct Run<'a> {
-    shared: &'a Shared,
+    pub shared: &'a Shared,
     /// The parent as the caller saw it.
-    seen: &'a ObjectMeta,
-    parent: Parent<'a>,
-    inputs: Vec<Input>,
-    report: &'a mut Report,
-    /// Whether the parent has been read live since the last child was.
-    is_parent_confirmed: bool,
-    /// The children of the earlier stages.
-    prerequisites: Vec<Prerequisite>,
-    /// The UIDs of the objects that some member of the set has accounted for.
-    accounted: HashSet<String>,
-    /// The replicas that are too many, each with the position of its kind.
-    surplus: Vec<(usize, Existing)>,
-    /// Whether one of the replicas at hand may be deleted, so that a new one takes its place.
-    may_replace_replica: bool,
-    has_failed: bool,
-}
-
-/// Why the work on one child has ended early.
-enum Stop {
-    /// It failed. The others go on.
-    Failed(Error),
-    /// This child of an earlier stage is not ready.
-    Waiting(String),
-    /// The whole pass ends: the parent has changed, or cannot be read.
-    Pass(Error),
-}
-
-impl From<Error> for Stop {
-    fn from(error: Error) -> Self {
-        Self::Failed(error)
-    }
-}
-
-/// How far a member of the set has got.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Progress {
-    /// It is missing, or not as desired.
-    Unmet,
-    InPlace,
-    /// It is ready, says a cache.
-    SeemsReady,
-    /// It is ready, says an answer that this pass has got.
-    Ready,
+    pub seen: &'a ObjectMeta,
+    pub parent: Parent<'a>,
+    pub desired: Vec<Desired<'a>>,
+    /// The number of the last stage, which has no members if the set ends with `then()`.
+    pub last_stage: usize,
+    /// The cached children of each kind.
+    pub related: Vec<Result<Vec<Arc<Existing>>>>,
+    /// What the cache has under the name of each member.
+    pub named: Vec<Result<Option<Arc<Existing>>>>,
+    /// The kinds that are no longer declared, with the children that the parent may still have of each.
+    pub former: Vec<(Kind, Result<Vec<Arc<Existing>>>)>,
+    /// The newest version that this pass has seen of each child that it has read or written live.
+    pub refreshed: Mutex<Vec<(usize, Arc<Existing>)>>,
+    /// It is held while a run is being recorded on the parent.
+    pub recording: tokio::sync::Mutex<()>,
+    inputs: Vec<Named>,
+    clock: AtomicU64,
+    /// The last live read of the parent, and when it began.
+    parent_read: tokio::sync::Mutex<Option<(Moment, Result<Arc<ObjectMeta>>)>>,
 }
 
 impl<'a> Run<'a> {
-    pub(super) fn new(shared: &'a Shared, seen: &'a ObjectMeta, report: &'a mut Report) -> Self {
-        let endpoint = &shared.parents.endpoint;
+    /// Checks the set, and observes the children.
+    pub(super) async fn begin(
+        shared: &'a Shared,
+        seen: &'a ObjectMeta,
+        set: ChildSet,
+    ) -> Result<Self> {
+        if let Some(error) = &shared.invalid {
+            return Err(error.clone());
+        }
+        let (uid, _) = uid_and_version(seen).map_err(|_| {
+            Error::invalid("invalid parent: it has no uid and resourceVersion, so it is not stored")
+        })?;
         let reference = OwnerReference {
-            api_version: endpoint.api_version(),
-            kind: endpoint.kind.clone(),
+            api_version: shared.parents.endpoint.api_version(),
+            kind: shared.parents.endpoint.kind.clone(),
             name: seen.name.clone().unwrap_or_default(),
-            uid: seen.uid.clone().unwrap_or_default(),
+            uid: uid.into(),
             controller: Some(true),
             block_owner_deletion: Some(true),
         };
-        Self {
+        let parent = Parent {
+            owner: &shared.owner,
+            namespace: seen.namespace.as_deref(),
+            reference,
+        };
+        let kinds: Vec<&Kind> = shared.kinds.iter().map(|it| &it.kind).collect();
+        let desired = desired::prepare(set.members, &kinds, &parent, &shared.hasher)?;
+        for member in &desired {
+            shared.kinds[member.kind_at].check_scope(member.namespace())?;
+        }
+        wait_for_caches(shared, parent.namespace).await?;
+
+        // This is the observation of every child that may be pruned. It comes before any live read of the
+        // parent, and each delete is conditional on it.
+        let answer = (!shared.is_followed.load(Relaxed)).then_some(Answer::OnlyTrigger);
+        let related = shared
+            .kinds
+            .iter()
+            .map(|it| it.related_to(uid, parent.namespace, answer.clone()))
+            .collect();
+        let named = desired
+            .iter()
+            .map(|it| shared.kinds[it.kind_at].find(&it.key()))
+            .collect();
+        let inputs = set.inputs.into_iter().map(|it| Named {
+            api: shared.parents.sibling(it.endpoint),
+            key: it.key,
+            seen: it.version,
+            live: Live::Get,
+        });
+        let run = Self {
             shared,
             seen,
-            parent: Parent {
-                owner: &shared.owner,
-                namespace: seen.namespace.as_deref(),
-                reference,
-            },
-            inputs: Vec::new(),
-            report,
-            is_parent_confirmed: false,
-            prerequisites: Vec::new(),
-            accounted: HashSet::new(),
-            surplus: Vec::new(),
-            may_replace_replica: false,
-            has_failed: false,
-        }
-    }
-
-    pub(super) async fn run(mut self, set: ChildSet) -> Result<()> {
-        self.inputs = set.inputs;
-        let desired = self.prepare(set.members)?;
-        self.wait_for_caches().await?;
-        if self.seen.deletion_timestamp.is_some() {
-            let why = "it is terminating, and its children are the garbage collector's";
-            self.report
-                .push(Reason::Waiting, self.parent_subject(), why);
-            return Ok(());
-        }
-
-        // This is the observation of every child that may be pruned. It comes before any live read
-        // of the parent, and each delete is conditional on it.
-        let mut related = Vec::new();
-        for cache in &self.shared.kinds {
-            let found = cache.related_to(self.seen);
-            if let Err(error) = &found {
-                self.fail(
-                    cache.kind.subject(self.parent.namespace, "*"),
-                    error.clone(),
-                );
-            }
-            related.push(found.ok());
-        }
-
-        let mut unmet = None;
-        let mut this_stage = Vec::new();
-        for (position, member) in desired.iter().enumerate() {
-            if position > 0 && desired[position - 1].stage != member.stage {
-                self.prerequisites.append(&mut this_stage);
-            }
-            let progress = match &related[member.kind] {
-                Some(related) => self.reconcile(member, &desired, related).await?,
-                None => Progress::Unmet,
-            };
-            if progress == Progress::Unmet {
-                unmet.get_or_insert_with(|| self.subject(member));
-            }
-            this_stage.push(Prerequisite { position, progress });
-        }
-        self.prune(&desired, related, unmet).await
-    }
-
-    fn prepare(&self, members: Vec<Member>) -> Result<Vec<Desired>> {
-        if let Some(error) = &self.shared.invalid {
-            return Err(error.clone());
-        }
-        uid_and_version(self.seen).map_err(|_| {
-            Error::invalid("invalid parent: it has no uid and resourceVersion, so it is not stored")
-        })?;
-        let kinds: Vec<&Kind> = self.shared.kinds.iter().map(|it| &it.kind).collect();
-        let desired = desired::prepare(members, &kinds, &self.parent)?;
-        for member in &desired {
-            self.cache(member.kind).check_scope(member.namespace())?;
-        }
-        Ok(desired)
-    }
-
-    async fn wait_for_caches(&self) -> Result<()> {
-        let namespace = self.parent.namespace;
-        let end = deadline::after(SYNC_WAIT);
-        let gate = &self.shared.controls.gate;
-        settle(gate, namespace, SYNC_WAIT).await.check()?;
-        // Each is waited for alone, since one that has failed hides that another still syncs.
-        for cache in self.shared.caches.members() {
-            settle(cache, namespace, deadline::left(end)).await;
-        }
-        readiness_of(gate, namespace).check()
-    }
-
-    async fn reconcile(
-        &mut self,
-        member: &Desired,
-        all: &[Desired],
-        related: &[Existing],
-    ) -> Result<Progress> {
-        let outcome = match member.count {
-            Some(count) => self.reconcile_replicas(member, count, all, related).await,
-            None => self.reconcile_named(member, all).await,
+            parent,
+            desired,
+            last_stage: set.stage,
+            related,
+            named,
+            former: Vec::new(),
+            refreshed: Mutex::default(),
+            recording: tokio::sync::Mutex::default(),
+            inputs: inputs.collect(),
+            clock: AtomicU64::new(0),
+            parent_read: tokio::sync::Mutex::default(),
         };
-        match outcome {
-            Ok(progress) => return Ok(progress),
-            Err(Stop::Pass(error)) => return Err(error),
-            Err(Stop::Waiting(other)) => {
-                let why = format!("{other} is not ready");
-                self.report.push(Reason::Waiting, self.subject(member), why);
-            }
-            Err(Stop::Failed(error)) => {
-                self.fail(self.subject(member), error);
+        run.check_members()?;
+        Ok(run)
+    }
+
+    /// A mistake in the set stops the pass before its first write.
+    fn check_members(&self) -> Result<()> {
+        for (member, child) in self.desired.iter().zip(&self.named) {
+            let checked = child
+                .as_ref()
+                .ok()
+                .and_then(|it| Some(it.as_ref()?.need.lock().as_ref()?.0));
+            if checked != Some(member.fingerprint) {
+                member.body(&self.parent)?;
             }
         }
-        Ok(Progress::Unmet)
+        Ok(())
     }
 
-    fn fail(&mut self, subject: String, error: Error) {
-        self.has_failed = true;
-        self.report.fail(subject, error);
+    pub(super) async fn find_former_children(&mut self) {
+        let former = &self.shared.former;
+        let mut records = Vec::new();
+        for cache in &self.shared.kinds {
+            records.extend(
+                cache
+                    .memory
+                    .recorded_kinds
+                    .lock()
+                    .iter()
+                    .filter(|it| **it != former.record)
+                    .cloned(),
+            );
+        }
+        for kind in former.among(&records) {
+            let api = self.shared.parents.sibling(kind.endpoint.clone());
+            let children = former
+                .children(&api, &kind, self.parent.uid(), self.parent.namespace)
+                .await;
+            self.former.push((kind, children));
+        }
     }
 
-    fn cache(&self, kind: usize) -> &'a KindCache {
-        &self.shared.kinds[kind]
+    /// The record of kinds for a write. A former kind stays in it while the parent may have children of that kind.
+    pub(super) fn record_of_kinds(&self) -> String {
+        let unfinished = self
+            .former
+            .iter()
+            .filter(|(_, children)| !children.as_ref().is_ok_and(Vec::is_empty));
+        let entries = unfinished.map(|(kind, _)| former::entry_of(kind));
+        Vec::from_iter(
+            [self.shared.former.record.clone()]
+                .into_iter()
+                .chain(entries),
+        )
+        .join(",")
     }
 
-    fn step(&self, kind: usize) -> Step<'a> {
+    /// The moment of an observation that has just been made.
+    pub(super) fn now(&self) -> Moment {
+        self.clock.fetch_add(1, Relaxed) + 1
+    }
+
+    /// Reads the parent live before a write, unless a read has begun since the child was `observed`. Whoever last
+    /// changed the child may have seen a newer parent than we have.
+    pub(super) async fn confirm_parent(&self, observed: Moment) -> Result<Arc<ObjectMeta>> {
+        let mut last = self.parent_read.lock().await;
+        if let Some((_, live)) = last
+            .as_ref()
+            .filter(|(began, live)| *began > observed || live.is_err())
+        {
+            return live.clone();
+        }
+        let began = self.now();
+        let live = async {
+            let live = self.read_parent().await?;
+            if live.generation.is_none() {
+                // Only the version can tell whether such a parent asks for the same, and its status changes that too.
+                let writes = ObjectMeta {
+                    uid: Some(format!("{}/writes", self.parent.uid())),
+                    resource_version: Some(String::new()),
+                    ..ObjectMeta::default()
+                };
+                Inputs::read_only(self.as_input(live.clone()))
+                    .await?
+                    .allow(&writes)
+                    .map_err(|_| self.out_of_date("has changed"))?;
+            }
+            Ok(live)
+        };
+        last.insert((began, live.await)).1.clone()
+    }
+
+    /// Whether the caller's parent is the answer to a write of this very reconcile, and so was live a moment ago.
+    /// That is enough for a create, which removes nothing.
+    pub(super) fn has_just_stored_parent(&self) -> bool {
+        let version = Stamp::of(self.seen.resource_version.as_deref().unwrap_or_default());
+        Scope::has_stored(
+            &self.shared.parents.endpoint.to_string(),
+            &Key::of(self.seen),
+            version,
+        )
+    }
+
+    /// Reads live all that the desired set came from. Call it after the objects that are to go have been observed.
+    pub(super) async fn confirm_inputs(&self) -> Result<Inputs> {
+        if Scope::may_miss_reads() {
+            return Err(Error::invalid(NO_SCOPE));
+        }
+        let parent = self.as_input(self.read_parent().await?);
+        Inputs::read(self.inputs.iter().cloned().chain([parent]).collect()).await
+    }
+
+    /// The live parent, if it is still the same object and has the same spec.
+    pub(super) async fn read_parent(&self) -> Result<Arc<ObjectMeta>> {
+        let live = self
+            .shared
+            .parents
+            .get::<DynamicObject>(
+                self.parent.namespace,
+                &self.parent.reference.name,
+                Shape::Metadata,
+            )
+            .await;
+        let live = live.map_err(|error| error.also_missing(self.shared.parent_access.clone()))?;
+        Err(self.out_of_date(match live.map(|it| it.metadata) {
+            None => "is gone",
+            Some(live) if live.uid != self.seen.uid => "has been replaced",
+            Some(live) if live.deletion_timestamp.is_some() => "is terminating",
+            Some(live) if live.generation != self.seen.generation => "has changed",
+            Some(live) => return Ok(Arc::new(live)),
+        }))
+    }
+
+    /// The pod specs that the children in `namespace` have or are to have, without those of the `deleted` UIDs.
+    pub(super) fn templates(
+        &self,
+        namespace: Option<&str>,
+        deleted: &HashSet<String>,
+    ) -> Result<Vec<Template>> {
+        let may_have_one = |kind: &Kind| kind.rank() == 3;
+        let mut templates = Vec::new();
+        for member in self.desired.iter().filter(|it| {
+            may_have_one(it.kind) && it.namespace() == namespace && it.count != Some(0)
+        }) {
+            if member.run.is_none() || self.run_outcome(member, self.seen)?.is_none() {
+                templates.extend(Template::of(
+                    member.subject(),
+                    member.body(&self.parent)?.initial(),
+                ));
+            }
+        }
+        // Pods are left out here, because a live list finds them.
+        let is_workload = |at: &usize| {
+            may_have_one(&self.shared.kinds[*at].kind)
+                && !self.shared.kinds[*at].kind.endpoint.is("", "Pod")
+        };
+        let mut children: Vec<_> = self
+            .refreshed
+            .lock()
+            .iter()
+            .rev()
+            .filter(|(at, _)| is_workload(at))
+            .cloned()
+            .collect();
+        for at in (0..self.shared.kinds.len()).filter(is_workload) {
+            children.extend(
+                self.related[at]
+                    .clone()?
+                    .into_iter()
+                    .map(|child| (at, child)),
+            );
+        }
+        let mut seen = HashSet::new();
+        for (at, child) in children {
+            let kind = &self.shared.kinds[at].kind;
+            if !seen.insert(child.key().to_string() + &kind.endpoint.resource)
+                || child.is_terminating
+                || deleted.contains(&child.uid)
+                || child.namespace.as_deref() != namespace
+            {
+                continue;
+            }
+            let has_finished = kind.endpoint.is("batch", "Job")
+                && !matches!(plan::health(kind, &child)?.verdict, Verdict::Waiting(_));
+            if !has_finished {
+                templates.extend(Template::of(
+                    kind.subject(namespace, &child.name),
+                    &child.content()?.json,
+                ));
+            }
+        }
+        Ok(templates)
+    }
+
+    /// Whether the Job `member` has succeeded, or `None` if `parent` has no record of its run.
+    pub(super) fn run_outcome(
+        &self,
+        member: &Desired<'_>,
+        parent: &ObjectMeta,
+    ) -> Result<Option<bool>> {
+        Ok(self
+            .runs_of(parent)?
+            .outcome(member.run.as_deref().unwrap_or_default()))
+    }
+
+    pub(super) fn runs_of(&self, parent: &ObjectMeta) -> Result<Runs> {
+        let annotation = parent
+            .annotations
+            .as_ref()
+            .and_then(|it| it.get(RUNS_ANNOTATION));
+        Runs::parse(annotation.map(String::as_str)).map_err(|why| {
+            Error::invalid(format!(
+                "invalid annotation {RUNS_ANNOTATION} on {}: {why}",
+                self.parent_subject()
+            ))
+        })
+    }
+
+    pub(super) fn cache(&self, member: &Desired<'_>) -> &'a KindCache {
+        &self.shared.kinds[member.kind_at]
+    }
+
+    pub(super) fn step<'s>(&'s self, api: &'s ResourceClient) -> Step<'s> {
         Step {
             field_manager: Some(&self.shared.owner),
-            ..Step::new(&self.cache(kind).api, &self.shared.controls)
+            ..Step::new(api, &self.shared.controls)
         }
     }
 
-    fn subject(&self, member: &Desired) -> String {
-        let wildcard = if member.count.is_some() { "*" } else { "" };
-        let name = format!("{}{wildcard}", member.name);
-        self.cache(member.kind)
-            .kind
-            .subject(member.namespace(), &name)
+    pub(super) fn is_dry_run(&self) -> bool {
+        self.shared.controls.is_dry_run()
     }
 
-    fn subject_of(&self, kind: usize, child: &Existing) -> String {
-        let namespace = child.meta.namespace.as_deref();
-        self.cache(kind).kind.subject(namespace, child.name())
+    pub(super) fn parent_subject(&self) -> String {
+        format!("{} {}", self.parent.reference.kind, Key::of(self.seen))
     }
 
-    fn parent_subject(&self) -> String {
-        let OwnerReference { kind, name, .. } = &self.parent.reference;
-        match self.parent.namespace {
-            Some(namespace) => format!("{kind} {namespace}/{name}"),
-            None => format!("{kind} {name}"),
-        }
+    fn as_input(&self, live: Arc<ObjectMeta>) -> Named {
+        Named::object(self.shared.parents.clone(), self.seen, Live::Known(live))
     }
+
+    fn out_of_date(&self, why: &str) -> Error {
+        Error::new(
+            ErrorKind::Conflict,
+            format!(
+                "the desired children are out of date: {} {why}",
+                self.parent_subject()
+            ),
+        )
+    }
+}
+
+async fn wait_for_caches(shared: &Shared, namespace: Option<&str>) -> Result<()> {
+    let end = deadline::after(SYNC_WAIT);
+    let gate = &shared.controls.gate;
+    settle(gate, namespace, SYNC_WAIT).await.check()?;
+    // Each is waited for alone, since one that has failed hides that another still syncs.
+    for cache in shared.caches.members() {
+        settle(cache, namespace, deadline::left(end)).await;
+    }
+    readiness_of(gate, namespace).check()
 }

@@ -7,7 +7,10 @@ use kube_runtime::reflector::ObjectRef;
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
-use crate::{cache::Object, internal::client::Endpoint};
+use crate::{
+    cache::Object,
+    internal::{barrier::Stamp, client::Endpoint, key::Key},
+};
 
 pub(super) type ReadyWhen = Arc<dyn Fn(&Value) -> bool + Send + Sync>;
 
@@ -29,7 +32,8 @@ pub(super) type ReadyWhen = Arc<dyn Fn(&Value) -> bool + Send + Sync>;
 pub struct ChildSet {
     pub(super) members: Vec<Member>,
     pub(super) inputs: Vec<Input>,
-    stage: usize,
+    /// The number of the last stage.
+    pub(super) stage: usize,
 }
 
 #[derive(Debug)]
@@ -44,10 +48,9 @@ pub(super) struct Member {
 #[derive(Debug)]
 pub(super) struct Input {
     pub endpoint: Endpoint,
-    pub namespace: Option<String>,
-    pub name: String,
+    pub key: Key,
     /// Its resource version, if it existed.
-    pub version: Option<String>,
+    pub version: Option<Stamp>,
 }
 
 impl ChildSet {
@@ -70,8 +73,9 @@ impl ChildSet {
     /// Adds `count` interchangeable children. `template` has no name, and a `generateName` that no
     /// other template of its kind in the set has.
     ///
-    /// One that is terminating does not count. A surplus goes least ready and newest first. One
-    /// pass creates or deletes at most 100, and the report then falls due again.
+    /// One that is terminating does not count, and a pod that has failed or been evicted is replaced. A surplus
+    /// goes least ready and newest first. One pass at most doubles or halves a large number of replicas, and
+    /// the report then falls due again.
     pub fn replicas(self, template: impl Into<Child>, count: usize) -> Self {
         self.add(template.into(), Some(count))
     }
@@ -83,18 +87,39 @@ impl ChildSet {
         self
     }
 
-    /// Names another object that this set depends on, as you saw it: `None` if it was missing. Nothing
-    /// is deleted unless a live read shows it the same. That needs the verb `get` on it, which is not
-    /// in [`required_access`](super::Children::required_access).
+    /// Names an object that this set depends on, and that did not come from a [`Cache`](crate::Cache). `seen`
+    /// is `None` if the object was missing. Nothing is removed unless a live read shows it the same. That needs the
+    /// verb `get` on it, which is not in [`required_access`](super::Children::required_access).
     pub fn confirm<K: Object>(mut self, reference: &ObjectRef<K>, seen: Option<&K>) -> Self {
-        let version = seen.map(|it| it.meta().resource_version.clone().unwrap_or_default());
         self.inputs.push(Input {
             endpoint: Endpoint::of::<K>(&reference.dyntype),
-            namespace: reference.namespace.clone(),
-            name: reference.name.clone(),
-            version,
+            key: Key::new(
+                reference.namespace.as_deref().unwrap_or_default(),
+                &reference.name,
+            ),
+            version: seen
+                .map(|it| Stamp::of(it.meta().resource_version.as_deref().unwrap_or_default())),
         });
         self
+    }
+
+    /// The children that were added as a `K`, in their order. A template of replicas is there once.
+    pub fn list<K: DeserializeOwned + 'static>(&self) -> Vec<K> {
+        let children = self
+            .members
+            .iter()
+            .map(|it| &it.child)
+            .filter(|it| it.type_id == TypeId::of::<K>());
+        children
+            .filter_map(|it| serde_json::from_slice(&it.json).ok())
+            .collect()
+    }
+
+    /// The set as YAML documents, for a snapshot test. A comment gives each child's stage and options. The
+    /// values of Secrets are left out.
+    #[cfg(feature = "testing")]
+    pub fn to_yaml(&self) -> String {
+        self.members.iter().map(Member::to_yaml).collect()
     }
 
     fn add(mut self, child: Child, count: Option<usize>) -> Self {
@@ -108,11 +133,56 @@ impl ChildSet {
     }
 }
 
+#[cfg(feature = "testing")]
+impl Member {
+    fn to_yaml(&self) -> String {
+        let Self {
+            child,
+            count,
+            stage,
+        } = self;
+        let mut json = crate::internal::json::without_nulls(
+            serde_json::from_slice(&child.json).unwrap_or_default(),
+        );
+        json.sort_all_objects();
+        if json["kind"] == "Secret" {
+            for map in ["data", "stringData"] {
+                let values = json
+                    .get_mut(map)
+                    .and_then(Value::as_object_mut)
+                    .into_iter()
+                    .flat_map(|it| it.values_mut());
+                values.for_each(|value| *value = "(omitted)".into());
+            }
+        }
+        let options = [
+            Some(format!("stage {}", stage + 1)),
+            count.map(|count| format!("{count} replicas")),
+            child.is_create_only.then(|| "create only".into()),
+            child
+                .run_input
+                .as_ref()
+                .map(|input| format!("runs once for {input:?}")),
+            (!child.yielded.is_empty()).then(|| format!("yields {:?}", child.yielded)),
+        ];
+        let options: Vec<String> = options.into_iter().flatten().collect();
+        format!(
+            "---\n# {}\n{}",
+            options.join(", "),
+            serde_saphyr::to_string(&json).unwrap_or_default()
+        )
+    }
+}
+
 /// A desired object with its options. It is made [from](From) any object.
 #[must_use]
 pub struct Child {
-    /// It is null if the object does not serialize.
-    pub(super) json: Value,
+    /// It is empty if the object does not serialize.
+    pub(super) json: Vec<u8>,
+    pub(super) namespace: Option<String>,
+    pub(super) name: Option<String>,
+    pub(super) generate_name: Option<String>,
+    pub(super) run_input: Option<String>,
     pub(super) type_id: TypeId,
     pub(super) is_create_only: bool,
     pub(super) yielded: Vec<String>,
@@ -122,7 +192,11 @@ pub struct Child {
 impl<K: Resource + Serialize + 'static> From<K> for Child {
     fn from(object: K) -> Self {
         Self {
-            json: serde_json::to_value(object).unwrap_or_default(),
+            json: serde_json::to_vec(&object).unwrap_or_default(),
+            namespace: object.meta().namespace.clone(),
+            name: object.meta().name.clone(),
+            generate_name: object.meta().generate_name.clone(),
+            run_input: None,
             type_id: TypeId::of::<K>(),
             is_create_only: false,
             yielded: Vec::new(),
@@ -133,9 +207,20 @@ impl<K: Resource + Serialize + 'static> From<K> for Child {
 
 impl Child {
     /// Creates it if it is missing, and never changes it afterwards. It may differ from pass to pass,
-    /// as a generated password does.
+    /// as a generated password does. A Secret that leaves the set is then
+    /// [protected](super::Kind::prune), since its content could never be made again.
     pub fn create_only(mut self) -> Self {
         self.is_create_only = true;
+        self
+    }
+
+    /// Runs a Job once for this parent and this `input`, such as the version that it migrates to.
+    ///
+    /// When the Job finishes, its outcome is recorded in the parent's annotation `kube-steady/runs`, which
+    /// needs the verb `patch` on the parent. Only then does its `ttlSecondsAfterFinished` take effect. It is not
+    /// created again, whoever removes it. A new input replaces the Job once the last run has finished.
+    pub fn run_once(mut self, input: impl fmt::Display) -> Self {
+        self.run_input = Some(input.to_string());
         self
     }
 
@@ -153,15 +238,17 @@ impl Child {
     /// is never ready while it is terminating, does not decode as a `K`, or has a
     /// `status.observedGeneration` behind its generation. The default is:
     ///
-    /// | Kind | Ready when |
-    /// |---|---|
-    /// | Deployment, StatefulSet, ReplicaSet, DaemonSet | Every pod is up to date and available |
-    /// | Job | It is complete |
-    /// | Pod | It is ready, or has succeeded |
-    /// | PersistentVolumeClaim | It is bound |
-    /// | CustomResourceDefinition | It is established |
-    /// | Any other built-in kind | It exists |
-    /// | A custom kind | Its condition `Ready` is true, and not of an older generation |
+    /// | Kind | Ready when | Failed when |
+    /// |---|---|---|
+    /// | Deployment, StatefulSet, ReplicaSet, DaemonSet | Every pod is available, and as up to date as the update strategy makes it | A Deployment has passed its progress deadline |
+    /// | Job | It is complete | It has failed |
+    /// | Pod | It is ready, or has succeeded | It has failed, or is in `CrashLoopBackOff` |
+    /// | PersistentVolumeClaim | It is bound | |
+    /// | CustomResourceDefinition | It is established | Its names are refused |
+    /// | Any other built-in kind | It exists | |
+    /// | A custom kind | Its condition `Ready` is true. Without one, its conventional conditions such as `Available` or `Accepted` are. A kind with no status subresource is ready once it exists | `Stalled` or `Failed` is true, or `Succeeded` is false |
+    ///
+    /// A child that has failed and is not ready is reported as [`ChildFailed`](crate::Reason::ChildFailed).
     pub fn ready_when<K: DeserializeOwned>(
         mut self,
         is_ready: impl Fn(&K) -> bool + Send + Sync + 'static,
@@ -176,8 +263,7 @@ impl Child {
 impl fmt::Debug for Child {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Child")
-            .field("kind", &self.json["kind"].as_str())
-            .field("name", &self.json["metadata"]["name"].as_str())
+            .field("name", &self.name.as_ref().or(self.generate_name.as_ref()))
             .finish_non_exhaustive()
     }
 }

@@ -224,19 +224,19 @@ impl<Key> Source<Key> for Keys<Key> {
     }
 }
 
-/// The parents of children that change, each with whether a first list has only found the child.
-pub(super) struct Parents<Key>(Fuse<BoxStream<'static, (Key, bool)>>);
+/// The parents of children that change, each with the child and with whether a first list has only found it.
+pub(super) struct Parents<Key>(Fuse<BoxStream<'static, (Key, Arc<str>, bool)>>);
 
 impl<Key> Parents<Key> {
-    pub(super) fn new(parents: impl Stream<Item = (Key, bool)> + Send + 'static) -> Self {
+    pub(super) fn new(parents: impl Stream<Item = (Key, Arc<str>, bool)> + Send + 'static) -> Self {
         Self(parents.boxed().fuse())
     }
 }
 
 impl<Key> Source<Key> for Parents<Key> {
     fn poll(&mut self, cx: &mut Context<'_>, events: &mut Vec<Event<Key>>) {
-        drain(&mut self.0, cx, |(key, is_initial)| {
-            events.push(Event::Trigger(key, related(is_initial)));
+        drain(&mut self.0, cx, |(key, child, is_initial)| {
+            events.push(Event::Related(key, related(is_initial), child))
         });
     }
 }

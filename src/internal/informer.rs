@@ -39,7 +39,7 @@ use self::{
     health::Health,
     rate_limit::RateLimit,
     reflector::Source,
-    store::{Shared, Store},
+    store::{Shared, Store, presence_key},
     supervisor::Supervisor,
 };
 #[cfg(feature = "testing")]
@@ -134,6 +134,7 @@ impl<S: EventHandler> Informer<S> {
             api,
             query: settings.query,
             timeouts: settings.timeouts,
+            is_optional: settings.is_optional,
             rate_limit: RateLimit::new(),
         };
         let task = runtime.spawn(Supervisor::new(source, shared.clone()).run());
@@ -183,6 +184,22 @@ impl<S: EventHandler> Informer<S> {
             );
         }
         result
+    }
+
+    /// Whether the server serves the kind. The current reconcile runs again when that changes.
+    pub(crate) fn is_served(&self, namespace: Option<&str>) -> Result<bool> {
+        let namespace = namespace.filter(|it| self.names(it));
+        let find = |_: &Table<S>, _: &Question| Ok(self.peek_served(namespace));
+        self.tracked(
+            Question::Object(presence_key(namespace)),
+            Answer::OnlyTrigger,
+            find,
+            Ok,
+        )
+    }
+
+    pub(crate) fn peek_served(&self, namespace: Option<&str>) -> bool {
+        self.shared.health.is_served(namespace)
     }
 
     /// The resource, as in `deployments.apps`.

@@ -23,7 +23,7 @@ use crate::{
     Error, ErrorKind, Result,
     internal::{
         barrier::Stamp,
-        client::{Query, ResourceClient},
+        client::{LiveVersions, Query, ResourceClient},
         key::Key,
     },
     scope::{
@@ -34,6 +34,8 @@ use crate::{
 
 /// How many inputs are read at once.
 const CONCURRENCY: usize = 16;
+/// A removal that an input has held up is tried again after this long at most.
+const RECHECK: Duration = Duration::from_secs(1);
 /// For how long one confirmation serves further removals of objects that the caches had before it.
 const REUSED_FOR: Duration = Duration::from_secs(1);
 
@@ -44,8 +46,17 @@ pub(crate) struct Named {
     pub key: Key,
     /// The version that the caller saw, or `None` if the caller found no object.
     pub seen: Option<Stamp>,
-    /// Whether to use a list by name, for a caller that may lack the verb `get`.
-    pub by_list: bool,
+    pub live: Live,
+}
+
+/// Where the live version of a named input comes from.
+#[derive(Clone)]
+pub(crate) enum Live {
+    Get,
+    /// A list by name, for a caller that may lack the verb `get`.
+    List,
+    /// The caller has just read it.
+    Known(Arc<ObjectMeta>),
 }
 
 /// One input of a decision.
@@ -72,8 +83,20 @@ impl Inputs {
     /// That of a live read, or that of a read of a cache whose answer was incomplete.
     pub(crate) async fn read(named: Vec<Named>) -> Result<Self> {
         let scope = Scope::current().unwrap_or_default();
-        let own = scope.own_writes();
-        let mut inputs = recorded(scope.reads())?;
+        Self::compare(recorded(scope.reads())?, named, scope.own_writes()).await
+    }
+
+    /// As [`read`](Self::read), for one input alone.
+    pub(crate) async fn read_only(named: Named) -> Result<Self> {
+        Self::compare(
+            Vec::new(),
+            vec![named],
+            Scope::current().unwrap_or_default().own_writes(),
+        )
+        .await
+    }
+
+    async fn compare(mut inputs: Vec<Input>, named: Vec<Named>, own: OwnWrites) -> Result<Self> {
         inputs.retain(|input| !named.iter().any(|named| named.covers(input, &own)));
         inputs.extend(named.into_iter().map(Input::Named));
 
@@ -97,7 +120,7 @@ impl Inputs {
         if waiting::has_waited_enough(object, &self.0) {
             return Ok(());
         }
-        Scope::note_deferred_removal();
+        Scope::note_recheck(RECHECK);
         let message = format!(
             "nothing is removed on an outdated view: {changed} has changed since the reconcile read it"
         );
@@ -207,12 +230,12 @@ impl Input {
 
 impl Named {
     /// An object as the caller saw it.
-    pub(crate) fn object(api: ResourceClient, seen: &ObjectMeta) -> Self {
+    pub(crate) fn object(api: ResourceClient, seen: &ObjectMeta, live: Live) -> Self {
         Self {
             api,
             key: Key::of(seen),
             seen: seen.resource_version.as_deref().map(Stamp::of),
-            by_list: false,
+            live,
         }
     }
 
@@ -237,12 +260,14 @@ impl Named {
     }
 
     async fn compare(&self, own: &OwnWrites) -> Result<Comparison> {
-        let live = if self.by_list {
-            self.api
-                .version_by_list(&self.key, &Query::default())
-                .await?
-        } else {
-            self.api.version_of(&self.key).await?
+        let live = match &self.live {
+            Live::Get => self.api.version_of(&self.key).await?,
+            Live::List => {
+                self.api
+                    .version_by_list(&self.key, &Query::default())
+                    .await?
+            }
+            Live::Known(meta) => LiveVersions::of(&self.key, Some(meta)),
         };
         let is_same = self.expected(self.seen, own).is_met_by(live.get(&self.key));
         Ok(live.into_comparison(

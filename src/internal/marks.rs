@@ -1,6 +1,5 @@
 //! The JSON annotations that reconcilers store in clusters.
 
-use kube_client::core::ObjectMeta;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 /// What every label and annotation of ours starts with.
@@ -12,12 +11,9 @@ pub(crate) const CHILDREN_LABEL: &str = "kube-steady/children";
 /// A user's annotation. Unless its value is `false`, we never delete the object.
 pub(crate) const KEEP_ANNOTATION: &str = "kube-steady/keep";
 
-/// Why an object may not be deleted, if it may not. `may_prune` is the setting for its kind.
-pub(crate) fn protection(object: &ObjectMeta, may_prune: bool) -> Option<String> {
-    let keep = object
-        .annotations
-        .as_ref()
-        .and_then(|it| it.get(KEEP_ANNOTATION));
+/// Why an object may not be deleted, if it may not. `keep` is the value of its [`KEEP_ANNOTATION`], and
+/// `may_prune` is the setting for its kind.
+pub(crate) fn protection(keep: Option<&str>, may_prune: bool) -> Option<String> {
     if keep.is_some_and(|value| value != "false") {
         return Some(format!("it has the annotation {KEEP_ANNOTATION}"));
     }

@@ -10,10 +10,9 @@ use k8s_openapi::jiff::Timestamp;
 use super::{
     KeyUse, Need,
     content::{Content, Value},
-    key_use::ANY_KEY,
     marks::{GRACE_MARKS_OVERHEAD, Marks, grace_mark_size},
 };
-use crate::Reason;
+use crate::{Reason, internal::pod_spec::ANY_KEY};
 
 /// How many holders or keys a message names.
 const MAX_NAMED: usize = 10;

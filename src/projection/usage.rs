@@ -5,14 +5,14 @@ use std::fmt;
 use async_trait::async_trait;
 use k8s_openapi::api::core::v1::PodSpec;
 
-use super::{
-    KeyUse, Need, Projectable,
-    key_use::ANY_KEY,
-    spec::{KeyReference, Spec},
-};
+use super::{KeyUse, Need, Projectable};
 use crate::{
     Access, ReadinessGate, Result,
-    internal::{forward::for_pointers, names},
+    internal::{
+        forward::for_pointers,
+        names,
+        pod_spec::{ANY_KEY, KeyReference, Spec},
+    },
 };
 
 /// One ConfigMap or Secret. Its names are always valid.

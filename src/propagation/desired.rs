@@ -10,21 +10,19 @@ use kube_client::{Resource, ResourceExt, core::ObjectMeta};
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
-use super::{
-    marks::{MARKS_ANNOTATION, Marks, OWNER_LABEL},
-    yielded::{EmptyParents, YieldedFields},
-};
+use super::marks::{MARKS_ANNOTATION, Marks, OWNER_LABEL};
 use crate::{
     Error, Result,
-    internal::{digest::digest, informer::Key, marks, text::decode_failure},
+    internal::{
+        client::Endpoint,
+        digest::digest,
+        informer::Key,
+        kinds::{self, NEVER_COPIED},
+        marks,
+        text::decode_failure,
+        yielded::{EmptyParents, YieldedFields},
+    },
 };
-
-const NEVER_COPIED: [&str; 2] = [
-    // With this one `kubectl apply` would treat a copy as its own.
-    "kubectl.kubernetes.io/last-applied-configuration",
-    // A controller sets this one, and would undo each write.
-    "deployment.kubernetes.io/revision",
-];
 
 /// Everything that is copied from a source. It has no `Debug`, since it may be secret.
 #[derive(PartialEq)]
@@ -97,6 +95,24 @@ impl DesiredCopy {
         };
         let meta = self.merge_metadata(meta, &Marks::default(), key, owner);
         assemble(self.body.clone(), &meta, key)
+    }
+
+    /// The copy to create in place of `old`. It keeps the values of the fields that the user has yielded.
+    pub(super) fn replacement<K: DeserializeOwned>(
+        &self,
+        key: &Key,
+        owner: &str,
+        old: &Value,
+        endpoint: &Endpoint,
+    ) -> Result<K> {
+        let mut new: Value = self.new_copy(key, owner)?;
+        self.yielded.carry_over(old, &mut new);
+        let mut assigned = YieldedFields::default();
+        kinds::assigned_fields(&endpoint.group, &endpoint.kind, || old.clone())
+            .into_iter()
+            .try_for_each(|it| assigned.add(it))?;
+        assigned.remove_from(&mut new, EmptyParents::Keep)?;
+        serde_json::from_value(new).map_err(|error| unbuildable(key, &error))
     }
 
     /// What to replace `copy` with. What others have put in its metadata or yielded fields stays.
@@ -215,10 +231,14 @@ fn body_of(object: &impl Serialize) -> Result<Value> {
 
 fn assemble<K: DeserializeOwned>(mut body: Value, meta: &ObjectMeta, key: &Key) -> Result<K> {
     body["metadata"] = json!(meta);
-    serde_json::from_value(body).map_err(|error| {
-        let why = decode_failure(&error);
-        Error::invalid(format!("cannot build the copy {key}: {why}"))
-    })
+    serde_json::from_value(body).map_err(|error| unbuildable(key, &error))
+}
+
+fn unbuildable(key: &Key, error: &serde_json::Error) -> Error {
+    Error::invalid(format!(
+        "cannot build the copy {key}: {}",
+        decode_failure(error)
+    ))
 }
 
 /// Compares only the desired labels or annotations, since others may add their own.

@@ -17,15 +17,19 @@ use serde::Serialize;
 use self::{last_look::UncheckedDeletes, nominate::ReadFrom, objects::LastWrite};
 use super::{
     Rule,
+    desired::DesiredCopy,
     marks::{Marks, is_marked},
-    yielded::YieldedFields,
 };
 use crate::{
     Access, Cache, Error, ReadinessGate, Report, Result,
     cache::{CacheBuilder, Change, Object},
     context::Permissions,
     gate::Controls,
-    internal::{client::Endpoint, informer::Key, kinds, names, pass::Extent},
+    internal::{
+        client::Endpoint, informer::Key, kinds, names, pass::Extent, recent::Recent,
+        yielded::YieldedFields,
+    },
+    write::recreate::{REFUSAL_HOLDS, Restored},
 };
 
 const VERBS: &[&str] = &["get", "list", "watch", "create", "update", "delete"];
@@ -81,6 +85,8 @@ pub struct Propagator<K: Object, R> {
     /// its marks can describe such a copy.
     last_writes: Mutex<HashMap<Key, LastWrite>>,
     unchecked_deletes: UncheckedDeletes,
+    /// The copies that had to be put back after a recreate.
+    restored: Recent<Key, Restored<Arc<DesiredCopy>>>,
 }
 
 impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Propagator<K, R> {
@@ -108,6 +114,7 @@ impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Propagator<K, R> 
             invalid: None,
             last_writes: Mutex::default(),
             unchecked_deletes: UncheckedDeletes::default(),
+            restored: Recent::new(REFUSAL_HOLDS),
         };
         if let Some(context) = propagator.cache.informer().context() {
             // A user that holds every permission that it copies can do without `escalate` and `bind`.
@@ -196,8 +203,8 @@ impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Propagator<K, R> 
     }
 
     /// Leaves these fields to whoever sets them on a copy. They are not copied from the source, a
-    /// change to them is no edit, and an update keeps the copy's values. A copy that is
-    /// [recreated](Self::recreate) starts without them.
+    /// change to them is no edit, and an update keeps the copy's values. So does a copy
+    /// that is [recreated](Self::recreate). What the server assigns to a Service, a Job or a claim is always left to it.
     ///
     /// Each is a JSON pointer, in which `~1` stands for a `/` in a key. It may lead through a list
     /// by an index, and may not end at an item of one. With a bad pointer, a pass is
@@ -291,14 +298,7 @@ impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Propagator<K, R> 
     pub fn required_access(&self) -> Vec<Access> {
         let endpoint = self.endpoint();
         let mut own = vec![endpoint.access(VERBS)];
-        match (&*endpoint.group, &*endpoint.resource) {
-            ("rbac.authorization.k8s.io", "roles") => own.push(endpoint.access(&["escalate"])),
-            ("rbac.authorization.k8s.io", "rolebindings") => {
-                own.push(Access::new(&endpoint.group, "roles", ["bind"]));
-                own.push(Access::new(&endpoint.group, "clusterroles", ["bind"]));
-            }
-            _ => {}
-        }
+        own.extend(endpoint.escalation());
         let scoped = own.iter().flat_map(|it| self.cache.informer().scoped(it));
         Access::merge(scoped.chain(self.rule.required_access()))
     }

@@ -22,7 +22,7 @@ pub enum Reason {
     Current,
     /// Kept: its grace period has not ended.
     Grace,
-    /// Kept: the key is no longer desired, but something still uses it.
+    /// Kept: the key or the child is no longer desired, but something still uses it.
     InUse,
     /// Kept: left for the next pass, by the budget, the cap, or a concurrent change.
     Deferred,
@@ -46,6 +46,8 @@ pub enum Reason {
     Waiting,
     /// Kept: it is no longer desired, but its kind or an annotation forbids deleting it.
     Protected,
+    /// Kept, and needs a person: a child is as desired, and its own status says that it has failed.
+    ChildFailed,
 }
 
 /// What a reason means for whoever reads a report. The worst comes last.
@@ -88,6 +90,7 @@ impl Reason {
             Self::Failed => "failed",
             Self::Waiting => "waiting",
             Self::Protected => "protected",
+            Self::ChildFailed => "child_failed",
         }
     }
 
@@ -134,7 +137,9 @@ impl Reason {
             | Self::NamespaceClosed
             | Self::Protected => Class::Kept,
             Self::Waiting => Class::Unfinished,
-            Self::NameTaken | Self::Immutable | Self::Missing => Class::NeedsAttention,
+            Self::NameTaken | Self::Immutable | Self::Missing | Self::ChildFailed => {
+                Class::NeedsAttention
+            }
             Self::Failed => Class::Failure,
         }
     }

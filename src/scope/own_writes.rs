@@ -120,6 +120,17 @@ impl OwnWrites {
             })
     }
 
+    /// Whether one of our writes has stored this version of an object.
+    pub(super) fn has_stored(&self, resource: &str, key: &Key, version: Stamp) -> bool {
+        let mut writes = self
+            .0
+            .get(resource)
+            .and_then(|it| it.get(key))
+            .into_iter()
+            .flatten();
+        writes.any(|write| matches!(write, OwnWrite::Stored { after, .. } if *after == version))
+    }
+
     fn push(&mut self, resource: String, key: Key, write: OwnWrite) {
         self.0
             .entry(resource)

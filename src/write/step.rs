@@ -74,7 +74,7 @@ impl<'a> Target<'a> {
 /// as stored; in a dry run, the body that would have been sent.
 ///
 /// A namesake is a [`Conflict`](Outcome::Conflict). So an `Err` of kind `Invalid` is about the
-/// content, and [`check_create`](Self::check_create) tells whether a field is merely immutable.
+/// content, and [`find_immutable`](Self::find_immutable) tells whether a field is merely immutable.
 #[derive(Clone)]
 pub(crate) struct Step<'a> {
     pub api: &'a ResourceClient,
@@ -129,13 +129,17 @@ impl<'a> Step<'a> {
         self.store(write, &object).await
     }
 
-    /// `Ok` if the server would create `object` once its name is free. It stores nothing.
-    pub(crate) async fn check_create(&self, object: Value) -> Result<()> {
-        let trial = Self {
+    /// A step whose writes the server only validates.
+    pub(crate) fn trial(&self) -> Self {
+        Self {
             server_dry_run: true,
             ..self.clone()
-        };
-        match trial.create(object).await?.into_result() {
+        }
+    }
+
+    /// `Ok` if the server would create `object` once its name is free. It stores nothing.
+    pub(super) async fn check_create(&self, object: Value) -> Result<()> {
+        match self.trial().create(object).await?.into_result() {
             // The server validates an object before it finds the name taken.
             Err(error) if error.kind() != ErrorKind::AlreadyExists => Err(error),
             _ => Ok(()),
@@ -178,7 +182,7 @@ impl<'a> Step<'a> {
 
     /// A JSON patch, which is conditional on the UID and on its own tests rather than on the version.
     /// So a change of some other field is no conflict.
-    pub(super) async fn json_patch(
+    pub(crate) async fn json_patch(
         &self,
         target: Target<'_>,
         subresource: Option<&str>,
@@ -336,7 +340,7 @@ impl<'a> Step<'a> {
         }
     }
 
-    fn decode<K: Object>(&self, outcome: Outcome<Value>) -> Result<K> {
+    pub(crate) fn decode<K: Object>(&self, outcome: Outcome<Value>) -> Result<K> {
         let stored = outcome.into_result()?;
         Observed::decode(&self.api.endpoint, stored).map(Observed::into_inner)
     }
@@ -356,7 +360,7 @@ impl<'a> Step<'a> {
 }
 
 /// The operation of a JSON patch that makes it conditional. A missing field counts as `null`.
-pub(super) fn test(path: &str, value: impl Into<Value>) -> Value {
+pub(crate) fn test(path: &str, value: impl Into<Value>) -> Value {
     json!({"op": "test", "path": path, "value": value.into()})
 }
 

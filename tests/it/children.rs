@@ -2,10 +2,20 @@
 #![allow(unused_must_use, reason = "many passes only set the scene")]
 
 mod drift;
+mod exactness;
+mod former;
+mod harm;
+mod once;
+mod optional;
+mod oracle;
 mod ownership;
 mod pruning;
+mod readiness;
+mod recreating;
+mod refusals;
 mod replicas;
 mod stages;
+mod stuck;
 
 use futures::StreamExt;
 use k8s_openapi::api::{
@@ -33,7 +43,7 @@ pub const OWNER: &str = "my-operator";
 #[kube(group = "children.test", version = "v1", kind = "Parent")]
 #[kube(namespaced, schema = "disabled")]
 pub struct ParentSpec {
-    size: usize,
+    pub size: usize,
 }
 
 /// A parent named `p`, and its children behind a fault layer.
@@ -62,7 +72,10 @@ impl Family {
     ) -> Self {
         let definition = crd("children.test", "v1", "Parent");
         cluster.plane.apply(&definition).await.unwrap();
-        let parent = cluster.create("p", json!({"spec": {"size": 0}})).await;
+        let parent = match cluster.get("p").await {
+            Some(parent) => parent,
+            None => cluster.create("p", json!({"spec": {"size": 0}})).await,
+        };
         Self::start(cluster, parent, kinds).await
     }
 
@@ -106,7 +119,11 @@ impl Family {
 
     async fn stale_pass(&self, desired: ChildSet) -> Result<Report> {
         self.faults.clear();
-        self.children.reconcile(&self.parent, desired).await
+        in_scope(
+            &self.cluster,
+            self.children.reconcile(&self.parent, desired),
+        )
+        .await
     }
 
     /// The entries of a pass that succeeds.
@@ -131,6 +148,33 @@ impl Family {
             .collect()
     }
 
+    /// Runs passes, whatever their outcome, until `holds` is true after one.
+    async fn until(
+        &self,
+        what: &str,
+        desired: impl Fn() -> ChildSet,
+        holds: impl AsyncFn(&Report) -> bool,
+    ) {
+        eventually(what, async || {
+            let report = self
+                .pass(desired())
+                .await
+                .unwrap_or_else(|error| error.report().cloned().unwrap());
+            holds(&report).await
+        })
+        .await;
+    }
+
+    /// Edits a child as a person would, with a JSON patch.
+    async fn edit<K: support::cluster::Kind>(&self, name: &str, operations: Value) {
+        let patch = kube::api::Patch::Json::<()>(serde_json::from_value(operations).unwrap());
+        self.cluster
+            .api::<K>()
+            .patch(name, &Default::default(), &patch)
+            .await
+            .unwrap();
+    }
+
     pub async fn assert_converged(&self, desired: ChildSet) {
         let report = self.pass(desired).await.unwrap();
         assert_eq!(self.requests(), NOTHING, "{report}");
@@ -140,7 +184,10 @@ impl Family {
     /// From now on the caches hear of nothing, by watch or by list.
     fn freeze(&self) -> (Injection, Injection) {
         let is_of_cache = |it: &kube_steady::testing::Request| {
-            it.param("limit").is_some() && it.param("labelSelector").is_none()
+            it.param("limit").is_some()
+                && it
+                    .param("labelSelector")
+                    .is_some_and(|it| it.starts_with("kube-steady/children="))
         };
         (
             self.faults
@@ -165,6 +212,16 @@ impl Family {
             .map(K::name_any)
             .collect()
     }
+}
+
+/// Runs a pass in a scope of its own. Other tests in this process read caches outside any.
+pub async fn in_scope<T>(
+    cluster: &Cluster<'_>,
+    pass: impl Future<Output = Result<T>>,
+) -> Result<T> {
+    Barrier::new(cluster.plane.client().unwrap())
+        .scope(pass)
+        .await
 }
 
 const NOTHING: [&str; 0] = [];
@@ -201,6 +258,51 @@ fn deployment(replicas: Option<i32>, container: Value) -> Deployment {
     object("web", deployment_json(replicas, container))
 }
 
+/// A Deployment named `web` whose pods have this spec.
+fn running(spec: Value) -> Deployment {
+    let mut json = deployment_json(Some(1), json!({}));
+    json["spec"]["template"]["spec"] = pod_spec(spec);
+    object("web", json)
+}
+
+fn job(name: &str, image: &str, mut spec: Value) -> k8s_openapi::api::batch::v1::Job {
+    spec["template"] = json!({"spec": {"restartPolicy": "Never", "containers": [{"name": "main", "image": image}]}});
+    object(name, json!({"spec": spec}))
+}
+
+/// A custom kind with this schema of its spec, and its objects.
+async fn custom_kind(
+    cluster: &Cluster<'_>,
+    kind: &str,
+    schema: Value,
+) -> (Kind, impl Fn(Value) -> kube::api::DynamicObject + use<>) {
+    let mut definition: Value = serde_json::from_str(&crd("children.test", "v1", kind)).unwrap();
+    definition["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"] =
+        json!({"spec": schema});
+    cluster.plane.apply(&definition.to_string()).await.unwrap();
+    let resource = kube::api::ApiResource::from_gvk(&kube::api::GroupVersionKind::gvk(
+        "children.test",
+        "v1",
+        kind,
+    ));
+    let kind = Kind::dynamic(&resource, kube::discovery::Scope::Namespaced);
+    (kind, move |spec| {
+        kube::api::DynamicObject::new("c", &resource).data(json!({"spec": spec}))
+    })
+}
+
+fn api_of(
+    cluster: &Cluster<'_>,
+    object: &kube::api::DynamicObject,
+) -> kube::Api<kube::api::DynamicObject> {
+    let gvk = object.types.clone().unwrap().try_into().unwrap();
+    kube::Api::namespaced_with(
+        cluster.client.clone(),
+        &cluster.ns,
+        &kube::api::ApiResource::from_gvk(&gvk),
+    )
+}
+
 fn worker(image: &str) -> Pod {
     let container = json!({"name": "main", "image": image, "env": [{"name": "A", "value": ""}]});
     let spec = json!({"hostNetwork": false, "containers": [container]});
@@ -216,4 +318,8 @@ fn failure(outcome: Result<Report>, kind: ErrorKind) -> Error {
     let error = outcome.unwrap_err();
     assert_eq!(error.kind(), kind, "{error}");
     error
+}
+
+fn ready_pod() -> Value {
+    json!({"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]})
 }

@@ -13,6 +13,7 @@ mod driver;
 mod errors;
 mod explorer;
 mod harness;
+mod inputs;
 mod installer;
 mod layers;
 mod leadership;

@@ -19,9 +19,6 @@ use crate::{
     scope::{Reads, SourceId},
 };
 
-/// A key whose removal waits for an input runs again after this long at most.
-const DEFERRED_REMOVAL: Duration = Duration::from_secs(1);
-
 /// What an ending asks for.
 enum Next {
     /// The reconcile succeeded, and returned this.
@@ -51,9 +48,13 @@ where
             self.retries.reset(&key);
         } else {
             self.schedule(&run, next, now);
-            if run.scope.has_deferred_removal() {
+            if let Some(delay) = run
+                .scope
+                .recheck_in()
+                .filter(|_| run.scope.retry_after().is_none())
+            {
                 self.queue
-                    .hasten_timer(key.clone(), now + DEFERRED_REMOVAL, Cause::Retry);
+                    .hasten_timer(key.clone(), now + delay, Cause::Requeue);
             }
             self.follow(&key, run.scope.into_reads(), now);
         }

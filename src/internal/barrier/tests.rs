@@ -77,7 +77,7 @@ fn only_an_object_that_nothing_holds_any_more_is_taken_for_deleted() {
         json!({"metadata": meta})
     };
     let stored = Reply::Stored {
-        uid: "uid".into(),
+        uid: "u".into(),
         name: "p".into(),
         version: "7".into(),
     };

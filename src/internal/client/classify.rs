@@ -7,7 +7,7 @@ use kube_client::core::{Status, response::StatusDetails};
 use super::Call;
 use crate::{
     Error, ErrorKind,
-    error::Signal,
+    error::{Cause, Signal},
     internal::{
         redact::{self, MALFORMED_APPLY, parse_status},
         text::excerpt,
@@ -99,7 +99,16 @@ pub(super) fn from_api_server(call: &Call<'_>, code: u16, status: &Status) -> Er
         422 if causes.is_empty() && is_failed_patch(message) => said(ErrorKind::Conflict),
         // The write carried the UID of an object that a namesake has replaced.
         422 if causes.iter().any(|it| it.field == "metadata.uid") => said(ErrorKind::Conflict),
-        400 | 413 | 422 => said(ErrorKind::Invalid),
+        422 => said(ErrorKind::Invalid).with_causes(
+            causes
+                .iter()
+                .map(|it| Cause {
+                    field: it.field.clone(),
+                    message: it.message.clone(),
+                })
+                .collect(),
+        ),
+        400 | 413 => said(ErrorKind::Invalid),
         // The server calls these its own failures, but it has stored nothing and no retry can help.
         500 if message.starts_with(MALFORMED_APPLY) || is_too_large(message) => {
             said(ErrorKind::Invalid)

@@ -42,6 +42,27 @@ impl Endpoint {
         Access::new(&self.group, &self.resource, verbs.iter().copied())
     }
 
+    /// The permissions with which RBAC lets a user write a role or a binding that grants more than the
+    /// user holds.
+    pub(crate) fn escalation(&self) -> Vec<Access> {
+        let bind = |resource| Access::new(&self.group, resource, ["bind"]);
+        match (&*self.group, &*self.resource) {
+            ("rbac.authorization.k8s.io", "roles" | "clusterroles") => {
+                vec![self.access(&["escalate"])]
+            }
+            ("rbac.authorization.k8s.io", "rolebindings") => {
+                vec![bind("roles"), bind("clusterroles")]
+            }
+            ("rbac.authorization.k8s.io", "clusterrolebindings") => vec![bind("clusterroles")],
+            _ => Vec::new(),
+        }
+    }
+
+    /// Whether this is a kind of this group.
+    pub(crate) fn is(&self, group: &str, kind: &str) -> bool {
+        self.group == group && self.kind == kind
+    }
+
     /// The keys of a ConfigMap or Secret that `before` has and `after` lacks.
     pub(crate) fn dropped_keys<'a>(&self, before: &'a Value, after: &Value) -> Vec<&'a str> {
         kinds::keys(&self.group, &self.kind, before)

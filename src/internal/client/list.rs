@@ -95,16 +95,24 @@ impl ResourceClient {
         query: &Query,
     ) -> Result<Vec<Vec<u8>>> {
         let mut all = Vec::new();
+        self.list_each(namespace, query, |json| all.push(json.to_vec()))
+            .await?;
+        Ok(all)
+    }
+
+    /// Passes the bytes of each object to `on_object`. After an error, those were only a part.
+    pub(crate) async fn list_each(
+        &self,
+        namespace: Option<&str>,
+        query: &Query,
+        mut on_object: impl FnMut(&[u8]) + Send,
+    ) -> Result<()> {
         let items = Items {
-            on_item: &mut |cursor| {
-                all.push(cursor.object()?.1.to_vec());
-                Ok(())
-            },
+            on_item: &mut |cursor| cursor.object().map(|(_, json)| on_object(json)),
             doubt: &refusal::ignore,
             own_backoff: false,
         };
-        self.list(namespace, query, items).await?;
-        Ok(all)
+        self.list(namespace, query, items).await.map(drop)
     }
 
     async fn page_in_time(

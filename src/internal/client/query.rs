@@ -63,6 +63,15 @@ impl Query {
         !self.labels.is_empty() || !self.fields.is_empty()
     }
 
+    /// Selects only the objects that also match this label selector.
+    pub(crate) fn with_labels(mut self, selector: &str) -> Self {
+        if !self.labels.is_empty() {
+            self.labels.push(',');
+        }
+        self.labels.push_str(selector);
+        self
+    }
+
     /// Selects only the object of this name.
     pub(crate) fn with_name(mut self, name: &str) -> Self {
         if !self.fields.is_empty() {

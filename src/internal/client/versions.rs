@@ -2,7 +2,7 @@
 
 use std::{collections::HashMap, hash::BuildHasher};
 
-use kube_client::core::DynamicObject;
+use kube_client::core::{DynamicObject, ObjectMeta};
 
 use super::{Items, Query, ResourceClient, Shape, refusal};
 use crate::{
@@ -25,6 +25,24 @@ struct LiveObject {
 }
 
 impl LiveVersions {
+    /// What a read of one object has found.
+    pub(crate) fn of(key: &Key, found: Option<&ObjectMeta>) -> Self {
+        let mut live = Self::default();
+        if let Some(meta) = found {
+            let version = Stamp::of(meta.resource_version.as_deref().unwrap_or_default());
+            live.read_at
+                .push((key.namespace().map(str::to_owned), version));
+            live.objects.insert(
+                key.clone(),
+                LiveObject {
+                    version,
+                    uid: meta.uid.clone().unwrap_or_default(),
+                },
+            );
+        }
+        live
+    }
+
     /// The version and the UID of an object, if it exists.
     pub(crate) fn get(&self, key: &Key) -> Option<(Stamp, &str)> {
         self.objects.get(key).map(|it| (it.version, &*it.uid))
@@ -82,20 +100,7 @@ impl ResourceClient {
         let found: Option<DynamicObject> = self
             .get(key.namespace(), &key.name, Shape::Metadata)
             .await?;
-        let mut live = LiveVersions::default();
-        if let Some(meta) = found.map(|it| it.metadata) {
-            let version = Stamp::of(&meta.resource_version.unwrap_or_default());
-            live.read_at
-                .push((key.namespace().map(str::to_owned), version));
-            live.objects.insert(
-                key.clone(),
-                LiveObject {
-                    version,
-                    uid: meta.uid.unwrap_or_default(),
-                },
-            );
-        }
-        Ok(live)
+        Ok(LiveVersions::of(key, found.as_ref().map(|it| &it.metadata)))
     }
 
     /// Reads the metadata of one object with a list, which finds it only within the selectors.

@@ -16,6 +16,7 @@ pub(crate) struct ReflectorHandle {
     pub(super) key: String,
     active: AtomicBool,
     synced: AtomicBool,
+    served: AtomicBool,
     clock: Mutex<Clock>,
 }
 
@@ -33,6 +34,7 @@ impl ReflectorHandle {
             key,
             active: AtomicBool::new(true),
             synced: AtomicBool::new(false),
+            served: AtomicBool::new(true),
             clock: Mutex::new(Clock {
                 progress: None,
                 contact: None,
@@ -61,6 +63,15 @@ impl ReflectorHandle {
     /// True the first time.
     pub(super) fn mark_synced(&self) -> bool {
         !self.synced.swap(true, Relaxed)
+    }
+
+    pub(super) fn is_served(&self) -> bool {
+        self.served.load(Relaxed)
+    }
+
+    /// It is true if that is news.
+    pub(super) fn set_served(&self, is_served: bool) -> bool {
+        self.served.swap(is_served, Relaxed) != is_served
     }
 
     /// Notes proof that the server's changes reach the table: a list, an event, a bookmark, or the

@@ -170,6 +170,14 @@ impl Health {
         self.inner.read().member_for(namespace).is_some()
     }
 
+    pub(super) fn is_served(&self, namespace: Option<&str>) -> bool {
+        let inner = self.inner.read();
+        match namespace.and_then(|it| inner.member_for(it)) {
+            Some(member) => member.reflector.is_served(),
+            None => inner.members.values().all(|it| it.reflector.is_served()),
+        }
+    }
+
     /// Whether every namespace of the scope has synced at least once.
     pub(super) fn all_synced(&self) -> bool {
         let inner = self.inner.read();

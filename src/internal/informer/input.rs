@@ -39,10 +39,15 @@ impl<H: EventHandler> Source for Shared<H> {
     }
 
     fn changes(&self) -> BoxStream<'static, Changed> {
-        let deltas = self.table.write().subscribe(false);
-        deltas
-            .map(|delta| changed::<H>(&delta.key, delta.before.iter().chain(&delta.after)))
-            .boxed()
+        let mut table = self.table.write();
+        let changes = table
+            .subscribe(false)
+            .map(|delta| changed::<H>(&delta.key, delta.before.iter().chain(&delta.after)));
+        if self.is_optional {
+            stream::select(changes, table.subscribe_to_presence()).boxed()
+        } else {
+            changes.boxed()
+        }
     }
 
     fn changes_since(&self, position: u64) -> Option<Vec<(u64, Changed)>> {
@@ -147,8 +152,16 @@ impl<H: EventHandler> Shared<H> {
                         .map(|it| it.namespace().map(str::to_owned))
                         .collect(),
                 };
+                let query = &match question {
+                    Question::Index(_, index_key)
+                        if let Some(selector) = H::selector_of(index_key) =>
+                    {
+                        self.query.clone().with_labels(&selector)
+                    }
+                    _ => self.query.clone(),
+                };
                 let lists = stream::iter(namespaces).map(|namespace| async move {
-                    api.versions_in(namespace.as_deref(), &self.query).await
+                    api.versions_in(namespace.as_deref(), query).await
                 });
                 lists.buffer_unordered(CONCURRENCY).try_collect().await
             }

@@ -39,11 +39,16 @@ const FIRST_CAMPAIGN: Duration = Duration::from_secs(2);
 /// For how long a new leader waits for a cache whose lists fail, before that cache fails.
 const TAKEOVER_PATIENCE: Duration = Duration::from_secs(3);
 
+/// How often an optional kind that is not served is looked for, at least.
+const LOOK_FOR_KIND: Duration = Duration::from_secs(10);
+
 /// What the reflectors of one informer list and watch.
 pub(super) struct Source {
     pub api: ResourceClient,
     pub query: Query,
     pub timeouts: Timeouts,
+    /// Whether a kind that is not served counts as having no objects.
+    pub is_optional: bool,
     pub rate_limit: RateLimit,
 }
 
@@ -120,10 +125,29 @@ impl Reflector {
         settle(context, self.handle.namespace(), FIRST_CAMPAIGN).await;
         context.barrier().subscribe(&self.writes);
         loop {
-            if let Err(error) = self.attempt().await {
-                self.back_off(error).await;
+            match self.attempt().await {
+                Ok(()) => {}
+                Err(error) if self.source.is_optional && error.kind() == ErrorKind::NotServed => {
+                    self.be_absent().await
+                }
+                Err(error) => self.back_off(error).await,
             }
         }
+    }
+
+    /// Empties the table, opens the gate, and waits before the kind is looked for again.
+    async fn be_absent(&mut self) {
+        let Self { store, handle, .. } = &*self;
+        let began = self.writes.begin_list();
+        store.note_served(handle, false);
+        store.end_list(handle, &Target::namespace(&handle.key), store.begin_list());
+        self.writes.relisted(began, "");
+        handle.note_contact();
+        store.synced(handle);
+        store.health().set(handle, Readiness::ready());
+        self.next = Next::List;
+        tokio::time::sleep(self.backoff.next_pause().min(LOOK_FOR_KIND)).await;
+        self.source.rate_limit.wait_for_turn().await;
     }
 
     async fn back_off(&mut self, error: Error) {
@@ -221,6 +245,7 @@ impl Reflector {
             return Err(self.being_deleted());
         }
         store.end_list(handle, &Target::namespace(&handle.key), epoch);
+        store.note_served(handle, true);
         handle.note_progress(&version);
         self.writes.relisted(began, &version);
         self.partial_lists = PartialLists::default();

@@ -9,11 +9,17 @@ use crate::{
         barrier::{Stamp, Target},
         client::{Query, ResourceClient},
         json::cursor::Meta,
+        key::Key,
     },
 };
 
 /// Turns an object's bytes into what is kept of it. It runs outside every lock.
 pub(crate) type Decode<V> = Box<dyn Fn(&Meta<'_>, &[u8]) -> Result<V, String> + Send + Sync>;
+
+/// Stands for the kind itself in a record of reads. No object has an empty name.
+pub(super) fn presence_key(namespace: Option<&str>) -> Key {
+    Key::new(namespace.unwrap_or_default(), "")
+}
 
 /// What a reflector writes to. It is a trait object, so that the reflector is compiled only once.
 pub(super) trait Store: Send + Sync {
@@ -24,6 +30,8 @@ pub(super) trait Store: Send + Sync {
     fn delete(&self, reflector: &ReflectorHandle, meta: &Meta<'_>);
     /// The list of `target` is whole: what it lacked is gone.
     fn end_list(&self, reflector: &ReflectorHandle, target: &Target, epoch: u32);
+    /// A list has shown whether the server serves the kind.
+    fn note_served(&self, reflector: &ReflectorHandle, is_served: bool);
     /// The reflector has listed, and is watching.
     fn synced(&self, reflector: &ReflectorHandle);
     fn len(&self) -> usize;
@@ -108,6 +116,14 @@ impl<H: EventHandler> Store for Shared<H> {
         let mut table = self.table.write();
         if reflector.is_active() {
             table.remove_older(target, epoch);
+        }
+    }
+
+    fn note_served(&self, reflector: &ReflectorHandle, is_served: bool) {
+        let mut table = self.table.write();
+        if reflector.set_served(is_served) {
+            table.note_presence(presence_key(None));
+            table.note_presence(presence_key(reflector.namespace()));
         }
     }
 

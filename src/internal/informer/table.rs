@@ -10,6 +10,7 @@ use std::{
 };
 
 use ahash::RandomState;
+use futures::channel::mpsc::{self, UnboundedReceiver, UnboundedSender};
 
 use super::{
     delta_queue::{Delta, DeltaQueue, Subscribers},
@@ -33,6 +34,12 @@ pub(crate) trait EventHandler: Send + Sync + Sized + 'static {
     /// The index keys that an object is filed under.
     fn index_keys(_value: &Self::Value) -> &[IndexKey] {
         &[]
+    }
+
+    /// A label selector that the objects under an index key match, if there is one. It narrows the
+    /// list that confirms a read of that key.
+    fn selector_of(_index_key: &IndexKey) -> Option<String> {
+        None
     }
 
     /// About a second has passed.
@@ -72,6 +79,7 @@ pub(crate) struct Table<S: EventHandler> {
     /// The objects that do not decode.
     unreadable: BTreeSet<Key>,
     subscribers: Subscribers<S::Value>,
+    presence_readers: Vec<UnboundedSender<Changed>>,
     pub(super) journal: Journal,
     hasher: RandomState,
     epoch: u32,
@@ -85,6 +93,7 @@ impl<S: EventHandler> Table<S> {
             spaces: Spaces::default(),
             unreadable: BTreeSet::new(),
             subscribers: Subscribers::default(),
+            presence_readers: Vec::new(),
             journal: Journal::default(),
             hasher: RandomState::new(),
             epoch: 0,
@@ -264,6 +273,28 @@ impl<S: EventHandler> Table<S> {
         self.journal.note_list();
     }
 
+    /// Notes that the server has begun or ceased to serve the kind, for the reconciles that asked.
+    pub(super) fn note_presence(&mut self, key: Key) {
+        let changed = Changed {
+            key,
+            index_keys: Vec::new(),
+        };
+        self.presence_readers
+            .retain(|reader| reader.unbounded_send(changed.clone()).is_ok());
+        self.journal.push(|| journal::Change {
+            changed,
+            before: None,
+            version: None,
+        });
+    }
+
+    pub(super) fn subscribe_to_presence(&mut self) -> UnboundedReceiver<Changed> {
+        let (sender, receiver) = mpsc::unbounded();
+        self.presence_readers.retain(|reader| !reader.is_closed());
+        self.presence_readers.push(sender);
+        receiver
+    }
+
     pub(super) fn retain_namespaces(&mut self, scope: &BTreeSet<String>) {
         self.remove_where(None, |namespace, _| !scope.contains(namespace));
     }
@@ -295,6 +326,7 @@ impl<S: EventHandler> Table<S> {
     pub(super) fn close(&mut self) {
         self.handler.closed();
         self.subscribers.close();
+        self.presence_readers.clear();
     }
 
     fn remove_where(

@@ -8,7 +8,7 @@ use crate::{
     internal::{
         barrier::Stamp,
         client::Shape,
-        inputs::{Inputs, Named},
+        inputs::{Inputs, Live, Named},
         key::Key,
         marks,
     },
@@ -42,7 +42,7 @@ impl<K: Projectable, U: KeyUsage> Run<'_, K, U> {
             ),
             seen: Some(Stamp::of(&owner.resource_version)),
             // An operator that watches its owners may list them, and often may not get one.
-            by_list: true,
+            live: Live::List,
         });
         Inputs::read(owner.collect()).await?.allow(stored.meta())
     }

@@ -7,11 +7,11 @@ use serde_json::value::RawValue;
 
 use crate::{
     Error, Result,
-    internal::json::cursor::{Cursor, Stop},
-    projection::{
-        KeySource, KeyUse,
-        spec::{KeyReference, Spec, Template},
+    internal::{
+        json::cursor::{Cursor, Stop},
+        pod_spec::{KeyReference, Spec, Template},
     },
+    projection::{KeySource, KeyUse},
 };
 
 pub(super) const REVISION: &str = "ControllerRevision";

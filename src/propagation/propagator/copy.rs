@@ -25,6 +25,11 @@ use crate::{
         plan::{self, Claim, Decision},
     },
     scope::Scope,
+    write::{
+        Outcome,
+        recreate::{Creation, Recreation, Restored},
+        step::Step,
+    },
 };
 
 /// How often a copy is tried again while others keep changing it.
@@ -223,7 +228,7 @@ impl<'a, K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> CopyRun<'a, K
         let written = match self.step()?.replace_object(&next).await {
             Ok(written) => written,
             Err(refusal) if refusal.kind() == ErrorKind::Invalid => {
-                return self.recreate(desired, object, refusal.message()).await;
+                return self.recreate(desired, object, refusal).await;
             }
             Err(error) => return Err(error),
         };
@@ -236,13 +241,12 @@ impl<'a, K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> CopyRun<'a, K
         self.record_defaults(desired, written).await
     }
 
-    /// Follows an update that the server refused. If it would take the same object as new, a field
-    /// is immutable.
+    /// Follows an update that the server refused.
     async fn recreate(
         &mut self,
         desired: &Arc<DesiredCopy>,
         copy: &K,
-        refusal: &str,
+        refusal: Error,
     ) -> Result<()> {
         if copy.meta().deletion_timestamp.is_some() {
             let why = "the old copy is being deleted, and waits for a finalizer";
@@ -250,19 +254,64 @@ impl<'a, K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> CopyRun<'a, K
             self.report.resync();
             return Ok(());
         }
-        let new_copy: K = desired.new_copy(self.key, &self.propagator.owner)?;
-        let step = self.step()?;
-        step.check_create(step.api.typed(&new_copy)?).await?;
-        if !self.propagator.recreate || self.propagator.protection(copy).is_some() {
-            self.note(Reason::Immutable, refusal);
+        let propagator = self.propagator;
+        let step = Step::new(propagator.cache.api()?, &propagator.controls);
+        let old = step.api.typed(copy)?;
+        let new = step.api.typed(&desired.replacement::<K>(
+            self.key,
+            &propagator.owner,
+            &old,
+            &step.api.endpoint,
+        )?)?;
+        let Some(immutable) = step.find_immutable(&refusal, new.clone()).await? else {
+            return Err(refusal);
+        };
+        let harm = step.harm_of_recreating(&old, &new);
+        if !propagator.recreate || propagator.protection(copy).is_some() || harm.is_some() {
+            self.note(Reason::Immutable, harm.unwrap_or(refusal.message()));
             return Ok(());
         }
+        if let Some(restored) = propagator.restored.get(self.key) {
+            restored.check(desired.clone(), &immutable)?;
+        }
         self.confirm_inputs(copy).await?;
+
         // The create does the work of the last look.
-        let delete = self.delete_guarded(copy, &desired.origin).await?;
-        let created = self.create(desired, Reason::Recreated).await;
-        delete.finish(&created);
-        created
+        let delete = self.owe_look(&desired.origin);
+        let created = match step.recreate(copy.meta(), old, new, Creation::Create).await {
+            Ok(Recreation::Done(created)) => Ok(created),
+            Ok(Recreation::Conflict(error)) | Err(error) => Err(error),
+            Ok(Recreation::Terminating) => Err(Error::new(
+                ErrorKind::Conflict,
+                "the old copy is still terminating",
+            )),
+            Ok(Recreation::Failed { error, is_restored }) => {
+                let reason = if is_restored {
+                    Reason::Restored
+                } else {
+                    Reason::Removed
+                };
+                self.note(
+                    reason,
+                    "it was deleted, and its replacement could not be created",
+                );
+                if is_restored {
+                    propagator.restored.set(
+                        self.key.clone(),
+                        Restored {
+                            desired: desired.clone(),
+                            was_proven_valid: immutable.is_proven_valid,
+                            error: error.clone(),
+                        },
+                    );
+                }
+                Err(error)
+            }
+        };
+        delete.finish(&created.as_ref().map(drop).map_err(Error::clone));
+        let created = step.decode(Outcome::Done(created?))?;
+        self.note(Reason::Recreated, format!("from {}", desired.origin));
+        self.record_defaults(desired, created).await
     }
 
     async fn delete(&mut self, copy: &StoredCopy<K>, source_exists: bool) -> Result<()> {

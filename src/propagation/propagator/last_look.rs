@@ -85,14 +85,20 @@ impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Propagator<K, R> 
 }
 
 impl<'a, K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> CopyRun<'a, K, R> {
+    /// From now on the copy is owed a look at its source in `origin`.
+    pub(super) fn owe_look(&self, origin: &str) -> DeleteGuard<'a> {
+        self.propagator
+            .unchecked_deletes
+            .guard(self.key.clone(), origin.to_owned())
+    }
+
     /// Deletes `copy`, which from then on is owed a look at its source in `origin`.
     pub(super) async fn delete_guarded(
         &mut self,
         copy: &K,
         origin: &str,
     ) -> Result<DeleteGuard<'a>> {
-        let unchecked = &self.propagator.unchecked_deletes;
-        let mut delete = unchecked.guard(self.key.clone(), origin.to_owned());
+        let mut delete = self.owe_look(origin);
         let Err(error) = self.send_delete(copy).await else {
             return Ok(delete);
         };

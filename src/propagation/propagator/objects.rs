@@ -10,7 +10,7 @@ use super::Propagator;
 use crate::{
     Result,
     cache::Object,
-    internal::{informer::Key, marks, names},
+    internal::{informer::Key, kinds, marks, names},
     propagation::{
         Rule,
         desired::DesiredCopy,
@@ -78,14 +78,23 @@ impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Propagator<K, R> 
 
     /// Why `copy` may not be deleted, if it may not.
     pub(super) fn protection(&self, copy: &K) -> Option<String> {
-        marks::protection(copy.meta(), self.may_prune)
+        marks::protection(
+            copy.annotations()
+                .get(marks::KEEP_ANNOTATION)
+                .map(String::as_str),
+            self.may_prune,
+        )
     }
 
     pub(super) fn desired_copy(&self, source: &K) -> Result<Arc<DesiredCopy>> {
         // The origin is taken first, since the transform may change the metadata.
         let origin = namespace_of(source);
-        let yielded = self.yielded.clone();
-        let is_secret = self.endpoint().is_secrets();
+        let endpoint = self.endpoint();
+        let mut yielded = self.yielded.clone();
+        for pointer in kinds::assigned_fields(&endpoint.group, &endpoint.kind, || json!(source)) {
+            Arc::make_mut(&mut yielded).add(pointer)?;
+        }
+        let is_secret = endpoint.is_secrets();
         let desired = match &self.transform {
             Some(transform) => {
                 let mut transformed = source.clone();

@@ -174,7 +174,12 @@ async fn what_leaves_the_desired_object_goes() {
     family.pass(desired(&["a"])).await.unwrap();
     assert_eq!(
         family.requests(),
-        ["get parents", "patch deployments", "patch secrets"]
+        [
+            "get parents",
+            "get parents",
+            "patch secrets",
+            "patch deployments"
+        ]
     );
     let secret = family.json::<Secret>("s").await;
     assert_eq!(secret["data"], json!({"a": "dg=="}));

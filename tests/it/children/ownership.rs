@@ -60,26 +60,26 @@ async fn a_namesake_that_is_not_ours_is_never_written_and_is_reported() {
             );
         }
     }
-    assert_eq!(family.requests(), NOTHING);
+    assert!(family.faults.writes().is_empty());
 
     let kept = family.outcome(ChildSet::new()).await;
-    let expected = ["labelled", "later", "shared"].map(|it| format!("cannot_tell ConfigMap {it}"));
+    let expected = ["labelled", "later"].map(|it| format!("cannot_tell ConfigMap {it}"));
     assert_eq!(kept, expected);
     assert_eq!(family.cluster.list::<ConfigMap>().await, before);
 }
 
 #[tokio::test]
-async fn a_parent_hears_of_its_children_and_of_a_name_that_becomes_free() {
+async fn a_parent_hears_of_its_children_and_comes_back_for_a_name_that_is_taken() {
     let family = Family::new().await;
     family.cluster.config_map("taken", json!({})).await;
-    family.pass(maps(&["taken"])).await.unwrap();
-    let mut changes = family.children.changes();
-    assert_eq!(soon(changes.next()).await.unwrap().name, "p", "the replay");
-    family.cluster.delete::<ConfigMap>("taken").await;
+    let report = family.pass(maps(&["taken"])).await.unwrap();
     assert_eq!(
-        soon(changes.next()).await.unwrap(),
-        family.cluster.reference("p")
+        report.requeue_after(),
+        Some(std::time::Duration::from_secs(1))
     );
+    family.pass(maps(&["taken"])).await.unwrap();
+    assert_eq!(family.requests(), ["get configmaps"]);
+    family.cluster.delete::<ConfigMap>("taken").await;
     assert_eq!(
         family.outcome(maps(&["taken"])).await,
         ["created ConfigMap taken"]
@@ -191,11 +191,7 @@ async fn what_the_operator_made_before_is_taken_over_in_place() {
         (4, 4),
         "{report}"
     );
-    assert_eq!(
-        family.outcome(desired("shared")).await,
-        ["cannot_tell ConfigMap unwanted"]
-    );
-    assert_eq!(family.requests(), NOTHING);
+    family.assert_converged(desired("shared")).await;
 
     family.pass(desired("new")).await.unwrap();
     for (name, keys) in [
@@ -251,7 +247,7 @@ async fn a_bad_set_is_invalid_and_nothing_is_written() {
             "need a generateName",
         ),
         (good().with(map("a/b", json!({}))), "object name"),
-        (good().with(yielding("spec")), "no JSON pointer"),
+        (good().with(yielding("spec")), "must be a JSON pointer"),
         (good().with(yielding("/metadata/labels")), "known by it"),
         (
             good().with(yielding("/spec/template/spec/containers/0")),
@@ -311,8 +307,7 @@ async fn a_cluster_scoped_parent_owns_children_in_several_namespaces_and_in_none
         soon(children.changes().next()).await.unwrap().namespace,
         None
     );
-    let report = children
-        .reconcile(&parent, one(map_in(&a.ns)))
+    let report = in_scope(&a, children.reconcile(&parent, one(map_in(&a.ns))))
         .await
         .unwrap();
     assert_eq!(report.count(Reason::Removed), 2);
@@ -354,14 +349,23 @@ async fn its_rights_are_enough_and_one_fix_mends_any_that_is_missing() {
     let family = Family::with(Cluster::shared().await, |it| it.kind::<ConfigMap>()).await;
     let access = family.children.required_access();
     let mut runs = all_but_one(&access);
-    runs.retain(|(right, _)| matches!(right.verbs().next(), Some("list" | "patch" | "delete")));
+    runs.retain(|(right, _)| {
+        right.resource() != "events"
+            && matches!(right.verbs().next(), Some("list" | "patch" | "delete"))
+    });
     for (left_out, granted) in runs {
         let account = family.cluster.plane.account(granted).await.unwrap();
         let builder =
             Children::builder(account.client().unwrap(), OWNER).namespaces([&family.cluster.ns]);
         family.pass(maps(&["old"])).await.unwrap();
         let children = builder.kind::<ConfigMap>().start();
-        let pass = async || children.reconcile(&family.parent, maps(&["new"])).await;
+        let pass = async || {
+            in_scope(
+                &family.cluster,
+                children.reconcile(&family.parent, maps(&["new"])),
+            )
+            .await
+        };
         let error = failure(pass().await, ErrorKind::Forbidden);
         assert!(
             family.cluster.get::<ConfigMap>("old").await.is_some(),

@@ -119,7 +119,7 @@ async fn a_parent_with_no_generation_is_confirmed_by_its_version() {
         .unwrap();
     barrier.caught_up().await.unwrap();
     failure(
-        children.reconcile(&stale, ChildSet::new()).await,
+        in_scope(&cluster, children.reconcile(&stale, ChildSet::new())).await,
         ErrorKind::Conflict,
     );
     assert!(cluster.get::<Secret>("s").await.is_some());
@@ -176,7 +176,7 @@ async fn a_child_that_changed_after_it_was_observed_is_kept() {
 }
 
 #[tokio::test]
-async fn after_a_failure_the_others_go_on_and_nothing_is_pruned() {
+async fn a_child_that_cannot_be_created_holds_back_pruning_and_no_scale_down() {
     let family = Family::new().await;
     family
         .pass(workers(1).with(map("old", json!({}))))
@@ -192,11 +192,11 @@ async fn after_a_failure_the_others_go_on_and_nothing_is_pruned() {
         [
             "failed ConfigMap bad",
             "created ConfigMap good",
-            "deferred ConfigMap old"
+            "waiting ConfigMap old"
         ]
     );
     assert_eq!(family.names::<ConfigMap>().await, ["good", "old"]);
-    assert_eq!(family.names::<Pod>().await.len(), 1);
+    assert_eq!(family.names::<Pod>().await.len(), 0);
 }
 
 #[tokio::test]

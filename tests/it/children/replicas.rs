@@ -164,7 +164,7 @@ async fn replicas_are_recreated_one_at_a_time() {
     let new = all.iter().find(|it| !old.contains(it)).unwrap();
     family
         .cluster
-        .set_pod_status(new, json!({"phase": "Succeeded"}))
+        .set_pod_status(new, ready_pod())
         .await
         .unwrap();
     assert_eq!(changes(family.pass(with_variable("b", 3)).await), (1, 0));

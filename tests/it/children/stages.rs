@@ -112,7 +112,7 @@ async fn what_is_ready_at_once_costs_no_second_pass_and_a_rule_of_ones_own_count
     let pod = family.names::<Pod>().await.remove(0);
     family
         .cluster
-        .set_pod_status(&pod, json!({"phase": "Succeeded"}))
+        .set_pod_status(&pod, ready_pod())
         .await
         .unwrap();
     assert_eq!(family.outcome(desired()).await, ["created ConfigMap last"]);

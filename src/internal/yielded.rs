@@ -1,4 +1,4 @@
-//! The fields of a copy that are left to others.
+//! The fields of a copy or a child that are left to others.
 
 use json_patch::jsonptr;
 use serde_json::{Map, Value};
@@ -6,7 +6,7 @@ use serde_json::{Map, Value};
 use crate::{Error, Result};
 
 #[derive(Clone, Default, PartialEq)]
-pub(super) struct YieldedFields(Vec<Pointer>);
+pub(crate) struct YieldedFields(Vec<Pointer>);
 
 /// A JSON pointer, as in RFC 6901.
 #[derive(Clone, PartialEq)]
@@ -18,7 +18,7 @@ struct Pointer {
 
 /// What becomes of an object on the way to a yielded field, if it has no other field.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum EmptyParents {
+pub(crate) enum EmptyParents {
     /// For writing, since an empty object can have a meaning, as `emptyDir` has.
     Keep,
     /// For comparing, since whoever sets the field may have made its parents too.
@@ -26,25 +26,30 @@ pub(super) enum EmptyParents {
 }
 
 impl YieldedFields {
-    pub(super) fn add(&mut self, pointer: String) -> Result<()> {
+    pub(crate) fn add(&mut self, pointer: String) -> Result<()> {
         self.0.push(Pointer::parse(pointer)?);
         Ok(())
     }
 
-    pub(super) fn is_empty(&self) -> bool {
+    pub(crate) fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
 
+    /// The keys and indexes that lead to each field.
+    pub(crate) fn paths(&self) -> impl Iterator<Item = &[String]> {
+        self.0.iter().map(|pointer| &*pointer.path)
+    }
+
     /// Whether the entry `name` of `map`, which is `labels` or `annotations`, is yielded.
-    pub(super) fn has_metadata(&self, map: &str, name: &str) -> bool {
+    pub(crate) fn has_metadata(&self, map: &str, name: &str) -> bool {
         let path = ["metadata", map, name];
         self.0.iter().any(|pointer| {
             pointer.path.len() <= path.len() && pointer.path.iter().zip(path).all(|(a, b)| a == b)
         })
     }
 
-    /// Removes the fields from `body`, which is an object without its metadata.
-    pub(super) fn remove_from(&self, body: &mut Value, parents: EmptyParents) -> Result<()> {
+    /// Removes the fields from `body`.
+    pub(crate) fn remove_from(&self, body: &mut Value, parents: EmptyParents) -> Result<()> {
         for pointer in &self.0 {
             remove(body, &pointer.path, parents).map_err(|why| invalid(&pointer.text, why))?;
         }
@@ -52,7 +57,7 @@ impl YieldedFields {
     }
 
     /// Gives `body` the values that the fields have in `stored`.
-    pub(super) fn carry_over(&self, stored: &Value, body: &mut Value) {
+    pub(crate) fn carry_over(&self, stored: &Value, body: &mut Value) {
         for pointer in &self.0 {
             carry_over(stored, body, &pointer.path);
         }
@@ -116,15 +121,15 @@ fn remove(value: &mut Value, path: &[String], parents: EmptyParents) -> Result<(
 
 /// Copies what is at `path`. It makes the objects on the way, but never an item of a list: an item
 /// that the source has dropped takes its yielded fields along.
-fn carry_over(from: &Value, to: &mut Value, path: &[String]) {
+pub(crate) fn carry_over(from: &Value, to: &mut Value, path: &[String]) {
     let Some((step, rest)) = path.split_first() else {
         to.clone_from(from);
         return;
     };
-    if from.is_array() {
+    if let Some(items) = from.as_array() {
         if let Ok(index) = step.parse::<usize>()
-            && let Some(from) = from.get(index)
             && let Some(to) = to.get_mut(index)
+            && let Some(from) = counterpart(items, to, index)
         {
             carry_over(from, to, rest);
         }
@@ -136,6 +141,14 @@ fn carry_over(from: &Value, to: &mut Value, path: &[String]) {
         if !field.is_null() {
             to[step] = field;
         }
+    }
+}
+
+/// Others may have added items to a list, so only an item with no name is found by its index.
+fn counterpart<'a>(items: &'a [Value], item: &Value, index: usize) -> Option<&'a Value> {
+    match item.get("name") {
+        Some(name) => items.iter().find(|it| it["name"] == *name),
+        None => items.get(index),
     }
 }
 

@@ -1,13 +1,27 @@
-//! Reads which keys a pod spec refers to, and skips the rest of it.
+//! Reads which ConfigMaps, Secrets and keys a pod spec needs, and skips the rest of it.
 
 use k8s_openapi::api::core::v1::PodSpec;
 use serde::Deserialize;
 
-use super::{Need, key_use::ANY_KEY};
+/// The key of a use that may be of any key.
+pub(crate) const ANY_KEY: &str = "*";
+
+/// How a key is used, and so what breaks without it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
+pub enum Need {
+    /// A required entry in a volume's `items`. Without the key, the whole volume freezes.
+    Volume,
+    /// A required `valueFrom`. Without the key, the container cannot start again.
+    Env,
+    /// A `subPath` that names, or may name, the key's file. Without the key, the container gets an
+    /// empty directory. It holds a key that is there, and is not reported when the key is missing.
+    SubPath,
+}
 
 /// A use of one key by one pod spec.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct KeyReference {
+pub(crate) struct KeyReference {
     /// `ConfigMap` or `Secret`.
     pub kind: &'static str,
     pub name: Box<str>,
@@ -19,11 +33,15 @@ pub(super) struct KeyReference {
 /// the fields that matter here, since every workload of the scope is decoded into them.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub(super) struct Spec {
+pub(crate) struct Spec {
     volumes: Option<Vec<Volume>>,
     containers: Option<Vec<Container>>,
     init_containers: Option<Vec<Container>>,
     ephemeral_containers: Option<Vec<Container>>,
+    image_pull_secrets: Option<Vec<Named>>,
+    service_account_name: Option<String>,
+    /// The former name of `serviceAccountName`.
+    service_account: Option<String>,
     template: Option<Box<Template>>,
     job_template: Option<Box<Template>>,
     pub replicas: Option<i64>,
@@ -32,13 +50,13 @@ pub(super) struct Spec {
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-pub(super) struct Template {
+pub(crate) struct Template {
     pub spec: Spec,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-pub(super) struct UpdateStrategy {
+pub(crate) struct UpdateStrategy {
     pub r#type: String,
 }
 
@@ -49,6 +67,33 @@ struct Volume {
     config_map: Option<VolumeSource>,
     secret: Option<VolumeSource>,
     projected: Option<Projected>,
+    #[serde(
+        alias = "azureFile",
+        alias = "cephfs",
+        alias = "cinder",
+        alias = "flexVolume",
+        alias = "iscsi",
+        alias = "rbd",
+        alias = "scaleIO",
+        alias = "storageos"
+    )]
+    csi: Option<Box<Driver>>,
+}
+
+/// A volume whose driver logs in with a Secret.
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Driver {
+    #[serde(alias = "nodePublishSecretRef")]
+    secret_ref: Option<Named>,
+    secret_name: Option<String>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Named {
+    name: String,
+    optional: Option<bool>,
 }
 
 #[derive(Default, Deserialize)]
@@ -80,6 +125,14 @@ struct KeyToPath {
 struct Container {
     volume_mounts: Option<Vec<VolumeMount>>,
     env: Option<Vec<EnvVar>>,
+    env_from: Option<Vec<EnvFrom>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct EnvFrom {
+    config_map_ref: Option<Named>,
+    secret_ref: Option<Named>,
 }
 
 #[derive(Default, Deserialize)]
@@ -215,13 +268,13 @@ impl KeyReference {
 }
 
 impl Spec {
-    pub(super) fn of(spec: &PodSpec) -> Option<Self> {
+    pub(crate) fn of(spec: &PodSpec) -> Option<Self> {
         let json = serde_json::to_vec(spec).ok()?;
         serde_json::from_slice(&json).ok()
     }
 
     /// The uses that would break without their key.
-    pub(super) fn references(&self) -> Vec<KeyReference> {
+    pub(crate) fn references(&self) -> Vec<KeyReference> {
         if let Some(template) = self.template.as_ref().or(self.job_template.as_ref()) {
             return template.spec.references();
         }
@@ -230,6 +283,62 @@ impl Spec {
         self.add_env_references(&mut found);
         found.sort();
         found.dedup();
+        found
+    }
+
+    /// The kind and the name of each ConfigMap, Secret and ServiceAccount without which a pod would
+    /// not start, or not run as it does.
+    pub(crate) fn objects(&self) -> Vec<(&'static str, &str)> {
+        if let Some(template) = self.template.as_ref().or(self.job_template.as_ref()) {
+            return template.spec.objects();
+        }
+        let mut found = Vec::new();
+        for Mounted {
+            kind,
+            source,
+            mount,
+        } in self.mounted()
+        {
+            if source.optional != Some(true) || !matches!(mount.sub_path(), SubPath::WholeVolume) {
+                found.push((kind, &*source.name));
+            }
+        }
+        for container in self.all_containers() {
+            let whole = container
+                .env_from
+                .iter()
+                .flatten()
+                .flat_map(|it| with_kind(&it.config_map_ref, &it.secret_ref));
+            found.extend(
+                whole
+                    .filter(|(_, it)| it.optional != Some(true))
+                    .map(|(kind, it)| (kind, &*it.name)),
+            );
+        }
+        found.extend(
+            self.required_variables()
+                .map(|(kind, it)| (kind, &*it.name)),
+        );
+
+        let drivers = self
+            .volumes
+            .iter()
+            .flatten()
+            .filter_map(|it| it.csi.as_ref());
+        let logins = drivers.filter_map(|it| {
+            it.secret_ref
+                .as_ref()
+                .map(|it| &it.name)
+                .or(it.secret_name.as_ref())
+        });
+        let pulls = self.image_pull_secrets.iter().flatten().map(|it| &it.name);
+        found.extend(logins.chain(pulls).map(|name| ("Secret", &**name)));
+        let account = self
+            .service_account_name
+            .iter()
+            .chain(&self.service_account)
+            .find(|it| !it.is_empty());
+        found.extend(account.map(|name| ("ServiceAccount", &**name)));
         found
     }
 
@@ -263,23 +372,22 @@ impl Spec {
     }
 
     fn add_env_references(&self, found: &mut Vec<KeyReference>) {
+        found.extend(
+            self.required_variables()
+                .map(|(kind, it)| KeyReference::new(kind, &it.name, &it.key, Need::Env)),
+        );
+    }
+
+    fn required_variables(&self) -> impl Iterator<Item = (&'static str, &KeySelector)> {
         let variables = self.all_containers().flat_map(|it| it.env.iter().flatten());
-        for from in variables.filter_map(|it| it.value_from.as_ref()) {
-            for (kind, selector) in with_kind(&from.config_map_key_ref, &from.secret_key_ref) {
-                if selector.optional != Some(true) {
-                    found.push(KeyReference::new(
-                        kind,
-                        &selector.name,
-                        &selector.key,
-                        Need::Env,
-                    ));
-                }
-            }
-        }
+        let sources = variables.filter_map(|it| it.value_from.as_ref());
+        sources
+            .flat_map(|it| with_kind(&it.config_map_key_ref, &it.secret_key_ref))
+            .filter(|(_, it)| it.optional != Some(true))
     }
 
     /// Whether some container is sure to have `key` as a file.
-    pub(super) fn mounts(&self, kind: &str, name: &str, key: &str) -> bool {
+    pub(crate) fn mounts(&self, kind: &str, name: &str, key: &str) -> bool {
         let shows_the_key = |mounted: Mounted<'_>| match mounted.mount.sub_path() {
             SubPath::WholeVolume => {
                 let keys = mounted.source.all_keys();

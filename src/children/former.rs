@@ -1,0 +1,237 @@
+//! Finds the children of kinds that an earlier release of the operator declared, and this one does not.
+//!
+//! Each write of a child records the declared kinds in its annotation, so the remaining children tell a later
+//! release what to look for. Such a kind is not watched. It is listed once in each namespace.
+
+use std::{
+    collections::{BTreeSet, HashMap},
+    sync::{Arc, Weak},
+    time::Duration,
+};
+
+use parking_lot::Mutex;
+
+use super::{existing::Existing, kind::Kind, marks::OWNER_LABEL};
+use crate::{
+    ErrorKind, Result,
+    internal::{
+        client::{Endpoint, Query, ResourceClient, Shape},
+        recent::Recent,
+    },
+};
+
+/// After this long, a list that was refused is tried again.
+const REFUSAL_HOLDS: Duration = Duration::from_secs(600);
+
+/// The kinds that each `Children` in this process declares. A kind may have moved from one to another.
+static DECLARED: Mutex<Vec<Weak<Declared>>> = Mutex::new(Vec::new());
+
+struct Declared {
+    owner: String,
+    parents: String,
+    resources: BTreeSet<String>,
+}
+
+/// A resource, and a namespace or the whole cluster.
+type Place = (String, Option<String>);
+/// Children by the UID of their parent.
+type Leftovers = HashMap<String, Vec<Arc<Existing>>>;
+
+pub(super) struct FormerKinds {
+    declared: Arc<Declared>,
+    /// The record of the declared kinds.
+    pub record: String,
+    /// `None` stands for the whole cluster.
+    namespaces: Option<Vec<String>>,
+    found: Mutex<HashMap<Place, Leftovers>>,
+    refusals: Recent<Place, crate::Error>,
+    /// It keeps many parents from making the same list at once.
+    listing: tokio::sync::Mutex<()>,
+}
+
+/// A kind as a record has it, such as `apps/v1 deployments Deployment`.
+pub(super) fn entry_of(kind: &Kind) -> String {
+    let Endpoint {
+        resource,
+        kind: name,
+        ..
+    } = &kind.endpoint;
+    let cluster = if kind.is_namespaced { "" } else { " cluster" };
+    let prune = kind
+        .prune
+        .map_or("", |prune| if prune { " prune" } else { " keep" });
+    format!(
+        "{} {resource} {name}{cluster}{prune}",
+        kind.endpoint.api_version()
+    )
+}
+
+/// The kinds that a record has.
+pub(super) fn kinds_in(record: &str) -> impl Iterator<Item = Kind> {
+    record.split(',').filter_map(|entry| {
+        let words: Vec<&str> = entry.split(' ').collect();
+        let [api_version, resource, name, ref flags @ ..] = words[..] else {
+            return None;
+        };
+        let (group, version) = api_version.split_once('/').unwrap_or(("", api_version));
+        let mut kind = Kind::new(
+            Endpoint::new(group, version, resource, name),
+            !flags.contains(&"cluster"),
+        );
+        kind.prune = flags
+            .iter()
+            .find(|it| matches!(**it, "prune" | "keep"))
+            .map(|it| *it == "prune");
+        Some(kind)
+    })
+}
+
+impl FormerKinds {
+    pub(super) fn new(
+        owner: &str,
+        parents: &Endpoint,
+        kinds: &[Kind],
+        namespaces: Option<Vec<String>>,
+    ) -> Self {
+        let resources = kinds.iter().map(|it| it.endpoint.to_string()).collect();
+        let declared = Arc::new(Declared {
+            owner: owner.into(),
+            parents: parents.to_string(),
+            resources,
+        });
+        let mut all = DECLARED.lock();
+        all.retain(|it| it.strong_count() > 0);
+        all.push(Arc::downgrade(&declared));
+        let entries: BTreeSet<String> = kinds.iter().map(entry_of).collect();
+        Self {
+            declared,
+            record: Vec::from_iter(entries).join(","),
+            namespaces,
+            found: Mutex::default(),
+            refusals: Recent::new(REFUSAL_HOLDS),
+            listing: tokio::sync::Mutex::default(),
+        }
+    }
+
+    /// The kinds in `records` that are no longer declared. If the records disagree on pruning, the kind is kept.
+    pub(super) fn among(&self, records: &[String]) -> Vec<Kind> {
+        let mut kinds: Vec<Kind> = records
+            .iter()
+            .flat_map(|it| kinds_in(it))
+            .filter(|it| !self.is_declared(it))
+            .collect();
+        kinds.sort_by_cached_key(|it| {
+            (
+                it.endpoint.to_string(),
+                it.prune.map_or(1, |prune| u8::from(prune) * 2),
+            )
+        });
+        kinds.dedup_by_key(|it| it.endpoint.to_string());
+        kinds
+    }
+
+    /// The children of a former kind that a parent in `namespace` still has.
+    pub(super) async fn children(
+        &self,
+        api: &ResourceClient,
+        kind: &Kind,
+        uid: &str,
+        namespace: Option<&str>,
+    ) -> Result<Vec<Arc<Existing>>> {
+        let namespaces = match (namespace, &self.namespaces) {
+            (Some(_), _) if !kind.is_namespaced => Vec::new(),
+            (_, Some(watched)) if kind.is_namespaced => watched
+                .iter()
+                .filter(|it| namespace.is_none_or(|own| own == *it))
+                .cloned()
+                .map(Some)
+                .collect(),
+            _ => vec![None],
+        };
+        let mut children = Vec::new();
+        for namespace in namespaces {
+            let place = (kind.endpoint.to_string(), namespace);
+            let _one_at_a_time = self.listing.lock().await;
+            if !self.found.lock().contains_key(&place) {
+                let found = self.list(api, &place).await?;
+                self.found.lock().insert(place.clone(), found);
+            }
+            children.extend(
+                self.found
+                    .lock()
+                    .get(&place)
+                    .and_then(|it| it.get(uid))
+                    .into_iter()
+                    .flatten()
+                    .cloned(),
+            );
+        }
+        Ok(children)
+    }
+
+    /// Notes the outcome of deleting a child. After a failure the kind is listed again.
+    pub(super) fn note_delete(&self, kind: &Kind, child: &Existing, outcome: &Result<()>) {
+        let resource = kind.endpoint.to_string();
+        self.found.lock().retain(|place, leftovers| {
+            if place.0 != resource || (place.1.is_some() && place.1 != child.namespace) {
+                return true;
+            }
+            if let Some(siblings) = child
+                .controller
+                .as_ref()
+                .and_then(|it| leftovers.get_mut(&it.uid))
+            {
+                siblings.retain(|it| it.uid != child.uid);
+            }
+            if let Err(error) = outcome
+                && error.kind() == ErrorKind::Forbidden
+            {
+                self.refusals.set(place.clone(), error.clone());
+            }
+            outcome.is_ok()
+        });
+    }
+
+    async fn list(&self, api: &ResourceClient, place: &Place) -> Result<Leftovers> {
+        if let Some(refusal) = self.refusals.get(place) {
+            return Err(refusal);
+        }
+        let query = Query {
+            labels: format!("{OWNER_LABEL}={}", self.declared.owner),
+            shape: Shape::Metadata,
+            ..Query::default()
+        };
+        let listed = match api.list_json(place.1.as_deref(), &query).await {
+            Err(error) if error.kind() == ErrorKind::NotServed => Vec::new(),
+            Err(error) if error.is_fatal() => {
+                tracing::warn!(%error, "the children of a kind that is no longer declared cannot be pruned");
+                self.refusals.set(place.clone(), error.clone());
+                return Err(error);
+            }
+            listed => listed?,
+        };
+        let mut leftovers = Leftovers::new();
+        for json in listed {
+            let child = Existing::parse(&json)?;
+            if let Some(controller) = &child.controller {
+                leftovers
+                    .entry(controller.uid.clone())
+                    .or_default()
+                    .push(child);
+            }
+        }
+        Ok(leftovers)
+    }
+
+    fn is_declared(&self, kind: &Kind) -> bool {
+        let (ours, resource) = (&self.declared, kind.endpoint.to_string());
+        let is_sibling = |it: &Arc<Declared>| it.owner == ours.owner && it.parents == ours.parents;
+        ours.resources.contains(&resource)
+            || DECLARED
+                .lock()
+                .iter()
+                .filter_map(Weak::upgrade)
+                .filter(is_sibling)
+                .any(|it| it.resources.contains(&resource))
+    }
+}

@@ -1,0 +1,119 @@
+//! What the passes over one kind of child remember between them. All of it only saves requests or ends loops,
+//! so a restart may lose it.
+
+use std::{
+    collections::{BTreeSet, HashMap},
+    sync::Arc,
+    time::Duration,
+};
+
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use super::existing::Existing;
+use crate::{
+    internal::{key::Key, recent::Recent},
+    write::recreate::{Immutable, REFUSAL_HOLDS, Restored},
+};
+
+const MINUTES: Duration = Duration::from_secs(60);
+/// The brake allows its budget of writes within this time.
+const BRAKE_WINDOW: Duration = Duration::from_secs(60);
+
+/// A parent's UID, and the namespace and the `generateName` of its replicas.
+pub(super) type Template = (String, Key);
+
+pub(super) struct Memory {
+    /// The children that did not look as desired even in the answer to our own apply, by UID, each with a digest
+    /// of how they differed. Applying again would change nothing, or loop with a webhook.
+    pub settled: Mutex<HashMap<String, u64>>,
+    /// The children whose update the server has refused, by UID. A refusal can depend on more than the
+    /// child, so it is not believed for ever.
+    pub immutable: Recent<String, Refusal>,
+    /// The names that another object had, each with when that was first seen.
+    pub taken: Recent<Key, Instant>,
+    /// The children that are being recreated, for the values of their yielded fields.
+    pub replaced: Recent<Key, Arc<Existing>>,
+    /// The children that had to be put back.
+    pub restored: Recent<Key, Restored<u64>>,
+    /// The templates for which the objects without our label have been searched.
+    pub searched: Recent<Template, ()>,
+    /// The names of replicas that may still exist although they are not in the cache.
+    pub unlabelled: Recent<Template, Arc<BTreeSet<String>>>,
+    /// The UIDs that we have deleted.
+    pub deleted: Recent<String, ()>,
+    /// The parents for which a child has lately been deleted to make room for its successor.
+    pub made_room: Recent<String, ()>,
+    /// The lists of kinds that the children have recorded.
+    pub recorded_kinds: Mutex<BTreeSet<String>>,
+    /// Whether the kind has a status subresource.
+    pub has_status: Recent<(), bool>,
+    brakes: Recent<u64, Instant>,
+}
+
+/// The server's verdict on one update of one child.
+#[derive(Clone)]
+pub(super) struct Refusal {
+    /// A digest of the desired object.
+    pub desired: u64,
+    pub version: String,
+    /// A digest of the child without its status.
+    pub live: u64,
+    pub immutable: Immutable,
+}
+
+impl Memory {
+    pub(super) fn new() -> Self {
+        Self {
+            settled: Mutex::default(),
+            immutable: Recent::new(5 * MINUTES),
+            taken: Recent::new(3 * MINUTES),
+            replaced: Recent::new(60 * MINUTES),
+            restored: Recent::new(REFUSAL_HOLDS),
+            searched: Recent::new(24 * 60 * MINUTES),
+            unlabelled: Recent::new(60 * MINUTES),
+            deleted: Recent::new(MINUTES),
+            made_room: Recent::new(Duration::from_secs(10)),
+            recorded_kinds: Mutex::default(),
+            has_status: Recent::new(10 * MINUTES),
+            brakes: Recent::new(2 * BRAKE_WINDOW),
+        }
+    }
+
+    /// Notes a replica that the cache does not have.
+    pub(super) fn note_unlabelled(&self, template: Template, name: &str) {
+        self.unlabelled.update(template, |names| {
+            let mut names = names.unwrap_or_default();
+            Arc::make_mut(&mut names).insert(name.into());
+            names
+        });
+    }
+
+    /// Notes that a replica is in the cache again.
+    pub(super) fn forget_unlabelled(&self, template: Template, name: &str) {
+        let Some(mut names) = self.unlabelled.remove(&template) else {
+            return;
+        };
+        Arc::make_mut(&mut names).remove(name);
+        if !names.is_empty() {
+            self.unlabelled.set(template, names);
+        }
+    }
+
+    /// How long the write with this digest must wait, because it has used up its budget.
+    pub(super) fn brake(&self, write: u64) -> Option<Duration> {
+        let pause = self
+            .brakes
+            .get(&write)?
+            .checked_duration_since(Instant::now() + BRAKE_WINDOW)?;
+        Some(pause)
+    }
+
+    /// Counts one of the `budget` times that a write may be repeated within a minute.
+    pub(super) fn charge(&self, write: u64, budget: usize) {
+        let cost = BRAKE_WINDOW.div_f64(budget as f64);
+        self.brakes.update(write, |paid_until| {
+            paid_until.unwrap_or_else(Instant::now).max(Instant::now()) + cost
+        });
+    }
+}

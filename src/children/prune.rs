@@ -1,0 +1,422 @@
+//! Deletes the children that are no longer desired.
+//!
+//! 1. Nominate our children that no member stands for, and the replicas that are too many.
+//! 2. Keep those that are protected, those that wait for a stage, and those whose successor may be missing. One
+//!    of the latter goes all the same if it holds the port or the quota that the successor needs.
+//! 3. Confirm the parent and every other input live.
+//! 4. Delete the workloads and all else, and then each ConfigMap, Secret and ServiceAccount that nothing needs.
+
+use std::{
+    collections::{BTreeMap, HashSet},
+    sync::Arc,
+};
+
+use futures::{StreamExt, stream};
+
+use super::{
+    existing::Existing,
+    kind::Kind,
+    plan::{self, Ownership},
+    ready::Verdict,
+    run::Run,
+    users::{Usable, recheck},
+    work::{CONCURRENCY, Done, Earlier},
+};
+use crate::{ErrorKind, Reason, Report, Result, internal::inputs::Inputs, write::Outcome};
+
+/// A pass may delete this many children, or half of those that are to go.
+const MIN_BATCH: usize = 100;
+
+/// A child that is to go.
+struct Candidate<'r> {
+    kind: &'r Kind,
+    /// The position of its kind. It is `None` if the kind is no longer declared.
+    kind_at: Option<usize>,
+    child: Arc<Existing>,
+    why: &'static str,
+}
+
+struct Prune<'r> {
+    run: &'r Run<'r>,
+    report: &'r mut Report,
+    /// The UIDs that this pass has deleted.
+    deleted: HashSet<String>,
+}
+
+/// `earlier` has the members that must be ready before anything is pruned.
+pub(super) async fn prune<'r>(
+    run: &'r Run<'r>,
+    mut all: Vec<Done>,
+    earlier: &Earlier,
+    report: &'r mut Report,
+) -> Result<()> {
+    let mut prune = Prune {
+        run,
+        report,
+        deleted: HashSet::new(),
+    };
+    let mut unwanted = prune.unwanted(&all);
+    prune.keep_protected(&mut unwanted).await;
+    if !unwanted.is_empty()
+        && let Some(awaited) = earlier.awaited_live(run).await?
+    {
+        for candidate in unwanted.drain(..) {
+            prune.note(
+                Reason::Waiting,
+                &candidate,
+                format!("it is not pruned while {awaited}"),
+            );
+        }
+    }
+    let mut candidates = prune.without_predecessors(unwanted, &all);
+
+    let mut surplus = Vec::new();
+    for done in &mut all {
+        let member = &run.desired[done.member];
+        surplus.extend(done.surplus.drain(..).map(|(child, why)| Candidate {
+            kind: member.kind,
+            kind_at: Some(member.kind_at),
+            child,
+            why,
+        }));
+    }
+    prune.keep_protected(&mut surplus).await;
+    candidates.append(&mut surplus);
+
+    for candidate in candidates.split_off(candidates.len().min(MIN_BATCH.max(candidates.len() / 2)))
+    {
+        prune
+            .report
+            .defer(candidate.subject(), "it is left for the next pass");
+    }
+    let (used_by_pods, others): (Vec<_>, Vec<_>) = candidates
+        .into_iter()
+        .partition(|it| it.kind.is_used_by_pods());
+    prune.delete_all(&others).await?;
+    let unused = prune.without_used(used_by_pods).await;
+    prune.delete_all(&unused).await
+}
+
+impl Candidate<'_> {
+    fn subject(&self) -> String {
+        self.kind
+            .subject(self.child.namespace.as_deref(), &self.child.name)
+    }
+}
+
+impl<'r> Prune<'r> {
+    /// Our own children that no member of the set stands for.
+    fn unwanted(&mut self, all: &[Done]) -> Vec<Candidate<'r>> {
+        let run = self.run;
+        let named: HashSet<_> = run
+            .desired
+            .iter()
+            .filter(|it| it.count.is_none())
+            .map(|it| (Some(it.kind_at), it.namespace(), &*it.name))
+            .collect();
+        let replicas: HashSet<&str> = all
+            .iter()
+            .flat_map(|it| it.replicas.iter().map(String::as_str))
+            .collect();
+        let declared = run
+            .shared
+            .kinds
+            .iter()
+            .zip(&run.related)
+            .enumerate()
+            .map(|(at, (cache, children))| (&cache.kind, Some(at), children));
+        let former = run
+            .former
+            .iter()
+            .map(|(kind, children)| (kind, None, children));
+
+        let mut unwanted = Vec::new();
+        for (kind, kind_at, children) in declared.chain(former) {
+            if let (None, Err(error)) = (kind_at, children) {
+                let why = format!(
+                    "the kind is no longer declared, and may have children left: {}",
+                    error.message()
+                );
+                self.report.push(
+                    Reason::CannotTell,
+                    kind.subject(run.parent.namespace, "*"),
+                    why,
+                );
+                self.report.resync();
+            }
+            let is_wanted = |it: &Existing| {
+                replicas.contains(&*it.uid)
+                    || named.contains(&(kind_at, it.namespace.as_deref(), &*it.name))
+            };
+            for child in children
+                .iter()
+                .flatten()
+                .filter(|it| !it.is_terminating && !is_wanted(it))
+            {
+                let why = if kind_at.is_some() {
+                    "it is no longer desired"
+                } else {
+                    "its kind is no longer declared"
+                };
+                let candidate = Candidate {
+                    kind,
+                    kind_at,
+                    child: child.clone(),
+                    why,
+                };
+                match plan::ownership(child, &run.parent) {
+                    Ownership::Ours => unwanted.push(candidate),
+                    Ownership::Foreign(why) => self.note(Reason::CannotTell, &candidate, why),
+                    _ => self.note(
+                        Reason::CannotTell,
+                        &candidate,
+                        "it has our labels, but no controller",
+                    ),
+                }
+            }
+        }
+        unwanted
+    }
+
+    /// Takes the protected children out of `candidates`. Their owner references still follow the parent's API version.
+    async fn keep_protected(&mut self, candidates: &mut Vec<Candidate<'r>>) {
+        let mut remaining = Vec::with_capacity(candidates.len());
+        for candidate in candidates.drain(..) {
+            let Some(protection) = plan::protection(candidate.kind, &candidate.child) else {
+                remaining.push(candidate);
+                continue;
+            };
+            self.note(Reason::Protected, &candidate, protection);
+            if candidate.kind_at.is_some()
+                && let Err(error) = Box::pin(self.follow_versions(&candidate)).await
+            {
+                self.report.fail(candidate.subject(), error);
+            }
+        }
+        *candidates = remaining;
+    }
+
+    async fn follow_versions(&self, Candidate { kind, child, .. }: &Candidate<'_>) -> Result<()> {
+        let Some(patch) = plan::version_patch(kind, child, &*child.content()?, &self.run.parent)
+        else {
+            return Ok(());
+        };
+        let api = self.run.shared.parents.sibling(kind.endpoint.clone());
+        let step = self.run.step(&api);
+        step.merge_patch(step.target(&child.meta())?, patch)
+            .await?
+            .into_result()
+            .map(drop)
+    }
+
+    /// `unwanted` without the children that a missing member may be the successor of.
+    fn without_predecessors(
+        &mut self,
+        unwanted: Vec<Candidate<'r>>,
+        all: &[Done],
+    ) -> Vec<Candidate<'r>> {
+        let run = self.run;
+        let missing: Vec<&Done> = all.iter().filter(|it| it.is_missing).collect();
+        let in_the_way = missing
+            .iter()
+            .find_map(|done| self.in_the_way_of(done, &unwanted));
+        let mut free = Vec::new();
+        for (at, mut candidate) in unwanted.into_iter().enumerate() {
+            let mut successors = missing.iter().map(|it| &run.desired[it.member]);
+            match successors
+                .find(|it| it.namespace.is_none() || it.namespace == candidate.child.namespace)
+            {
+                _ if in_the_way == Some(at) => {
+                    candidate.why = "it is no longer desired, and holds the port, the address or the quota that its successor needs";
+                    free.push(candidate);
+                }
+                Some(successor) => self.note(
+                    Reason::Waiting,
+                    &candidate,
+                    format!(
+                        "it is not pruned until {} has been created",
+                        successor.subject()
+                    ),
+                ),
+                None => free.push(candidate),
+            }
+        }
+        free
+    }
+
+    /// The position of one unwanted child whose deletion would let the missing member be created.
+    fn in_the_way_of(&mut self, missing: &Done, unwanted: &[Candidate<'_>]) -> Option<usize> {
+        let member = &self.run.desired[missing.member];
+        let shortage = missing.shortage.as_ref()?;
+        let is_sibling = |it: &Candidate<'_>| {
+            it.kind_at == Some(member.kind_at)
+                && (it.child.namespace == member.namespace || shortage.is_cluster_wide())
+        };
+        let mut siblings: Vec<usize> = (0..unwanted.len())
+            .filter(|at| is_sibling(&unwanted[*at]))
+            .collect();
+        siblings.sort_by_cached_key(|at| {
+            plan::health(member.kind, &unwanted[*at].child)
+                .is_ok_and(|it| it.verdict == Verdict::Ready)
+        });
+        let objects: Vec<_> = siblings
+            .iter()
+            .map(|at| unwanted[*at].child.content().map(|it| it.json.clone()))
+            .collect::<Result<_>>()
+            .ok()?;
+        let holder = siblings[shortage.holder(&member.kind.endpoint, &objects)?];
+
+        // The last one to go may not have released its share yet.
+        self.report.due_soon();
+        let (made_room, uid) = (
+            &self.run.cache(member).memory.made_room,
+            &self.run.parent.reference.uid,
+        );
+        let is_one_going = self.run.related[member.kind_at]
+            .iter()
+            .flatten()
+            .any(|it| it.is_terminating);
+        if is_one_going || made_room.get(uid).is_some() {
+            return None;
+        }
+        made_room.set(uid.clone(), ());
+        Some(holder)
+    }
+
+    /// `candidates` without those that a pod or a template still needs.
+    async fn without_used(&mut self, candidates: Vec<Candidate<'r>>) -> Vec<Candidate<'r>> {
+        let mut by_namespace: BTreeMap<Option<String>, Vec<Candidate<'_>>> = BTreeMap::new();
+        for candidate in candidates {
+            by_namespace
+                .entry(candidate.child.namespace.clone())
+                .or_default()
+                .push(candidate);
+        }
+        let mut unused = Vec::new();
+        for (namespace, candidates) in by_namespace {
+            let things: Vec<Usable> = candidates
+                .iter()
+                .map(|it| Usable {
+                    kind: it.kind.endpoint.kind.clone(),
+                    name: it.child.name.clone(),
+                    key: None,
+                })
+                .collect();
+            let holds = match self.run.templates(namespace.as_deref(), &self.deleted) {
+                Ok(templates) => {
+                    self.run
+                        .shared
+                        .users
+                        .holds(
+                            namespace.as_deref().unwrap_or_default(),
+                            &things,
+                            &templates,
+                        )
+                        .await
+                }
+                Err(error) => Err(error),
+            };
+            for (at, candidate) in candidates.into_iter().enumerate() {
+                match holds.as_ref().map(|it| &it[at]) {
+                    Ok(None) => unused.push(candidate),
+                    Ok(Some(hold)) => {
+                        self.note(
+                            Reason::InUse,
+                            &candidate,
+                            format!("it stays while {} needs it", hold.holder),
+                        );
+                        recheck(self.report, hold.recheck_in);
+                    }
+                    Err(error) => self.report.fail(
+                        candidate.subject(),
+                        error.prefixed("cannot tell whether a pod needs it"),
+                    ),
+                }
+            }
+        }
+        unused
+    }
+
+    /// The inputs are confirmed again for each hundred children, so that no delete comes long after its check.
+    async fn delete_all(&mut self, candidates: &[Candidate<'_>]) -> Result<()> {
+        for batch in candidates.chunks(MIN_BATCH) {
+            let inputs = Box::pin(self.run.confirm_inputs()).await?;
+            let deletes: Vec<_> = batch
+                .iter()
+                .map(|it| delete(self.run, it, &inputs))
+                .collect();
+            let mut outcomes = stream::iter(deletes)
+                .buffered(CONCURRENCY)
+                .zip(stream::iter(batch));
+            while let Some((outcome, candidate)) = outcomes.next().await {
+                if candidate.kind_at.is_none() && !self.run.is_dry_run() {
+                    self.run.shared.former.note_delete(
+                        candidate.kind,
+                        &candidate.child,
+                        &outcome.clone().map(drop),
+                    );
+                }
+                match outcome {
+                    Ok(was_there) => {
+                        self.deleted.insert(candidate.child.uid.clone());
+                        if was_there {
+                            self.note(Reason::Removed, candidate, candidate.why);
+                        }
+                    }
+                    Err(error)
+                        if candidate.kind_at.is_none() && error.kind() == ErrorKind::Forbidden =>
+                    {
+                        self.note(
+                            Reason::CannotTell,
+                            candidate,
+                            format!("{}: {}", candidate.why, error.message()),
+                        );
+                    }
+                    Err(error) => self.report.fail(candidate.subject(), error),
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn note(&mut self, reason: Reason, candidate: &Candidate<'_>, detail: impl Into<String>) {
+        self.report.push(reason, candidate.subject(), detail);
+    }
+}
+
+/// It is false if the child had gone already.
+async fn delete(run: &Run<'_>, candidate: &Candidate<'_>, inputs: &Inputs) -> Result<bool> {
+    let Candidate {
+        kind,
+        kind_at,
+        child,
+        ..
+    } = candidate;
+    let meta = child.meta();
+    inputs.allow(&meta)?;
+    let cache = kind_at.map(|at| &run.shared.kinds[at]);
+    let api = cache.map_or_else(
+        || run.shared.parents.sibling(kind.endpoint.clone()),
+        |it| it.api.clone(),
+    );
+    let step = run.step(&api);
+    let target = step.target(&meta)?;
+    cache.inspect(|it| it.memory.deleted.set(child.uid.clone(), ()));
+    match step.delete(target).await? {
+        Outcome::Conflict(error) if error.kind() == ErrorKind::NotFound => Ok(false),
+        Outcome::Conflict(error) => {
+            // The cache may only be behind a delete of our own.
+            let live = step
+                .read(target.namespace, target.name)
+                .await?
+                .map(Existing::new)
+                .transpose()?;
+            if live.is_some_and(|it| it.uid == child.uid && !it.is_terminating) {
+                Err(error)
+            } else {
+                Ok(false)
+            }
+        }
+        outcome => outcome.into_result().map(|()| true),
+    }
+}

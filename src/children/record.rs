@@ -1,0 +1,119 @@
+//! The record of which fields we last wrote to a child. It stands in for our entry in `managedFields` after a
+//! restore has cleared that.
+//!
+//! The record is part of the stored format. It is the base64 of three bytes for each field, map and item: the
+//! top bytes of a digest of its path. It holds no value, apart from the digests of the keys of items.
+
+use std::collections::HashSet;
+
+use k8s_openapi::ByteString;
+use serde::Deserialize;
+use serde_json::{Map, Value, json};
+
+use super::fields::key_field;
+use crate::internal::digest::digest;
+
+/// An object with more fields than this gets no record, since annotations may take only 256 KiB.
+const MAX_FIELDS: usize = 8192;
+
+/// The fields by which Kubernetes tells the items of a list apart. The first that an item has counts.
+const ITEM_KEYS: [&[&str]; 8] = [
+    &["mountPath"],
+    &["devicePath"],
+    &["containerPort", "protocol"],
+    &["port", "protocol"],
+    &["uid"],
+    &["name"],
+    &["ip"],
+    &["type"],
+];
+
+type Mark = [u8; 3];
+
+/// The record of `object`.
+pub(super) fn of(object: &Value) -> Option<String> {
+    fn add(value: &Value, path: u64, marks: &mut Vec<Mark>) {
+        for (name, value) in entries(value) {
+            let path = extend(path, &name);
+            marks.push(mark(path));
+            add(value, path, marks);
+        }
+    }
+    let mut marks = Vec::new();
+    add(object, 0, &mut marks);
+    marks.sort_unstable();
+    let text = (marks.len() <= MAX_FIELDS).then(|| json!(ByteString(marks.concat())))?;
+    text.as_str().map(str::to_owned)
+}
+
+/// The set of those fields of `live` that `record` has.
+pub(super) fn fields_of(record: &str, live: &Value) -> Option<Value> {
+    fn set(value: &Value, path: u64, marks: &HashSet<&[u8]>) -> Value {
+        let entries = entries(value).into_iter().filter_map(|(name, value)| {
+            let path = extend(path, &name);
+            marks
+                .contains(&mark(path)[..])
+                .then(|| (name, set(value, path, marks)))
+        });
+        Value::Object(entries.collect())
+    }
+    let ByteString(bytes) = ByteString::deserialize(json!(record)).ok()?;
+    Some(set(live, 0, &bytes.chunks(size_of::<Mark>()).collect()))
+}
+
+/// What is within `value`, each under the name that a field set would give it.
+fn entries(value: &Value) -> Vec<(String, &Value)> {
+    match value {
+        Value::Object(fields) => fields
+            .iter()
+            .map(|(name, value)| (["f:", name].concat(), value))
+            .collect(),
+        Value::Array(items) => items
+            .iter()
+            .map(|item| Some((format!("k:{}", key_of(item)?), item)))
+            .collect::<Option<_>>()
+            .unwrap_or_default(),
+        _ => Vec::new(),
+    }
+}
+
+fn key_of(item: &Value) -> Option<Value> {
+    let names = ITEM_KEYS
+        .iter()
+        .find(|names| item[names[0]].is_string() || item[names[0]].is_number())?;
+    let key: Map<String, Value> = names
+        .iter()
+        .map(|name| (name.to_string(), key_field(item, name).clone()))
+        .collect();
+    Some(key.into())
+}
+
+fn extend(path: u64, name: &str) -> u64 {
+    digest(&[name.as_bytes(), &path.to_be_bytes()].concat())
+}
+
+fn mark(path: u64) -> Mark {
+    let [a, b, c, ..] = path.to_be_bytes();
+    [a, b, c]
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_record_picks_our_fields_out_of_a_live_object() {
+        let record =
+            of(&json!({"a": 1, "env": [{"name": "A", "value": "1"}], "args": ["x"]})).unwrap();
+        assert_eq!(
+            record, "GDvAIhw5TpLoXHXrlD2Sp6KN",
+            "the record is part of the stored format"
+        );
+        let live = json!({"a": 2, "theirs": 1, "env": [{"name": "B"}, {"name": "A", "value": "1"}], "args": ["x"]});
+        let item = json!({"f:name": {}, "f:value": {}});
+        assert_eq!(
+            fields_of(&record, &live),
+            Some(json!({"f:a": {}, "f:args": {}, "f:env": {r#"k:{"name":"A"}"#: item}}))
+        );
+    }
+}

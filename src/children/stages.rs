@@ -1,0 +1,131 @@
+//! One pass over the children of one parent.
+//!
+//! 1. Check the set, and observe the children in the caches (`run.rs`).
+//! 2. Stage by stage, bring each member to what is desired (`work.rs`). The members of one
+//!    [rank](super::Kind::rank) go side by side. The first write of a stage waits until live reads show every
+//!    earlier member ready.
+//! 3. Delete the children that are no longer desired, where that is current and harmless (`prune.rs`).
+
+use std::collections::BTreeSet;
+
+use futures::{StreamExt, stream};
+use kube_client::core::ObjectMeta;
+
+use super::{
+    former, prune,
+    run::Run,
+    set::ChildSet,
+    shared::Shared,
+    work::{CONCURRENCY, Done, Earlier, Work},
+};
+use crate::{Reason, Report, Result};
+
+pub(super) async fn reconcile(
+    shared: &Shared,
+    parent: &ObjectMeta,
+    set: ChildSet,
+    report: &mut Report,
+) -> Result<()> {
+    let mut run = Run::begin(shared, parent, set).await?;
+    if parent.deletion_timestamp.is_some() {
+        report.push(
+            Reason::Waiting,
+            run.parent_subject(),
+            "it is terminating, and its children are the garbage collector's",
+        );
+        return Ok(());
+    }
+    run.find_former_children().await;
+    for (cache, related) in shared.kinds.iter().zip(&run.related) {
+        if let Err(error) = related {
+            report.fail(cache.kind.subject(run.parent.namespace, "*"), error.clone());
+        }
+    }
+
+    let mut earlier = Earlier::default();
+    let mut all: Vec<Done> = Vec::new();
+    for stage in 0..=run.last_stage {
+        let mut done = run_stage(&run, stage, &earlier).await;
+        let mut stop = None;
+        for done in &mut done {
+            report.merge(std::mem::take(&mut done.report));
+            stop = stop.or(done.stop.take());
+        }
+        if let Some(error) = stop {
+            return Err(error);
+        }
+        if stage < run.last_stage {
+            earlier.extend(&done);
+        }
+        all.extend(done);
+    }
+    record_new_kinds(&run, &all, &earlier).await;
+    prune::prune(&run, all, &earlier, report).await
+}
+
+/// The outcomes of one stage, in the order of the set.
+async fn run_stage(run: &Run<'_>, stage: usize, earlier: &Earlier) -> Vec<Done> {
+    let first = run.desired.partition_point(|it| it.stage < stage);
+    let members = first..run.desired.partition_point(|it| it.stage <= stage);
+    let ranks: BTreeSet<u8> = run.desired[members.clone()]
+        .iter()
+        .map(|it| it.kind.rank())
+        .collect();
+    let mut done: Vec<Done> = Vec::with_capacity(members.len());
+    for rank in ranks {
+        let mut pending = Vec::new();
+        for at in members
+            .clone()
+            .filter(|at| run.desired[*at].kind.rank() == rank)
+        {
+            match Work::new(run, at, earlier).if_current() {
+                Ok(current) => done.push(current),
+                Err(work) => pending.push(Box::pin(work.run())),
+            }
+        }
+        done.extend(
+            stream::iter(pending)
+                .buffer_unordered(CONCURRENCY)
+                .collect::<Vec<_>>()
+                .await,
+        );
+        if done.iter().any(|it| it.stop.is_some()) {
+            break;
+        }
+    }
+    done.sort_by_key(|it| it.member);
+    done
+}
+
+/// When the first child of a new kind has been created, makes sure that a child of another kind records that kind.
+/// It is one write for the whole operator, and without it a release that drops the kind could not find its children.
+async fn record_new_kinds(run: &Run<'_>, all: &[Done], earlier: &Earlier) {
+    for created in all
+        .iter()
+        .filter(|it| it.has_created)
+        .map(|it| &run.desired[it.member])
+    {
+        let entry = former::entry_of(created.kind);
+        let others = run
+            .shared
+            .kinds
+            .iter()
+            .enumerate()
+            .filter(|(at, _)| *at != created.kind_at);
+        if others.into_iter().any(|(_, cache)| {
+            cache
+                .memory
+                .recorded_kinds
+                .lock()
+                .iter()
+                .any(|it| it.split(',').any(|it| it == entry))
+        }) {
+            continue;
+        }
+        let is_sibling =
+            |done: &&Done| done.is_untouched && run.desired[done.member].kind_at != created.kind_at;
+        if let Some(sibling) = all.iter().find(is_sibling) {
+            Box::pin(Work::new(run, sibling.member, earlier).record_kinds()).await;
+        }
+    }
+}

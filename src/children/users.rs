@@ -1,0 +1,207 @@
+//! Finds a pod or a template that still needs a ConfigMap, a Secret, a ServiceAccount or a key.
+
+use std::{collections::HashMap, time::Duration};
+
+use serde::Deserialize;
+use serde_json::Value;
+use tokio::time::Instant;
+
+use crate::{
+    Report, Result,
+    internal::{
+        client::{Items, Query, ResourceClient, UNFINISHED, refusal},
+        pod_spec::{ANY_KEY, Spec},
+        recent::Recent,
+    },
+    scope::Scope,
+};
+
+/// An object or a key that is to go.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(super) struct Usable {
+    pub kind: String,
+    pub name: String,
+    pub key: Option<String>,
+}
+
+/// Why something stays, and when to look again.
+#[derive(Clone)]
+pub(super) struct Hold {
+    pub holder: String,
+    pub recheck_in: Duration,
+}
+
+/// A pod spec that a child has, or is to have.
+pub(super) struct Template {
+    holder: String,
+    spec: Spec,
+}
+
+pub(super) struct Users {
+    pods: ResourceClient,
+    /// By namespace, since when each thing has been held, and by which pod.
+    holds: Recent<(String, Usable), (Instant, Option<String>)>,
+}
+
+/// The search for the holders of some things in one namespace.
+struct Search<'a> {
+    /// The positions of the things that have no holder yet, by kind and name.
+    open: HashMap<(&'a str, &'a str), HashMap<Option<&'a str>, usize>>,
+    /// Each holder, and its name if it is a pod.
+    found: Vec<Option<(String, Option<String>)>>,
+}
+
+impl Template {
+    /// The spec of a custom resource may have the same field names with other meanings, and then has no template.
+    pub(super) fn of(holder: String, object: &Value) -> Option<Self> {
+        let spec = object.get("spec").unwrap_or(object);
+        Some(Self {
+            holder,
+            spec: Spec::deserialize(spec).ok()?,
+        })
+    }
+}
+
+impl Users {
+    pub(super) fn new(pods: ResourceClient) -> Self {
+        Self {
+            pods,
+            holds: Recent::new(Duration::from_secs(180)),
+        }
+    }
+
+    /// What holds each of `things`. Pods are listed only for a thing that no template holds, and that the pod
+    /// which held it last time no longer does.
+    pub(super) async fn holds(
+        &self,
+        namespace: &str,
+        things: &[Usable],
+        templates: &[Template],
+    ) -> Result<Vec<Option<Hold>>> {
+        let mut search = Search::new(things);
+        for Template { holder, spec } in templates {
+            search.look_at(spec, || (holder.clone(), None));
+        }
+        let last_holders = things
+            .iter()
+            .zip(&search.found)
+            .filter(|(_, found)| found.is_none());
+        let mut last_holders: Vec<String> = last_holders
+            .filter_map(|(thing, _)| self.holds.get(&(namespace.into(), thing.clone()))?.1)
+            .collect();
+        last_holders.sort();
+        last_holders.dedup();
+        let unfinished = Query {
+            fields: UNFINISHED.into(),
+            ..Query::default()
+        };
+        let queries = last_holders
+            .iter()
+            .take(4)
+            .map(|name| unfinished.clone().with_name(name))
+            .collect::<Vec<_>>();
+        for query in queries.iter().chain([&unfinished]) {
+            if search.found.contains(&None) {
+                self.search_pods(namespace, query, &mut search).await?;
+            }
+        }
+
+        let holds = things.iter().zip(search.found).map(|(thing, found)| {
+            let (holder, pod) = found?;
+            let (since, _) = self
+                .holds
+                .update((namespace.into(), thing.clone()), |last| {
+                    (last.map_or_else(Instant::now, |it| it.0), pod)
+                });
+            Some(Hold {
+                holder,
+                recheck_in: recheck_in(since),
+            })
+        });
+        Ok(holds.collect())
+    }
+
+    async fn search_pods(
+        &self,
+        namespace: &str,
+        query: &Query,
+        search: &mut Search<'_>,
+    ) -> Result<()> {
+        let items = Items {
+            on_item: &mut |cursor| {
+                let mut spec = Spec::default();
+                let (meta, _) = cursor.object_with(|cursor, member| match member {
+                    "spec" => cursor.value().map(|it| spec = it),
+                    _ => cursor.skip(),
+                })?;
+                search.look_at(&spec, || {
+                    (
+                        format!("Pod {namespace}/{}", meta.name),
+                        Some(meta.name.to_string()),
+                    )
+                });
+                Ok(())
+            },
+            doubt: &refusal::ignore,
+            own_backoff: false,
+        };
+        self.pods
+            .list(Some(namespace), query, items)
+            .await
+            .map(drop)
+    }
+}
+
+/// When to look again at something that sends no event, and has been in the way since `since`.
+pub(super) fn recheck_in(since: Instant) -> Duration {
+    (since.elapsed() / 4).clamp(Duration::from_secs(1), Duration::from_secs(30))
+}
+
+/// Makes the report fall due. A driver then comes back even if the reconcile does not return the report's action.
+pub(super) fn recheck(report: &mut Report, delay: Duration) {
+    report.due_in(delay);
+    Scope::note_recheck(delay);
+}
+
+impl<'a> Search<'a> {
+    fn new(things: &'a [Usable]) -> Self {
+        let mut open: HashMap<_, HashMap<_, _>> = HashMap::new();
+        for (at, thing) in things.iter().enumerate() {
+            open.entry((&*thing.kind, &*thing.name))
+                .or_default()
+                .insert(thing.key.as_deref(), at);
+        }
+        Self {
+            open,
+            found: vec![None; things.len()],
+        }
+    }
+
+    fn look_at(&mut self, spec: &Spec, holder: impl Fn() -> (String, Option<String>)) {
+        let references = spec.references();
+        let keys = references
+            .iter()
+            .map(|it| (it.kind, &*it.name, Some(&*it.key)));
+        for (kind, name, key) in spec
+            .objects()
+            .into_iter()
+            .map(|(kind, name)| (kind, name, None))
+            .chain(keys)
+        {
+            let Some(open) = self.open.get(&(kind, name)) else {
+                continue;
+            };
+            let of_any_key = open
+                .iter()
+                .filter(|(wanted, _)| wanted.is_some())
+                .take(if key == Some(ANY_KEY) { usize::MAX } else { 0 });
+            for at in open
+                .get(&key)
+                .into_iter()
+                .chain(of_any_key.map(|(_, at)| at))
+            {
+                self.found[*at].get_or_insert_with(&holder);
+            }
+        }
+    }
+}

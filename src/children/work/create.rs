@@ -1,0 +1,103 @@
+//! Creates a child that has a name.
+
+use serde_json::Value;
+
+use super::{Stop, Work, Written};
+use crate::{
+    Error, Reason, Result,
+    children::{existing::Need, room::Shortage},
+};
+
+/// How often the same child may be created within a minute, while nothing about it is desired differently.
+pub(super) const CREATES_A_MINUTE: usize = 20;
+
+impl Work<'_> {
+    pub(super) async fn create(&mut self) -> Result<Written, Stop> {
+        self.confirm_create().await?;
+        let write = self.check_create_brake()?;
+        let object = self.new_object()?;
+        // This apply only creates. If the cache has missed the object, it is a conflict.
+        let outcome = self
+            .step()
+            .apply(None, object)
+            .await
+            .inspect_err(|error| self.note_shortage(error))?;
+        let written = self.written(outcome, Some(Need::Apply))?;
+        if matches!(written, Written::Stored(_)) {
+            self.cache.memory.charge(write, CREATES_A_MINUTE);
+            self.note_created(Reason::Created, "it is desired");
+        }
+        Ok(written)
+    }
+
+    pub(super) fn note_created(&mut self, reason: Reason, why: &str) {
+        let (memory, key) = (&self.cache.memory, self.member.key());
+        memory.taken.remove(&key);
+        memory.replaced.remove(&key);
+        memory.made_room.remove(&self.run.parent.reference.uid);
+        (self.has_reported, self.done.has_created) = (true, true);
+        self.note(reason, why);
+    }
+
+    /// What a create sends. A child that is being recreated keeps the values of its yielded fields.
+    pub(super) fn new_object(&self) -> Result<Value> {
+        let body = self.member.body(&self.run.parent)?;
+        let mut object = body.initial().clone();
+        if let Some(replaced) = self
+            .cache
+            .memory
+            .replaced
+            .get(&self.member.key())
+            .filter(|it| it.is_controlled_by(self.run.parent.uid()))
+        {
+            body.yielded
+                .carry_over(&replaced.content()?.json, &mut object);
+        }
+        if self.member.run.is_some()
+            && let Some(spec) = object.get_mut("spec").and_then(Value::as_object_mut)
+        {
+            // The Job must stay until its outcome has been recorded.
+            spec.remove(super::once::TTL);
+        }
+        self.with_marks(object)
+    }
+
+    pub(super) async fn confirm_create(&self) -> Result<(), Stop> {
+        if self.observed == 0 && self.run.has_just_stored_parent() {
+            return self.confirm_stages().await;
+        }
+        self.confirm_write().await
+    }
+
+    /// The digest under which the brake counts the creates of this member.
+    pub(super) fn check_create_brake(&mut self) -> Result<u64> {
+        let parent = self.run.seen;
+        let version = parent
+            .generation
+            .is_none()
+            .then_some(&parent.resource_version);
+        let digest = &self.member.body(&self.run.parent)?.digest;
+        let write = self.hash((
+            &parent.uid,
+            parent.generation,
+            version,
+            self.member.key(),
+            self.member.count,
+            digest,
+            &self.member.run,
+        ));
+        self.check_brake(write, || {
+            "it is created again and again, because it keeps failing or something keeps deleting it"
+                .into()
+        })?;
+        Ok(write)
+    }
+
+    pub(super) fn note_shortage(&mut self, refusal: &Error) {
+        self.done.shortage = self
+            .member
+            .body(&self.run.parent)
+            .ok()
+            .and_then(|body| Shortage::of(refusal, body.initial()));
+    }
+}

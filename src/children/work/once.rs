@@ -1,0 +1,167 @@
+//! Runs a Job once for one parent and one input.
+//!
+//! 1. The Job is created without its `ttlSecondsAfterFinished`, unless the live parent has a record of the run.
+//! 2. When the Job has finished, its outcome is added to an annotation of the parent.
+//! 3. The Job then gets its `ttlSecondsAfterFinished`. From now on the record stands for it.
+
+use std::sync::Arc;
+
+use serde_json::{Value, json};
+
+use super::{Progress, Stop, Work};
+use crate::{
+    Reason, Result,
+    children::{
+        existing::Existing,
+        marks::RUNS_ANNOTATION,
+        plan::{self, Ownership},
+        ready::Verdict,
+    },
+    internal::marks,
+    write::{Outcome, step::test},
+};
+
+pub(super) const TTL: &str = "ttlSecondsAfterFinished";
+
+impl Work<'_> {
+    pub(super) async fn run_once(
+        &mut self,
+        mut job: Option<Arc<Existing>>,
+        is_live: bool,
+    ) -> Result<Progress, Stop> {
+        let earlier_job = job.clone().filter(|it| {
+            self.is_of_another_run(it) && plan::ownership(it, &self.run.parent) == Ownership::Ours
+        });
+        let mut outcome = self.run.run_outcome(self.member, self.run.seen)?;
+        if outcome.is_none()
+            && (earlier_job.is_some() || job.as_ref().is_none_or(|it| it.is_terminating))
+        {
+            self.confirm_stages().await?;
+            let live = self
+                .run
+                .confirm_parent(self.observed)
+                .await
+                .map_err(Stop::Pass)?;
+            outcome = self.run.run_outcome(self.member, &live)?;
+        }
+        if let Some(has_succeeded) = outcome {
+            return self
+                .after_run(job.filter(|_| earlier_job.is_none()), has_succeeded)
+                .await;
+        }
+
+        if let Some(earlier) = earlier_job {
+            if earlier.is_terminating
+                || self.has_succeeded(&earlier)?.is_none()
+                || !self.replace_earlier(&earlier).await?
+            {
+                self.note(
+                    Reason::Waiting,
+                    "the Job of an earlier input has yet to finish or to go",
+                );
+                return Ok(Progress::unmet());
+            }
+            job = None;
+        }
+        let (progress, job) = self.converge(job, is_live).await?;
+        if let Some(job) = job.filter(|it| !self.is_of_another_run(it)) {
+            if let Some(has_succeeded) = self.has_succeeded(&job)? {
+                self.record_run(has_succeeded).await?;
+                self.start_ttl(&job).await?;
+                return Ok(if progress == Progress::SeemsReady {
+                    Progress::Ready
+                } else {
+                    progress
+                });
+            }
+            return Ok(progress);
+        }
+        Ok(progress.min(Progress::unmet()))
+    }
+
+    async fn after_run(
+        &mut self,
+        job: Option<Arc<Existing>>,
+        has_succeeded: bool,
+    ) -> Result<Progress, Stop> {
+        self.done.is_missing = false;
+        self.done.report.tally(Reason::Current, 1);
+        if let Some(job) =
+            job.filter(|it| !it.is_terminating && it.is_controlled_by(self.run.parent.uid()))
+        {
+            self.start_ttl(&job).await?;
+        }
+        let verdict = if has_succeeded {
+            Verdict::Ready
+        } else {
+            Verdict::Failed("its run has failed; it runs again for another input".into())
+        };
+        Ok(self.report_verdict(&self.member.name, verdict, true))
+    }
+
+    /// Deletes the Job of an earlier input. It is false if the Job has changed.
+    async fn replace_earlier(&mut self, job: &Existing) -> Result<bool, Stop> {
+        if let Some(why) = plan::protection(self.member.kind, job) {
+            self.note(Reason::Protected, why);
+            return Ok(false);
+        }
+        let is_deleted = self.delete(job).await?;
+        if is_deleted {
+            self.note(Reason::Removed, "it was the Job of an earlier input");
+        }
+        Ok(is_deleted)
+    }
+
+    fn is_of_another_run(&self, job: &Existing) -> bool {
+        job.marks()
+            .is_some_and(|it| it.run.is_some() && it.run != self.member.run)
+    }
+
+    /// It is `None` while the Job has not finished.
+    fn has_succeeded(&self, job: &Existing) -> Result<Option<bool>> {
+        Ok(match plan::health(self.member.kind, job)?.verdict {
+            Verdict::Ready => Some(true),
+            Verdict::Failed(_) => Some(false),
+            Verdict::Waiting(_) | Verdict::NoStatus => None,
+        })
+    }
+
+    async fn record_run(&self, has_succeeded: bool) -> Result<(), Stop> {
+        let id = self.member.run.as_deref().unwrap_or_default();
+        // Several Jobs of one parent may finish in one pass, and each adds to the same annotation.
+        let _one_at_a_time = self.run.recording.lock().await;
+        let parent = self.run.read_parent().await.map_err(Stop::Pass)?;
+        let mut runs = self.run.runs_of(&parent)?;
+        if runs.outcome(id).is_some() {
+            return Ok(());
+        }
+        runs.add(id, has_succeeded);
+        let mut annotations = parent.annotations.clone().unwrap_or_default();
+        annotations.insert(RUNS_ANNOTATION.into(), marks::print(&runs));
+        let patch = vec![
+            test("/metadata/annotations", json!(parent.annotations)),
+            json!({"op": "add", "path": "/metadata/annotations", "value": annotations}),
+        ];
+        let step = self.run.step(&self.run.shared.parents);
+        step.json_patch(step.target(&parent)?, None, patch)
+            .await?
+            .into_result()?;
+        Ok(())
+    }
+
+    async fn start_ttl(&self, job: &Existing) -> Result<()> {
+        let ttl = &self.member.body(&self.run.parent)?.initial()["spec"][TTL];
+        if *ttl == Value::Null || !job.content()?.json["spec"][TTL].is_null() {
+            return Ok(());
+        }
+        let step = self.step();
+        match step
+            .merge_patch(step.target(&job.meta())?, json!({"spec": {TTL: ttl}}))
+            .await?
+        {
+            // The change of the Job begins another pass.
+            Outcome::Conflict(_) => Ok(()),
+            outcome => outcome.into_result().map(drop),
+        }
+    }
+}

@@ -1,0 +1,206 @@
+//! A child that differs in a field that cannot change.
+
+use std::sync::Arc;
+
+use super::{Stop, Work, Written};
+use crate::{
+    Error, Reason, Result,
+    children::{
+        existing::{Existing, Need},
+        memory::Refusal,
+        plan::{self, Ownership},
+    },
+    write::{
+        Outcome,
+        recreate::{Creation, Immutable, Recreation, Restored},
+    },
+};
+
+impl Work<'_> {
+    /// Asks the server whether `refusal` was over an immutable field, and remembers if so.
+    pub(super) async fn find_immutable(
+        &self,
+        child: &Existing,
+        refusal: &Error,
+    ) -> Result<Option<Immutable>> {
+        let Some(immutable) = self
+            .step()
+            .find_immutable(refusal, self.new_object()?)
+            .await?
+        else {
+            return Ok(None);
+        };
+        let refusal = Refusal {
+            desired: self.desired_digest()?,
+            version: child.version.clone(),
+            live: self.live_digest(child)?,
+            immutable: immutable.clone(),
+        };
+        self.cache.memory.immutable.set(child.uid.clone(), refusal);
+        Ok(Some(immutable))
+    }
+
+    /// Every event of any child begins a pass, and each would otherwise ask the server again.
+    pub(super) fn known_immutable(&self, child: &Existing) -> Result<Option<Immutable>> {
+        let Some(known) = self.cache.memory.immutable.get(&child.uid) else {
+            return Ok(None);
+        };
+        let still_holds = known.desired == self.desired_digest()?
+            && (known.version == child.version || known.live == self.live_digest(child)?);
+        Ok(still_holds.then_some(known.immutable))
+    }
+
+    /// Reports the child, or recreates it if its kind allows that.
+    pub(super) async fn immutable(
+        &mut self,
+        child: &Arc<Existing>,
+        immutable: Immutable,
+    ) -> Result<Written, Stop> {
+        let kind = self.member.kind;
+        let why = format!("{} differs, and cannot be changed", immutable.field);
+        let is_ours = plan::ownership(child, &self.run.parent) == Ownership::Ours;
+        if !kind.may_recreate || !is_ours || plan::protection(kind, child).is_some() {
+            return self.leave(child, why).await;
+        }
+        if self.member.count.is_none() {
+            return self.recreate(child, immutable, why).await;
+        }
+        if !std::mem::take(&mut self.may_replace) {
+            self.done.report.push(
+                Reason::Waiting,
+                self.subject_of(child),
+                "it is replaced once the new replicas are ready",
+            );
+            return Ok(Written::Refused);
+        }
+        if !self.delete(child).await? {
+            return Ok(Written::Conflict);
+        }
+        self.done
+            .report
+            .push(Reason::Removed, self.subject_of(child), why);
+        self.done.report.due_soon();
+        Ok(Written::Refused)
+    }
+
+    /// Confirms the inputs, and deletes `child`. It is false if the child has changed.
+    pub(super) async fn delete(&mut self, child: &Existing) -> Result<bool, Stop> {
+        self.confirm_removal(child).await?;
+        let step = self.step();
+        self.cache.memory.deleted.set(child.uid.clone(), ());
+        match step.delete(step.target(&child.meta())?).await? {
+            Outcome::Conflict(_) => Ok(false),
+            outcome => Ok(outcome.into_result().map(|()| true)?),
+        }
+    }
+
+    async fn confirm_removal(&self, child: &Existing) -> Result<(), Stop> {
+        self.confirm_stages().await?;
+        Ok(self.run.confirm_inputs().await?.allow(&child.meta())?)
+    }
+
+    /// Reports a child that stays as it is. Its owner reference still follows the parent's API version.
+    async fn leave(&mut self, child: &Existing, why: String) -> Result<Written, Stop> {
+        self.done
+            .report
+            .push(Reason::Immutable, self.subject_of(child), why);
+        self.done.report.resync();
+        let parent = &self.run.parent;
+        let is_behind = child
+            .controller
+            .as_ref()
+            .is_some_and(|it| it.api_version != parent.reference.api_version);
+        if is_behind
+            && let Some(patch) =
+                plan::version_patch(self.member.kind, child, &*child.content()?, parent)
+        {
+            let step = self.step();
+            step.merge_patch(step.target(&child.meta())?, patch)
+                .await?
+                .into_result()?;
+        }
+        Ok(Written::Refused)
+    }
+
+    async fn recreate(
+        &mut self,
+        child: &Arc<Existing>,
+        immutable: Immutable,
+        why: String,
+    ) -> Result<Written, Stop> {
+        let (memory, key, step) = (&self.cache.memory, self.member.key(), self.step());
+        let desired = self.desired_digest()?;
+        if let Some(restored) = memory.restored.get(&key) {
+            restored.check(desired, &immutable)?;
+        }
+        let content = child.content()?;
+        let mut new = self.new_object()?;
+        let body = self.member.body(&self.run.parent)?;
+        body.yielded.carry_over(&content.json, &mut new);
+        if let Some(harm) = step.harm_of_recreating(&content.json, &new) {
+            return self.leave(child, format!("{why}; {harm}")).await;
+        }
+        self.confirm_removal(child).await?;
+
+        if !body.yielded.is_empty() {
+            memory.replaced.set(key.clone(), child.clone());
+        }
+        let mut old = content.json.clone();
+        old["metadata"]["managedFields"] = content.managers.clone().into();
+        match step
+            .recreate(&child.meta(), old, new, Creation::Apply)
+            .await?
+        {
+            Recreation::Conflict(_) => {
+                memory.replaced.remove(&key);
+                Ok(Written::Conflict)
+            }
+            Recreation::Done(created) => {
+                self.note_created(Reason::Recreated, &why);
+                Ok(Written::Stored(self.stored(created, Some(Need::Apply))?))
+            }
+            Recreation::Terminating => {
+                self.note(Reason::Removed, why);
+                self.done.is_missing = true;
+                Ok(self.blocked(Reason::Waiting, "an object of this name is terminating"))
+            }
+            Recreation::Failed { error, is_restored } => {
+                self.note(Reason::Removed, why);
+                self.done.is_missing = !is_restored;
+                if is_restored {
+                    self.note(
+                        Reason::Restored,
+                        "its replacement was refused, so it has been put back",
+                    );
+                    memory.replaced.remove(&key);
+                    memory.restored.set(
+                        key,
+                        Restored {
+                            desired,
+                            was_proven_valid: immutable.is_proven_valid,
+                            error: error.clone(),
+                        },
+                    );
+                }
+                Err(error.into())
+            }
+        }
+    }
+
+    fn desired_digest(&self) -> Result<u64> {
+        let body = self.member.body(&self.run.parent)?;
+        Ok(if self.member.kind.is_secret() {
+            self.hash(&body.managed)
+        } else {
+            self.hash(&body.digest)
+        })
+    }
+
+    /// A digest of the child without what changes by itself.
+    fn live_digest(&self, child: &Existing) -> Result<u64> {
+        let mut json = child.content()?.json.clone();
+        json["status"].take();
+        json["metadata"]["resourceVersion"].take();
+        Ok(self.hash(json))
+    }
+}

@@ -1,0 +1,227 @@
+//! Updates a child that exists.
+
+use std::{collections::HashSet, sync::Arc};
+
+use kube_runtime::events::EventType;
+use serde_json::json;
+
+use super::{Stop, Work, Written};
+use crate::{
+    ErrorKind, Reason, Result,
+    children::{
+        existing::{Existing, Need},
+        marks::{MARKS_ANNOTATION, OWNER_LABEL, PARENT_LABEL},
+        plan::{self, Ownership, Pair},
+        users::{Usable, recheck},
+    },
+    write::events::Notice,
+};
+
+/// How often the same fields of one child may be restored within a minute.
+const REPAIRS_A_MINUTE: usize = 20;
+
+impl Work<'_> {
+    /// Takes the next step towards the desired object.
+    pub(super) async fn update(
+        &mut self,
+        child: &Arc<Existing>,
+        need: &Need,
+    ) -> Result<Written, Stop> {
+        if let Some(immutable) = self.known_immutable(child)? {
+            return self.immutable(child, immutable).await;
+        }
+        let pair = self.pair(child)?;
+        if *need == Need::Apply {
+            self.confirm_write().await?;
+        }
+        let repair = self.check_repair_brake(&pair)?;
+        let dropped = pair.dropped_keys();
+        let is_restored = pair.holders().ours().is_none()
+            && pair.our_fields().is_some()
+            && (pair.is_outdated() || !dropped.is_empty());
+        let step = self.step();
+        let meta = child.meta();
+        if let Some(entries) = pair
+            .holders()
+            .for_apply()
+            .filter(|_| !is_restored && !self.run.is_dry_run())
+        {
+            self.confirm_write().await?;
+            let outcome = step
+                .merge_patch(
+                    step.target(&meta)?,
+                    json!({"metadata": {"managedFields": entries}}),
+                )
+                .await?;
+            return Ok(self.written(outcome, None)?);
+        }
+
+        let kept = self.keys_to_keep(&pair, &dropped).await?;
+        self.has_checked_keys = *need == Need::DropKeys && kept.len() == dropped.len();
+        if self.has_checked_keys {
+            return Ok(Written::Stored(child.clone()));
+        }
+        let body = self.with_marks(pair.update(&kept))?;
+        if is_restored && !self.run.is_dry_run() {
+            return self.rewrite(child, &pair, body).await;
+        }
+        let outcome = match step.apply(Some(step.target(&meta)?), body.clone()).await {
+            Err(refusal) if refusal.kind() == ErrorKind::Invalid => {
+                return self.after_refusal(child, &pair, body, refusal).await;
+            }
+            outcome => outcome?,
+        };
+        let written = self.written(outcome, Some(Need::Apply))?;
+        if matches!(written, Written::Stored(_)) {
+            self.has_checked_keys = true;
+            repair.inspect(|repair| self.cache.memory.charge(*repair, REPAIRS_A_MINUTE));
+            self.report_update(child, "it differed from what is desired")
+                .await;
+        }
+        Ok(written)
+    }
+
+    /// Makes the object ours, and changes nothing else.
+    pub(super) async fn mark(&mut self, child: &Arc<Existing>) -> Result<Written, Stop> {
+        self.confirm_write().await?;
+        let parent = &self.run.parent;
+        let pair = self.pair(child)?;
+        let marked = self.with_marks(pair.body.managed.clone())?;
+        let mut patch =
+            plan::version_patch(self.member.kind, child, &pair.content, parent).unwrap_or_default();
+        patch["metadata"]["labels"] =
+            json!({OWNER_LABEL: parent.owner, PARENT_LABEL: parent.uid()});
+        // A Job keeps the ID of the run that it was made for.
+        if child
+            .marks()
+            .is_none_or(|it| it.run.is_none() || self.member.run.is_none())
+        {
+            patch["metadata"]["annotations"][MARKS_ANNOTATION] =
+                marked["metadata"]["annotations"][MARKS_ANNOTATION].clone();
+        }
+        let step = self.step();
+        let written = self.written(
+            step.merge_patch(step.target(&child.meta())?, patch).await?,
+            Some(Need::Marks),
+        )?;
+        if matches!(written, Written::Stored(_)) {
+            self.report_update(
+                child,
+                "its labels, annotation or owner reference were out of date",
+            )
+            .await;
+        }
+        Ok(written)
+    }
+
+    /// Applies a child that is as desired, only to renew its record of the declared kinds.
+    pub(in crate::children) async fn record_kinds(mut self) {
+        if let Ok(Some(child)) = &self.run.named[self.done.member]
+            && !self.run.is_dry_run()
+        {
+            // A failure loses nothing, and the next create of that kind tries again.
+            self.update(child, &Need::Apply).await.ok();
+        }
+    }
+
+    /// Those of the `dropped` keys that must stay for now. The report says why.
+    async fn keys_to_keep<'k>(
+        &mut self,
+        pair: &Pair<'_>,
+        dropped: &[&'k str],
+    ) -> Result<Vec<&'k str>, Stop> {
+        // An apply cannot remove a key from an immutable object, and a recreate is not held.
+        if dropped.is_empty() || pair.content.json["immutable"] == true {
+            return Ok(Vec::new());
+        }
+        self.confirm_stages().await?;
+        let (run, child) = (self.run, pair.child);
+        let things: Vec<Usable> = dropped
+            .iter()
+            .map(|key| Usable {
+                kind: self.member.kind.endpoint.kind.clone(),
+                name: child.name.clone(),
+                key: Some(key.to_string()),
+            })
+            .collect();
+        let holds = async {
+            let templates = run.templates(child.namespace.as_deref(), &HashSet::new())?;
+            let holds = run
+                .shared
+                .users
+                .holds(
+                    child.namespace.as_deref().unwrap_or_default(),
+                    &things,
+                    &templates,
+                )
+                .await?;
+            if holds.iter().any(Option::is_none) {
+                run.confirm_inputs().await?.allow(&child.meta())?;
+            }
+            Ok(holds)
+        };
+        let holds = match holds.await {
+            Ok(holds) => holds,
+            Err(error) => {
+                self.done.report.fail(self.subject_of(child), error);
+                return Ok(dropped.to_vec());
+            }
+        };
+        let mut kept = Vec::new();
+        for (key, hold) in dropped.iter().zip(holds) {
+            let Some(hold) = hold else { continue };
+            self.done.report.push(
+                Reason::InUse,
+                self.subject_of(child),
+                format!("the key {key} stays while {} needs it", hold.holder),
+            );
+            recheck(&mut self.done.report, hold.recheck_in);
+            kept.push(*key);
+        }
+        Ok(kept)
+    }
+
+    /// The digest under which the brake counts this write, if it only undoes someone's edit.
+    fn check_repair_brake(&mut self, pair: &Pair<'_>) -> Result<Option<u64>> {
+        if pair.is_outdated()
+            || self.member.kind.is_secret()
+                && pair.differences().iter().all(|it| it.path == ".data")
+        {
+            return Ok(None);
+        }
+        let paths: Vec<String> = pair.differences().into_iter().map(|it| it.path).collect();
+        let Some(first) = paths.first() else {
+            return Ok(None);
+        };
+        let write = self.hash((&pair.child.uid, &pair.body.digest, &paths));
+        self.check_brake(write, || format!("something keeps changing {first}; stop that, or leave the field to it with yield_fields"))?;
+        Ok(Some(write))
+    }
+
+    pub(super) async fn report_update(&mut self, before: &Existing, why: &str) {
+        if std::mem::replace(&mut self.has_reported, true) {
+            return;
+        }
+        let subject = self.subject_of(before);
+        let (reason, why) = match plan::ownership(before, &self.run.parent) {
+            Ownership::Ours => (Reason::Updated, why),
+            Ownership::Orphaned | Ownership::Ownerless => {
+                let note = format!("{subject} had no controller, and has been adopted");
+                let notice = Notice {
+                    type_: EventType::Normal,
+                    action: "Adopt",
+                    reason: "Adopted",
+                    note: &note,
+                };
+                let shared = self.run.shared;
+                shared
+                    .events
+                    .publish(&self.run.step(&shared.parents), self.run.seen, notice)
+                    .await;
+                (Reason::Adopted, "it had no controller")
+            }
+            _ => (Reason::Adopted, "it had this controller, and no marks"),
+        };
+        self.done.report.push(reason, subject, why);
+    }
+}

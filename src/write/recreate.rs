@@ -1,0 +1,256 @@
+//! Replaces an object that differs from the desired one in an immutable field.
+//!
+//! 1. [`Step::find_immutable`] reads the server's refusal of the update, and checks with a dry run that
+//!    the new object is valid.
+//! 2. The caller confirms live that the object may go.
+//! 3. [`Step::recreate`] deletes the object, and creates the new one. The pods and the claims of a
+//!    StatefulSet are orphaned, and the new StatefulSet adopts them.
+//! 4. If the server refuses the new object after all, the old one is put back.
+
+use std::time::Duration;
+
+use kube_client::{api::PropagationPolicy, core::ObjectMeta};
+use serde_json::Value;
+
+use super::{Outcome, step::Step};
+use crate::{
+    Error, ErrorKind, Result,
+    error::Cause,
+    internal::{backoff::Backoff, deadline},
+};
+
+/// How the API server, and the usual CEL rules, say that a field cannot change.
+const IMMUTABLE: [&str; 9] = [
+    "immutable",
+    "may not change",
+    "may not be changed",
+    "cannot change roleRef",
+    "cannot be changed",
+    "can not be modified",
+    "may not add or remove containers",
+    "updates to statefulset spec for fields other than",
+    " are forbidden.",
+];
+
+/// How long the name, the ports and the quota of a deleted object may take to become free.
+const RELEASE_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// After an object has been put back, the same replacement is not tried again for this long, unless its
+/// dry run has begun to pass.
+pub(crate) const REFUSAL_HOLDS: Duration = Duration::from_secs(86_400);
+
+/// A difference that only a new object can have.
+#[derive(Clone)]
+pub(crate) struct Immutable {
+    pub field: String,
+    /// Whether the dry run of the new object got as far as finding the name taken. A full quota or a port
+    /// that the old object holds ends it sooner.
+    pub is_proven_valid: bool,
+}
+
+/// A recreate after which the old object was put back. `D` identifies the desired object.
+#[derive(Clone)]
+pub(crate) struct Restored<D> {
+    pub desired: D,
+    pub was_proven_valid: bool,
+    /// The refusal of the new object.
+    pub error: Error,
+}
+
+impl<D: PartialEq> Restored<D> {
+    /// Fails with the old refusal, unless another try may end differently.
+    pub(crate) fn check(self, desired: D, immutable: &Immutable) -> Result<()> {
+        let has_new_chance =
+            desired != self.desired || (immutable.is_proven_valid && !self.was_proven_valid);
+        if has_new_chance {
+            Ok(())
+        } else {
+            Err(self.error)
+        }
+    }
+}
+
+/// How the new object is to be written.
+#[derive(Clone, Copy)]
+pub(crate) enum Creation {
+    Create,
+    Apply,
+}
+
+/// What came of a recreate.
+pub(crate) enum Recreation {
+    Done(Value),
+    /// The old object has changed, so it was not deleted.
+    Conflict(Error),
+    /// The old object has been deleted, and its name is not free yet.
+    Terminating,
+    /// The old object has been deleted, and the new one could not be created.
+    Failed {
+        error: Error,
+        is_restored: bool,
+    },
+}
+
+impl Step<'_> {
+    /// The immutable field over which the server has refused an update. It is `None` if the refusal had
+    /// another reason.
+    ///
+    /// # Errors
+    ///
+    /// `Invalid` if the server would not create `new` either.
+    pub(crate) async fn find_immutable(
+        &self,
+        refusal: &Error,
+        new: Value,
+    ) -> Result<Option<Immutable>> {
+        let Some(Cause { field, .. }) = refusal
+            .causes()
+            .iter()
+            .find(|it| says_immutable(&it.message))
+        else {
+            return Ok(None);
+        };
+        let is_proven_valid = match self.check_create(new).await {
+            Ok(()) => true,
+            Err(error) if lacks_room(&error) => false,
+            Err(error) => return Err(error),
+        };
+        Ok(Some(Immutable {
+            field: field.clone(),
+            is_proven_valid,
+        }))
+    }
+
+    /// Why `old` cannot be replaced by `new` without a loss of data, if it cannot.
+    pub(crate) fn harm_of_recreating(&self, old: &Value, new: &Value) -> Option<&'static str> {
+        let deletes_claims =
+            old["spec"]["persistentVolumeClaimRetentionPolicy"]["whenDeleted"] == "Delete";
+        (self.api.endpoint.is("apps", "StatefulSet") && deletes_claims && !selects_pods_of(new, old))
+.then_some("a new selector cannot adopt its pods, and its claims would be deleted with them; set whenDeleted to Retain first")
+    }
+
+    /// Deletes `old`, whose metadata is `meta`, and creates `new`.
+    ///
+    /// # Errors
+    ///
+    /// That of the delete.
+    pub(crate) async fn recreate(
+        &self,
+        meta: &ObjectMeta,
+        old: Value,
+        new: Value,
+        creation: Creation,
+    ) -> Result<Recreation> {
+        let keeps_pods = self.api.endpoint.is("apps", "StatefulSet") && selects_pods_of(&new, &old);
+        let propagation = if keeps_pods {
+            PropagationPolicy::Orphan
+        } else {
+            PropagationPolicy::Background
+        };
+        match (Self {
+            propagation,
+            ..self.clone()
+        })
+        .delete(self.target(meta)?)
+        .await?
+        {
+            Outcome::Conflict(error) => return Ok(Recreation::Conflict(error)),
+            outcome => outcome.into_result()?,
+        }
+
+        let error = match self.create_when_free(new, creation, keeps_pods).await {
+            Ok(created) => return Ok(Recreation::Done(created)),
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => {
+                return Ok(Recreation::Terminating);
+            }
+            Err(error) => error,
+        };
+        // A Job that was put back would run again.
+        let is_restored = error.is_fatal()
+            && !self.api.endpoint.is("batch", "Job")
+            && self
+                .create_when_free(old, Creation::Create, keeps_pods)
+                .await
+                .is_ok();
+        Ok(Recreation::Failed { error, is_restored })
+    }
+
+    /// The garbage collector frees the name of an object whose dependents are orphaned, and a controller frees
+    /// its quota. Both take a moment.
+    async fn create_when_free(
+        &self,
+        object: Value,
+        creation: Creation,
+        waits_for_name: bool,
+    ) -> Result<Value> {
+        let end = deadline::after(RELEASE_TIMEOUT);
+        let mut backoff = Backoff::new(Duration::from_millis(25), Duration::from_secs(1));
+        loop {
+            let outcome = match creation {
+                Creation::Create => self.create(object.clone()).await,
+                Creation::Apply => self.apply(None, object.clone()).await,
+            };
+            match outcome.and_then(Outcome::into_result) {
+                Err(error)
+                    if (is_over_quota(&error)
+                        || (waits_for_name && error.kind() == ErrorKind::AlreadyExists))
+                        && !deadline::left(end).is_zero() =>
+                {
+                    tokio::time::sleep(backoff.next_pause()).await;
+                }
+                result => return result,
+            }
+        }
+    }
+}
+
+/// Whether a create was refused only for a quota, a port or an address that another object holds.
+pub(crate) fn lacks_room(refusal: &Error) -> bool {
+    let causes = refusal.causes();
+    is_over_quota(refusal)
+        || (!causes.is_empty()
+            && causes
+                .iter()
+                .all(|it| it.message.contains("already allocated")))
+}
+
+fn is_over_quota(refusal: &Error) -> bool {
+    refusal.kind() == ErrorKind::Rejected
+        && refusal.message().contains("is forbidden: exceeded quota: ")
+}
+
+fn says_immutable(message: &str) -> bool {
+    // What stands in quotes is the user's value, and not the server's wording.
+    let mut wording = message.split('"').step_by(2);
+    wording.any(|words| IMMUTABLE.iter().any(|it| words.contains(it)))
+}
+
+/// Whether the StatefulSet `new` would adopt the pods of `old`.
+fn selects_pods_of(new: &Value, old: &Value) -> bool {
+    let (selector, labels) = (
+        &new["spec"]["selector"],
+        &old["spec"]["template"]["metadata"]["labels"],
+    );
+    let mut wanted = selector["matchLabels"].as_object().into_iter().flatten();
+    selector["matchExpressions"] == old["spec"]["selector"]["matchExpressions"]
+        && wanted.all(|(name, value)| labels[name] == *value)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_servers_own_wording_says_immutable() {
+        assert!(says_immutable(r#"Invalid value: "a": field is immutable"#));
+        assert!(says_immutable(
+            "Forbidden: updates to parameters are forbidden."
+        ));
+        assert!(!says_immutable(
+            r#"Invalid value: "immutable": must be a number"#
+        ));
+        assert!(!says_immutable(
+            r#"Invalid value: "integer": replicas may only grow"#
+        ));
+    }
+}
