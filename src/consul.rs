@@ -19,33 +19,33 @@
 //! # Ok(()) }
 //! ```
 
-pub(crate) mod address;
 mod answer;
 mod auth_method;
 mod barrier;
 mod builder;
-mod connect;
-mod credential;
 mod decode;
 pub(crate) mod description;
 mod list;
 mod login;
 mod request;
 mod store;
-mod tls;
 
 use std::{fmt, sync::Arc, time::Duration};
 
 use http::HeaderValue;
 
-use self::credential::Credential;
 pub use self::{
     builder::ConsulBuilder,
     decode::TokenInfo,
     login::{AclToken, Login},
     store::ConsulTokens,
 };
-use crate::{Error, ErrorKind, Result};
+use crate::{
+    Error, ErrorKind, Result,
+    internal::http::{Credential, Server},
+};
+
+const PRODUCT: &str = "Consul";
 
 /// A client for one Consul agent. Clones share its connections.
 #[doc(alias = "Client", alias = "ConsulClient")]
@@ -53,11 +53,7 @@ use crate::{Error, ErrorKind, Result};
 pub struct Consul(Arc<Inner>);
 
 struct Inner {
-    http: connect::Http,
-    /// The scheme, the host and any path prefix.
-    base: String,
-    /// The address, for messages.
-    address: String,
+    server: Server,
     credential: Credential,
     basic_auth: Option<HeaderValue>,
     /// This field and the next two are empty where the choice is left to Consul.
@@ -65,6 +61,7 @@ struct Inner {
     namespace: String,
     partition: String,
     timeout: Duration,
+    list_timeout: Duration,
 }
 
 impl Consul {
@@ -110,15 +107,14 @@ impl Consul {
 
     /// An error that names the agent. `what` is what was being done, as in "log out".
     fn error(&self, kind: ErrorKind, what: &str, why: &str) -> Error {
-        let message = format!("cannot {what} on Consul at {}: {why}", self.0.address);
-        Error::new(kind, message)
+        self.0.server.error(kind, what, why)
     }
 }
 
 impl fmt::Debug for Consul {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Consul")
-            .field("address", &self.0.address)
+            .field("address", &self.0.server.address().to_string())
             .finish_non_exhaustive()
     }
 }

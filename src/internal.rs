@@ -7,6 +7,8 @@ pub(crate) mod condition;
 pub(crate) mod deadline;
 pub(crate) mod digest;
 pub(crate) mod forward;
+#[cfg(any(feature = "consul", feature = "vault"))]
+pub(crate) mod http;
 pub(crate) mod informer;
 pub(crate) mod inputs;
 pub(crate) mod json;

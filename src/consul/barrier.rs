@@ -1,7 +1,11 @@
 //! The login barrier: waits until the agent accepts a new token.
 //!
 //! An agent that asks a lagging server about a new token caches "not found" for its token TTL, and
-//! nothing clears that. `/v1/acl/token/self?stale` asks the same server, and is not cached.
+//! nothing clears that. So the barrier repeats these steps:
+//!
+//! 1. Read `/v1/acl/token/self?stale`, which asks the same server and is not cached.
+//! 2. If that server does not know the token, ask the leader, to tell a lag from a bad token.
+//! 3. If that server knows the token, make one call that puts the token in the agent's cache.
 
 use std::{pin::pin, time::Duration};
 
@@ -13,13 +17,19 @@ use super::{
     Consul,
     request::{Call, Caller},
 };
-use crate::{ErrorKind, Result, internal::backoff::Backoff};
+use crate::{
+    ErrorKind, Result,
+    internal::{backoff::Backoff, http::Failure},
+};
 
 const WHAT: &str = "wait for the token";
 
+/// A call that the agent answers itself, and for which it caches the token.
+const AGENT_CALL: &str = "/v1/agent/services";
+
 /// How long the leader must deny a token before we believe it. A token from the primary
 /// datacenter has to be replicated to this one first.
-const REFUSED_AFTER: Duration = Duration::from_secs(1);
+const DENIED_AFTER: Duration = Duration::from_secs(1);
 
 /// How far a token has come.
 enum Progress {
@@ -43,8 +53,9 @@ pub(super) async fn wait(
         Backoff::new(Duration::from_millis(5), Duration::from_millis(500)).with_factor(1.3);
     let mut last_error = consul.error(ErrorKind::Timeout, WHAT, "gave up with no answer");
     let mut denied_since = None;
+    let mut timeout = consul.0.timeout;
 
-    while let Some(progress) = unless(&mut give_up, progress(consul, secret)).await {
+    while let Some(progress) = unless(&mut give_up, progress(consul, secret, timeout)).await {
         match progress {
             Ok(Progress::Accepted) => return Ok(()),
             Ok(Progress::Lagging(why)) => {
@@ -54,12 +65,19 @@ pub(super) async fn wait(
             Ok(Progress::Denied) => {
                 let why = "really refused: the leader does not know it";
                 last_error = consul.error(ErrorKind::Unauthenticated, WHAT, why);
-                if denied_since.get_or_insert_with(Instant::now).elapsed() >= REFUSED_AFTER {
+                if denied_since.get_or_insert_with(Instant::now).elapsed() >= DENIED_AFTER {
                     break;
                 }
             }
             Err(error) if error.is_fatal() => return Err(error),
-            Err(error) => last_error = error.recast(ErrorKind::Timeout, "gave up"),
+            Err(error) => {
+                // The connection may be dead, which a new request cures. Or the agent may be slow,
+                // and then the same timeout would cut every request short.
+                if error.kind() == ErrorKind::Timeout {
+                    timeout = timeout.saturating_mul(2);
+                }
+                last_error = error.recast(ErrorKind::Timeout, "gave up");
+            }
         }
         let pause = sleep(backoff.next_pause());
         if unless(&mut give_up, pause).await.is_none() {
@@ -69,8 +87,10 @@ pub(super) async fn wait(
     Err(last_error)
 }
 
-async fn progress(consul: &Consul, secret: &SecretString) -> Result<Progress> {
-    let get = |path| Call::new("check the token", Method::GET, path, Caller::Token(secret));
+async fn progress(consul: &Consul, secret: &SecretString, timeout: Duration) -> Result<Progress> {
+    let get = |path| {
+        Call::new("check the token", Method::GET, path, Caller::Token(secret)).timeout(timeout)
+    };
 
     // The agent resolves tokens in its own datacenter, wherever they were made.
     let agents_server = get("/v1/acl/token/self")
@@ -87,7 +107,7 @@ async fn progress(consul: &Consul, secret: &SecretString) -> Result<Progress> {
 
     // The agent can no longer cache a miss. This call puts the token in its cache, where it
     // survives a change to a server that lags.
-    let agent = get("/v1/agent/services").in_agents_datacenter();
+    let agent = get(AGENT_CALL).in_agents_datacenter();
     Ok(if is_resolved(consul, agent).await? {
         Progress::Accepted
     } else {
@@ -97,13 +117,21 @@ async fn progress(consul: &Consul, secret: &SecretString) -> Result<Progress> {
 
 /// Whether whoever answers `call` knows the token that it carries.
 async fn is_resolved(consul: &Consul, call: Call<'_>) -> Result<bool> {
+    let is_agent_call = call.path == AGENT_CALL;
     match consul.stream(call, |_unread| Ok(())).await {
         Ok(()) => Ok(true),
         Err(failure) if failure.is_acl_not_found() => Ok(false),
         // Consul can deny a permission only to a token that it has found.
         Err(failure) if failure.error.kind() == ErrorKind::Forbidden => Ok(true),
+        Err(failure) if is_agent_call && is_about_the_partition(consul, &failure) => Ok(true),
         Err(failure) => Err(failure.error),
     }
+}
+
+/// With no client agents a server answers, and a server is always in the partition `default`. It
+/// rejects an agent call for another partition, but only after it has resolved the token.
+fn is_about_the_partition(consul: &Consul, failure: &Failure) -> bool {
+    failure.code() == Some(400) && (!consul.0.partition.is_empty() || failure.says("partition"))
 }
 
 /// Runs `work`, unless `stop` comes first.

@@ -1,19 +1,24 @@
 //! Sets up a client, from code or from the variables that the `consul` command reads.
 
-use std::{collections::HashMap, path::PathBuf, sync::Arc, time::Duration};
+use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use base64::{Engine, engine::general_purpose::STANDARD};
 use http::HeaderValue;
 use secrecy::{ExposeSecret, SecretString};
 
-use super::{
-    Consul, Inner,
-    address::Address,
-    connect,
-    credential::{Credential, secret_header, trim_secret},
-    tls::{ClientCertificate, Tls},
+use super::{Consul, Inner, PRODUCT};
+use crate::{
+    Result,
+    internal::{
+        client::DEFAULT_TIMEOUT,
+        http::{
+            Address, Ca, ClientCertificate, Credential, Server, Tls, UseTls, Vars, secret_header,
+        },
+    },
 };
-use crate::{Error, Result, internal::client::DEFAULT_TIMEOUT};
+
+/// A token list has no pages, so it may take as long as a reaper's default budget.
+const LIST_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Sets up a [`Consul`] client. Its `Debug` shows no secret.
 #[derive(Clone, Debug)]
@@ -21,28 +26,29 @@ use crate::{Error, Result, internal::client::DEFAULT_TIMEOUT};
 pub struct ConsulBuilder {
     /// The address is a secret until it has been checked, since people put passwords in URLs.
     address: SecretString,
-    require_tls: bool,
+    /// Whether the user has turned TLS on or off.
+    wants_tls: Option<bool>,
     credential: Credential,
     basic_auth: Option<SecretString>,
     tls: Tls,
     datacenter: String,
     namespace: String,
     partition: String,
-    timeout: Duration,
+    timeout: Option<Duration>,
 }
 
 impl ConsulBuilder {
     pub(super) fn new(address: String) -> Self {
         Self {
             address: address.into(),
-            require_tls: false,
+            wants_tls: None,
             credential: Credential::Anonymous,
             basic_auth: None,
             tls: Tls::default(),
             datacenter: String::new(),
             namespace: String::new(),
             partition: String::new(),
-            timeout: DEFAULT_TIMEOUT,
+            timeout: None,
         }
     }
 
@@ -51,7 +57,7 @@ impl ConsulBuilder {
     /// | Variable | Meaning |
     /// |---|---|
     /// | `CONSUL_HTTP_ADDR` | As for [`Consul::builder`]; `127.0.0.1:8500` by default |
-    /// | `CONSUL_HTTP_SSL` | `true` means HTTPS, even with an `http://` address |
+    /// | `CONSUL_HTTP_SSL` | `true` means HTTPS, even with an `http://` address. `false` means HTTP for an address with no scheme |
     /// | `CONSUL_HTTP_TOKEN_FILE`, `CONSUL_HTTP_TOKEN` | The token; the file wins |
     /// | `CONSUL_HTTP_AUTH` | `user:password`, for a proxy that wants basic auth |
     /// | `CONSUL_CACERT`, `CONSUL_CAPATH` | A file or folder of CAs to trust; the file wins |
@@ -64,17 +70,7 @@ impl ConsulBuilder {
     ///
     /// [`Invalid`](crate::ErrorKind::Invalid), naming the variable that is wrong.
     pub fn from_env() -> Result<Self> {
-        let mut vars = Vec::new();
-        for (name, value) in std::env::vars_os() {
-            let Some(name) = name.to_str().filter(|name| name.starts_with("CONSUL_")) else {
-                continue;
-            };
-            let Ok(value) = value.into_string() else {
-                return Err(Error::invalid(format!("invalid {name}: it is not UTF-8")));
-            };
-            vars.push((name.to_owned(), value));
-        }
-        Self::from_vars(vars)
+        Self::from_vars(Vars::in_env("CONSUL_")?)
     }
 
     /// As [`from_env`](Self::from_env), with the variables given as pairs.
@@ -85,39 +81,23 @@ impl ConsulBuilder {
     pub fn from_vars(
         vars: impl IntoIterator<Item = (impl Into<String>, impl Into<String>)>,
     ) -> Result<Self> {
-        let vars: HashMap<String, String> = vars
-            .into_iter()
-            .map(|(name, value)| (name.into(), value.into()))
-            .collect();
-        let var = |name: &str| {
-            vars.get(name)
-                .map(|value| value.trim())
-                .filter(|value| !value.is_empty())
-        };
-        let flag = |name: &str| var(name).map(|value| parse_bool(name, value)).transpose();
+        let vars = Vars::new(vars);
+        let var = |name| vars.get(name);
 
         let address = var("CONSUL_HTTP_ADDR").unwrap_or("127.0.0.1:8500");
         // `build` parses the address again, but could not name the variable in its error.
-        Address::parse(address, false)
+        Address::parse(PRODUCT, address, UseTls::IfNamed)
             .map_err(|error| error.recast(error.kind(), "CONSUL_HTTP_ADDR"))?;
         let mut builder = Self::new(address.into());
-        builder.require_tls = flag("CONSUL_HTTP_SSL")?.unwrap_or(false);
+        builder.wants_tls = vars.flag("CONSUL_HTTP_SSL")?;
         builder.basic_auth = var("CONSUL_HTTP_AUTH").map(SecretString::from);
         builder.tls.server_name = var("CONSUL_TLS_SERVER_NAME").map(str::to_owned);
         if let Some(ca) = var("CONSUL_CACERT").or(var("CONSUL_CAPATH")) {
             builder = builder.ca(ca);
         }
-        match (var("CONSUL_CLIENT_CERT"), var("CONSUL_CLIENT_KEY")) {
-            (Some(certificate), Some(key)) => {
-                builder = builder.client_certificate(certificate, key);
-            }
-            (None, None) => {}
-            _ => {
-                let message = "CONSUL_CLIENT_CERT and CONSUL_CLIENT_KEY must be set together";
-                return Err(Error::invalid(message));
-            }
-        }
-        builder.tls.skip_verify = flag("CONSUL_HTTP_SSL_VERIFY")? == Some(false);
+        builder.tls.client_certificate =
+            vars.client_certificate("CONSUL_CLIENT_CERT", "CONSUL_CLIENT_KEY")?;
+        builder.tls.skip_verify = vars.flag("CONSUL_HTTP_SSL_VERIFY")? == Some(false);
         if let Some(path) = var("CONSUL_HTTP_TOKEN_FILE") {
             builder = builder.token_file(path);
         } else if let Some(token) = var("CONSUL_HTTP_TOKEN") {
@@ -131,10 +111,7 @@ impl ConsulBuilder {
 
     /// The ACL token to call with. Listing takes `acl = "read"`, and revoking `acl = "write"`.
     pub fn token(mut self, token: impl AsRef<str>) -> Self {
-        self.credential = match trim_secret(token.as_ref()) {
-            "" => Credential::Anonymous,
-            token => Credential::Token(token.into()),
-        };
+        self.credential = Credential::token(token.as_ref());
         self
     }
 
@@ -145,9 +122,12 @@ impl ConsulBuilder {
     }
 
     /// Trusts only the CAs in this PEM file, or folder of files, instead of the system's.
+    ///
+    /// With a CA, a client certificate or a server name, an address with no scheme means HTTPS,
+    /// unless its host is loopback.
     #[doc(alias = "ca_file", alias = "ca_path", alias = "root_certificate")]
     pub fn ca(mut self, path: impl Into<PathBuf>) -> Self {
-        self.tls.ca = Some(path.into());
+        self.tls.ca = Some(Ca::Path(path.into()));
         self
     }
 
@@ -158,10 +138,7 @@ impl ConsulBuilder {
         certificate: impl Into<PathBuf>,
         key: impl Into<PathBuf>,
     ) -> Self {
-        self.tls.client_certificate = Some(ClientCertificate {
-            certificate: certificate.into(),
-            key: key.into(),
-        });
+        self.tls.client_certificate = Some(ClientCertificate::new(certificate, key));
         self
     }
 
@@ -197,9 +174,10 @@ impl ConsulBuilder {
         self
     }
 
-    /// How long one request may take: 15 s by default.
+    /// How long one request may take: by default 15 s, and a minute for a list of tokens. A login
+    /// has [its own timeout](super::Login::timeout) instead.
     pub fn timeout(mut self, timeout: Duration) -> Self {
-        self.timeout = timeout;
+        self.timeout = Some(timeout);
         self
     }
 
@@ -210,27 +188,27 @@ impl ConsulBuilder {
     /// [`Invalid`](crate::ErrorKind::Invalid) for a bad address, or a certificate or key that
     /// cannot be read.
     pub fn build(self) -> Result<Consul> {
-        let address = Address::parse(self.address.expose_secret(), self.require_tls)?;
-        let shown_address = match &address.socket {
-            Some(path) => format!("unix://{}", path.display()),
-            None => address.base.clone(),
+        let use_tls = match self.wants_tls {
+            Some(true) => UseTls::Always,
+            // The `consul` command would ignore the certificates, and send the token in clear.
+            None if self.tls.is_configured() => UseTls::IfRemote,
+            Some(false) | None => UseTls::IfNamed,
         };
-        let http = connect::client(&address, &self.tls)?;
+        let address = Address::parse(PRODUCT, self.address.expose_secret(), use_tls)?;
         let basic_auth = self
             .basic_auth
             .as_ref()
             .map(basic_auth_header)
             .transpose()?;
         Ok(Consul(Arc::new(Inner {
-            http,
-            base: address.base,
-            address: shown_address,
+            server: Server::new(PRODUCT, address, &self.tls)?,
             credential: self.credential,
             basic_auth,
             datacenter: self.datacenter,
             namespace: self.namespace,
             partition: self.partition,
-            timeout: self.timeout,
+            timeout: self.timeout.unwrap_or(DEFAULT_TIMEOUT),
+            list_timeout: self.timeout.unwrap_or(LIST_TIMEOUT),
         })))
     }
 }
@@ -241,16 +219,4 @@ fn basic_auth_header(auth: &SecretString) -> Result<HeaderValue> {
     let (user, password) = auth.split_once(':').unwrap_or((auth, ""));
     let encoded = STANDARD.encode(format!("{user}:{password}"));
     secret_header(&format!("Basic {encoded}"), "basic auth")
-}
-
-/// Reads what Go's `strconv.ParseBool` reads. Consul only warns of anything else, but a wrong guess
-/// here would send the token in clear.
-fn parse_bool(name: &str, value: &str) -> Result<bool> {
-    match &*value.to_ascii_lowercase() {
-        "1" | "t" | "true" => Ok(true),
-        "0" | "f" | "false" => Ok(false),
-        _ => Err(Error::invalid(format!(
-            "invalid {name} {value:?}: it must be true or false"
-        ))),
-    }
 }

@@ -103,7 +103,8 @@ impl TokenQuery {
         let method_namespace = consul.auth_method_namespace();
         let mut call = Call::new(&what, Method::GET, "/v1/acl/tokens", Caller::Configured)
             .param("authmethod", name)
-            .in_namespace(&consul.0.namespace);
+            .in_namespace(&consul.0.namespace)
+            .timeout(consul.0.list_timeout);
         // Consul looks for the method in the namespace of the list, unless it is told otherwise.
         if consul.covers_all_namespaces() {
             call = call.param("authmethod-ns", method_namespace);

@@ -10,16 +10,17 @@ use serde_json::json;
 use tokio::time::{sleep, sleep_until};
 
 use super::{
-    Consul,
-    answer::{Effect, Failure},
-    auth_method,
+    Consul, auth_method,
     barrier::{self, unless},
-    credential::trim_secret,
     request::{Call, Caller},
 };
 use crate::{
     Error, ErrorKind, Result,
-    internal::{backoff::Backoff, deadline},
+    internal::{
+        backoff::Backoff,
+        deadline,
+        http::{Effect, Failure, trim_secret},
+    },
     pods::PodRef,
 };
 
@@ -197,14 +198,17 @@ impl Consul {
                 "BearerToken": login.jwt.expose_secret(),
                 "Meta": login.meta,
             });
+            // Consul queues the logins of an auth method and serves five a second. A login cannot be
+            // sent again, so only its own deadline ends the wait.
             let call = Call::new(&what, Method::POST, "/v1/acl/login", Caller::Nobody)
+                .timeout(Duration::MAX)
                 .body(body, &login.jwt);
-            // A login that is under way is heard out, so that its token can be logged out.
+            // A login that is under way gets time to answer, so that its token can be logged out.
             let too_late = async {
                 give_up.clone().await;
                 sleep(CLEAN_UP).await;
             };
-            let Failure { error, effect, .. } = match unless(too_late, self.send(call)).await {
+            let failure = match unless(too_late, self.send(call)).await {
                 Some(Ok(body)) => return self.decode_token(&what, &body),
                 Some(Err(failure)) => failure,
                 None => {
@@ -212,9 +216,15 @@ impl Consul {
                     Failure::new(error, Effect::Unknown)
                 }
             };
-            if error.is_fatal() {
-                return Err(error);
+            if failure.error.is_fatal() {
+                return Err(failure.if_forbidden(&format!(
+                    "Consul answers so when no binding rule matches the service account, or when \
+                     a rule names a role that does not exist; see \
+                     `consul acl binding-rule list -method {}`",
+                    login.auth_method
+                )));
             }
+            let Failure { error, effect, .. } = failure;
             if effect == Effect::Unknown {
                 let message = format!("{error}; a token may have been made");
                 return Err(Error::new(error.kind(), message));

@@ -1,18 +1,19 @@
-//! Sends one request to the agent, within the client's timeout.
+//! Sends one request to the agent, within a timeout.
+
+use std::time::Duration;
 
 use bytes::Bytes;
-use http::{Method, Request, StatusCode, header};
-use http_body_util::{BodyExt, Full, Limited};
+use http::{Method, StatusCode, header, request::Builder};
+use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use secrecy::{ExposeSecret, SecretString};
 
-use super::{
-    Consul,
-    answer::{self, Effect, Failure},
-    credential::secret_header,
+use super::{Consul, PRODUCT, answer};
+use crate::{
+    Result,
+    internal::http::{Effect, Failure, redact, secret_header},
 };
-use crate::{ErrorKind, Result, internal::deadline};
 
 /// Every character that RFC 3986 does not call unreserved.
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC
@@ -21,7 +22,7 @@ const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC
     .remove(b'_')
     .remove(b'~');
 
-/// The limit on an answer that is read whole: one token, one auth method, or a refusal.
+/// The limit on an answer that is read whole: one token, one auth method, or an error.
 const MAX_ANSWER: usize = 16 << 20;
 
 /// One request.
@@ -29,19 +30,21 @@ pub(super) struct Call<'a> {
     /// What is being done, for messages, as in "log out".
     what: &'a str,
     method: Method,
-    path: &'a str,
+    pub path: &'a str,
     params: Vec<(&'a str, &'a str)>,
     caller: Caller<'a>,
     /// `None` means the client's own setting.
     datacenter: Option<&'a str>,
     /// `None` means the client's own setting.
     namespace: Option<&'a str>,
+    /// `None` means the client's own setting.
+    timeout: Option<Duration>,
     body: Option<Body<'a>>,
 }
 
 struct Body<'a> {
     json: serde_json::Value,
-    /// The secret in `json`, which a refusal might quote.
+    /// The secret in `json`, which an error might quote.
     secret: &'a SecretString,
 }
 
@@ -64,6 +67,7 @@ impl<'a> Call<'a> {
             caller,
             datacenter: None,
             namespace: None,
+            timeout: None,
             body: None,
         }
     }
@@ -85,6 +89,11 @@ impl<'a> Call<'a> {
         self
     }
 
+    pub(super) fn timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = Some(timeout);
+        self
+    }
+
     /// Adds a JSON body that holds `secret`.
     pub(super) fn body(mut self, json: serde_json::Value, secret: &'a SecretString) -> Self {
         self.body = Some(Body { json, secret });
@@ -97,9 +106,12 @@ impl Consul {
     pub(super) async fn send(&self, call: Call<'_>) -> Result<Bytes, Failure> {
         let exchange = async {
             let body = self.open(&call).await?;
-            self.read_whole(call.what, body).await
+            self.0.server.read(call.what, body, MAX_ANSWER).await
         };
-        self.within_timeout(call.what, exchange).await
+        self.0
+            .server
+            .within(self.timeout_of(&call), call.what, exchange)
+            .await
     }
 
     /// As [`send`](Self::send), but hands the body to `on_chunk` as it arrives, and keeps none.
@@ -111,79 +123,58 @@ impl Consul {
         let exchange = async {
             let mut body = self.open(&call).await?;
             while let Some(frame) = body.frame().await {
-                let frame = frame.map_err(|error| answer::broke_off(self, call.what, error))?;
+                let frame = frame.map_err(|error| self.0.server.broke_off(call.what, error))?;
                 if let Some(chunk) = frame.data_ref() {
                     on_chunk(chunk).map_err(|error| Failure::new(error, Effect::Unknown))?;
                 }
             }
             Ok(())
         };
-        self.within_timeout(call.what, exchange).await
+        self.0
+            .server
+            .within(self.timeout_of(&call), call.what, exchange)
+            .await
     }
 
-    /// It is no `async fn`, so that the large `exchange` is boxed before any future holds it.
-    fn within_timeout<T>(
-        &self,
-        what: &str,
-        exchange: impl Future<Output = Result<T, Failure>>,
-    ) -> impl Future<Output = Result<T, Failure>> {
-        let timeout = self.0.timeout;
-        let exchange = deadline::before(deadline::after(timeout), Box::pin(exchange));
-        async move {
-            exchange.await.unwrap_or_else(|| {
-                let why = format!("no answer within {timeout:?}");
-                let error = self.error(ErrorKind::Timeout, what, &why);
-                Err(Failure::new(error, Effect::Unknown))
-            })
-        }
+    fn timeout_of(&self, call: &Call<'_>) -> Duration {
+        call.timeout.unwrap_or(self.0.timeout)
     }
 
     /// Sends the request, and returns the unread body of a `200 OK`.
     async fn open(&self, call: &Call<'_>) -> Result<Incoming, Failure> {
-        let not_sent = |error| Failure::new(error, Effect::None);
+        let server = &self.0.server;
         let token = match call.caller {
-            Caller::Configured => self.0.credential.read().await.map_err(not_sent)?,
+            Caller::Configured => self
+                .0
+                .credential
+                .read(PRODUCT)
+                .await
+                .map_err(Failure::not_sent)?,
             Caller::Token(token) => Some(token.clone()),
             Caller::Nobody => None,
         };
-        let request = self.request(call, token.as_ref()).map_err(not_sent)?;
-        let response = self.0.http.request(request).await;
-        let response = response.map_err(|error| answer::unanswered(self, call.what, error))?;
+        let request = self
+            .request(call, token.as_ref())
+            .map_err(Failure::not_sent)?;
+        let json = call.body.as_ref().map(|body| &body.json);
+        let response = server.send(call.what, request, json).await?;
         let status = response.status();
         if status == StatusCode::OK {
             return Ok(response.into_body());
         }
-        let body = self.read_whole(call.what, response.into_body()).await?;
-        let text = self.redact(&body, call, token.as_ref());
-        Err(answer::classify(self, call.what, status.as_u16(), text))
-    }
-
-    async fn read_whole(&self, what: &str, body: Incoming) -> Result<Bytes, Failure> {
-        match Limited::new(body, MAX_ANSWER).collect().await {
-            Ok(body) => Ok(body.to_bytes()),
-            Err(error) => Err(answer::broke_off(self, what, error)),
-        }
-    }
-
-    /// The words of a refusal, without the secrets of the request. A proxy may echo those.
-    fn redact(&self, body: &[u8], call: &Call<'_>, token: Option<&SecretString>) -> String {
+        let body = server
+            .read(call.what, response.into_body(), MAX_ANSWER)
+            .await?;
         let secrets = [
-            token.map(ExposeSecret::expose_secret),
+            token.as_ref().map(ExposeSecret::expose_secret),
             call.body.as_ref().map(|body| body.secret.expose_secret()),
             self.0.basic_auth.as_ref().and_then(|it| it.to_str().ok()),
         ];
-        let mut text = String::from_utf8_lossy(body).into_owned();
-        for secret in secrets.into_iter().flatten().filter(|it| !it.is_empty()) {
-            text = text.replace(secret, "[redacted]");
-        }
-        text
+        let text = redact(&body, secrets.into_iter().flatten());
+        Err(answer::classify(self, call.what, status.as_u16(), text))
     }
 
-    fn request(
-        &self,
-        call: &Call<'_>,
-        token: Option<&SecretString>,
-    ) -> Result<Request<Full<Bytes>>> {
+    fn request(&self, call: &Call<'_>, token: Option<&SecretString>) -> Result<Builder> {
         let client = &*self.0;
         // Only a list takes the wildcard. With no namespace, Consul uses that of the token.
         let usual_namespace = if self.covers_all_namespaces() {
@@ -197,9 +188,9 @@ impl Consul {
             ("partition", client.partition.as_str()),
         ];
         let query = query_string(call.params.iter().chain(&scope));
-        let url = format!("{}{}{query}", client.base, call.path);
+        let path = format!("{}{query}", call.path);
 
-        let mut request = Request::builder().method(&call.method).uri(url);
+        let mut request = client.server.request(&call.method, &path);
         if let Some(token) = token {
             let token = secret_header(token.expose_secret(), "Consul token")?;
             request = request.header("x-consul-token", token);
@@ -207,15 +198,7 @@ impl Consul {
         if let Some(basic_auth) = &client.basic_auth {
             request = request.header(header::AUTHORIZATION, basic_auth);
         }
-        let mut body = String::new();
-        if let Some(Body { json, .. }) = &call.body {
-            request = request.header(header::CONTENT_TYPE, "application/json");
-            body = json.to_string();
-        }
-        request.body(body.into()).map_err(|error| {
-            self.error(ErrorKind::Invalid, call.what, "bad request")
-                .with_source(error)
-        })
+        Ok(request)
     }
 }
 

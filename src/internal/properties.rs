@@ -29,10 +29,11 @@ pub(crate) fn seeded(cases: u32) -> proptest::test_runner::Config {
     }
 }
 
-#[cfg(feature = "consul")]
+#[cfg(any(feature = "consul", feature = "vault"))]
 pub fn check_address(bytes: &[u8]) {
+    use crate::internal::http::{Address, UseTls};
     let text = String::from_utf8_lossy(bytes);
-    let Ok(address) = crate::consul::address::Address::parse(&text, false) else {
+    let Ok(address) = Address::parse("Consul", &text, UseTls::IfNamed) else {
         return;
     };
     let uri: http::Uri = format!("{}/v1/acl/tokens", address.base)

@@ -3,6 +3,7 @@ mod barrier;
 mod datacenters;
 mod enterprise;
 mod lists;
+mod logins;
 mod retries;
 mod setups;
 

@@ -285,7 +285,7 @@ impl Federation {
 pub struct Mesh {
     pub agent: Admin,
     pub methods: Vec<String>,
-    config: Value,
+    pub config: Value,
     logins: AtomicUsize,
 }
 
@@ -397,6 +397,12 @@ impl Mesh {
         )
         .await
         .0
+    }
+
+    /// Logs an existing pod in as consul-k8s does, with its name and no UID. Returns the accessor.
+    pub async fn login_by_name(&self, cluster: &Cluster<'_>, name: &str) -> String {
+        let meta = json!({"pod": format!("{}/{name}", cluster.ns)});
+        self.login(&jwt(cluster, None).await, meta).await.0
     }
 
     /// The example `consul_tokens`, for these methods and one namespace.

@@ -289,3 +289,48 @@ async fn every_ca_of_a_joined_file_is_trusted() {
         }
     }
 }
+
+#[tokio::test]
+async fn a_certificate_means_tls_for_a_remote_address_with_no_scheme() {
+    let folder = certificates().await;
+    let path = |name: &str| folder.path().join(name).to_str().unwrap().to_owned();
+    let (ca, cert, key) = (
+        path("consul-agent-ca.pem"),
+        path("dc1-cli-consul-0.pem"),
+        path("dc1-cli-consul-0-key.pem"),
+    );
+    let ca = [("CONSUL_CACERT", &*ca)];
+    let (agent, tls_address) = agent_with_tls(&folder, false).await;
+    // The resolver reads `127.1` as loopback, and to the client it is a host name like any other.
+    let remote = |address: &str| address.replace("127.0.0.1", "127.1");
+    let call = async |address: &str| {
+        let name = ("CONSUL_TLS_SERVER_NAME", "localhost");
+        works(&[("CONSUL_HTTP_ADDR", &remote(address)), ca[0], name]).await
+    };
+    let in_clear = call(&agent.address).await;
+    assert_eq!(in_clear.unwrap_err().kind(), ErrorKind::Rejected);
+    call(&tls_address).await.unwrap();
+
+    // Building a client makes no connection.
+    let client_certificate = [
+        ("CONSUL_CLIENT_CERT", &*cert),
+        ("CONSUL_CLIENT_KEY", &*key),
+        ("CONSUL_HTTP_SSL_VERIFY", "false"),
+    ];
+    let turned_off = [ca[0], ("CONSUL_HTTP_SSL", "false")];
+    for (address, vars, scheme) in [
+        ("consul.test:8501", &ca[..], "https"),
+        ("consul.test:8501", &client_certificate, "https"),
+        ("consul.test:8500", &[], "http"),
+        ("consul.test:8500", &turned_off, "http"),
+        ("http://consul.test:8500", &ca, "http"),
+        ("127.0.0.1:8500", &ca, "http"),
+        ("localhost:8500", &ca, "http"),
+        ("[::1]:8500", &ca, "http"),
+    ] {
+        let vars = [vars, &[("CONSUL_HTTP_ADDR", address)]].concat();
+        let consul = ConsulBuilder::from_vars(vars).unwrap().build().unwrap();
+        let shown = format!("{consul:?}");
+        assert!(shown.contains(&format!("{scheme}://")), "{shown}");
+    }
+}

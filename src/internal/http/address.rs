@@ -1,6 +1,10 @@
-//! An agent's address, as people type it.
+//! A server's address, as people type it.
 
-use std::{net::Ipv6Addr, path::PathBuf};
+use std::{
+    fmt,
+    net::{IpAddr, Ipv6Addr},
+    path::PathBuf,
+};
 
 use http::uri::{Authority, PathAndQuery};
 
@@ -14,14 +18,28 @@ pub(crate) struct Address {
     pub socket: Option<PathBuf>,
 }
 
+/// When an address means TLS. A Unix socket never does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum UseTls {
+    /// Only if it starts with `https://`.
+    IfNamed,
+    /// Also if it has no scheme, and its host is not this machine.
+    IfRemote,
+    /// Also if it has no scheme.
+    ByDefault,
+    /// Even if it starts with `http://`.
+    Always,
+}
+
 impl Address {
-    /// With `require_tls`, even an `http://` address means HTTPS, as it does to the `consul`
-    /// command. A Unix socket never has TLS.
-    pub(crate) fn parse(text: &str, require_tls: bool) -> Result<Self> {
+    /// `product` is what the server is called in an error.
+    pub(crate) fn parse(product: &str, text: &str, use_tls: UseTls) -> Result<Self> {
         let text = text.trim();
-        let (scheme, rest) = text.split_once("://").unwrap_or(("http", text));
-        let scheme = scheme.to_ascii_lowercase();
-        if scheme == "unix" && !rest.is_empty() {
+        let (scheme, rest) = match text.split_once("://") {
+            Some((scheme, rest)) => (Some(scheme.to_ascii_lowercase()), rest),
+            None => (None, text),
+        };
+        if scheme.as_deref() == Some("unix") && !rest.is_empty() {
             return Ok(Self {
                 base: "http://localhost".into(),
                 socket: Some(rest.into()),
@@ -29,20 +47,23 @@ impl Address {
         }
         // These two may hold a password or a token, so the message does not quote the address.
         if text.contains(['@', '?']) {
-            return Err(Error::invalid(
-                "invalid Consul address: it may hold no credentials and no query",
-            ));
+            return Err(Error::invalid(format!(
+                "invalid {product} address: it may hold no credentials and no query"
+            )));
         }
-        let invalid = |why: &str| Error::invalid(format!("invalid Consul address {text:?}: {why}"));
-        let scheme = match scheme.as_str() {
-            "http" if !require_tls => "http",
-            "http" | "https" => "https",
+        let invalid =
+            |why: &str| Error::invalid(format!("invalid {product} address {text:?}: {why}"));
+        let (authority, path) = split_before(rest, '/');
+        let scheme = match (scheme.as_deref(), use_tls) {
+            (Some("https"), _) | (Some("http") | None, UseTls::Always) => "https",
+            (None, UseTls::ByDefault) => "https",
+            (None, UseTls::IfRemote) if !is_loopback(authority) => "https",
+            (Some("http") | None, _) => "http",
             _ => {
                 let why = "it must be host:port, an http:// or https:// URL, or unix://path";
                 return Err(invalid(why));
             }
         };
-        let (authority, path) = split_before(rest, '/');
         check_authority(authority).map_err(invalid)?;
         let path = path.trim_end_matches('/');
         if !path.is_empty() && !is_plain_path(path) {
@@ -53,6 +74,23 @@ impl Address {
             socket: None,
         })
     }
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.socket {
+            Some(path) => write!(f, "unix://{}", path.display()),
+            None => f.write_str(&self.base),
+        }
+    }
+}
+
+fn is_loopback(authority: &str) -> bool {
+    let Ok(authority) = authority.parse::<Authority>() else {
+        return false;
+    };
+    let host = authority.host().trim_matches(['[', ']']);
+    host.eq_ignore_ascii_case("localhost") || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
 }
 
 /// Splits `text` in front of the first `separator`. With none, the second part is empty.
@@ -108,6 +146,15 @@ mod tests {
     use super::*;
     use crate::internal::properties::{check_address, seeded};
 
+    fn parse(text: &str, require_tls: bool) -> Result<Address> {
+        let use_tls = if require_tls {
+            UseTls::Always
+        } else {
+            UseTls::IfNamed
+        };
+        Address::parse("Consul", text, use_tls)
+    }
+
     #[test]
     fn reads_what_people_type() {
         for (text, tls, base) in [
@@ -128,7 +175,7 @@ mod tests {
             ),
         ] {
             assert_eq!(
-                Address::parse(text, tls).unwrap(),
+                parse(text, tls).unwrap(),
                 Address {
                     base: base.into(),
                     socket: None
@@ -137,9 +184,7 @@ mod tests {
             );
         }
         assert_eq!(
-            Address::parse("unix:///run/consul.sock", true)
-                .unwrap()
-                .socket,
+            parse("unix:///run/consul.sock", true).unwrap().socket,
             Some("/run/consul.sock".into())
         );
     }
@@ -161,7 +206,7 @@ mod tests {
             ("consul/a b", "path"),
             ("consul/a#b", "path"),
         ] {
-            let error = Address::parse(text, false).unwrap_err();
+            let error = parse(text, false).unwrap_err();
             assert!(error.message().contains(why), "{text}: {error}");
         }
     }
@@ -170,7 +215,7 @@ mod tests {
     fn does_not_quote_credentials() {
         for text in ["http://user:hunter2@consul", "consul:8500?token=hunter2"] {
             assert!(
-                !Address::parse(text, false)
+                !parse(text, false)
                     .unwrap_err()
                     .message()
                     .contains("hunter2")

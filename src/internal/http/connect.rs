@@ -1,4 +1,4 @@
-//! Connections to the agent: TCP, TLS or a Unix socket.
+//! Connections to a server: TCP, TLS or a Unix socket.
 
 use std::time::Duration;
 
@@ -19,9 +19,9 @@ use super::{address::Address, tls::Tls};
 use crate::Result;
 
 /// A pooled HTTP client. The closure hides its transport, which is part of a `Client`'s type.
-pub(super) struct Http(Box<dyn Fn(Request<Full<Bytes>>) -> ResponseFuture + Send + Sync>);
+pub(super) struct Pool(Box<dyn Fn(Request<Full<Bytes>>) -> ResponseFuture + Send + Sync>);
 
-impl Http {
+impl Pool {
     fn over(connector: impl Connect + Clone + Send + Sync + 'static) -> Self {
         let client = Client::builder(TokioExecutor::new())
             .pool_timer(TokioTimer::new())
@@ -38,14 +38,14 @@ impl Http {
     }
 }
 
-pub(super) fn client(address: &Address, tls: &Tls) -> Result<Http> {
+pub(super) fn pool(address: &Address, tls: &Tls) -> Result<Pool> {
     if let Some(path) = &address.socket {
         return unix(path.clone());
     }
     let mut tcp = HttpConnector::new();
     tcp.set_nodelay(true);
     if address.base.starts_with("http://") {
-        return Ok(Http::over(tcp));
+        return Ok(Pool::over(tcp));
     }
     // The TCP connector refuses an `https://` URL by default, and here TLS is added on top of it.
     tcp.enforce_http(false);
@@ -55,11 +55,11 @@ pub(super) fn client(address: &Address, tls: &Tls) -> Result<Http> {
     if let Some(name) = tls.server_name()? {
         builder = builder.with_server_name_resolver(FixedServerNameResolver::new(name));
     }
-    Ok(Http::over(builder.enable_http1().wrap_connector(tcp)))
+    Ok(Pool::over(builder.enable_http1().wrap_connector(tcp)))
 }
 
 #[cfg(unix)]
-fn unix(path: std::path::PathBuf) -> Result<Http> {
+fn unix(path: std::path::PathBuf) -> Result<Pool> {
     use futures::{FutureExt, TryFutureExt};
     use hyper_util::rt::TokioIo;
 
@@ -68,12 +68,12 @@ fn unix(path: std::path::PathBuf) -> Result<Http> {
             .map_ok(TokioIo::new)
             .boxed()
     });
-    Ok(Http::over(connector))
+    Ok(Pool::over(connector))
 }
 
 #[cfg(not(unix))]
-fn unix(_path: std::path::PathBuf) -> Result<Http> {
+fn unix(_path: std::path::PathBuf) -> Result<Pool> {
     Err(crate::Error::invalid(
-        "invalid Consul address: this system has no Unix sockets",
+        "invalid address: this system has no Unix sockets",
     ))
 }

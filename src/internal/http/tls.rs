@@ -1,4 +1,4 @@
-//! The TLS settings of a Consul client.
+//! The TLS settings of a client.
 
 use std::{
     path::{Path, PathBuf},
@@ -15,22 +15,44 @@ use rustls::{
 use crate::{Error, Result};
 
 #[derive(Clone, Debug, Default)]
-pub(super) struct Tls {
-    /// The CAs to trust in place of the system's: a file, or a folder of files.
-    pub ca: Option<PathBuf>,
+pub(crate) struct Tls {
+    /// The CAs to trust in place of the system's.
+    pub ca: Option<Ca>,
     pub client_certificate: Option<ClientCertificate>,
     pub server_name: Option<String>,
     pub skip_verify: bool,
 }
 
 #[derive(Clone, Debug)]
-pub(super) struct ClientCertificate {
-    pub certificate: PathBuf,
-    pub key: PathBuf,
+pub(crate) enum Ca {
+    /// A PEM file, or a folder of such files.
+    Path(PathBuf),
+    /// PEM text, and the name of the setting that it came from.
+    Text { pem: String, setting: &'static str },
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct ClientCertificate {
+    certificate: PathBuf,
+    key: PathBuf,
+}
+
+impl ClientCertificate {
+    pub(crate) fn new(certificate: impl Into<PathBuf>, key: impl Into<PathBuf>) -> Self {
+        Self {
+            certificate: certificate.into(),
+            key: key.into(),
+        }
+    }
 }
 
 impl Tls {
-    pub(super) fn config(&self) -> Result<ClientConfig> {
+    /// Whether any setting is there that only a TLS connection has a use for.
+    pub(crate) fn is_configured(&self) -> bool {
+        self.ca.is_some() || self.client_certificate.is_some() || self.server_name.is_some()
+    }
+
+    pub(crate) fn config(&self) -> Result<ClientConfig> {
         let provider = crypto_provider();
         let builder = ClientConfig::builder_with_provider(provider.clone())
             .with_safe_default_protocol_versions()
@@ -55,8 +77,8 @@ impl Tls {
         })
     }
 
-    /// The name that the agent's certificate must have. Like Consul, it ignores a port.
-    pub(super) fn server_name(&self) -> Result<Option<ServerName<'static>>> {
+    /// The name that the server's certificate must have. A port is ignored, as Consul ignores it.
+    pub(crate) fn server_name(&self) -> Result<Option<ServerName<'static>>> {
         let Some(name) = &self.server_name else {
             return Ok(None);
         };
@@ -73,27 +95,31 @@ impl Tls {
 
     fn roots(&self) -> Result<RootCertStore> {
         let mut roots = RootCertStore::empty();
-        let Some(path) = &self.ca else {
+        let Some(ca) = &self.ca else {
             roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
             if roots.is_empty() {
-                let message = "the system has no CA certificates: set CONSUL_CACERT";
+                let message = "the system has no CA certificates: name the server's CA, \
+                               as CONSUL_CACERT and VAULT_CACERT do";
                 return Err(Error::invalid(message));
             }
             return Ok(roots);
         };
-        let certificates = if path.is_dir() {
-            read_folder(path)?
-        } else {
-            read_certificates(path)?
+        let (certificates, origin) = match ca {
+            Ca::Path(path) if path.is_dir() => (read_folder(path)?, describe(path)),
+            Ca::Path(path) => (read_certificates(path)?, describe(path)),
+            Ca::Text { pem, setting } => {
+                let certificates = parse_certificates(&start_sections_on_a_line(pem), setting)?;
+                (certificates, (*setting).to_owned())
+            }
         };
         let (_, unusable) = roots.add_parsable_certificates(certificates);
         if roots.is_empty() {
-            return Err(invalid(path, "it holds no usable certificate"));
+            let message = format!("invalid {origin}: it holds no usable certificate");
+            return Err(Error::invalid(message));
         }
         // The `consul` command skips these too, so a bundle that works for it must work here.
         if unusable > 0 {
-            let path = path.display();
-            tracing::warn!(%path, unusable, "some CA certificates cannot be used");
+            tracing::warn!(origin, unusable, "some CA certificates cannot be used");
         }
         Ok(roots)
     }
@@ -124,30 +150,42 @@ fn read_folder(folder: &Path) -> Result<Vec<CertificateDer<'static>>> {
 }
 
 fn read_certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
-    let pem = read_pem(path)?;
+    parse_certificates(&read_pem(path)?, &describe(path))
+}
+
+fn parse_certificates(pem: &str, origin: &str) -> Result<Vec<CertificateDer<'static>>> {
     let found: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(pem.as_bytes()).collect();
-    match found {
-        Ok(found) if found.is_empty() => Err(invalid(path, "it holds no PEM certificate")),
-        Ok(found) => Ok(found),
-        // The parser's error is not passed on, because the file may hold a key as well.
-        Err(_) => Err(invalid(path, "a PEM section in it is damaged or cut off")),
-    }
+    let why = match found {
+        Ok(found) if !found.is_empty() => return Ok(found),
+        Ok(_) => "it holds no PEM certificate",
+        // The parser's error is not passed on, because the text may hold a key as well.
+        Err(_) => "a PEM section in it is damaged or cut off",
+    };
+    Err(Error::invalid(format!("invalid {origin}: {why}")))
 }
 
 fn read_pem(path: &Path) -> Result<String> {
     let bytes = std::fs::read(path)
         .map_err(|error| invalid(path, "it cannot be read").with_source(error))?;
-    // The parser silently skips a section that does not begin its line. In files that were joined,
-    // one may follow a byte-order mark, or the last line of the file before.
-    Ok(String::from_utf8_lossy(&bytes).replace("-----BEGIN ", "\n-----BEGIN "))
+    Ok(start_sections_on_a_line(&String::from_utf8_lossy(&bytes)))
+}
+
+/// The parser silently skips a section that does not begin its line. In files that were joined, a
+/// section may follow a byte-order mark, or the last line of the file before.
+fn start_sections_on_a_line(pem: &str) -> String {
+    pem.replace("-----BEGIN ", "\n-----BEGIN ")
+}
+
+fn describe(path: &Path) -> String {
+    format!("TLS file {}", path.display())
 }
 
 fn invalid(path: &Path, why: &str) -> Error {
-    Error::invalid(format!("invalid TLS file {}: {why}", path.display()))
+    Error::invalid(format!("invalid {}: {why}", describe(path)))
 }
 
-/// The verifier for `CONSUL_HTTP_SSL_VERIFY=false`. It accepts any certificate, but the peer must
-/// still hold that certificate's key.
+/// The verifier for a user who has turned verification off. It accepts any certificate, but the
+/// peer must still hold that certificate's key.
 #[derive(Debug)]
 struct AcceptAny(Arc<CryptoProvider>);
 
