@@ -113,7 +113,8 @@ impl ResourceClient {
     /// Reads something that is not an object, such as a discovery document.
     pub(crate) async fn get_path<T: DeserializeOwned>(&self, path: String) -> Result<T> {
         let call = self.endpoint.call("get", None, None);
-        let request = Outgoing::get(&call, &path)?.accepting(Shape::Whole.accept_object());
+        // The public keys have a media type of their own, and asking for JSON alone gets a 406.
+        let request = Outgoing::get(&call, &path)?.accepting("application/json, */*");
         let body = self.exchange(&call, &request).await?;
         answer::decode(&call, &body)
     }

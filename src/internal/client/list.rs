@@ -68,10 +68,10 @@ impl ResourceClient {
         }
     }
 
-    /// Lists a namespace, and gives what `read` makes of each object.
-    pub(crate) async fn list_as<T: Send>(
+    /// Lists a namespace, or all, and gives what `read` makes of each object.
+    pub(crate) async fn list_as<'a, T: Send>(
         &self,
-        namespace: &str,
+        namespace: impl Into<Option<&'a str>>,
         query: &Query,
         read: impl Fn(&mut Cursor<'_>) -> Result<T, Stop> + Sync,
     ) -> Result<Vec<T>> {
@@ -84,7 +84,7 @@ impl ResourceClient {
             doubt: &refusal::ignore,
             own_backoff: false,
         };
-        self.list(Some(namespace), query, items).await?;
+        self.list(namespace.into(), query, items).await?;
         Ok(all)
     }
 
