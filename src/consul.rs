@@ -81,7 +81,7 @@ impl Consul {
     }
 
     /// The tokens that these auth methods issued, as a [`TokenStore`](crate::tokens::TokenStore).
-    /// Name only methods that trust the cluster that the reaper watches.
+    /// A reaper reads each method's configuration, to prove that the method trusts its cluster.
     pub fn tokens(
         &self,
         auth_methods: impl IntoIterator<Item = impl Into<String>>,

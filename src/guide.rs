@@ -16,4 +16,5 @@ macro_rules! pages {
 pages! {
     architecture children comparison compatibility consul controller driver examples glossary
     guarantees performance production rbac testing tutorial writes
+    owners tokens vault
 }

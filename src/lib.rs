@@ -31,6 +31,7 @@
 //! | Feature | Adds |
 //! |---|---|
 //! | `consul` | The module `consul`: a token store, and a login that waits until its token works |
+//! | `vault` | The module `vault`: a token store |
 //! | `operator` | `Operator`, and the feature `probes` |
 //! | `probes` | The module `probes`: `/readyz` and `/livez` |
 //! | `metrics` | Figures through the `metrics` facade |
@@ -65,6 +66,8 @@ pub mod scope;
 #[cfg(feature = "testing")]
 pub mod testing;
 pub mod tokens;
+#[cfg(feature = "vault")]
+pub mod vault;
 pub mod write;
 
 pub use async_trait::async_trait;

@@ -31,6 +31,7 @@
 mod builder;
 mod permissions;
 mod pieces;
+mod reaper;
 mod run;
 
 use std::{fmt, sync::Arc, time::Duration};

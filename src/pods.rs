@@ -1,4 +1,5 @@
 //! Which pods exist: the [`PodInventory`] trait, and [`Pods`], which asks Kubernetes.
+//! [`Owners`] does the same for any other kind.
 //!
 //! ```no_run
 //! use kube_steady::pods::{PodInventory, PodRef, Pods, Presence};
@@ -11,21 +12,33 @@
 //! # Ok(()) }
 //! ```
 
-mod cluster_uid;
+mod cluster;
 mod departed;
-mod kubernetes;
+mod identity;
+mod owner;
+mod owners;
 
 use std::fmt;
 
 use async_trait::async_trait;
 
-pub use self::kubernetes::{Pods, PodsBuilder};
+#[cfg(any(feature = "consul", feature = "vault"))]
+pub(crate) use self::identity::{KEYS_PATH, KeySet, PublicKey};
+pub use self::{
+    cluster::ClusterHandle,
+    owner::Owner,
+    owners::{Owners, OwnersBuilder, Pods, PodsBuilder},
+};
+pub(crate) use self::{identity::Identity, owner::GroupKind};
 use crate::{
     Access, ReadinessGate, Result,
     internal::{forward::for_pointers, names},
 };
 
 /// A pod's namespace and name, and its UID if that is known. The names are always valid.
+///
+/// [`Owners`] of another kind use it for their objects too. The namespace is then empty if the kind
+/// is cluster-scoped.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct PodRef {
     namespace: String,
@@ -51,6 +64,19 @@ impl PodRef {
         })
     }
 
+    /// Any object of this name. Other kinds allow more names than pods do, or have no namespace.
+    fn of_any_kind(namespace: &str, name: &str) -> Result<Self> {
+        if !namespace.is_empty() {
+            names::namespace(namespace)?;
+        }
+        names::segment(name)?;
+        Ok(Self {
+            namespace: namespace.to_owned(),
+            name: name.to_owned(),
+            uid: None,
+        })
+    }
+
     /// Only the pod with this `metadata.uid`, and no later one of the same name. An empty UID means
     /// none. A wrong one makes a live pod look replaced, so pass nothing that you are unsure of.
     #[must_use]
@@ -63,6 +89,10 @@ impl PodRef {
     /// The namespace.
     pub fn namespace(&self) -> &str {
         &self.namespace
+    }
+
+    pub(crate) fn namespace_if_any(&self) -> Option<&str> {
+        Some(self.namespace()).filter(|it| !it.is_empty())
     }
 
     /// The name.
@@ -85,10 +115,13 @@ impl PodRef {
     }
 }
 
-/// `namespace/name`.
+/// `namespace/name`, or the name alone if there is no namespace.
 impl fmt::Display for PodRef {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}/{}", self.namespace, self.name)
+        match self.namespace_if_any() {
+            Some(namespace) => write!(f, "{namespace}/{}", self.name),
+            None => f.write_str(&self.name),
+        }
     }
 }
 
@@ -96,8 +129,7 @@ impl fmt::Display for PodRef {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Presence {
-    /// A pod has this name. Its UID may show that it is a *namesake*: another pod than the one
-    /// that was asked about.
+    /// A pod has this name. Its UID may show that it is not the pod that was asked about.
     Present(PodRef),
     /// No pod has this name.
     Absent,
@@ -105,7 +137,7 @@ pub enum Presence {
     OutOfScope,
 }
 
-/// What a cache remembers of one pod. A namesake with another UID is another pod.
+/// What a cache remembers of one pod. A pod with the same name and another UID is another pod.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Sighting {
@@ -126,8 +158,10 @@ pub enum Sighting {
 /// - `lookup` and `list` are *live and consistent*: they see every pod whose creation had been
 ///   acknowledged when the call began. They never answer from a cache, and apply no selector.
 /// - A pod that is Pending, not ready or Terminating exists.
-/// - Any doubt is an `Err`, never [`Presence::Absent`] or a short list.
-/// - `cached` may be stale or empty. It can be the reason to keep a token, never to revoke one.
+/// - A mirror pod is given with no UID, because it gets a new one while its static pod keeps running.
+/// - A read that may be incomplete is an `Err`, never [`Presence::Absent`] or a short list.
+/// - `cached` may be stale or empty, and is never taken to mean that a pod is gone. It says `Present`
+///   or `Departed` of a UID only if this cluster has had that very UID.
 /// - Every future may be dropped at any await.
 ///
 /// `testing::check_pod_inventory` checks an implementation against this.
@@ -152,9 +186,16 @@ pub trait PodInventory: ReadinessGate {
         0
     }
 
-    /// The Kubernetes rights that the inventory needs.
+    /// The Kubernetes permissions that the inventory needs.
     fn required_access(&self) -> Vec<Access> {
         Vec::new()
+    }
+
+    /// The API server behind the inventory. An inventory that wraps [`Pods`] or [`Owners`] should
+    /// pass this call on. With the default, the owners are pods, and only a UID that was seen here
+    /// [proves the cluster](crate::guide::tokens#proof-of-the-cluster).
+    fn cluster(&self) -> Option<&ClusterHandle> {
+        None
     }
 }
 
@@ -177,5 +218,9 @@ for_pointers!(PodInventory {
 
     fn required_access(&self) -> Vec<Access> {
         (**self).required_access()
+    }
+
+    fn cluster(&self) -> Option<&ClusterHandle> {
+        (**self).cluster()
     }
 });

@@ -16,28 +16,54 @@
 //!
 //! The order makes it safe. Tokens are listed first, and a pod exists before its token does. So a
 //! live read that starts after the list sees the pod of every listed token, unless it is gone.
+//! That holds only in the pod's own cluster, so a token also needs proof that it is this cluster's.
+//!
+//! The manual has [the rules](crate::guide::tokens), and how the same reaper serves
+//! [owners of any kind](crate::guide::owners).
 
 mod history;
+mod issuer;
 mod live_reads;
 mod phase;
 mod plan;
+mod proof;
 mod reaper;
 pub(crate) mod single_flight;
-mod wrong_cluster;
+#[cfg(any(feature = "consul", feature = "vault"))]
+pub(crate) mod trust;
+#[cfg(any(feature = "consul", feature = "vault"))]
+pub(crate) mod uuid;
 
 use std::sync::Arc;
 
 use async_trait::async_trait;
 
+#[cfg(any(feature = "consul", feature = "vault"))]
+pub(crate) use self::issuer::Configuration;
+pub(crate) use self::issuer::{Issuer, Trusts};
+use self::plan::OwnedToken;
 pub use self::reaper::TokenReaper;
-use crate::{Result, internal::forward::for_pointers, pods::PodRef};
+use crate::{
+    Reason, Report, Result,
+    internal::forward::for_pointers,
+    pods::{GroupKind, Owner, PodRef},
+};
 
-/// A credential that was issued to a pod. It holds the handle that revokes it, never the secret.
-#[derive(Clone, Debug, PartialEq, Eq)]
+/// A credential that was issued to a pod, or anything else outside Kubernetes that was made for an
+/// object. It holds the handle that revokes it, never the secret.
+#[derive(Clone, Debug)]
 pub struct Token {
     id: String,
-    pod: Option<PodRef>,
+    holder: Option<Holder>,
     version: Option<String>,
+    /// `None` for a token of the user's own store.
+    issuer: Option<Arc<Issuer>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+enum Holder {
+    Pod(PodRef),
+    Owner(Box<Owner>),
 }
 
 impl Token {
@@ -46,9 +72,25 @@ impl Token {
     pub fn new(id: impl Into<String>, pod: Option<PodRef>) -> Self {
         Self {
             id: id.into(),
-            pod,
+            holder: pod.map(Holder::Pod),
             version: None,
+            issuer: None,
         }
+    }
+
+    /// Something that was made for an object of any kind. Only a reaper whose inventory is of that
+    /// kind judges it. With no `owner` it is counted, and never revoked.
+    pub fn owned_by(id: impl Into<String>, owner: Option<Owner>) -> Self {
+        Self {
+            holder: owner.map(|owner| Holder::Owner(Box::new(owner))),
+            ..Self::new(id, None)
+        }
+    }
+
+    #[cfg(any(feature = "consul", feature = "vault"))]
+    pub(crate) fn issued_by(mut self, issuer: &Arc<Issuer>) -> Self {
+        self.issuer = Some(issuer.clone());
+        self
     }
 
     /// Notes the version that was listed, for a store that can revoke conditionally.
@@ -65,26 +107,73 @@ impl Token {
 
     /// The pod that it was issued to.
     pub fn pod(&self) -> Option<&PodRef> {
-        self.pod.as_ref()
+        match self.holder.as_ref()? {
+            Holder::Pod(pod) => Some(pod),
+            Holder::Owner(owner) => owner.kind.is_pod().then_some(&owner.object),
+        }
+    }
+
+    /// The owner that was given to [`owned_by`](Self::owned_by).
+    pub fn owner(&self) -> Option<&Owner> {
+        match self.holder.as_ref()? {
+            Holder::Pod(_) => None,
+            Holder::Owner(owner) => Some(owner),
+        }
     }
 
     /// The version that was listed.
     pub fn version(&self) -> Option<&str> {
         self.version.as_deref()
     }
+
+    /// The object that it belongs to, if that is of this kind.
+    fn owner_of_kind(&self, kind: &GroupKind) -> Option<&PodRef> {
+        match self.holder.as_ref()? {
+            Holder::Pod(pod) => kind.is_pod().then_some(pod),
+            Holder::Owner(owner) => (owner.kind == *kind).then_some(&owner.object),
+        }
+    }
+
+    /// The cluster that it records.
+    fn cluster_uid(&self) -> Option<&str> {
+        self.owner()?.cluster_uid()
+    }
 }
+
+/// Tokens are equal if their IDs, owners and versions are, whichever store listed them.
+impl PartialEq for Token {
+    fn eq(&self, other: &Self) -> bool {
+        self.id == other.id && self.holder == other.holder && self.version == other.version
+    }
+}
+
+impl Eq for Token {}
 
 /// One answer of [`TokenStore::list`], which the passes that overlap share.
 struct TokenList {
     /// A list that began later has a higher number.
     number: u64,
     tokens: Arc<Vec<Token>>,
+    /// The kind of owner that the reaper judges.
+    kind: GroupKind,
 }
 
 impl TokenList {
-    /// The pod of each token that names one. A pod with several tokens comes several times.
-    fn pods(&self) -> impl Iterator<Item = &PodRef> {
-        self.tokens.iter().filter_map(Token::pod)
+    /// The tokens that have an owner of the reaper's kind.
+    fn owned(&self) -> impl Iterator<Item = OwnedToken<'_>> {
+        self.tokens
+            .iter()
+            .filter_map(|token| OwnedToken::new(token, &self.kind))
+    }
+}
+
+/// Counts tokens that are all kept for one reason, and gives them one entry, since other clusters
+/// may have thousands.
+fn summarize(report: &mut Report, reason: Reason, count: usize, why: &str) {
+    if count > 0 {
+        let noun = if count == 1 { "token" } else { "tokens" };
+        report.push(reason, format!("{count} {noun}"), why);
+        report.tally(reason, count - 1);
     }
 }
 
@@ -112,18 +201,21 @@ impl TokenList {
 ///
 /// # Contract
 ///
-/// - A token is issued only after its pod was created. All safety rests on this.
-/// - `list` gives each token once, and only tokens that this cluster's pods were given. A list that
-///   lags only delays a revoke. A failure is an `Err`, never an empty list.
+/// - A token is issued only after its pod or owner was created. All safety rests on this.
+/// - `list` gives each token once. A list that lags only delays a revoke. A failure is an `Err`,
+///   never an empty list.
+/// - The tokens are those of one cluster, except for any whose [`Owner`] records its cluster. One
+///   token with a UID that was seen here therefore proves them all, so give UIDs where you can.
 /// - `revoke` is idempotent: a token that is already gone is `Ok`. It touches no other token.
-/// - If a token can be handed to another pod, give it a [version](Token::with_version), and answer
-///   [`Conflict`](crate::ErrorKind::Conflict) from `revoke` when that has changed.
-/// - A refusal of the caller is [`Forbidden`](crate::ErrorKind::Forbidden) or
+/// - If a token's ID can be used again for another pod, even one of the same name, give it a
+///   [version](Token::with_version), and answer [`Conflict`](crate::ErrorKind::Conflict) from
+///   `revoke` when that has changed.
+/// - A caller that the store does not let in gets [`Forbidden`](crate::ErrorKind::Forbidden) or
 ///   [`Unauthenticated`](crate::ErrorKind::Unauthenticated). No error holds a secret.
 /// - Every future may be dropped at any await.
 ///
 /// `testing::check_token_store` checks an implementation against this.
-#[doc(alias = "Vault", alias = "backend")]
+#[doc(alias = "backend")]
 #[async_trait]
 pub trait TokenStore: Send + Sync {
     /// Every token that the reaper is to judge.

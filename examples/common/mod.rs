@@ -1,6 +1,8 @@
 //! What the examples share as programs: flags, logs and exit codes.
 #![allow(dead_code, reason = "each example uses a part")]
 
+pub mod reaper;
+
 use std::{
     fmt::Display,
     io::{IsTerminal, Write},

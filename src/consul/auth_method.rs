@@ -1,5 +1,8 @@
 //! The name of an auth method, and what its definition says about its tokens.
 
+use std::sync::Arc;
+
+use async_trait::async_trait;
 use http::Method;
 use serde_json::Value;
 
@@ -7,15 +10,25 @@ use super::{
     Consul,
     request::{Call, Caller},
 };
-use crate::{Error, ErrorKind, Result};
+use crate::{
+    Error, ErrorKind, Result,
+    pods::Identity,
+    tokens::{
+        Configuration, Issuer, Trusts,
+        trust::{KeySource, compare_keys, compare_reviewer},
+    },
+};
 
-/// The part of an auth method that decides which tokens are its own.
+/// The part of an auth method that decides which tokens are its own, and whom it trusts. It has no
+/// `Debug`, because the configuration holds the reviewer's JWT.
 pub(super) struct AuthMethod {
     /// Whether its tokens are replicated to every datacenter. Consul allows that only for a method
     /// of the primary datacenter.
     pub issues_global_tokens: bool,
     /// Whether it puts tokens into other Consul namespaces than its own.
     pub spans_namespaces: bool,
+    is_kubernetes: bool,
+    config: Value,
 }
 
 impl AuthMethod {
@@ -34,7 +47,7 @@ impl AuthMethod {
             Err(failure) => return Err(failure.needing_acl("read")),
         };
 
-        let method: Value = serde_json::from_slice(&body).unwrap_or_default();
+        let mut method: Value = serde_json::from_slice(&body).unwrap_or_default();
         let found = method["Name"].as_str().unwrap_or_default();
         if !found.eq_ignore_ascii_case(name) {
             let why = "the answer is not that auth method";
@@ -49,7 +62,47 @@ impl AuthMethod {
         Ok(Self {
             issues_global_tokens: method["TokenLocality"] == "global",
             spans_namespaces: mirrors_namespaces || has_namespace_rules,
+            is_kubernetes: method["Type"] == "kubernetes",
+            config: method["Config"].take(),
         })
+    }
+}
+
+/// An auth method as the source of its tokens.
+pub(super) fn issuer(consul: &Consul, name: &str) -> Arc<Issuer> {
+    let method = NamedMethod {
+        consul: consul.clone(),
+        name: name.to_owned(),
+    };
+    Issuer::new(format!("Consul's auth method {name:?}"), method)
+}
+
+struct NamedMethod {
+    consul: Consul,
+    name: String,
+}
+
+#[async_trait]
+impl Configuration for NamedMethod {
+    async fn compare(&self, cluster: Option<&Identity>) -> Result<Trusts> {
+        let method = AuthMethod::read(&self.consul, &self.name).await?;
+        let config = &method.config;
+        if method.is_kubernetes {
+            let jwt = config["ServiceAccountJWT"].as_str().unwrap_or_default();
+            return Ok(compare_reviewer(jwt, cluster).await);
+        }
+        // The types `jwt` and `oidc`, from Consul 1.8 on.
+        let sources: Vec<KeySource> = KeySource::pems(&config["JWTValidationPubKeys"])
+            .chain(KeySource::key_set(
+                &config["JWKSURL"],
+                &config["JWKSCACert"],
+            ))
+            .chain(KeySource::issuer(
+                &config["OIDCDiscoveryURL"],
+                &config["OIDCDiscoveryCACert"],
+            ))
+            .collect();
+        compare_keys(&sources, cluster).await
     }
 }
 

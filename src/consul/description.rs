@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use serde::Deserialize;
 
-use crate::pods::PodRef;
+use crate::{pods::PodRef, tokens::uuid::with_uid_if_uuid};
 
 pub(crate) const PREFIX: &str = "token created via login: ";
 
@@ -26,23 +26,7 @@ pub(crate) fn pod(description: &str) -> Option<PodRef> {
     let meta: Meta<'_> = serde_json::from_str(json).ok()?;
     let (namespace, name) = meta.pod.split_once('/')?;
     let pod = PodRef::new(namespace, name).ok()?;
-    // A UID that is no UUID, such as an unexpanded `$(POD_UID)` or a static pod's hash, would make
-    // a live pod look replaced. Without it the token is judged by name.
-    if !is_uuid(&meta.uid) {
-        return Some(pod);
-    }
-    Some(pod.with_uid(meta.uid.to_ascii_lowercase()))
-}
-
-pub(super) fn is_uuid(text: &str) -> bool {
-    let fits = |(at, byte): (usize, u8)| {
-        if matches!(at, 8 | 13 | 18 | 23) {
-            byte == b'-'
-        } else {
-            byte.is_ascii_hexdigit()
-        }
-    };
-    text.len() == 36 && text.bytes().enumerate().all(fits)
+    Some(with_uid_if_uuid(pod, &meta.uid))
 }
 
 #[cfg(test)]
@@ -78,7 +62,7 @@ mod tests {
     }
 
     #[test]
-    fn a_doubtful_uid_leaves_only_the_name() {
+    fn a_uid_that_is_no_uuid_leaves_only_the_name() {
         for uid in [
             "",
             "$(POD_UID)",

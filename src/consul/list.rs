@@ -1,7 +1,7 @@
 //! Lists the tokens of some auth methods, and leaves out those that only seem to be theirs.
 
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeMap, BTreeSet},
     sync::{
         Arc,
         atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
@@ -17,7 +17,11 @@ use super::{
     decode::{DecodeError, ListDecoder, TokenInfo},
     request::{Call, Caller},
 };
-use crate::{Error, ErrorKind, Result, pods::PodRef, tokens::Token};
+use crate::{
+    Error, ErrorKind, Result,
+    pods::PodRef,
+    tokens::{Issuer, Token},
+};
 
 /// How many auth methods are listed at once.
 const CONCURRENCY: usize = 4;
@@ -28,7 +32,7 @@ pub(super) type Mapping = dyn Fn(&TokenInfo<'_>) -> Option<PodRef> + Send + Sync
 /// Which tokens to list, and how to read them.
 #[derive(Clone)]
 pub(super) struct TokenQuery {
-    pub auth_methods: BTreeSet<String>,
+    pub auth_methods: BTreeMap<String, Arc<Issuer>>,
     pub mapping: Arc<Mapping>,
     warned_of_namespaces: Arc<AtomicBool>,
 }
@@ -42,9 +46,10 @@ pub(super) struct ListedToken {
 }
 
 impl TokenQuery {
-    pub(super) fn new(auth_methods: BTreeSet<String>) -> Self {
+    pub(super) fn new(consul: &Consul, auth_methods: BTreeSet<String>) -> Self {
+        let with_issuer = |name: String| (name.clone(), auth_method::issuer(consul, &name));
         Self {
-            auth_methods,
+            auth_methods: auth_methods.into_iter().map(with_issuer).collect(),
             mapping: Arc::new(|token| token.pod()),
             warned_of_namespaces: Arc::default(),
         }
@@ -57,7 +62,7 @@ impl TokenQuery {
         let count = AtomicUsize::new(0);
         let lists: Vec<_> = self
             .auth_methods
-            .iter()
+            .keys()
             .map(|name| self.list_method(consul, name, &count))
             .collect();
         stream::iter(lists).buffered(CONCURRENCY).try_concat().await
@@ -110,12 +115,13 @@ impl TokenQuery {
             call = call.param("authmethod-ns", method_namespace);
         }
 
+        let issuer = &self.auth_methods[name];
         let mut tokens = Vec::new();
         let mut decoder = ListDecoder::new(count, |info| {
             // The filter is applied again, in case something on the way has dropped it.
             if is_issued_by(info, name, method_namespace) {
                 tokens.push(ListedToken {
-                    token: Token::new(info.accessor_id(), (self.mapping)(info)),
+                    token: Token::new(info.accessor_id(), (self.mapping)(info)).issued_by(issuer),
                     namespace: Box::from(&*info.namespace),
                     is_global: info.is_global(),
                 });

@@ -12,14 +12,14 @@ use http::Method;
 use parking_lot::Mutex;
 
 use super::{
-    Consul, TokenInfo, description,
+    Consul, TokenInfo,
     list::TokenQuery,
     request::{Call, Caller},
 };
 use crate::{
     Error, ErrorKind, Result,
     pods::PodRef,
-    tokens::{Token, TokenStore, single_flight::SingleFlight},
+    tokens::{Token, TokenStore, single_flight::SingleFlight, uuid::is_uuid},
 };
 
 /// The longest pause between two lists that revokes wait for.
@@ -56,8 +56,8 @@ struct LastList {
 impl ConsulTokens {
     pub(super) fn new(consul: Consul, auth_methods: BTreeSet<String>) -> Self {
         Self {
+            query: TokenQuery::new(&consul, auth_methods),
             consul,
-            query: TokenQuery::new(auth_methods),
             last_list: Arc::default(),
             relists: Arc::new(SingleFlight::new()),
         }
@@ -168,7 +168,7 @@ impl TokenStore for ConsulTokens {
     async fn revoke(&self, token: &Token) -> Result<()> {
         let id = token.id();
         // Any other ID could change the path, as `self` does.
-        if !description::is_uuid(id) {
+        if !is_uuid(id) {
             let message = "invalid token: its id is no Consul accessor ID";
             return Err(Error::invalid(message));
         }
@@ -203,7 +203,7 @@ impl fmt::Debug for ConsulTokens {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("ConsulTokens")
             .field("consul", &self.consul)
-            .field("auth_methods", &self.query.auth_methods)
+            .field("auth_methods", &self.query.auth_methods.keys())
             .finish()
     }
 }

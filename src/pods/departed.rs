@@ -1,4 +1,4 @@
-//! Remembers the pods that have left the cache, in bounded memory.
+//! Remembers the objects that have left the cache, in bounded memory.
 
 use std::{
     collections::HashSet,
@@ -13,16 +13,16 @@ use crate::internal::informer::{EventHandler, Key};
 /// remembered, in about 1 MiB.
 const GENERATION: usize = 50_000;
 
-/// The event handler of [`Pods`](super::Pods). When the recent generation is full it replaces the
+/// The event handler of [`Owners`](super::Owners). When the recent generation is full it replaces the
 /// older one, which forgets the oldest pods with no bookkeeping for each.
 #[derive(Default)]
-pub(super) struct DepartedPods {
+pub(super) struct Departed {
     hasher: RandomState,
     recent: HashSet<u64>,
     older: HashSet<u64>,
 }
 
-impl DepartedPods {
+impl Departed {
     pub(super) fn contains(&self, pod: &PodRef) -> bool {
         let hash = self.hash(pod.namespace(), pod.name(), pod.uid());
         self.recent.contains(&hash) || self.older.contains(&hash)
@@ -33,7 +33,7 @@ impl DepartedPods {
     }
 }
 
-impl EventHandler for DepartedPods {
+impl EventHandler for Departed {
     /// The pod's UID.
     type Value = Arc<str>;
 
@@ -59,13 +59,13 @@ impl EventHandler for DepartedPods {
 mod tests {
     use super::*;
 
-    fn leave(departed: &mut DepartedPods, name: &str) {
+    fn leave(departed: &mut Departed, name: &str) {
         departed.changed(&Key::new("ns", name), Some(&"u1".into()), None);
     }
 
     #[test]
     fn knows_a_pod_by_name_or_by_its_own_uid_only() {
-        let mut departed = DepartedPods::default();
+        let mut departed = Departed::default();
         let pod = PodRef::new("ns", "web").unwrap();
         let key = Key::new("ns", "web");
         departed.changed(&key, Some(&"u1".into()), Some(&mut "u1".into()));
@@ -78,7 +78,7 @@ mod tests {
 
     #[test]
     fn forgets_the_oldest_and_no_more() {
-        let mut departed = DepartedPods::default();
+        let mut departed = Departed::default();
         for n in 0..=GENERATION {
             leave(&mut departed, &format!("p{n}"));
         }

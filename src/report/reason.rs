@@ -26,11 +26,13 @@ pub enum Reason {
     InUse,
     /// Kept: left for the next pass, by the budget, the cap, or a concurrent change.
     Deferred,
-    /// Kept: the token names no pod, or an impossible one. Only counted.
+    /// Kept: the token names no pod or owner of the reaper's kind, or an impossible one. Only counted.
     NoPod,
-    /// Kept: its namespace is outside the scope. Only counted, for tokens.
+    /// Kept: its namespace is outside the scope, or it records another cluster. Tokens have no
+    /// entry each.
     OutOfScope,
-    /// Kept: the rule cannot tell whether the copy belongs, or a child is not clearly ours.
+    /// Kept: the rule cannot tell whether the copy belongs, a child is not clearly ours, a token may
+    /// be another cluster's, or an owner may have been restored from a backup.
     CannotTell,
     /// Kept: the namespace is terminating or gone, so nothing can be created in it.
     NamespaceClosed,

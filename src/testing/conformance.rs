@@ -28,9 +28,9 @@ pub async fn check_token_store(
 ) -> Result<()> {
     let name = random_name("conformance");
     let pod = PodRef::new("default", &name)?.with_uid("0b5e6c0e-3c1f-4f0a-9c55-6f1d2f0f7a11");
-    let namesake = pod.clone().with_uid("7d9a2f34-52b8-4d07-8a6e-1c3b5e7f9a22");
+    let same_name = pod.clone().with_uid("7d9a2f34-52b8-4d07-8a6e-1c3b5e7f9a22");
     // Two tokens share a pod, and a third shares only its name, to catch a revoke that goes by pod.
-    let pods = [pod.clone(), pod, namesake];
+    let pods = [pod.clone(), pod, same_name];
     let mut ids = Vec::new();
     for pod in &pods {
         ids.push(issue(pod.clone()).await);
@@ -92,7 +92,7 @@ pub async fn check_pod_inventory(
     pods.ready(PATIENCE).await?;
     let name = random_name("conformance");
     let mut asked = PodRef::new(namespace, &name)?;
-    // From the second round on, the question carries the UID of a namesake that is gone.
+    // From the second round on, the question carries the UID of an earlier pod of that name.
     for _ in 0..5 {
         require(
             pods.lookup(&asked).await? == Presence::Absent,

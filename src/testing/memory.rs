@@ -21,7 +21,7 @@ use crate::{
     cache::{CacheBuilder, Object},
     gate::{Readiness, delegate_gate, next_change},
     internal::json::cursor::Meta,
-    pods::{PodInventory, PodRef, Presence, Sighting},
+    pods::{Owner, PodInventory, PodRef, Presence, Sighting},
     tokens::{Token, TokenStore},
 };
 
@@ -205,10 +205,19 @@ pub struct MemoryTokens(Arc<Mutex<Lagging<BTreeMap<String, Token>>>>);
 impl MemoryTokens {
     /// Issues a token to `pod`.
     pub fn issue(&self, pod: Option<PodRef>) -> Token {
+        self.insert(|id| Token::new(id, pod))
+    }
+
+    /// Issues a token to an object of any kind.
+    pub fn issue_for(&self, owner: Owner) -> Token {
+        self.insert(|id| Token::owned_by(id, Some(owner)))
+    }
+
+    fn insert(&self, with_id: impl FnOnce(String) -> Token) -> Token {
         // Tokens are numbered, so that every run lists them in the order of issue.
         static ISSUED: AtomicU64 = AtomicU64::new(0);
         let number = ISSUED.fetch_add(1, Relaxed);
-        let token = Token::new(format!("token-{number:012}"), pod);
+        let token = with_id(format!("token-{number:012}"));
         self.0
             .lock()
             .truth

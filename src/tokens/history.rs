@@ -1,11 +1,14 @@
-//! What the reaper remembers of tokens between passes. Losing it only restarts the grace periods.
+//! What the reaper remembers of tokens between passes. Losing it only delays revokes.
 
-use std::collections::{HashMap, HashSet};
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+};
 
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::{TokenList, plan::PodToken};
+use super::{TokenList, plan::OwnedToken};
 use crate::pods::PodRef;
 
 #[derive(Default)]
@@ -16,6 +19,8 @@ pub(super) struct History(Mutex<Inner>);
 struct Inner {
     /// When each pod was first confirmed gone.
     gone_since: HashMap<GraceKey, Instant>,
+    /// For each token that names no UID, the latest pod that can be its own.
+    latest_pods: HashMap<String, LatestPod>,
     /// The tokens that a pass is working on.
     claimed: HashSet<String>,
     /// The tokens that were revoked, each with the last list that may still show it.
@@ -24,6 +29,14 @@ struct Inner {
     last_attempt: HashMap<String, u64>,
     /// The newest list that the history was pruned with.
     pruned_with: u64,
+}
+
+/// The pod that a live read found under a token's pod name, after the token had been listed. A pod
+/// exists before its token does, so the token is this pod's or an earlier pod's.
+struct LatestPod {
+    pod: Arc<PodRef>,
+    /// The token's version then. Another version may have been issued to a later pod.
+    version: Option<String>,
 }
 
 /// What one grace period belongs to.
@@ -37,15 +50,15 @@ enum GraceKey {
 }
 
 impl GraceKey {
-    fn of(token: PodToken<'_>) -> Self {
-        match token.pod.uid() {
-            Some(_) => Self::Pod(token.pod.clone()),
+    fn of(token: OwnedToken<'_>) -> Self {
+        match token.owner.uid() {
+            Some(_) => Self::Pod(token.owner.clone()),
             None => Self::Token(token.id().to_owned()),
         }
     }
 }
 
-/// The right of one pass to deal with a token. It is released on drop, so also on cancellation.
+/// Lets one pass alone deal with a token. It is released on drop, so also on cancellation.
 pub(super) struct Claim<'a> {
     history: &'a History,
     id: &'a str,
@@ -67,25 +80,53 @@ pub(super) enum Unclaimable {
 }
 
 impl History {
-    /// Forgets the tokens that are no longer listed.
-    pub(super) fn prune(&self, list: &TokenList) {
+    /// Forgets the tokens that are no longer listed. It returns false, and forgets nothing, if it
+    /// has been given this list or a newer one before.
+    pub(super) fn prune(&self, list: &TokenList) -> bool {
         let mut inner = self.0.lock();
         // Passes overlap, and an older list lacks the tokens that are newer than it.
         if list.number <= inner.pruned_with {
-            return;
+            return false;
         }
         inner.pruned_with = list.number;
         inner.revoked.retain(|_, last| *last >= list.number);
-        if inner.gone_since.is_empty() && inner.last_attempt.is_empty() {
-            return;
+        if inner.gone_since.is_empty()
+            && inner.last_attempt.is_empty()
+            && inner.latest_pods.is_empty()
+        {
+            return true;
         }
         let ids: HashSet<&str> = list.tokens.iter().map(|token| token.id()).collect();
-        let pods: HashSet<&PodRef> = list.pods().collect();
+        let pods: HashSet<&PodRef> = list.owned().map(|token| token.owner).collect();
         inner.last_attempt.retain(|id, _| ids.contains(id.as_str()));
+        inner.latest_pods.retain(|id, _| ids.contains(id.as_str()));
         inner.gone_since.retain(|key, _| match key {
             GraceKey::Pod(pod) => pods.contains(pod),
             GraceKey::Token(id) => ids.contains(id.as_str()),
         });
+        true
+    }
+
+    /// The latest pod that a token with no UID can belong to, if a live read has found one.
+    pub(super) fn latest_pod(&self, token: OwnedToken<'_>) -> Option<Arc<PodRef>> {
+        let inner = self.0.lock();
+        let LatestPod { pod, version } = inner.latest_pods.get(token.id())?;
+        let is_unchanged = version.as_deref() == token.token.version()
+            && (pod.namespace(), pod.name()) == (token.owner.namespace(), token.owner.name());
+        is_unchanged.then(|| pod.clone())
+    }
+
+    /// `found` must come from a live read that began after `token` was listed and claimed. The claim
+    /// orders the reads of one token, so a later read never shows an earlier pod.
+    pub(super) fn note_latest_pod(&self, token: OwnedToken<'_>, found: &PodRef) {
+        let latest = LatestPod {
+            pod: Arc::new(found.clone()),
+            version: token.token.version().map(str::to_owned),
+        };
+        self.0
+            .lock()
+            .latest_pods
+            .insert(token.id().to_owned(), latest);
     }
 
     /// Claims a token that was found in the list of this number.
@@ -101,18 +142,18 @@ impl History {
     }
 
     /// When the token's grace period began, if it has.
-    pub(super) fn gone_since(&self, token: PodToken<'_>) -> Option<Instant> {
+    pub(super) fn gone_since(&self, token: OwnedToken<'_>) -> Option<Instant> {
         self.0.lock().gone_since.get(&GraceKey::of(token)).copied()
     }
 
     /// Begins the token's grace period unless it has begun, and returns when it did.
-    pub(super) fn note_gone(&self, token: PodToken<'_>, now: Instant) -> Instant {
+    pub(super) fn note_gone(&self, token: OwnedToken<'_>, now: Instant) -> Instant {
         let mut inner = self.0.lock();
         *inner.gone_since.entry(GraceKey::of(token)).or_insert(now)
     }
 
     /// Cancels the grace periods of these tokens. A pod that is known only by name can come back.
-    pub(super) fn note_alive(&self, tokens: &[PodToken<'_>]) {
+    pub(super) fn note_alive(&self, tokens: &[OwnedToken<'_>]) {
         let mut inner = self.0.lock();
         // Making a key allocates, and most sweeps have no grace period to cancel.
         if inner.gone_since.is_empty() {
@@ -134,7 +175,7 @@ impl History {
     }
 
     /// Puts first the tokens that were never attempted, and last those attempted most recently.
-    pub(super) fn sort_by_last_attempt(&self, tokens: &mut [PodToken<'_>]) {
+    pub(super) fn sort_by_last_attempt(&self, tokens: &mut [OwnedToken<'_>]) {
         let inner = self.0.lock();
         tokens.sort_by_cached_key(|token| inner.last_attempt.get(token.id()).copied());
     }
@@ -143,7 +184,7 @@ impl History {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::tokens::Token;
+    use crate::{pods::GroupKind, tokens::Token};
 
     fn token(id: &str, uid: &str) -> Token {
         Token::new(id, Some(PodRef::new("ns", id).unwrap().with_uid(uid)))
@@ -153,6 +194,7 @@ mod tests {
         TokenList {
             number,
             tokens: tokens.to_vec().into(),
+            kind: GroupKind::pod(),
         }
     }
 
@@ -160,7 +202,7 @@ mod tests {
     fn a_grace_period_is_forgotten_only_on_the_word_of_a_newer_list() {
         for token in [token("a", "uid"), token("a", "")] {
             let history = History::default();
-            let pod_token = PodToken::new(&token).unwrap();
+            let pod_token = OwnedToken::new(&token, &GroupKind::pod()).unwrap();
             history.note_gone(pod_token, Instant::now());
             history.prune(&list(2, std::slice::from_ref(&token)));
             history.prune(&list(1, &[]));
@@ -168,6 +210,23 @@ mod tests {
             history.prune(&list(3, &[]));
             assert!(history.gone_since(pod_token).is_none());
         }
+    }
+
+    #[test]
+    fn the_latest_pod_holds_only_for_the_version_that_was_listed_and_while_it_is_listed() {
+        let history = History::default();
+        let first = token("a", "").with_version("1");
+        let latest_pod =
+            |token| history.latest_pod(OwnedToken::new(token, &GroupKind::pod()).unwrap());
+        let found = PodRef::new("ns", "a").unwrap().with_uid("uid");
+        history.note_latest_pod(OwnedToken::new(&first, &GroupKind::pod()).unwrap(), &found);
+        assert_eq!(latest_pod(&first).as_deref(), Some(&found));
+
+        let reissued = first.clone().with_version("2");
+        let renamed = Token::new("a", PodRef::new("ns", "b").ok()).with_version("1");
+        assert_eq!((latest_pod(&reissued), latest_pod(&renamed)), (None, None));
+        history.prune(&list(1, &[]));
+        assert_eq!(latest_pod(&first), None);
     }
 
     #[test]

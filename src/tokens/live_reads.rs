@@ -1,15 +1,13 @@
-//! Asks the API server whether pods exist, with as few requests as possible.
+//! Asks the API server whether pods, or owners of another kind, exist, with as few requests as
+//! possible.
 
 use std::collections::{HashMap, HashSet};
 
 use futures::{StreamExt, future, stream};
 
-use super::{
-    phase::Phase,
-    plan::{self, PodState},
-};
+use super::{phase::Phase, plan};
 use crate::{
-    Error, ErrorKind, Result,
+    ErrorKind, Result,
     pods::{PodInventory, PodRef, Presence},
 };
 
@@ -46,15 +44,8 @@ impl<'a> LiveReads<'a> {
         self.0.get(&(pod.namespace(), pod.name()))
     }
 
-    /// What has become of `pod`, if its name was read with success.
-    pub(super) fn state_of(&self, pod: &'a PodRef) -> Option<PodState> {
-        let presence = self.get(pod)?.presence.as_ref().ok()?;
-        Some(PodState::of(pod, presence))
-    }
-
-    pub(super) fn worst_error(&self) -> Option<Error> {
-        let errors = self.0.values().filter_map(|it| it.presence.as_ref().err());
-        Error::worst(errors)
+    pub(super) fn presence(&self, pod: &'a PodRef) -> Option<&Result<Presence>> {
+        Some(&self.get(pod)?.presence)
     }
 }
 
@@ -86,7 +77,7 @@ async fn read_namespace<'a>(
     let Some((first, rest)) = pods.split_first() else {
         return Vec::new();
     };
-    // The first pod is always looked up by name, so that a missing `get` right shows however many
+    // The first pod is always looked up by name, so that a missing `get` permission shows however many
     // pods there are.
     let Some((_, first_read)) = look_up(inventory, phase, first).await else {
         return Vec::new();
@@ -95,7 +86,10 @@ async fn read_namespace<'a>(
     let mut reads = if holds_for_the_namespace(&first_read.presence) {
         same_for_all(rest, &first_read.presence)
     } else if plan::prefers_list(rest.len(), inventory.cached_len(namespace)) {
-        match phase.run("list pods", inventory.list(namespace)).await {
+        match phase
+            .run("list the owners of tokens", inventory.list(namespace))
+            .await
+        {
             Some(Ok(listed)) => find_in_list(rest, &listed),
             Some(Err(error)) => same_for_all(rest, &Err(error)),
             None => Vec::new(),
@@ -121,7 +115,9 @@ async fn look_up<'a>(
     pod: &'a PodRef,
 ) -> Option<(&'a PodRef, LiveRead)> {
     let read = LiveRead {
-        presence: phase.run("look up a pod", inventory.lookup(pod)).await?,
+        presence: phase
+            .run("look up the owner of a token", inventory.lookup(pod))
+            .await?,
         attempted: true,
     };
     Some((pod, read))

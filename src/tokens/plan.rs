@@ -1,25 +1,25 @@
 //! The reaper's decisions about single tokens, as functions with no I/O.
 
-use super::Token;
+use super::{Token, TokenList};
 use crate::{
     internal::pass::Extent,
-    pods::{PodRef, Presence, Sighting},
+    pods::{GroupKind, PodRef, Presence, Sighting},
 };
 
 /// One read of a pod costs the server about as much as this many pods in a list.
 const PODS_PER_LOOKUP: usize = 10;
 
-/// A token that names a pod.
+/// A token, and the pod or other object that it belongs to.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct PodToken<'a> {
+pub(super) struct OwnedToken<'a> {
     pub token: &'a Token,
-    pub pod: &'a PodRef,
+    pub owner: &'a PodRef,
 }
 
-impl<'a> PodToken<'a> {
-    pub(super) fn new(token: &'a Token) -> Option<Self> {
-        let pod = token.pod()?;
-        Some(Self { token, pod })
+impl<'a> OwnedToken<'a> {
+    pub(super) fn new(token: &'a Token, kind: &GroupKind) -> Option<Self> {
+        let owner = token.owner_of_kind(kind)?;
+        Some(Self { token, owner })
     }
 
     pub(super) fn id(self) -> &'a str {
@@ -27,41 +27,50 @@ impl<'a> PodToken<'a> {
     }
 }
 
-/// Whether a pass with this scope judges the tokens of `pod`. Only a sweep covers those with none.
-pub(super) fn covers(scope: Extent<'_>, pod: Option<&PodRef>) -> bool {
-    match (scope, pod) {
-        (Extent::All, _) => true,
-        (_, None) => false,
-        (Extent::Namespace(namespace), Some(pod)) => pod.namespace() == namespace,
-        (Extent::Object(namespace, name), Some(pod)) => {
-            pod.name() == name && pod.namespace() == namespace
-        }
+/// Whether a pass with this scope judges the tokens of `owner`.
+pub(super) fn covers(scope: Extent<'_>, owner: &PodRef) -> bool {
+    match scope {
+        Extent::All => true,
+        Extent::Namespace(namespace) => owner.namespace() == namespace,
+        Extent::Object(namespace, name) => owner.name() == name && owner.namespace() == namespace,
     }
 }
 
-/// The tokens of a pass, sorted by what the cache says of their pods.
+/// The tokens of a pass, sorted by what the cache says of their owners.
 #[derive(Debug, Default)]
 pub(super) struct Triage<'a> {
-    /// The tokens whose pod is in the cache. They are kept.
-    pub cached: Vec<PodToken<'a>>,
-    /// The tokens whose pod is not. The cache may lag, so this is only a reason to read live.
-    pub candidates: Vec<PodToken<'a>>,
-    pub no_pod: usize,
+    /// The tokens whose owner is in the cache. They are kept.
+    pub cached: Vec<OwnedToken<'a>>,
+    /// The tokens whose owner is not. The cache may lag, so this is only a reason to read live.
+    pub candidates: Vec<OwnedToken<'a>>,
+    /// Only a sweep counts these.
+    pub no_owner: usize,
     pub out_of_scope: usize,
+    pub of_other_clusters: usize,
 }
 
+/// `cluster_uid` is this cluster's. It is needed only if a token in scope records a cluster.
 pub(super) fn triage<'a>(
-    tokens: &'a [Token],
+    list: &'a TokenList,
     scope: Extent<'_>,
-    cached: impl Fn(&PodRef) -> Sighting,
+    cluster_uid: Option<&str>,
+    cached: impl Fn(OwnedToken<'a>) -> Sighting,
 ) -> Triage<'a> {
     let mut triage = Triage::default();
-    for token in tokens.iter().filter(|token| covers(scope, token.pod())) {
-        let Some(token) = PodToken::new(token) else {
-            triage.no_pod += 1;
+    for token in list.tokens.iter() {
+        let Some(token) = OwnedToken::new(token, &list.kind) else {
+            triage.no_owner += usize::from(matches!(scope, Extent::All));
             continue;
         };
-        match cached(token.pod) {
+        if !covers(scope, token.owner) {
+            continue;
+        }
+        let recorded = token.token.cluster_uid();
+        if recorded.is_some() && recorded != cluster_uid {
+            triage.of_other_clusters += 1;
+            continue;
+        }
+        match cached(token) {
             Sighting::OutOfScope => triage.out_of_scope += 1,
             Sighting::Present => triage.cached.push(token),
             Sighting::Departed | Sighting::Unknown => triage.candidates.push(token),
@@ -70,21 +79,22 @@ pub(super) fn triage<'a>(
     triage
 }
 
-/// What has become of the pod that a token names.
+/// What has become of the owner that a token names.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum PodState {
-    Alive,
+pub(super) enum OwnerState<'a> {
+    /// This is what the live read found.
+    Alive(&'a PodRef),
     Gone,
-    /// A pod with another UID has its name.
+    /// An object with another UID has its name.
     Replaced,
     OutOfScope,
 }
 
-impl PodState {
-    /// What a live read of its name means for `pod`.
-    pub(super) fn of(pod: &PodRef, presence: &Presence) -> Self {
+impl<'a> OwnerState<'a> {
+    /// What a live read of its name means for `owner`.
+    pub(super) fn of(owner: &PodRef, presence: &'a Presence) -> Self {
         match presence {
-            Presence::Present(found) if pod.accepts(found.uid()) => Self::Alive,
+            Presence::Present(found) if owner.accepts(found.uid()) => Self::Alive(found),
             Presence::Present(_) => Self::Replaced,
             Presence::Absent => Self::Gone,
             Presence::OutOfScope => Self::OutOfScope,
@@ -92,9 +102,9 @@ impl PodState {
     }
 }
 
-/// A token whose pod a live read has shown to be gone.
+/// A token whose owner a live read has shown to be gone.
 pub(super) struct Orphan<'a> {
-    pub token: PodToken<'a>,
+    pub token: OwnedToken<'a>,
     /// The reason, in the report's words.
     pub why: String,
 }
@@ -112,15 +122,23 @@ mod tests {
     fn only_two_uids_that_differ_mean_that_a_pod_was_replaced() {
         let pod = |uid: &str| PodRef::new("ns", "a").unwrap().with_uid(uid);
         for (uid, presence, expected) in [
-            ("1", Presence::Present(pod("1")), PodState::Alive),
-            ("1", Presence::Present(pod("2")), PodState::Replaced),
-            ("", Presence::Present(pod("2")), PodState::Alive),
-            ("1", Presence::Present(pod("")), PodState::Alive),
-            ("", Presence::Absent, PodState::Gone),
-            ("", Presence::OutOfScope, PodState::OutOfScope),
+            (
+                "1",
+                Presence::Present(pod("1")),
+                OwnerState::Alive(&pod("1")),
+            ),
+            ("1", Presence::Present(pod("2")), OwnerState::Replaced),
+            (
+                "",
+                Presence::Present(pod("2")),
+                OwnerState::Alive(&pod("2")),
+            ),
+            ("1", Presence::Present(pod("")), OwnerState::Alive(&pod(""))),
+            ("", Presence::Absent, OwnerState::Gone),
+            ("", Presence::OutOfScope, OwnerState::OutOfScope),
         ] {
             assert_eq!(
-                PodState::of(&pod(uid), &presence),
+                OwnerState::of(&pod(uid), &presence),
                 expected,
                 "{uid} {presence:?}"
             );
@@ -137,19 +155,24 @@ mod tests {
             None,
         ]
         .map(|pod| Token::new("id", pod));
-        let cached = |pod: &PodRef| match (pod.namespace(), pod.name()) {
+        let list = TokenList {
+            number: 1,
+            tokens: Vec::from(tokens).into(),
+            kind: GroupKind::pod(),
+        };
+        let cached = |it: OwnedToken<'_>| match (it.owner.namespace(), it.owner.name()) {
             ("far", _) => Sighting::OutOfScope,
             (_, "present") => Sighting::Present,
             (_, "departed") => Sighting::Departed,
             _ => Sighting::Unknown,
         };
         let counts = |scope| {
-            let sorted = triage(&tokens, scope, cached);
+            let sorted = triage(&list, scope, None, cached);
             [
                 sorted.cached.len(),
                 sorted.candidates.len(),
                 sorted.out_of_scope,
-                sorted.no_pod,
+                sorted.no_owner,
             ]
         };
         assert_eq!(counts(Extent::All), [1, 2, 1, 1]);

@@ -1,5 +1,6 @@
 //! The reaper: its settings, and the three ways to call it.
 
+mod candidates;
 mod revoke;
 mod run;
 
@@ -8,22 +9,24 @@ use std::{fmt, sync::Arc, time::Duration};
 use tokio::sync::Semaphore;
 use tracing::Instrument;
 
-use self::run::Run;
-use super::{
-    Token, TokenStore, history::History, single_flight::SingleFlight,
-    wrong_cluster::WrongClusterCheck,
-};
+use self::run::ReaperPass;
+use super::{Token, TokenStore, history::History, proof::Proof, single_flight::SingleFlight};
 use crate::{
     Access, ReadinessGate, Report, Result,
     gate::Controls,
     internal::pass::{Extent, Pass},
-    pods::PodInventory,
+    pods::{GroupKind, PodInventory},
 };
 
 /// Revokes the tokens of pods that are gone. See the [module](super) for an example.
 ///
 /// A token is revoked only when a live read, begun after the token was listed, shows that no pod
-/// has its pod's name, or that the pod of that name has another UID. On any doubt it is kept.
+/// has its pod's name, or that the pod of that name has another UID. It also takes
+/// [proof](crate::guide::tokens#proof-of-the-cluster) that the token is this cluster's. After any
+/// error the token is kept.
+///
+/// With an inventory of [`Owners`](crate::pods::Owners), it does the same for things that were made
+/// for objects of another kind. There, an object of the same name keeps them whatever its UID.
 ///
 /// Build one and share it: it remembers grace periods, and calls that overlap share their work.
 /// No call acts on a token list that began before the call did. Every call is cancel-safe.
@@ -37,7 +40,7 @@ pub struct TokenReaper<S, P> {
     concurrency: usize,
     max_revokes: usize,
     /// `None` if the user trusts the cluster.
-    wrong_cluster: Option<WrongClusterCheck>,
+    proof: Option<Proof>,
     /// One permit for each read or revoke that may be in flight, over all calls.
     in_flight: Semaphore,
     lists: SingleFlight<Arc<Vec<Token>>>,
@@ -57,7 +60,7 @@ impl<S: TokenStore, P: PodInventory> TokenReaper<S, P> {
             budget: Duration::from_secs(60),
             concurrency: CONCURRENCY,
             max_revokes: usize::MAX,
-            wrong_cluster: Some(WrongClusterCheck::default()),
+            proof: Some(Proof::default()),
             in_flight: Semaphore::new(CONCURRENCY),
             lists: SingleFlight::new(),
             history: History::default(),
@@ -113,21 +116,12 @@ impl<S: TokenStore, P: PodInventory> TokenReaper<S, P> {
         self
     }
 
-    /// Turns off the check for the wrong cluster.
-    ///
-    /// With another cluster's kubeconfig every pod looks gone. So when tokens name ten pods or
-    /// more, and the inventory has or has seen fewer than one in twenty of them, calls return
-    /// [`Halted`](crate::ErrorKind::Halted) and revoke nothing. That is a heuristic: it also stops
-    /// a reaper that was down while everything was scaled to zero, and it misses a small mistake.
-    /// [`PodsBuilder::cluster_uid`](crate::pods::PodsBuilder::cluster_uid) is exact, and does not
-    /// turn this check off, which also catches the tokens of another cluster.
+    /// Gives up the [proof](crate::guide::tokens#proof-of-the-cluster) that a token is this
+    /// cluster's. With another cluster's kubeconfig or auth method, the tokens of live pods are then
+    /// revoked. A token whose [`Owner`](crate::pods::Owner) records another cluster is still kept.
     #[must_use]
     pub fn trust_cluster(mut self, trust: bool) -> Self {
-        if trust {
-            self.wrong_cluster = None;
-        } else {
-            self.wrong_cluster.get_or_insert_default();
-        }
+        self.proof = (!trust).then(Proof::default);
         self
     }
 
@@ -154,8 +148,10 @@ impl<S: TokenStore, P: PodInventory> TokenReaper<S, P> {
     }
 
     /// Judges the tokens of the pods that have or had this name. It is cheap enough for every pod
-    /// event, since calls share token lists. The pause after a list is nine times as long as the
-    /// list took: at least 125 ms, and at most 10 s or a quarter of the [`budget`](Self::budget).
+    /// event, since calls share token lists. For a cluster-scoped owner, `namespace` is empty.
+    ///
+    /// The pause after a list is nine times as long as the list took: at least 125 ms, and at most
+    /// 10 s or a quarter of the [`budget`](Self::budget).
     ///
     /// # Errors
     ///
@@ -164,15 +160,32 @@ impl<S: TokenStore, P: PodInventory> TokenReaper<S, P> {
         self.pass(Extent::Object(namespace, name)).await
     }
 
-    /// The Kubernetes rights that the reaper needs: those of its inventory.
+    /// The Kubernetes permissions that the reaper needs: those of its inventory.
     pub fn required_access(&self) -> Vec<Access> {
         self.pods.required_access()
+    }
+
+    /// The inventory that the reaper was made with.
+    pub fn inventory(&self) -> &P {
+        &self.pods
+    }
+
+    /// The kind of the owners.
+    pub(crate) fn kind(&self) -> GroupKind {
+        let cluster = self.pods.cluster();
+        cluster.map_or_else(GroupKind::pod, |cluster| cluster.kind.clone())
+    }
+
+    /// No call takes longer than this.
+    #[cfg(feature = "operator")]
+    pub(crate) fn longest_call(&self) -> Duration {
+        self.budget
     }
 
     async fn pass(&self, scope: Extent<'_>) -> Result<Report> {
         let mut pass = Pass::begin("tokens", scope, &self.controls);
         // The future is large, and boxing it keeps the caller's own small.
-        let run = Box::pin(Run::new(self, scope, &mut pass.report).run());
+        let run = Box::pin(ReaperPass::new(self, scope, &mut pass.report).run());
         let result = run.instrument(pass.span.clone()).await;
         pass.end(result)
     }

@@ -59,6 +59,8 @@ shareable!(
     Consul,
     Login,
     ConsulTokens,
+    vault::VaultTokens,
+    Owners<Secret>,
     AclToken,
     ControlPlane,
     Account,

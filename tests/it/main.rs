@@ -26,4 +26,5 @@ mod projection;
 mod propagation;
 mod telemetry;
 mod tokens;
+mod vault;
 mod write;

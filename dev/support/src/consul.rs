@@ -350,7 +350,7 @@ impl Mesh {
         count
     }
 
-    /// The method whose turn it is.
+    /// The next method, in rotation.
     pub fn method(&self) -> &str {
         &self.methods[self.logins.fetch_add(1, Relaxed) % self.methods.len()]
     }
@@ -388,15 +388,9 @@ impl Mesh {
 
     /// Starts a pod that logs in with a JWT bound to it, and returns the token's accessor.
     pub async fn start_pod(&self, cluster: &Cluster<'_>, name: &str) -> String {
-        let pod = cluster
-            .pod_with(name, json!({"spec": {"serviceAccountName": "app"}}))
-            .await;
-        self.login(
-            &jwt(cluster, Some(&pod)).await,
-            json!({"pod": pod.to_string(), "pod-uid": pod.uid()}),
-        )
-        .await
-        .0
+        let (pod, jwt) = pod_with_jwt(cluster, name).await;
+        let meta = json!({"pod": pod.to_string(), "pod-uid": pod.uid()});
+        self.login(&jwt, meta).await.0
     }
 
     /// Logs an existing pod in as consul-k8s does, with its name and no UID. Returns the accessor.
@@ -444,4 +438,12 @@ pub async fn jwt(cluster: &Cluster<'_>, pod: Option<&PodRef>) -> String {
         .as_str()
         .unwrap()
         .into()
+}
+
+/// A new pod, and a JWT that is bound to it.
+pub async fn pod_with_jwt(cluster: &Cluster<'_>, name: &str) -> (PodRef, String) {
+    let spec = json!({"spec": {"serviceAccountName": "app"}});
+    let pod = cluster.pod_with(name, spec).await;
+    let jwt = jwt(cluster, Some(&pod)).await;
+    (pod, jwt)
 }

@@ -13,6 +13,7 @@ pub mod logs;
 pub mod naive;
 pub mod net;
 pub mod programs;
+pub mod vault;
 pub mod versions;
 pub mod webhook;
 

@@ -45,7 +45,8 @@ impl<S: TokenStore> TokenStore for FaultyStore<S> {
     }
 
     async fn revoke(&self, token: &Token) -> Result<()> {
-        let request = Request::for_tokens("delete", token.pod());
+        let owner = token.owner().map(|owner| &owner.object);
+        let request = Request::for_tokens("delete", owner.or(token.pod()));
         self.call(request, self.store.revoke(token)).await
     }
 }

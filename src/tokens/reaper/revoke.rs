@@ -9,7 +9,7 @@ use crate::{
     tokens::{
         TokenStore,
         phase::{OUT_OF_TIME, Phase},
-        plan::{Orphan, PodToken},
+        plan::{Orphan, OwnedToken},
     },
 };
 
@@ -17,7 +17,7 @@ use crate::{
 enum Revocation {
     Revoked,
     Failed(Error),
-    /// It was not sent, because the store has refused the ones before it.
+    /// It was not sent, because the store has rejected the ones before it.
     Skipped(Error),
     OutOfTime,
 }
@@ -59,7 +59,7 @@ pub(super) async fn revoke_all<S: TokenStore, P>(
                     report.fail(id, error);
                 }
             }
-            Revocation::Skipped(refusal) => report.fail(id, refusal),
+            Revocation::Skipped(error) => report.fail(id, error),
             Revocation::OutOfTime => report.defer(id, OUT_OF_TIME),
         }
     }
@@ -69,14 +69,14 @@ async fn revoke_one<S: TokenStore, P>(
     reaper: &TokenReaper<S, P>,
     phase: &Phase<'_>,
     breaker: &CircuitBreaker,
-    PodToken { token, pod }: PodToken<'_>,
+    OwnedToken { token, owner }: OwnedToken<'_>,
 ) -> Revocation {
-    if let Some(refusal) = breaker.tripped_by() {
-        return Revocation::Skipped(refusal);
+    if let Some(error) = breaker.tripped_by() {
+        return Revocation::Skipped(error);
     }
     let revoke = async {
-        // The gates are checked in here, after any wait for a turn, and just before the write.
-        let sent = reaper.controls.write(Some(pod.namespace()), async {
+        // The gates are checked in here, after any wait for a permit, and just before the write.
+        let sent = reaper.controls.write(owner.namespace_if_any(), async {
             reaper.store.revoke(token).await
         });
         if sent.await?.transpose()?.is_some() {
@@ -95,10 +95,10 @@ async fn revoke_one<S: TokenStore, P>(
     }
 }
 
-/// Notices a store that refuses every revoke, so that thousands are not sent in vain.
+/// Notices a store that rejects every revoke, so that thousands are not sent in vain.
 #[derive(Default)]
 struct CircuitBreaker {
-    refusals_in_a_row: Mutex<Vec<Error>>,
+    rejections_in_a_row: Mutex<Vec<Error>>,
 }
 
 impl CircuitBreaker {
@@ -106,18 +106,18 @@ impl CircuitBreaker {
 
     fn note(&self, result: &Result<()>) {
         use ErrorKind::{Forbidden, Invalid, Unauthenticated};
-        let mut refusals = self.refusals_in_a_row.lock();
+        let mut rejections = self.rejections_in_a_row.lock();
         match result {
             Err(error) if matches!(error.kind(), Forbidden | Unauthenticated | Invalid) => {
-                refusals.push(error.clone());
+                rejections.push(error.clone());
             }
-            _ => refusals.clear(),
+            _ => rejections.clear(),
         }
     }
 
-    /// The refusal that tripped it, if it has tripped.
+    /// The error that tripped it, if it has tripped.
     fn tripped_by(&self) -> Option<Error> {
-        let refusals = self.refusals_in_a_row.lock();
-        refusals.get(Self::TRIPS_AT - 1).cloned()
+        let rejections = self.rejections_in_a_row.lock();
+        rejections.get(Self::TRIPS_AT - 1).cloned()
     }
 }

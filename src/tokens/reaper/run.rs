@@ -1,38 +1,43 @@
-//! One pass of the reaper: list the tokens, read their pods live, and revoke.
+//! One pass of the reaper.
+//!
+//! 1. Wait for the gates, and get a token list that began after this call did.
+//! 2. Keep the tokens whose owners are in the cache, and claim the others (`candidates.rs`).
+//! 3. Read the owners of the claimed tokens live (`live_reads.rs`). The tokens of those that are
+//!    gone are orphans.
+//! 4. Keep the orphans that are not proven to be this cluster's (`proof.rs`).
+//! 5. Begin the grace period of each new orphan, and revoke those whose period has ended
+//!    (`revoke.rs`).
 
-use std::{
-    collections::{HashMap, HashSet},
-    sync::Arc,
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
 use tokio::time::Instant;
 
 use super::{TokenReaper, revoke::revoke_all};
 use crate::{
     Error, ErrorKind, ReadinessGate, Reason, Report, Result,
-    gate::{State, readiness_of, settle},
+    gate::{State, settle},
     internal::{
         deadline, names,
         pass::{Extent, SYNC_WAIT},
     },
-    pods::{PodInventory, PodRef},
+    pods::{GroupKind, PodInventory, PodRef},
     tokens::{
         TokenList, TokenStore,
-        history::{Claim, Unclaimable},
         live_reads::LiveReads,
         phase::{OUT_OF_TIME, Phase},
-        plan::{self, Orphan, PodState, PodToken},
+        plan::{Orphan, OwnedToken, OwnerState},
+        proof::Inputs,
     },
 };
 
 /// However slow the store is, a call waits no longer than this between two lists.
 const LONGEST_PAUSE: Duration = Duration::from_secs(10);
 
-pub(super) struct Run<'r, S, P> {
-    reaper: &'r TokenReaper<S, P>,
-    scope: Extent<'r>,
-    report: &'r mut Report,
+pub(super) struct ReaperPass<'r, S, P> {
+    pub reaper: &'r TokenReaper<S, P>,
+    pub scope: Extent<'r>,
+    pub report: &'r mut Report,
+    pub kind: GroupKind,
     /// The number of the last list that began before this call did.
     too_old: u64,
     /// When to stop waiting for a gate's first sync.
@@ -41,7 +46,7 @@ pub(super) struct Run<'r, S, P> {
     deadline: Instant,
 }
 
-impl<'r, S: TokenStore, P: PodInventory> Run<'r, S, P> {
+impl<'r, S: TokenStore, P: PodInventory> ReaperPass<'r, S, P> {
     pub(super) fn new(
         reaper: &'r TokenReaper<S, P>,
         scope: Extent<'r>,
@@ -51,6 +56,7 @@ impl<'r, S: TokenStore, P: PodInventory> Run<'r, S, P> {
             reaper,
             scope,
             report,
+            kind: reaper.kind(),
             too_old: reaper.lists.last_started(),
             sync_deadline: deadline::after(SYNC_WAIT.min(reaper.budget / 2)),
             deadline: deadline::after(reaper.budget),
@@ -62,10 +68,10 @@ impl<'r, S: TokenStore, P: PodInventory> Run<'r, S, P> {
             Extent::All => self.report.resync(),
             Extent::Namespace(namespace) => names::namespace(namespace)?,
             Extent::Object(namespace, name) => {
-                PodRef::new(namespace, name)?;
+                self.kind.reference(namespace, name)?;
             }
         }
-        let Err(closed) = self.wait_for_gates(self.scope.namespace()).await else {
+        let Err(closed) = self.wait_for_gates(self.namespace()).await else {
             return self.reap().await;
         };
         // A sweep goes on, since other namespaces may be healthy. On a standby none is.
@@ -86,21 +92,22 @@ impl<'r, S: TokenStore, P: PodInventory> Run<'r, S, P> {
         let list = self.list_tokens().await?;
 
         // The claims last until the revokes have ended.
-        let (candidates, _claims) = self.claim_candidates(&list).await;
-        let pods: Vec<&PodRef> = candidates.iter().map(|token| token.pod).collect();
+        let (candidates, _claims) = self.claim_candidates(&list).await?;
+        let owners: Vec<&PodRef> = candidates.iter().map(|token| token.owner).collect();
         let mut reads = LiveReads::default();
-        reads.read(&reaper.pods, &self.read_phase(), &pods).await;
-        let orphans = self.find_orphans(&list, &candidates, &reads);
+        reads.read(&reaper.pods, &self.read_phase(), &owners).await;
+        let mut orphans = self.find_orphans(&list, &candidates, &reads);
 
-        if let Some(check) = &reaper.wrong_cluster {
-            check.note_reads(&pods, &reads);
-            // The check comes before any grace period begins, so that a halt starts no clock.
-            if !orphans.is_empty() {
-                let phase = self.read_phase();
-                check
-                    .run(&reaper.pods, &phase, &list, &mut reads, &orphans)
-                    .await?;
-            }
+        if let Some(proof) = &reaper.proof {
+            let inputs = Inputs {
+                inventory: &reaper.pods,
+                phase: &self.read_phase(),
+                list: &list,
+                reads: &mut reads,
+            };
+            orphans = proof
+                .filter(inputs, &candidates, orphans, self.report)
+                .await;
         }
 
         let due = self.past_grace(orphans);
@@ -109,8 +116,13 @@ impl<'r, S: TokenStore, P: PodInventory> Run<'r, S, P> {
         Ok(())
     }
 
+    /// The namespace of the pass. A sweep has none, and neither has a cluster-scoped owner.
+    pub(super) fn namespace(&self) -> Option<&'r str> {
+        self.scope.namespace().filter(|it| !it.is_empty())
+    }
+
     /// Waits for the gates and the inventory to sync, and checks that they are open.
-    async fn wait_for_gates(&self, namespace: Option<&str>) -> Result<()> {
+    pub(super) async fn wait_for_gates(&self, namespace: Option<&str>) -> Result<()> {
         let TokenReaper { controls, pods, .. } = self.reaper;
         let gates = settle(
             &controls.gate,
@@ -126,8 +138,13 @@ impl<'r, S: TokenStore, P: PodInventory> Run<'r, S, P> {
     async fn list_tokens(&self) -> Result<TokenList> {
         let reaper = self.reaper;
         let budget = reaper.budget;
-        // The pause counts against the budget, so it must leave most of that for the work.
-        let longest_pause = LONGEST_PAUSE.min(budget / 4);
+        let longest_pause = match self.scope {
+            // The first sweep fills the store's own cache, if it has one, so the time that this list
+            // takes says nothing about the next.
+            Extent::All if self.too_old == 0 => Duration::ZERO,
+            // The pause counts against the budget, so it must leave most of that for the work.
+            _ => LONGEST_PAUSE.min(budget / 4),
+        };
         let request = || async { reaper.store.list().await.map(Arc::new) };
         let shared = reaper.lists.get(self.too_old, longest_pause, request);
         let Some(shared) = deadline::before(self.deadline, shared).await else {
@@ -138,122 +155,79 @@ impl<'r, S: TokenStore, P: PodInventory> Run<'r, S, P> {
         let list = TokenList {
             number: shared.number,
             tokens: shared.value,
+            kind: self.kind.clone(),
         };
-        reaper.history.prune(&list);
-        if let Some(check) = &reaper.wrong_cluster {
-            check.prune(&list);
+        if reaper.history.prune(&list)
+            && let Some(proof) = &reaper.proof
+        {
+            proof.prune(&list);
         }
         Ok(list)
     }
 
-    /// The tokens whose pods this pass must read live, and its claims on them. Every other token in
-    /// scope is reported here.
-    async fn claim_candidates<'a>(
-        &mut self,
-        list: &'a TokenList,
-    ) -> (Vec<PodToken<'a>>, Vec<Claim<'a>>)
-    where
-        'r: 'a,
-    {
-        let TokenReaper { pods, history, .. } = self.reaper;
-        let closed = self.closed_namespaces(list).await;
-        let triage = plan::triage(&list.tokens, self.scope, |pod| pods.cached(pod));
-        self.report.tally(Reason::Current, triage.cached.len());
-        self.report.tally(Reason::NoPod, triage.no_pod);
-        self.report.tally(Reason::OutOfScope, triage.out_of_scope);
-        history.note_alive(&triage.cached);
-
-        let mut candidates = Vec::new();
-        let mut claims = Vec::new();
-        for token in triage.candidates {
-            if let Some(error) = closed.get(token.pod.namespace()) {
-                self.report.fail(token.id(), error.clone());
-                continue;
-            }
-            // A pod is not read again until its grace period has ended.
-            let gone_since = history.gone_since(token);
-            if let Some(left) = gone_since.and_then(|since| self.grace_left(since)) {
-                self.report_grace(token, left);
-                continue;
-            }
-            match history.claim(token.id(), list.number) {
-                Ok(claim) => {
-                    candidates.push(token);
-                    claims.push(claim);
-                }
-                Err(Unclaimable::Busy) => {
-                    let why = "another call is dealing with it";
-                    self.report.defer(token.id(), why);
-                }
-                // The call that revoked it has reported it.
-                Err(Unclaimable::Revoked) => {}
-            }
-        }
-        history.sort_by_last_attempt(&mut candidates);
-        (candidates, claims)
-    }
-
-    /// The namespaces of this pass's tokens for which a gate or the inventory is closed, and why.
-    async fn closed_namespaces<'a>(&self, list: &'a TokenList) -> HashMap<&'a str, Error> {
-        let TokenReaper { controls, pods, .. } = self.reaper;
-        let mut closed = HashMap::new();
-        let inventory = readiness_of(pods, self.scope.namespace());
-        let gates = readiness_of(&controls.gate, self.scope.namespace());
-        if inventory.check().is_ok() && gates.check().is_ok() {
-            return closed;
-        }
-        let namespaces: HashSet<&str> = list
-            .pods()
-            .filter(|pod| plan::covers(self.scope, Some(pod)))
-            .map(PodRef::namespace)
-            .collect();
-        for namespace in namespaces {
-            if let Err(error) = self.wait_for_gates(Some(namespace)).await {
-                closed.insert(namespace, error);
-            }
-        }
-        closed
-    }
-
-    /// The candidates whose pods are gone. The others are reported here.
+    /// The candidates whose owners are gone. The others are reported here.
     fn find_orphans<'a>(
         &mut self,
         list: &TokenList,
-        candidates: &[PodToken<'a>],
+        candidates: &[OwnedToken<'a>],
         reads: &LiveReads<'a>,
     ) -> Vec<Orphan<'a>> {
         let history = &self.reaper.history;
         let mut orphans = Vec::new();
         for &token in candidates {
-            let pod = token.pod;
-            let Some(read) = reads.get(pod) else {
+            let Some(read) = reads.get(token.owner) else {
                 self.report.defer(token.id(), OUT_OF_TIME);
                 continue;
             };
-            match read.presence.as_ref().map(|live| PodState::of(pod, live)) {
-                Ok(PodState::Gone) => {
-                    let why = format!("pod {pod} is gone");
+            let latest_pod = history.latest_pod(token);
+            let owner = latest_pod
+                .as_deref()
+                .filter(|_| self.has_only_a_pod_name(token));
+            let owner = owner.unwrap_or(token.owner);
+            let kind = &self.kind;
+            match read
+                .presence
+                .as_ref()
+                .map(|live| OwnerState::of(owner, live))
+            {
+                Ok(OwnerState::Gone) => {
+                    let why = format!("{kind} {owner} is gone");
                     orphans.push(Orphan { token, why });
                     continue;
                 }
-                Ok(PodState::Replaced) => {
-                    let why = format!("pod {pod} was replaced by a namesake");
+                Ok(OwnerState::Replaced) if kind.is_pod() => {
+                    let why = format!("pod {owner} was replaced by another pod of that name");
                     orphans.push(Orphan { token, why });
                     continue;
                 }
-                Ok(PodState::Alive) => {
+                Ok(OwnerState::Replaced) => {
+                    let why = format!(
+                        "{kind} {owner} has another UID now, as after a restore from a backup"
+                    );
+                    history.note_alive(&[token]);
+                    self.report.push(Reason::CannotTell, token.id(), why);
+                }
+                Ok(OwnerState::Alive(found)) => {
+                    if self.has_only_a_pod_name(token) {
+                        history.note_latest_pod(token, found);
+                    }
                     history.note_alive(&[token]);
                     self.report.tally(Reason::Current, 1);
                 }
-                Ok(PodState::OutOfScope) => self.report.tally(Reason::OutOfScope, 1),
+                Ok(OwnerState::OutOfScope) => self.report.tally(Reason::OutOfScope, 1),
                 Err(error) => self.report.fail(token.id(), error.clone()),
             }
-            // The token stays, and will be a candidate again. Others go first next time.
+            // The token stays, and may be a candidate again. Others go first next time.
             if read.attempted {
                 history.note_attempt(token.id(), list.number);
             }
         }
         orphans
+    }
+
+    /// Whether the token's pod must be told from later pods of that name by a live read.
+    pub(super) fn has_only_a_pod_name(&self, token: OwnedToken<'_>) -> bool {
+        token.owner.uid().is_none() && self.kind.is_pod()
     }
 
     /// Begins the grace periods of new orphans, and returns those whose period has ended.
@@ -271,19 +245,19 @@ impl<'r, S: TokenStore, P: PodInventory> Run<'r, S, P> {
     }
 
     /// `None` once the grace period has ended.
-    fn grace_left(&self, gone_since: Instant) -> Option<Duration> {
+    pub(super) fn grace_left(&self, gone_since: Instant) -> Option<Duration> {
         let left = self.reaper.grace.saturating_sub(gone_since.elapsed());
         if left.is_zero() { None } else { Some(left) }
     }
 
-    fn report_grace(&mut self, token: PodToken<'_>, left: Duration) {
-        let why = format!("pod {} is gone", token.pod);
+    pub(super) fn report_grace(&mut self, token: OwnedToken<'_>, left: Duration) {
+        let why = format!("{} {} is gone", self.kind, token.owner);
         self.report.push(Reason::Grace, token.id(), why);
         self.report.due_in(left);
     }
 
     /// Reads get half of the time that is left, so that they never starve the revokes.
-    fn read_phase(&self) -> Phase<'r> {
+    pub(super) fn read_phase(&self) -> Phase<'r> {
         self.phase(deadline::left(self.deadline) / 2)
     }
 

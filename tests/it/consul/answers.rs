@@ -308,3 +308,32 @@ async fn datacenter_namespace_partition_and_basic_auth_are_passed_on() {
             .contains("400")
     );
 }
+
+/// The type `jwt` came with Consul 1.8.
+#[tokio::test]
+async fn a_jwt_method_is_proven_by_its_keys() {
+    let (here, there) = crate::tokens::two_clusters().await;
+    for (clusters, revoked) in [(vec![&here], 1), (vec![&here, &there], 0)] {
+        let keys: Vec<String> = clusters
+            .into_iter()
+            .map(support::vault::public_key)
+            .collect();
+        let method =
+            json!({"Name": "jwt", "Type": "jwt", "Config": {"JWTValidationPubKeys": keys}});
+        let description = description(&format!("{}/gone", here.ns));
+        let tokens =
+            json!([{"AccessorID": UNKNOWN, "AuthMethod": "jwt", "Description": description}]);
+        let server = stand_in(move |request| {
+            let body = match request.uri().path() {
+                "/v1/acl/tokens" => &tokens,
+                "/v1/acl/auth-method/jwt" => &method,
+                _ => &json!(true),
+            };
+            std::future::ready((200, body.to_string()))
+        })
+        .await;
+        let pods = crate::tokens::inventory(here.client.clone(), &here).await;
+        let reaper = crate::tokens::eager(client_of(&server).tokens(["jwt"]), pods);
+        assert_eq!(reaper.sweep().await.unwrap().changed(), revoked);
+    }
+}

@@ -137,7 +137,7 @@ async fn while_consul_is_down_only_the_sweep_tries_again() {
         lines_with(&["WARN", "No cluster leader"]) >= 2
     })
     .await;
-    assert_eq!(lines_with(&["WARN", "key=Pod"]), 0);
+    assert_eq!(lines_with(&["WARN", "key=Owner"]), 0);
 
     down.store(false, SeqCst);
     eventually("the tokens go", async || mesh.surviving(&tokens).await == 0).await;
@@ -145,7 +145,7 @@ async fn while_consul_is_down_only_the_sweep_tries_again() {
 }
 
 #[tokio::test]
-async fn rbac_fail_fast_prints_only_the_fix_on_stdout_and_waits_if_asked() {
+async fn rbac_fail_fast_prints_only_the_manifest_on_stdout_and_waits_if_asked() {
     let cluster = Cluster::shared().await;
     cluster
         .create::<Secret>(
@@ -205,7 +205,7 @@ async fn once_still_revokes_in_the_namespaces_that_it_may_read() {
 }
 
 #[tokio::test]
-async fn the_loop_names_a_missing_right_before_it_is_needed() {
+async fn the_loop_names_a_missing_permission_before_it_is_needed() {
     let cluster = Cluster::shared().await;
     let agent = Agent::shared().await;
     let mesh = Mesh::new(agent, &cluster, 1).await;

@@ -19,7 +19,7 @@ fn never_existed(tokens: &MemoryTokens, cluster: &Cluster<'_>, name: &str) -> To
 }
 
 #[tokio::test]
-async fn a_pod_that_exists_in_any_state_keeps_its_token_unless_finished_ones_are_opted_out() {
+async fn a_pod_keeps_its_token_in_any_state_until_it_has_finished() {
     let cluster = Cluster::shared().await;
     let tokens = MemoryTokens::default();
     let mut issued = Vec::new();
@@ -67,7 +67,7 @@ async fn a_pod_that_exists_in_any_state_keeps_its_token_unless_finished_ones_are
 
     // With a selector that matches nothing, every pod is read live: by name, and in a list.
     for selector in ["mesh=yes", "nothing=matches"] {
-        let reaper = eager(&tokens, pods(selector).start());
+        let reaper = eager(&tokens, pods(selector).finished_is_gone(false).start());
         assert_eq!(reaper.sweep().await.unwrap().count(Reason::Current), 7);
         for token in &issued {
             assert_eq!(
@@ -80,10 +80,7 @@ async fn a_pod_that_exists_in_any_state_keeps_its_token_unless_finished_ones_are
             );
         }
     }
-    let reaper = eager(
-        &tokens,
-        pods("nothing=matches").finished_is_gone(true).start(),
-    );
+    let reaper = eager(&tokens, pods("nothing=matches").start());
     assert_eq!(
         reaper
             .reconcile(&cluster.ns, "failed")
@@ -166,6 +163,7 @@ async fn a_namespace_that_is_gone_loses_its_tokens_unless_the_role_went_with_it(
     let healthy = doomed.sibling().await;
     let lost = tokens.issue(Some(doomed.pod("web").await));
     let orphan = never_existed(&tokens, &healthy, "web");
+    tokens.issue(Some(healthy.pod("proves-the-store").await));
     let start = |client| {
         Pods::builder(client)
             .namespaces([&doomed.ns, &healthy.ns])
@@ -230,7 +228,8 @@ async fn a_read_that_fails_times_out_or_meets_a_proxy_keeps_the_token() {
         let tokens = MemoryTokens::default();
         let issued = ["a", "b", "c", "d"].map(|name| never_existed(&tokens, &cluster, name));
         let _broken = faults.inject(fault.clone(), move |it| it.is(verb, "pods"));
-        let error = eager(&tokens, &pods).sweep().await.unwrap_err();
+        let reaper = eager(&tokens, &pods).trust_cluster(true);
+        let error = reaper.sweep().await.unwrap_err();
         // The first pod is looked up, and the other three are confirmed by one list.
         let failed: Vec<&str> = error
             .report()
@@ -257,8 +256,8 @@ async fn a_read_that_fails_times_out_or_meets_a_proxy_keeps_the_token() {
 async fn the_wrong_cluster_halts_with_nothing_revoked_even_when_names_match() {
     let cluster = Cluster::shared().await;
     let tokens = MemoryTokens::default();
-    let namesakes = each(0..12, async |n| cluster.pod(&format!("web-{n}")).await).await;
-    let issued: Vec<Token> = namesakes
+    let same_names = each(0..12, async |n| cluster.pod(&format!("web-{n}")).await).await;
+    let issued: Vec<Token> = same_names
         .iter()
         .map(|pod| tokens.issue(Some(pod.clone().with_uid("of-another-cluster"))))
         .collect();

@@ -15,18 +15,18 @@ use super::*;
 const SECOND: Duration = Duration::from_secs(1);
 
 /// Gives tokens to 300 pods of another cluster, in a namespace each, and to ten pods that then
-/// leave this one. Returns the ten.
-async fn ten_leave_among_strangers(
+/// leave this one. The tokens of those ten have no UID, and so prove nothing. Returns the ten.
+async fn ten_leave_among_unseen_pods(
     cluster: &Cluster<'_>,
     pods: &Pods,
     tokens: &MemoryTokens,
 ) -> Vec<PodRef> {
     for n in 0..300 {
-        strangers(tokens, &format!("{}-far-{n}", cluster.ns), 1);
+        unseen(tokens, &format!("{}-far-{n}", cluster.ns), 1);
     }
     let leaving = each(0..10, async |n| cluster.pod(&format!("web-{n}")).await).await;
     for pod in &leaving {
-        tokens.issue(Some(pod.clone()));
+        tokens.issue(Some(pod.clone().with_uid("")));
         cluster.delete::<Pod>(pod.name()).await;
     }
     eventually("the cache has seen them go", async || {
@@ -49,7 +49,7 @@ async fn a_halted_reaper_reads_only_the_pod_that_left() {
     let pods = Pods::builder(client).start();
     pods.ready(LONG).await.unwrap();
     let tokens = MemoryTokens::default();
-    let left = ten_leave_among_strangers(&cluster, &pods, &tokens).await;
+    let left = ten_leave_among_unseen_pods(&cluster, &pods, &tokens).await;
     let reaper = eager(&tokens, &pods);
     assert_eq!(reaper.sweep().await.unwrap_err().kind(), ErrorKind::Halted);
 
@@ -62,13 +62,13 @@ async fn a_halted_reaper_reads_only_the_pod_that_left() {
 }
 
 #[tokio::test]
-async fn calls_that_overlap_share_the_reads_of_the_wrong_cluster_check() {
+async fn calls_that_overlap_share_the_reads_of_the_proof() {
     let cluster = Cluster::shared().await;
     let (faults, client) = cluster.faulty();
     let pods = Pods::builder(client).start();
     pods.ready(LONG).await.unwrap();
     let tokens = MemoryTokens::default();
-    let left = ten_leave_among_strangers(&cluster, &pods, &tokens).await;
+    let left = ten_leave_among_unseen_pods(&cluster, &pods, &tokens).await;
     let reaper = eager(&tokens, &pods);
 
     faults.clear();
@@ -78,22 +78,21 @@ async fn calls_that_overlap_share_the_reads_of_the_wrong_cluster_check() {
     for result in join_all(calls).await {
         assert_eq!(result.unwrap_err().kind(), ErrorKind::Halted);
     }
-    assert_eq!(reads(&faults), 310);
+    // Each pod is read once, and each namespace is searched once for finished pods.
+    assert_eq!(reads(&faults), 310 + 300);
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_halt_ends_when_the_pods_turn_up_even_if_the_cache_never_sees_them() {
+async fn a_halt_ends_when_a_pod_logs_in_even_if_the_cache_never_sees_it() {
     let pods = MemoryPods::default();
     pods.set_lagging(true);
     let tokens = MemoryTokens::default();
-    strangers(&tokens, "ns", 20);
+    unseen(&tokens, "ns", 20);
     let reaper = eager(&tokens, &pods);
     assert_eq!(reaper.sweep().await.unwrap_err().kind(), ErrorKind::Halted);
 
-    for n in 1..20 {
-        pods.create("ns", &format!("p{n}")).unwrap();
-    }
-    assert_eq!(reaper.sweep().await.unwrap().changed(), 1);
+    tokens.issue(pods.create("ns", "live").ok());
+    assert_eq!(reaper.reconcile("ns", "p0").await.unwrap().changed(), 1);
 }
 
 /// How many lists it takes when 40 pods with no token leave, two each second.
@@ -116,6 +115,17 @@ async fn lists_for_forty_pods(list_takes: Duration, budget: Duration) -> usize {
 async fn the_pause_between_lists_grows_with_what_a_list_costs() {
     assert_eq!(lists_for_forty_pods(SECOND / 100, 60 * SECOND).await, 40);
     assert_eq!(lists_for_forty_pods(SECOND / 2, 60 * SECOND).await, 5);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_slow_first_sweep_does_not_delay_the_second() {
+    let faults = Faults::new();
+    let _slow = faults.inject_once(Fault::Delay(5 * SECOND), |_| true);
+    let reaper = eager(faults.store(MemoryTokens::default()), MemoryPods::default());
+    drop(reaper.sweep().await.unwrap());
+    let started = tokio::time::Instant::now();
+    drop(reaper.sweep().await.unwrap());
+    assert_eq!(started.elapsed(), SECOND / 8);
 }
 
 #[tokio::test(start_paused = true)]

@@ -156,6 +156,8 @@ async fn play(script: Vec<Step>, grace: Duration, cap: usize) {
         script: Mutex::new(script.into_iter().chain(calm).collect()),
         ..Model::default()
     });
+    // This pod's token proves that the store is this cluster's.
+    model.tokens.issue(model.pods.create("other", "proof").ok());
     let reaper = TokenReaper::new(model.clone(), model.clone())
         .grace(grace)
         .max_revokes(cap);
@@ -175,14 +177,14 @@ async fn play(script: Vec<Step>, grace: Duration, cap: usize) {
     }
     let lives = model.lives.lock();
     for (token, life) in model.issued.lock().iter() {
-        let namesake = |(pod, alive): &(PodRef, bool)| {
+        let has_its_name = |(pod, alive): &(PodRef, bool)| {
             *alive && Some(&pod.clone().with_uid("")) == token.pod()
         };
-        // Without a UID, a token that outlived its pod until a namesake came may stay or go.
+        // Without a UID, a token that outlived its pod until the name was used again may stay or go.
         let kept = model.tokens.contains(token);
         let alive = lives[*life].1;
         assert!(
-            kept == alive || (kept && lives.iter().any(namesake)),
+            kept == alive || (kept && lives.iter().any(has_its_name)),
             "{token:?}"
         );
     }

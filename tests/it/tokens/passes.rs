@@ -42,8 +42,8 @@ impl World {
             .collect()
     }
 
-    fn strangers(&self, namespace: &str, count: usize) -> Vec<Token> {
-        strangers(&self.tokens, namespace, count)
+    fn unseen(&self, namespace: &str, count: usize) -> Vec<Token> {
+        unseen(&self.tokens, namespace, count)
     }
 
     fn reaper(&self) -> TokenReaper<impl TokenStore + use<>, MemoryPods> {
@@ -156,7 +156,7 @@ async fn without_a_uid_each_life_of_a_name_gets_its_own_grace_period() {
         world.pods.set_lagging(lagging);
         let name = PodRef::new("ns", "web").unwrap();
         let first = world.tokens.issue(Some(name.clone()));
-        let reaper = world.reaper().grace(30 * SECOND);
+        let reaper = world.reaper().grace(30 * SECOND).trust_cluster(true);
         assert_eq!(reaper.sweep().await.unwrap().count(Reason::Grace), 1);
         sleep(30 * SECOND).await;
         world.pods.create("ns", "web").unwrap();
@@ -165,10 +165,10 @@ async fn without_a_uid_each_life_of_a_name_gets_its_own_grace_period() {
         assert_eq!(reaper.sweep().await.unwrap().count(Reason::Grace), 1);
 
         sleep(30 * SECOND).await;
-        let of_an_unseen_namesake = world.tokens.issue(Some(name));
+        let of_a_later_pod = world.tokens.issue(Some(name));
         assert_eq!(reaper.sweep().await.unwrap().changed(), 1);
         assert!(!world.tokens.contains(&first));
-        assert!(world.tokens.contains(&of_an_unseen_namesake));
+        assert!(world.tokens.contains(&of_a_later_pod));
     }
 }
 
@@ -516,32 +516,40 @@ async fn the_gate_is_checked_before_each_write_and_a_write_ends_with_the_lease()
 #[tokio::test(start_paused = true)]
 async fn revoking_the_pods_that_it_saw_go_does_not_turn_the_rest_into_a_halt() {
     let world = World::default();
-    let all = [world.orphans(2), world.strangers("ns", 20)].concat();
+    let all = [world.orphans(2), world.unseen("ns", 20)].concat();
     let reaper = world.reaper().max_revokes(2);
     while reaper.sweep().await.unwrap().changed() > 0 {}
     assert_eq!(world.left(&all), 0);
 }
 
 #[tokio::test(start_paused = true)]
-async fn strangers_that_trickle_in_do_not_vouch_for_each_other() {
+async fn no_grace_period_runs_while_there_is_no_proof() {
     let world = World::default();
-    let few = world.strangers("ns", 9);
+    let token = world.unseen("ns", 1);
     let reaper = world.reaper().grace(30 * SECOND);
-    assert_eq!(reaper.sweep().await.unwrap().count(Reason::Grace), 9);
-    world.strangers("other", 1);
     assert_eq!(reaper.sweep().await.unwrap_err().kind(), ErrorKind::Halted);
     sleep(30 * SECOND).await;
-    assert_eq!(
-        (reaper.sweep().await.unwrap_err().kind(), world.left(&few)),
-        (ErrorKind::Halted, 9)
-    );
+    world.live("proof");
+    assert_eq!(reaper.sweep().await.unwrap().count(Reason::Grace), 1);
+    assert_eq!(world.left(&token), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_proof_outlasts_the_token_that_gave_it() {
+    let world = World::default();
+    let proof = world.live("proof");
+    let reaper = world.reaper();
+    assert_eq!(reaper.sweep().await.unwrap().count(Reason::Current), 1);
+    world.tokens.revoke(&proof).await.unwrap();
+    world.unseen("ns", 1);
+    assert_eq!(reaper.sweep().await.unwrap().changed(), 1);
 }
 
 #[tokio::test(start_paused = true)]
 async fn failed_reads_neither_hide_the_wrong_cluster_nor_pass_for_it() {
     let world = World::default();
-    let readable = world.strangers("ns", 2);
-    world.strangers("flaky", 50);
+    let readable = world.unseen("ns", 2);
+    world.unseen("flaky", 50);
     let reaper = world.reaper_with(|pod| async move {
         if pod.namespace() == "flaky" {
             Err(error(ErrorKind::Unavailable))
@@ -564,30 +572,4 @@ async fn failed_reads_neither_hide_the_wrong_cluster_nor_pass_for_it() {
         ),
         (ErrorKind::Unavailable, 0)
     );
-}
-
-#[tokio::test(start_paused = true)]
-async fn a_pass_that_could_read_only_a_few_pods_vouches_for_none() {
-    let world = World::default();
-    world.live("a-namesake-by-chance");
-    let readable = world.strangers("ns", 19);
-    let flaky = world.strangers("flaky", 100);
-    let down = &std::sync::atomic::AtomicBool::new(true);
-    let lookup = |pod: PodRef| async move {
-        let fails = pod.namespace() == "flaky" && down.load(std::sync::atomic::Ordering::SeqCst);
-        if fails {
-            Err(error(ErrorKind::Unavailable))
-        } else {
-            Ok(())
-        }
-    };
-    let reaper = world.reaper_with(lookup).grace(30 * SECOND);
-    assert_eq!(
-        reaper.sweep().await.unwrap_err().kind(),
-        ErrorKind::Unavailable
-    );
-    down.store(false, std::sync::atomic::Ordering::SeqCst);
-    sleep(30 * SECOND).await;
-    assert_eq!(reaper.sweep().await.unwrap_err().kind(), ErrorKind::Halted);
-    assert_eq!(world.left(&[readable, flaky].concat()), 119);
 }

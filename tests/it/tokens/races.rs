@@ -49,14 +49,7 @@ async fn keeps_the_tokens_of_pods_that_the_cache_has_not_seen_where_the_naive_or
 
     let sweeps = async {
         loop {
-            // Until a few pods have logged in, fifty strangers look like the wrong cluster.
-            assert!(
-                reaper
-                    .sweep()
-                    .await
-                    .err()
-                    .is_none_or(|error| error.kind() == ErrorKind::Halted)
-            );
+            drop(reaper.sweep().await.unwrap());
         }
     };
     let logins = each(0..200, async |n| {
@@ -98,7 +91,7 @@ async fn a_gone_pods_token_is_revoked_behind_a_proxy_that_holds_the_body_of_ever
 }
 
 #[tokio::test]
-async fn a_namesake_does_not_keep_its_predecessors_token() {
+async fn a_new_pod_of_the_same_name_does_not_keep_the_old_pods_token() {
     let cluster = Cluster::shared().await;
     let agent = Agent::shared().await;
     let mesh = Mesh::new(agent, &cluster, 1).await;
@@ -118,7 +111,7 @@ async fn a_namesake_does_not_keep_its_predecessors_token() {
         (0, 1)
     );
     assert!(
-        report.entries()[0].detail().contains("namesake"),
+        report.entries()[0].detail().contains("replaced"),
         "{report}"
     );
 }
@@ -173,7 +166,7 @@ async fn a_gate_that_lies_ready_over_an_empty_cache_costs_no_token() {
 }
 
 #[tokio::test]
-async fn required_access_is_exact_and_each_refusal_is_fatal_within_a_few_round_trips() {
+async fn required_access_is_exact_and_each_403_is_fatal_within_a_few_round_trips() {
     let cluster = Cluster::shared().await;
     let agent = Agent::shared().await;
     let mesh = Mesh::new(agent, &cluster, 1).await;
@@ -255,9 +248,9 @@ async fn bad_credentials_on_either_side_are_fatal_and_revoke_nothing() {
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, kubeconfig.to_string()).unwrap();
     let faults = Faults::new();
-    let stranger = Pods::builder(faults.client(client_from(file.path()))).start();
+    let unknown_user = Pods::builder(faults.client(client_from(file.path()))).start();
     assert_eq!(
-        soon(eager(mesh.store(), stranger).sweep())
+        soon(eager(mesh.store(), unknown_user).sweep())
             .await
             .unwrap_err()
             .kind(),

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 
 use super::*;
 
-/// An inventory that records its reads. It has no right to `denied`, and only a read shows that
+/// An inventory that records its reads. It may not read `denied`, and only a read shows that
 /// `far` is out of its scope.
 #[derive(Default)]
 struct Recorded {
@@ -56,11 +56,11 @@ async fn many_candidates_cost_one_lookup_and_one_list() {
     let pods = Recorded::default();
     let tokens = MemoryTokens::default();
     pods.pods.set_lagging(true);
-    strangers(&tokens, "ns", 5);
-    pods.pods.create("ns", "p3").unwrap();
+    unseen(&tokens, "ns", 5);
+    tokens.issue(pods.pods.create("ns", "live").ok());
     let reaper = eager(&tokens, &pods);
     let report = reaper.sweep().await.unwrap();
-    assert_eq!((report.changed(), report.count(Reason::Current)), (4, 1));
+    assert_eq!((report.changed(), report.count(Reason::Current)), (5, 1));
     assert_eq!(pods.take(), ["ns/p0", "ns/*"]);
     assert!(format!("{reaper:?}").contains("grace: 0ns"));
 }
@@ -69,9 +69,13 @@ async fn many_candidates_cost_one_lookup_and_one_list() {
 async fn a_namespace_that_turns_out_to_be_out_of_scope_is_not_listed_as_empty() {
     let pods = Recorded::default();
     let tokens = MemoryTokens::default();
-    strangers(&tokens, "far", 20);
-    strangers(&tokens, "ns", 1);
-    let report = eager(&tokens, &pods).sweep().await.unwrap();
+    unseen(&tokens, "far", 20);
+    unseen(&tokens, "ns", 1);
+    let report = eager(&tokens, &pods)
+        .trust_cluster(true)
+        .sweep()
+        .await
+        .unwrap();
     assert_eq!(
         (report.changed(), report.count(Reason::OutOfScope)),
         (1, 20)
@@ -80,12 +84,12 @@ async fn a_namespace_that_turns_out_to_be_out_of_scope_is_not_listed_as_empty() 
 }
 
 #[tokio::test(start_paused = true)]
-async fn the_check_for_the_wrong_cluster_reads_no_pod_twice_and_none_that_it_knows() {
+async fn a_store_that_the_cache_has_proven_costs_no_further_read() {
     let pods = Recorded::default();
     let tokens = MemoryTokens::default();
     tokens.issue(pods.pods.create("known", "web").ok());
-    strangers(&tokens, "denied", 30);
-    strangers(&tokens, "ns", 1);
+    unseen(&tokens, "denied", 30);
+    unseen(&tokens, "ns", 1);
     let reaper = eager(&tokens, &pods);
     assert_eq!(
         reaper
@@ -99,7 +103,7 @@ async fn the_check_for_the_wrong_cluster_reads_no_pod_twice_and_none_that_it_kno
     );
     assert_eq!(pods.take(), ["denied/p0", "ns/p0"]);
 
-    strangers(&tokens, "ns", 1);
+    unseen(&tokens, "ns", 1);
     assert_eq!(reaper.reconcile("ns", "p0").await.unwrap().changed(), 1);
-    assert_eq!(pods.take(), ["ns/p0", "denied/p0"]);
+    assert_eq!(pods.take(), ["ns/p0"]);
 }

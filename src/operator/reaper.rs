@@ -1,0 +1,164 @@
+//! Runs a token reaper on an operator.
+//!
+//! 1. The first key is a sweep. It requeues itself, and is the only work that is tried again.
+//! 2. Each owner that leaves the cache is a key of its own, and is requeued when its grace period
+//!    ends. A standby drops these, or they would pile up. Its next sweep as leader covers them.
+//! 3. While the store is down, the pass fails for every owner that leaves. One sweep covers them all,
+//!    so such a failure only queues a sweep, and only the sweep's error is logged.
+
+use std::{
+    collections::HashSet,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use futures::{StreamExt, channel::mpsc, future, stream};
+use kube_runtime::controller::Action;
+use parking_lot::Mutex;
+
+use super::Operator;
+use crate::{
+    Driver, Entry, Error, ReadinessGate, Reason, Report, Result,
+    cache::Object,
+    gate::delegate_gate,
+    pods::{ClusterHandle, Owners, PodInventory, PodRef},
+    tokens::{TokenReaper, TokenStore},
+};
+
+/// A pass is safe to cancel, so a shutdown waits only to spare a revoke that is on its way.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// A pass ends by itself when its budget runs out. The driver allows it this much more.
+const AFTER_THE_BUDGET: Duration = Duration::from_secs(30);
+
+/// A key of the driver's work queue.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+enum Work {
+    Sweep,
+    Owner(PodRef),
+}
+
+struct Reaping<S, P> {
+    reaper: TokenReaper<S, P>,
+    queue: mpsc::UnboundedSender<Work>,
+    /// Whether a sweep is already queued, or being tried again, because something failed.
+    sweep_is_retrying: AtomicBool,
+    /// The reasons for keeping tokens that the last sweep gave.
+    logged: Mutex<HashSet<String>>,
+}
+
+impl<S, P> Reaping<S, P> {
+    /// Nobody else sees the report. Each reason is logged once, and not at every sweep.
+    fn log_what_was_kept(&self, report: &Report) {
+        let is_notable =
+            |it: &&Entry| matches!(it.reason(), Reason::CannotTell | Reason::OutOfScope);
+        let mut logged = self.logged.lock();
+        let before = std::mem::take(&mut *logged);
+        for entry in report.entries().iter().filter(is_notable) {
+            if logged.insert(entry.detail().to_owned()) && !before.contains(entry.detail()) {
+                tracing::warn!("kept {}: {}", entry.subject(), entry.detail());
+            }
+        }
+    }
+}
+
+impl Operator {
+    /// A reaper of the things in `store` that were made for objects of the kind `K`, with an inventory
+    /// of those objects. [The manual](crate::guide::owners) has a recipe.
+    pub fn reaper_for<K, S>(&self, store: S) -> TokenReaper<S, Owners<K>>
+    where
+        K: Object<DynamicType: Default>,
+        S: TokenStore,
+    {
+        TokenReaper::new(store, Owners::builder(self).start())
+    }
+
+    /// Has [`run`](Self::run) drive `reaper`, while this replica holds the Lease.
+    ///
+    /// It sweeps at the start and then every minute. In between, it judges the tokens of each pod or
+    /// other owner that leaves, and again when their grace period ends. A sweep that fails is logged
+    /// and tried again with a backoff. Tokens that are kept for lack of proof are logged too.
+    ///
+    /// ```no_run
+    /// # use kube_steady::{Operator, tokens::TokenStore};
+    /// # async fn run(operator: Operator, store: impl TokenStore + 'static) -> kube_steady::Result<()> {
+    /// operator.reap(operator.reaper(store));
+    /// operator.run().await
+    /// # }
+    /// ```
+    pub fn reap<S, P>(&self, reaper: TokenReaper<S, P>)
+    where
+        S: TokenStore + 'static,
+        P: PodInventory + 'static,
+    {
+        self.require(reaper.required_access());
+        let lease = self.gate();
+        let departures = reaper.inventory().cluster().map(ClusterHandle::departures);
+        let departures = stream::iter(departures)
+            .flatten()
+            .filter(move |_| future::ready(lease.readiness().check().is_ok()))
+            .map(Work::Owner);
+        let name = match reaper.kind() {
+            kind if kind.is_pod() => "tokens".to_owned(),
+            kind => format!("tokens-of-{kind}"),
+        };
+        let timeout = reaper.longest_call().saturating_add(AFTER_THE_BUDGET);
+
+        let (queue, queued) = mpsc::unbounded();
+        let reaping = Arc::new(Reaping {
+            reaper,
+            queue,
+            sweep_is_retrying: AtomicBool::new(false),
+            logged: Mutex::default(),
+        });
+        let driver = Driver::for_keys(stream::iter([Work::Sweep]))
+            .name(name)
+            .trigger(departures)
+            .trigger(queued)
+            .depends_on(reaping.clone())
+            // Passes that run together share one list of tokens, so a limit would cost more lists.
+            .concurrency(0)
+            .timeout(timeout)
+            .drain_timeout(DRAIN_TIMEOUT);
+        self.drive(driver, reconcile, reaping);
+    }
+}
+
+async fn reconcile<S: TokenStore, P: PodInventory>(
+    work: Work,
+    reaping: Arc<Reaping<S, P>>,
+) -> Result<Action> {
+    let Reaping {
+        reaper,
+        queue,
+        sweep_is_retrying,
+        ..
+    } = &*reaping;
+    let Work::Owner(owner) = work else {
+        let result = reaper.sweep().await;
+        sweep_is_retrying.store(result.is_err(), Relaxed);
+        if let Some(report) = result.as_ref().map_or_else(Error::report, Some) {
+            reaping.log_what_was_kept(report);
+        }
+        return Ok(result?.action());
+    };
+    match reaper.reconcile(owner.namespace(), owner.name()).await {
+        Ok(report) => Ok(report.action()),
+        Err(error) => {
+            tracing::debug!(%owner, "left to the sweep: {error}");
+            if !sweep_is_retrying.swap(true, Relaxed) {
+                // This fails only if the driver has been dropped, and then no sweep is needed.
+                let _ = queue.unbounded_send(Work::Sweep);
+            }
+            Ok(Action::await_change())
+        }
+    }
+}
+
+/// The driver waits for the inventory's first sync, and tries again at once when it recovers.
+impl<S: TokenStore, P: PodInventory> ReadinessGate for Reaping<S, P> {
+    delegate_gate!(self => self.reaper.inventory());
+}

@@ -1,0 +1,281 @@
+//! Proves that a token is this cluster's, before it may be revoked.
+//!
+//! In another cluster every pod looks gone, and a live read confirms it. So each token whose owner
+//! is gone goes through these steps, together with the other tokens of its source. A source is an
+//! [`Issuer`], or the user's own store.
+//!
+//! 1. A token that records this cluster, or names a UID that was seen here, is proven. This costs
+//!    no request, and covers most pods that leave while the reaper runs (`proof/sightings.rs`).
+//! 2. The source's configuration says which clusters it trusts (`trust.rs`). A user's store serves
+//!    one cluster by its contract, and `cluster_uid` says which. If the source trusts only this
+//!    cluster, all its tokens are proven.
+//! 3. The cache may have missed a UID, so those that the source's tokens name are looked for live.
+//! 4. If the source trusts one cluster, one token whose UID was seen here proves all its tokens.
+//!    Otherwise such a token proves only itself.
+
+mod sightings;
+
+use std::{
+    collections::{BTreeMap, HashMap, HashSet},
+    sync::Arc,
+};
+
+use parking_lot::Mutex;
+
+use self::sightings::Sightings;
+use super::{
+    Issuer, Token, TokenList, Trusts,
+    live_reads::LiveReads,
+    phase::{OUT_OF_TIME, Phase},
+    plan::{Orphan, OwnedToken},
+};
+use crate::{Error, ErrorKind, Reason, Report, internal::deadline, pods::PodInventory};
+
+/// The ID of an issuer, or `None` for the user's own store.
+type Source = Option<u64>;
+
+fn source_of(token: &Token) -> Source {
+    token.issuer.as_ref().map(|issuer| issuer.id)
+}
+
+#[derive(Default)]
+pub(super) struct Proof {
+    sightings: Sightings,
+    /// The sources that have had a token whose UID was seen here. That token may be revoked by now.
+    seen_here: Mutex<HashSet<Source>>,
+    /// What each issuer trusts, and the number of the list after which that was read.
+    trusts: Mutex<HashMap<u64, (u64, Trusts)>>,
+    /// A pass holds this during steps 2 to 4, so that the passes that overlap with it wait for its
+    /// results and do not repeat its requests.
+    reading: tokio::sync::Mutex<()>,
+}
+
+/// What a pass gives the proof to work with.
+pub(super) struct Inputs<'p, 'a, P> {
+    pub inventory: &'p P,
+    pub phase: &'p Phase<'p>,
+    pub list: &'a TokenList,
+    /// The live reads of the pass so far. The proof may add to them.
+    pub reads: &'p mut LiveReads<'a>,
+}
+
+/// What the proof says of the tokens of a source whose own UIDs were not seen here.
+enum Verdict {
+    Ours,
+    /// A person has to act, or a read has failed.
+    Unproven(Error),
+    /// The source may serve other clusters too, so it is no fault that their tokens are there.
+    Shared(String),
+    OutOfTime,
+}
+
+impl Proof {
+    /// Forgets the owners and the issuers that no token names any more.
+    pub(super) fn prune(&self, list: &TokenList) {
+        self.sightings.prune(list);
+        let mut seen_here = self.seen_here.lock();
+        let mut trusts = self.trusts.lock();
+        let is_listed = |id: u64| list.tokens.iter().any(|it| source_of(it) == Some(id));
+        seen_here.retain(|source| source.is_none_or(is_listed));
+        trusts.retain(|id, _| is_listed(*id));
+    }
+
+    /// Notes tokens whose owners are in the cache.
+    pub(super) fn note_cached(&self, tokens: &[OwnedToken<'_>]) {
+        let mut seen_here = self.seen_here.lock();
+        for same_source in tokens.chunk_by(|a, b| source_of(a.token) == source_of(b.token)) {
+            let witness = same_source.iter().find(|it| can_prove_its_source(**it));
+            seen_here.extend(witness.map(|it| source_of(it.token)));
+        }
+    }
+
+    /// Returns the orphans that are this cluster's, and reports the others.
+    pub(super) async fn filter<'a, P: PodInventory>(
+        &self,
+        mut inputs: Inputs<'_, 'a, P>,
+        candidates: &[OwnedToken<'a>],
+        mut orphans: Vec<Orphan<'a>>,
+        report: &mut Report,
+    ) -> Vec<Orphan<'a>> {
+        let inventory = inputs.inventory;
+        self.sightings.note_reads(candidates, inputs.reads);
+        self.note_seen(inventory, candidates);
+        // Tokens that record another cluster were left out before any owner was read.
+        let is_proven_alone = |it: OwnedToken<'_>| {
+            it.token.cluster_uid().is_some() || self.sightings.was_seen(inventory, it.owner)
+        };
+
+        let mut by_source: BTreeMap<Source, Vec<OwnedToken<'a>>> = BTreeMap::new();
+        for orphan in orphans.iter().filter(|it| !is_proven_alone(it.token)) {
+            let tokens = by_source.entry(source_of(orphan.token.token)).or_default();
+            tokens.push(orphan.token);
+        }
+        let mut kept = HashSet::new();
+        for mut tokens in by_source.into_values() {
+            let issuer = tokens[0].token.issuer.as_ref();
+            let verdict = self.judge_source(&mut inputs, issuer, &tokens).await;
+            tokens.retain(|it| !is_proven_alone(*it));
+            let ids = tokens.iter().map(|it| it.id());
+            match verdict {
+                Verdict::Ours => continue,
+                Verdict::Unproven(error) => ids.for_each(|id| report.fail(id, error.clone())),
+                Verdict::OutOfTime => ids.for_each(|id| report.defer(id, OUT_OF_TIME)),
+                Verdict::Shared(why) => {
+                    super::summarize(report, Reason::CannotTell, tokens.len(), &why);
+                }
+            }
+            kept.extend(tokens.iter().map(|it| it.id()));
+        }
+        orphans.retain(|orphan| !kept.contains(orphan.token.id()));
+        orphans
+    }
+
+    /// Steps 2 to 4, for the `orphans` of one source.
+    async fn judge_source<'a, P: PodInventory>(
+        &self,
+        inputs: &mut Inputs<'_, 'a, P>,
+        issuer: Option<&Arc<Issuer>>,
+        orphans: &[OwnedToken<'a>],
+    ) -> Verdict {
+        let Some(_reading) = deadline::before(inputs.phase.deadline, self.reading.lock()).await
+        else {
+            return Verdict::OutOfTime;
+        };
+        let trusts = match issuer {
+            Some(issuer) => match self.read_configuration(inputs, issuer).await {
+                Some(Ok(trusts)) => trusts,
+                Some(Err(error)) => return Verdict::Unproven(error),
+                None => return Verdict::OutOfTime,
+            },
+            None => trust_of_a_users_store(inputs.inventory),
+        };
+        let name = issuer.map_or("this store", |issuer| &issuer.name);
+        let verdict = match trusts {
+            Trusts::OnlyThisCluster => return Verdict::Ours,
+            Trusts::OneCluster(why) => {
+                let source = issuer.map(|issuer| issuer.id);
+                let unproven = no_proof(name, inputs.list, &why);
+                return self.find_witness(inputs, source, unproven).await;
+            }
+            Trusts::SeveralClusters(why) => Verdict::Shared(shared(name, &why)),
+            Trusts::AnotherCluster(why) => Verdict::Unproven(another_cluster(name, &why)),
+        };
+        self.sightings
+            .search(inputs, orphans)
+            .await
+            .unwrap_or(verdict)
+    }
+
+    /// What `issuer` trusts, by a read that began after the tokens were listed. An auth method can
+    /// be moved to another cluster, so an older answer says nothing about the listed tokens.
+    async fn read_configuration<P: PodInventory>(
+        &self,
+        inputs: &Inputs<'_, '_, P>,
+        issuer: &Issuer,
+    ) -> Option<crate::Result<Trusts>> {
+        let list = inputs.list.number;
+        let earlier = self.trusts.lock().get(&issuer.id).cloned();
+        if let Some((_, trusts)) = earlier.as_ref().filter(|(number, _)| *number >= list) {
+            return Some(Ok(trusts.clone()));
+        }
+        let cluster = inputs.inventory.cluster().map(|it| &*it.identity);
+        let what = format!("read the configuration of {}", issuer.name);
+        let read = issuer.configuration.compare(cluster);
+        let trusts = match (inputs.phase.run(&what, read).await?, earlier) {
+            (Err(error), _) => return Some(Err(error)),
+            // A read that fails for a moment must not undo what was known against the issuer.
+            (Ok(Trusts::OneCluster(why)), Some((_, known @ Trusts::AnotherCluster(_))))
+                if !why.is_fatal() =>
+            {
+                known
+            }
+            (Ok(trusts), _) => trusts,
+        };
+        self.trusts.lock().insert(issuer.id, (list, trusts.clone()));
+        Some(Ok(trusts))
+    }
+
+    /// Looks for one token of `source` whose UID was seen here: in memory, and then live.
+    async fn find_witness<'a, P: PodInventory>(
+        &self,
+        inputs: &mut Inputs<'_, 'a, P>,
+        source: Source,
+        unproven: Error,
+    ) -> Verdict {
+        let is_proven = || self.seen_here.lock().contains(&source);
+        if is_proven() {
+            return Verdict::Ours;
+        }
+        let mut tokens: Vec<OwnedToken<'a>> = inputs.list.owned().collect();
+        tokens.retain(|it| source_of(it.token) == source && can_prove_its_source(*it));
+        self.note_seen(inputs.inventory, &tokens);
+        if is_proven() {
+            return Verdict::Ours;
+        }
+        let interrupted = self.sightings.search(inputs, &tokens).await;
+        self.note_seen(inputs.inventory, &tokens);
+        if is_proven() {
+            return Verdict::Ours;
+        }
+        interrupted.unwrap_or(Verdict::Unproven(unproven))
+    }
+
+    /// Notes the source of each token whose UID was seen here.
+    fn note_seen(&self, inventory: &impl PodInventory, tokens: &[OwnedToken<'_>]) {
+        for &token in tokens.iter().filter(|it| can_prove_its_source(**it)) {
+            let source = source_of(token.token);
+            let is_known = self.seen_here.lock().contains(&source);
+            if !is_known && self.sightings.was_seen(inventory, token.owner) {
+                self.seen_here.lock().insert(source);
+            }
+        }
+    }
+}
+
+/// A name shows nothing. A token that records its cluster may be in a store that clusters share.
+fn can_prove_its_source(token: OwnedToken<'_>) -> bool {
+    token.owner.uid().is_some() && token.token.cluster_uid().is_none()
+}
+
+fn trust_of_a_users_store(inventory: &impl PodInventory) -> Trusts {
+    // Each live read has checked the pin.
+    if inventory
+        .cluster()
+        .is_some_and(|it| it.identity.is_pinned())
+    {
+        return Trusts::OnlyThisCluster;
+    }
+    let why = "the inventory has no cluster_uid, which would vouch for the store";
+    Trusts::OneCluster(Error::new(ErrorKind::Halted, why))
+}
+
+fn no_proof(source: &str, list: &TokenList, why: &Error) -> Error {
+    let kind = if why.is_fatal() {
+        ErrorKind::Halted
+    } else {
+        why.kind()
+    };
+    let message = format!(
+        "nothing proves that the tokens of {source} are this cluster's, so they are kept. One token \
+         with the UID of a {} in this cluster would prove it. So would the configuration, but {}. \
+         If you are sure of the cluster, give the proof up with trust_cluster(true)",
+        list.kind,
+        why.message(),
+    );
+    Error::new(kind, message)
+}
+
+fn another_cluster(source: &str, why: &str) -> Error {
+    let message = format!(
+        "{source} trusts another cluster, so its tokens are kept: {why}. Check the kubeconfig, and \
+         give the reaper only what this cluster's pods log in with"
+    );
+    Error::new(ErrorKind::Halted, message)
+}
+
+fn shared(source: &str, why: &str) -> String {
+    format!(
+        "{source} may serve several clusters, because {why}, and these tokens name no pod that was \
+         seen here. To have them revoked, let it trust this cluster alone"
+    )
+}

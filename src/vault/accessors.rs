@@ -1,0 +1,110 @@
+//! The three calls of Vault's token API that go by accessor.
+
+use std::{borrow::Cow, collections::HashMap};
+
+use bytes::Bytes;
+use serde::Deserialize;
+use serde_json::json;
+
+use super::{Vault, request::NO_DETAILS};
+use crate::{ErrorKind, Result, internal::http::Failure};
+
+const LIST: &str = "list the token accessors";
+const MAX_ACCESSORS: usize = 1_000_000;
+
+/// What a lookup says of a token. None of it ever changes.
+#[derive(Deserialize)]
+pub(super) struct TokenInfo {
+    /// The request that made the token.
+    pub path: String,
+    pub meta: Option<HashMap<String, String>>,
+}
+
+/// The answer to a list. The accessors are borrowed from it, so that they are not copied.
+pub(super) struct AccessorList(Option<Bytes>);
+
+impl AccessorList {
+    pub(super) fn decode(&self, vault: &Vault) -> Result<Vec<Cow<'_, str>>> {
+        #[derive(Deserialize)]
+        struct Data<'a> {
+            #[serde(borrow)]
+            keys: Vec<Accessor<'a>>,
+        }
+        #[derive(Deserialize)]
+        struct Accessor<'a>(#[serde(borrow)] Cow<'a, str>);
+
+        let Some(body) = &self.0 else {
+            return Ok(Vec::new());
+        };
+        let Data { keys } = vault.decode(LIST, body)?;
+        if keys.len() > MAX_ACCESSORS {
+            let why = format!("there are more than the limit of {MAX_ACCESSORS} tokens");
+            return Err(vault.error(ErrorKind::Invalid, LIST, &why));
+        }
+        Ok(keys.into_iter().map(|it| it.0).collect())
+    }
+}
+
+impl Vault {
+    /// The accessors of every token, of every mount.
+    pub(super) async fn list_accessors(&self) -> Result<AccessorList, Failure> {
+        match self
+            .send(LIST, "auth/token/accessors?list=true", None)
+            .await
+        {
+            Ok(body) => Ok(AccessorList(Some(body))),
+            // This is how Vault says that a list is empty.
+            Err(failure) if failure.code() == Some(404) && failure.says(NO_DETAILS) => {
+                Ok(AccessorList(None))
+            }
+            Err(failure) => Err(failure),
+        }
+    }
+
+    /// `None` if the token has gone.
+    pub(super) async fn look_up(&self, accessor: &str) -> Result<Option<TokenInfo>, Failure> {
+        let what = format!("look up token {accessor}");
+        let send = |accessor| {
+            let json = json!({"accessor": accessor});
+            self.send(&what, "auth/token/lookup-accessor", Some(json))
+        };
+        match send(accessor).await {
+            Ok(body) => self
+                .decode(&what, &body)
+                .map(Some)
+                .map_err(Failure::not_sent),
+            Err(failure) if is_gone(&failure) => Ok(None),
+            // Vault also says "permission denied" of an accessor that has outlived its token. Only a
+            // caller who has the capability is told that a made-up accessor is invalid.
+            Err(failure) if failure.error.kind() == ErrorKind::Forbidden => {
+                match send("no-such-accessor").await {
+                    Err(second) if is_gone(&second) => Ok(None),
+                    Err(second) if !second.error.is_fatal() => Err(second),
+                    _ => Err(failure),
+                }
+            }
+            Err(failure) => Err(failure),
+        }
+    }
+
+    /// Revokes a token, with its child tokens and its leases. One that has gone is `Ok`.
+    pub(super) async fn revoke(&self, accessor: &str) -> Result<(), Failure> {
+        let what = format!("revoke token {accessor}");
+        let json = json!({"accessor": accessor});
+        match self
+            .send(&what, "auth/token/revoke-accessor", Some(json))
+            .await
+        {
+            Ok(body) if body.is_empty() => Ok(()),
+            // An answer with a body has a warning that the token had gone, unless it is a proxy's.
+            Ok(body) => self.decode::<()>(&what, &body).map_err(Failure::not_sent),
+            Err(failure) if is_gone(&failure) => Ok(()),
+            Err(failure) => Err(failure),
+        }
+    }
+}
+
+fn is_gone(failure: &Failure) -> bool {
+    failure.code() == Some(400)
+        && (failure.says("invalid accessor") || failure.says("token not found"))
+}
