@@ -17,12 +17,13 @@ mod page;
 mod passes;
 mod scale;
 mod subject;
+mod vault;
 mod workload;
 
 use fixture::{Fixture, Size};
 use tokio::sync::OnceCell;
 
-const PARTS: [&str; 14] = [
+const PARTS: [&str; 15] = [
     "caches",
     "reads",
     "replay",
@@ -32,6 +33,7 @@ const PARTS: [&str; 14] = [
     "edits",
     "operator",
     "tokens",
+    "vault",
     "keys",
     "restart",
     "rbac",
@@ -96,6 +98,7 @@ async fn main() {
             "edits" => driver::edits(size).await,
             "operator" => operator::compare(size).await,
             "tokens" => passes::tokens(pods().await).await,
+            "vault" => vault::compare(size).await,
             "keys" => passes::keys(pods().await).await,
             "restart" => passes::restart(pods().await).await,
             "rbac" => passes::rbac(pods().await).await,

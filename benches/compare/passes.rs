@@ -28,7 +28,7 @@ async fn log_in(mesh: &Mesh, jwt: &str, metas: Vec<Value>) {
 }
 
 /// Seconds of CPU that the whole machine has been busy for.
-fn machine_cpu() -> f64 {
+pub fn machine_cpu() -> f64 {
     let stat = std::fs::read_to_string("/proc/stat").unwrap();
     let ticks: Vec<f64> = stat
         .lines()

@@ -6,6 +6,7 @@ mod holding;
 mod namespaces;
 mod operator;
 mod passes;
+mod vault;
 
 use std::process::Stdio;
 
@@ -91,6 +92,7 @@ pub async fn serve(role: &str, setup: Value) {
     let mut orders = BufReader::new(tokio::io::stdin()).lines();
     let (mut cache, mut passes) = (None, passes::Passes::default());
     let mut namespaces = namespaces::Namespaces::default();
+    let mut sweeper = vault::Sweeper::default();
     let mut measurement = None;
     while let Some(order) = orders.next_line().await.unwrap() {
         let (verb, argument) = order.split_once(' ').unwrap_or((&order, ""));
@@ -100,6 +102,7 @@ pub async fn serve(role: &str, setup: Value) {
             "namespaces" => namespaces.obey(&inside, argument).await,
             "operator" => operator::obey(&mut measurement, &inside, verb, argument).await,
             "passes" => passes.obey(&inside, verb, argument).await,
+            "vault" => sweeper.obey(&inside, verb, argument).await,
             _ => {
                 cache
                     .get_or_insert_with(|| caches::Watcher::start(role, &inside))

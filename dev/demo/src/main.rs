@@ -6,15 +6,17 @@ mod login;
 mod rbac;
 mod roles;
 mod tokens;
+mod vault;
 
 use std::process::ExitCode;
 
 use anyhow::{Result, bail};
 use kube_steady::testing::ControlPlane;
 
-const SCENES: [(&str, &str); 6] = [
+const SCENES: [(&str, &str); 7] = [
     ("children", "An operator whose caches lag"),
     ("tokens", "Revoking the tokens of pods that are gone"),
+    ("vault", "Two clusters share a Vault"),
     ("rbac", "A cached read without the right to list"),
     ("login", "The first call after a login"),
     ("keys", "Turning TLS off under running pods"),
@@ -50,6 +52,7 @@ async fn play(chosen: &[String]) -> Result<()> {
         match name {
             "children" => children::play(&plane).await,
             "tokens" => tokens::play(&plane).await,
+            "vault" => vault::play(&plane).await,
             "rbac" => rbac::play(&plane).await,
             "login" => login::play(&plane).await,
             "keys" => keys::play(&plane).await,
