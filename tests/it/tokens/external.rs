@@ -184,7 +184,7 @@ async fn the_recipe_leaks_nothing_and_makes_nothing_twice_in_a_sample_of_crashes
 }
 
 #[tokio::test(flavor = "multi_thread")]
-#[ignore = "it takes minutes"]
+#[ignore = "it takes half a minute"]
 async fn the_recipe_passes_every_schedule() {
     use Disruption::*;
     // A hang is left out, because only the driver's five minutes would end one of the small client.

@@ -80,7 +80,7 @@ async fn the_reaper_passes_a_sample_of_schedules() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-#[ignore = "it takes a minute"]
+#[ignore = "it takes half a minute"]
 async fn the_reaper_passes_every_schedule() {
     eprintln!("{}", explorer().await.run().await.unwrap());
 }

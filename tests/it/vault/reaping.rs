@@ -105,21 +105,23 @@ async fn a_list_destroys_no_token_of_a_login_in_progress_and_a_standby_or_a_seal
     let mount = Mount::new(&active, &[&cluster]).await;
     let (_, jwt) = pod_with_jwt(&cluster, "web").await;
 
-    // Each list waits before its lookups, so it takes many stores to list at every moment.
+    let store = mount.store();
     let is_done = std::cell::Cell::new(false);
     let logins = async {
-        let tokens = each(0..40, async |_| mount.login(&jwt).await.0).await;
+        let mut tokens = Vec::new();
+        for _ in 0..100 {
+            tokens.push(mount.login(&jwt).await.0);
+        }
         is_done.set(true);
         tokens
     };
-    let lists = futures::future::join_all((0..20).map(async |n| {
-        tokio::time::sleep(Duration::from_millis(5 * n)).await;
-        if !is_done.get() {
-            mount.store().list().await.unwrap();
+    let lists = async {
+        while !is_done.get() {
+            store.list().await.unwrap();
         }
-    }));
-    let (tokens, _) = tokio::join!(logins, lists);
-    assert_eq!(active.surviving(&tokens).await, 40);
+    };
+    let (tokens, ()) = tokio::join!(logins, lists);
+    assert_eq!(active.surviving(&tokens).await, 100);
 
     let store = standby.client().tokens([&mount.name]);
     let error = store.list().await.unwrap_err();
