@@ -82,38 +82,54 @@ impl VaultServer {
         }
     }
 
+    /// A server with integrated storage, whose writes go to disk.
+    pub async fn on_disk() -> Self {
+        let raft = json!({"raft": {"path": ".", "performance_multiplier": "1"}});
+        let mut server = Self::with_config(json!({"storage": raft}));
+        let keys = server.initialize().await;
+        server.unseal(&keys, 200).await;
+        server
+    }
+
     /// An active server and a standby that does not forward requests, with their storage in Consul.
     pub async fn pair(storage: &Agent) -> (Self, Self) {
-        let path = unique("vault");
-        let spawn = || {
-            let (sandbox, address) = (Sandbox::new().unwrap(), free_pair_of_ports());
-            let config = json!({
-                "storage": {"consul": {
-                    "address": storage.address,
-                    "token": consul::ROOT,
-                    "path": path,
-                    "disable_registration": "true",
-                }},
-                "listener": {"tcp": {"address": address, "tls_disable": true}},
-                "api_addr": format!("http://{address}"),
-                "disable_clustering": true,
-                "disable_mlock": true,
-            });
-            std::fs::write(sandbox.path().join("config.json"), config.to_string()).unwrap();
-            Self::spawn(sandbox, address, &["server", "-config=config.json"])
-        };
-        let (mut active, mut standby) = (spawn(), spawn());
-        active.has_health(501).await;
-        let shares = json!({"secret_shares": 1, "secret_threshold": 1});
-        let keys = active.call("PUT", "sys/init", Some(shares)).await;
-        for (server, health) in [(&mut active, 200), (&mut standby, 429)] {
-            server.admin.token = keys["root_token"].as_str().unwrap().into();
-            server.has_health(503).await;
-            let key = json!({"key": keys["keys"][0]});
-            server.call("PUT", "sys/unseal", Some(key)).await;
-            server.has_health(health).await;
-        }
+        let storage = json!({"consul": {
+            "address": storage.address,
+            "token": consul::ROOT,
+            "path": unique("vault"),
+            "disable_registration": "true",
+        }});
+        let config = json!({"storage": storage, "disable_clustering": true});
+        let [mut active, mut standby] = [config.clone(), config].map(Self::with_config);
+        let keys = active.initialize().await;
+        active.unseal(&keys, 200).await;
+        standby.unseal(&keys, 429).await;
         (active, standby)
+    }
+
+    fn with_config(mut config: Value) -> Self {
+        let (sandbox, address) = (Sandbox::new().unwrap(), free_pair_of_ports());
+        let next_port = address.rsplit(':').next().unwrap().parse::<u16>().unwrap() + 1;
+        config["listener"] = json!({"tcp": {"address": address, "tls_disable": true}});
+        config["api_addr"] = format!("http://{address}").into();
+        config["cluster_addr"] = format!("https://127.0.0.1:{next_port}").into();
+        config["disable_mlock"] = true.into();
+        std::fs::write(sandbox.path().join("config.json"), config.to_string()).unwrap();
+        Self::spawn(sandbox, address, &["server", "-config=config.json"])
+    }
+
+    async fn initialize(&self) -> Value {
+        self.has_health(501).await;
+        let shares = json!({"secret_shares": 1, "secret_threshold": 1});
+        self.call("PUT", "sys/init", Some(shares)).await
+    }
+
+    async fn unseal(&mut self, keys: &Value, health: u16) {
+        self.admin.token = keys["root_token"].as_str().unwrap().into();
+        self.has_health(503).await;
+        let key = json!({"key": keys["keys"][0]});
+        self.call("PUT", "sys/unseal", Some(key)).await;
+        self.has_health(health).await;
     }
 
     async fn ready(&self) {

@@ -1,6 +1,6 @@
 //! What Vault's answers mean.
 
-use support::logs::Logs;
+use support::{consul::Agent, logs::Logs};
 
 use super::*;
 
@@ -74,6 +74,25 @@ async fn a_missing_capability_is_forbidden_with_a_policy_that_is_enough_and_has_
     assert_eq!(vault.surviving(&orphan).await, 1);
     let token = vault.token_with(policy).await;
     assert_eq!(sweep_with(&token).await.unwrap().changed(), 1);
+}
+
+#[tokio::test]
+async fn a_standby_and_a_sealed_server_are_transient() {
+    let (active, standby) = VaultServer::pair(Agent::shared().await).await;
+    let token = Token::new("accessor", None);
+    for (server, words) in [(&standby, "standby"), (&active, "sealed")] {
+        if words == "sealed" {
+            active.call("PUT", "sys/seal", None).await;
+        }
+        let store = server.client().tokens(["jwt"]);
+        for error in [
+            store.list().await.unwrap_err(),
+            store.revoke(&token).await.unwrap_err(),
+        ] {
+            assert_eq!(error.kind(), ErrorKind::Unavailable, "{error}");
+            assert!(error.message().contains(words), "{error}");
+        }
+    }
 }
 
 #[tokio::test]

@@ -1,11 +1,7 @@
 //! Which tokens the store lists, what a list costs, and the example `vault_tokens`.
 
 use kube_steady::{pods::PodRef, testing::Sandbox};
-use support::{
-    consul::{Agent, jwt},
-    each, eventually,
-    logs::Logs,
-};
+use support::{consul::jwt, each, eventually, logs::Logs};
 
 use super::*;
 
@@ -98,11 +94,11 @@ async fn each_accessor_is_looked_up_once_and_forgotten_when_it_goes() {
 }
 
 #[tokio::test]
-async fn a_list_destroys_no_token_of_a_login_in_progress_and_a_standby_or_a_seal_is_transient() {
+async fn a_list_destroys_no_token_of_a_login_in_progress() {
     let cluster = Cluster::shared().await;
     // The race needs storage that takes a moment to write to.
-    let (active, standby) = VaultServer::pair(Agent::shared().await).await;
-    let mount = Mount::new(&active, &[&cluster]).await;
+    let vault = VaultServer::on_disk().await;
+    let mount = Mount::new(&vault, &[&cluster]).await;
     let (_, jwt) = pod_with_jwt(&cluster, "web").await;
 
     let store = mount.store();
@@ -110,7 +106,7 @@ async fn a_list_destroys_no_token_of_a_login_in_progress_and_a_standby_or_a_seal
     let logins = async {
         let mut tokens = Vec::new();
         for _ in 0..100 {
-            tokens.push(mount.login(&jwt).await.0);
+            tokens.push(mount.login(&jwt).await);
         }
         is_done.set(true);
         tokens
@@ -121,21 +117,9 @@ async fn a_list_destroys_no_token_of_a_login_in_progress_and_a_standby_or_a_seal
         }
     };
     let (tokens, ()) = tokio::join!(logins, lists);
-    assert_eq!(active.surviving(&tokens).await, 100);
-
-    let store = standby.client().tokens([&mount.name]);
-    let error = store.list().await.unwrap_err();
-    assert_eq!(error.kind(), ErrorKind::Unavailable, "{error}");
-    assert!(error.message().contains("standby"), "{error}");
-    active.call("PUT", "sys/seal", None).await;
-    let store = mount.store();
-    let token = Token::new(&tokens[0], None);
-    for error in [
-        store.list().await.unwrap_err(),
-        store.revoke(&token).await.unwrap_err(),
-    ] {
-        assert_eq!(error.kind(), ErrorKind::Unavailable, "{error}");
-        assert!(error.message().contains("sealed"), "{error}");
+    for (_, secret) in &tokens {
+        let own = vault.send("GET", "auth/token/lookup-self", secret, None);
+        assert_eq!(own.await.unwrap().status(), 200);
     }
 }
 
