@@ -37,11 +37,7 @@ pub async fn compare(size: Size) {
                     let (requests, cpu) = (requests_served(&vault).await, machine_cpu());
                     let mut reading = subject.ask(order).await;
                     reading.insert("machine".into(), machine_cpu() - cpu);
-                    // The earlier question about the count is in the later count.
-                    reading.insert(
-                        "vault".into(),
-                        requests_served(&vault).await - requests - 1.0,
-                    );
+                    reading.insert("vault".into(), requests_served(&vault).await - requests);
                     assert_eq!(reading["kept"], count as f64);
                     table.add(&format!("{who}, {sweep} sweep"), reading);
                 }

@@ -89,7 +89,7 @@ async fn revokes_that_reach_the_wrong_datacenter_are_not_all_sent() {
         "{error}"
     );
     assert_eq!(error.report().unwrap().count(Reason::Failed), 200);
-    // The reaper stops after eight refusals. By then it has begun at most 16 + 7 revokes, and they
+    // The reaper stops after eight such errors. By then it has begun at most 16 + 7 revokes, and they
     // share a few lists. All 200 would take at least 13.
     let lists = lists.load(SeqCst);
     assert!(lists < 13, "{lists}");
