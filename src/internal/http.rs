@@ -16,9 +16,11 @@ use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;
 use serde_json::Value;
 
+#[cfg(feature = "consul")]
+pub(crate) use self::credential::trim_secret;
 pub(crate) use self::{
     address::{Address, UseTls},
-    credential::{Credential, redact, secret_header, trim_secret},
+    credential::{Credential, redact, secret_header},
     failure::{Effect, Failure},
     tls::{Ca, ClientCertificate, Tls},
     vars::Vars,

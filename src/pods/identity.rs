@@ -1,6 +1,6 @@
 //! Reads what tells this cluster from others: the UID of `kube-system`, the keys that sign its
 //! service account tokens, and the UIDs of its service accounts. No read sends anything but a name.
-#![cfg_attr(not(any(feature = "consul", feature = "vault")), allow(dead_code))]
+#![cfg_attr(not(feature = "consul"), allow(dead_code))]
 
 use std::{collections::HashMap, hash::Hash, sync::Arc, time::Duration};
 
