@@ -307,17 +307,16 @@ impl Subject {
 
     /// What the server would store for a new object, if it is valid.
     async fn as_new(&self, desired: &Value) -> Option<Value> {
-        let mut object: DynamicObject = serde_json::from_value(desired.clone()).ok()?;
-        object.metadata.name = Some(format!("{}x", self.name));
+        let mut object = desired.clone();
+        let name = format!("{}x", self.name);
+        object["metadata"]["name"] = name.clone().into();
         Some(content(
             &self
                 .api
-                .create(
-                    &PostParams {
-                        dry_run: true,
-                        field_manager: None,
-                    },
-                    &object,
+                .patch(
+                    &name,
+                    &PatchParams::apply("oracle").dry_run(),
+                    &Patch::Apply(object),
                 )
                 .await
                 .ok()?,
