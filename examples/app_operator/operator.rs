@@ -43,10 +43,8 @@ pub fn add_to(operator: &Operator) {
         finalizer: operator.finalizer("steady.example.com/directory"),
         status: operator.status().observed_generation(true),
     };
-    let driver = Driver::new(&operator.cache::<App>().start())
-        .children(&context.children)
-        .references(&context.secrets, secret_of)
-        .references(&context.directories, |app| [directory_of(app)]);
+    // An App also runs again when a Secret or a directory that it has read changes.
+    let driver = Driver::new(&operator.cache::<App>().start()).children(&context.children);
     operator.drive(driver, reconcile, Arc::new(context));
 }
 

@@ -3,6 +3,7 @@
 mod app_operator;
 mod app_steps;
 mod controller;
+mod inputs;
 mod keys;
 mod pool;
 mod roles;

@@ -1,6 +1,7 @@
 //! The program behind `scripts/demo`.
 
 mod children;
+mod inputs;
 mod keys;
 mod login;
 mod rbac;
@@ -13,8 +14,9 @@ use std::process::ExitCode;
 use anyhow::{Result, bail};
 use kube_steady::testing::ControlPlane;
 
-const SCENES: [(&str, &str); 7] = [
+const SCENES: [(&str, &str); 8] = [
     ("children", "An operator whose caches lag"),
+    ("inputs", "Children that come from a second kind"),
     ("tokens", "Revoking the tokens of pods that are gone"),
     ("vault", "Two clusters share a Vault"),
     ("rbac", "A cached read without the right to list"),
@@ -51,6 +53,7 @@ async fn play(chosen: &[String]) -> Result<()> {
         println!("\n== {title}");
         match name {
             "children" => children::play(&plane).await,
+            "inputs" => inputs::play(&plane).await,
             "tokens" => tokens::play(&plane).await,
             "vault" => vault::play(&plane).await,
             "rbac" => rbac::play(&plane).await,

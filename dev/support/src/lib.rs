@@ -4,6 +4,7 @@
     reason = "this code plays users and naive controllers"
 )]
 
+pub mod accounts;
 pub mod apps;
 pub mod cluster;
 pub mod consul;

@@ -1,4 +1,4 @@
-//! One example in both versions, with the rights that the released one prints.
+//! One example in both versions, each with the permissions that it prints.
 
 use k8s_openapi::api::coordination::v1::Lease;
 use kube_steady::testing::Account;
@@ -23,7 +23,7 @@ pub struct Program<'a> {
     /// The namespace of its Lease.
     ops: Cluster<'a>,
     lease: String,
-    _account: Account,
+    account: Account,
 }
 
 impl<'a> Program<'a> {
@@ -48,21 +48,13 @@ impl<'a> Program<'a> {
         let released = command(&format!("released_{name}"));
         let current = command(name);
 
-        let user = account.user();
-        let subject = user.replace("system:serviceaccount:default:", "default/");
-        let print = released
-            .clone()
-            .args(&["--print-rbac", "--service-account", &subject]);
-        let manifest = print.output().await.expect_code(0).stdout;
-        kubectl_apply(ops.kubeconfig(), &manifest).await;
-
         Self {
             name,
             released,
             current,
             ops: ops.clone(),
             lease,
-            _account: account,
+            account,
         }
     }
 
@@ -72,6 +64,23 @@ impl<'a> Program<'a> {
             Version::Released => &self.released,
             Version::Current => &self.current,
         };
+        // The upgrade step is to apply the manifest that the new version prints. It gets a name of its own, because
+        // the old version is still running.
+        let subject = self
+            .account
+            .user()
+            .replace("system:serviceaccount:default:", "default/");
+        let print = example
+            .clone()
+            .args(&["--print-rbac", "--service-account", &subject]);
+        let manifest = print.output().await.expect_code(0).stdout;
+        let name = format!("default-{}", subject.trim_start_matches("default/"));
+        kubectl_apply(
+            self.ops.kubeconfig(),
+            &manifest.replace(&name, &format!("{name}-{host}")),
+        )
+        .await;
+
         let process = example.clone().var("HOSTNAME", host).spawn();
         let url = format!("{}/readyz?verbose", process.probes().await);
         let ready = async || Http::new().get(&url).await.filter(|(code, _)| *code == 200);
@@ -79,11 +88,6 @@ impl<'a> Program<'a> {
             ready().await.is_some()
         })
         .await;
-        let (_, page) = ready().await.expect("it stays ready");
-        let names = page
-            .lines()
-            .filter_map(|line| line.strip_prefix("[+]")?.split(' ').next());
-        let probes = names.map(String::from).collect();
 
         if let Some(old) = old {
             assert!(
@@ -97,7 +101,7 @@ impl<'a> Program<'a> {
             self.is_led_by(host).await
         })
         .await;
-        Replica { process, probes }
+        Replica { process }
     }
 
     async fn is_led_by(&self, host: &str) -> bool {
@@ -109,8 +113,6 @@ impl<'a> Program<'a> {
 
 pub struct Replica {
     process: Running,
-    /// The names of the checks of its `/readyz`.
-    pub probes: Vec<String>,
 }
 
 impl Replica {

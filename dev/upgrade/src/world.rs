@@ -1,10 +1,11 @@
-//! What the three examples look after, and work that needs each of their verbs.
+//! What the examples look after, and work that needs each of their verbs.
 
 use std::collections::BTreeMap;
 
 use k8s_openapi::api::{
+    apps::v1::Deployment,
     coordination::v1::Lease,
-    core::v1::{ConfigMap, Pod},
+    core::v1::{ConfigMap, Pod, Service},
     rbac::v1::{Role, RoleBinding},
 };
 use kube::ResourceExt;
@@ -12,6 +13,7 @@ use kube_steady::testing::ControlPlane;
 use serde_json::json;
 use support::{
     Cluster,
+    apps::{self, App},
     cluster::Kind,
     consul::{Agent, Mesh},
     eventually,
@@ -25,6 +27,8 @@ pub struct World<'a> {
     shop: Cluster<'a>,
     org: Cluster<'a>,
     fdb: Fdb<'a>,
+    /// The namespace of the Apps, if the release has `app_operator`.
+    apps: Option<Cluster<'a>>,
     /// The accessor of the token of each pod that runs.
     tokens: BTreeMap<String, String>,
     /// How many child namespaces there are.
@@ -32,7 +36,9 @@ pub struct World<'a> {
 }
 
 impl<'a> World<'a> {
-    pub async fn new(plane: &'a ControlPlane, agent: &Agent) -> Self {
+    pub async fn new(plane: &'a ControlPlane, agent: &Agent, has_apps: bool) -> Self {
+        apps::install(plane).await;
+        let apps = Some(Cluster::named(plane, "apps").await).filter(|_| has_apps);
         let shop = Cluster::named(plane, "shop").await;
         let mesh = Mesh::new(agent, &shop, 1).await;
         let token = mesh.start_pod(&shop, "steady").await;
@@ -43,6 +49,7 @@ impl<'a> World<'a> {
         Self {
             ops: Cluster::named(plane, "ops").await,
             mesh,
+            apps,
             shop,
             org,
             fdb: Fdb::new(Cluster::named(plane, "db").await, spec(true, true)).await,
@@ -56,6 +63,33 @@ impl<'a> World<'a> {
         self.change_pods(old, new).await;
         self.change_process_class(old, new).await;
         self.change_roles(old, new).await;
+        self.change_apps(old, new).await;
+    }
+
+    /// The App `old` keeps its Deployment and loses its Service.
+    async fn change_apps(&self, old: Option<&str>, new: &str) {
+        let Some(apps) = &self.apps else { return };
+        let app_of = |name: &str| format!("app-{}", name.len());
+        apps.create::<App>(
+            &app_of(new),
+            json!({"spec": {"image": "shop", "port": 80, "workers": 1}}),
+        )
+        .await;
+        if let Some(old) = old {
+            apps.patch::<App>(&app_of(old), json!({"spec": {"port": null}}))
+                .await;
+        }
+        eventually("the new App alone has a Service", async || {
+            let services =
+                Vec::from_iter(apps.list::<Service>().await.iter().map(Service::name_any));
+            services == [app_of(new)]
+                && apps
+                    .list::<App>()
+                    .await
+                    .iter()
+                    .all(|it| it.status.is_some())
+        })
+        .await;
     }
 
     async fn change_pods(&mut self, old: Option<&str>, new: &str) {
@@ -114,6 +148,11 @@ impl<'a> World<'a> {
         all.extend(uids::<Lease>(&self.ops).await);
         all.extend(uids::<ConfigMap>(&self.fdb.0).await);
         all.extend(uids::<Pod>(&self.fdb.0).await);
+        if let Some(apps) = &self.apps {
+            all.extend(uids::<Deployment>(apps).await);
+            all.extend(uids::<ConfigMap>(apps).await);
+            all.extend(uids::<Pod>(apps).await);
+        }
         all
     }
 }

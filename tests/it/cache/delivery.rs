@@ -166,7 +166,7 @@ async fn a_list_with_no_resource_version_is_watched_from_the_present() {
     cluster.config_map("listed", json!({})).await;
     let mut list = list_of(&cluster).await;
     let present = list["metadata"]["resourceVersion"].take();
-    // On the etcd of these tests the API server refuses a watch from the present, so we name it.
+    // On etcd 3.4 the API server refuses a watch from the present, so we name it.
     let direct = cluster.client.clone();
     let server = tower::service_fn(move |mut request: http::Request<_>| {
         assert!(request.uri().to_string().ends_with("&resourceVersion="));
@@ -278,7 +278,7 @@ async fn the_first_fix_for_twenty_forbidden_namespaces_is_the_only_one() {
     let both = Gates::new().with(maps.start()).with(secrets.start());
 
     let error = soon(both.ready(LONG)).await.unwrap_err();
-    let verbs = ["list", "watch"];
+    let verbs = ["get", "list", "watch"];
     let mut needed = vec![Access::to::<Secret>(verbs).within(&forbidden[0])];
     needed.extend(
         forbidden
@@ -298,7 +298,7 @@ async fn a_cache_of_one_name_needs_rights_to_that_name_alone() {
     let client = account.client().unwrap();
     let builder = maps(client.clone(), &cluster).fields("metadata.name=tls");
     let cache = builder.start();
-    let named = [cluster.access::<ConfigMap>(&["list", "watch"]).named("tls")];
+    let named = [cluster.access::<ConfigMap>(&["get", "list", "watch"]).named("tls")];
     assert_eq!(cache.required_access(), named);
     assert_eq!(failure(&cache).await.missing_access(), named);
 

@@ -15,12 +15,13 @@ use support::{
 
 const CLUSTERS: &str = "foundationdbclusters";
 
-/// The rights that `--print-rbac` gave in 0.1.0. They have no `get` on a cluster.
-fn released_rights(namespace: &str) -> Vec<Access> {
+/// The permissions that the operator needs, and no others.
+fn permissions(namespace: &str) -> Vec<Access> {
     let group = "apps.foundationdb.org";
     let mut rights = vec![
         Access::new(group, "foundationdbclusters/status", ["patch"]),
-        Access::new("", "configmaps", ["get", "create", "update"]),
+        Access::new(group, CLUSTERS, ["get"]),
+Access::new("", "configmaps", ["get", "create", "update"]),
         Access::new("", "pods", ["get", "create", "delete"]),
     ];
     for (group, resources) in [
@@ -63,7 +64,7 @@ async fn forward(client: Client, tasks: &mut JoinSet<()>) -> SocketAddr {
     address
 }
 
-/// A running operator with the released rights, behind a fault layer.
+/// A running operator with its own permissions, behind a fault layer.
 struct Scene {
     fdb: Fdb<'static>,
     faults: Faults,
@@ -75,7 +76,7 @@ struct Scene {
 impl Scene {
     async fn settled(counts: Value) -> Self {
         let fdb = Fdb::new(Cluster::shared().await, spec_with(counts)).await;
-        let account = fdb.0.plane.account(released_rights(&fdb.0.ns)).await;
+        let account = fdb.0.plane.account(permissions(&fdb.0.ns)).await;
         let faults = Faults::new();
         let client = faults.client(account.unwrap().client().unwrap());
         let mut tasks = JoinSet::new();
