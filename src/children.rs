@@ -44,7 +44,6 @@ mod plan;
 mod prune;
 mod ready;
 mod record;
-mod room;
 mod run;
 mod set;
 mod shared;

@@ -33,6 +33,7 @@ mod observed;
 mod outcome;
 mod overlay;
 pub(crate) mod recreate;
+pub(crate) mod room;
 mod settings;
 mod status;
 pub(crate) mod step;

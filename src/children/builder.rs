@@ -102,11 +102,20 @@ impl<P: Object> ChildrenBuilder<P> {
             self.where_parents_are(Access::new(&parent.group, finalizers, ["update"]));
         let pods = Endpoint::new("", "v1", "pods", "Pod");
         let mut required = read_parents.clone();
+        let has_deployments = self
+            .kinds
+            .iter()
+            .any(|it| it.endpoint.is("apps", "Deployment"));
+        let replica_sets =
+            has_deployments.then(|| Endpoint::new("apps", "v1", "replicasets", "ReplicaSet"));
         if self.kinds.iter().any(Kind::is_used_by_pods) {
-            required.extend(
-                pods.access(&["list"])
-                    .in_each(self.settings.namespaces.as_deref()),
-            );
+            for users in [&pods].into_iter().chain(&replica_sets) {
+                required.extend(
+                    users
+                        .access(&["list"])
+                        .in_each(self.settings.namespaces.as_deref()),
+                );
+            }
         }
         // Only clusters with the admission plugin OwnerReferencesPermissionEnforcement ask for the first of these.
         let mut recommended = block_deletion.clone();
@@ -136,7 +145,10 @@ impl<P: Object> ChildrenBuilder<P> {
                 &self.kinds,
                 self.settings.namespaces.clone(),
             ),
-            users: Users::new(self.settings.client(&self.context, pods, &["list"])),
+            users: Users::new(
+                self.settings.client(&self.context, pods, &["list"]),
+                replica_sets.map(|it| self.settings.client(&self.context, it, &["list"])),
+            ),
             events: Publisher::new(self.owner.as_str().into()),
             hasher: ahash::RandomState::new(),
             is_followed: false.into(),

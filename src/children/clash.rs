@@ -33,8 +33,13 @@ pub(super) fn suspects(merged: &Merged, cause: &Cause) -> Vec<usize> {
         .rposition(|step| step.parse::<usize>().is_ok())
         .map(|at| &named[..at]);
 
+    let innermost = merged
+        .foreign
+        .iter()
+        .filter(|path| named.starts_with(path))
+        .max_by_key(|path| path.len());
     let is_suspect = |path: &Path| {
-        named.starts_with(path)
+        innermost == Some(path)
             || (says(&EXCLUSIVE) && (is_within(path, &named) || is_within(path, holder)))
             || (is_among_items && list.is_some_and(|list| is_within(path, list)))
     };

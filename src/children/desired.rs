@@ -132,6 +132,11 @@ impl<'a> Desired<'a> {
             let identity = json!([parent.owner, parent.reference.name, namespace, name, input]);
             format!("{:016x}", digest(identity.to_string().as_bytes()))
         });
+        if count.is_some_and(|count| i32::try_from(count).is_err()) {
+            return Err(refuse(
+                "the number of replicas is too large; was a negative number cast to usize?".into(),
+            ));
+        }
         let fingerprint = hasher.hash_one((
             &child.json,
             child.is_create_only,
@@ -204,8 +209,14 @@ impl Body {
             fold_string_data(&mut json);
         }
 
-        let yielded = yielded_fields(&child.yielded)?;
-        let with_yielded = (!yielded.is_empty()).then(|| json.clone());
+        let mut yielded = yielded_fields(&child.yielded)?;
+        let mut with_yielded = (!yielded.is_empty()).then(|| json.clone());
+        if kind.is_scalable() && json["spec"]["replicas"].is_null() {
+            // The default is 1, so dropping the field or recreating the object would scale it down.
+            yielded
+                .add("/spec/replicas".into())
+                .map_err(|it| it.message().to_owned())?;
+        }
         yielded
             .remove_from(&mut json, EmptyParents::Keep)
             .map_err(|it| it.message().to_owned())?;
@@ -213,6 +224,16 @@ impl Body {
         json.sort_all_objects();
         let digest = (!desired.is_create_only()).then(|| digest_of(&json, kind));
         json["metadata"]["annotations"][MARKS_ANNOTATION] = "".into();
+        if kind.endpoint.is("networking.k8s.io", "NetworkPolicy")
+            && !yielded
+                .paths()
+                .any(|it| it.starts_with(&["spec".into(), "policyTypes".into()]))
+        {
+            [&mut json]
+                .into_iter()
+                .chain(&mut with_yielded)
+                .for_each(default_policy_types);
+        }
         Ok(Self {
             managed: json,
             with_yielded,
@@ -224,6 +245,21 @@ impl Body {
     /// What a create sends.
     pub(super) fn initial(&self) -> &Value {
         self.with_yielded.as_ref().unwrap_or(&self.managed)
+    }
+}
+
+/// The server works out `policyTypes` only once, so egress rules that come later would never be enforced.
+fn default_policy_types(policy: &mut Value) {
+    let has_items = |list: &Value| list.as_array().is_some_and(|it| !it.is_empty());
+    if let Some(spec) = policy
+        .get_mut("spec")
+        .filter(|it| it.is_object() && !has_items(&it["policyTypes"]))
+    {
+        spec["policyTypes"] = if has_items(&spec["egress"]) {
+            json!(["Ingress", "Egress"])
+        } else {
+            json!(["Ingress"])
+        };
     }
 }
 

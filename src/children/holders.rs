@@ -99,6 +99,13 @@ impl<'a> Holders<'a> {
         Some(entries)
     }
 
+    /// Whether someone else made the object for this parent. A restore that clears the entries hides that.
+    pub(super) fn has_other_creator(&self) -> bool {
+        self.entries
+            .iter()
+            .any(|entry| entry["manager"] != self.manager && self.holds_owner(entry))
+    }
+
     fn is_our_create(&self, entry: &Value) -> bool {
         self.is_replica
             && entry["manager"] == self.manager

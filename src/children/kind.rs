@@ -93,6 +93,13 @@ impl Kind {
         self.endpoint.kind == kind && self.endpoint.api_version() == api_version
     }
 
+    pub(super) fn is_scalable(&self) -> bool {
+        ["Deployment", "StatefulSet", "ReplicaSet"]
+            .iter()
+            .any(|it| self.endpoint.is("apps", it))
+            || self.endpoint.is("", "ReplicationController")
+    }
+
     pub(super) fn is_secret(&self) -> bool {
         self.is("v1", "Secret")
     }

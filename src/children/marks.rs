@@ -14,7 +14,7 @@ pub(super) const MARKS_ANNOTATION: &str = "kube-steady/child";
 /// The annotation of a parent that holds its [`Runs`].
 pub(super) const RUNS_ANNOTATION: &str = "kube-steady/runs";
 
-/// A parent remembers this many runs.
+/// A parent remembers this many runs, besides those that are still desired.
 const MAX_RUNS: usize = 64;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -93,11 +93,35 @@ impl Runs {
             .map(|run| run.succeeded)
     }
 
-    pub(super) fn add(&mut self, id: &str, succeeded: bool) {
+    /// Adds a run, and forgets the oldest of those that are not among `desired`.
+    pub(super) fn add(&mut self, id: &str, succeeded: bool, desired: &[&str]) {
         self.runs.push(FinishedRun {
             id: id.into(),
             succeeded,
         });
-        self.runs.drain(..self.runs.len().saturating_sub(MAX_RUNS));
+        let mut excess = self.runs.len().saturating_sub(MAX_RUNS + desired.len());
+        self.runs.retain(|run| {
+            let is_forgotten = excess > 0 && !desired.contains(&&*run.id);
+            excess -= usize::from(is_forgotten);
+            !is_forgotten
+        });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_run_that_is_still_desired_is_never_forgotten() {
+        let mut runs = Runs::default();
+        runs.add("init", true, &["init"]);
+        for id in (0..3 * MAX_RUNS).map(|it| it.to_string()) {
+            runs.add(&id, true, &["init", &id]);
+        }
+        assert_eq!(
+            (runs.outcome("init"), runs.outcome("0"), runs.runs.len()),
+            (Some(true), None, MAX_RUNS + 2)
+        );
     }
 }

@@ -13,7 +13,7 @@ pub(super) type Path = Vec<String>;
 
 pub(super) struct Merged {
     pub json: Value,
-    /// The outermost values in `json` that are not desired, in the order in which they stand there.
+    /// The outermost values in `json` that are not desired, each followed by the items of the lists within it.
     pub foreign: Vec<Path>,
 }
 
@@ -56,9 +56,12 @@ impl Merged {
 
     /// What is left [without](Self::without) some foreign values, and the position that each of its own had here.
     pub(super) fn remaining(&self, removed: &[usize]) -> (Self, Vec<usize>) {
-        let positions: Vec<usize> = (0..self.foreign.len())
-            .filter(|at| !removed.contains(at))
-            .collect();
+        let has_gone = |at: &usize| {
+            removed
+                .iter()
+                .any(|gone| self.foreign[*at].starts_with(&self.foreign[*gone]))
+        };
+        let positions: Vec<usize> = (0..self.foreign.len()).filter(|at| !has_gone(at)).collect();
         let moved_up = |path: &Path| -> Path {
             let step_at = |(depth, step): (usize, &String)| {
                 let Ok(index) = step.parse::<usize>() else {
@@ -196,8 +199,12 @@ fn merge_fields(
     }
     for (name, live) in live.iter().filter(|(name, _)| !desired.contains_key(*name)) {
         if let Some(left) = remainder(name, live, &held.field(name)) {
+            add_foreign(
+                [&path[..], std::slice::from_ref(name)].concat(),
+                &left,
+                foreign,
+            );
             merged.insert(name.clone(), left);
-            foreign.push([&path[..], std::slice::from_ref(name)].concat());
         }
     }
     merged
@@ -233,7 +240,11 @@ fn merge_items(
         if end.is_none()
             && let Some(left) = remainder("", &live[at], &held[at])
         {
-            foreign.push([&path[..], &[merged.len().to_string()]].concat());
+            add_foreign(
+                [&path[..], &[merged.len().to_string()]].concat(),
+                &left,
+                foreign,
+            );
             merged.push(left);
         }
         while next < end.unwrap_or_default() {
@@ -247,6 +258,30 @@ fn merge_items(
         }
     }
     merged
+}
+
+/// An item within a foreign value can go alone, as one mount of someone's sidecar can.
+fn add_foreign(path: Path, value: &Value, foreign: &mut Vec<Path>) {
+    fn add_items(path: &Path, value: &Value, foreign: &mut Vec<Path>) {
+        for (name, field) in value.as_object().into_iter().flatten() {
+            add_items(
+                &[&path[..], std::slice::from_ref(name)].concat(),
+                field,
+                foreign,
+            );
+        }
+        for (at, item) in value
+            .as_array()
+            .into_iter()
+            .flatten()
+            .enumerate()
+            .filter(|(_, item)| item.is_object())
+        {
+            add_foreign([&path[..], &[at.to_string()]].concat(), item, foreign);
+        }
+    }
+    foreign.push(path.clone());
+    add_items(&path, value, foreign);
 }
 
 /// What stays of a value that is not desired.

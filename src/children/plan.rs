@@ -205,7 +205,8 @@ impl<'a> Pair<'a> {
             drops_zeros,
         };
         let mut found = match holders.ours() {
-            None if holders.is_replica => Vec::new(),
+            // A replica that was taken over is taken as it is.
+            None if holders.is_replica && holders.has_other_creator() => Vec::new(),
             ours => comparison.differences(ours.unwrap_or(&Value::Null), desired, live),
         };
         if self.is_outdated() {
@@ -226,6 +227,29 @@ impl<'a> Pair<'a> {
             });
         }
         found
+    }
+
+    /// Whether `clusterIP: None` has left the desired object of a Service that still has it.
+    pub(super) fn is_no_longer_headless(&self) -> bool {
+        let was_ours = || {
+            self.our_fields().is_some_and(|ours| {
+                fields::field(&ours, "spec")
+                    .and_then(|it| fields::field(it, "clusterIP"))
+                    .is_some()
+            })
+        };
+        let desired = &self.body.initial()["spec"];
+        self.desired.kind.endpoint.is("", "Service")
+            && self.content.json["spec"]["clusterIP"] == "None"
+            && desired["clusterIP"].is_null()
+            && desired["clusterIPs"].is_null()
+            && desired["type"] != "ExternalName"
+            && !self
+                .body
+                .yielded
+                .paths()
+                .any(|it| it == ["spec", "clusterIP"])
+            && was_ours()
     }
 
     /// The keys of a ConfigMap or Secret that an apply of the desired object would remove.
@@ -345,7 +369,7 @@ pub(super) fn verdict(desired: &Desired<'_>, child: &Existing) -> Result<Verdict
     };
     let content = child.content()?;
     Ok(match by_default {
-        _ if ready::is_behind(&content.json) => Verdict::Waiting(ready::UNSEEN.into()),
+        Verdict::Waiting(why) if why == ready::UNSEEN => Verdict::Waiting(why),
         _ if is_ready(&content.json) => Verdict::Ready,
         Verdict::Failed(why) => Verdict::Failed(why),
         _ => Verdict::Waiting("its ready_when rule does not hold".into()),

@@ -19,10 +19,14 @@ use super::{
     plan::{self, Ownership},
     ready::Verdict,
     run::Run,
-    users::{Usable, recheck},
+    users::{Hold, Usable, recheck},
     work::{CONCURRENCY, Done, Earlier},
 };
-use crate::{ErrorKind, Reason, Report, Result, internal::inputs::Inputs, write::Outcome};
+use crate::{
+    ErrorKind, Reason, Report, Result,
+    internal::inputs::Inputs,
+    write::{Outcome, room::lacks_address},
+};
 
 /// A pass may delete this many children, or half of those that are to go.
 const MIN_BATCH: usize = 100;
@@ -57,6 +61,7 @@ pub(super) async fn prune<'r>(
     };
     let mut unwanted = prune.unwanted(&all);
     prune.keep_protected(&mut unwanted).await;
+    let in_the_way = Box::pin(prune.take_one_in_the_way(&mut unwanted, &all)).await;
     if !unwanted.is_empty()
         && let Some(awaited) = earlier.awaited_live(run).await?
     {
@@ -70,6 +75,7 @@ pub(super) async fn prune<'r>(
     }
     let mut candidates = prune.without_predecessors(unwanted, &all);
 
+    candidates.splice(0..0, in_the_way);
     let mut surplus = Vec::new();
     for done in &mut all {
         let member = &run.desired[done.member];
@@ -83,21 +89,23 @@ pub(super) async fn prune<'r>(
     prune.keep_protected(&mut surplus).await;
     candidates.append(&mut surplus);
 
-    for candidate in candidates.split_off(candidates.len().min(MIN_BATCH.max(candidates.len() / 2)))
-    {
-        prune
-            .report
-            .defer(candidate.subject(), "it is left for the next pass");
-    }
     let (used_by_pods, others): (Vec<_>, Vec<_>) = candidates
         .into_iter()
         .partition(|it| it.kind.is_used_by_pods());
-    prune.delete_all(&others).await?;
+    prune.delete_some(others).await?;
     let unused = prune.without_used(used_by_pods).await;
-    prune.delete_all(&unused).await
+    prune.delete_some(unused).await
 }
 
 impl Candidate<'_> {
+    fn as_usable(&self) -> Usable {
+        Usable {
+            kind: self.kind.endpoint.kind.clone(),
+            name: self.child.name.clone(),
+            key: None,
+        }
+    }
+
     fn subject(&self) -> String {
         self.kind
             .subject(self.child.namespace.as_deref(), &self.child.name)
@@ -217,19 +225,12 @@ impl<'r> Prune<'r> {
     ) -> Vec<Candidate<'r>> {
         let run = self.run;
         let missing: Vec<&Done> = all.iter().filter(|it| it.is_missing).collect();
-        let in_the_way = missing
-            .iter()
-            .find_map(|done| self.in_the_way_of(done, &unwanted));
         let mut free = Vec::new();
-        for (at, mut candidate) in unwanted.into_iter().enumerate() {
+        for candidate in unwanted {
             let mut successors = missing.iter().map(|it| &run.desired[it.member]);
             match successors
                 .find(|it| it.namespace.is_none() || it.namespace == candidate.child.namespace)
             {
-                _ if in_the_way == Some(at) => {
-                    candidate.why = "it is no longer desired, and holds the port, the address or the quota that its successor needs";
-                    free.push(candidate);
-                }
                 Some(successor) => self.note(
                     Reason::Waiting,
                     &candidate,
@@ -244,17 +245,48 @@ impl<'r> Prune<'r> {
         free
     }
 
-    /// The position of one unwanted child whose deletion would let the missing member be created.
-    fn in_the_way_of(&mut self, missing: &Done, unwanted: &[Candidate<'_>]) -> Option<usize> {
-        let member = &self.run.desired[missing.member];
-        let shortage = missing.shortage.as_ref()?;
+    /// Takes out of `unwanted` one child whose deletion would let a missing member be created.
+    async fn take_one_in_the_way(
+        &mut self,
+        unwanted: &mut Vec<Candidate<'r>>,
+        all: &[Done],
+    ) -> Option<Candidate<'r>> {
+        for missing in all.iter().filter(|it| it.is_missing) {
+            if let Some(at) = self.in_the_way_of(missing, unwanted).await {
+                let why = "it is no longer desired, and holds the port, the address or the quota that its successor needs";
+                return Some(Candidate {
+                    why,
+                    ..unwanted.remove(at)
+                });
+            }
+        }
+        None
+    }
+
+    /// Any error here means that nothing makes room. The report has the refusal of the member already.
+    async fn in_the_way_of(&mut self, missing: &Done, unwanted: &[Candidate<'_>]) -> Option<usize> {
+        let (run, refusal) = (self.run, missing.shortage.clone()?);
+        let member = &run.desired[missing.member];
+        // A quota belongs to one namespace, and ports and addresses to the whole cluster.
         let is_sibling = |it: &Candidate<'_>| {
             it.kind_at == Some(member.kind_at)
-                && (it.child.namespace == member.namespace || shortage.is_cluster_wide())
+                && (it.child.namespace == member.namespace || lacks_address(&refusal))
         };
         let mut siblings: Vec<usize> = (0..unwanted.len())
             .filter(|at| is_sibling(&unwanted[*at]))
             .collect();
+        if member.kind.is_used_by_pods() {
+            let things: Vec<Usable> = siblings
+                .iter()
+                .map(|at| unwanted[*at].as_usable())
+                .collect();
+            let mut holds = self
+                .holds(member.namespace(), &things)
+                .await
+                .ok()?
+                .into_iter();
+            siblings.retain(|_| holds.next().flatten().is_none());
+        }
         siblings.sort_by_cached_key(|at| {
             plan::health(member.kind, &unwanted[*at].child)
                 .is_ok_and(|it| it.verdict == Verdict::Ready)
@@ -264,15 +296,20 @@ impl<'r> Prune<'r> {
             .map(|at| unwanted[*at].child.content().map(|it| it.json.clone()))
             .collect::<Result<_>>()
             .ok()?;
-        let holder = siblings[shortage.holder(&member.kind.endpoint, &objects)?];
+        let (cache, new) = (
+            run.cache(member),
+            member.body(&run.parent).ok()?.initial().clone(),
+        );
+        let holder = siblings[run
+            .step(&cache.api)
+            .find_holder(refusal, new, &objects)
+            .await
+            .ok()?];
 
         // The last one to go may not have released its share yet.
         self.report.due_soon();
-        let (made_room, uid) = (
-            &self.run.cache(member).memory.made_room,
-            &self.run.parent.reference.uid,
-        );
-        let is_one_going = self.run.related[member.kind_at]
+        let (made_room, uid) = (&cache.memory.made_room, &run.parent.reference.uid);
+        let is_one_going = run.related[member.kind_at]
             .iter()
             .flatten()
             .any(|it| it.is_terminating);
@@ -281,6 +318,15 @@ impl<'r> Prune<'r> {
         }
         made_room.set(uid.clone(), ());
         Some(holder)
+    }
+
+    async fn holds(&self, namespace: Option<&str>, things: &[Usable]) -> Result<Vec<Option<Hold>>> {
+        let templates = self.run.templates(namespace, &self.deleted)?;
+        self.run
+            .shared
+            .users
+            .holds(namespace.unwrap_or_default(), things, &templates)
+            .await
     }
 
     /// `candidates` without those that a pod or a template still needs.
@@ -294,28 +340,8 @@ impl<'r> Prune<'r> {
         }
         let mut unused = Vec::new();
         for (namespace, candidates) in by_namespace {
-            let things: Vec<Usable> = candidates
-                .iter()
-                .map(|it| Usable {
-                    kind: it.kind.endpoint.kind.clone(),
-                    name: it.child.name.clone(),
-                    key: None,
-                })
-                .collect();
-            let holds = match self.run.templates(namespace.as_deref(), &self.deleted) {
-                Ok(templates) => {
-                    self.run
-                        .shared
-                        .users
-                        .holds(
-                            namespace.as_deref().unwrap_or_default(),
-                            &things,
-                            &templates,
-                        )
-                        .await
-                }
-                Err(error) => Err(error),
-            };
+            let things: Vec<Usable> = candidates.iter().map(Candidate::as_usable).collect();
+            let holds = self.holds(namespace.as_deref(), &things).await;
             for (at, candidate) in candidates.into_iter().enumerate() {
                 match holds.as_ref().map(|it| &it[at]) {
                     Ok(None) => unused.push(candidate),
@@ -337,8 +363,15 @@ impl<'r> Prune<'r> {
         unused
     }
 
-    /// The inputs are confirmed again for each hundred children, so that no delete comes long after its check.
-    async fn delete_all(&mut self, candidates: &[Candidate<'_>]) -> Result<()> {
+    /// Deletes as many as one pass may. The inputs are confirmed again for each hundred children, so that no
+    /// delete comes long after its check.
+    async fn delete_some(&mut self, mut candidates: Vec<Candidate<'_>>) -> Result<()> {
+        for candidate in
+            candidates.split_off(candidates.len().min(MIN_BATCH.max(candidates.len() / 2)))
+        {
+            self.report
+                .defer(candidate.subject(), "it is left for the next pass");
+        }
         for batch in candidates.chunks(MIN_BATCH) {
             let inputs = Box::pin(self.run.confirm_inputs()).await?;
             let deletes: Vec<_> = batch

@@ -62,7 +62,7 @@ pub(super) fn health(endpoint: &Endpoint, object: &Value) -> Health {
 }
 
 /// Whether the status is about an older generation.
-pub(super) fn is_behind(object: &Value) -> bool {
+fn is_behind(object: &Value) -> bool {
     let observed = object["status"]["observedGeneration"].as_i64();
     observed.is_some() && observed < object["metadata"]["generation"].as_i64()
 }

@@ -235,8 +235,8 @@ impl Child {
     }
 
     /// Says when it is ready, for later [stages](ChildSet::then) and for the order of a surplus. It
-    /// is never ready while it is terminating, does not decode as a `K`, or has a
-    /// `status.observedGeneration` behind its generation. The default is:
+    /// is never ready while it is terminating, does not decode as a `K`, or its
+    /// controller has not seen its latest generation. The default is:
     ///
     /// | Kind | Ready when | Failed when |
     /// |---|---|---|

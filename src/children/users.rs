@@ -39,6 +39,8 @@ pub(super) struct Template {
 
 pub(super) struct Users {
     pods: ResourceClient,
+    /// It is there if Deployments are among the children. Until a rollout ends, an old ReplicaSet may make pods.
+    replica_sets: Option<ResourceClient>,
     /// By namespace, since when each thing has been held, and by which pod.
     holds: Recent<(String, Usable), (Instant, Option<String>)>,
 }
@@ -52,20 +54,23 @@ struct Search<'a> {
 }
 
 impl Template {
-    /// The spec of a custom resource may have the same field names with other meanings, and then has no template.
+    /// The spec of a custom resource may have the same field names with other meanings. Only its `template` counts then.
     pub(super) fn of(holder: String, object: &Value) -> Option<Self> {
         let spec = object.get("spec").unwrap_or(object);
         Some(Self {
             holder,
-            spec: Spec::deserialize(spec).ok()?,
+            spec: Spec::deserialize(spec)
+                .or_else(|_| Spec::deserialize(&spec["template"]["spec"]))
+                .ok()?,
         })
     }
 }
 
 impl Users {
-    pub(super) fn new(pods: ResourceClient) -> Self {
+    pub(super) fn new(pods: ResourceClient, replica_sets: Option<ResourceClient>) -> Self {
         Self {
             pods,
+            replica_sets,
             holds: Recent::new(Duration::from_secs(180)),
         }
     }
@@ -101,9 +106,12 @@ impl Users {
             .map(|name| unfinished.clone().with_name(name))
             .collect::<Vec<_>>();
         for query in queries.iter().chain([&unfinished]) {
-            if search.found.contains(&None) {
-                self.search_pods(namespace, query, &mut search).await?;
-            }
+            search.among(&self.pods, namespace, query).await?;
+        }
+        if let Some(replica_sets) = &self.replica_sets {
+            search
+                .among(replica_sets, namespace, &Query::default())
+                .await?;
         }
 
         let holds = things.iter().zip(search.found).map(|(thing, found)| {
@@ -119,36 +127,6 @@ impl Users {
             })
         });
         Ok(holds.collect())
-    }
-
-    async fn search_pods(
-        &self,
-        namespace: &str,
-        query: &Query,
-        search: &mut Search<'_>,
-    ) -> Result<()> {
-        let items = Items {
-            on_item: &mut |cursor| {
-                let mut spec = Spec::default();
-                let (meta, _) = cursor.object_with(|cursor, member| match member {
-                    "spec" => cursor.value().map(|it| spec = it),
-                    _ => cursor.skip(),
-                })?;
-                search.look_at(&spec, || {
-                    (
-                        format!("Pod {namespace}/{}", meta.name),
-                        Some(meta.name.to_string()),
-                    )
-                });
-                Ok(())
-            },
-            doubt: &refusal::ignore,
-            own_backoff: false,
-        };
-        self.pods
-            .list(Some(namespace), query, items)
-            .await
-            .map(drop)
     }
 }
 
@@ -175,6 +153,35 @@ impl<'a> Search<'a> {
             open,
             found: vec![None; things.len()],
         }
+    }
+
+    /// Lists pods or ReplicaSets, unless everything has a holder already.
+    async fn among(&mut self, api: &ResourceClient, namespace: &str, query: &Query) -> Result<()> {
+        if !self.found.contains(&None) {
+            return Ok(());
+        }
+        let kind = &api.endpoint.kind;
+        let items = Items {
+            on_item: &mut |cursor| {
+                let mut spec = Spec::default();
+                let (meta, _) = cursor.object_with(|cursor, member| match member {
+                    "spec" => cursor.value().map(|it| spec = it),
+                    _ => cursor.skip(),
+                })?;
+                if spec.replicas != Some(0) {
+                    self.look_at(&spec, || {
+                        (
+                            format!("{kind} {namespace}/{}", meta.name),
+                            (kind == "Pod").then(|| meta.name.to_string()),
+                        )
+                    });
+                }
+                Ok(())
+            },
+            doubt: &refusal::ignore,
+            own_backoff: false,
+        };
+        api.list(Some(namespace), query, items).await.map(drop)
     }
 
     fn look_at(&mut self, spec: &Spec, holder: impl Fn() -> (String, Option<String>)) {

@@ -24,7 +24,6 @@ use super::{
     plan::{self, Pair},
     ready::Verdict,
     record,
-    room::Shortage,
     run::{Moment, Run},
     users::{recheck, recheck_in},
 };
@@ -67,8 +66,8 @@ pub(super) struct Done {
     pub has_created: bool,
     /// Whether the member has a name, is not create-only, and was as desired already.
     pub is_untouched: bool,
-    /// What the server lacked for a create, if that is why the member is missing.
-    pub shortage: Option<Shortage>,
+    /// The refusal of a create for which a port, an address or a quota was not free.
+    pub shortage: Option<Error>,
     /// The UIDs of the cached replicas that the member stands for.
     pub replicas: Vec<String>,
     /// The replicas that are to go, each with the reason.

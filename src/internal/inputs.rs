@@ -127,6 +127,12 @@ impl Inputs {
         Err(Error::new(ErrorKind::Conflict, message))
     }
 
+    /// Notes that the reconcile which was not allowed a removal from `object` has written the rest of it. What the
+    /// reconcile knew is in that `version`, so the wait need not begin again.
+    pub(crate) fn keep_waiting(object: &ObjectMeta, version: &str) {
+        waiting::move_on(object, version);
+    }
+
     /// Both steps, for one object of `resource`. A reconcile that removes many objects which it found
     /// in a cache reads its inputs once, and not once for each.
     pub(crate) async fn confirm(resource: &str, object: &ObjectMeta) -> Result<()> {

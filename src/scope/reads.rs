@@ -1,6 +1,8 @@
 //! The record of what one reconcile has read from caches.
 
-use std::{collections::HashSet, sync::Arc};
+use std::sync::Arc;
+
+use ahash::{AHashMap, AHashSet};
 
 use futures::{future::BoxFuture, stream::BoxStream};
 
@@ -178,16 +180,32 @@ impl Reads {
 }
 
 impl SourceReads {
-    /// Keeps the first read of each question. If the answer has changed since, a live read shows that.
+    /// Drops each read that had the same answer as an earlier one.
     pub(crate) fn deduplicate(&mut self) {
-        let mut seen =
-            HashSet::with_capacity_and_hasher(self.reads.len(), ahash::RandomState::new());
-        let is_first: Vec<bool> = self
-            .reads
-            .iter()
-            .map(|read| seen.insert((&read.question, std::mem::discriminant(&read.answer))))
-            .collect();
-        let mut is_first = is_first.into_iter();
+        let positions = self.reads.iter().map(|it| it.position);
+        let (first, last) = (positions.clone().min(), positions.max());
+        let mut changes: AHashMap<Question, Vec<u64>> = AHashMap::new();
+        // If the changes are no longer known, the first read counts as out of date anyway.
+        let since = first
+            .filter(|_| first != last)
+            .and_then(|first| self.source.changes_since(first));
+        for (position, changed) in since.unwrap_or_default() {
+            changed
+                .questions()
+                .for_each(|question| changes.entry(question).or_default().push(position));
+        }
+        let mut seen = AHashSet::with_capacity(self.reads.len());
+        let is_first = self.reads.iter().map(|read| {
+            let earlier_changes = changes
+                .get(&read.question)
+                .map_or(0, |all| all.partition_point(|it| *it <= read.position));
+            seen.insert((
+                &read.question,
+                std::mem::discriminant(&read.answer),
+                earlier_changes,
+            ))
+        });
+        let mut is_first = is_first.collect::<Vec<bool>>().into_iter();
         self.reads.retain(|_| is_first.next() == Some(true));
         self.deduplicate_at = FIRST_DEDUPLICATION.max(2 * self.reads.len());
     }
@@ -195,7 +213,8 @@ impl SourceReads {
 
 impl Read {
     fn repeats(&self, other: &Self) -> bool {
-        self.question == other.question
+        self.position == other.position
+            && self.question == other.question
             && std::mem::discriminant(&self.answer) == std::mem::discriminant(&other.answer)
     }
 }

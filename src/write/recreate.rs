@@ -12,11 +12,11 @@ use std::time::Duration;
 use kube_client::{api::PropagationPolicy, core::ObjectMeta};
 use serde_json::Value;
 
-use super::{Outcome, step::Step};
+use super::{Outcome, room::is_over_quota, step::Step};
 use crate::{
     Error, ErrorKind, Result,
     error::Cause,
-    internal::{backoff::Backoff, deadline},
+    internal::{backoff::Backoff, deadline, kinds},
 };
 
 /// How the API server, and the usual CEL rules, say that a field cannot change.
@@ -32,6 +32,11 @@ const IMMUTABLE: [&str; 9] = [
     " are forbidden.",
 ];
 
+/// What may follow such words in the message of a custom kind. Anything else is a condition, as in "cannot be
+/// changed to a smaller value".
+const UNCONDITIONAL: [&str; 3] = ["once ", "after ", "field"];
+/// The message of the usual CEL rule, if its author gave none.
+const UNCHANGED_RULE: &str = "failed rule: self == oldSelf";
 /// How long the name, the ports and the quota of a deleted object may take to become free.
 const RELEASE_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -97,28 +102,41 @@ impl Step<'_> {
     ///
     /// # Errors
     ///
-    /// `Invalid` if the server would not create `new` either.
+    /// The server's refusal, if it would not create `new` in place of `old` either.
     pub(crate) async fn find_immutable(
         &self,
         refusal: &Error,
+        old: &Value,
         new: Value,
     ) -> Result<Option<Immutable>> {
-        let Some(Cause { field, .. }) = refusal
+        let is_built_in = kinds::is_built_in(&self.api.endpoint.group);
+        match refusal
             .causes()
             .iter()
-            .find(|it| says_immutable(&it.message))
-        else {
-            return Ok(None);
-        };
-        let is_proven_valid = match self.check_create(new).await {
-            Ok(()) => true,
-            Err(error) if lacks_room(&error) => false,
-            Err(error) => return Err(error),
-        };
-        Ok(Some(Immutable {
-            field: field.clone(),
+            .find(|it| says_immutable(&it.message, is_built_in))
+        {
+            Some(Cause { field, .. }) => self.check_replacement(field, old, new).await.map(Some),
+            None => Ok(None),
+        }
+    }
+
+    /// Checks that the server would create `new` once `old`, whose `field` cannot change, has gone.
+    pub(crate) async fn check_replacement(
+        &self,
+        field: &str,
+        old: &Value,
+        new: Value,
+    ) -> Result<Immutable> {
+        let refusal = self.check_create(new.clone()).await.err();
+        let is_proven_valid = refusal.is_none();
+        if let Some(refusal) = refusal {
+            self.find_holder(refusal, new, std::slice::from_ref(old))
+                .await?;
+        }
+        Ok(Immutable {
+            field: field.into(),
             is_proven_valid,
-        }))
+        })
     }
 
     /// Why `old` cannot be replaced by `new` without a loss of data, if it cannot.
@@ -155,6 +173,12 @@ impl Step<'_> {
         .await?
         {
             Outcome::Conflict(error) => return Ok(Recreation::Conflict(error)),
+            // The object must not stay missing because the answer to its delete was lost.
+            Outcome::Unknown(_)
+                if self
+                    .read_again(self.target(meta)?)
+                    .await?
+                    .is_none_or(|it| it["metadata"]["deletionTimestamp"].is_string()) => {}
             outcome => outcome.into_result()?,
         }
 
@@ -204,25 +228,24 @@ impl Step<'_> {
     }
 }
 
-/// Whether a create was refused only for a quota, a port or an address that another object holds.
-pub(crate) fn lacks_room(refusal: &Error) -> bool {
-    let causes = refusal.causes();
-    is_over_quota(refusal)
-        || (!causes.is_empty()
-            && causes
-                .iter()
-                .all(|it| it.message.contains("already allocated")))
-}
-
-fn is_over_quota(refusal: &Error) -> bool {
-    refusal.kind() == ErrorKind::Rejected
-        && refusal.message().contains("is forbidden: exceeded quota: ")
-}
-
-fn says_immutable(message: &str) -> bool {
+fn says_immutable(message: &str, is_built_in: bool) -> bool {
+    let is_unconditional = |rest: &str| {
+        let rest = rest.trim_start();
+        is_built_in
+            || rest.is_empty()
+            || rest.starts_with(['.', ';', ':', '!'])
+            || UNCONDITIONAL.iter().any(|it| rest.starts_with(it))
+    };
     // What stands in quotes is the user's value, and not the server's wording.
     let mut wording = message.split('"').step_by(2);
-    wording.any(|words| IMMUTABLE.iter().any(|it| words.contains(it)))
+    message.ends_with(UNCHANGED_RULE)
+        || wording.any(|words| {
+            IMMUTABLE.iter().any(|it| {
+                words
+                    .split_once(it)
+                    .is_some_and(|(_, rest)| is_unconditional(rest))
+            })
+        })
 }
 
 /// Whether the StatefulSet `new` would adopt the pods of `old`.
@@ -242,15 +265,29 @@ mod tests {
 
     #[test]
     fn only_the_servers_own_wording_says_immutable() {
-        assert!(says_immutable(r#"Invalid value: "a": field is immutable"#));
-        assert!(says_immutable(
-            "Forbidden: updates to parameters are forbidden."
-        ));
-        assert!(!says_immutable(
-            r#"Invalid value: "immutable": must be a number"#
-        ));
-        assert!(!says_immutable(
-            r#"Invalid value: "integer": replicas may only grow"#
-        ));
+        for (message, is_built_in, expected) in [
+            (r#"Invalid value: "a": field is immutable"#, true, true),
+            (
+                "Forbidden: updates to parameters are forbidden.",
+                true,
+                true,
+            ),
+            (
+                r#"Invalid value: "immutable": must be a number"#,
+                true,
+                false,
+            ),
+            (
+                r#"Invalid value: "integer": replicas may only grow"#,
+                false,
+                false,
+            ),
+            ("zone is immutable once set", false, true),
+            ("failed rule: self == oldSelf", false, true),
+            ("size cannot be changed to a smaller value", false, false),
+            ("mode is immutable while the cluster runs", false, false),
+        ] {
+            assert_eq!(says_immutable(message, is_built_in), expected, "{message}");
+        }
     }
 }

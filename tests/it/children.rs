@@ -196,6 +196,41 @@ impl Family {
         )
     }
 
+    /// Adds a quota, and waits until its controller has counted what is there.
+    async fn quota(&self, hard: Value) {
+        use k8s_openapi::api::core::v1::ResourceQuota;
+        self.cluster
+            .create::<ResourceQuota>("q", json!({"spec": {"hard": hard}}))
+            .await;
+        eventually("the quota is counted", async || {
+            !self.json::<ResourceQuota>("q").await["status"]["used"].is_null()
+        })
+        .await;
+        // Admission learns of the quota from a cache of its own.
+        let trial = kube::api::PostParams {
+            dry_run: true,
+            ..Default::default()
+        };
+        self.cluster
+            .create::<ResourceQuota>(
+                "marker",
+                json!({"spec": {"hard": {"podtemplates": "0", "count/podtemplates": "0"}}}),
+            )
+            .await;
+        let template = object::<k8s_openapi::api::core::v1::PodTemplate>(
+            "t",
+            json!({"template": {"spec": pod_spec(json!({}))}}),
+        );
+        eventually("the quota is enforced", async || {
+            self.cluster
+                .api()
+                .create(&trial, &template)
+                .await
+                .is_err_and(|it| it.to_string().contains("exceeded quota"))
+        })
+        .await;
+    }
+
     fn controlled(&self) -> Value {
         json!({"ownerReferences": [self.parent.controller_owner_ref(&())]})
     }

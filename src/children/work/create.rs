@@ -5,7 +5,8 @@ use serde_json::Value;
 use super::{Stop, Work, Written};
 use crate::{
     Error, Reason, Result,
-    children::{existing::Need, room::Shortage},
+    children::existing::Need,
+    write::room::{is_over_quota, lacks_address},
 };
 
 /// How often the same child may be created within a minute, while nothing about it is desired differently.
@@ -94,10 +95,7 @@ impl Work<'_> {
     }
 
     pub(super) fn note_shortage(&mut self, refusal: &Error) {
-        self.done.shortage = self
-            .member
-            .body(&self.run.parent)
-            .ok()
-            .and_then(|body| Shortage::of(refusal, body.initial()));
+        self.done.shortage =
+            (lacks_address(refusal) || is_over_quota(refusal)).then(|| refusal.clone());
     }
 }

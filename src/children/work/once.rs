@@ -59,6 +59,8 @@ impl Work<'_> {
                     Reason::Waiting,
                     "the Job of an earlier input has yet to finish or to go",
                 );
+                // The earlier Job holds the name, so this member is the successor of nothing else.
+                self.done.is_missing = false;
                 return Ok(Progress::unmet());
             }
             job = None;
@@ -135,7 +137,13 @@ impl Work<'_> {
         if runs.outcome(id).is_some() {
             return Ok(());
         }
-        runs.add(id, has_succeeded);
+        let desired: Vec<&str> = self
+            .run
+            .desired
+            .iter()
+            .filter_map(|it| it.run.as_deref())
+            .collect();
+        runs.add(id, has_succeeded, &desired);
         let mut annotations = parent.annotations.clone().unwrap_or_default();
         annotations.insert(RUNS_ANNOTATION.into(), marks::print(&runs));
         let patch = vec![

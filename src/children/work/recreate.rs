@@ -8,7 +8,7 @@ use crate::{
     children::{
         existing::{Existing, Need},
         memory::Refusal,
-        plan::{self, Ownership},
+        plan::{self, Ownership, Pair},
     },
     write::{
         Outcome,
@@ -23,13 +23,31 @@ impl Work<'_> {
         child: &Existing,
         refusal: &Error,
     ) -> Result<Option<Immutable>> {
-        let Some(immutable) = self
+        let found = self
             .step()
-            .find_immutable(refusal, self.new_object()?)
-            .await?
-        else {
+            .find_immutable(refusal, &child.content()?.json, self.new_object()?)
+            .await?;
+        found
+            .map(|it| self.remember_immutable(child, it))
+            .transpose()
+    }
+
+    /// The server would accept an apply that drops `clusterIP: None`, and leave the Service headless.
+    pub(super) async fn find_unwanted_headless(
+        &self,
+        pair: &Pair<'_>,
+    ) -> Result<Option<Immutable>> {
+        if !pair.is_no_longer_headless() {
             return Ok(None);
-        };
+        }
+        let found = self
+            .step()
+            .check_replacement("spec.clusterIP", &pair.content.json, self.new_object()?)
+            .await?;
+        self.remember_immutable(pair.child, found).map(Some)
+    }
+
+    fn remember_immutable(&self, child: &Existing, immutable: Immutable) -> Result<Immutable> {
         let refusal = Refusal {
             desired: self.desired_digest()?,
             version: child.version.clone(),
@@ -37,7 +55,7 @@ impl Work<'_> {
             immutable: immutable.clone(),
         };
         self.cache.memory.immutable.set(child.uid.clone(), refusal);
-        Ok(Some(immutable))
+        Ok(immutable)
     }
 
     /// Every event of any child begins a pass, and each would otherwise ask the server again.
@@ -187,7 +205,7 @@ impl Work<'_> {
         }
     }
 
-    fn desired_digest(&self) -> Result<u64> {
+    pub(super) fn desired_digest(&self) -> Result<u64> {
         let body = self.member.body(&self.run.parent)?;
         Ok(if self.member.kind.is_secret() {
             self.hash(&body.managed)

@@ -14,6 +14,7 @@ use crate::{
         plan::{self, Ownership, Pair},
         users::{Usable, recheck},
     },
+    internal::inputs::Inputs,
     write::events::Notice,
 };
 
@@ -33,6 +34,9 @@ impl Work<'_> {
         let pair = self.pair(child)?;
         if *need == Need::Apply {
             self.confirm_write().await?;
+        }
+        if let Some(immutable) = self.find_unwanted_headless(&pair).await? {
+            return self.immutable(child, immutable).await;
         }
         let repair = self.check_repair_brake(&pair)?;
         let dropped = pair.dropped_keys();
@@ -72,7 +76,10 @@ impl Work<'_> {
             outcome => outcome?,
         };
         let written = self.written(outcome, Some(Need::Apply))?;
-        if matches!(written, Written::Stored(_)) {
+        if let Written::Stored(stored) = &written {
+            if !kept.is_empty() {
+                Inputs::keep_waiting(&meta, &stored.version);
+            }
             self.has_checked_keys = true;
             repair.inspect(|repair| self.cache.memory.charge(*repair, REPAIRS_A_MINUTE));
             self.report_update(child, "it differed from what is desired")
@@ -183,17 +190,14 @@ impl Work<'_> {
 
     /// The digest under which the brake counts this write, if it only undoes someone's edit.
     fn check_repair_brake(&mut self, pair: &Pair<'_>) -> Result<Option<u64>> {
-        if pair.is_outdated()
-            || self.member.kind.is_secret()
-                && pair.differences().iter().all(|it| it.path == ".data")
-        {
+        if pair.is_outdated() {
             return Ok(None);
         }
         let paths: Vec<String> = pair.differences().into_iter().map(|it| it.path).collect();
         let Some(first) = paths.first() else {
             return Ok(None);
         };
-        let write = self.hash((&pair.child.uid, &pair.body.digest, &paths));
+        let write = self.hash((&pair.child.uid, self.desired_digest()?, &paths));
         self.check_brake(write, || format!("something keeps changing {first}; stop that, or leave the field to it with yield_fields"))?;
         Ok(Some(write))
     }

@@ -24,7 +24,10 @@ static WAITING: LazyLock<Mutex<HashMap<String, Waiting>>> = LazyLock::new(Mutex:
 struct Waiting {
     /// The version of the object that was observed before the live reads.
     version: String,
+    /// When the removal was first held up.
     since: Instant,
+    /// When the first of `inputs` was read.
+    read_at: Instant,
     inputs: HashMap<InputId, FirstRead>,
 }
 
@@ -35,6 +38,17 @@ struct FirstRead {
     versions: Vec<(Option<String>, Stamp)>,
 }
 
+/// Makes the wait of `object` that of its next `version`.
+pub(super) fn move_on(object: &ObjectMeta, version: &str) {
+    let mut all = WAITING.lock();
+    let waiting = object.uid.as_ref().and_then(|uid| all.get_mut(uid));
+    if let Some(waiting) =
+        waiting.filter(|it| Some(&it.version) == object.resource_version.as_ref())
+    {
+        waiting.version = version.into();
+    }
+}
+
 /// Whether `object` may go although some of `inputs` have changed. If not, its wait goes on or begins.
 pub(super) fn has_waited_enough(object: &ObjectMeta, inputs: &[(Input, Comparison)]) -> bool {
     let Some((uid, version)) = object.uid.as_ref().zip(object.resource_version.as_ref()) else {
@@ -42,18 +56,19 @@ pub(super) fn has_waited_enough(object: &ObjectMeta, inputs: &[(Input, Compariso
     };
     let mut all = WAITING.lock();
     if all.len() == all.capacity() {
-        all.retain(|_, waiting| waiting.since.elapsed() < LIFETIME);
+        all.retain(|_, waiting| waiting.read_at.elapsed() < LIFETIME);
     }
-    let earlier = all
-        .remove(uid)
-        .filter(|it| it.version == *version && it.since.elapsed() < LIFETIME);
+    let earlier = all.remove(uid).filter(|it| it.read_at.elapsed() < LIFETIME);
+    let since = earlier.as_ref().map_or_else(Instant::now, |it| it.since);
+    // Whoever has changed the object may have seen newer inputs, so the earlier live reads prove nothing.
+    let earlier = earlier.filter(|it| it.version == *version);
     let is_first = earlier.is_none();
     let mut waiting = earlier.unwrap_or_else(|| Waiting {
         version: version.clone(),
-        since: Instant::now(),
+        since,
+        read_at: Instant::now(),
         inputs: HashMap::new(),
     });
-
     let mut changing = 0;
     let mut has_caught_up = true;
     for (input, live) in inputs {

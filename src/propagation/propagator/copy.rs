@@ -263,7 +263,7 @@ impl<'a, K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> CopyRun<'a, K
             &old,
             &step.api.endpoint,
         )?)?;
-        let Some(immutable) = step.find_immutable(&refusal, new.clone()).await? else {
+        let Some(immutable) = step.find_immutable(&refusal, &old, new.clone()).await? else {
             return Err(refusal);
         };
         let harm = step.harm_of_recreating(&old, &new);

@@ -349,3 +349,71 @@ async fn a_fight_over_one_field_is_slowed_down_and_named() {
         )
         .await;
 }
+
+#[tokio::test]
+async fn egress_rules_that_come_later_are_enforced() {
+    use k8s_openapi::api::networking::v1::NetworkPolicy;
+    let family = Family::with(Cluster::shared().await, |it| it.kind::<NetworkPolicy>()).await;
+    for (egress, types) in [
+        (Value::Null, json!(["Ingress"])),
+        (
+            json!([{"ports": [{"port": 53}]}]),
+            json!(["Ingress", "Egress"]),
+        ),
+        (Value::Null, json!(["Ingress"])),
+    ] {
+        let desired = || {
+            one(object::<NetworkPolicy>(
+                "n",
+                json!({"spec": {"podSelector": {}, "egress": egress}}),
+            ))
+        };
+        family.pass(desired()).await.unwrap();
+        assert_eq!(
+            family.json::<NetworkPolicy>("n").await["spec"]["policyTypes"],
+            types
+        );
+        family.assert_converged(desired()).await;
+    }
+}
+
+#[tokio::test]
+async fn a_replica_that_was_restored_from_a_backup_is_still_repaired() {
+    let family = Family::new().await;
+    family.pass(workers(1)).await.unwrap();
+    let name = family.names::<Pod>().await.remove(0);
+    family
+        .cluster
+        .patch::<Pod>(&name, json!({"metadata": {"managedFields": [{}]}}))
+        .await;
+    family
+        .edit::<Pod>(
+            &name,
+            json!([{"op": "replace", "path": "/spec/containers/0/image", "value": "other"}]),
+        )
+        .await;
+    family.pass(workers(1)).await.unwrap();
+    assert_eq!(
+        family.json::<Pod>(&name).await["spec"]["containers"][0]["image"],
+        "app"
+    );
+}
+
+#[tokio::test]
+async fn a_fight_over_the_only_key_of_a_secret_is_slowed_down() {
+    let family = Family::new().await;
+    let desired = |value: &str| one(object::<Secret>("s", json!({"stringData": {"k": value}})));
+    for value in 0..30 {
+        family.pass(desired(&value.to_string())).await.unwrap();
+    }
+    for _ in 0..40 {
+        family
+            .cluster
+            .patch::<Secret>("s", json!({"stringData": {"k": "theirs"}}))
+            .await;
+        if let Err(error) = family.pass(desired("29")).await {
+            return assert_eq!(error.kind(), ErrorKind::Halted, "{error}");
+        }
+    }
+    panic!("every edit was undone at once");
+}

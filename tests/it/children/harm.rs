@@ -342,3 +342,33 @@ async fn a_child_that_keeps_being_deleted_is_created_more_slowly() {
         assert!(round < 100, "there is no brake");
     }
 }
+
+#[tokio::test]
+async fn an_old_replica_set_holds_its_config_map_while_it_has_no_pod() {
+    let family = with_pods().await;
+    let desired =
+        |name: &str| one(map(name, json!({"k": "v"}))).with(running(mounting(name, &["k"])));
+    family
+        .until(
+            "it has rolled out",
+            || desired("v1"),
+            async |_| is_rolled_out(&family).await,
+        )
+        .await;
+    family
+        .cluster
+        .patch::<Deployment>("web", json!({"spec": {"paused": true}}))
+        .await;
+    family.quota(json!({"pods": "0"})).await;
+    family
+        .cluster
+        .delete::<Pod>(&family.names::<Pod>().await[0])
+        .await;
+    eventually("the pod has gone", async || {
+        family.names::<Pod>().await.is_empty()
+    })
+    .await;
+    let report = family.pass(desired("v2")).await.unwrap();
+    assert!(report.to_string().contains("while ReplicaSet"), "{report}");
+    assert!(family.cluster.get::<ConfigMap>("v1").await.is_some());
+}

@@ -104,3 +104,14 @@ async fn a_new_input_waits_for_the_last_run_to_finish() {
         )
         .await;
 }
+
+#[tokio::test]
+async fn a_run_that_waits_for_an_earlier_one_holds_back_no_pruning() {
+    let family = started(Cluster::shared().await).await;
+    let run = |input: &str| Child::from(job("migrate", input, json!({}))).run_once(input);
+    family.pass(maps(&["a"]).with(run("v1"))).await.unwrap();
+    assert_eq!(
+        family.outcome(one(run("v2"))).await,
+        ["waiting Job migrate", "removed ConfigMap a"]
+    );
+}

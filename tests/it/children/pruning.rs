@@ -273,3 +273,88 @@ async fn the_garbage_collector_takes_the_children_of_a_deleted_parent_and_a_roll
     })
     .await;
 }
+
+#[tokio::test]
+async fn each_answer_that_a_reconcile_got_for_one_object_is_confirmed() {
+    let family = Family::new().await;
+    let (faults, client) = Cluster {
+        client: family.cluster.plane.client().unwrap(),
+        ..family.cluster.clone()
+    }
+    .faulty();
+    let switches = kube_steady::Cache::<Secret>::builder(client)
+        .namespaces([&family.cluster.ns])
+        .start();
+    switches.ready(LONG).await.unwrap();
+    family.pass(maps(&["a"])).await.unwrap();
+    family.assert_converged(maps(&["a"])).await;
+    let others = Cluster {
+        client: family.cluster.plane.client().unwrap(),
+        ..family.cluster.clone()
+    };
+    let off = family.cluster.reference::<Secret>("off");
+    let reconcile = async {
+        assert!(switches.get(&off)?.is_none());
+        others.create::<Secret>("off", json!({})).await;
+        eventually("the cache has it", async || {
+            switches.get(&off).unwrap().is_some()
+        })
+        .await;
+        let _held = faults.inject(Fault::HoldEvents, |it| it.verb() == "watch");
+        others.delete::<Secret>("off").await;
+        family
+            .children
+            .reconcile(&family.parent, ChildSet::new())
+            .await
+    };
+    failure(
+        in_scope(&family.cluster, reconcile).await,
+        ErrorKind::Conflict,
+    );
+    assert_eq!(family.names::<ConfigMap>().await, ["a"]);
+}
+
+#[tokio::test]
+async fn a_key_goes_although_the_input_and_the_child_both_keep_changing() {
+    for is_written_by_us in [true, false] {
+        let family = Family::new().await;
+        let others = Cluster {
+            client: family.cluster.plane.client().unwrap(),
+            ..family.cluster.clone()
+        };
+        others.create::<Secret>("input", json!({})).await;
+        let inputs = kube_steady::Cache::<Secret>::builder(others.client.clone())
+            .namespaces([&others.ns])
+            .start();
+        inputs.ready(LONG).await.unwrap();
+        family
+            .pass(one(map("a", json!({"old": "v", "n": "0"}))))
+            .await
+            .unwrap();
+        let passes = std::cell::Cell::new(0);
+        eventually("the key goes", async || {
+            passes.set(passes.get() + 1);
+            let count = passes.get().to_string();
+            if !is_written_by_us && passes.get() % 4 == 0 {
+                family
+                    .cluster
+                    .patch::<ConfigMap>("a", json!({"metadata": {"annotations": {"n": count}}}))
+                    .await;
+            }
+            let reconcile = async {
+                inputs.get(&others.reference("input"))?;
+                others
+                    .patch::<Secret>("input", json!({"stringData": {"n": count}}))
+                    .await;
+                let n = if is_written_by_us { &count } else { "0" };
+                family
+                    .children
+                    .reconcile(&family.parent, one(map("a", json!({"n": n}))))
+                    .await
+            };
+            family.barrier.scope(reconcile).await.is_ok()
+        })
+        .await;
+        assert!(!family.cluster.data("a").await.contains_key("old"));
+    }
+}

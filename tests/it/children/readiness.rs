@@ -137,3 +137,15 @@ async fn the_children_of_a_stage_go_side_by_side_in_an_order_that_works() {
     tokio::join!(family.pass(desired), resume).0.unwrap();
     assert_eq!(family.requests()[3..], ["patch rolebindings", "patch pods"]);
 }
+
+#[tokio::test]
+async fn no_rule_calls_ready_a_deployment_that_its_controller_has_not_seen() {
+    let family = Family::new().await;
+    let web = Child::from(deployment(Some(1), json!({}))).ready_when(|_: &Deployment| true);
+    assert_eq!(
+        family
+            .outcome(one(web).then().with(map("after", json!({}))))
+            .await,
+        ["created Deployment web", "waiting ConfigMap after"]
+    );
+}

@@ -272,3 +272,106 @@ async fn a_stuck_rollout_that_is_edited_again_replaces_the_broken_replica_first(
         assert_eq!(ready().await, 1, "{version}");
     }
 }
+
+#[tokio::test]
+async fn replicas_that_the_desired_object_leaves_out_carry_over() {
+    let family = Family::with(Cluster::shared().await, |it| {
+        it.kind_with(Kind::of::<Deployment>().recreate(true))
+    })
+    .await;
+    let desired = |label: &str| {
+        let mut json = deployment_json(None, json!({}));
+        json["spec"]["selector"]["matchLabels"]["app"] = label.into();
+        json["spec"]["template"]["metadata"]["labels"]["app"] = label.into();
+        json
+    };
+    family
+        .pass(one(object::<Deployment>("web", desired("a"))))
+        .await
+        .unwrap();
+    family
+        .cluster
+        .patch::<Deployment>("web", json!({"spec": {"replicas": 3}}))
+        .await;
+    assert_eq!(
+        family
+            .outcome(one(object::<Deployment>("web", desired("b"))))
+            .await,
+        ["recreated Deployment web"]
+    );
+    let mut edited = desired("b");
+    edited["spec"]["minReadySeconds"] = 5.into();
+    assert_eq!(
+        family
+            .outcome(one(object::<Deployment>("web", edited)))
+            .await,
+        ["updated Deployment web"]
+    );
+    assert_eq!(
+        family.json::<Deployment>("web").await["spec"]["replicas"],
+        3
+    );
+}
+
+#[tokio::test]
+async fn a_child_stays_if_its_share_of_the_quota_is_too_small_for_its_replacement() {
+    let recreating = |it: ChildrenBuilder<Parent>| {
+        it.kind_with(Kind::of::<Deployment>().recreate(true))
+            .kind_with(Kind::of::<Pod>().recreate(true))
+    };
+    let family = Family::with(Cluster::with_nodes().await, recreating).await;
+    let desired = |label: &str, cpu: &str| {
+        let mut pod = json!(worker("app"));
+        pod["spec"]["containers"][0]["resources"] = json!({"requests": {"cpu": cpu}});
+        pod["spec"]["containers"][0]["args"] = json!([cpu]);
+        let mut web = deployment_json(Some(0), json!({}));
+        web["spec"]["selector"]["matchLabels"]["app"] = label.into();
+        web["spec"]["template"]["metadata"]["labels"]["app"] = label.into();
+        one(object::<Deployment>("web", web))
+            .replicas(serde_json::from_value::<Pod>(pod).unwrap(), 1)
+    };
+    family
+        .until(
+            "the pod is ready",
+            || desired("a", "500m"),
+            async |_| json!(family.cluster.list::<Pod>().await)[0]["status"]["phase"] == "Running",
+        )
+        .await;
+    family
+        .cluster
+        .create::<Deployment>("other", deployment_json(Some(0), json!({})))
+        .await;
+    family
+        .quota(json!({"count/deployments.apps": "1", "requests.cpu": "1"}))
+        .await;
+    let error = failure(family.pass(desired("b", "2")).await, ErrorKind::Rejected);
+    assert_eq!(
+        family.lines(error.report().unwrap()),
+        ["failed Deployment web", "failed Pod w-*"]
+    );
+}
+
+#[tokio::test]
+async fn a_service_that_is_no_longer_headless_is_reported_or_recreated() {
+    for (may_recreate, expected) in [
+        (false, "immutable Service s"),
+        (true, "recreated Service s"),
+    ] {
+        let family = Family::with(Cluster::shared().await, |it| {
+            it.kind_with(Kind::of::<Service>().recreate(may_recreate))
+        })
+        .await;
+        let desired = |address: Option<&str>| {
+            one(object::<Service>(
+                "s",
+                json!({"spec": {"clusterIP": address, "ports": [{"port": 80}]}}),
+            ))
+        };
+        family.pass(desired(Some("None"))).await.unwrap();
+        assert_eq!(family.outcome(desired(None)).await, [expected]);
+        assert_eq!(
+            family.json::<Service>("s").await["spec"]["clusterIP"] != "None",
+            may_recreate
+        );
+    }
+}

@@ -262,3 +262,45 @@ async fn a_verdict_of_immutable_ends_when_the_live_object_changes() {
     family.pass(headless()).await.ok();
     assert!(family.requests().contains(&"patch services".into()));
 }
+
+#[tokio::test]
+async fn only_the_mount_goes_from_someones_sidecar() {
+    let family = Family::new().await;
+    family
+        .pass(one(running(
+            json!({"volumes": [{"name": "v", "emptyDir": {}}]}),
+        )))
+        .await
+        .unwrap();
+    let sidecar = json!({"name": "sidecar", "image": "s", "volumeMounts": [{"name": "v", "mountPath": "/v"}]});
+    family
+        .edit::<Deployment>(
+            "web",
+            json!([{"op": "add", "path": "/spec/template/spec/containers/-", "value": sidecar}]),
+        )
+        .await;
+    assert_eq!(
+        family.outcome(one(running(json!({})))).await,
+        ["updated Deployment web"]
+    );
+    let sidecar =
+        family.json::<Deployment>("web").await["spec"]["template"]["spec"]["containers"][1].take();
+    assert_eq!(
+        (&sidecar["name"], &sidecar["volumeMounts"]),
+        (&json!("sidecar"), &Value::Null)
+    );
+}
+
+#[tokio::test]
+async fn a_rule_against_some_changes_does_not_make_a_field_immutable() {
+    let cluster = Cluster::shared().await;
+    let rule =
+        json!({"rule": "self >= oldSelf", "message": "size cannot be changed to a smaller value"});
+    let (kind, disk) = custom_kind(&cluster, "Disk", json!({"type": "object", "properties": {"size": {"type": "integer", "x-kubernetes-validations": [rule]}}})).await;
+    let family = Family::with(cluster, |it| it.kind_with(kind.recreate(true))).await;
+    family.pass(one(disk(json!({"size": 5})))).await.unwrap();
+    failure(
+        family.pass(one(disk(json!({"size": 1})))).await,
+        ErrorKind::Invalid,
+    );
+}

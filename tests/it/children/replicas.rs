@@ -198,3 +198,12 @@ async fn one_pass_makes_or_deletes_a_hundred_at_most() {
         );
     }
 }
+
+#[tokio::test]
+async fn a_negative_count_is_invalid() {
+    let family = Family::new().await;
+    failure(
+        family.pass(workers(-1_i32 as usize)).await,
+        ErrorKind::Invalid,
+    );
+}

@@ -241,3 +241,108 @@ async fn a_child_that_lost_its_label_is_found_again_also_after_a_restart() {
     );
     assert_eq!(family.names::<Pod>().await, pods);
 }
+
+fn on_node_ports(name: &str, node_ports: &[Value]) -> Service {
+    let ports: Vec<_> = node_ports.iter().zip(80..).map(|(node_port, port)| json!({"name": format!("p{port}"), "port": port, "nodePort": node_port})).collect();
+    object(name, json!({"spec": {"type": "NodePort", "ports": ports}}))
+}
+
+async fn node_port_of(family: &Family, name: &str) -> Value {
+    family.json::<Service>(name).await["spec"]["ports"][0]["nodePort"].take()
+}
+
+#[tokio::test]
+async fn an_old_service_stays_if_its_successor_would_be_refused_anyway() {
+    let family = Family::new().await;
+    family
+        .cluster
+        .create::<Service>("other", json!(on_node_ports("other", &[Value::Null])))
+        .await;
+    family
+        .pass(one(on_node_ports("old", &[Value::Null])))
+        .await
+        .unwrap();
+    let (ours, theirs) = (
+        node_port_of(&family, "old").await,
+        node_port_of(&family, "other").await,
+    );
+    let mut misnamed = json!(on_node_ports("new", std::slice::from_ref(&ours)));
+    misnamed["spec"]["ports"][0]["name"] = "Not_A_Name".into();
+    for successor in [
+        object("new", misnamed),
+        on_node_ports("new", &[theirs.clone(), ours.clone()]),
+        on_node_ports("new", &[ours, theirs]),
+    ] {
+        failure(family.pass(one(successor)).await, ErrorKind::Invalid);
+        assert_eq!(family.names::<Service>().await, ["old", "other"]);
+    }
+}
+
+#[tokio::test]
+async fn a_renamed_service_gets_its_port_though_a_later_stage_waits_for_it() {
+    let family = Family::new().await;
+    let desired = |name: &str, port: &Value| {
+        one(on_node_ports(name, std::slice::from_ref(port)))
+            .then()
+            .with(map("after", json!({})))
+    };
+    family.pass(desired("old", &Value::Null)).await.unwrap();
+    let port = node_port_of(&family, "old").await;
+    family
+        .until(
+            "it is renamed",
+            || desired("new", &port),
+            async |_| family.names::<Service>().await == ["new"],
+        )
+        .await;
+}
+
+#[tokio::test]
+async fn a_child_that_no_pod_needs_makes_room_in_a_quota() {
+    let family = Family::with(Cluster::with_controllers().await, usual_kinds).await;
+    family.pass(maps(&["a", "b"])).await.unwrap();
+    eventually("the namespace has its defaults", async || {
+        family.names::<ConfigMap>().await.len() == 3
+            && !family
+                .names::<k8s_openapi::api::core::v1::ServiceAccount>()
+                .await
+                .is_empty()
+    })
+    .await;
+    family
+        .cluster
+        .pod_with(
+            "user",
+            json!({"spec": support::cluster::mounting("a", &["k"])}),
+        )
+        .await;
+    family.quota(json!({"configmaps": "3"})).await;
+    family
+        .until(
+            "the successor is there",
+            || maps(&["c"]),
+            async |_| family.names::<ConfigMap>().await == ["a", "c", "kube-root-ca.crt"],
+        )
+        .await;
+}
+
+#[tokio::test]
+async fn many_held_config_maps_do_not_keep_their_pods_from_going() {
+    let family = Family::new().await;
+    let names = (0..101).map(|it| format!("c{it}"));
+    let pod = |name: &str| {
+        object::<Pod>(
+            name,
+            json!({"spec": support::cluster::mounting(name, &["k"])}),
+        )
+    };
+    let desired = names.fold(ChildSet::new(), |set, name| {
+        set.with(map(&name, json!({"k": "v"}))).with(pod(&name))
+    });
+    family.pass(desired).await.unwrap();
+    family
+        .until("all have gone", ChildSet::new, async |_| {
+            family.names::<ConfigMap>().await.is_empty()
+        })
+        .await;
+}

@@ -83,7 +83,7 @@ async fn a_copy_is_recreated_even_if_the_reply_to_its_delete_is_lost() {
     let (faults, client) = parent.faulty();
     let _lost = faults.inject_once(Fault::LoseReply, is_delete);
     let propagator = family.through::<RoleBinding>(&client).recreate(true);
-    propagator.sweep().await.unwrap_err();
+    assert_eq!(propagator.sweep().await.unwrap().changed(), 1);
     let copy = child.get::<RoleBinding>("b").await;
     assert_eq!(copy.expect("there is a copy").role_ref.name, "new");
 }
