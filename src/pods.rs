@@ -23,7 +23,7 @@ use std::fmt;
 use async_trait::async_trait;
 
 #[cfg(any(feature = "consul", feature = "vault"))]
-pub(crate) use self::identity::{KEYS_PATH, KeySet, PublicKey};
+pub(crate) use self::identity::{KeySet, PublicKey};
 pub use self::{
     cluster::ClusterHandle,
     owner::Owner,

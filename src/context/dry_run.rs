@@ -14,8 +14,8 @@ pub(super) fn refusal(head: &Parts) -> Option<Response<Body>> {
     // A GET can start a command too, by asking for a WebSocket.
     let opens_a_stream = head.headers.contains_key(header::UPGRADE)
         || matches!(subresource, Some("attach" | "exec" | "portforward"));
-    let is_harmless = head.method.is_safe() || subresource == Some("token");
-    if !opens_a_stream && (is_harmless || WriteRequest::is_write(&head.method, &head.uri)) {
+    if !opens_a_stream && (head.method.is_safe() || WriteRequest::is_write(&head.method, &head.uri))
+    {
         return None;
     }
     let message = format!(

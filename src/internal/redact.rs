@@ -13,6 +13,18 @@ const BEFORE_A_VALUE: [&str; 4] = [
     "Duplicate value: ",
     "Not found: ",
 ];
+/// How Go begins to print a map or a struct.
+const GO_STRUCTURES: [&str; 2] = ["map[", "&{"];
+/// A webhook or a policy is named before these words, and chooses all that follows.
+const DENIALS: [&str; 2] = ["denied the request", "denied request"];
+/// The reasons that tell one denial from another. A webhook may give any text as its reason.
+const DENIAL_REASONS: [&str; 5] = [
+    "BadRequest",
+    "Conflict",
+    "Forbidden",
+    "Invalid",
+    "Unauthorized",
+];
 const OMITTED: &str = "(omitted)";
 const WITHHELD: &str =
     "the rest of the server's message is withheld, because it may quote the Secret";
@@ -48,6 +60,12 @@ pub(crate) fn response(body: Bytes, is_secret: bool) -> Bytes {
 
 /// Clears the message and the causes of the answer to a write.
 pub(crate) fn status(status: &mut Status, is_secret: bool) {
+    if is_secret && DENIALS.iter().any(|it| status.message.contains(it)) {
+        status.details = None;
+        if !DENIAL_REASONS.contains(&status.reason.as_str()) {
+            status.reason.clear();
+        }
+    }
     let causes = status.details.iter_mut().flat_map(|it| &mut it.causes);
     if !is_secret {
         causes.for_each(|cause| cause.message = text(&cause.message));
@@ -66,9 +84,9 @@ pub(crate) fn status(status: &mut Status, is_secret: bool) {
 
 /// Keeps the numbers and the short strings that `message` quotes, and drops the structures.
 pub(crate) fn text(message: &str) -> String {
-    // The refusal to update a pod goes on with a diff of its whole spec.
+    // The refusal to update a pod or a claim goes on with a diff of its whole spec.
     let mut rest = match message.split_once('\n') {
-        Some((first, _)) if first.contains("pod updates may not change") => first,
+        Some((first, more)) if is_diff(more) => first,
         _ => message,
     };
     let mut cleared = String::new();
@@ -82,6 +100,30 @@ pub(crate) fn text(message: &str) -> String {
         let is_structure = value.len() > LONGEST_VALUE || value.contains(['{', '[']);
         cleared.extend([before, if is_structure { OMITTED } else { value }]);
         rest = after;
+    }
+    without_go_structures(&(cleared + rest))
+}
+
+/// A webhook's list of findings also has lines that start with a minus sign, but not with a tab after it.
+fn is_diff(text: &str) -> bool {
+    text.starts_with("@@")
+        || text.starts_with("--- ")
+        || text
+            .lines()
+            .any(|line| line.starts_with(['-', '+']) && line.chars().take(3).any(|it| it == '\t'))
+}
+
+fn without_go_structures(mut rest: &str) -> String {
+    let mut cleared = String::new();
+    while let Some(start) = GO_STRUCTURES.iter().filter_map(|it| rest.find(it)).min() {
+        let (before, structure) = rest.split_at(start);
+        // Go prints strings without quotes, so only the last bracket is sure to be outside them.
+        let (replacement, length) = match structure.rfind([']', '}']) {
+            _ if structure.starts_with("map[string]") => ("map[", "map[".len()),
+            end => (OMITTED, end.map_or(structure.len(), |at| at + 1)),
+        };
+        cleared.extend([before, replacement]);
+        rest = &structure[length..];
     }
     cleared + rest
 }
@@ -120,8 +162,7 @@ fn secret_message(status: &Status, fields: &[String]) -> String {
         "etcdserver: ",
     ];
     let message = status.message.as_str();
-    // A webhook or a policy is named before the words that it chose, which may quote anything.
-    for denial in ["denied the request", "denied request"] {
+    for denial in DENIALS {
         if let Some((who, _)) = message
             .split_once(denial)
             .filter(|(who, _)| !who.contains(['{', '[']))
@@ -166,6 +207,16 @@ mod tests {
     fn a_structure_is_omitted_and_a_short_value_stays() {
         for (message, expected) in [
             (r#"replicas: Invalid value: -1: must be positive"#, None),
+            ("cannot unmarshal into map[string]string", None),
+            ("denied:\n- no limits\n- no probes", None),
+            (
+                "map: map[env:[map[value:s3]cret]]] lacks a key: name",
+                Some("map: (omitted) lacks a key: name"),
+            ),
+            (
+                "spec is immutable\n  core.Spec{\n- \tName: s3cret",
+                Some("spec is immutable"),
+            ),
             (
                 r#"[a: Invalid value: "x:y": bad, b: Duplicate value: "p"]"#,
                 None,

@@ -17,7 +17,7 @@ use crate::{
 const NAMESPACE: &str = "kube-system";
 
 /// Where an API server publishes its keys. By default every service account may read them.
-pub(crate) const KEYS_PATH: &str = "/openid/v1/jwks";
+const KEYS_PATH: &str = "/openid/v1/jwks";
 
 /// How long an answer is used. It expires because an address can be given to a new cluster.
 const VALID_FOR: Duration = Duration::from_secs(10);

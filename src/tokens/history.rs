@@ -129,6 +129,11 @@ impl History {
             .insert(token.id().to_owned(), latest);
     }
 
+    /// As [`note_latest_pod`](Self::note_latest_pod), for a read that found no pod. No pod that comes later is the token's.
+    pub(super) fn note_no_pod(&self, token: OwnedToken<'_>) {
+        self.note_latest_pod(token, &token.owner.clone().with_uid("gone"));
+    }
+
     /// Claims a token that was found in the list of this number.
     pub(super) fn claim<'a>(&'a self, id: &'a str, list: u64) -> Result<Claim<'a>, Unclaimable> {
         let mut inner = self.0.lock();

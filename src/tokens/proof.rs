@@ -183,12 +183,8 @@ impl Proof {
         let read = issuer.configuration.compare(cluster);
         let trusts = match (inputs.phase.run(&what, read).await?, earlier) {
             (Err(error), _) => return Some(Err(error)),
-            // A read that fails for a moment must not undo what was known against the issuer.
-            (Ok(Trusts::OneCluster(why)), Some((_, known @ Trusts::AnotherCluster(_))))
-                if !why.is_fatal() =>
-            {
-                known
-            }
+            // A read that cannot tell must not undo what was known against the issuer.
+            (Ok(Trusts::OneCluster(_)), Some((_, known @ Trusts::AnotherCluster(_)))) => known,
             (Ok(trusts), _) => trusts,
         };
         self.trusts.lock().insert(issuer.id, (list, trusts.clone()));

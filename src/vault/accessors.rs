@@ -78,7 +78,19 @@ impl Vault {
             // caller who has the capability is told that a made-up accessor is invalid.
             Err(failure) if failure.error.kind() == ErrorKind::Forbidden => {
                 match send("no-such-accessor").await {
-                    Err(second) if is_gone(&second) => Ok(None),
+                    // The capability may have been granted since the first try.
+                    Err(second) if is_gone(&second) => match send(accessor).await {
+                        Ok(body) => self
+                            .decode(&what, &body)
+                            .map(Some)
+                            .map_err(Failure::not_sent),
+                        Err(third)
+                            if is_gone(&third) || third.error.kind() == ErrorKind::Forbidden =>
+                        {
+                            Ok(None)
+                        }
+                        Err(third) => Err(third),
+                    },
                     Err(second) if !second.error.is_fatal() => Err(second),
                     _ => Err(failure),
                 }

@@ -26,7 +26,7 @@ use super::{
     mount::{self, Mount},
 };
 use crate::{
-    Error, Result,
+    Error, ErrorKind, Result,
     pods::PodRef,
     tokens::{Issuer, Token, TokenStore, uuid::with_uid_if_uuid},
 };
@@ -66,6 +66,8 @@ struct MetadataNames {
 struct Memory {
     accessors: HashMap<Box<str>, Known>,
     has_warned: bool,
+    /// For each mount that has ever worked, by its index, how many checks have failed since it last did.
+    failures: HashMap<usize, usize>,
 }
 
 /// What a lookup has shown of an accessor.
@@ -132,16 +134,32 @@ impl VaultTokens {
         self
     }
 
-    /// Disabling a mount revokes its tokens, so a token that names a pod shows that its mount is fine.
-    async fn check_mounts(&self, memory: &Memory) -> Result<()> {
+    /// Disabling a mount revokes its tokens, so a token that names a pod shows that its mount is fine. A mount that
+    /// is disabled after it has worked fails one list. After that it is left out with a warning, or no other mount would be swept.
+    async fn check_mounts(&self, memory: &mut Memory) -> Result<()> {
         if self.mounts.is_empty() {
             return Err(Error::invalid("invalid auth mounts: none was given"));
         }
         for (index, (mount, _)) in self.mounts.iter().enumerate() {
             let names_a_pod =
                 |it: &Known| matches!(it, Known::Ours { mount, pod: Some(_) } if *mount == index);
-            if !memory.accessors.values().any(names_a_pod) {
-                mount.read().await?;
+            let checked = if memory.accessors.values().any(names_a_pod) {
+                Ok(())
+            } else {
+                mount.read().await.map(drop)
+            };
+            match (checked, memory.failures.get_mut(&index)) {
+                (Ok(()), _) => drop(memory.failures.insert(index, 0)),
+                (Err(error), Some(failures))
+                    if error.kind() == ErrorKind::Invalid && self.mounts.len() > 1 =>
+                {
+                    *failures += 1;
+                    if *failures == 1 {
+                        return Err(error);
+                    }
+                    tracing::warn!("{error}");
+                }
+                (Err(error), _) => return Err(error),
             }
         }
         Ok(())
@@ -210,7 +228,7 @@ impl VaultTokens {
 impl TokenStore for VaultTokens {
     async fn list(&self) -> Result<Vec<Token>> {
         let mut memory = self.memory.lock().await;
-        self.check_mounts(&memory).await?;
+        self.check_mounts(&mut memory).await?;
         let answer = self.vault.list_accessors().await;
         let answer = answer.map_err(|failure| failure.if_forbidden(&self.advice))?;
         let accessors = answer.decode(&self.vault)?;

@@ -54,8 +54,10 @@ impl<'r, S: TokenStore, P: PodInventory> ReaperPass<'r, S, P> {
                 self.report.fail(token.id(), error.clone());
                 continue;
             }
-            // An owner is not read again until its grace period has ended.
-            let gone_since = history.gone_since(token);
+            // An owner is not read again until its grace period has ended, unless it may be back.
+            let gone_since = history
+                .gone_since(token)
+                .filter(|_| !self.may_be_back(token));
             if let Some(left) = gone_since.and_then(|since| self.grace_left(since)) {
                 self.report_grace(token, left);
                 continue;
@@ -89,12 +91,17 @@ impl<'r, S: TokenStore, P: PodInventory> ReaperPass<'r, S, P> {
         // The token needs one live read to learn a UID. The cache's UID would not do, since the cache
         // may still hold the pod before the token's own.
         match pods.cached(token.owner) {
-            Sighting::Present => {
-                history.note_alive(&[token]);
-                Sighting::Unknown
-            }
+            Sighting::Present => Sighting::Unknown,
             other => other,
         }
+    }
+
+    /// Whether the cache has the owner's name again, as after a restore from a backup, or when the kubelet has made
+    /// the mirror of a static pod again.
+    fn may_be_back(&self, token: OwnedToken<'_>) -> bool {
+        let name_alone = token.owner.clone().with_uid("");
+        (!self.kind.is_pod() || self.has_only_a_pod_name(token))
+            && self.reaper.pods.cached(&name_alone) == Sighting::Present
     }
 
     /// This cluster's UID, if a token of this pass records a cluster and the inventory can read it.

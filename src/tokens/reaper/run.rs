@@ -191,6 +191,9 @@ impl<'r, S: TokenStore, P: PodInventory> ReaperPass<'r, S, P> {
                 .map(|live| OwnerState::of(owner, live))
             {
                 Ok(OwnerState::Gone) => {
+                    if self.has_only_a_pod_name(token) {
+                        history.note_no_pod(token);
+                    }
                     let why = format!("{kind} {owner} is gone");
                     orphans.push(Orphan { token, why });
                     continue;

@@ -15,7 +15,7 @@ use crate::{
         client::DEFAULT_TIMEOUT,
         http::{Address, Ca, Failure, Server, Tls, UseTls},
     },
-    pods::{Identity, KEYS_PATH, KeySet, PublicKey},
+    pods::{Identity, KeySet, PublicKey},
     tokens::Trusts,
 };
 
@@ -105,7 +105,8 @@ pub(crate) async fn compare_keys(
     for source in sources {
         match source.keys().await {
             Ok(keys) => theirs.extend(keys),
-            Err(error) => return undecided(only_url.is_some_and(Url::is_an_api_servers), error),
+            // Whatever the URL looks like, it may serve the keys of several clusters.
+            Err(error) => return undecided(false, error),
         }
     }
     theirs.sort();
@@ -178,10 +179,6 @@ impl Url {
         let host = self.host();
         matches!(&*host, "kubernetes" | "kubernetes.default")
             || format!("{host}.").starts_with("kubernetes.default.svc.")
-    }
-
-    fn is_an_api_servers(&self) -> bool {
-        self.text.ends_with(KEYS_PATH)
     }
 
     /// Whether the auth method, wherever it runs, gets the answer that this process gets.

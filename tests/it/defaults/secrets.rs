@@ -203,3 +203,69 @@ async fn a_copy_stores_no_digest_of_a_secrets_values() {
     drop(propagator.sweep().await.unwrap());
     assert_eq!(faults.writes(), []);
 }
+
+#[tokio::test]
+async fn no_diff_and_no_go_structure_is_passed_on() {
+    use k8s_openapi::api::core::v1::PersistentVolumeClaim;
+    let cluster = Cluster::shared().await;
+    let operator = Operator::builder(cluster.client.clone(), NAME)
+        .without_lease()
+        .build();
+    let ours = Cluster {
+        client: operator.client(),
+        ..cluster.clone()
+    };
+    let spec = json!({"accessModes": ["ReadWriteOnce"], "volumeName": PLAIN, "resources": {"requests": {"storage": "1Gi"}}});
+    cluster
+        .create::<PersistentVolumeClaim>("c", json!({"spec": spec}))
+        .await;
+    cluster.pod("p").await;
+    let env = json!([{"name": "A", "value": PLAIN}]);
+    let block = Patch::Merge(json!({"spec": {"storageClassName": "x", "volumeMode": "Block"}}));
+    let no_name = Patch::Strategic(json!({"spec": {"containers": [{"image": "x", "env": env}]}}));
+    let no_list = Patch::Apply(
+        json!({"apiVersion": "v1", "kind": "Pod", "spec": {"containers": {"name": "a", "env": env}}}),
+    );
+    for error in [
+        ours.api::<PersistentVolumeClaim>()
+            .patch("c", &Default::default(), &block)
+            .await
+            .unwrap_err(),
+        ours.api::<Pod>()
+            .patch("p", &Default::default(), &no_name)
+            .await
+            .unwrap_err(),
+        ours.api::<Pod>()
+            .patch("q", &PatchParams::apply("me"), &no_list)
+            .await
+            .unwrap_err(),
+    ] {
+        assert_clean(&format!("{error} {error:?}"));
+    }
+}
+
+#[tokio::test]
+async fn a_webhook_cannot_quote_a_secret_in_its_reason_or_its_causes() {
+    let denial = json!({
+    "kind": "Status", "status": "Failure", "code": 422, "reason": format!("weak {PLAIN}"),
+    "message": r#"admission webhook "w" denied the request: no"#,
+    "details": {"causes": [{"field": PLAIN, "message": format!("Required value: a digit in {PLAIN}")}]},
+    });
+    let answer = move |_| {
+        std::future::ready(
+            http::Response::builder()
+                .status(422)
+                .body(denial.to_string()),
+        )
+    };
+    let server = Client::new(tower::service_fn(answer), "default");
+    let client = Operator::builder(server, NAME)
+        .without_lease()
+        .build()
+        .client();
+    let error = kube::Api::<Secret>::default_namespaced(client)
+        .create(&Default::default(), &Secret::default())
+        .await
+        .unwrap_err();
+    assert_clean(&format!("{error} {error:?}"));
+}

@@ -143,3 +143,23 @@ async fn a_token_with_no_uid_costs_a_live_read_only_once() {
         assert_eq!(reads.count(), expected, "{requests:?}");
     }
 }
+
+#[tokio::test]
+async fn a_token_with_no_uid_whose_pod_was_confirmed_gone_goes_though_the_name_returns() {
+    let cluster = Cluster::shared().await;
+    let mesh = Mesh::new(Agent::shared().await, &cluster, 1).await;
+    let reaper = TokenReaper::new(
+        mesh.store(),
+        inventory(cluster.client.clone(), &cluster).await,
+    )
+    .grace(std::time::Duration::from_secs(1));
+    let old = [mesh.login_by_name(&cluster, "web-0").await];
+    assert_eq!(reaper.sweep().await.unwrap().count(Reason::Grace), 1);
+    cluster.pod("web-0").await;
+    let new = [mesh.login_by_name(&cluster, "web-0").await];
+    eventually("the old token goes", async || {
+        reaper.sweep().await.is_ok() && mesh.surviving(&old).await == 0
+    })
+    .await;
+    assert_eq!(mesh.surviving(&new).await, 1);
+}

@@ -223,3 +223,19 @@ fn a_stored_owner_with_an_impossible_name_does_not_decode() {
     });
     assert_eq!(json!(owner), stored);
 }
+
+#[tokio::test]
+async fn an_owner_that_is_restored_within_the_grace_period_ends_that_period() {
+    let cluster = Cluster::shared().await;
+    let tokens = MemoryTokens::default();
+    issue(&tokens, &cluster, "db").await;
+    cluster.delete::<ConfigMap>("db").await;
+    let reaper = TokenReaper::new(&tokens, config_maps(&cluster).await)
+        .grace(std::time::Duration::from_secs(3600));
+    assert_eq!(reaper.sweep().await.unwrap().count(Reason::Grace), 1);
+    cluster.config_map("db", json!({})).await;
+    eventually("it is seen to be back", async || {
+        reaper.sweep().await.unwrap().count(Reason::CannotTell) == 1
+    })
+    .await;
+}

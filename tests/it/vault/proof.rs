@@ -164,3 +164,55 @@ async fn a_mount_that_takes_its_keys_from_this_api_server_is_swept_with_no_pod_l
     );
     assert_eq!(sweep(&mount, &owner).await.unwrap().changed(), 1);
 }
+
+#[tokio::test]
+async fn an_outage_of_the_key_server_proves_nothing_whatever_its_url() {
+    let (here, there) = two_clusters().await;
+    let vault = VaultServer::shared().await;
+    let keys = json!({"keys": [key_set(&here).await["keys"][0], key_set(&there).await["keys"][0]]});
+    let code = Arc::new(Mutex::new(200));
+    let answered = code.clone();
+    let server = stand_in(move |_| std::future::ready((*answered.lock(), keys.to_string()))).await;
+    let mount = Mount::new(vault, &[&here, &there]).await;
+    mount.start_pod(&here, "ours").await;
+    let theirs = [mount.start_pod(&there, "theirs").await];
+    mount
+        .configure(json!({"jwks_url": format!("http://{}/openid/v1/jwks", server.address)}))
+        .await;
+    for answer in [503, 403] {
+        *code.lock() = answer;
+        let outcome = sweep(&mount, &here).await;
+        assert_eq!(vault.surviving(&theirs).await, 1, "{outcome:?}");
+    }
+}
+
+#[tokio::test]
+async fn a_mount_that_is_disabled_fails_one_sweep_and_the_others_are_swept() {
+    let cluster = Cluster::shared().await;
+    let vault = VaultServer::shared().await;
+    let (kept, disabled) = (
+        Mount::new(vault, &[&cluster]).await,
+        Mount::new(vault, &[&cluster]).await,
+    );
+    let reaper = eager(
+        vault.client().tokens([&kept.name, &disabled.name]),
+        inventory(cluster.client.clone(), &cluster).await,
+    );
+    assert_eq!(reaper.sweep().await.unwrap().changed(), 0);
+    vault
+        .call("DELETE", &format!("sys/auth/{}", disabled.name), None)
+        .await;
+    let orphan = [leak(&kept, &cluster, "gone").await];
+    assert!(
+        reaper
+            .sweep()
+            .await
+            .unwrap_err()
+            .message()
+            .contains(&disabled.name)
+    );
+    eventually("the token goes", async || {
+        reaper.sweep().await.is_ok() && vault.surviving(&orphan).await == 0
+    })
+    .await;
+}
