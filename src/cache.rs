@@ -162,6 +162,10 @@ impl<K: Object> Cache<K> {
         &self.informer
     }
 
+    pub(crate) fn query(&self) -> &Query {
+        &self.query
+    }
+
     pub(crate) fn dyntype(&self) -> &K::DynamicType {
         &self.dyntype
     }

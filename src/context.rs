@@ -6,12 +6,14 @@ mod layer;
 mod send;
 
 use std::{
+    collections::BTreeSet,
     fmt,
     sync::{Arc, OnceLock, Weak},
     time::Duration,
 };
 
 use kube_client::Client;
+use parking_lot::Mutex;
 
 pub(crate) use self::{
     inventory::{Inventory, Permissions, WriterSite},
@@ -53,6 +55,8 @@ struct Shared {
     outer: OnceLock<Context>,
     /// See [`send`].
     echo: OnceLock<Client>,
+    /// The resource and the name of each finalizer that was made from this context.
+    finalizers: Mutex<BTreeSet<(String, String)>>,
 }
 
 /// What an operator adds to a context.
@@ -74,6 +78,7 @@ impl Context {
             settings,
             outer: OnceLock::new(),
             echo: OnceLock::new(),
+            finalizers: Mutex::default(),
         };
         Self {
             shared: Arc::new(shared),
@@ -130,6 +135,19 @@ impl Context {
     /// The operator's probes and permissions, if the context is an operator's.
     pub(crate) fn inventory(&self) -> Option<Arc<Inventory>> {
         self.shared.settings.inventory.upgrade()
+    }
+
+    pub(crate) fn add_finalizer(&self, resource: String, name: String) {
+        self.shared.finalizers.lock().insert((resource, name));
+    }
+
+    /// The names of this context's finalizers for `resource`.
+    pub(crate) fn finalizers(&self, resource: &str) -> Vec<String> {
+        let all = self.shared.finalizers.lock();
+        all.iter()
+            .filter(|it| it.0 == resource)
+            .map(|it| it.1.clone())
+            .collect()
     }
 
     /// Adds a check to the operator's probes.

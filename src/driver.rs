@@ -47,6 +47,8 @@ mod primary;
 mod queue;
 mod retries;
 mod sources;
+mod strays;
+mod unreadable;
 mod workers;
 
 use std::{fmt, hash::Hash, sync::Arc, time::Duration};
@@ -62,7 +64,7 @@ use kube_runtime::{controller::Action, reflector::ObjectRef};
 use self::{
     dispatcher::{Dispatcher, Reconcile},
     liveness::Heartbeat,
-    primary::{BareKeys, Primary},
+    primary::{BareKeys, Objects, Primary},
     sources::{Keys, Parents, Predicate, References, Secondary, Source},
 };
 pub use self::{
@@ -117,7 +119,7 @@ impl<K: Object> Driver<ObjectRef<K>, Arc<K>> {
     /// Reconciles each object of `cache`, at the start and whenever it changes. As with a
     /// `Controller`, a deleted object is not reconciled; see [`for_keys`](Driver::for_keys).
     pub fn new(cache: &Cache<K>) -> Self {
-        Self::build(&K::kind(cache.dyntype()), cache.clone()).gate(cache.clone())
+        Self::build(&K::kind(cache.dyntype()), Objects::new(cache)).gate(cache.clone())
     }
 
     /// Ignores a change of a reconciled object unless `predicate`, given the old and the new
@@ -405,6 +407,11 @@ where
     #[cfg(feature = "operator")]
     pub(crate) fn name_and_timeout(&self) -> (&str, Duration) {
         (&self.settings.name, self.settings.timeout)
+    }
+
+    #[cfg(feature = "operator")]
+    pub(crate) fn recommended_access(&self) -> Vec<crate::Access> {
+        self.primary.recommended_access()
     }
 
     fn with_secondary<Other: Object>(

@@ -27,6 +27,15 @@ pub(crate) enum Signal {
     NamespaceClosed,
     /// A refusal that `/readyz` did not confirm, so it may be that of a starting server.
     Unconfirmed,
+    /// A watched namespace is being deleted, so a manifest with a Role in it could not be applied.
+    NamespaceDeleted,
+}
+
+/// The user's own reason for ending a reconcile.
+#[derive(Debug)]
+pub(crate) struct Blocked {
+    pub reason: String,
+    pub retry_in: Duration,
 }
 
 /// A complaint of the API server's own validation about one field.
@@ -65,6 +74,7 @@ struct Inner {
     causes: Vec<Cause>,
     retry_after: Option<Duration>,
     report: Option<Report>,
+    blocked: Option<Arc<Blocked>>,
 }
 
 impl Inner {
@@ -115,6 +125,7 @@ impl Error {
             causes: Vec::new(),
             retry_after: None,
             report: None,
+            blocked: None,
         }))
     }
 
@@ -174,19 +185,20 @@ impl Error {
 
     /// What an `error_policy` should return: try again in 30 s after a fatal error, in 1 s after a
     /// conflict, and in 5 s otherwise; sooner if the [`report`](Self::report) has work due, and no
-    /// sooner than the server's `Retry-After`.
+    /// sooner than the server's `Retry-After`. A [`blocked`](Self::blocked) error has its own time.
     pub fn action(&self) -> Action {
         let pace = Duration::from_secs(match self.kind() {
             _ if self.is_race() => 1,
             kind if kind.is_fatal() => 30,
             _ => 5,
         });
+        let pace = self.0.blocked.as_ref().map_or(pace, |it| it.retry_in);
         let due = self.report().and_then(Report::requeue_after);
         let delay = due.map_or(pace, |due| due.min(pace));
         Action::requeue(delay.max(self.retry_after().unwrap_or_default()))
     }
 
-    /// A `False` status condition of this type, whose reason is the kind.
+    /// A `False` status condition of this type, whose reason is the kind, or the one given to [`blocked`](Self::blocked).
     ///
     /// Pass the object's current conditions: `lastTransitionTime` moves only when the status does,
     /// so that writing the result does not trigger another reconcile.
@@ -199,7 +211,10 @@ impl Error {
         condition(
             type_,
             "False",
-            self.kind().as_str(),
+            self.0
+                .blocked
+                .as_ref()
+                .map_or(self.kind().as_str(), |it| &it.reason),
             self.message(),
             generation,
             current,
@@ -266,6 +281,10 @@ impl Error {
         self.edit(|inner| inner.retry_after = retry_after)
     }
 
+    pub(crate) fn with_blocked(self, blocked: Arc<Blocked>) -> Self {
+        self.edit(|inner| inner.blocked = Some(blocked))
+    }
+
     pub(crate) fn with_report(self, report: Report) -> Self {
         self.edit(|inner| inner.report = Some(report))
     }
@@ -282,16 +301,42 @@ impl Error {
             .edit(|inner| inner.message = format!("{prefix}: {}", inner.message))
     }
 
+    /// Adds to a denial within a namespace that its Role may have gone with that namespace.
+    pub(crate) fn with_namespace_advice(self) -> Self {
+        const ADVICE: &str = "If the namespace is being deleted, no Role can be created in it: grant get, list, watch and \
+patch with a ClusterRole until the namespace has gone";
+        if !self
+            .missing_access()
+            .iter()
+            .any(|it| it.namespace().is_some())
+        {
+            return self;
+        }
+        self.edit(|inner| inner.message = format!("{}. {ADVICE}", inner.message))
+    }
+
     /// The one of `errors` that a person should see first, with the missing rights of them all.
     pub(crate) fn worst<'a>(errors: impl IntoIterator<Item = &'a Self>) -> Option<Self> {
         let errors: Vec<&Self> = errors.into_iter().collect();
         // A dead task comes first, since only a restart cures it.
-        let rank = |error: &&&Self| (error.kind() != ErrorKind::Stopped, !error.is_fatal());
+        let rank = |error: &&&Self| {
+            (
+                error.kind() != ErrorKind::Stopped,
+                error.signal() != Some(Signal::NamespaceDeleted),
+                !error.is_fatal(),
+            )
+        };
         let worst = *errors.iter().min_by_key(rank)?;
         if errors.len() == 1 {
             return Some(worst.clone());
         }
-        let of_same_user = errors.iter().filter(|it| it.user() == worst.user());
+        let is_alike = |it: &Self| {
+            (it.signal() == Some(Signal::NamespaceDeleted))
+                == (worst.signal() == Some(Signal::NamespaceDeleted))
+        };
+        let of_same_user = errors
+            .iter()
+            .filter(|it| it.user() == worst.user() && is_alike(it));
         let missing = of_same_user.flat_map(|it| it.missing_access().to_vec());
         Some(worst.clone().also_missing(missing))
     }

@@ -14,6 +14,7 @@ pub(crate) mod inputs;
 pub(crate) mod json;
 pub(crate) mod key;
 pub(crate) mod kinds;
+pub(crate) mod labels;
 pub(crate) mod marks;
 pub(crate) mod names;
 pub(crate) mod owners;

@@ -135,6 +135,7 @@ impl Operator {
         Fut::Error: fmt::Debug + fmt::Display + Send + 'static,
         Ctx: Send + Sync + 'static,
     {
+        self.recommend(driver.recommended_access());
         let (name, timeout) = driver.name_and_timeout();
         let liveness = driver.liveness(timeout.saturating_add(STUCK_AFTER_TIMEOUT));
         self.check(format!("driver/{name}"), liveness);
@@ -225,7 +226,9 @@ fn log_failure<E: fmt::Debug + fmt::Display + 'static>(error: &E) {
     let text = redact::text(&format!("{error:#}"));
     match Scope::recognize(error) {
         // Someone else was quicker, and the retry will see what they did.
-        Some(ours) if ours.is_race() => tracing::info!("{text}"),
+        Some(ours) if ours.is_race() || ours.kind() == ErrorKind::Blocked => {
+            tracing::info!("{text}")
+        }
         Some(ours) if ours.is_fatal() => tracing::error!("{text}"),
         _ => tracing::warn!("{text}"),
     }

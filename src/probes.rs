@@ -19,6 +19,8 @@
 
 mod heartbeat;
 mod listener;
+#[cfg(all(feature = "metrics", feature = "operator"))]
+pub(crate) mod prometheus;
 
 use std::{
     convert::Infallible,
@@ -88,6 +90,10 @@ impl Probes {
             None => (path, None),
         };
         let mut checks = match probe {
+            #[cfg(all(feature = "metrics", feature = "operator"))]
+            "metrics" if let Some(metrics) = prometheus::render() => {
+                return text(StatusCode::OK, metrics);
+            }
             "readyz" => self.checks(readiness),
             "livez" | "healthz" => {
                 let mut checks = self.checks(liveness);

@@ -159,8 +159,11 @@ impl Report {
     /// Adds an entry: what happened, to what, and the particulars. A change is also logged.
     ///
     /// The entries that need a person make up the message of the [`condition`](Self::condition), so
-    /// their text should not vary between passes.
+    /// their text should not vary between passes. To fail, return an [`Error`], such as [`Error::blocked`].
     pub fn push(&mut self, reason: Reason, subject: impl Into<String>, detail: impl Into<String>) {
+        if reason == Reason::Failed {
+            self.due_in(Duration::from_secs(5));
+        }
         self.record(Entry {
             reason,
             subject: subject.into(),

@@ -12,11 +12,12 @@
 
 mod own_writes;
 mod reads;
+mod selection;
 
 use std::{
     fmt,
     sync::{
-        Arc,
+        Arc, Weak,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
     time::{Duration, Instant},
@@ -29,9 +30,11 @@ pub(crate) use self::{
     reads::{
         Answer, Changed, Comparison, IndexKey, Question, Read, Reads, Source, SourceId, SourceReads,
     },
+    selection::Selection,
 };
 use crate::{
-    Error,
+    Error, ErrorKind,
+    error::Blocked,
     internal::{
         barrier::{Reply, Stamp, WriteLog, WriteRequest},
         key::Key,
@@ -45,6 +48,8 @@ pub(crate) const MAX_RETRY_AFTER: Duration = Duration::from_secs(300);
 
 tokio::task_local! {
     static CURRENT: Arc<Scope>;
+/// It is true within the closure of a piece that is in a dry run of its own.
+static IS_DRY_RUN: bool;
 }
 
 /// Whether the program's own code has ever read a cache outside every scope.
@@ -53,9 +58,15 @@ static HAS_UNRECORDED_READ: AtomicBool = AtomicBool::new(false);
 /// Whether the calling reconcile is part of a dry run. This crate's pieces and the operator's client
 /// then change nothing. Ask before you change anything else, such as a database.
 pub fn is_dry_run() -> bool {
-    CURRENT
-        .try_with(|scope| scope.shared.is_dry_run)
-        .unwrap_or_default()
+    IS_DRY_RUN.try_get().unwrap_or_default()
+        || CURRENT
+            .try_with(|scope| scope.shared.is_dry_run)
+            .unwrap_or_default()
+}
+
+/// Makes [`is_dry_run`] true within `work`, if `is_set`.
+pub(crate) fn with_dry_run<F: Future>(is_set: bool, work: F) -> impl Future<Output = F::Output> {
+    IS_DRY_RUN.scope(is_set || is_dry_run(), work)
 }
 
 /// Puts `future` into the scope of the calling reconcile, for a task that the reconcile spawns.
@@ -69,11 +80,38 @@ pub fn is_dry_run() -> bool {
 /// ```
 pub fn carry<F: Future>(future: F) -> impl Future<Output = F::Output> {
     let scope = Scope::current();
+    let future = with_dry_run(false, future);
     async move {
         match scope {
             Some(scope) => scope.enter(future).await,
             None => future.await,
         }
+    }
+}
+
+impl Error {
+    /// Ends a reconcile that cannot go on yet, with a reason of your own in `CamelCase`.
+    ///
+    /// A [status writer](crate::write::StatusWriter::record) makes it a `False` condition with that reason, and a
+    /// driver comes back after `retry_in`, or sooner if an input changes. Both recognize it inside your own error type.
+    ///
+    /// ```
+    /// # use std::time::Duration;
+    /// # fn reconcile() -> kube_steady::Result<()> {
+    /// return Err(kube_steady::Error::blocked("StoreNotProvisioned", "the bucket is being made", Duration::from_secs(30)));
+    /// # }
+    /// ```
+    pub fn blocked(
+        reason: impl Into<String>,
+        message: impl Into<String>,
+        retry_in: Duration,
+    ) -> Self {
+        let blocked = Arc::new(Blocked {
+            reason: reason.into(),
+            retry_in,
+        });
+        Scope::edit(|state| state.blocked = Arc::downgrade(&blocked));
+        Self::new(ErrorKind::Blocked, message).with_blocked(blocked)
     }
 }
 
@@ -105,6 +143,10 @@ struct State {
     retry_after: Option<Duration>,
     /// When to look again at something that the reconcile waits for, and that sends no event.
     recheck_in: Option<Duration>,
+    /// The latest [`Error::blocked`] that the reconcile has made. It counts only while that error exists.
+    blocked: Weak<Blocked>,
+    /// The driver's choice of objects, if the reconcile is of one.
+    selection: Option<Arc<Selection>>,
 }
 
 /// When the inputs of a scope were found unchanged.
@@ -207,6 +249,19 @@ impl Scope {
         Self::edit(|state| {
             state.recheck_in = Some(state.recheck_in.map_or(delay, |it| it.min(delay)))
         });
+    }
+
+    /// Why the reconcile is blocked, if it holds such an error.
+    pub(crate) fn blocked(&self) -> Option<Arc<Blocked>> {
+        self.shared.state.lock().blocked.upgrade()
+    }
+
+    pub(crate) fn set_selection(&self, selection: Option<Arc<Selection>>) {
+        self.shared.state.lock().selection = selection;
+    }
+
+    pub(crate) fn selection() -> Option<Arc<Selection>> {
+        Self::current()?.shared.state.lock().selection.clone()
     }
 
     pub(crate) fn recheck_in(&self) -> Option<Duration> {

@@ -21,7 +21,7 @@ struct Flags {
     /// Work only in this namespace; repeat it for more [default: the whole cluster]
     #[arg(long, value_name = "NS")]
     namespace: Option<Vec<String>>,
-    /// Serve /readyz and /livez on this address, such as 0.0.0.0:8081
+    /// Serve /readyz, /livez and /metrics on this address, such as 0.0.0.0:8081
     #[arg(long, value_name = "ADDR")]
     probes: Option<String>,
     /// Work only while holding this Lease [default: app-operator, in its own namespace]

@@ -10,7 +10,7 @@ pub(crate) struct Lifecycle {
     /// A digest of the UID.
     pub uid: u64,
     pub generation: Option<i64>,
-    is_terminating: bool,
+    pub is_terminating: bool,
 }
 
 impl Lifecycle {

@@ -191,6 +191,10 @@ impl<K: Object> EventHandler for Objects<K> {
         value.filing.as_ref().map_or(&[], |it| &it.0)
     }
 
+    fn is_terminating(value: &Stored<K>) -> bool {
+        value.object.lifecycle().is_terminating
+    }
+
     fn tick(&self) {
         self.pool.sweep();
     }

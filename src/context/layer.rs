@@ -35,11 +35,7 @@ async fn forward(context: Context, request: Request<Body>) -> kube_client::Resul
     if !WriteRequest::is_write(&head.method, &head.uri) {
         // The body of an exec or of a proxied request may be a stream, so it is passed on as it is.
         head.extensions.insert(Sender(context.clone()));
-        return context
-            .shared
-            .client
-            .send(Request::from_parts(head, body))
-            .await;
+        return context.send_as_it_is(Request::from_parts(head, body)).await;
     }
 
     let is_repeatable = body.try_clone().is_some();

@@ -12,8 +12,9 @@ use super::Context;
 use crate::{
     internal::{
         backoff::Backoff,
-        barrier::{Reply, WriteRequest},
+        barrier::{Reply, WriteRequest, verb_of},
         json::MAX_OBJECT,
+        telemetry,
         text::retry_after,
     },
     scope::Scope,
@@ -80,12 +81,7 @@ impl Context {
         retry: Retry,
     ) -> kube_client::Result<Response<Body>> {
         match retry {
-            Retry::Client => {
-                self.shared
-                    .client
-                    .send(request.clone().map(Body::from))
-                    .await
-            }
+            Retry::Client => self.send_as_it_is(request.clone().map(Body::from)).await,
             Retry::Caller => self.send_once(request).await,
             Retry::Throttled => self.send_until_admitted(request).await,
         }
@@ -118,10 +114,22 @@ impl Context {
         });
         let (head, bytes) = request.clone().into_parts();
         let echoed = echo.send(Request::new(bytes.into())).await?;
-        self.shared
-            .client
-            .send(Request::from_parts(head, echoed.into_body()))
+        self.send_as_it_is(Request::from_parts(head, echoed.into_body()))
             .await
+    }
+
+    /// Sends a request, and counts it.
+    pub(super) async fn send_as_it_is(
+        &self,
+        request: Request<Body>,
+    ) -> kube_client::Result<Response<Body>> {
+        let verb = verb_of(request.method(), request.uri());
+        let response = self.shared.client.send(request).await;
+        // After a join, the outer context has counted it.
+        if self.shared.outer.get().is_none() {
+            telemetry::request(verb, response.as_ref().ok().map(Response::status));
+        }
+        response
     }
 }
 

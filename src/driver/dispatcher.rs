@@ -159,7 +159,7 @@ where
     ) -> Self {
         let Driver {
             settings,
-            primary,
+            mut primary,
             filters,
             mut sources,
             gates,
@@ -167,7 +167,8 @@ where
             shutdown,
             heartbeat,
         } = driver;
-        sources.splice(0..0, primary.source(filters));
+        sources.splice(0..0, primary.sources(filters));
+        primary.set_gates(&settings.name, &gates);
         let gates = GateSet::new(&gates, &secondaries);
         let own_writes = OwnWrites::new(gates.contexts());
         Self {
@@ -257,7 +258,8 @@ where
         let waits = self
             .own_writes
             .poll_released(cx, |it| self.primary.names(it), &mut released);
-        for key in released {
+        for (key, since) in released {
+            self.metrics.waited_for_barrier(since.elapsed());
             self.queue.put_back(key);
         }
         if let Err(error) = waits {
@@ -348,6 +350,8 @@ where
             }
             Event::Changed(key, cause) => self.trigger(Arc::new(key), cause, now),
             Event::Replaced(key) => self.retries.reset(&key),
+            // The key may still have an object to clean up after, if that has only left the selector.
+            Event::Gone(key) if self.primary.is_stray(&key) => {}
             Event::Gone(key) => self.forget(Arc::new(key)),
             Event::Everything => {
                 for key in self.primary.keys() {
@@ -448,6 +452,7 @@ where
         self.inputs.forget(&key);
         let changed_input = self.changed_inputs.remove(&key);
         let scope = Scope::new(self.own_writes.is_dry_run());
+        scope.set_selection(self.primary.selection());
         let input = scope.clone().enter_now(|| self.primary.get(&key));
         let (request, input) = match (self.queue.start(&key), input) {
             (Some(request), Ok(Some(input))) => (request, input),

@@ -15,7 +15,9 @@ use crate::{
     internal::barrier::{Mark, WriteLog},
 };
 
-type Waited<Key> = (Arc<Key>, Arc<WriteLog>, Result<()>);
+/// A key, and since when it has waited.
+type Held<Key> = (Arc<Key>, Instant);
+type Waited<Key> = (Held<Key>, Arc<WriteLog>, Result<()>);
 
 pub(super) struct OwnWrites<Key> {
     /// The contexts whose barriers the driver waits for.
@@ -33,7 +35,7 @@ pub(super) struct OwnWrites<Key> {
 
 /// The keys of one namespace, by the mark that each waits for.
 struct Line<Key> {
-    keys: BTreeMap<Mark, Arc<Key>>,
+    keys: BTreeMap<Mark, Held<Key>>,
     /// The wait of the first key. The others cannot end sooner.
     first: Option<BoxFuture<'static, Result<()>>>,
 }
@@ -69,6 +71,11 @@ impl<Key: Send + Sync + 'static> OwnWrites<Key> {
 
     /// Holds a key that has run until `log` is empty, and at least until `not_before`.
     pub(super) fn hold(&mut self, key: Arc<Key>, log: Arc<WriteLog>, not_before: Instant) {
+        self.hold_since((key, not_before), log);
+    }
+
+    fn hold_since(&mut self, key: Held<Key>, log: Arc<WriteLog>) {
+        let not_before = key.1;
         let wait = async move {
             if Instant::now() < not_before {
                 tokio::time::sleep_until(not_before).await;
@@ -120,7 +127,7 @@ impl<Key: Send + Sync + 'static> OwnWrites<Key> {
             keys: BTreeMap::new(),
             first: None,
         });
-        line.keys.insert(Mark::now(), key.clone());
+        line.keys.insert(Mark::now(), (key.clone(), Instant::now()));
         true
     }
 
@@ -130,11 +137,11 @@ impl<Key: Send + Sync + 'static> OwnWrites<Key> {
         &mut self,
         cx: &mut Context<'_>,
         has_own_keys: impl Fn(&str) -> bool,
-        released: &mut Vec<Arc<Key>>,
+        released: &mut Vec<Held<Key>>,
     ) -> Result<()> {
         while let Poll::Ready(Some((key, log, result))) = self.scoped.poll_next_unpin(cx) {
             if result.is_err() {
-                self.hold(key, log, Instant::now());
+                self.hold_since(key, log);
                 return result;
             }
             released.push(key);
@@ -166,7 +173,7 @@ impl<Key> Line<Key> {
         &mut self,
         cx: &mut Context<'_>,
         log_behind: impl Fn(Mark) -> Option<Arc<WriteLog>>,
-        released: &mut Vec<Arc<Key>>,
+        released: &mut Vec<Held<Key>>,
     ) -> Result<()> {
         while let Some(first) = self.keys.first_entry() {
             if let Some(wait) = &mut self.first {

@@ -5,11 +5,16 @@ use std::{fmt, sync::Arc};
 use futures::{StreamExt, stream::BoxStream};
 use kube_runtime::reflector::ObjectRef;
 
-use super::sources::{Predicate, PrimaryChanges, Source};
+use super::{
+    sources::{Predicate, PrimaryChanges, Source},
+    strays::Strays,
+    unreadable::Notices,
+};
 use crate::{
-    Cache, ErrorKind, Result,
+    Access, Cache, Error, ErrorKind, Result,
     cache::Object,
-    scope::{Answer, Question, SourceId},
+    gate::Gates,
+    scope::{Answer, Question, Selection, SourceId},
 };
 
 /// Turns a key into what `reconcile` is called with.
@@ -40,8 +45,29 @@ pub(super) trait Primary<Key, T>: Send {
     }
 
     /// The triggers that the objects themselves give.
-    fn source(&self, _filters: Vec<Predicate<T>>) -> Option<Box<dyn Source<Key>>> {
+    fn sources(&self, _filters: Vec<Predicate<T>>) -> Vec<Box<dyn Source<Key>>> {
+        Vec::new()
+    }
+
+    /// Which objects the keys stand for.
+    fn selection(&self) -> Option<Arc<Selection>> {
         None
+    }
+
+    /// Whether the key's object has left the cache's selector, and waits for a finalizer of ours.
+    fn is_stray(&self, _key: &Key) -> bool {
+        false
+    }
+
+    /// Gives the driver's name and gates, for the Events that are published about its objects.
+    fn set_gates(&mut self, _driver: &str, _gates: &Gates) {}
+
+    /// Tells the author of an object that it does not decode, if that is why [`get`](Self::get) has failed.
+    fn report_unreadable(&mut self, _key: &Key, _error: &Error) {}
+
+    #[cfg_attr(not(feature = "operator"), allow(dead_code))]
+    fn recommended_access(&self) -> Vec<Access> {
+        Vec::new()
     }
 
     /// Each key with its object, and then with each new version. `None` is an object that is gone.
@@ -96,45 +122,103 @@ impl<Key: Clone + fmt::Debug + Send + 'static> Primary<Key, Key> for BareKeys {
     }
 }
 
-impl<K: Object> Primary<ObjectRef<K>, Arc<K>> for Cache<K> {
+/// The objects of a cache, and those that have left its selector and still need our cleanup.
+pub(super) struct Objects<K: Object> {
+    cache: Cache<K>,
+    strays: Strays<K>,
+    notices: Option<Notices>,
+}
+
+impl<K: Object> Objects<K> {
+    pub(super) fn new(cache: &Cache<K>) -> Self {
+        Self {
+            cache: cache.clone(),
+            strays: Strays::new(cache),
+            notices: None,
+        }
+    }
+}
+
+impl<K: Object> Primary<ObjectRef<K>, Arc<K>> for Objects<K> {
     fn get(&self, key: &ObjectRef<K>) -> Result<Option<Arc<K>>> {
-        match self.read_one(self.key_of(key)?, Answer::Whole) {
+        match self.cache.read_one(self.cache.key_of(key)?, Answer::Whole) {
             Err(error) if error.kind() == ErrorKind::OutOfScope => Ok(None),
+            Ok(None) => Ok(self.strays.get(key)),
             found => found,
         }
     }
 
     fn admit(&self, key: ObjectRef<K>) -> Option<ObjectRef<K>> {
         // A reference that lacks its namespace is a mistake in a mapper, which `get` will report.
-        if key.namespace.is_none() && self.is_namespaced() {
+        if (key.namespace.is_none() && self.cache.is_namespaced()) || self.is_stray(&key) {
             return Some(key);
         }
-        self.peek_reference(key)
+        self.cache.peek_reference(key)
     }
 
     fn is_gone(&self, key: &ObjectRef<K>) -> bool {
-        !self.peek_has(key)
+        !self.cache.peek_has(key) && !self.is_stray(key)
+    }
+
+    fn selection(&self) -> Option<Arc<Selection>> {
+        Some(self.strays.selection.clone())
+    }
+
+    fn is_stray(&self, key: &ObjectRef<K>) -> bool {
+        self.strays.get(key).is_some()
+    }
+
+    fn set_gates(&mut self, driver: &str, gates: &Gates) {
+        self.notices = self
+            .cache
+            .api()
+            .ok()
+            .map(|api| Notices::new(api, driver, gates));
+    }
+
+    fn report_unreadable(&mut self, key: &ObjectRef<K>, error: &Error) {
+        if let (Some(notices), Ok(key), ErrorKind::Invalid) =
+            (&mut self.notices, self.cache.key_of(key), error.kind())
+        {
+            let version = self
+                .cache
+                .informer()
+                .peek()
+                .version(&key.namespace, &key.name);
+            notices.publish(key, version, error);
+        }
+    }
+
+    fn recommended_access(&self) -> Vec<Access> {
+        let namespaces: Option<Vec<String>> =
+            self.cache.informer().namespaces().into_iter().collect();
+        crate::write::events::Publisher::access(
+            namespaces.as_deref(),
+            crate::cache::is_cluster_scoped::<K>(),
+        )
     }
 
     fn is_own(&self, key: &ObjectRef<K>, cache: SourceId, question: &Question) -> bool {
         let Question::Object(read) = question else {
             return false;
         };
-        cache == self.informer().id()
+        cache == self.cache.informer().id()
             && *read.name == key.name
             && read.namespace() == key.namespace.as_deref()
     }
 
     fn keys(&self) -> Vec<ObjectRef<K>> {
-        self.peek_references()
+        self.cache.peek_references()
     }
 
-    fn source(&self, filters: Vec<Predicate<Arc<K>>>) -> Option<Box<dyn Source<ObjectRef<K>>>> {
-        Some(Box::new(PrimaryChanges::new(self, filters)))
+    fn sources(&self, filters: Vec<Predicate<Arc<K>>>) -> Vec<Box<dyn Source<ObjectRef<K>>>> {
+        let changes: Box<dyn Source<ObjectRef<K>>> =
+            Box::new(PrimaryChanges::new(&self.cache, filters));
+        [changes].into_iter().chain(self.strays.source()).collect()
     }
 
     fn versions(&self) -> BoxStream<'static, (ObjectRef<K>, Option<Arc<K>>)> {
-        let versions = self.changes().map(|change| {
+        let versions = self.cache.changes().map(|change| {
             let object = change.after().cloned();
             (change.into_reference(), object)
         });
@@ -142,7 +226,7 @@ impl<K: Object> Primary<ObjectRef<K>, Arc<K>> for Cache<K> {
     }
 
     fn names(&self, namespace: &str) -> bool {
-        self.informer().names(namespace)
+        self.cache.informer().names(namespace)
     }
 
     fn namespace<'a>(&self, key: &'a ObjectRef<K>) -> Option<&'a str> {

@@ -37,6 +37,8 @@ pub enum ErrorKind {
     AlreadyExists,
     /// Transient: the server is down, overloaded, or answered nonsense.
     Unavailable,
+    /// Transient: your own code waits for something. See [`Error::blocked`](crate::Error::blocked).
+    Blocked,
 }
 
 impl ErrorKind {
@@ -51,6 +53,7 @@ impl ErrorKind {
                 | Self::NotFound
                 | Self::AlreadyExists
                 | Self::Unavailable
+                | Self::Blocked
         )
     }
 
@@ -73,6 +76,7 @@ impl ErrorKind {
             Self::NotFound => "not_found",
             Self::AlreadyExists => "already_exists",
             Self::Unavailable => "unavailable",
+            Self::Blocked => "blocked",
         }
     }
 }

@@ -23,7 +23,7 @@ pub(crate) use self::{
     pending::{Due, PendingWrites, Selector},
     registry::{PATIENCE, Registry},
     reply::Reply,
-    request::{Collection, NEVER_STORED, ResourcePath, Target, WriteRequest},
+    request::{Collection, NEVER_STORED, ResourcePath, Target, WriteRequest, verb_of},
     version::{Stamp, Version},
 };
 

@@ -100,6 +100,7 @@ impl<S: EventHandler> Informer<S> {
             query: settings.query.clone(),
             is_optional: settings.is_optional,
         });
+        let is_private = settings.is_private;
         let task = Self::spawn(&shared, api, settings).unwrap_or_else(|error| {
             shared.end(error, true);
             None
@@ -112,7 +113,7 @@ impl<S: EventHandler> Informer<S> {
             shared,
             _stop: Arc::new(stop),
         };
-        if let Some(context) = informer.context() {
+        if let Some(context) = informer.context().filter(|_| !is_private) {
             context.check(informer.name(), informer.clone());
             context.require(informer.required_access());
         }

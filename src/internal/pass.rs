@@ -106,6 +106,10 @@ impl<'a> Pass<'a> {
         match error {
             Some(error) => {
                 Scope::note_error(&error);
+                // A driver's backoff must not delay the end of a grace period.
+                report
+                    .requeue_after()
+                    .inspect(|due| Scope::note_recheck(*due));
                 Err(error.with_report(report))
             }
             None => Ok(report),

@@ -47,6 +47,28 @@ pub(crate) fn relist(name: &str) {
     counter!("kube_steady_cache_relists_total", "gate" => name.to_owned()).increment(1);
 }
 
+pub(crate) fn unreadable(name: &str) {
+    #[cfg(feature = "metrics")]
+    counter!("kube_steady_cache_unreadable_total", "gate" => name.to_owned()).increment(1);
+}
+
+pub(crate) fn leader(name: &str, is_leader: bool) {
+    #[cfg(feature = "metrics")]
+    gauge!("kube_steady_leader", "gate" => name.to_owned()).set(u8::from(is_leader));
+}
+
+/// `code` is `None` if no answer came.
+pub(crate) fn request(verb: &'static str, code: Option<http::StatusCode>) {
+    #[cfg(feature = "metrics")]
+    {
+        let code = code
+            .as_ref()
+            .map_or("none", http::StatusCode::as_str)
+            .to_owned();
+        counter!("kube_steady_requests_total", "verb" => verb, "code" => code).increment(1);
+    }
+}
+
 pub(crate) fn barrier_timeout() {
     #[cfg(feature = "metrics")]
     counter!("kube_steady_barrier_timeouts_total").increment(1);

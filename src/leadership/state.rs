@@ -92,6 +92,7 @@ impl LeaderState {
             tracing::info!(gate, state, error, "gate changed");
         }
         telemetry::gate(gate, || self.get().levels());
+        telemetry::leader(gate, self.get().state().is_open());
     }
 
     /// Tells waiters and the log when leadership lapses while a request hangs.

@@ -7,8 +7,9 @@ use tokio::sync::watch;
 
 use super::Operator;
 use crate::{
-    Context,
+    Context, Error, ReadinessGate,
     context::{ContextSettings, Inventory},
+    gate::Readiness,
     internal::{informer::namespace_set, names},
     leadership::{Leadership, LeadershipBuilder},
 };
@@ -73,6 +74,9 @@ impl OperatorBuilder {
     }
 
     /// Serves `/readyz` and `/livez` on this address, such as `0.0.0.0:8081`.
+    ///
+    /// With the feature `metrics` it serves `/metrics` too, and [`build`](Self::build) installs a Prometheus recorder
+    /// for the whole process. To keep a recorder of your own, install it before that.
     pub fn probes(mut self, address: impl Into<String>) -> Self {
         self.probes = Some(address.into());
         self
@@ -118,6 +122,10 @@ impl OperatorBuilder {
             LeaseChoice::None => None,
         };
 
+        #[cfg(feature = "metrics")]
+        if self.probes.is_some() {
+            crate::probes::prometheus::install();
+        }
         let inventory = Arc::new(Inventory::default());
         let settings = ContextSettings {
             name: Some(self.name.clone()),
@@ -127,6 +135,9 @@ impl OperatorBuilder {
         };
         let mut context = Context::new(self.client, settings);
         let lease = lease.filter(|_| !self.dry_run && invalid.is_none());
+        if let Some(error) = &invalid {
+            context = context.with_gate(Closed(error.clone()));
+        }
         let leadership = lease.map(|lease| lease.within(context.clone()).start());
         if let Some(leadership) = &leadership {
             inventory.check("lease", leadership.clone());
@@ -144,6 +155,15 @@ impl OperatorBuilder {
             shutdown: watch::Sender::new(false),
             invalid,
         }
+    }
+}
+
+/// The gate of an operator that was built from bad input. It takes no Lease, so nothing may write.
+struct Closed(Error);
+
+impl ReadinessGate for Closed {
+    fn readiness(&self) -> Readiness {
+        Readiness::failed(self.0.clone())
     }
 }
 

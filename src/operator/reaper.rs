@@ -153,7 +153,9 @@ async fn reconcile<S: TokenStore, P: PodInventory>(
                 // This fails only if the driver has been dropped, and then no sweep is needed.
                 let _ = queue.unbounded_send(Work::Sweep);
             }
-            Ok(Action::await_change())
+            // A token of this name from another source may be in its grace period.
+            let due = error.report().and_then(Report::requeue_after);
+            Ok(due.map_or_else(Action::await_change, Action::requeue))
         }
     }
 }

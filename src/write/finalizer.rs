@@ -14,8 +14,8 @@ use crate::{
     Access, Context, Error, ReadinessGate, Reason, Report, Result,
     cache::Object,
     gate::{readiness_of, settle},
-    internal::{names, pass::SYNC_WAIT},
-    scope::Scope,
+    internal::{labels, names, pass::SYNC_WAIT, recent::Recent},
+    scope::{self, Scope, Selection},
 };
 
 const VERBS: &[&str] = &["get", "patch"];
@@ -52,6 +52,8 @@ pub enum Cleanup {
 pub struct Finalizer<K> {
     settings: Settings,
     name: String,
+    /// The UIDs whose record of a selector this finalizer has replaced although that selector matched too.
+    contested: Arc<Recent<String, ()>>,
     kind: PhantomData<fn() -> K>,
 }
 
@@ -73,9 +75,15 @@ impl<K: Object> Finalizer<K> {
     ) -> Self {
         let mut settings = Settings::new::<K>(context.into(), &dyntype);
         settings.ask_together(vec![settings.api.endpoint.access(VERBS)]);
+        let name = name.into();
+        settings
+            .api
+            .context
+            .add_finalizer(settings.api.endpoint.to_string(), name.clone());
         let finalizer = Self {
             settings,
-            name: name.into(),
+            name,
+            contested: Arc::new(Recent::new(Duration::from_secs(3600))),
             kind: PhantomData,
         };
         finalizer.declared()
@@ -124,7 +132,10 @@ impl<K: Object> Finalizer<K> {
     /// | Turns out to be gone, replaced by a namesake, or finalized | Neither runs |
     ///
     /// Neither runs while a gate is closed. In a dry run `cleanup` does not run. `apply` does, so
-    /// that its report can say what would change; see [`scope::is_dry_run`](crate::scope::is_dry_run).
+    /// that its report can say what would change; see [`scope::is_dry_run`].
+    ///
+    /// Under a [`Driver`](crate::Driver) whose cache has a label selector, the selector is recorded in an annotation.
+    /// If the object leaves the selector and is then deleted, the driver that reconciled it last still cleans up.
     ///
     /// # Errors
     ///
@@ -147,7 +158,8 @@ impl<K: Object> Finalizer<K> {
 
         if !is_terminating(&**object) {
             if let Some(object) = self.add(object.clone(), &mut report).await? {
-                report.merge(apply(object).await?);
+                let is_dry_run = self.settings.controls.is_dry_run();
+                report.merge(scope::with_dry_run(is_dry_run, async { apply(object).await }).await?);
             }
             return Ok(report);
         }
@@ -156,7 +168,13 @@ impl<K: Object> Finalizer<K> {
         if !self.is_on(object) {
             return Ok(report);
         }
-        let live = self.read_again(object).await?;
+        let live = self
+            .read_again(object)
+            .await
+            .map_err(|error| match target.namespace {
+                Some(_) => error.with_namespace_advice(),
+                None => error,
+            })?;
         let Some(object) = live.filter(|live| self.is_on(live)) else {
             return Ok(report);
         };
@@ -187,14 +205,26 @@ impl<K: Object> Finalizer<K> {
     /// The object with our finalizer, unless it is gone or terminating.
     async fn add(&self, mut object: Arc<K>, report: &mut Report) -> Result<Option<Arc<K>>> {
         let mut retries = 0;
-        while !self.is_on(&object) {
+        loop {
+            let record = self.record_of_selector(&object);
+            if self.is_on(&object) && record.is_empty() {
+                return Ok(Some(object));
+            }
             let mut finalizers = object.finalizers().to_vec();
-            finalizers.push(self.name.clone());
-            match self.write(&object, finalizers).await? {
+            finalizers.extend((!self.is_on(&object)).then(|| self.name.clone()));
+            match self.write(&object, finalizers, record).await? {
                 Outcome::Conflict(_) if retries < CONFLICT_RETRIES => retries += 1,
                 outcome => {
                     let stored = outcome.into_result()?;
-                    let what = format!("added the finalizer {}", self.name);
+                    let what = if self.is_on(&object) {
+                        "recorded the selector of"
+                    } else {
+                        "added"
+                    };
+                    let what = format!("{what} the finalizer {}", self.name);
+                    if self.is_contested(&object) {
+                        self.contested.set(object.uid().unwrap_or_default(), ());
+                    }
                     report.push(Reason::Updated, subject(&*object), what);
                     if self.settings.controls.is_dry_run() {
                         return Ok(Some(object));
@@ -209,7 +239,46 @@ impl<K: Object> Finalizer<K> {
                 _ => return Ok(None),
             }
         }
-        Ok(Some(object))
+    }
+
+    /// The operations of a JSON patch that make `object` name the selector of the current driver, if it does not.
+    fn record_of_selector(&self, object: &K) -> Vec<Value> {
+        let Some(selection) =
+            Scope::selection().filter(|it| it.resource == self.settings.api.endpoint.to_string())
+        else {
+            return Vec::new();
+        };
+        selection.finalizers.lock().insert(self.name.clone());
+        let annotation = Selection::annotation(&self.name);
+        let recorded = object
+            .annotations()
+            .get(&annotation)
+            .map_or("", String::as_str);
+        // Two drivers whose selectors overlap would otherwise replace each other's record for ever.
+        if recorded == selection.labels
+            || (self.is_contested(object)
+                && self
+                    .contested
+                    .get(&object.uid().unwrap_or_default())
+                    .is_some())
+        {
+            return Vec::new();
+        }
+        let path = format!("/metadata/annotations/{}", annotation.replace('/', "~1"));
+        match &*selection.labels {
+            "" => vec![test(&path, recorded), json!({"op": "remove", "path": path})],
+            labels if object.annotations().is_empty() => vec![
+                test("/metadata/annotations", Value::Null),
+                json!({"op": "add", "path": "/metadata/annotations", "value": {annotation: labels}}),
+            ],
+            labels => vec![json!({"op": "add", "path": path, "value": labels})],
+        }
+    }
+
+    /// Whether the selector that `object` records may still select it.
+    fn is_contested(&self, object: &K) -> bool {
+        let recorded = object.annotations().get(&Selection::annotation(&self.name));
+        recorded.is_some_and(|it| labels::matches(it, object.labels()) != Some(false))
     }
 
     async fn remove(&self, mut object: Arc<K>, report: &mut Report) -> Result<()> {
@@ -217,7 +286,7 @@ impl<K: Object> Finalizer<K> {
         while self.is_on(&object) {
             let mut finalizers = object.finalizers().to_vec();
             finalizers.retain(|name| *name != self.name);
-            match self.write(&object, finalizers).await? {
+            match self.write(&object, finalizers, Vec::new()).await? {
                 Outcome::Conflict(_) if retries < CONFLICT_RETRIES => retries += 1,
                 outcome => {
                     outcome.into_result()?;
@@ -235,7 +304,12 @@ impl<K: Object> Finalizer<K> {
     }
 
     /// Replaces the finalizers, if they are still those of `object`.
-    async fn write(&self, object: &K, finalizers: Vec<String>) -> Result<Outcome<Value>> {
+    async fn write(
+        &self,
+        object: &K,
+        finalizers: Vec<String>,
+        further: Vec<Value>,
+    ) -> Result<Outcome<Value>> {
         const PATH: &str = "/metadata/finalizers";
         let present = Some(object.finalizers()).filter(|list| !list.is_empty());
         let mut operations = vec![test(PATH, present)];
@@ -244,6 +318,7 @@ impl<K: Object> Finalizer<K> {
             operations.push(test("/metadata/deletionTimestamp", Value::Null));
         }
         operations.push(json!({"op": "add", "path": PATH, "value": finalizers}));
+        operations.extend(further);
         let step = self.settings.step();
         let target = Target::of(object.meta())?;
         if Scope::is_entered() && !is_terminating(object) {

@@ -1,5 +1,6 @@
 //! Writes conditions and other fields of a status.
 
+mod edit;
 mod memory;
 mod plan;
 mod run;

@@ -2,7 +2,9 @@
 
 mod dry_run;
 mod every_piece;
+mod finalizers;
 mod lease;
+mod reasons;
 mod secrets;
 mod writes;
 

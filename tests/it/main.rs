@@ -8,6 +8,7 @@ mod cache;
 mod children;
 mod compatibility;
 mod consul;
+mod database_operator;
 mod defaults;
 mod driver;
 mod errors;

@@ -87,6 +87,7 @@ where
         if self.primary.is_gone(&key) {
             tracing::warn!(driver = &*self.settings.name, %error, "a trigger was dropped");
         } else {
+            self.primary.report_unreadable(&key, &error);
             self.retries.note_failure(&key, false);
             self.set_timer(&key, error.action(), Cause::Retry);
         }
@@ -102,6 +103,13 @@ where
             Ending::Returned(Err(error)) => {
                 let next = catch(|| match &self.error_policy {
                     Some(policy) => Next::Failed(policy(run.input.clone(), &error)),
+                    None if let Some(blocked) = run.scope.blocked() => {
+                        Next::Failed(Action::requeue(
+                            blocked
+                                .retry_in
+                                .max(run.scope.retry_after().unwrap_or_default()),
+                        ))
+                    }
                     None => Next::BackOff(run.scope.retry_after()),
                 });
                 self.items.push_back(Err(Failure::Reconcile(key, error)));

@@ -35,6 +35,27 @@ impl Collection {
     }
 }
 
+/// The verb of a request, as RBAC and the API server's own metrics name it.
+pub(crate) fn verb_of(method: &Method, uri: &Uri) -> &'static str {
+    let is_collection = || ResourcePath::parse(uri.path()).is_some_and(|it| it.name.is_none());
+    let is_watch = || {
+        uri.query()
+            .unwrap_or_default()
+            .split('&')
+            .any(|it| matches!(it, "watch=true" | "watch=1"))
+    };
+    match *method {
+        Method::POST => "create",
+        Method::PUT => "update",
+        Method::PATCH => "patch",
+        Method::DELETE if is_collection() => "deletecollection",
+        Method::DELETE => "delete",
+        _ if is_watch() => "watch",
+        _ if is_collection() => "list",
+        _ => "get",
+    }
+}
+
 /// The parts of a URL's path that name a resource. They are still percent-encoded.
 pub(crate) struct ResourcePath<'a> {
     group: &'a str,

@@ -33,6 +33,7 @@ impl Names {
     pub(crate) fn warn(&self, unreadable: &Error) {
         let gate = self.gate.as_str();
         let error = unreadable.message();
+        crate::internal::telemetry::unreadable(gate);
         tracing::warn!(gate, error, "an object cannot be read");
     }
 }

@@ -153,7 +153,7 @@ impl Reflector {
     async fn back_off(&mut self, error: Error) {
         let health = self.store.health();
         let needs = health.needs().clone().in_scope(self.handle.namespace());
-        let error = error.only_missing(vec![needs]);
+        let error = self.explain_denial(error.only_missing(vec![needs]));
         health.note_failure(&self.handle, &error);
         health.expire(&self.handle, self.source.timeouts.staleness);
         if !error.is_fatal()
@@ -181,6 +181,37 @@ impl Reflector {
         if error.is_fatal() {
             self.source.rate_limit.wait_for_turn().await;
         }
+    }
+
+    /// A namespace that is being deleted takes the operator's Role with it, and then waits for the operator's finalizer.
+    fn explain_denial(&self, error: Error) -> Error {
+        let ResourceClient {
+            endpoint, context, ..
+        } = &self.source.api;
+        let has_finalizer = || !context.finalizers(&endpoint.to_string()).is_empty();
+        let Some(namespace) = self
+            .handle
+            .namespace()
+            .filter(|_| !error.missing_access().is_empty() && has_finalizer())
+        else {
+            return error;
+        };
+        let Some(names) = self.store.all_terminating(namespace) else {
+            return error.with_namespace_advice();
+        };
+        let why = format!(
+            "the namespace {namespace:?} seems to be being deleted, and the operator's Role has gone with it while its {endpoint} wait \
+for a finalizer. No Role can be created there, so the manifest is for the whole cluster. Once the namespace has gone, delete \
+what the manifest made, and stop watching the namespace"
+        );
+        let finalize = names
+            .into_iter()
+            .map(|name| endpoint.access(&["get", "patch"]).named(name));
+        let least = finalize.chain([endpoint.access(&["list", "watch"])]);
+        error
+            .prefixed(&why)
+            .only_missing(least.collect())
+            .with_signal(Signal::NamespaceDeleted)
     }
 
     async fn attempt(&mut self) -> Result<()> {

@@ -109,6 +109,8 @@ pub(crate) struct Settings {
     pub name: Option<String>,
     /// Whether a kind that the server does not serve counts as having no objects.
     pub is_optional: bool,
+    /// Whether it stays out of the operator's probes and permissions, because a cache there stands for it.
+    pub is_private: bool,
     /// Bad input that a builder has met. It fails the gate.
     pub invalid: Option<Error>,
 }

@@ -42,6 +42,9 @@ pub(super) trait Store: Send + Sync {
     /// Whether `target` has objects, and the reflector has no others.
     fn holds_only(&self, reflector: &ReflectorHandle, target: &Target) -> bool;
     fn version(&self, namespace: &str, name: &str) -> Option<Stamp>;
+
+    /// The names of the objects in `namespace`, if every one of them is terminating.
+    fn all_terminating(&self, namespace: &str) -> Option<Vec<String>>;
     fn stop(&self, why: &str, is_unexpected: bool);
 }
 
@@ -157,6 +160,20 @@ impl<H: EventHandler> Store for Shared<H> {
 
     fn version(&self, namespace: &str, name: &str) -> Option<Stamp> {
         self.table.read().version(namespace, name)
+    }
+
+    fn all_terminating(&self, namespace: &str) -> Option<Vec<String>> {
+        let table = self.table.read();
+        let objects = table.spaces.get(namespace)?.iter();
+        objects
+            .map(|(name, entry)| {
+                entry
+                    .value
+                    .as_ref()
+                    .is_ok_and(H::is_terminating)
+                    .then(|| name.to_string())
+            })
+            .collect()
     }
 
     fn stop(&self, why: &str, is_unexpected: bool) {

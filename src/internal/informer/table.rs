@@ -42,6 +42,11 @@ pub(crate) trait EventHandler: Send + Sync + Sized + 'static {
         None
     }
 
+    /// Whether the object is being deleted, and waits for a finalizer.
+    fn is_terminating(_value: &Self::Value) -> bool {
+        false
+    }
+
     /// About a second has passed.
     fn tick(&self) {}
 
@@ -105,7 +110,7 @@ impl<S: EventHandler> Table<S> {
         Some(&self.entry(namespace, name)?.value)
     }
 
-    pub(super) fn version(&self, namespace: &str, name: &str) -> Option<Stamp> {
+    pub(crate) fn version(&self, namespace: &str, name: &str) -> Option<Stamp> {
         Some(self.entry(namespace, name)?.version)
     }
 

@@ -74,6 +74,12 @@ impl DriverMetrics {
         with_recorder(|it| it.register_histogram(&self.keys.wait, &METADATA)).record(waited);
     }
 
+    pub(crate) fn waited_for_barrier(&self, waited: Duration) {
+        #[cfg(feature = "metrics")]
+        metrics::histogram!("kube_steady_barrier_wait_seconds", "driver" => self.name.clone())
+            .record(waited);
+    }
+
     pub(crate) fn finished(&self, result: &'static str, took: Duration) {
         #[cfg(feature = "metrics")]
         {

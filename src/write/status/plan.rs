@@ -38,7 +38,14 @@ impl<'a> Plan<'a> {
         let mut only_rewords_an_error = changes.is_empty();
         let mut transitions = Vec::new();
         let mut conditions = stored["conditions"].as_array().cloned().unwrap_or_default();
-        let mut any_condition_differs = false;
+        let stored_count = conditions.len();
+        conditions.retain(|it| {
+            !it["type"]
+                .as_str()
+                .is_some_and(|it| update.removed.contains(it))
+        });
+        let mut any_condition_differs = conditions.len() < stored_count;
+        only_rewords_an_error &= !any_condition_differs;
         for wanted in &update.conditions {
             let position = conditions.iter().position(|it| it["type"] == wanted.type_);
             let old = position.map_or(&Value::Null, |at| &conditions[at]);

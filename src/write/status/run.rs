@@ -45,7 +45,8 @@ pub(super) struct Run<'a> {
 
 impl Run<'_> {
     /// `copy` is the status of the caller's copy.
-    pub(super) async fn run(self, copy: Snapshot) -> Result<()> {
+    pub(super) async fn run(mut self, copy: Snapshot) -> Result<()> {
+        let wanted = std::mem::take(&mut self.update);
         let Target {
             uid,
             resource_version,
@@ -57,7 +58,8 @@ impl Run<'_> {
             Basis::Copy => Some(Arc::new(copy)),
             Basis::Remembered(snapshot, last_write) => {
                 // The server may store something other than what it is sent, and would do so again.
-                let repeated = last_write.and_then(|it| it.result_of(&self.update));
+                let update = wanted.for_status(&snapshot.status)?;
+                let repeated = last_write.and_then(|it| it.result_of(&update));
                 match repeated {
                     Some(result) if snapshot.generation == self.generation => return result,
                     _ => Some(snapshot),
@@ -79,6 +81,7 @@ impl Run<'_> {
             if stored.generation > self.generation {
                 return Ok(());
             }
+            self.update = wanted.for_status(&stored.status)?;
             let plan = Plan::new(
                 &stored.status,
                 &self.update,
@@ -205,7 +208,11 @@ impl Run<'_> {
             .remember(self.target.uid, snapshot, Some(write));
         // A transition that was pruned would be published again at each try.
         result?;
-        for condition in &plan.transitions {
+        for condition in plan
+            .transitions
+            .iter()
+            .filter(|it| !self.update.quiet.contains(&it.type_))
+        {
             self.publish(condition).await;
         }
         Ok(())

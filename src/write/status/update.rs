@@ -1,10 +1,16 @@
 //! What a caller wants a status to say.
 
-use std::{any::Any, collections::BTreeMap, fmt};
+use std::{
+    any::Any,
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+};
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
-use serde::Serialize;
+use serde::{Serialize, de::DeserializeOwned};
 use serde_json::Value;
+
+use super::edit::Edit;
 
 use crate::{
     Error, ErrorKind, Report, Result,
@@ -30,6 +36,11 @@ use crate::{
 pub struct StatusUpdate {
     pub(super) conditions: Vec<WantedCondition>,
     pub(super) fields: BTreeMap<String, Value>,
+    edits: Vec<Edit>,
+    /// The types of the conditions that are to go.
+    pub(super) removed: BTreeSet<String>,
+    /// The types of the conditions that get no Event.
+    pub(super) quiet: BTreeSet<String>,
     /// Bad input that a setter has met.
     pub(super) invalid: Option<String>,
 }
@@ -119,7 +130,10 @@ impl StatusUpdate {
             None => condition(
                 &type_,
                 "False",
-                "failed",
+                Scope::current()
+                    .and_then(|it| it.blocked())
+                    .as_ref()
+                    .map_or("failed", |it| &it.reason),
                 &redact::text(&format!("{error:#}")),
                 None,
                 &[],
@@ -144,6 +158,47 @@ impl StatusUpdate {
         self
     }
 
+    /// Edits the status as its own Rust type. Only the top-level fields that `edit` changes are written, and
+    /// `conditions` is not among them.
+    ///
+    /// ```
+    /// # use k8s_openapi::api::apps::v1::DeploymentStatus;
+    /// let ready = 2;
+    /// let update = kube_steady::write::StatusUpdate::new().edit(move |status: &mut DeploymentStatus| status.ready_replicas = Some(ready));
+    /// ```
+    ///
+    /// `edit` gets the newest status that is known, and runs again if someone else writes the status meanwhile.
+    pub fn edit<S: Default + Serialize + DeserializeOwned>(
+        mut self,
+        edit: impl Fn(&mut S) + Send + Sync + 'static,
+    ) -> Self {
+        self.edits.push(Edit::new(edit));
+        self
+    }
+
+    /// Removes the condition `type_`, if the status has it.
+    pub fn remove_condition(mut self, type_: impl Into<String>) -> Self {
+        let type_ = type_.into();
+        self.conditions.retain(|it| it.type_ != type_);
+        self.removed.insert(type_);
+        self
+    }
+
+    /// Publishes no Event when the condition `type_` changes.
+    pub fn without_event(mut self, type_: impl Into<String>) -> Self {
+        self.quiet.insert(type_.into());
+        self
+    }
+
+    /// This update, with the fields that its edits change in `stored`.
+    pub(super) fn for_status(&self, stored: &Value) -> Result<Self> {
+        let mut update = self.clone();
+        for edit in std::mem::take(&mut update.edits) {
+            edit.apply(stored, &mut update.fields)?;
+        }
+        Ok(update)
+    }
+
     fn with(mut self, mut condition: WantedCondition) -> Self {
         if condition.type_.is_empty() || condition.reason.is_empty() {
             self.invalid = Some("a condition needs a type and a reason".into());
@@ -151,6 +206,7 @@ impl StatusUpdate {
         let message = &mut condition.message;
         message.truncate(message.floor_char_boundary(MAX_MESSAGE));
         self.conditions.retain(|it| it.type_ != condition.type_);
+        self.removed.remove(&condition.type_);
         self.conditions.push(condition);
         self
     }

@@ -298,7 +298,9 @@ async fn a_cache_of_one_name_needs_rights_to_that_name_alone() {
     let client = account.client().unwrap();
     let builder = maps(client.clone(), &cluster).fields("metadata.name=tls");
     let cache = builder.start();
-    let named = [cluster.access::<ConfigMap>(&["get", "list", "watch"]).named("tls")];
+    let named = [cluster
+        .access::<ConfigMap>(&["get", "list", "watch"])
+        .named("tls")];
     assert_eq!(cache.required_access(), named);
     assert_eq!(failure(&cache).await.missing_access(), named);
 

@@ -125,7 +125,10 @@ async fn required_access_is_exact() {
     ))
     .await;
     // Only the confirmation of a read needs `get`.
-for (left_out, rest) in all_but_one(&access).into_iter().filter(|(it, _)| it.verbs().ne(["get"])) {
+    for (left_out, rest) in all_but_one(&access)
+        .into_iter()
+        .filter(|(it, _)| it.verbs().ne(["get"]))
+    {
         let cache = maps(
             cluster.plane.account(rest).await.unwrap().client().unwrap(),
             &cluster,

@@ -138,6 +138,7 @@ async fn what_cannot_be_a_dry_run_is_not_sent() {
         ("GET", "attach"),
         ("GET", "portforward"),
         ("POST", "proxy/reset"),
+        ("POST", "token"),
     ] {
         let path = format!("/api/v1/namespaces/{}/pods/p/{subresource}", cluster.ns);
         let request = http::Request::builder()
@@ -203,4 +204,23 @@ async fn a_reconcile_can_ask_and_its_own_pieces_take_part() {
         .await
         .unwrap();
     assert_eq!(cluster.get::<ConfigMap>("a").await, None);
+}
+
+#[tokio::test]
+async fn a_finalizers_apply_is_told_of_the_dry_run_outside_a_driver_too() {
+    let cluster = Cluster::shared().await;
+    let object = Arc::new(cluster.config_map("a", json!({})).await);
+    let own = Finalizer::new(cluster.client.clone(), "steady.test/f").dry_run(true);
+    for finalizer in [dry_operator(&cluster).finalizer("steady.test/f"), own] {
+        let apply = async |_| Ok::<_, Error>(Report::new(kube_steady::scope::is_dry_run()));
+        let mut is_told = false;
+        let noted = async |object| apply(object).await.inspect(|it| is_told = it.is_dry_run());
+        drop(
+            finalizer
+                .reconcile(&object, noted, async |_| Ok(Cleanup::Done))
+                .await
+                .unwrap(),
+        );
+        assert!(is_told);
+    }
 }

@@ -176,3 +176,18 @@ async fn a_cache_that_cannot_list_after_a_takeover_fails_its_reads_and_holds_no_
     let error = services.list_in(&here.ns).unwrap_err();
     assert!(error.message().contains("list services"), "{error}");
 }
+
+#[tokio::test]
+async fn an_operator_with_bad_input_has_no_lease_and_writes_nothing() {
+    let cluster = Cluster::shared().await;
+    let operator = Operator::builder(cluster.client.clone(), "example.com/operator").build();
+    let error = operator
+        .writer::<ConfigMap>(["create"])
+        .create(&cluster.object("a", json!({})))
+        .await
+        .unwrap_err();
+    assert_eq!(
+        (error.kind(), cluster.get::<ConfigMap>("a").await),
+        (ErrorKind::Invalid, None)
+    );
+}

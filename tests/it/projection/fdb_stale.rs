@@ -21,7 +21,7 @@ fn permissions(namespace: &str) -> Vec<Access> {
     let mut rights = vec![
         Access::new(group, "foundationdbclusters/status", ["patch"]),
         Access::new(group, CLUSTERS, ["get"]),
-Access::new("", "configmaps", ["get", "create", "update"]),
+        Access::new("", "configmaps", ["get", "create", "update"]),
         Access::new("", "pods", ["get", "create", "delete"]),
     ];
     for (group, resources) in [

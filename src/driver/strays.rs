@@ -1,0 +1,212 @@
+//! Finds the objects that have left the label selector of a driver's cache, and now wait for its finalizer.
+//!
+//! 1. A finalizer records the driver's selector in an annotation of each object (`write/finalizer.rs`).
+//! 2. Once a finalizer is known to be in use, the metadata of the kind is watched with no label selector.
+//! 3. An object that is terminating, records this selector and no longer matches it is a stray. It is read live, and
+//!    reconciled like an object of the cache until its finalizer has gone.
+
+use std::{collections::BTreeSet, sync::Arc, task::Context, time::Duration};
+
+use ahash::AHashMap;
+use futures::{
+    StreamExt,
+    stream::{self, BoxStream, Fuse},
+};
+use kube_client::core::ObjectMeta;
+use kube_runtime::reflector::ObjectRef;
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use super::{
+    queue::Cause,
+    sources::{Event, Source, drain},
+};
+use crate::{
+    Cache, ErrorKind,
+    cache::{Object, reference},
+    internal::{
+        backoff::Backoff,
+        client::{Query, Shape},
+        informer::{EventHandler, Informer, Settings},
+        json::cursor::decode_metadata,
+        labels,
+    },
+    scope::Selection,
+};
+
+/// How often the finalizers and the cache's namespaces are looked at again.
+const CHECK_INTERVAL: Duration = Duration::from_secs(1);
+
+type Found<K> = Arc<Mutex<AHashMap<ObjectRef<K>, Arc<K>>>>;
+
+pub(super) struct Strays<K: Object> {
+    cache: Cache<K>,
+    pub selection: Arc<Selection>,
+    found: Found<K>,
+}
+
+struct Watch<K: Object> {
+    strays: Strays<K>,
+    /// The finalizers and the namespaces that `changes` is for.
+    watched: (BTreeSet<String>, Vec<Option<String>>),
+    /// Each object that has become a stray or has changed as one, and each that is none any more.
+    changes: Fuse<BoxStream<'static, (ObjectRef<K>, Option<Arc<K>>)>>,
+    next_check: Instant,
+}
+
+/// The table only says of each object whether it is a stray.
+struct IsStray;
+
+impl EventHandler for IsStray {
+    type Value = bool;
+}
+
+impl<K: Object> Strays<K> {
+    pub(super) fn new(cache: &Cache<K>) -> Self {
+        let selection = Selection {
+            resource: cache.informer().resource().into(),
+            labels: cache.query().labels.trim().into(),
+            finalizers: Mutex::default(),
+        };
+        Self {
+            cache: cache.clone(),
+            selection: Arc::new(selection),
+            found: Found::default(),
+        }
+    }
+
+    pub(super) fn get(&self, key: &ObjectRef<K>) -> Option<Arc<K>> {
+        self.found.lock().get(key).cloned()
+    }
+
+    /// It is `None` if no object can leave the cache while it exists.
+    pub(super) fn source(&self) -> Option<Box<dyn Source<ObjectRef<K>>>> {
+        if self.selection.labels.is_empty() {
+            return None;
+        }
+        let strays = Self {
+            cache: self.cache.clone(),
+            selection: self.selection.clone(),
+            found: self.found.clone(),
+        };
+        Some(Box::new(Watch {
+            strays,
+            watched: Default::default(),
+            changes: stream::empty().boxed().fuse(),
+            next_check: Instant::now(),
+        }))
+    }
+}
+
+impl<K: Object> Watch<K> {
+    /// Begins the watch, or begins it again, if the finalizers or the namespaces have changed.
+    fn check(&mut self) {
+        let Strays {
+            cache, selection, ..
+        } = &self.strays;
+        let Ok(api) = cache.api() else { return };
+        selection
+            .finalizers
+            .lock()
+            .extend(api.context.finalizers(&selection.resource));
+        let wanted = (
+            selection.finalizers.lock().clone(),
+            cache.informer().namespaces(),
+        );
+        if wanted.0.is_empty() || wanted == self.watched {
+            return;
+        }
+        self.watched = wanted.clone();
+        self.strays.found.lock().clear();
+        let (finalizers, namespaces) = wanted;
+        let settings = Settings {
+            namespaces: namespaces.into_iter().collect(),
+            query: Query {
+                labels: String::new(),
+                fields: cache.query().fields.clone(),
+                shape: Shape::Metadata,
+            },
+            name: Some(format!("{}/unselected", selection.resource)),
+            is_private: true,
+            ..Settings::default()
+        };
+        let selector = selection.labels.clone();
+        let informer = Informer::start(
+            Some(api.clone()),
+            api.endpoint.access(&["list", "watch"]),
+            settings,
+            IsStray,
+            Box::new(move |_, json| {
+                Ok(decode_metadata(json).is_ok_and(|meta| is_stray(&meta, &selector, &finalizers)))
+            }),
+        );
+        let cache = cache.clone();
+        let changes = informer.subscribe(true).filter_map(move |delta| {
+            let _keeps_it_running = &informer;
+            let (cache, key) = (
+                cache.clone(),
+                reference(&delta.key, cache.dyntype().clone()),
+            );
+            async move {
+                match (delta.before, delta.after) {
+                    (_, Some(true)) => Some((key.clone(), read(&cache, &key).await)),
+                    (Some(true), _) => Some((key, None)),
+                    _ => None,
+                }
+            }
+        });
+        self.changes = changes.boxed().fuse();
+    }
+}
+
+impl<K: Object> Source<ObjectRef<K>> for Watch<K> {
+    fn poll(&mut self, cx: &mut Context<'_>, events: &mut Vec<Event<ObjectRef<K>>>) {
+        if self.next_check <= Instant::now() {
+            self.next_check = Instant::now() + CHECK_INTERVAL;
+            self.check();
+        }
+        let Strays { cache, found, .. } = &self.strays;
+        drain(&mut self.changes, cx, |(key, object)| match object {
+            Some(object) => {
+                found.lock().insert(key.clone(), object);
+                events.push(Event::Changed(key, Cause::Edit));
+            }
+            None => {
+                found.lock().remove(&key);
+                events.extend((!cache.peek_has(&key)).then_some(Event::Gone(key)));
+            }
+        });
+    }
+}
+
+fn is_stray(meta: &ObjectMeta, selector: &str, finalizers: &BTreeSet<String>) -> bool {
+    let recorded = |finalizer: &String| {
+        meta.annotations
+            .as_ref()?
+            .get(&Selection::annotation(finalizer))
+    };
+    meta.deletion_timestamp.is_some()
+        && meta
+            .finalizers
+            .iter()
+            .flatten()
+            .any(|it| finalizers.contains(it) && recorded(it).is_some_and(|it| it == selector))
+        && labels::matches(selector, &meta.labels.clone().unwrap_or_default()) != Some(true)
+}
+
+/// Reads a stray until the server answers. One that does not decode is read again when it changes.
+async fn read<K: Object>(cache: &Cache<K>, key: &ObjectRef<K>) -> Option<Arc<K>> {
+    let mut backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(30));
+    loop {
+        let error = match cache.get_live(key).await {
+            // An object of the same name may have taken its place, and is not ours.
+            Ok(found) => return found.filter(|it| it.meta().deletion_timestamp.is_some()),
+            Err(error) => error,
+        };
+        tracing::warn!(%key, %error, "cannot clean up after an object that has left the selector");
+        if error.kind() == ErrorKind::Invalid {
+            return None;
+        }
+        tokio::time::sleep(backoff.next_pause()).await;
+    }
+}

@@ -1,0 +1,110 @@
+//! Publishes a Warning Event on an object that does not decode. No reconcile runs for such an object, so its author
+//! would otherwise see nothing.
+
+use std::{sync::Arc, time::Duration};
+
+use kube_client::core::DynamicObject;
+use kube_runtime::events::EventType;
+use tokio::{sync::Semaphore, task::JoinSet};
+
+use crate::{
+    Error,
+    gate::{Controls, Gates},
+    internal::{
+        barrier::Stamp,
+        client::{ResourceClient, Shape},
+        key::Key,
+        recent::Recent,
+    },
+    write::{
+        events::{Notice, Publisher},
+        step::Step,
+    },
+};
+
+/// The server keeps an Event for an hour.
+const REPEAT_AFTER: Duration = Duration::from_secs(30 * 60);
+const CONCURRENCY: usize = 4;
+
+pub(super) struct Notices {
+    sender: Arc<Sender>,
+    /// The version of each object that an Event was last begun for.
+    told: Recent<Key, Option<Stamp>>,
+    tasks: JoinSet<()>,
+}
+
+struct Sender {
+    api: ResourceClient,
+    controls: Controls,
+    publisher: Publisher,
+    slots: Semaphore,
+}
+
+impl Notices {
+    pub(super) fn new(api: &ResourceClient, driver: &str, gates: &Gates) -> Self {
+        let mut controls = Controls::default();
+        controls.add_gate(gates.clone());
+        let publisher = Publisher::new(api.context.name().unwrap_or(driver).into());
+        let sender = Sender {
+            api: api.clone(),
+            controls,
+            publisher,
+            slots: Semaphore::new(CONCURRENCY),
+        };
+        Self {
+            sender: Arc::new(sender),
+            told: Recent::new(REPEAT_AFTER),
+            tasks: JoinSet::new(),
+        }
+    }
+
+    pub(super) fn publish(&mut self, key: Key, version: Option<Stamp>, error: &Error) {
+        while self.tasks.try_join_next().is_some() {}
+        if self.told.get(&key) != Some(version) {
+            self.told.set(key.clone(), version);
+            self.tasks
+                .spawn(self.sender.clone().send(key, error.clone()));
+        }
+    }
+}
+
+impl Sender {
+    async fn send(self: Arc<Self>, key: Key, error: Error) {
+        let _slot = self.slots.acquire().await;
+        // The cache has logged the error, so nothing is lost if this read fails.
+        let Ok(Some(object)) = self
+            .api
+            .get::<DynamicObject>(key.namespace(), &key.name, Shape::Metadata)
+            .await
+        else {
+            return;
+        };
+        let mut note = format!(
+            "{}. It is not reconciled until that is corrected",
+            error.message()
+        );
+        if object
+            .metadata
+            .finalizers
+            .as_ref()
+            .is_some_and(|it| !it.is_empty())
+        {
+            note.push_str(
+                ", and its finalizer stays until it decodes and has been cleaned up after",
+            );
+        }
+        let notice = Notice {
+            type_: EventType::Warning,
+            action: "Reconcile",
+            reason: "Unreadable",
+            note: &note,
+        };
+        self.publisher
+            .publish(
+                &Step::new(&self.api, &self.controls),
+                &object.metadata,
+                notice,
+            )
+            .await;
+    }
+}

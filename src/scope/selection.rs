@@ -1,0 +1,24 @@
+//! Which objects a driver reconciles. A finalizer records that on each object, so that the same driver can clean
+//! up after an object that has left its selector.
+
+use std::collections::BTreeSet;
+
+use parking_lot::Mutex;
+
+use crate::internal::{digest::digest, marks::PREFIX};
+
+pub(crate) struct Selection {
+    /// The resource, as in `deployments.apps`.
+    pub resource: String,
+    /// The label selector of the driver's cache. It is empty if there is none.
+    pub labels: String,
+    /// The finalizers that the driver's reconciles are known to use.
+    pub finalizers: Mutex<BTreeSet<String>>,
+}
+
+impl Selection {
+    /// The annotation that has the selector under which `finalizer` was last reconciled. It is part of the stored format.
+    pub(crate) fn annotation(finalizer: &str) -> String {
+        format!("{PREFIX}selector-{:016x}", digest(finalizer.as_bytes()))
+    }
+}

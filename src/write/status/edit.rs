@@ -1,0 +1,83 @@
+//! Turns an edit of a typed status into the top-level fields that it changes.
+
+use std::{collections::BTreeMap, fmt, sync::Arc};
+
+use serde::{Serialize, de::DeserializeOwned};
+use serde_json::{Map, Value};
+
+use crate::{
+    Error, Result,
+    internal::{json::without_nulls, text::decode_failure},
+};
+
+type Fields = Map<String, Value>;
+
+/// Gives a status as its type has it before the edit, and after it.
+type OnJson = dyn Fn(Fields) -> serde_json::Result<(Fields, Fields)> + Send + Sync;
+
+#[derive(Clone)]
+pub(super) struct Edit(Arc<OnJson>);
+
+impl Edit {
+    pub(super) fn new<S: Default + Serialize + DeserializeOwned>(
+        edit: impl Fn(&mut S) + Send + Sync + 'static,
+    ) -> Self {
+        Self(Arc::new(move |stored| {
+            // A status that has only conditions so far lacks the fields that the type requires.
+            let mut whole = fields_of(&S::default())?;
+            whole.extend(stored);
+            let mut status: S = serde_json::from_value(whole.into())?;
+            let before = fields_of(&status)?;
+            edit(&mut status);
+            Ok((before, fields_of(&status)?))
+        }))
+    }
+
+    /// Adds to `wanted` what the edit changes in `stored`, as `wanted` has changed it so far. `null` removes a field.
+    pub(super) fn apply(&self, stored: &Value, wanted: &mut BTreeMap<String, Value>) -> Result<()> {
+        let mut current = stored.as_object().cloned().unwrap_or_default();
+        current.extend(wanted.clone());
+        current.retain(|_, value| !value.is_null());
+        let (mut before, mut after) = (self.0)(current.clone()).map_err(|error| {
+            Error::invalid(format!(
+                "invalid status: it does not fit the type that edit() was given: {}",
+                decode_failure(&error)
+            ))
+        })?;
+        if before.remove("conditions") != after.remove("conditions") {
+            return Err(Error::invalid(
+                "invalid status: set conditions with condition(), not edit()",
+            ));
+        }
+        wanted.extend(
+            before
+                .keys()
+                .filter(|name| !after.contains_key(*name))
+                .map(|name| (name.clone(), Value::Null)),
+        );
+        for (name, value) in after {
+            // A count that is set to its default, 0, must still appear.
+            let is_new = !current.contains_key(&name) && !value.is_array() && !value.is_object();
+            if is_new || before.get(&name) != Some(&value) {
+                wanted.insert(name, value);
+            }
+        }
+        Ok(())
+    }
+}
+
+fn fields_of(status: &impl Serialize) -> serde_json::Result<Fields> {
+    serde_json::from_value(without_nulls(serde_json::to_value(status)?))
+}
+
+impl PartialEq for Edit {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl fmt::Debug for Edit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Edit")
+    }
+}
