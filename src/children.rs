@@ -210,7 +210,7 @@ impl<P: Object> Children<P> {
     /// |---|---|---|
     /// | Each kind | All but `update` | |
     /// | The parents | `get`, and `update` on `finalizers` | Some clusters ask the latter of whoever sets an owner reference |
-    /// | Pods | `list` | Finding the users of a ConfigMap, Secret or ServiceAccount, if such a kind is declared |
+    /// | Pods, and ReplicaSets if Deployments are declared | `list` | Finding the users of a ConfigMap, Secret or ServiceAccount, if such a kind is declared |
     /// | The parents | `patch` | [`Child::run_once`], if Jobs are declared |
     /// | Roles | `escalate`, `bind` | Granting more than the operator holds, if roles or bindings are declared |
     /// | Events | `create`, `patch` | Announcing an adoption |

@@ -1,6 +1,7 @@
-//! Label selectors in their text form, which kube can print but not read.
+//! Label selectors in their text form, which kube can print but not read. As in HNC, the operators `!=`, `<` and `>` do
+//! not parse.
 
-use std::{cmp::Ordering, collections::BTreeMap};
+use std::collections::BTreeMap;
 
 /// The empty selector matches everything. All of it must parse, even if a part fails to match.
 pub fn matches(selector: &str, labels: &BTreeMap<String, String>) -> Result<bool, String> {
@@ -45,14 +46,11 @@ fn evaluate(requirement: &str, labels: &BTreeMap<String, String>) -> Option<bool
     }
 
     // `==` is tried before `=`, which it starts with.
-    let operators = ["==", "=", "!=", "<", ">", "in", "notin"];
+    let operators = ["==", "=", "in", "notin"];
     let operator = operators.into_iter().find(|it| rest.starts_with(it))?;
     let operand = rest[operator.len()..].trim();
     match operator {
         "==" | "=" => equals(label, operand),
-        "!=" => Some(!equals(label, operand)?),
-        "<" => compares_as(label, operand, Ordering::Less),
-        ">" => compares_as(label, operand, Ordering::Greater),
         "in" => is_in(label, operand),
         _ => Some(!is_in(label, operand)?),
     }
@@ -72,13 +70,6 @@ fn is_in(label: Option<&str>, set: &str) -> Option<bool> {
         found |= equals(label, value.trim())?;
     }
     Some(found)
-}
-
-/// A label that is missing or is no number is neither less nor greater.
-fn compares_as(label: Option<&str>, bound: &str, wanted: Ordering) -> Option<bool> {
-    let bound: i64 = bound.parse().ok()?;
-    let number = label.and_then(|label| label.parse::<i64>().ok());
-    Some(number.is_some_and(|number| number.cmp(&bound) == wanted))
 }
 
 fn parse_key(key: &str) -> Option<&str> {
@@ -125,24 +116,12 @@ mod tests {
             "!x",
             "env=prod",
             "env == prod",
-            "x!=y",
-            "env in (dev, prod),a.io/depth>1",
+            "env in (dev, prod),a.io/depth=2",
             "x notin (a)",
-            "a.io/depth<3",
         ] {
             assert_eq!(check(yes), Ok(true), "{yes}");
         }
-        for no in [
-            "x",
-            "!env",
-            "env=",
-            "env!=prod",
-            "env notin (a,prod)",
-            "env,x",
-            "a.io/depth>2",
-            "env<9",
-            "x<9",
-        ] {
+        for no in ["x", "!env", "env=", "env notin (a,prod)", "env,x"] {
             assert_eq!(check(no), Ok(false), "{no}");
         }
     }
@@ -160,7 +139,9 @@ mod tests {
             "a/b/c",
             "Example.com/env=prod",
             "env=pr od",
-            "env>x",
+            "env!=prod",
+            "a.io/depth>1",
+            "a.io/depth<3",
             "é",
             "env inn (a)",
         ] {

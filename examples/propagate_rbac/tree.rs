@@ -38,6 +38,9 @@ const CONFIGURATION: &str = "hierarchy";
 const BY_PARENT: &str = "parent";
 const DEPTH: &str = ".tree.hnc.x-k8s.io/depth";
 
+/// A namespace with this annotation belongs to a tree outside the cluster, and brings that tree's labels along.
+const MANAGED_BY: &str = "hnc.x-k8s.io/managed-by";
+
 pub fn depth_label(ancestor: &str) -> String {
     format!("{ancestor}{DEPTH}")
 }
@@ -51,6 +54,7 @@ enum Read {
 /// A namespace whose place in the tree is known.
 pub struct Lineage {
     namespace: Arc<PartialObjectMeta<Namespace>>,
+    root: Arc<PartialObjectMeta<Namespace>>,
     /// The parent first.
     pub ancestors: Vec<String>,
     /// False for a root that has no configuration.
@@ -64,6 +68,17 @@ impl Lineage {
     pub fn labels(&self) -> BTreeMap<String, String> {
         let mut labels = self.namespace.labels().clone();
         labels.retain(|name, _| !name.ends_with(DEPTH));
+        let external = self
+            .root
+            .labels()
+            .iter()
+            .filter(|(name, _)| is_external(&self.root) && name.ends_with(DEPTH));
+        for (name, depth) in external {
+            let depth = depth
+                .parse::<u32>()
+                .map(|it| u64::from(it) + self.ancestors.len() as u64);
+            labels.extend(depth.map(|it| (name.clone(), it.to_string())));
+        }
         labels.insert(depth_label(&self.namespace.name_any()), "0".into());
         for (depth, ancestor) in (1..).zip(&self.ancestors) {
             labels.insert(depth_label(ancestor), depth.to_string());
@@ -188,7 +203,7 @@ impl Tree {
             if is_cycle {
                 return Ok(None);
             }
-            let had_a_parent = shows_a_parent(&namespace);
+            let had_a_parent = shows_a_parent(&namespace) && !is_external(&namespace);
             path.push(namespace);
 
             let reference = ObjectRef::new(CONFIGURATION).within(&name);
@@ -203,6 +218,7 @@ impl Tree {
         let below_the_root = &path[..path.len() - 1];
         Ok(Some(Lineage {
             namespace: path[0].clone(),
+            root: path[below_the_root.len()].clone(),
             ancestors: path[1..].iter().map(|it| it.name_any()).collect(),
             configured,
             labelled: below_the_root.iter().all(|it| shows_a_parent(it)),
@@ -222,6 +238,13 @@ impl Tree {
             Err(error) => Err(error),
         }
     }
+}
+
+fn is_external(namespace: &PartialObjectMeta<Namespace>) -> bool {
+    namespace
+        .annotations()
+        .get(MANAGED_BY)
+        .is_some_and(|it| !it.is_empty() && it != "hnc.x-k8s.io")
 }
 
 fn shows_a_parent(namespace: &PartialObjectMeta<Namespace>) -> bool {

@@ -39,6 +39,9 @@ const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 type Found<K> = Arc<Mutex<AHashMap<ObjectRef<K>, Arc<K>>>>;
 
+/// An object that has become a stray or has changed as one, or `None` for one that is no stray any more.
+type Change<K> = (ObjectRef<K>, Option<Arc<K>>);
+
 pub(super) struct Strays<K: Object> {
     cache: Cache<K>,
     pub selection: Arc<Selection>,
@@ -49,8 +52,7 @@ struct Watch<K: Object> {
     strays: Strays<K>,
     /// The finalizers and the namespaces that `changes` is for.
     watched: (BTreeSet<String>, Vec<Option<String>>),
-    /// Each object that has become a stray or has changed as one, and each that is none any more.
-    changes: Fuse<BoxStream<'static, (ObjectRef<K>, Option<Arc<K>>)>>,
+    changes: Fuse<BoxStream<'static, Change<K>>>,
     next_check: Instant,
 }
 

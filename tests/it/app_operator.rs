@@ -177,7 +177,10 @@ async fn a_missing_right_fails_readyz_until_it_is_granted_but_one_to_events_only
     assert!(body.contains(r#"resources: ["deployments"]"#), "{body}");
     probe_until(&url, "/livez", 200).await;
 
-    account.grant([all("apps", "deployments")]).await.unwrap();
+    account
+        .grant([all("apps", "deployments"), all("apps", "replicasets")])
+        .await
+        .unwrap();
     probe_until(&url, "/readyz", 200).await;
     running.logs(r#"resources: ["events"]"#).await;
     cluster

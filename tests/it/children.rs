@@ -214,7 +214,7 @@ impl Family {
         self.cluster
             .create::<ResourceQuota>(
                 "marker",
-                json!({"spec": {"hard": {"podtemplates": "0", "count/podtemplates": "0"}}}),
+                json!({"spec": {"hard": {"count/podtemplates": "0"}}}),
             )
             .await;
         let template = object::<k8s_openapi::api::core::v1::PodTemplate>(

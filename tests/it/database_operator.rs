@@ -86,8 +86,7 @@ async fn it_follows_a_database_through_its_life() {
 
     let databases = api(&cluster, "steady.example.com", "Database");
     let edit = async |name: &str, spec: Value| {
-        let object =
-            json!({"apiVersion": "steady.example.com/v1", "kind": "Database", "spec": spec});
+        let object = json!({"apiVersion": "steady.example.com/v1", "kind": "Database", "metadata": {"name": name}, "spec": spec});
         databases
             .patch(
                 name,

@@ -176,6 +176,7 @@ async fn what_leaves_the_desired_object_goes() {
         family.requests(),
         [
             "get parents",
+            "list replicasets",
             "get parents",
             "patch secrets",
             "patch deployments"

@@ -18,7 +18,10 @@ async fn a_child_that_is_no_longer_desired_goes_after_a_live_read_of_its_parent(
         .unwrap();
     family.pass(maps(&["a", "b"])).await.unwrap();
     assert_eq!(family.outcome(maps(&["a"])).await, ["removed ConfigMap b"]);
-    assert_eq!(family.requests(), ["get parents", "delete configmaps"]);
+    assert_eq!(
+        family.requests(),
+        ["list replicasets", "get parents", "delete configmaps"]
+    );
     assert_eq!(family.names::<ConfigMap>().await, ["a", "of-q"]);
 }
 

@@ -261,7 +261,7 @@ async fn a_stuck_rollout_that_is_edited_again_replaces_the_broken_replica_first(
             async |_| ready().await == 2,
         )
         .await;
-    for version in ["b", "c", "d"] {
+    for version in ["b", "c", "d", "e", "f", "g", "h", "i"] {
         family
             .until(
                 "one is replaced",

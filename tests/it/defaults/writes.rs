@@ -455,3 +455,69 @@ async fn an_apply_follows_its_kind_to_a_new_api_version() {
         json!({"new": 1})
     );
 }
+
+#[tokio::test]
+async fn a_service_and_a_job_are_copied_without_what_the_server_has_assigned() {
+    use k8s_openapi::api::batch::v1::Job;
+    let from = Cluster::shared().await;
+    let to = from.sibling().await;
+    from.create::<Service>(
+        "s",
+        json!({"spec": {"type": "NodePort", "ports": [{"port": 80}]}}),
+    )
+    .await;
+    let pod = support::cluster::pod_spec(json!({"restartPolicy": "Never"}));
+    from.create::<Job>("j", json!({"spec": {"template": {"spec": pod}}}))
+        .await;
+    let operator = Operator::builder(from.client.clone(), NAME)
+        .namespaces([&from.ns, &to.ns])
+        .without_lease()
+        .build();
+    let services = operator.propagator::<Service, _>(Between::new(&from, &to));
+    let jobs = operator.propagator::<Job, _>(Between::new(&from, &to));
+    for expected in [2, 0] {
+        assert_eq!(
+            Report::combine([services.sweep().await, jobs.sweep().await])
+                .unwrap()
+                .changed(),
+            expected
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_role_as_a_child_says_which_permission_it_needs() {
+    use k8s_openapi::api::rbac::v1::Role;
+    use kube_steady::children::{ChildSet, Children};
+    let cluster = Cluster::shared().await;
+    let parent = cluster.config_map("p", json!({})).await;
+    let rights = [
+        cluster.access::<Role>(&["get", "list", "watch", "create", "patch", "delete"]),
+        cluster.access::<ConfigMap>(&["get"]),
+    ];
+    let account = cluster.plane.account(rights).await.unwrap();
+    let children = Children::<ConfigMap>::builder(account.client().unwrap(), NAME)
+        .namespaces([&cluster.ns])
+        .kind::<Role>()
+        .start();
+    let desired = || ChildSet::new().with(cluster.object::<Role>("r", support::hnc::role("pods")));
+    let error = children.reconcile(&parent, desired()).await.unwrap_err();
+    let escalate = |it: &kube_steady::Access| it.verbs().any(|it| it == "escalate");
+    assert!(
+        error.missing_access().iter().any(escalate)
+            && children.required_access().iter().any(escalate),
+        "{error}"
+    );
+    account
+        .grant(error.missing_access().to_vec())
+        .await
+        .unwrap();
+    assert_eq!(
+        children
+            .reconcile(&parent, desired())
+            .await
+            .unwrap()
+            .changed(),
+        1
+    );
+}

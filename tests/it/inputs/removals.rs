@@ -87,7 +87,8 @@ async fn a_scale_down_and_a_recreate_are_kept_likewise() {
             ..map("a", json!({"k": value}))
         })
     }
-    let cases: [(fn() -> ChildSet, fn() -> ChildSet); 2] = [
+    type Desired = fn() -> ChildSet;
+    let cases: [(Desired, Desired); 2] = [
         (|| replicas(2), || replicas(1)),
         (|| frozen("1"), || frozen("2")),
     ];

@@ -156,6 +156,7 @@ async fn a_running_operator_follows_the_tree_the_sources_and_their_selectors() {
     let uid = a.uid::<Role>("of-org").await;
     for bad in [
         json!({"select": "env in (("}),
+        json!({"select": "env!=prod"}),
         json!({"treeSelect": "a, b"}),
         json!({"none": "maybe"}),
     ] {
@@ -433,4 +434,23 @@ async fn a_start_beside_unrelated_roles_reads_none_of_them() {
     })
     .await;
     assert_eq!(hnc::role_reads_served(&plane).await - before, 0);
+}
+
+#[tokio::test]
+async fn an_external_root_keeps_its_tree_labels_and_passes_them_on() {
+    let plane = hnc::plane().await;
+    let [org, a, ..] = org(&plane).await;
+    let external = json!({"metadata": {"annotations": {"hnc.x-k8s.io/managed-by": "portal"}, "labels": {"company.tree.hnc.x-k8s.io/depth": "1"}}});
+    let namespaces: Api<k8s_openapi::api::core::v1::Namespace> = Api::all(org.client.clone());
+    namespaces
+        .patch("org", &Default::default(), &Patch::Merge(external))
+        .await
+        .unwrap();
+    eventually("the Role is copied", async || {
+        once(&plane).await;
+        a.get::<Role>("of-org").await.is_some()
+    })
+    .await;
+    assert_eq!(tree_labels(&org).await, ["company=1", "org=0"]);
+    assert_eq!(tree_labels(&a).await, ["a=0", "company=2", "org=1"]);
 }

@@ -160,14 +160,17 @@ async fn without_a_uid_each_life_of_a_name_gets_its_own_grace_period() {
         assert_eq!(reaper.sweep().await.unwrap().count(Reason::Grace), 1);
         sleep(30 * SECOND).await;
         world.pods.create("ns", "web").unwrap();
-        assert_eq!(reaper.sweep().await.unwrap().count(Reason::Current), 1);
+        let second = world.tokens.issue(Some(name.clone()));
+        let report = reaper.sweep().await.unwrap();
+        assert_eq!((report.count(Reason::Current), report.changed()), (1, 1));
+        assert!(!world.tokens.contains(&first));
         world.pods.delete(&name);
         assert_eq!(reaper.sweep().await.unwrap().count(Reason::Grace), 1);
 
         sleep(30 * SECOND).await;
         let of_a_later_pod = world.tokens.issue(Some(name));
         assert_eq!(reaper.sweep().await.unwrap().changed(), 1);
-        assert!(!world.tokens.contains(&first));
+        assert!(!world.tokens.contains(&second));
         assert!(world.tokens.contains(&of_a_later_pod));
     }
 }
