@@ -59,9 +59,6 @@ async fn run(operator: Operator, terminated: Termination, args: &Args) -> anyhow
     let usage = Workloads::builder(&operator).start();
     let projector = Projector::new(&operator, pods::MANAGER, usage.clone()).grace(args.grace);
     operator.recommend(own_access(args));
-    if flags.print_rbac {
-        return flags.print_manifest(&operator, pods::MANAGER);
-    }
 
     let context = Context {
         client: operator.client(),
@@ -71,7 +68,7 @@ async fn run(operator: Operator, terminated: Termination, args: &Args) -> anyhow
         lease: operator.gate(),
         dry_run: flags.dry_run,
     };
-    if flags.once {
+    if flags.once && !flags.print_rbac {
         let pass = async || every_cluster(&clusters, &context).await;
         return flags.run_once(operator, terminated, args.grace, pass).await;
     }
@@ -81,6 +78,9 @@ async fn run(operator: Operator, terminated: Termination, args: &Args) -> anyhow
         .depends_on(usage)
         .drain_timeout(common::DRAIN);
     operator.drive(driver, reconcile, Arc::new(context));
+    if flags.print_rbac {
+        return flags.print_manifest(&operator, pods::MANAGER);
+    }
     Ok(operator.run_until(terminated).await?)
 }
 

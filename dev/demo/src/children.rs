@@ -25,7 +25,8 @@ type Start = fn(Client, String) -> JoinSet<()>;
 pub async fn play(plane: &ControlPlane) -> Result<()> {
     apps::install(plane).await;
     let naive: Start = |client, namespace| JoinSet::from_iter([naive::run(client, namespace)]);
-    let ours: Start = |client, namespace| JoinSet::from_iter([apps::run(client, namespace)]);
+    let ours: Start =
+        |client, namespace| JoinSet::from_iter([apps::run_without_lease(client, namespace)]);
     step(format!(
         "naive is a stock Controller that checks on missing pods every {:?}",
         naive::RECHECK
