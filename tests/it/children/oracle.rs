@@ -149,6 +149,9 @@ fn content(object: &impl Serialize) -> Value {
                 .iter()
                 .any(|it| name.starts_with(it))
         });
+        if annotations.is_empty() {
+            json["metadata"]["annotations"].take();
+        }
     }
     json
 }
@@ -275,12 +278,11 @@ impl Subject {
         let stored = match edit {
             Edit::Update => {
                 next["metadata"]["resourceVersion"] = live["metadata"]["resourceVersion"].clone();
+                let Ok(next) = serde_json::from_value(next) else {
+                    return false;
+                };
                 self.api
-                    .replace(
-                        &self.name,
-                        &PostParams::default(),
-                        &serde_json::from_value(next).unwrap(),
-                    )
+                    .replace(&self.name, &PostParams::default(), &next)
                     .await
             }
             Edit::Apply => {
@@ -420,6 +422,7 @@ async fn examine(
         }
     };
     *counts.entry("objects").or_default() += 1;
+    println!("{title}, after {counts:?}");
     let mut pointers = Vec::new();
     leaves(&subject.desired, String::new(), &mut pointers);
     random.shuffle(&mut pointers);
