@@ -66,7 +66,10 @@ async fn run(client: Client, is_ours: bool) {
     if !is_ours {
         return stock::run(client, None, stock::Count::Live).await;
     }
-    let operator = Operator::builder(client, "app-operator").build();
+    // The stock operator has no Lease, and the renewals of one would never let the process come to rest.
+    let operator = Operator::builder(client, "app-operator")
+        .without_lease()
+        .build();
     apps::operator::add_to(&operator);
     operator.run_until(std::future::pending()).await.unwrap();
 }
