@@ -3,16 +3,14 @@
 //! kube's `Recorder` puts the object's name into the Event's name. The server refuses that for a
 //! name with a `:`, as RBAC objects have, and for a very long name.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use k8s_openapi::{
     apimachinery::pkg::apis::meta::v1::{MicroTime, ObjectMeta},
     jiff::Timestamp,
 };
 use kube_runtime::events::{EventType, Reporter};
-use parking_lot::Mutex;
 use serde_json::{Value, json};
-use tokio::time::Instant;
 
 use crate::{
     Access, ErrorKind, Result,
@@ -22,6 +20,7 @@ use crate::{
             write::{Operation, Write},
         },
         digest::digest,
+        recent::Recent,
     },
     write::step::Step,
 };
@@ -51,7 +50,7 @@ pub(crate) struct Notice<'a> {
 pub(crate) struct Publisher {
     reporter: Arc<Reporter>,
     /// The recent Events, by a digest of their object and their words.
-    series: Arc<Mutex<HashMap<u64, Series>>>,
+    series: Arc<Recent<u64, Series>>,
 }
 
 #[derive(Clone)]
@@ -59,14 +58,13 @@ struct Series {
     /// The end of the Event's name.
     suffix: u64,
     count: u32,
-    last: Instant,
 }
 
 impl Publisher {
     pub(crate) fn new(reporter: Reporter) -> Self {
         Self {
             reporter: Arc::new(reporter),
-            series: Arc::default(),
+            series: Arc::new(Recent::new(SERIES)),
         }
     }
 
@@ -180,18 +178,16 @@ impl Publisher {
         } = object;
         let key =
             digest(format!("{:?}", (namespace, name, uid, type_, action, reason, note)).as_bytes());
-        let mut all = self.series.lock();
-        if all.len() == all.capacity() {
-            all.retain(|_, series| series.last.elapsed() < SERIES);
-        }
-        let recent = all.get(&key).filter(|it| it.last.elapsed() < SERIES);
-        let series = Series {
-            suffix: recent.map_or_else(|| Timestamp::now().as_nanosecond() as u64, |it| it.suffix),
-            count: recent.map_or(1, |it| it.count.saturating_add(1)),
-            last: Instant::now(),
-        };
-        all.insert(key, series.clone());
-        series
+        self.series.update(key, |recent| match recent {
+            Some(series) => Series {
+                count: series.count.saturating_add(1),
+                ..series
+            },
+            None => Series {
+                suffix: Timestamp::now().as_nanosecond() as u64,
+                count: 1,
+            },
+        })
     }
 }
 
