@@ -80,6 +80,7 @@ pub(crate) fn with_dry_run<F: Future>(is_set: bool, work: F) -> impl Future<Outp
 /// ```
 pub fn carry<F: Future>(future: F) -> impl Future<Output = F::Output> {
     let scope = Scope::current();
+    // This passes on a dry run that only the calling piece is in.
     let future = with_dry_run(false, future);
     async move {
         match scope {
@@ -130,6 +131,8 @@ struct Shared {
     /// The writes that some cache has yet to apply.
     writes: Arc<WriteLog>,
     is_dry_run: bool,
+    /// Which objects the driver reconciles. It is `None` without a driver, and for a driver of bare keys.
+    selection: Option<Arc<Selection>>,
     has_ended: AtomicBool,
     state: Mutex<State>,
 }
@@ -145,8 +148,6 @@ struct State {
     recheck_in: Option<Duration>,
     /// The latest [`Error::blocked`] that the reconcile has made. It counts only while that error exists.
     blocked: Weak<Blocked>,
-    /// The driver's choice of objects, if the reconcile is of one.
-    selection: Option<Arc<Selection>>,
 }
 
 /// When the inputs of a scope were found unchanged.
@@ -159,9 +160,10 @@ pub(crate) struct Confirmed {
 }
 
 impl Scope {
-    pub(crate) fn new(is_dry_run: bool) -> Arc<Self> {
+    pub(crate) fn new(is_dry_run: bool, selection: Option<Arc<Selection>>) -> Arc<Self> {
         let shared = Arc::new(Shared {
             is_dry_run,
+            selection,
             ..Shared::default()
         });
         Arc::new(Self {
@@ -174,7 +176,7 @@ impl Scope {
     /// A scope that starts with the reads of the current one, and keeps its further reads to itself.
     pub(crate) fn branch() -> Arc<Self> {
         let Some(current) = Self::current() else {
-            let scope = Self::new(false);
+            let scope = Self::new(false, None);
             scope.end();
             return scope;
         };
@@ -256,12 +258,8 @@ impl Scope {
         self.shared.state.lock().blocked.upgrade()
     }
 
-    pub(crate) fn set_selection(&self, selection: Option<Arc<Selection>>) {
-        self.shared.state.lock().selection = selection;
-    }
-
     pub(crate) fn selection() -> Option<Arc<Selection>> {
-        Self::current()?.shared.state.lock().selection.clone()
+        Self::current()?.shared.selection.clone()
     }
 
     pub(crate) fn recheck_in(&self) -> Option<Duration> {
@@ -370,7 +368,7 @@ mod tests {
                 Scope::recognize(&anyhow::anyhow!("another error")),
             ]
         };
-        let found = Scope::new(false).enter(reconcile).await;
+        let found = Scope::new(false, None).enter(reconcile).await;
         assert_eq!(found.map(|it| it.is_some()), [true, true, false]);
     }
 }

@@ -95,7 +95,7 @@ pub(super) struct Dispatcher<Key, T, E> {
 
     debounce: Debounce<Key>,
     inputs: Inputs<Key>,
-    /// The first input that has changed, for each key that is owed a run because of one.
+    /// For each key that a changed input has triggered, the first such input. The reconcile's span names it.
     changed_inputs: AHashMap<Arc<Key>, Arc<str>>,
 
     /// It is made at the first poll, since only then is there sure to be a runtime.
@@ -451,8 +451,7 @@ where
         self.retries.note_start(&key);
         self.inputs.forget(&key);
         let changed_input = self.changed_inputs.remove(&key);
-        let scope = Scope::new(self.own_writes.is_dry_run());
-        scope.set_selection(self.primary.selection());
+        let scope = Scope::new(self.own_writes.is_dry_run(), self.primary.selection());
         let input = scope.clone().enter_now(|| self.primary.get(&key));
         let (request, input) = match (self.queue.start(&key), input) {
             (Some(request), Ok(Some(input))) => (request, input),

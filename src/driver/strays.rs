@@ -182,17 +182,12 @@ impl<K: Object> Source<ObjectRef<K>> for Watch<K> {
 }
 
 fn is_stray(meta: &ObjectMeta, selector: &str, finalizers: &BTreeSet<String>) -> bool {
-    let recorded = |finalizer: &String| {
-        meta.annotations
-            .as_ref()?
-            .get(&Selection::annotation(finalizer))
-    };
     meta.deletion_timestamp.is_some()
         && meta
             .finalizers
             .iter()
             .flatten()
-            .any(|it| finalizers.contains(it) && recorded(it).is_some_and(|it| it == selector))
+            .any(|it| finalizers.contains(it) && Selection::recorded_on(meta, it) == Some(selector))
         && labels::matches(selector, &meta.labels.clone().unwrap_or_default()) != Some(true)
 }
 

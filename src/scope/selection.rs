@@ -3,6 +3,7 @@
 
 use std::collections::BTreeSet;
 
+use kube_client::core::ObjectMeta;
 use parking_lot::Mutex;
 
 use crate::internal::{digest::digest, marks::PREFIX};
@@ -20,5 +21,14 @@ impl Selection {
     /// The annotation that has the selector under which `finalizer` was last reconciled. It is part of the stored format.
     pub(crate) fn annotation(finalizer: &str) -> String {
         format!("{PREFIX}selector-{:016x}", digest(finalizer.as_bytes()))
+    }
+
+    /// The selector that an object's [annotation](Self::annotation) records for `finalizer`.
+    pub(crate) fn recorded_on<'a>(object: &'a ObjectMeta, finalizer: &str) -> Option<&'a str> {
+        object
+            .annotations
+            .as_ref()?
+            .get(&Self::annotation(finalizer))
+            .map(String::as_str)
     }
 }

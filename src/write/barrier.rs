@@ -102,7 +102,7 @@ impl Barrier {
         body: impl Future<Output = Result<T, E>>,
     ) -> Result<T, E> {
         self.caught_up().await?;
-        let scope = Scope::new(self.context.is_dry_run());
+        let scope = Scope::new(self.context.is_dry_run(), None);
         let result = scope.clone().enter(body).await;
         scope.end();
         result

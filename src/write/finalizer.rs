@@ -52,7 +52,8 @@ pub enum Cleanup {
 pub struct Finalizer<K> {
     settings: Settings,
     name: String,
-    /// The UIDs whose record of a selector this finalizer has replaced although that selector matched too.
+    /// The UIDs of the objects that another driver's selector matched too, and on which this finalizer has
+    /// already recorded its own selector once.
     contested: Arc<Recent<String, ()>>,
     kind: PhantomData<fn() -> K>,
 }
@@ -171,10 +172,7 @@ impl<K: Object> Finalizer<K> {
         let live = self
             .read_again(object)
             .await
-            .map_err(|error| match target.namespace {
-                Some(_) => error.with_namespace_advice(),
-                None => error,
-            })?;
+            .map_err(Error::with_namespace_advice)?;
         let Some(object) = live.filter(|live| self.is_on(live)) else {
             return Ok(report);
         };
@@ -206,7 +204,7 @@ impl<K: Object> Finalizer<K> {
     async fn add(&self, mut object: Arc<K>, report: &mut Report) -> Result<Option<Arc<K>>> {
         let mut retries = 0;
         loop {
-            let record = self.record_of_selector(&object);
+            let record = self.selector_patch(&object);
             if self.is_on(&object) && record.is_empty() {
                 return Ok(Some(object));
             }
@@ -241,19 +239,16 @@ impl<K: Object> Finalizer<K> {
         }
     }
 
-    /// The operations of a JSON patch that make `object` name the selector of the current driver, if it does not.
-    fn record_of_selector(&self, object: &K) -> Vec<Value> {
+    /// The JSON patch operations that record the current driver's selector on `object`. The list is empty if the
+    /// annotation needs no change.
+    fn selector_patch(&self, object: &K) -> Vec<Value> {
         let Some(selection) =
             Scope::selection().filter(|it| it.resource == self.settings.api.endpoint.to_string())
         else {
             return Vec::new();
         };
         selection.finalizers.lock().insert(self.name.clone());
-        let annotation = Selection::annotation(&self.name);
-        let recorded = object
-            .annotations()
-            .get(&annotation)
-            .map_or("", String::as_str);
+        let recorded = Selection::recorded_on(object.meta(), &self.name).unwrap_or_default();
         // Two drivers whose selectors overlap would otherwise replace each other's record for ever.
         if recorded == selection.labels
             || (self.is_contested(object)
@@ -264,6 +259,7 @@ impl<K: Object> Finalizer<K> {
         {
             return Vec::new();
         }
+        let annotation = Selection::annotation(&self.name);
         let path = format!("/metadata/annotations/{}", annotation.replace('/', "~1"));
         match &*selection.labels {
             "" => vec![test(&path, recorded), json!({"op": "remove", "path": path})],
@@ -277,7 +273,7 @@ impl<K: Object> Finalizer<K> {
 
     /// Whether the selector that `object` records may still select it.
     fn is_contested(&self, object: &K) -> bool {
-        let recorded = object.annotations().get(&Selection::annotation(&self.name));
+        let recorded = Selection::recorded_on(object.meta(), &self.name);
         recorded.is_some_and(|it| labels::matches(it, object.labels()) != Some(false))
     }
 
