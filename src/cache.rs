@@ -153,7 +153,7 @@ impl<K: Object> Cache<K> {
         self.informer.set_namespaces(namespaces)
     }
 
-    /// The rights that the cache needs: `list` and `watch` in its scope, and `get` to confirm a read.
+    /// The permissions that the cache needs: `list` and `watch` in its scope, and `get` to confirm a read.
     pub fn required_access(&self) -> Vec<Access> {
         self.informer.required_access()
     }

@@ -64,7 +64,7 @@ use kube_runtime::{controller::Action, reflector::ObjectRef};
 use self::{
     dispatcher::{Dispatcher, Reconcile},
     liveness::Heartbeat,
-    primary::{BareKeys, Objects, Primary},
+    primary::{BareKeys, CachedObjects, Primary},
     sources::{Keys, Parents, Predicate, References, Secondary, Source},
 };
 pub use self::{
@@ -119,7 +119,7 @@ impl<K: Object> Driver<ObjectRef<K>, Arc<K>> {
     /// Reconciles each object of `cache`, at the start and whenever it changes. As with a
     /// `Controller`, a deleted object is not reconciled; see [`for_keys`](Driver::for_keys).
     pub fn new(cache: &Cache<K>) -> Self {
-        Self::build(&K::kind(cache.dyntype()), Objects::new(cache)).gate(cache.clone())
+        Self::build(&K::kind(cache.dyntype()), CachedObjects::new(cache)).gate(cache.clone())
     }
 
     /// Ignores a change of a reconciled object unless `predicate`, given the old and the new

@@ -117,7 +117,7 @@ impl<P: Object> ChildrenBuilder<P> {
                 );
             }
         }
-        // Only clusters with the admission plugin OwnerReferencesPermissionEnforcement ask for the first of these.
+        // Only clusters with the admission plugin OwnerReferencesPermissionEnforcement ask for `block_deletion`.
         let mut recommended = block_deletion.clone();
         recommended.extend(Publisher::access(
             self.settings.namespaces.as_deref(),

@@ -9,6 +9,9 @@ use crate::{
     internal::{client::Endpoint, kinds},
 };
 
+/// The [rank](Kind::rank) of pods, workloads and custom kinds, which are written after the objects that they refer to.
+const WORKLOAD_RANK: u8 = 3;
+
 /// A kind of child with its options, for [`kind_with`](super::ChildrenBuilder::kind_with).
 ///
 /// ```
@@ -118,15 +121,20 @@ impl Kind {
             )
     }
 
+    /// Whether an object of this kind may be a pod, or hold a pod template. Any custom kind may.
+    pub(super) fn may_have_pod_spec(&self) -> bool {
+        self.rank() == WORKLOAD_RANK
+    }
+
     /// Within a stage, a lower rank is written first, and the children of one rank side by side.
     pub(super) fn rank(&self) -> u8 {
         let Endpoint { group, kind, .. } = &self.endpoint;
         match &**kind {
-            _ if !kinds::is_built_in(group) => 3,
+            _ if !kinds::is_built_in(group) => WORKLOAD_RANK,
             "Namespace" | "CustomResourceDefinition" => 0,
             "RoleBinding" | "ClusterRoleBinding" => 2,
-            "Pod" | "APIService" => 3,
-            _ if kinds::pod_template(group, kind).is_some() => 3,
+            "Pod" | "APIService" => WORKLOAD_RANK,
+            _ if kinds::pod_template(group, kind).is_some() => WORKLOAD_RANK,
             // These can refuse or change every later write.
             _ if group == "admissionregistration.k8s.io" => 4,
             _ => 1,

@@ -274,10 +274,9 @@ impl<'a> Run<'a> {
         namespace: Option<&str>,
         deleted: &HashSet<String>,
     ) -> Result<Vec<Template>> {
-        let may_have_one = |kind: &Kind| kind.rank() == 3;
         let mut templates = Vec::new();
         for member in self.desired.iter().filter(|it| {
-            may_have_one(it.kind) && it.namespace() == namespace && it.count != Some(0)
+            it.kind.may_have_pod_spec() && it.namespace() == namespace && it.count != Some(0)
         }) {
             if member.run.is_none() || self.run_outcome(member, self.seen)?.is_none() {
                 templates.extend(Template::of(
@@ -288,7 +287,7 @@ impl<'a> Run<'a> {
         }
         // Pods are left out here, because a live list finds them.
         let is_workload = |at: &usize| {
-            may_have_one(&self.shared.kinds[*at].kind)
+            self.shared.kinds[*at].kind.may_have_pod_spec()
                 && !self.shared.kinds[*at].kind.endpoint.is("", "Pod")
         };
         let mut children: Vec<_> = self

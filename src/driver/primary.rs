@@ -123,13 +123,13 @@ impl<Key: Clone + fmt::Debug + Send + 'static> Primary<Key, Key> for BareKeys {
 }
 
 /// The objects of a cache, and those that have left its selector and still need our cleanup.
-pub(super) struct Objects<K: Object> {
+pub(super) struct CachedObjects<K: Object> {
     cache: Cache<K>,
     strays: Strays<K>,
     notices: Option<Notices>,
 }
 
-impl<K: Object> Objects<K> {
+impl<K: Object> CachedObjects<K> {
     pub(super) fn new(cache: &Cache<K>) -> Self {
         Self {
             cache: cache.clone(),
@@ -139,7 +139,7 @@ impl<K: Object> Objects<K> {
     }
 }
 
-impl<K: Object> Primary<ObjectRef<K>, Arc<K>> for Objects<K> {
+impl<K: Object> Primary<ObjectRef<K>, Arc<K>> for CachedObjects<K> {
     fn get(&self, key: &ObjectRef<K>) -> Result<Option<Arc<K>>> {
         match self.cache.read_one(self.cache.key_of(key)?, Answer::Whole) {
             Err(error) if error.kind() == ErrorKind::OutOfScope => Ok(None),

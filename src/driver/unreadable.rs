@@ -28,8 +28,8 @@ const CONCURRENCY: usize = 4;
 
 pub(super) struct Notices {
     sender: Arc<Sender>,
-    /// The version of each object that an Event was last begun for.
-    told: Recent<Key, Option<Stamp>>,
+    /// For each object, the version that the last Event was about.
+    published: Recent<Key, Option<Stamp>>,
     tasks: JoinSet<()>,
 }
 
@@ -53,15 +53,15 @@ impl Notices {
         };
         Self {
             sender: Arc::new(sender),
-            told: Recent::new(REPEAT_AFTER),
+            published: Recent::new(REPEAT_AFTER),
             tasks: JoinSet::new(),
         }
     }
 
     pub(super) fn publish(&mut self, key: Key, version: Option<Stamp>, error: &Error) {
         while self.tasks.try_join_next().is_some() {}
-        if self.told.get(&key) != Some(version) {
-            self.told.set(key.clone(), version);
+        if self.published.get(&key) != Some(version) {
+            self.published.set(key.clone(), version);
             self.tasks
                 .spawn(self.sender.clone().send(key, error.clone()));
         }

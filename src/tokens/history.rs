@@ -131,7 +131,9 @@ impl History {
 
     /// As [`note_latest_pod`](Self::note_latest_pod), for a read that found no pod. No pod that comes later is the token's.
     pub(super) fn note_no_pod(&self, token: OwnedToken<'_>) {
-        self.note_latest_pod(token, &token.owner.clone().with_uid("gone"));
+        // Real UIDs are UUIDs, so every later pod of this name counts as a replacement.
+        const NO_PODS_UID: &str = "gone";
+        self.note_latest_pod(token, &token.owner.clone().with_uid(NO_PODS_UID));
     }
 
     /// Claims a token that was found in the list of this number.

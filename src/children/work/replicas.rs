@@ -44,10 +44,10 @@ impl Work<'_> {
             self.run.named[self.done.member].clone()?;
         }
         let (mut replicas, mut dead) = self.split_off_dead(cached.clone())?;
-        let has_strays = self.cache.memory.unlabelled.get(&self.template()).is_some();
+        let has_unlabelled = self.cache.memory.unlabelled.get(&self.template()).is_some();
         let is_live = replicas.len() != count
             || !dead.is_empty()
-            || has_strays
+            || has_unlabelled
             || self.may_replace_one(&replicas)?;
         self.done.is_missing = replicas.len() < count;
         if is_live {
@@ -150,8 +150,8 @@ impl Work<'_> {
             let orphans = self.those_that_count(self.cache.orphans(self.member.namespace())?);
             unlisted.extend(orphans.iter().map(|it| it.name.clone()));
         }
-        let strays = memory.unlabelled.get(&template).unwrap_or_default();
-        unlisted.extend(strays.iter().cloned());
+        let known_unlabelled = memory.unlabelled.get(&template).unwrap_or_default();
+        unlisted.extend(known_unlabelled.iter().cloned());
         for listed in &live {
             unlisted.remove(&listed.name);
         }
@@ -166,7 +166,7 @@ impl Work<'_> {
             .filter(|it| it.owner.is_none())
             .map(|it| &it.name);
         unlabelled
-            .chain(newer.difference(&strays))
+            .chain(newer.difference(&known_unlabelled))
             .for_each(|name| memory.note_unlabelled(template.clone(), name));
         Ok(live)
     }
