@@ -22,7 +22,10 @@ pub(crate) use self::{
 use crate::{
     Access, ReadinessGate,
     gate::{Gates, delegate_gate},
-    internal::barrier::{PATIENCE, Registry},
+    internal::{
+        barrier::{PATIENCE, Registry},
+        idle::Drivers,
+    },
 };
 
 /// What the pieces of one operator share: the client, the [barrier](crate::write::Barrier), the
@@ -57,6 +60,7 @@ struct Shared {
     echo: OnceLock<Client>,
     /// The resource and the name of each finalizer that was made from this context.
     finalizers: Mutex<BTreeSet<(String, String)>>,
+    drivers: Arc<Drivers>,
 }
 
 /// What an operator adds to a context.
@@ -79,6 +83,7 @@ impl Context {
             outer: OnceLock::new(),
             echo: OnceLock::new(),
             finalizers: Mutex::default(),
+            drivers: Arc::default(),
         };
         Self {
             shared: Arc::new(shared),
@@ -135,6 +140,17 @@ impl Context {
     /// The operator's probes and permissions, if the context is an operator's.
     pub(crate) fn inventory(&self) -> Option<Arc<Inventory>> {
         self.shared.settings.inventory.upgrade()
+    }
+
+    pub(crate) fn drivers(&self) -> &Drivers {
+        &self.shared.drivers
+    }
+
+    /// The drivers of the context through which `request` was sent, if it was sent through one.
+    #[cfg(feature = "testing")]
+    pub(crate) fn drivers_behind<B>(request: &http::Request<B>) -> Option<Arc<Drivers>> {
+        let send::Sender(context) = request.extensions().get()?;
+        Some(context.shared.drivers.clone())
     }
 
     pub(crate) fn add_finalizer(&self, resource: String, name: String) {

@@ -9,6 +9,7 @@ pub(crate) mod digest;
 pub(crate) mod forward;
 #[cfg(any(feature = "consul", feature = "vault"))]
 pub(crate) mod http;
+pub(crate) mod idle;
 pub(crate) mod informer;
 pub(crate) mod inputs;
 pub(crate) mod json;

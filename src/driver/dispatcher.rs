@@ -45,6 +45,7 @@ use crate::{
     gate::State,
     internal::{
         deadline,
+        idle::{PendingWork, Questions},
         key::Key as ObjectKey,
         telemetry::{DriverGauges, DriverMetrics},
     },
@@ -104,6 +105,7 @@ pub(super) struct Dispatcher<Key, T, E> {
     heartbeat: Heartbeat,
     hot_loops: HotLoops,
     metrics: DriverMetrics,
+    questions: Questions,
 
     items: VecDeque<Reconciled<Key, E>>,
     items_since_turn: usize,
@@ -132,7 +134,12 @@ where
         // A quick reader gets the items that wait first. Otherwise a backlog would start faster
         // than it ends, and all be in memory at once. A slow reader still leaves no slot empty.
         if this.items.is_empty() || this.last_advance.elapsed() >= PACE {
+            let questions = this.questions.take(cx);
             this.advance(cx);
+            for question in questions {
+                // The explorer may have stopped waiting.
+                let _ = question.send(this.pending_work());
+            }
             this.last_advance = Instant::now();
         }
         match this.items.pop_front() {
@@ -170,8 +177,10 @@ where
         sources.splice(0..0, primary.sources(filters));
         primary.set_gates(&settings.name, &gates);
         let gates = GateSet::new(&gates, &secondaries);
+        let questions = Questions::new(gates.contexts().iter().map(crate::Context::drivers));
         let own_writes = OwnWrites::new(gates.contexts());
         Self {
+            questions,
             inputs: Inputs::new((!primary.has_objects()).then_some(MAX_FOLLOWING_KEYS)),
             changed_inputs: AHashMap::new(),
             primary,
@@ -527,16 +536,30 @@ where
         });
     }
 
+    fn pending_work(&self) -> PendingWork {
+        let is_busy = self.workers.runs().len() > 0
+            || self.queue.has_queued()
+            || self.parked.len() > 0
+            || !self.gates.state().is_open();
+        PendingWork {
+            due: is_busy.then(Instant::now).or_else(|| self.next_timer()),
+            awaits_caches: self.own_writes.len() > 0,
+        }
+    }
+
+    fn next_timer(&self) -> Option<Instant> {
+        let timers = [
+            self.queue.next_timer(),
+            self.debounce.next_due(),
+            self.inputs.next_due(),
+        ];
+        timers.into_iter().flatten().min()
+    }
+
     fn set_alarm(&mut self, cx: &mut Context<'_>) {
         let next = match self.phase {
             Phase::Draining(end) => Some(end),
-            _ => self
-                .queue
-                .next_timer()
-                .into_iter()
-                .chain(self.debounce.next_due())
-                .chain(self.inputs.next_due())
-                .min(),
+            _ => self.next_timer(),
         };
         let at = next.map_or(self.next_heartbeat, |at| at.min(self.next_heartbeat));
         let alarm = self
