@@ -30,6 +30,7 @@ mod history;
 mod memory;
 mod needs;
 mod nodes;
+mod object;
 mod sandbox;
 mod yaml;
 

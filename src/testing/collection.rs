@@ -29,12 +29,35 @@ pub(super) struct List {
 }
 
 impl List {
+    pub(super) fn into_items(self) -> Vec<Value> {
+        self.items.unwrap_or_default()
+    }
+
     pub(super) fn items(&self) -> &[Value] {
         self.items.as_deref().unwrap_or_default()
     }
 }
 
 impl Collection {
+    /// A resource of the core group, such as `pods`, in one namespace.
+    pub(super) fn core(resource: &str, namespace: &str) -> Self {
+        Self {
+            group: String::new(),
+            version: "v1".to_owned(),
+            resource: resource.to_owned(),
+            namespace: Some(namespace.to_owned()),
+        }
+    }
+
+    pub(super) fn is_core(&self, resource: &str) -> bool {
+        self.group.is_empty() && self.resource == resource
+    }
+
+    /// Whether a CRD defines it. The group of a CRD has a dot, and Kubernetes keeps `k8s.io` to itself.
+    pub(super) fn is_custom(&self) -> bool {
+        self.group.contains('.') && !self.group.ends_with(".k8s.io")
+    }
+
     pub(super) fn holds_events(&self) -> bool {
         self.resource == "events" && matches!(&*self.group, "" | "events.k8s.io")
     }

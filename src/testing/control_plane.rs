@@ -12,7 +12,7 @@ use serde_json::json;
 
 use super::{
     Account, PodBehavior, Process, Sandbox, failed_to,
-    nodes::{self, Nodes},
+    nodes::{self, ControllerSet, Nodes},
     random_name, wait_for, yaml,
 };
 use crate::{Access, Error, Result};
@@ -34,6 +34,8 @@ pub struct ControlPlane {
     etcd_url: String,
     kubeconfig: PathBuf,
     has_nodes: bool,
+    /// It is set once an exploration has started the garbage collector on a plane with no nodes.
+    has_collector: tokio::sync::OnceCell<()>,
 }
 
 impl ControlPlane {
@@ -61,6 +63,8 @@ impl ControlPlane {
             "etcd",
             [
                 "--data-dir=etcd".to_owned(),
+                // The data is thrown away with the folder, so no write needs to wait for the disk.
+                "--unsafe-no-fsync".to_owned(),
                 format!("--listen-client-urls={etcd_url}"),
                 format!("--advertise-client-urls={etcd_url}"),
                 format!("--listen-peer-urls={peer_url}"),
@@ -78,6 +82,7 @@ impl ControlPlane {
             etcd_url,
             kubeconfig,
             has_nodes: false,
+            has_collector: tokio::sync::OnceCell::new(),
         };
         plane.write_kubeconfig(&plane.kubeconfig, &token)?;
         plane.restart().await?;
@@ -160,7 +165,7 @@ impl ControlPlane {
         behavior.set(&self.client()?, namespace, name).await
     }
 
-    /// A new client with every right. Like any kube client, it is tied to the current runtime.
+    /// A new client with every permission. Like any kube client, it is tied to the current runtime.
     ///
     /// # Errors
     ///
@@ -169,7 +174,7 @@ impl ControlPlane {
         client_from(&self.kubeconfig)
     }
 
-    /// A kubeconfig file with every right, for a program under test.
+    /// A kubeconfig file with every permission, for a program under test.
     pub fn kubeconfig(&self) -> &Path {
         &self.kubeconfig
     }
@@ -180,17 +185,10 @@ impl ControlPlane {
     ///
     /// If the server refuses.
     pub async fn namespace(&self) -> Result<String> {
-        let name = random_name("test");
-        let mut namespace = Namespace::default();
-        namespace.metadata.name = Some(name.clone());
-        Api::all(self.client()?)
-            .create(&Default::default(), &namespace)
-            .await
-            .map_err(failed_to("create a namespace"))?;
-        Ok(name)
+        create_namespace(self.client()?).await
     }
 
-    /// Creates a service account with exactly these rights, beyond those of every user.
+    /// Creates a service account with exactly these permissions, beyond those of every user.
     ///
     /// # Errors
     ///
@@ -248,7 +246,7 @@ impl ControlPlane {
         )?;
         *self.api_server.lock() = Some(process);
         wait_for("kube-apiserver to become ready", || self.is_ready()).await?;
-        if self.has_nodes {
+        if self.has_nodes || self.has_collector.initialized() {
             // Controllers that had kept running would still be backing off from the outage.
             self.start_nodes().await?;
         }
@@ -266,27 +264,34 @@ impl ControlPlane {
         controller_manager(&self.sandbox, flags)
     }
 
+    /// Makes sure that the garbage collector runs from now on, and says which controllers do.
+    pub(super) async fn ensure_garbage_collector(&self) -> Result<ControllerSet> {
+        if !self.has_nodes {
+            self.has_collector
+                .get_or_try_init(|| self.start_nodes())
+                .await?;
+        }
+        Ok(self.controller_set())
+    }
+
+    fn controller_set(&self) -> ControllerSet {
+        if self.has_nodes {
+            ControllerSet::All
+        } else {
+            ControllerSet::GarbageCollector
+        }
+    }
+
     async fn start_nodes(&self) -> Result<()> {
-        let nodes = Nodes::start(self.sandbox.clone(), self.kubeconfig.clone()).await?;
+        let (sandbox, kubeconfig) = (self.sandbox.clone(), self.kubeconfig.clone());
+        let nodes = Nodes::start(sandbox, kubeconfig, self.controller_set()).await?;
         *self.nodes.lock() = Some(nodes);
         Ok(())
     }
 
     pub(super) fn write_kubeconfig(&self, path: &Path, token: &str) -> Result<()> {
         let authority = self.sandbox.path().join("certs/apiserver.crt");
-        let cluster = json!({
-            "server": format!("https://127.0.0.1:{}", self.port),
-            "certificate-authority": authority.to_string_lossy(),
-        });
-        let config = json!({
-            "apiVersion": "v1",
-            "kind": "Config",
-            "current-context": "test",
-            "clusters": [{"name": "test", "cluster": cluster}],
-            "users": [{"name": "test", "user": {"token": token}}],
-            "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
-        });
-        write(path, &config.to_string())
+        write_kubeconfig(path, self.port, &authority, token, None)
     }
 
     async fn is_ready(&self) -> Result<Option<()>> {
@@ -315,6 +320,17 @@ impl ControlPlane {
     }
 }
 
+pub(super) async fn create_namespace(client: Client) -> Result<String> {
+    let name = random_name("test");
+    let mut namespace = Namespace::default();
+    namespace.metadata.name = Some(name.clone());
+    Api::all(client)
+        .create(&Default::default(), &namespace)
+        .await
+        .map_err(failed_to("create a namespace"))?;
+    Ok(name)
+}
+
 pub(super) fn controller_manager(sandbox: &Sandbox, flags: &[&str]) -> Result<Process> {
     let defaults = [
         "--kubeconfig=kubeconfig",
@@ -329,7 +345,34 @@ pub(super) fn controller_manager(sandbox: &Sandbox, flags: &[&str]) -> Result<Pr
     sandbox.spawn("kube-controller-manager", defaults.iter().chain(flags))
 }
 
-fn write(path: &Path, text: &str) -> Result<()> {
+/// Writes a kubeconfig for a server on loopback, whose certificate is in the file `authority`.
+pub(super) fn write_kubeconfig(
+    path: &Path,
+    port: u16,
+    authority: &Path,
+    token: &str,
+    namespace: Option<&str>,
+) -> Result<()> {
+    let cluster = json!({
+        "server": format!("https://127.0.0.1:{port}"),
+        "certificate-authority": authority.to_string_lossy(),
+    });
+    let mut context = json!({"cluster": "test", "user": "test"});
+    if let Some(namespace) = namespace {
+        context["namespace"] = namespace.into();
+    }
+    let config = json!({
+        "apiVersion": "v1",
+        "kind": "Config",
+        "current-context": "test",
+        "clusters": [{"name": "test", "cluster": cluster}],
+        "users": [{"name": "test", "user": {"token": token}}],
+        "contexts": [{"name": "test", "context": context}],
+    });
+    write(path, &config.to_string())
+}
+
+pub(super) fn write(path: &Path, text: &str) -> Result<()> {
     fs::write(path, text).map_err(failed_to("write to the temporary folder"))
 }
 

@@ -1,37 +1,54 @@
 //! Runs a scenario once for each fault that could hit it.
 //!
-//! `search` drives an exploration: `plan` makes the `schedule`s from a clean run, and `scenario` or
-//! `steps` plays each one, with the `supervisor` in charge of the operator. `compare` sets a run
-//! beside the clean ones, and `report` says what came of it all.
+//! 1. `search.rs` plays the scenario twice with no fault. From these clean runs it learns a baseline
+//!    (`compare.rs`), and lists the places at which each disruption can strike (`plan.rs`).
+//! 2. It then plays the scenario once for each schedule (`schedule.rs`). `steps.rs` and `scenario.rs`
+//!    each play one kind of scenario, and `subject.rs` has what the search asks of both.
+//! 3. In each run, `supervisor.rs` keeps the operator going and injects the faults. `drift.rs` makes
+//!    the outside edits.
+//! 4. After each step, `judge.rs` waits until the operator (`rest.rs`) and the cluster (`cluster.rs`)
+//!    are done. It compares the objects with the baseline, and looks for harm (`harm.rs`).
+//! 5. `report.rs` has the result.
 
+mod cluster;
 mod compare;
+mod disruption;
+mod drift;
+mod harm;
+mod judge;
 mod plan;
+mod points;
 mod report;
+mod rest;
 mod scenario;
 mod schedule;
 mod search;
+mod settings;
 mod steps;
+mod subject;
 mod supervisor;
 
-use std::{fmt, panic::AssertUnwindSafe, time::Duration};
+use std::time::Duration;
 
+use self::settings::{Accepted, Callback, Invariant, Progress, Sample, Settings};
 pub use self::{
+    disruption::Disruption,
     report::{Counterexample, Exploration},
     scenario::Scenario,
-    schedule::Disruption,
     steps::Steps,
 };
 use super::WriteRecord;
 
-/// The variable that limits an exploration to one schedule.
-const REPLAY: &str = "KUBE_STEADY_REPLAY";
-
-/// Finds the fault that breaks an operator. It records a clean run, and then runs the same again
-/// for each [`Disruption`] at each place where that can strike. After each it lifts the fault, lets
-/// the operator recover, and checks the result.
+/// Finds the fault that breaks an operator. It records two clean runs, and then runs the same again
+/// for each [`Disruption`] at each place where that can strike. After each it lifts the fault, and
+/// lets the operator recover.
 ///
-/// It explores either [`Steps`], which are YAML and need no invariant, or a [`Scenario`], which is
-/// code. A request is known by its verb, resource and name, and by how many like it came before.
+/// A run fails if it ends unlike the clean runs, if the operator never stops writing, or if it does
+/// harm: the operator removes something that a running pod needs, or a claim is lost while its
+/// parent lives on.
+///
+/// It explores either [`Steps`], which are YAML, or a [`Scenario`], which is code. A request is
+/// known by its verb, resource and name, and by how many like it came before.
 #[derive(Debug)]
 #[must_use]
 #[doc(alias("sieve", "chaos", "fault injection"))]
@@ -40,70 +57,25 @@ pub struct Explorer<S> {
     settings: Settings,
 }
 
-#[derive(Debug)]
-struct Settings {
-    /// `None` leaves the choice to the kind of scenario.
-    disruptions: Option<Vec<Disruption>>,
-    concurrency: usize,
-    patience: Duration,
-    quiet: Duration,
-    replay: Option<String>,
-    compares: bool,
-    ignored: Vec<String>,
-    invariants: Vec<Callback<Invariant>>,
-    keeps_going: bool,
-    accepted: Vec<Accepted>,
-    sample: Option<Sample>,
-    progress: Option<Callback<Progress>>,
-}
-
-type Invariant = dyn Fn(&[WriteRecord]) -> Result<(), String> + Send + Sync;
-type Progress = dyn Fn(&str) + Send + Sync;
-
-/// A user's closure. The wrapper keeps [`Explorer`] as unwind safe as its scenario.
-struct Callback<F: ?Sized>(AssertUnwindSafe<Box<F>>);
-
-#[derive(Clone, Debug)]
-struct Accepted {
-    id: String,
-    reason: String,
-}
-
-#[derive(Clone, Copy, Debug)]
-struct Sample {
-    budget: usize,
-    seed: u64,
-}
-
 impl<S> Explorer<S> {
     /// An explorer of [`Steps`] or of a [`Scenario`].
     pub fn new(scenario: S) -> Self {
-        let settings = Settings {
-            disruptions: None,
-            concurrency: 8,
-            patience: Duration::from_secs(30),
-            quiet: Duration::from_secs(1),
-            replay: std::env::var(REPLAY).ok().filter(|id| !id.is_empty()),
-            compares: false,
-            ignored: Vec::new(),
-            invariants: Vec::new(),
-            keeps_going: false,
-            accepted: Vec::new(),
-            sample: None,
-            progress: None,
-        };
-        Self { scenario, settings }
+        Self {
+            scenario,
+            settings: Settings::new(),
+        }
     }
 
-    /// Tries only these disruptions, in this order. [`Disruption`] lists the defaults.
+    /// Tries only these disruptions, in this order. By default it tries all that apply.
     pub fn disruptions(mut self, disruptions: impl IntoIterator<Item = Disruption>) -> Self {
-        self.settings.disruptions = Some(disruptions.into_iter().collect());
+        self.settings.disruptions = disruptions.into_iter().collect();
         self
     }
 
-    /// How many schedules run at once: 8 by default, and at least 1.
+    /// How many schedules run at once, and at least 1. The default is 8. For a
+    /// [command](Steps::command) it is 1, because two copies of a program may want the same port.
     pub fn concurrency(mut self, limit: usize) -> Self {
-        self.settings.concurrency = limit.max(1);
+        self.settings.concurrency = Some(limit.max(1));
         self
     }
 
@@ -114,8 +86,12 @@ impl<S> Explorer<S> {
         self
     }
 
-    /// How long the operator must have changed nothing before a run that is compared takes it to be
-    /// done: 1 s by default. Set it above the operator's longest grace period or retry delay.
+    /// How long the operator must have changed nothing before it counts as done: 1 s by default. Set
+    /// it above the operator's longest grace period or retry delay.
+    ///
+    /// An operator on this crate's [`Driver`](crate::Driver) is asked instead, and is done once it
+    /// has no reconcile due within this time. The first clean run still waits, to see whether the
+    /// operator has other tasks that write.
     pub fn quiet(mut self, quiet: Duration) -> Self {
         self.settings.quiet = quiet;
         self
@@ -125,6 +101,14 @@ impl<S> Explorer<S> {
     /// failure prints it, such as `status.attempts`, and applies to every object.
     pub fn ignore(mut self, path: impl Into<String>) -> Self {
         self.settings.ignored.push(path.into());
+        self
+    }
+
+    /// Says that it is no harm to remove or lose this object, such as a claim that only holds a
+    /// cache. `object` is a resource and a name, as in `persistentvolumeclaims cache-0`. A `*` at the
+    /// end stands for the rest of a name.
+    pub fn expendable(mut self, object: impl Into<String>) -> Self {
+        self.settings.expendable.push(object.into());
         self
     }
 
@@ -164,11 +148,11 @@ impl<S> Explorer<S> {
         self
     }
 
-    /// Calls `show` with a line of text for each schedule that has run. Without this, the lines of
-    /// [`Steps`] go to stderr, and a [`Scenario`] shows none.
+    /// Calls `show` with a line of text for each schedule that has run. By default the lines go to
+    /// stderr.
     pub fn progress(mut self, show: impl Fn(&str) + Send + Sync + 'static) -> Self {
         let show: Box<Progress> = Box::new(show);
-        self.settings.progress = Some(Callback::new(show));
+        self.settings.progress = Callback::new(show);
         self
     }
 
@@ -181,19 +165,12 @@ impl<S> Explorer<S> {
 }
 
 impl<S: Scenario> Explorer<S> {
-    /// Also compares the objects that the operator wrote with those of two clean runs, as is always
-    /// done for [`Steps`]. A run with a rival has no clean run like it, and is not compared.
-    pub fn compare(mut self) -> Self {
-        self.settings.compares = true;
-        self
-    }
-
     /// Explores, until the first failure.
     ///
     /// # Errors
     ///
-    /// The schedule that failed. A clean run that fails or sends nothing is one too, as is a replay
-    /// whose request never comes.
+    /// The schedule that failed. A clean run that fails, sends nothing or is unlike the other is one
+    /// too, as is a replay whose request never comes.
     pub async fn run(&self) -> Result<Exploration, Counterexample> {
         search::explore(&self.scenario, &self.settings).await
     }
@@ -204,34 +181,11 @@ impl Explorer<Steps<'_>> {
     ///
     /// # Errors
     ///
-    /// The schedule that failed. A clean run that fails, never stops writing or is unlike the other
-    /// is one too, as is a replay whose request never comes.
+    /// The schedule that failed. A clean run that fails, sends nothing or is unlike the other is one
+    /// too, as is a replay whose request never comes.
     pub async fn run(&self) -> Result<Exploration, Counterexample> {
-        search::explore(&self.scenario, &self.settings).await
-    }
-}
-
-impl Settings {
-    fn check_invariants(&self, history: &[WriteRecord]) -> Result<(), String> {
-        for invariant in &self.invariants {
-            invariant.get()(history)?;
-        }
-        Ok(())
-    }
-}
-
-impl<F: ?Sized> Callback<F> {
-    fn new(closure: Box<F>) -> Self {
-        Self(AssertUnwindSafe(closure))
-    }
-
-    fn get(&self) -> &F {
-        &self.0
-    }
-}
-
-impl<F: ?Sized> fmt::Debug for Callback<F> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("<closure>")
+        let prepared = self.scenario.prepare().await;
+        let prepared = prepared.map_err(Counterexample::in_setup)?;
+        search::explore(&prepared, &self.settings).await
     }
 }

@@ -29,16 +29,15 @@ use self::{
 };
 pub use self::{fault::Fault, request::Request, rule::Injection, service::FaultService};
 use super::history::Recorder;
-use crate::tokens::TokenStore;
+use crate::{internal::idle::Drivers, tokens::TokenStore};
 
 /// A tower layer that injects faults into a kube client's requests, and records them. Clones share
 /// their faults and their record. See the [module](super) for an example.
 #[derive(Clone, Default)]
 pub struct Faults {
     state: Arc<Mutex<State>>,
-    /// Whether the explorer follows the watches, for which each event must be parsed.
-    follows_watches: bool,
-    /// Where the answers to writes go, if the explorer keeps a history.
+    /// Where the answers to writes go. Only the explorer's faults have a recorder, and only they
+    /// follow the watches, for which each event must be parsed.
     recorder: Option<Recorder>,
 }
 
@@ -51,6 +50,8 @@ struct State {
     /// The response bodies that are still being read, and must hear of a new fault.
     bodies: Vec<Weak<Mutex<Flow>>>,
     activity: Activity,
+    /// The drivers of each context from which the present incarnation has sent a request.
+    drivers: Vec<Arc<Drivers>>,
     lag: Option<Lag>,
     incarnation: Incarnation,
     /// A client that bypasses the faults.
@@ -66,6 +67,8 @@ struct Incarnation(usize);
 enum Decision {
     Send,
     SendAndLose,
+    /// The connection breaks, and the request was never sent.
+    Break,
     /// The operator has crashed, and this is its last request. The explorer hears of the crash when
     /// the guard is dropped.
     SendLast(HitOnDrop),
@@ -139,11 +142,10 @@ impl Faults {
     }
 
     /// The faults of one run of the explorer.
-    pub(super) fn explored(recorder: Option<Recorder>) -> Self {
+    pub(super) fn explored(recorder: Recorder) -> Self {
         Self {
             state: Arc::default(),
-            follows_watches: true,
-            recorder,
+            recorder: Some(recorder),
         }
     }
 
@@ -176,7 +178,8 @@ impl Faults {
     pub(super) fn end_incarnation(&self) {
         let mut state = self.state.lock();
         state.incarnation.0 += 1;
-        state.activity.note();
+        state.drivers.clear();
+        state.activity.note_restart();
         state.wake_bodies();
     }
 
@@ -198,9 +201,7 @@ impl Faults {
         let rules = {
             let mut state = self.state.lock();
             state.requests.push(request.clone());
-            if self.is_work(request) {
-                state.activity.note();
-            }
+            state.activity.note_request(request);
             state.rules.clone()
         };
         let Some(rule) = rule::oldest_match(rules, request) else {
@@ -209,6 +210,10 @@ impl Faults {
 
         let fault = match &rule.effect {
             Effect::Fault(fault) => fault,
+            Effect::Stall => {
+                rule.hang_until(rule.lifted()).await;
+                return Decision::Break;
+            }
             Effect::CrashBefore => {
                 self.end_incarnation();
                 rule.hit();
@@ -220,7 +225,7 @@ impl Faults {
             }
         };
         if matches!(fault, Fault::Hang) {
-            return rule.hang().await;
+            return rule.hang_until(future::pending()).await;
         }
         rule.hit();
         match fault {

@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use serde_json::Value;
 use tokio::time::Instant;
 
-use super::{Request, collection::Collection, yaml::text};
+use super::{Request, collection::Collection, object, yaml::text};
 
 /// A write that changed an object, as an [invariant](super::Explorer::invariant) sees it.
 ///
@@ -39,8 +39,20 @@ pub(super) enum Change {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Author {
     Operator,
-    /// A step, or the explorer in the part of the garbage collector.
+    /// A step, or an outside edit.
     Explorer,
+}
+
+/// Something that a pod may need, which a write of the operator took away.
+pub(super) struct Removal {
+    pub collection: Collection,
+    pub name: String,
+    /// The object before the write, if the run had written it.
+    pub before: Option<Arc<Value>>,
+    /// The object after the write. It is `None` after a delete.
+    pub after: Option<Arc<Value>>,
+    /// The pods of the namespace, just after the write.
+    pub pods: Vec<Value>,
 }
 
 /// The writes of one run. Clones share them.
@@ -58,6 +70,8 @@ struct State {
     /// The `generateName` of each object whose name the server made up.
     prefixes: HashMap<String, String>,
     namespaces: BTreeSet<String>,
+    /// The removals that have not been checked for harm yet.
+    removals: Vec<Removal>,
     step: usize,
     last_change: Option<Instant>,
     client: Option<Client>,
@@ -107,7 +121,8 @@ impl WriteRecord {
         self.step
     }
 
-    /// Whether the operator made it, and not a step or the garbage collection that follows one.
+    /// Whether the operator made it, and not a step or an [outside edit](super::Disruption::Edit).
+    /// The writes of the cluster's own controllers are not recorded.
     pub fn by_operator(&self) -> bool {
         self.author == Author::Operator
     }
@@ -133,6 +148,10 @@ impl History {
         self.0.lock().last_change
     }
 
+    pub(super) fn take_removals(&self) -> Vec<Removal> {
+        std::mem::take(&mut self.0.lock().removals)
+    }
+
     /// The namespaces that were written to.
     pub(super) fn namespaces(&self) -> Vec<String> {
         self.0.lock().namespaces.iter().cloned().collect()
@@ -154,31 +173,95 @@ impl History {
 }
 
 impl Recorder {
-    /// Notes the answer to a write that succeeded.
-    pub(super) fn record(&self, request: &Request, status: StatusCode, body: &[u8]) {
+    /// Notes the answer to a write that succeeded. If the operator has removed something, this also
+    /// reads the pods. The operator still waits for its answer, so it has not changed them since.
+    pub(super) async fn record(&self, request: &Request, status: StatusCode, body: &[u8]) {
+        for mut removal in self.add(request, status, body) {
+            let (Some(client), Some(namespace)) =
+                (self.history.client(), &removal.collection.namespace)
+            else {
+                continue;
+            };
+            // If the list fails, so do the explorer's next reads, which end the run.
+            if let Ok(pods) = Collection::core("pods", namespace).list(&client).await {
+                removal.pods = pods.into_items();
+                self.history.0.lock().removals.push(removal);
+            }
+        }
+    }
+
+    fn add(&self, request: &Request, status: StatusCode, body: &[u8]) -> Vec<Removal> {
         if request.param("dryRun").is_some() || request.collection().holds_events() {
-            return;
+            return Vec::new();
         }
         let subresource = request.resource().split_once('/').map(|(_, it)| it);
         let change = match (request.verb(), subresource) {
             ("delete" | "deletecollection", _) | ("create", Some("eviction")) => Change::Delete,
             // A token request or the like makes no object.
-            ("create", Some(_)) => return,
+            ("create", Some(_)) => return Vec::new(),
             _ if status == StatusCode::CREATED => Change::Create,
             _ => Change::Update,
         };
         let answer: Value = serde_json::from_slice(body).unwrap_or_default();
+        let answers = match request.verb() {
+            "deletecollection" => super::items(&answer["items"]).to_vec(),
+            _ => vec![answer],
+        };
         let mut state = self.history.0.lock();
-        if request.verb() != "deletecollection" {
-            return state.add(request, change, answer, self.author);
+        let earlier = state.records.len();
+        for answer in answers {
+            state.add(request, change, answer, self.author);
         }
-        for item in answer["items"].as_array().cloned().unwrap_or_default() {
-            state.add(request, change, item, self.author);
-        }
+        let added = (earlier..state.records.len()).filter(|_| self.author == Author::Operator);
+        added.flat_map(|index| state.removals_by(index)).collect()
     }
 }
 
 impl State {
+    /// What the record at `index` took away, of the things that a pod may need.
+    fn removals_by(&self, index: usize) -> Vec<Removal> {
+        let (earlier, write) = (&self.records[..index], &self.records[index]);
+        let removal = |of: &WriteRecord, before, after| Removal {
+            collection: of.collection.clone(),
+            name: of.name.clone(),
+            before,
+            after,
+            pods: Vec::new(),
+        };
+        let before = earlier.iter().rfind(|it| it.uid == write.uid);
+        let before = before.map(|it| it.object.clone());
+        let mut removals = Vec::new();
+        if write.change == Change::Delete {
+            removals.push(removal(write, before, None));
+            // The garbage collector goes on to delete what the object owned.
+            for created in earlier.iter().filter(|it| it.change == Change::Create) {
+                let latest = &self.latest[&created.uid];
+                if object::is_owned_by(latest, &write.uid) {
+                    removals.push(removal(created, Some(latest.clone()), None));
+                }
+            }
+        } else if write.change == Change::Update
+            && (write.collection.is_core("configmaps") || write.collection.is_core("secrets"))
+            && before
+                .as_ref()
+                .is_none_or(|it| has_lost_a_key(it, &write.object))
+        {
+            removals.push(removal(write, before, Some(write.object.clone())));
+        }
+        let needed = [
+            "configmaps",
+            "secrets",
+            "serviceaccounts",
+            "persistentvolumeclaims",
+        ];
+        removals.retain(|it| {
+            needed
+                .iter()
+                .any(|resource| it.collection.is_core(resource))
+        });
+        removals
+    }
+
     fn add(&mut self, request: &Request, change: Change, answer: Value, author: Author) {
         let collection = request.collection();
         let metadata = &answer["metadata"];
@@ -235,6 +318,16 @@ impl State {
             author,
         });
     }
+}
+
+fn has_lost_a_key(before: &Value, after: &Value) -> bool {
+    ["data", "binaryData"].into_iter().any(|field| {
+        let mut keys = before[field]
+            .as_object()
+            .into_iter()
+            .flat_map(|it| it.keys());
+        keys.any(|key| after[field].get(key).is_none())
+    })
 }
 
 /// Whether a write changed the object. The one that removes the last finalizer is answered with the

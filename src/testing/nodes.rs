@@ -30,6 +30,7 @@ use serde_json::json;
 use tokio::sync::oneshot;
 
 pub use self::behavior::PodBehavior;
+pub(super) use self::controllers::ControllerSet;
 use super::{Sandbox, control_plane::client_from, failed_to};
 use crate::Result;
 
@@ -69,7 +70,12 @@ pub(super) async fn register(client: &Client) -> Result<()> {
 pub(super) struct Nodes(Option<(oneshot::Sender<()>, thread::JoinHandle<()>)>);
 
 impl Nodes {
-    pub(super) async fn start(sandbox: Sandbox, kubeconfig: PathBuf) -> Result<Self> {
+    /// With only the garbage collector in `set`, there is no stand-in either.
+    pub(super) async fn start(
+        sandbox: Sandbox,
+        kubeconfig: PathBuf,
+        set: ControllerSet,
+    ) -> Result<Self> {
         let (stop, stopped) = oneshot::channel();
         let (report, started) = oneshot::channel();
         let main = move || {
@@ -78,7 +84,7 @@ impl Nodes {
                 Ok(runtime) => runtime.block_on(async {
                     tokio::select! {
                         _ = stopped => {}
-                        () = run(sandbox, kubeconfig, report) => {}
+                        () = run(sandbox, kubeconfig, set, report) => {}
                     }
                 }),
                 Err(error) => drop(report.send(Err(failed_to("make a runtime")(error)))),
@@ -95,16 +101,26 @@ impl Nodes {
 }
 
 /// Reports whether the start succeeded. If it did, this never returns.
-async fn run(sandbox: Sandbox, kubeconfig: PathBuf, report: oneshot::Sender<Result<()>>) {
+async fn run(
+    sandbox: Sandbox,
+    kubeconfig: PathBuf,
+    set: ControllerSet,
+    report: oneshot::Sender<Result<()>>,
+) {
     let start = async {
         let client = client_from(&kubeconfig)?;
-        let controllers = controllers::Controllers::start(sandbox, &client).await?;
+        let controllers = controllers::Controllers::start(sandbox, &client, set).await?;
         Ok((client, controllers))
     };
     match start.await {
         Ok((client, mut controllers)) => {
             let _ = report.send(Ok(()));
-            tokio::join!(dispatch::run(&client), controllers.follow_crds(&client));
+            let stand_in = async {
+                if set == ControllerSet::All {
+                    dispatch::run(&client).await;
+                }
+            };
+            tokio::join!(stand_in, controllers.follow_crds(&client));
         }
         Err(error) => drop(report.send(Err(error))),
     }

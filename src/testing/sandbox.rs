@@ -7,7 +7,6 @@ use std::{
     env,
     ffi::OsStr,
     fs,
-    io::Write,
     net::TcpListener,
     path::{Path, PathBuf},
     process::{Child, Command, Stdio},
@@ -22,9 +21,11 @@ use parking_lot::Mutex;
 use super::{failed_to, random_name};
 use crate::{Error, ErrorKind, Result};
 
-/// This shell forks a watchdog and then becomes the program, which so keeps the pid. The watchdog
-/// kills that pid when the pipe closes, unless a line on the pipe has dismissed it.
-const SUPERVISOR: &str = r#"exec 3<&0; (read -r _ <&3 || kill -9 $$) & exec "$@" </dev/null 3<&-"#;
+/// This shell forks a watchdog and then becomes the program, which so keeps the pid. When the pipe
+/// closes, the watchdog kills the program's process group, and so whatever the program has started.
+/// The watchdog is in that group, so the group's id cannot have passed to another process.
+const SUPERVISOR: &str =
+    r#"exec 3<&0; (read -r _ <&3; kill -s KILL -- -$$) & exec "$@" </dev/null 3<&-"#;
 
 /// This shell removes the folder when the pipe closes. It tries more than once, since a server that
 /// is being killed may still write a file.
@@ -136,6 +137,13 @@ impl Sandbox {
         program: &str,
         args: impl IntoIterator<Item = impl AsRef<OsStr>>,
     ) -> Result<Process> {
+        let mut command = Command::new(Self::program(program)?);
+        command.args(args).current_dir(self.path());
+        self.spawn_command(program, &command)
+    }
+
+    /// Starts the program of `wanted`, with its arguments, its variables and its working directory.
+    pub(super) fn spawn_command(&self, name: &str, wanted: &Command) -> Result<Process> {
         let log = self.path().join(random_name("log"));
         let output = || {
             fs::File::options()
@@ -146,18 +154,25 @@ impl Sandbox {
         };
         let mut command = shell(SUPERVISOR);
         command
-            .arg(Self::program(program)?)
-            .args(args)
-            .current_dir(self.path())
+            .arg(wanted.get_program())
+            .args(wanted.get_args())
             .stdout(output()?)
             .stderr(output()?);
+        if let Some(folder) = wanted.get_current_dir() {
+            command.current_dir(folder);
+        }
         command
             .env_clear()
             .envs(env::var_os("PATH").map(|path| ("PATH", path)))
-            .env("HOME", self.path());
+            .env("HOME", self.path())
+            .envs(
+                wanted
+                    .get_envs()
+                    .filter_map(|(name, value)| Some((name, value?))),
+            );
         let child = Mutex::new(command.spawn().map_err(failed_to("start sh"))?);
         Ok(Process {
-            name: program.to_owned(),
+            name: name.to_owned(),
             child,
             log,
             _sandbox: self.clone(),
@@ -202,7 +217,7 @@ fn find_in(folders: impl IntoIterator<Item = PathBuf>, name: &str) -> Option<Pat
     modern_etcd.or(copies.first()).cloned()
 }
 
-fn is_executable(path: &Path) -> bool {
+pub(super) fn is_executable(path: &Path) -> bool {
     fs::metadata(path).is_ok_and(|file| {
         #[cfg(unix)]
         if std::os::unix::fs::MetadataExt::mode(&file) & 0o111 == 0 {
@@ -244,7 +259,7 @@ fn shell(script: &str) -> Command {
 }
 
 /// A program that runs in a [`Sandbox`]. It is killed on drop, or when this process ends in any
-/// way.
+/// way, and so are the programs that it has started.
 #[derive(Debug)]
 pub struct Process {
     name: String,
@@ -266,11 +281,7 @@ impl Process {
 
     /// How it ended, if it has.
     pub fn status(&self) -> Option<std::process::ExitStatus> {
-        let mut child = self.child.lock();
-        let status = child.try_wait().ok().flatten()?;
-        // The pid may be given to another process now, which the watchdog must not kill.
-        dismiss_watchdog(&mut child);
-        Some(status)
+        self.child.lock().try_wait().ok().flatten()
     }
 
     /// `Ok` while it runs.
@@ -282,18 +293,13 @@ impl Process {
         let Some(status) = self.status() else {
             return Ok(());
         };
-        let log = self.log();
-        let tail = &log[log.ceil_char_boundary(log.len().saturating_sub(3000))..];
-        Err(Error::new(
-            ErrorKind::Stopped,
-            format!("{} ended with {status}:\n{tail}", self.name),
-        ))
+        let message = format!("{} ended with {status}:\n{}", self.name, self.end_of_log());
+        Err(Error::new(ErrorKind::Stopped, message))
     }
-}
 
-fn dismiss_watchdog(child: &mut Child) {
-    if let Some(mut pipe) = child.stdin.take() {
-        let _ = pipe.write_all(b"\n");
+    pub(super) fn end_of_log(&self) -> String {
+        let mut log = self.log();
+        log.split_off(log.ceil_char_boundary(log.len().saturating_sub(3000)))
     }
 }
 
@@ -302,7 +308,7 @@ impl Drop for Process {
         let child = self.child.get_mut();
         // An error here means that the program has ended already.
         let _ = child.kill();
-        dismiss_watchdog(child);
+        // `wait` closes the pipe, which sets the watchdog to work.
         let _ = child.wait();
     }
 }

@@ -1,14 +1,15 @@
 //! Every reconciler under every fault, and the naive ones under the same.
 
 mod app_operator;
-mod app_steps;
 mod controller;
+mod harm;
 mod inputs;
 mod keys;
 mod pool;
 mod roles;
 mod scenarios;
 mod steps;
+mod store;
 mod tokens;
 
 use std::{collections::BTreeMap, time::Duration};

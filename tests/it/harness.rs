@@ -264,7 +264,23 @@ async fn no_other_version_stands_in_for_one_that_is_missing() {
     assert!(text.contains(advice), "{text}");
 }
 
-/// The victim of the next test, which runs it in a process of its own.
+#[tokio::test]
+async fn dropping_a_process_kills_what_it_has_started() {
+    let sandbox = Sandbox::new().unwrap();
+    let process = sandbox
+        .spawn("sh", ["-c", "sleep 500 & echo $!; wait"])
+        .unwrap();
+    eventually("it has started a child", async || {
+        process.log().ends_with('\n')
+    })
+    .await;
+    let child = Path::new("/proc").join(process.log().trim()).join("cwd");
+    assert!(child.exists() || !cfg!(target_os = "linux"));
+    drop(process);
+    eventually("the child is gone", async || !child.exists()).await;
+}
+
+/// The next test runs this one in a process of its own, and kills that.
 #[tokio::test]
 #[ignore = "it waits to be killed"]
 async fn starts_a_control_plane_and_waits() {
@@ -275,17 +291,16 @@ async fn starts_a_control_plane_and_waits() {
 
 #[tokio::test]
 async fn nothing_outlives_a_test_process_that_is_killed() {
-    let mut victim = tokio::process::Command::new(std::env::current_exe().unwrap());
-    victim
-        .args([
-            "--ignored",
-            "--nocapture",
-            "starts_a_control_plane_and_waits",
-        ])
-        .stdout(Stdio::piped())
-        .kill_on_drop(true);
-    let mut victim = victim.spawn().unwrap();
-    let mut lines = BufReader::new(victim.stdout.take().unwrap()).lines();
+    let mut test = tokio::process::Command::new(std::env::current_exe().unwrap());
+    test.args([
+        "--ignored",
+        "--nocapture",
+        "starts_a_control_plane_and_waits",
+    ])
+    .stdout(Stdio::piped())
+    .kill_on_drop(true);
+    let mut test = test.spawn().unwrap();
+    let mut lines = BufReader::new(test.stdout.take().unwrap()).lines();
     let kubeconfig = loop {
         if let Some(path) = soon(lines.next_line())
             .await
@@ -299,7 +314,7 @@ async fn nothing_outlives_a_test_process_that_is_killed() {
     let client = support::net::client_from(Path::new(&kubeconfig));
     client.apiserver_version().await.unwrap();
 
-    victim.kill().await.unwrap();
+    test.kill().await.unwrap();
     let folder = Path::new(&kubeconfig).parent().unwrap();
     let runs_there = || {
         std::fs::read_dir("/proc")

@@ -1,7 +1,7 @@
 //! Re-enacts fourteen published operator bugs, and prints which of them the explorer finds with no
 //! invariant, and which this crate prevents. It fails if a row does not come out as recorded.
 //!
-//! Usage: `scripts/scorecard [--verbose] [ROW...]`
+//! Usage: `scripts/scorecard [--verbose] [--nodes] [--speed | ROW...]`
 //!
 //! Sieve (Sun et al., OSDI 2022) found the bugs. The operators here are our own, and share only the
 //! mechanism with the originals.
@@ -9,12 +9,14 @@
 
 mod database;
 mod rows;
+mod speed;
 mod steady;
 mod stock;
 
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use futures::{StreamExt, future, stream};
 use k8s_openapi::api::core::v1::PersistentVolumeClaim;
 use kube::{Api, Client};
 use kube_steady::testing::{ControlPlane, Counterexample, Explorer, Process, Steps};
@@ -26,15 +28,19 @@ use crate::rows::{ROWS, Row};
 /// A version that should pass gets the explorer's longer default, which costs it no time.
 const PATIENCE: Duration = Duration::from_secs(6);
 
+/// A row mostly waits: for its clean runs, and for a wrong state to last.
+const ROWS_AT_ONCE: usize = 3;
+
 #[tokio::main]
 async fn main() -> Result<()> {
-    let mut verbose = false;
+    let mut arguments: Vec<String> = std::env::args().skip(1).collect();
+    let mut flag = |name| arguments.extract_if(.., |it| it == name).count() > 0;
+    let (verbose, has_nodes) = (flag("--verbose"), flag("--nodes"));
+    if flag("--speed") {
+        return speed::measure(has_nodes, verbose).await;
+    }
     let mut chosen = Vec::new();
-    for argument in std::env::args().skip(1) {
-        if argument == "--verbose" {
-            verbose = true;
-            continue;
-        }
+    for argument in arguments {
         let row = ROWS.iter().find(|row| row.number.to_string() == argument);
         chosen.push(row.with_context(|| format!("{argument:?} is no row from 1 to 14"))?);
     }
@@ -42,18 +48,29 @@ async fn main() -> Result<()> {
         chosen.extend(&ROWS);
     }
 
-    let plane = ControlPlane::start().await?;
+    let (plane, _controllers) = if has_nodes {
+        (ControlPlane::start_with_nodes().await?, None)
+    } else {
+        let plane = ControlPlane::start().await?;
+        let controllers = release_deleted_claims(&plane).await?;
+        (plane, Some(controllers))
+    };
     plane.apply(&crd(database::GROUP, "v1", "Database")).await?;
-    let _controllers = release_deleted_claims(&plane).await?;
 
     println!("| # | Bug | Pattern | On stock kube-runtime | On kube-steady |");
     println!("|---|---|---|---|---|");
     let mut found = 0;
     let mut prevented = 0;
     let mut unexpected = Vec::new();
-    for row in &chosen {
-        let stock = explore(&plane, row, Version::Stock, verbose).await;
-        let steady = explore(&plane, row, Version::Steady, verbose).await;
+    let score = async |row| {
+        let stock = explore(&plane, row, Version::Stock, verbose);
+        let steady = explore(&plane, row, Version::Steady, verbose);
+        (row, future::join(stock, steady).await)
+    };
+    let mut scores = stream::iter(chosen.clone())
+        .map(score)
+        .buffered(ROWS_AT_ONCE);
+    while let Some((row, (stock, steady))) = scores.next().await {
         let Row {
             number,
             bug,

@@ -7,13 +7,30 @@ pub mod operator;
 pub mod stock;
 
 use kube::{Client, CustomResourceExt};
-use kube_steady::{Operator, operator::OperatorBuilder, testing::ControlPlane};
+use kube_steady::{
+    Operator,
+    operator::OperatorBuilder,
+    testing::{ControlPlane, Steps},
+};
 
 pub use self::app::App;
 
 pub async fn install(plane: &ControlPlane) {
     let crd = serde_json::to_string(&App::crd()).unwrap();
     plane.apply(&crd).await.unwrap();
+}
+
+/// An App is made, shrinks, grows again and is deleted.
+pub async fn steps<'a>(
+    plane: &'a ControlPlane,
+    operator: impl AsyncFn(Client, String) + 'a,
+) -> Steps<'a> {
+    install(plane).await;
+    let head = "apiVersion: steady.example.com/v1\nkind: App\nmetadata: {name: web}";
+    let large = format!("{head}\nspec: {{image: web, port: 80, config: {{mode: a}}, workers: 2}}");
+    let small = format!("{head}\nspec: {{image: web, config: {{mode: b}}, workers: 1}}");
+    let steps = Steps::new(plane, operator).apply(&large).apply(small);
+    steps.apply(&large).delete(large)
 }
 
 /// Runs the operator in one namespace, until it is dropped.

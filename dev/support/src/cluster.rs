@@ -68,6 +68,13 @@ impl Cluster<'static> {
     }
 }
 
+/// A control plane with no nodes, for the explorer's `Steps`. They start its garbage collector, which
+/// the tests on the shared control plane do not expect.
+pub async fn plane_for_steps() -> &'static ControlPlane {
+    static SHARED: OnceCell<ControlPlane> = OnceCell::const_new();
+    SHARED.get_or_try_init(ControlPlane::start).await.unwrap()
+}
+
 impl<'a> Cluster<'a> {
     pub async fn on(plane: &'a ControlPlane) -> Self {
         Self {

@@ -3,9 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use super::{
-    Disruption, Sample,
-    compare::Aliases,
-    schedule::{PlannedFault, Point, Schedule, Span, Target, label},
+    compare::{Aliases, Snapshot},
+    disruption::Disruption,
+    drift,
+    points::label,
+    schedule::{Child, PlannedFault, Point, Schedule, Span, Target},
+    settings::Sample,
 };
 use crate::testing::Request;
 
@@ -14,12 +17,13 @@ pub(super) fn at_requests(
     disruption: Disruption,
     requests: &[Request],
     step: Option<usize>,
-    aliases: Option<&Aliases>,
+    aliases: &Aliases,
 ) -> Vec<PlannedFault> {
     let only_writes = match disruption {
         Disruption::CrashAfter => true,
         // A crash before a read leaves the same state as one after the write before it, and a read
-        // whose reply is lost is a read that failed.
+        // whose reply is lost is a read that failed. But a `Scenario` also checks the world outside
+        // the cluster, which may change between two reads.
         Disruption::Crash | Disruption::LostReply => step.is_some(),
         _ => false,
     };
@@ -39,6 +43,26 @@ pub(super) fn at_requests(
         faults.push(PlannedFault { disruption, target });
     }
     faults
+}
+
+/// An outside edit for each child that the operator wrote in one step, or in a whole `Scenario`.
+pub(super) fn at_children(
+    snapshot: &Snapshot,
+    step: Option<usize>,
+    aliases: &Aliases,
+) -> Vec<PlannedFault> {
+    let mut labels = BTreeSet::new();
+    for child in drift::children(snapshot) {
+        let mut writes = snapshot.operator_writes_to(child);
+        if writes.any(|write| step.is_none_or(|step| step == write.step())) {
+            labels.insert(aliases.label(&child.collection, child.name()));
+        }
+    }
+    let edit = |label| PlannedFault {
+        disruption: Disruption::Edit,
+        target: Target::Object(Child { step, label }),
+    };
+    labels.into_iter().map(edit).collect()
 }
 
 /// The faults that can strike a watch. `events` has, for each step, how many each resource had.

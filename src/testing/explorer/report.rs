@@ -2,7 +2,10 @@
 
 use std::fmt;
 
-use super::{Accepted, REPLAY, schedule::Schedule};
+use super::{
+    schedule::{Schedule, Target},
+    settings::{Accepted, REPLAY},
+};
 use crate::testing::{Request, WriteRecord};
 
 /// How many requests or writes a failure prints.
@@ -14,10 +17,12 @@ pub struct Exploration {
     pub(super) requests: usize,
     pub(super) schedules: usize,
     pub(super) unreached: usize,
-    /// The schedules that failed, and were let off.
+    /// The schedules that failed, and are accepted.
     pub(super) accepted: Vec<Accepted>,
     /// The ids that were accepted, and did not fail.
     pub(super) needless: Vec<String>,
+    /// Whether the scenario has pods or workloads, on a control plane where no pod runs.
+    pub(super) lacks_nodes: bool,
 }
 
 /// A schedule under which the scenario fails. It prints the request, the fault, the requests that
@@ -28,8 +33,23 @@ pub struct Counterexample {
     problem: String,
     /// What led there, as it is printed.
     trail: String,
+    is_setup_error: bool,
     /// The failures that came after it, if the exploration kept going.
     pub(super) later: Vec<Counterexample>,
+}
+
+/// Why a run failed.
+pub(super) enum Problem {
+    /// The operator did something wrong.
+    Finding(String),
+    /// The run could not be played, as when the server does not accept a step.
+    Setup(String),
+}
+
+impl From<String> for Problem {
+    fn from(finding: String) -> Self {
+        Self::Finding(finding)
+    }
 }
 
 impl Exploration {
@@ -54,13 +74,20 @@ impl fmt::Display for Exploration {
         for id in &self.needless {
             write!(f, "\n  is accepted, but did not fail: {id}")?;
         }
+        if self.lacks_nodes {
+            f.write_str("\n  no pod ran, so harm to pods was not checked: use ControlPlane::start_with_nodes")?;
+        }
         Ok(())
     }
 }
 
 impl Counterexample {
-    pub(super) fn new(schedule: &Schedule, problem: String, trail: String) -> Self {
+    pub(super) fn new(schedule: &Schedule, problem: Problem, trail: String) -> Self {
+        // What goes wrong only under a fault is no mistake in the set-up.
+        let is_setup_error = matches!(problem, Problem::Setup(_)) && schedule.is_clean();
+        let (Problem::Finding(problem) | Problem::Setup(problem)) = problem;
         Self {
+            is_setup_error,
             schedule: schedule.clone(),
             problem,
             trail,
@@ -69,21 +96,31 @@ impl Counterexample {
     }
 
     /// A failure of the exploration itself, and not of one run.
-    pub(super) fn without_a_run(problem: impl Into<String>) -> Self {
-        Self::new(&Schedule::default(), problem.into(), String::new())
+    pub(super) fn in_setup(problem: impl fmt::Display) -> Self {
+        Self::new(
+            &Schedule::default(),
+            Problem::Setup(problem.to_string()),
+            String::new(),
+        )
+    }
+
+    /// Whether the exploration could not be carried out, so that this says nothing about the
+    /// operator. Examples are invalid YAML, a command that does not start, and an unknown id.
+    pub fn is_setup_error(&self) -> bool {
+        self.is_setup_error
     }
 
     /// The schedule's id, for [`Explorer::replay`](super::Explorer::replay). `None` if it failed
     /// with no fault at all.
     pub fn id(&self) -> Option<String> {
-        if self.schedule.0.is_empty() {
+        if self.schedule.is_clean() {
             return None;
         }
         Some(self.schedule.to_string())
     }
 
-    /// What the invariant said, how the run differs from a clean one, or that the operator did not
-    /// converge.
+    /// The harm that was done, how the run differs from a clean one, what an invariant said, or that
+    /// the operator did not converge.
     pub fn problem(&self) -> &str {
         &self.problem
     }
@@ -94,7 +131,7 @@ impl Counterexample {
     }
 }
 
-/// The trail of a run whose history was not kept.
+/// The trail of a `Scenario`, whose faults may strike any request.
 pub(super) fn first_requests(requests: &[Request]) -> String {
     let mut trail = format!("\n  the first of {} requests:", requests.len());
     for request in requests.iter().take(SHOWN) {
@@ -105,6 +142,9 @@ pub(super) fn first_requests(requests: &[Request]) -> String {
 
 /// The trail of a run that stopped where it went wrong, so that its end matters most.
 pub(super) fn last_writes(writes: &[WriteRecord]) -> String {
+    if writes.is_empty() {
+        return String::new();
+    }
     let mut trail = format!("\n  the last of {} writes:", writes.len());
     for write in &writes[writes.len().saturating_sub(SHOWN)..] {
         trail += &format!("\n    {write}");
@@ -116,11 +156,16 @@ impl fmt::Display for Counterexample {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.problem)?;
         for fault in &self.schedule.0 {
-            write!(f, "\n  request: {}", fault.target.describe())?;
+            let heading = match fault.target {
+                Target::Object(_) => "object: ",
+                _ => "request:",
+            };
+            write!(f, "\n  {heading} {}", fault.target.describe())?;
             write!(f, "\n  fault:   {}", fault.disruption.describe())?;
         }
         match self.id() {
-            Some(id) => write!(f, "\n  replay:  run this test with {REPLAY}='{id}'")?,
+            Some(id) => write!(f, "\n  replay:  run this again with {REPLAY}='{id}'")?,
+            None if self.is_setup_error => {}
             None => write!(f, "\n  with no fault injected")?,
         }
         f.write_str(&self.trail)?;

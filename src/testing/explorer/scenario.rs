@@ -1,4 +1,11 @@
 //! A scenario that is written as code, and one run of it.
+//!
+//! 1. The scenario arranges a world. The faults are armed, and the operator starts.
+//! 2. Each fault strikes and is lifted. A fault at a watch lasts until the rival has made its change.
+//! 3. The run waits until the scenario says that it has converged, and the operator has stopped
+//!    writing. Unless a rival came, the objects must then be those of the clean runs.
+//! 4. If the schedule has an outside edit, that is made, and step 3 is repeated.
+//! 5. The scenario's own check comes last.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -6,26 +13,26 @@ use async_trait::async_trait;
 use futures::future;
 
 use super::{
-    Counterexample, Disruption,
-    compare::{Aliases, Judge},
+    compare::CountRule,
+    disruption::Disruption,
+    drift,
+    judge::{Judge, Surroundings},
     plan,
-    report::first_requests,
+    report::{Counterexample, Problem, first_requests},
     schedule::{PlannedFault, Schedule},
-    search::{Context, Outcome, StepTrace, Subject, Trace, catch_panic},
-    supervisor::{Armed, Supervisor},
+    subject::{CONCURRENCY, Knowledge, StepTrace, Subject, Trace, catch_panic},
+    supervisor::Armed,
 };
 use crate::{
     internal::deadline,
-    testing::{
-        Faults,
-        history::{Author, History},
-    },
+    testing::{Faults, history::Author},
 };
 
 /// The pause before a scenario is asked again whether it has converged.
 const RECHECK: Duration = Duration::from_millis(150);
 
 /// A situation, an operator that should bring it in order, and what must not happen on the way.
+/// Each run is also checked for harm, and is compared with two clean runs unless the rival came.
 /// Where the situation can be written as YAML, [`Steps`](super::Steps) are shorter.
 ///
 /// Its methods are test code, and may panic: after `arrange` that is a [`Counterexample`]. All but
@@ -40,9 +47,8 @@ pub trait Scenario: Send + Sync {
     async fn arrange(&self) -> Self::World;
 
     /// The operator's process: build everything anew on [`Faults::client`], and reconcile. It may
-    /// run for ever. If it returns it is started again. A crash drops it.
-    /// [`CrashAfter`](Disruption::CrashAfter) also cuts off every client that was made before, in
-    /// whichever task.
+    /// run for ever. If it returns or crashes, every client that it made is cut off, in whichever
+    /// task, and it is started again.
     ///
     /// Give its requests short deadlines, or each hang will take that long. The timeouts of a
     /// `kube::Config` sit below the faults, and do not count.
@@ -60,150 +66,165 @@ pub trait Scenario: Send + Sync {
 }
 
 impl<S: Scenario> Subject for S {
-    const DEFAULT_DISRUPTIONS: &[Disruption] = &[
-        Disruption::StaleCache,
-        Disruption::Rival,
-        Disruption::Crash,
-        Disruption::Forbidden,
-        Disruption::ServerError,
-        Disruption::LostReply,
-        Disruption::Hang,
-    ];
-    const IS_AUTOMATIC: bool = false;
-
-    async fn play(&self, schedule: &Schedule, context: &Context<'_>) -> Outcome {
-        let history = History::default();
-        history.start_step(1);
-        let mut recorder = None;
-        if context.settings.compares || !context.settings.invariants.is_empty() {
-            recorder = Some(history.recorder(Author::Operator));
-        }
-        let run = Run {
+    async fn play(
+        &self,
+        schedule: &Schedule,
+        known: Knowledge<'_>,
+    ) -> Result<Trace, Counterexample> {
+        let run = ScenarioRun {
             scenario: self,
             world: self.arrange().await,
             schedule,
-            context,
-            supervisor: Supervisor::for_a_scenario(Faults::explored(recorder)),
-            aliases: Aliases::new(None, &history, context.baseline),
-            history,
+            known,
+            judge: Judge::new(known, Surroundings::default()),
         };
+        run.judge.history.start_step(1);
         catch_panic(run.play()).await.map_err(|problem| {
-            let trail = first_requests(&run.supervisor.faults.requests());
+            let trail = first_requests(&run.judge.supervisor.faults.requests());
             Counterexample::new(schedule, problem, trail)
         })
     }
 
     fn faults(disruption: Disruption, clean: &Trace) -> Vec<PlannedFault> {
-        let requests = &clean.steps[0].requests;
-        if !disruption.strikes_a_watch() {
-            return plan::at_requests(disruption, requests, None, None);
+        let StepTrace {
+            requests, snapshot, ..
+        } = &clean.steps[0];
+        if disruption == Disruption::Edit {
+            return plan::at_children(snapshot, None, &clean.aliases);
         }
-        // No clean run shows what the rival touches, so each watched resource is held in turn.
+        if !disruption.strikes_a_watch() {
+            return plan::at_requests(disruption, requests, None, &clean.aliases);
+        }
+        // No clean run shows what the rival touches, so each watched resource is held once.
         let watches = requests.iter().filter(|it| it.verb() == "watch");
         let watched = watches.map(|it| (it.resource().to_owned(), 1)).collect();
         plan::at_watches(disruption, &[&watched, &BTreeMap::new()])
     }
 }
 
-struct Run<'a, S: Scenario> {
+struct ScenarioRun<'a, S: Scenario> {
     scenario: &'a S,
     world: S::World,
     schedule: &'a Schedule,
-    context: &'a Context<'a>,
-    supervisor: Supervisor,
-    history: History,
-    aliases: Aliases,
+    known: Knowledge<'a>,
+    judge: Judge<'a>,
 }
 
-impl<S: Scenario> Run<'_, S> {
-    async fn play(&self) -> Result<Trace, String> {
+impl<S: Scenario> ScenarioRun<'_, S> {
+    async fn play(&self) -> Result<Trace, Problem> {
+        let Judge {
+            supervisor,
+            aliases,
+            history,
+            ..
+        } = &self.judge;
         // The faults are in place before the operator starts, or its first requests would escape.
-        let faults = &self.supervisor.faults;
         let mut armed = Vec::new();
         for (disruption, point) in self.schedule.points() {
-            armed.push(self.supervisor.arm(disruption, point, None));
+            armed.push(supervisor.arm(disruption, point, aliases));
         }
         if let Some((_, span)) = self.schedule.span() {
-            faults.start_lag(&span.resource, span.allowance);
+            supervisor.faults.start_lag(&span.resource, span.allowance);
         }
 
         let direct = async {
-            let reached = self.disrupt(armed).await;
-            let step = self.recover().await?;
-            Ok::<_, String>((reached, step))
+            let mut reached = self.disrupt(armed).await;
+            let mut step = self.recover(CountRule::Same).await?;
+            for child in self.schedule.edits() {
+                reached &= self.edit(&step, &child.label).await?;
+                step = self.recover(CountRule::Any).await?;
+            }
+            Ok((reached, step))
         };
-        let start = || self.scenario.run(&self.world, faults.clone());
+        let start = || async {
+            self.scenario
+                .run(&self.world, supervisor.faults.clone())
+                .await;
+            Ok(())
+        };
         let recovered = tokio::select! {
             recovered = direct => recovered,
-            never = self.supervisor.operate(start) => match never {},
+            problem = supervisor.operate(start) => Err(problem),
         };
 
         // A broken invariant says more than a failure to converge, so it is reported first.
         self.scenario.check(&self.world).await?;
-        let settings = self.context.settings;
-        settings.check_invariants(&self.history.records())?;
-        let (reached, step) = recovered?;
+        let settings = self.known.settings;
+        settings.check_invariants(&history.records())?;
+        let (reached, step) = self.judge.with_harm(1, recovered).await?;
         Ok(Trace {
             reached,
-            is_confined: true,
-            aliases: self.aliases.clone(),
+            concurrency: settings.concurrency.unwrap_or(CONCURRENCY),
+            has_other_tasks: supervisor.faults.activity().has_other_tasks,
+            has_claims: false,
+            lacks_nodes: false,
+            aliases: aliases.clone(),
             steps: vec![step],
         })
     }
 
+    async fn edit(&self, step: &StepTrace, label: &str) -> Result<bool, Problem> {
+        let history = &self.judge.history;
+        let Some(client) = history.client() else {
+            return Ok(false);
+        };
+        let editor = Faults::explored(history.recorder(Author::Explorer)).client(client);
+        let edited = drift::edit(&step.snapshot, label, &self.judge.aliases, &editor).await;
+        edited.map_err(|error| Problem::Setup(error.to_string()))
+    }
+
     /// Plays the schedule's faults, and gives whether each of them struck.
     async fn disrupt(&self, armed: Vec<Armed<'_>>) -> bool {
+        let supervisor = &self.judge.supervisor;
         let mut at_requests = Vec::new();
         for fault in armed {
             let rival = async { self.scenario.rival(&self.world).await };
-            at_requests.push(self.supervisor.disrupt(fault, self.converges(), rival));
+            at_requests.push(supervisor.disrupt(fault, self.converges(), rival));
         }
         let at_watch = async {
             let Some((disruption, _)) = self.schedule.span() else {
                 return true;
             };
-            self.supervisor.settle().await;
+            supervisor.rest.settle().await;
             self.scenario.rival(&self.world).await;
-            self.supervisor.settle().await;
-            self.supervisor.end_lag(disruption).await
+            supervisor.rest.settle().await;
+            supervisor.end_lag(disruption).await
         };
         let (struck, lagged) = future::join(future::join_all(at_requests), at_watch).await;
         lagged && !struck.contains(&false)
     }
 
-    async fn recover(&self) -> Result<StepTrace, String> {
-        let settings = self.context.settings;
+    async fn recover(&self, counts: CountRule) -> Result<StepTrace, Problem> {
         if !self.converges().await {
-            let patience = settings.patience;
-            return Err(format!("the operator did not converge within {patience:?}"));
+            let patience = self.known.settings.patience;
+            return Err(format!("the operator did not converge within {patience:?}").into());
         }
-        let mut step = StepTrace {
-            requests: self.supervisor.faults.requests(),
-            ..StepTrace::default()
+        // An operator that polls repeats itself from here on, which calls for no more faults.
+        let requests = self.judge.supervisor.faults.requests();
+        let snapshot = if self
+            .schedule
+            .0
+            .iter()
+            .any(|it| it.disruption.spans_a_change())
+        {
+            self.judge.stop_writing(1).await?
+        } else {
+            self.judge.converge(1, counts, true).await?
         };
-        let mut faults = self.schedule.0.iter();
-        let had_a_rival = faults.any(|fault| fault.disruption.spans_a_change());
-        if settings.compares && !had_a_rival {
-            let judge = Judge {
-                context: self.context,
-                supervisor: &self.supervisor,
-                history: &self.history,
-                aliases: &self.aliases,
-                sees_every_step: true,
-                collector: None,
-            };
-            step.snapshot = judge.converge(1, settings.quiet).await?;
-        }
-        Ok(step)
+        Ok(StepTrace {
+            requests,
+            snapshot,
+            ..StepTrace::default()
+        })
     }
 
     /// Whether, in time, the work is done, and is still done after the operator has come to rest.
     async fn converges(&self) -> bool {
         let stays_done = async {
             loop {
-                self.supervisor.rest().await;
+                self.judge.supervisor.rest.rest().await;
                 if self.scenario.converged(&self.world).await {
-                    self.supervisor.rest().await;
+                    self.judge.supervisor.rest.rest().await;
                     if self.scenario.converged(&self.world).await {
                         return;
                     }
@@ -211,7 +232,7 @@ impl<S: Scenario> Run<'_, S> {
                 tokio::time::sleep(RECHECK).await;
             }
         };
-        let end = deadline::after(self.context.settings.patience);
+        let end = deadline::after(self.known.settings.patience);
         deadline::before(end, stays_done).await.is_some()
     }
 }

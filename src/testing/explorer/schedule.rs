@@ -2,83 +2,7 @@
 
 use std::fmt;
 
-use super::compare::Aliases;
-use crate::testing::Request;
-
-/// What the [`Explorer`](super::Explorer) does to a run.
-///
-/// By default a [`Scenario`](super::Scenario) gets the first seven, at every request.
-/// [`Steps`](super::Steps) get `Lag`, `Coalesce`, `Crash`, `CrashAfter`, `LostReply` and
-/// `ServerError`. They have no rival, and their crashes and lost replies strike only writes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Disruption {
-    /// As [`Rival`](Self::Rival), and until recovery no watch delivers anything. If the request is
-    /// a watch, only the watches of its resource lag, so that the operator's caches disagree.
-    StaleCache,
-    /// The rival makes its change just before the request is sent.
-    Rival,
-    /// The operator dies just before it sends the request, and is started again.
-    Crash,
-    /// This request is refused by RBAC, as is every later one of its verb and resource until
-    /// recovery.
-    Forbidden,
-    /// The request is answered with a 500.
-    ServerError,
-    /// The request is served, and its answer is lost.
-    LostReply,
-    /// The request is never answered.
-    Hang,
-    /// A write is served, and the operator dies before it hears the answer.
-    CrashAfter,
-    /// The watches of one resource stop, while the others run and the steps go on. Then they catch
-    /// up one event at a time, so that the operator sees each state that is out of date.
-    ///
-    /// For a [`Scenario`](super::Scenario), its start is step 1 and the rival's change is step 2.
-    Lag,
-    /// The watches of one resource stop for two steps. Then they deliver only each object's last
-    /// event, so that the operator never sees the state in between.
-    Coalesce,
-}
-
-impl Disruption {
-    const ALL: [Self; 10] = [
-        Self::StaleCache,
-        Self::Rival,
-        Self::Crash,
-        Self::Forbidden,
-        Self::ServerError,
-        Self::LostReply,
-        Self::Hang,
-        Self::CrashAfter,
-        Self::Lag,
-        Self::Coalesce,
-    ];
-
-    pub(super) fn strikes_a_watch(self) -> bool {
-        matches!(self, Self::Lag | Self::Coalesce)
-    }
-
-    /// Whether someone else changes the cluster while it lasts.
-    pub(super) fn spans_a_change(self) -> bool {
-        matches!(self, Self::Rival | Self::StaleCache) || self.strikes_a_watch()
-    }
-
-    pub(super) fn describe(self) -> &'static str {
-        match self {
-            Self::Rival => "a rival's change just before it",
-            Self::StaleCache => "a rival's change just before it, while watches lag",
-            Self::Crash => "a crash just before it",
-            Self::Forbidden => "403 Forbidden",
-            Self::ServerError => "500 Internal Server Error",
-            Self::LostReply => "its reply is lost",
-            Self::Hang => "it hangs",
-            Self::CrashAfter => "a crash just after it is served",
-            Self::Lag => "its events are held back, and then come one at a time",
-            Self::Coalesce => "its events are held back, and then only each object's last comes",
-        }
-    }
-}
+use super::disruption::Disruption;
 
 /// The faults of one run: one or two, or none for a clean run.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -94,6 +18,16 @@ pub(super) struct PlannedFault {
 pub(super) enum Target {
     Request(Point),
     Watch(Span),
+    Object(Child),
+}
+
+/// An object that the operator created, which is edited once a step is done.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Child {
+    /// A `Scenario` has no steps.
+    pub step: Option<usize>,
+    /// The resource and the name.
+    pub label: String,
 }
 
 /// A request that can be recognized in another run, whose namespaces have other names.
@@ -117,65 +51,14 @@ pub(super) struct Span {
     pub allowance: usize,
 }
 
-/// Names a request alike in every run. With `aliases`, a name that varies is replaced, and a
-/// heartbeat has no label, since it would not come at the same place twice.
-pub(super) fn label(request: &Request, aliases: Option<&Aliases>) -> Option<String> {
-    if aliases.is_some() && request.is_heartbeat() {
-        return None;
-    }
-    let label = format!("{} {}", request.verb(), request.resource());
-    let Some(name) = request.name() else {
-        return Some(label);
-    };
-    Some(match aliases {
-        Some(aliases) => format!("{label} {}", aliases.name(&request.collection(), name)),
-        None if request.resource().starts_with("namespaces") => label,
-        None => format!("{label} {name}"),
-    })
-}
-
 impl Point {
-    /// Matches this request; if `lasting`, also every later one of its verb and resource.
-    pub(super) fn matcher(
-        &self,
-        lasting: bool,
-        aliases: Option<Aliases>,
-    ) -> impl FnMut(&Request) -> bool + Send + use<> {
-        let point = self.clone();
-        let mut seen = 0;
-        let mut hit: Option<Request> = None;
-        move |request| {
-            if let Some(hit) = &hit {
-                return lasting && request.is(hit.verb(), hit.resource());
-            }
-            if label(request, aliases.as_ref()).as_ref() == Some(&point.label) {
-                seen += 1;
-            }
-            if seen == point.number {
-                hit = Some(request.clone());
-            }
-            hit.is_some()
-        }
-    }
-
     pub(super) fn is_a_watch(&self) -> bool {
         self.label.starts_with("watch ")
     }
 
-    /// Matches the watches that lag when the cache is stale from this request on.
-    pub(super) fn stale_watches(&self) -> impl FnMut(&Request) -> bool + Send + use<> {
-        let only = self.label.strip_prefix("watch ").map(str::to_owned);
-        move |request| {
-            request.verb() == "watch" && only.as_ref().is_none_or(|it| it == request.resource())
-        }
-    }
-
     fn parse(text: &str) -> Option<Self> {
         let (label, place) = text.rsplit_once(" #")?;
-        let (number, step) = match place.split_once(" in step ") {
-            Some((number, step)) => (number, Some(ordinal(step)?)),
-            None => (place, None),
-        };
+        let (number, step) = split_step(place)?;
         Some(Self {
             step,
             label: label.to_owned(),
@@ -202,6 +85,24 @@ impl Span {
     }
 }
 
+impl Child {
+    fn parse(text: &str) -> Option<Self> {
+        let (label, step) = split_step(text)?;
+        label.contains(' ').then(|| Self {
+            step,
+            label: label.to_owned(),
+        })
+    }
+}
+
+/// Takes a final `in step N` from a text. It gives `None` if `N` is not the number of a step.
+fn split_step(text: &str) -> Option<(&str, Option<usize>)> {
+    match text.split_once(" in step ") {
+        Some((rest, step)) => Some((rest, Some(ordinal(step)?))),
+        None => Some((text, None)),
+    }
+}
+
 fn ordinal(text: &str) -> Option<usize> {
     text.parse().ok().filter(|number| *number > 0)
 }
@@ -222,10 +123,11 @@ impl Target {
 impl PlannedFault {
     fn parse(id: &str) -> Option<Self> {
         let (name, target) = id.split_once(" at ")?;
-        let is_named = |it: &Disruption| format!("{it:?}") == name;
-        let disruption = Disruption::ALL.into_iter().find(is_named)?;
+        let disruption: Disruption = name.parse().ok()?;
         let target = if disruption.strikes_a_watch() {
             Target::Watch(Span::parse(target)?)
+        } else if disruption == Disruption::Edit {
+            Target::Object(Child::parse(target)?)
         } else {
             Target::Request(Point::parse(target)?)
         };
@@ -271,8 +173,20 @@ impl Schedule {
     pub(super) fn span(&self) -> Option<(Disruption, &Span)> {
         self.0.iter().find_map(|fault| match &fault.target {
             Target::Watch(span) => Some((fault.disruption, span)),
-            Target::Request(_) => None,
+            _ => None,
         })
+    }
+
+    /// The objects that get an outside edit.
+    pub(super) fn edits(&self) -> impl Iterator<Item = &Child> {
+        self.0.iter().filter_map(|fault| match &fault.target {
+            Target::Object(child) => Some(child),
+            _ => None,
+        })
+    }
+
+    pub(super) fn is_clean(&self) -> bool {
+        self.0.is_empty()
     }
 }
 
@@ -282,6 +196,12 @@ impl fmt::Display for Target {
             Self::Request(point) => {
                 write!(f, "{} #{}", point.label, point.number)?;
                 if let Some(step) = point.step {
+                    write!(f, " in step {step}")?;
+                }
+            }
+            Self::Object(child) => {
+                f.write_str(&child.label)?;
+                if let Some(step) = child.step {
                     write!(f, " in step {step}")?;
                 }
             }
@@ -320,6 +240,7 @@ mod tests {
             "Crash at delete roles a + b #2",
             "CrashAfter at delete pods web-* #2 in step 3",
             "Coalesce at watch apps in steps 1 to 2",
+            "Edit at deployments web in step 2",
             "Lag at watch apps in steps 2 to 4 after event 1 + Crash at create pods #1 in step 2",
         ] {
             assert_eq!(Schedule::parse(id).unwrap().to_string(), id);
@@ -333,6 +254,7 @@ mod tests {
             "Crash at get pods #0",
             "Crash at get pods #1 in step 0",
             "Lag at watch pods #1",
+            "Edit at deployments",
             "Lag at watch pods in steps 3 to 2",
             "Rival at list pods #1 + Rival at list pods #2",
             "Crash at list pods #1 + Hang at list pods #1",

@@ -1,67 +1,17 @@
 //! One exploration: the clean runs, and then a run for each schedule.
 
-use std::{
-    collections::{BTreeMap, BTreeSet, HashMap},
-    panic::AssertUnwindSafe,
-};
+use std::collections::{BTreeSet, HashMap};
 
-use futures::{FutureExt, StreamExt, stream};
+use futures::{StreamExt, stream};
 
 use super::{
-    Accepted, Counterexample, Disruption, Exploration, Settings,
-    compare::{Aliases, Baseline, Snapshot},
+    compare::Baseline,
     plan,
-    schedule::{PlannedFault, Schedule},
-    steps::Presence,
+    report::{Counterexample, Exploration},
+    schedule::Schedule,
+    settings::{Accepted, Settings},
+    subject::{Knowledge, Subject},
 };
-use crate::testing::Request;
-
-/// What can be explored: a `Scenario`, or `Steps`.
-pub(super) trait Subject {
-    const DEFAULT_DISRUPTIONS: &[Disruption];
-
-    /// Whether its runs are compared, and its progress is shown, without being asked for.
-    const IS_AUTOMATIC: bool;
-
-    /// Plays one schedule in a fresh world.
-    async fn play(&self, schedule: &Schedule, context: &Context<'_>) -> Outcome;
-
-    /// Every place at which `disruption` can strike.
-    fn faults(disruption: Disruption, clean: &Trace) -> Vec<PlannedFault>;
-}
-
-/// What the runs of an exploration share.
-pub(super) struct Context<'a> {
-    pub settings: &'a Settings,
-    /// It is `None` for the clean runs, and where nothing is compared.
-    pub baseline: Option<&'a Baseline>,
-    /// The first clean run, once it is over.
-    pub clean: Option<&'a Trace>,
-}
-
-/// A run that ended well, or why it did not.
-pub(super) type Outcome = Result<Trace, Counterexample>;
-
-/// What happened in a run.
-pub(super) struct Trace {
-    /// Whether each of the schedule's faults struck.
-    pub reached: bool,
-    /// Whether it kept to its own namespaces and names, so that other runs may go on beside it.
-    pub is_confined: bool,
-    pub aliases: Aliases,
-    pub steps: Vec<StepTrace>,
-}
-
-#[derive(Default)]
-pub(super) struct StepTrace {
-    /// How the objects that the step names stood before it.
-    pub presence: Vec<Presence>,
-    pub requests: Vec<Request>,
-    /// How many events the watches of each resource delivered.
-    pub events: BTreeMap<String, usize>,
-    /// The cluster after the step, if it was read.
-    pub snapshot: Snapshot,
-}
 
 pub(super) async fn explore<S: Subject>(
     subject: &S,
@@ -69,56 +19,61 @@ pub(super) async fn explore<S: Subject>(
 ) -> Result<Exploration, Counterexample> {
     let replay = settings.replay.as_deref().map(parse).transpose()?;
     let mut tally = Tally::new(settings)?;
-    let mut context = Context {
+
+    let no_fault = Schedule::default();
+    let nothing = Knowledge {
         settings,
-        baseline: None,
         clean: None,
+        baseline: None,
     };
+    let mut clean = Box::pin(subject.play(&no_fault, nothing)).await?;
+    let known = Knowledge {
+        clean: Some(&clean),
+        ..nothing
+    };
+    let mut second = Box::pin(subject.play(&no_fault, known)).await?;
+    clean.has_other_tasks |= second.has_other_tasks;
+    tally.exploration.lacks_nodes = clean.lacks_nodes;
 
-    let compares = S::IS_AUTOMATIC || settings.compares;
-    let mut clean = None;
-    let mut baseline = None;
-    if compares || replay.is_none() {
-        let mut first = subject.play(&Schedule::default(), &context).await?;
-        if compares {
-            let mut second = subject.play(&Schedule::default(), &context).await?;
-            let learnt = Baseline::learn(&mut first, &mut second, &settings.ignored);
-            baseline = Some(learnt.map_err(Counterexample::without_a_run)?);
+    let runs = [&mut clean, &mut second].map(|run| {
+        let snapshots = run.steps.iter().map(|step| &step.snapshot);
+        (&mut run.aliases, snapshots.collect())
+    });
+    let baseline = Baseline::learn(runs, &settings.ignored)
+        .map_err(|difference| Counterexample::new(&no_fault, difference.into(), String::new()))?;
+
+    let schedules = match replay {
+        Some(replay) => vec![replay],
+        None => {
+            let faults = settings
+                .disruptions
+                .iter()
+                .flat_map(|it| S::faults(*it, &clean));
+            plan::schedules(faults.collect(), settings.sample)
         }
-        clean = Some(first);
-    }
-    context.baseline = baseline.as_ref();
-    context.clean = clean.as_ref();
-
-    let mut schedules = Vec::new();
-    if let Some(replay) = replay {
-        schedules.push(replay);
-    } else if let Some(clean) = &clean {
-        let disruptions = settings.disruptions.as_deref();
-        let disruptions = disruptions.unwrap_or(S::DEFAULT_DISRUPTIONS);
-        let faults = disruptions.iter().flat_map(|it| S::faults(*it, clean));
-        schedules = plan::schedules(faults.collect(), settings.sample);
-    }
-    play_all(subject, &schedules, &context, &mut tally).await;
-    tally.finish(&schedules)
+    };
+    let known = Knowledge {
+        settings,
+        clean: Some(&clean),
+        baseline: Some(&baseline),
+    };
+    play_all(subject, &schedules, known, clean.concurrency, &mut tally).await;
+    tally.finish(&schedules, settings)
 }
 
 async fn play_all<S: Subject>(
     subject: &S,
     schedules: &[Schedule],
-    context: &Context<'_>,
+    known: Knowledge<'_>,
+    concurrency: usize,
     tally: &mut Tally,
 ) {
-    let settings = context.settings;
-    let concurrency = match context.clean {
-        Some(clean) if !clean.is_confined => 1,
-        _ => settings.concurrency,
-    };
+    let settings = known.settings;
     let mut runs = Vec::new();
     for (index, schedule) in schedules.iter().enumerate() {
         runs.push(async move {
-            // A run's future is large, so it is made only when its turn comes.
-            let outcome = Box::pin(subject.play(schedule, context)).await;
+            // A run's future is large, so it is made only when the run begins.
+            let outcome = Box::pin(subject.play(schedule, known)).await;
             (index, outcome.map(|trace| trace.reached))
         });
     }
@@ -135,11 +90,7 @@ async fn play_all<S: Subject>(
             next += 1;
             let word = tally.count(schedule, outcome);
             let line = format!("[{next}/{}] {word}: {schedule}", schedules.len());
-            match &settings.progress {
-                Some(show) => show.get()(&line),
-                None if S::IS_AUTOMATIC => eprintln!("{line}"),
-                None => {}
-            }
+            settings.show_progress(&line);
             if !tally.failures.is_empty() && !settings.keeps_going {
                 return;
             }
@@ -160,7 +111,7 @@ impl Tally {
         for accepted in &settings.accepted {
             if accepted.reason.trim().is_empty() {
                 let problem = format!("{:?} is accepted with no reason", accepted.id);
-                return Err(Counterexample::without_a_run(problem));
+                return Err(Counterexample::in_setup(problem));
             }
             acceptable.push((parse(&accepted.id)?, accepted.clone()));
         }
@@ -203,16 +154,24 @@ impl Tally {
         "accepted"
     }
 
-    fn finish(mut self, schedules: &[Schedule]) -> Result<Exploration, Counterexample> {
+    fn finish(
+        mut self,
+        schedules: &[Schedule],
+        settings: &Settings,
+    ) -> Result<Exploration, Counterexample> {
         if !self.failures.is_empty() {
             let mut first = self.failures.remove(0);
             first.later = self.failures;
             return Err(first);
         }
         if self.exploration.schedules == 0 {
-            return Err(Counterexample::without_a_run(
-                "no fault was injected: does the scenario send its requests through the Faults?",
-            ));
+            let cause = match &settings.replay {
+                Some(id) => format!("the run never came to {id:?}"),
+                None => "no request of the operator reached the explorer, or no chosen disruption applies".to_owned(),
+            };
+            return Err(Counterexample::in_setup(format!(
+                "no fault was injected: {cause}"
+            )));
         }
         let faults = schedules.iter().flat_map(|schedule| &schedule.0);
         let targets: BTreeSet<_> = faults.map(|fault| &fault.target).collect();
@@ -222,21 +181,6 @@ impl Tally {
 }
 
 fn parse(id: &str) -> Result<Schedule, Counterexample> {
-    let unknown = || Counterexample::without_a_run(format!("{id:?} is not the id of a schedule"));
+    let unknown = || Counterexample::in_setup(format!("{id:?} is not the id of a schedule"));
     Schedule::parse(id).ok_or_else(unknown)
-}
-
-/// Turns a panic of the operator or of a check into the problem of its run.
-pub(super) async fn catch_panic<T>(
-    run: impl Future<Output = Result<T, String>>,
-) -> Result<T, String> {
-    let panic = match AssertUnwindSafe(run).catch_unwind().await {
-        Ok(result) => return result,
-        Err(panic) => panic,
-    };
-    let message = match panic.downcast_ref::<String>() {
-        Some(message) => message.as_str(),
-        None => panic.downcast_ref().copied().unwrap_or_default(),
-    };
-    Err(format!("it panicked: {message}"))
 }

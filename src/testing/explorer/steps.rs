@@ -1,26 +1,32 @@
 //! A scenario that is written as YAML.
+//!
+//! `script.rs` has the steps, and `playback.rs` plays them under one schedule. `launcher.rs` starts
+//! the operator. If that is a program, `proxy.rs` stands between it and the API server.
 
-mod run;
+mod cleanup;
+mod launcher;
+mod playback;
+mod proxy;
+mod script;
 
-use std::{fmt, rc::Rc};
+use std::{fmt, process::Command, rc::Rc};
 
-use futures::{FutureExt, future::LocalBoxFuture};
+use futures::FutureExt;
 use kube_client::Client;
 
-pub(super) use self::run::Presence;
-use super::{
-    Disruption, plan,
-    schedule::{PlannedFault, Schedule},
-    search::{Context, Outcome, Subject, Trace},
+use self::{
+    launcher::Launcher,
+    playback::PreparedSteps,
+    script::{Step, Verb},
 };
-use crate::testing::ControlPlane;
+use crate::{Error, Result, testing::ControlPlane};
 
 /// A scenario that needs no invariant: an operator, and YAML to apply or delete, step by step.
 ///
-/// After each step the [`Explorer`](super::Explorer) compares the objects that were written with
-/// those of two clean runs, and masks what differs between the two. A run fails if they differ, if
-/// an object was created or deleted more often, if one was deleted and then made again as it was,
-/// if one was not replaced when it should have been, or if the operator never stops writing.
+/// After each step the [`Explorer`](super::Explorer) looks for harm, and compares the objects that
+/// were written with those of two clean runs. A run fails if they differ, if an object was created
+/// or deleted more often, if one was deleted and then made again as it was, if one was not replaced
+/// when it should have been, or if the operator never stops writing.
 ///
 /// ```no_run
 /// # async fn operator(client: kube::Client, namespace: String) {}
@@ -28,7 +34,7 @@ use crate::testing::ControlPlane;
 /// use kube_steady::testing::{ControlPlane, Explorer, Steps};
 ///
 /// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
-/// let plane = ControlPlane::shared().await?;
+/// let plane = ControlPlane::shared_with_nodes().await?;
 /// plane.apply(CRD).await?;
 /// let app = |replicas| {
 ///     let head = "apiVersion: example.com/v1\nkind: App\nmetadata: {name: web}";
@@ -42,35 +48,25 @@ use crate::testing::ControlPlane;
 /// Each run has a new namespace. An object that names none is put there, and `$NAMESPACE` in the
 /// YAML stands for its name. Runs go side by side if they keep to namespaces and cluster-scoped
 /// objects with that in their names. Otherwise, as when the operator watches the whole cluster,
-/// they take turns, and each removes what it made; no other test may then use the same kinds on
+/// they go one at a time, and each removes what it made; no other test may then use the same kinds on
 /// that control plane.
 ///
-/// The explorer plays the garbage collector: after a step it deletes each object whose owners are
-/// all gone.
+/// Use a control plane [with nodes](ControlPlane::start_with_nodes), so that workloads roll out and
+/// harm to pods can be seen. On one without, the explorer starts the real garbage collector, which
+/// then runs for as long as that control plane does.
 #[must_use]
 pub struct Steps<'a> {
     plane: &'a ControlPlane,
-    operator: Box<dyn Fn(Client, String) -> LocalBoxFuture<'a, ()> + 'a>,
+    launcher: Launcher<'a>,
     steps: Vec<Step>,
-}
-
-struct Step {
-    verb: Verb,
-    yaml: String,
-}
-
-#[derive(Clone, Copy)]
-enum Verb {
-    Apply,
-    Delete,
 }
 
 impl<'a> Steps<'a> {
     /// No steps yet. [Apply](ControlPlane::apply) the CRDs to `plane` before exploring.
     ///
     /// `operator` is the operator's process, which starts once the first step is made. It is given
-    /// a client with every right and the run's namespace, which is also the client's default. If it
-    /// returns or crashes, that client is cut off in whichever task, and it is started again.
+    /// a client with every permission and the run's namespace, which is also the client's default. If
+    /// it returns or crashes, that client is cut off in whichever task, and it is started again.
     pub fn new(plane: &'a ControlPlane, operator: impl AsyncFn(Client, String) + 'a) -> Self {
         let operator = Rc::new(operator);
         let start = move |client, namespace| {
@@ -79,7 +75,33 @@ impl<'a> Steps<'a> {
         };
         Self {
             plane,
-            operator: Box::new(start),
+            launcher: Launcher::Closure(Box::new(start)),
+            steps: Vec::new(),
+        }
+    }
+
+    /// As [`new`](Self::new), for an operator that is a program, in any language.
+    ///
+    /// The variable `KUBECONFIG` gives the program a kubeconfig for a proxy on loopback, which injects
+    /// the faults. Its default namespace is the run's. In the arguments and variables of `command`,
+    /// `$KUBECONFIG` stands for that file and `$NAMESPACE` for that namespace. The program inherits
+    /// only `PATH`, and has an empty home directory, so it cannot find your own cluster.
+    ///
+    /// A crash kills the program and what it has started. If it exits, it is started again; but an
+    /// exit with an error in a clean run ends the exploration, with the end of the program's output.
+    ///
+    /// ```no_run
+    /// # use kube_steady::testing::{ControlPlane, Steps};
+    /// # fn example(plane: &ControlPlane) {
+    /// let mut command = std::process::Command::new("target/debug/my-operator");
+    /// command.args(["--namespace", "$NAMESPACE"]).env("RUST_LOG", "info");
+    /// let steps = Steps::command(plane, command);
+    /// # }
+    /// ```
+    pub fn command(plane: &'a ControlPlane, command: Command) -> Self {
+        Self {
+            plane,
+            launcher: Launcher::Program(command),
             steps: Vec::new(),
         }
     }
@@ -100,44 +122,24 @@ impl<'a> Steps<'a> {
         self.steps.push(Step { verb, yaml });
         self
     }
-}
 
-impl Subject for Steps<'_> {
-    // A hang is left out because kube's client has no deadline, so it would stop most operators.
-    const DEFAULT_DISRUPTIONS: &'static [Disruption] = &[
-        Disruption::Lag,
-        Disruption::Coalesce,
-        Disruption::Crash,
-        Disruption::CrashAfter,
-        Disruption::LostReply,
-        Disruption::ServerError,
-    ];
-    const IS_AUTOMATIC: bool = true;
-
-    async fn play(&self, schedule: &Schedule, context: &Context<'_>) -> Outcome {
-        run::play(self, schedule, context).await
-    }
-
-    fn faults(disruption: Disruption, clean: &Trace) -> Vec<PlannedFault> {
-        if disruption.strikes_a_watch() {
-            let events: Vec<_> = clean.steps.iter().map(|step| &step.events).collect();
-            return plan::at_watches(disruption, &events);
+    pub(super) async fn prepare(&self) -> Result<PreparedSteps<'_, 'a>> {
+        if self.steps.is_empty() {
+            return Err(Error::invalid(
+                "there are no steps: add one with Steps::apply",
+            ));
         }
-        // The other disruptions that span a change need a rival.
-        if disruption.spans_a_change() {
-            return Vec::new();
-        }
-        let aliases = Some(&clean.aliases);
-        let mut faults = Vec::new();
-        for (number, step) in (1..).zip(&clean.steps) {
-            let step_faults = plan::at_requests(disruption, &step.requests, Some(number), aliases);
-            faults.extend(step_faults);
-        }
-        faults
+        Ok(PreparedSteps {
+            steps: &self.steps,
+            launcher: &self.launcher,
+            controllers: self.plane.ensure_garbage_collector().await?,
+            admin: self.plane.client()?,
+            kinds: Default::default(),
+        })
     }
 }
 
-/// It leaves out the YAML, which may hold a Secret.
+/// It leaves out the YAML and the command, which may hold a secret.
 impl fmt::Debug for Steps<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Steps")

@@ -1,45 +1,48 @@
-//! Keeps the operator of one run going, tells when it rests, and disrupts it.
+//! Keeps the operator of one run going, and disrupts it.
+//!
+//! 1. [`Supervisor::operate`] starts the operator, and starts it again whenever it ends.
+//! 2. [`Supervisor::arm`] adds a fault that waits for its request.
+//! 3. [`Supervisor::disrupt`] waits until that request comes, and does what the disruption calls for:
+//!    it lets the rival make its change, crashes the operator, or lets the request hang.
+//! 4. Once the operator rests, the fault is lifted.
+//!
+//! After a crash or an exit, every client of the old operator is cut off and its Leases are freed.
 
-use std::{convert::Infallible, time::Duration};
+use std::time::Duration;
 
 use tokio::{sync::Notify, time::sleep};
 
-use super::{Disruption, compare::Aliases, schedule::Point};
+use super::{
+    compare::Aliases,
+    disruption::Disruption,
+    points,
+    report::Problem,
+    rest::{REST, RestDetector, until},
+    schedule::Point,
+};
 use crate::{
     internal::deadline,
     testing::{Fault, Faults, Injection, faults::Effect},
 };
 
-/// An operator that has sent and heard nothing for this long has done what it was going to.
-const REST: Duration = Duration::from_millis(150);
-
-/// This is longer than `REST`, so that an operator of one pass is seen to rest.
-const RESTART_DELAY: Duration = Duration::from_millis(250);
-
-/// An operator that never rests is watched for this long before the run goes on.
-const REST_LIMIT: Duration = Duration::from_secs(2);
+/// This is longer than [`REST`], so that an operator of one pass is seen to rest.
+const RESTART_DELAY: Duration = REST.saturating_add(Duration::from_millis(100));
 
 /// The rest after a rival's change is longer, so that an operator that polls or debounces acts on
 /// the change while its cache is still stale.
 const REST_AFTER_RIVAL: Duration = Duration::from_millis(600);
 
-/// A request may hang for this long before the run goes on to recovery.
+/// A request that is never answered is waited for this long, before the run goes on to recovery.
 const HANG_LIMIT: Duration = Duration::from_secs(5);
-
-/// The server may take this long to answer and to deliver its events. The limit is reached only if
-/// the operator has stopped reading a watch, or always has a request in flight.
-const SERVER_LIMIT: Duration = Duration::from_secs(10);
 
 /// A paused request waits this long for the watches, which its sender may not read meanwhile.
 const PAUSE_LIMIT: Duration = Duration::from_secs(1);
 
-const POLL: Duration = Duration::from_millis(25);
-
 pub(super) struct Supervisor {
     pub faults: Faults,
-    /// Whether `Crash` cuts off the operator's clients, besides dropping its future. A `Scenario`
-    /// may keep a client from one start to the next, so there it does not.
-    cuts_off: bool,
+    pub rest: RestDetector,
+    /// After how long the connection of a request that hangs breaks, if it ever does.
+    hang_breaks_after: Option<Duration>,
     crash: Notify,
     restarted: Notify,
 }
@@ -52,44 +55,47 @@ pub(super) struct Armed<'a> {
 }
 
 impl Supervisor {
-    pub(super) fn for_steps(faults: Faults) -> Self {
-        Self::new(faults, true)
-    }
-
-    pub(super) fn for_a_scenario(faults: Faults) -> Self {
-        Self::new(faults, false)
-    }
-
-    fn new(faults: Faults, cuts_off: bool) -> Self {
+    pub(super) fn new(
+        faults: Faults,
+        rest: RestDetector,
+        hang_breaks_after: Option<Duration>,
+    ) -> Self {
         Self {
             faults,
-            cuts_off,
+            rest,
+            hang_breaks_after,
             crash: Notify::new(),
             restarted: Notify::new(),
         }
     }
 
-    /// Runs the operator, and starts it again whenever it returns or crashes.
-    pub(super) async fn operate<F: Future<Output = ()>>(
+    /// Runs the operator, and starts it again whenever it returns or crashes. It ends only if `start`
+    /// fails.
+    pub(super) async fn operate<F: Future<Output = Result<(), Problem>>>(
         &self,
         start: impl Fn() -> F,
-    ) -> Infallible {
+    ) -> Problem {
         loop {
             let process = async {
-                start().await;
+                start().await?;
+                // A process that exits takes its tasks with it.
+                self.faults.end_incarnation();
                 sleep(RESTART_DELAY).await;
+                self.rest.note_exit();
                 self.faults.expire_leases().await;
+                Ok(())
             };
             tokio::select! {
-                () = process => continue,
+                ended = process => match ended {
+                    Ok(()) => continue,
+                    Err(problem) => return problem,
+                },
                 () = self.crash.notified() => {}
             }
             // A write that the old incarnation had sent lands before the new one looks. Otherwise
             // the same schedule could end in two ways.
-            self.drain().await;
-            if self.cuts_off {
-                self.faults.end_incarnation();
-            }
+            self.faults.end_incarnation();
+            self.rest.drain().await;
             self.faults.expire_leases().await;
             self.restarted.notify_one();
         }
@@ -99,17 +105,18 @@ impl Supervisor {
         &self,
         disruption: Disruption,
         point: &'a Point,
-        aliases: Option<&Aliases>,
+        aliases: &Aliases,
     ) -> Armed<'a> {
-        let matcher = point.matcher(disruption == Disruption::Forbidden, aliases.cloned());
+        let matcher = points::matcher(point, disruption == Disruption::Forbidden, aliases.clone());
         let effect = match disruption {
-            Disruption::Crash if self.cuts_off => Effect::CrashBefore,
+            Disruption::Crash => Effect::CrashBefore,
             Disruption::CrashAfter => Effect::CrashAfter,
-            Disruption::Crash | Disruption::Hang => Effect::Fault(Fault::Hang),
+            Disruption::Hang if self.hang_breaks_after.is_some() => Effect::Stall,
+            Disruption::Hang => Effect::Fault(Fault::Hang),
             Disruption::Forbidden => Effect::Fault(Fault::Forbidden),
             Disruption::ServerError => Effect::Fault(Fault::Status(500)),
             Disruption::LostReply => Effect::Fault(Fault::LoseReply),
-            // The rest hold the request while someone else makes a change.
+            // The rest hold the request while the rival makes its change.
             _ => Effect::Fault(Fault::Pause),
         };
         let injection = self.faults.inject_counting(effect, matcher);
@@ -138,7 +145,7 @@ impl Supervisor {
             Disruption::Rival | Disruption::StaleCache => {
                 let mut stale = None;
                 if armed.disruption == Disruption::StaleCache {
-                    let watches = armed.point.stale_watches();
+                    let watches = points::stale_watches(armed.point);
                     stale = Some(self.faults.inject(Fault::HoldEvents, watches));
                 }
                 rival.await;
@@ -146,9 +153,9 @@ impl Supervisor {
                 drop(injection);
                 // The held watches must stay held until the others have delivered the change, and
                 // the operator has acted on it. Otherwise its caches would never disagree.
-                self.settle().await;
-                self.rest_for(REST_AFTER_RIVAL, REST_AFTER_RIVAL).await;
-                self.rest().await;
+                self.rest.settle().await;
+                self.rest.rest_for(REST_AFTER_RIVAL, REST_AFTER_RIVAL).await;
+                self.rest.rest().await;
                 drop(stale);
                 return true;
             }
@@ -156,10 +163,13 @@ impl Supervisor {
                 self.crash.notify_one();
                 self.restarted.notified().await;
             }
-            Disruption::Hang => until(HANG_LIMIT, || !injection.is_hanging()).await,
+            Disruption::Hang => {
+                let limit = self.hang_breaks_after.unwrap_or(HANG_LIMIT);
+                until(limit, || !injection.is_hanging()).await;
+            }
             _ => {}
         }
-        self.rest().await;
+        self.rest.rest().await;
         true
     }
 
@@ -168,7 +178,7 @@ impl Supervisor {
     async fn deliver_before(&self, paused: &Point) {
         if paused.is_a_watch() {
             // A watch that opens late is a stale cache, on which the operator must get to act.
-            self.settle().await;
+            self.rest.settle().await;
         } else {
             self.faults.catch_up(deadline::after(PAUSE_LIMIT)).await;
         }
@@ -182,58 +192,17 @@ impl Supervisor {
         } else {
             // What the operator writes meanwhile joins the backlog, so the count is fixed first.
             for _ in 0..backlog {
+                let requests = self.faults.requests().len();
                 self.faults.release_one();
-                self.settle().await;
+                self.rest.rest().await;
+                // If the operator sent nothing, no new event of its making can be on its way.
+                if self.faults.requests().len() > requests {
+                    self.rest.settle().await;
+                }
             }
         }
         self.faults.end_lag();
         backlog > 0
-    }
-
-    /// Waits until the operator has been given every event that is on its way, and rests.
-    pub(super) async fn settle(&self) {
-        let end = deadline::after(SERVER_LIMIT);
-        let mut rests = self.rest().await;
-        loop {
-            let before = self.faults.activity().count;
-            self.drain().await;
-            self.faults.catch_up(deadline::after(SERVER_LIMIT)).await;
-            if rests && self.faults.activity().count == before {
-                return;
-            }
-            rests = self.rest().await;
-            if !rests || deadline::left(end).is_zero() {
-                return;
-            }
-        }
-    }
-
-    /// Waits until the operator rests. It gives `false` if it does not in time.
-    pub(super) async fn rest(&self) -> bool {
-        self.rest_for(REST, REST_LIMIT).await
-    }
-
-    async fn rest_for(&self, rest: Duration, limit: Duration) -> bool {
-        let end = deadline::after(limit);
-        loop {
-            // The clock alone proves nothing: on a busy machine this whole process may have stood
-            // still. So the operator must also let a turn of the runtime pass unused.
-            let before = self.faults.activity().count;
-            sleep(POLL).await;
-            tokio::task::yield_now().await;
-            let activity = self.faults.activity();
-            if activity.count == before && activity.idle_for() >= rest {
-                return true;
-            }
-            if deadline::left(end).is_zero() {
-                return false;
-            }
-        }
-    }
-
-    /// Waits until the server has answered every request.
-    pub(super) async fn drain(&self) {
-        until(SERVER_LIMIT, || self.faults.activity().in_flight == 0).await;
     }
 }
 
@@ -241,12 +210,5 @@ impl Supervisor {
 impl Drop for Supervisor {
     fn drop(&mut self) {
         self.faults.end_incarnation();
-    }
-}
-
-async fn until(limit: Duration, holds: impl Fn() -> bool) {
-    let end = deadline::after(limit);
-    while !holds() && !deadline::left(end).is_zero() {
-        sleep(POLL).await;
     }
 }

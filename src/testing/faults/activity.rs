@@ -1,10 +1,12 @@
-//! Whether the operator is busy, as far as its requests and its watch events show.
+//! Whether the operator is busy, as far as its requests, its watch events and its drivers show.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
+use futures::future;
 use tokio::time::Instant;
 
 use super::{Faults, Request};
+use crate::internal::idle::{Drivers, PendingWork};
 
 #[derive(Clone, Copy, Default)]
 pub(in crate::testing) struct Activity {
@@ -12,6 +14,15 @@ pub(in crate::testing) struct Activity {
     pub count: u64,
     /// How many requests wait for the server.
     pub in_flight: usize,
+    /// When the operator sent its first request since it was last started.
+    pub first_request: Option<Instant>,
+    /// Whether the operator has opened a watch since it was last started.
+    pub has_watched: bool,
+    /// Whether the operator has ever written after its drivers had said that no work was left, with
+    /// no watch event in between. It then has tasks or timers of which its drivers do not know.
+    pub has_other_tasks: bool,
+    /// Whether the drivers have said that no work is left, and no watch event has come since.
+    drivers_are_done: bool,
     latest: Option<Instant>,
 }
 
@@ -22,6 +33,26 @@ impl Activity {
     pub(super) fn note(&mut self) {
         self.count += 1;
         self.latest = Some(Instant::now());
+    }
+
+    pub(super) fn note_request(&mut self, request: &Request) {
+        self.first_request.get_or_insert_with(Instant::now);
+        self.has_watched |= request.verb() == "watch";
+        if !request.is_heartbeat() {
+            self.has_other_tasks |= self.drivers_are_done && request.is_write();
+            self.note();
+        }
+    }
+
+    pub(super) fn note_event(&mut self) {
+        self.drivers_are_done = false;
+        self.note();
+    }
+
+    pub(super) fn note_restart(&mut self) {
+        self.first_request = None;
+        self.has_watched = false;
+        self.note_event();
     }
 
     /// How long nothing has happened. An operator that has yet to begin is not idle.
@@ -38,14 +69,29 @@ impl Faults {
         self.state.lock().activity
     }
 
-    /// Whether a request shows that the operator is busy. Where a history is kept, a heartbeat does
-    /// not, or an operator that holds a Lease would never be seen to rest.
-    pub(super) fn is_work(&self, request: &Request) -> bool {
-        self.recorder.is_none() || !request.is_heartbeat()
+    /// Asks the operator's drivers what they have left to do. There are no answers if the operator
+    /// is not built on this crate's `Driver`, or is in another process.
+    pub(in crate::testing) async fn ask_drivers(&self) -> Vec<PendingWork> {
+        let lists = self.state.lock().drivers.clone();
+        let answers = future::join_all(lists.iter().flat_map(|it| it.ask())).await;
+        answers.into_iter().flatten().collect()
     }
 
+    /// Notes whether the drivers have said that no work is left. See [`Activity::has_other_tasks`].
+    pub(in crate::testing) fn set_drivers_done(&self, are_done: bool) {
+        self.state.lock().activity.drivers_are_done = are_done;
+    }
+
+    pub(super) fn add_drivers(&self, drivers: Arc<Drivers>) {
+        let known = &mut self.state.lock().drivers;
+        if !known.iter().any(|it| Arc::ptr_eq(it, &drivers)) {
+            known.push(drivers);
+        }
+    }
+
+    /// A heartbeat is not counted, or an operator that holds a Lease would never be seen to rest.
     pub(super) fn track(&self, request: &Request) -> Option<InFlight> {
-        if !self.is_work(request) {
+        if request.is_heartbeat() {
             return None;
         }
         self.state.lock().activity.in_flight += 1;

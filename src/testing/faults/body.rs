@@ -34,7 +34,7 @@ pub(super) struct FaultyBody {
     request: Request,
     /// It is `None` once the server's body has ended.
     inner: Option<BoxBody>,
-    /// The error with which the server's body ended. It waits its turn behind any lagging events.
+    /// The error with which the server's body ended. It comes after any lagging events.
     error: Option<BoxError>,
     flow: Arc<Mutex<Flow>>,
     /// What each rule said, by its id. A matcher may count, so it is asked only once.
@@ -60,7 +60,7 @@ impl FaultyBody {
             waker: None,
             watch: None,
         };
-        if faults.follows_watches && request.verb() == "watch" {
+        if faults.recorder.is_some() && request.verb() == "watch" {
             flow.watch = Some(Watch::new(request.clone(), direct));
         }
         let flow = Arc::new(Mutex::new(flow));
@@ -108,7 +108,7 @@ impl FaultyBody {
         let mut flow = self.flow.lock();
         let event = flow.watch.as_mut()?.pop(state.lag.as_ref())?;
         if event.is_news {
-            state.activity.note();
+            state.activity.note_event();
         }
         Some(event.line)
     }
@@ -176,7 +176,7 @@ impl Body for FaultyBody {
             let frame = match ready!(Pin::new(inner).poll_frame(cx)) {
                 Some(Ok(frame)) if self.request.verb() == "watch" => frame,
                 Some(Ok(frame)) => {
-                    if self.faults.is_work(&self.request) {
+                    if !self.request.is_heartbeat() {
                         self.faults.state.lock().activity.note();
                     }
                     return Poll::Ready(Some(Ok(frame)));

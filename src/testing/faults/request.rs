@@ -55,7 +55,9 @@ impl Request {
             [resource, ..] => (*resource).to_owned(),
             [] => String::new(),
         };
-        let watches = matches!(request.param("watch").as_deref(), Some("true" | "1"));
+        // Python's client sends `True`.
+        let watch = request.param("watch").map(|it| it.to_ascii_lowercase());
+        let watches = matches!(watch.as_deref(), Some("true" | "1"));
         request.verb = match (method.as_str(), &request.name) {
             ("POST", _) => "create",
             ("PUT", _) => "update",
@@ -128,6 +130,14 @@ impl Request {
         let collection = self.collection();
         let renews = matches!(self.verb, "get" | "update" | "patch");
         collection.holds_events() || (collection.holds_leases() && renews)
+    }
+
+    /// Whether it is no part of reconciling: a heartbeat, the creation of a Lease, or a review of the
+    /// operator's own permissions.
+    pub(in crate::testing) fn is_housekeeping(&self) -> bool {
+        self.is_heartbeat()
+            || (self.verb == "create" && self.collection().holds_leases())
+            || self.resource.starts_with("selfsubject")
     }
 
     /// The collection that it reads or writes. For a subresource, that is its object's.

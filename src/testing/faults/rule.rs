@@ -8,7 +8,6 @@ use std::{
     },
 };
 
-use futures::future;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
@@ -18,6 +17,8 @@ type Matcher = Box<dyn FnMut(&Request) -> bool + Send>;
 
 pub(in crate::testing) enum Effect {
     Fault(Fault),
+    /// The request is not sent, and hangs until the fault is lifted. Then its connection breaks.
+    Stall,
     /// The incarnation ends just before the request would be sent.
     CrashBefore,
     /// The incarnation ends at the request, which is still served.
@@ -104,13 +105,13 @@ impl Rule {
         self.hits.send_modify(|hits| *hits += 1);
     }
 
-    /// Counts a hit, and never completes.
-    pub(super) async fn hang<T>(&self) -> T {
+    /// Counts a hit, and counts the request as hanging until `end` completes.
+    pub(super) async fn hang_until<T>(&self, end: impl Future<Output = T>) -> T {
         // This comes before the hit, so that whoever waits for the hit finds the request hanging.
         self.hanging.fetch_add(1, SeqCst);
         let _hanging = Hanging(self);
         self.hit();
-        future::pending().await
+        end.await
     }
 
     /// Waits until its [`Injection`] is dropped.

@@ -74,6 +74,11 @@ where
         let inner = self.inner.clone();
         let direct = self.direct.clone();
         let request = Request::parse(outgoing.method(), outgoing.uri());
+        let drivers = crate::Context::drivers_behind(&outgoing);
+        let is_current = faults.recorder.is_some() && faults.incarnation() == incarnation;
+        if let Some(drivers) = drivers.filter(|_| is_current) {
+            faults.add_drivers(drivers);
+        }
         let send: Sending = Box::pin(async move {
             // The lock is released before the answer comes, so that requests run side by side.
             let sent = {
@@ -91,6 +96,7 @@ where
                     let served = serve(&faults, &request, send).await;
                     served.and(Err(connection_reset()))
                 }
+                Decision::Break => Err(connection_reset()),
                 Decision::Answer(answer) => Ok(answer.map(|text| whole(text.into()))),
             };
             faults.stop_if_ended(incarnation).await;
@@ -123,7 +129,7 @@ async fn serve(
         }
         let (head, body) = response.into_parts();
         let body = body.collect().await?.to_bytes();
-        recorder.record(&request, head.status, &body);
+        recorder.record(&request, head.status, &body).await;
         Ok(Response::from_parts(head, whole(body)))
     });
     write.await?

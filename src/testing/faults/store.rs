@@ -25,6 +25,7 @@ impl<S> FaultyStore<S> {
             Decision::Send => serve.await,
             Decision::SendLast(_crash) => serve.await,
             Decision::SendAndLose => serve.await.and(Err(error(ErrorKind::Unavailable))),
+            Decision::Break => Err(error(ErrorKind::Unavailable)),
             Decision::Answer(answer) => Err(error(match answer.status().as_u16() {
                 401 => ErrorKind::Unauthenticated,
                 403 => ErrorKind::Forbidden,

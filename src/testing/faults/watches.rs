@@ -1,7 +1,7 @@
 //! The operator's open watches: whether they have caught up, and making one resource's lag.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashMap, HashSet, VecDeque},
+    collections::{BTreeMap, HashMap, HashSet, VecDeque},
     sync::{Arc, Weak},
     time::Duration,
 };
@@ -16,7 +16,7 @@ use tokio::time::Instant;
 use super::{Faults, Flow, Request};
 use crate::{
     internal::{backoff::Backoff, deadline},
-    testing::{collection::List, yaml::text},
+    testing::{collection::List, object, yaml::text},
 };
 
 /// A watch that the explorer follows.
@@ -25,6 +25,10 @@ pub(super) struct Watch {
     direct: Option<Client>,
     /// The resource version up to which events have arrived from the server.
     position: u64,
+    /// The UID and version of each object, as of some earlier position. It is listed when first needed.
+    listed: Option<Versions>,
+    /// Each object's version in its latest event. It is `None` after a delete.
+    changes: HashMap<String, Option<String>>,
     /// The events that have arrived, and that the operator has not been given yet.
     queue: VecDeque<Event>,
     /// How many changes the operator has been given since the count was last reset.
@@ -32,6 +36,8 @@ pub(super) struct Watch {
     /// Whether a fault holds or drops its events, so that there is no use in waiting for them.
     pub has_fault: bool,
 }
+
+type Versions = BTreeMap<String, String>;
 
 pub(super) struct Event {
     pub line: Bytes,
@@ -49,8 +55,12 @@ pub(super) struct Lag {
 
 impl Watch {
     pub(super) fn new(request: Request, direct: Option<Client>) -> Self {
+        let position = version(&request.param("resourceVersion").unwrap_or_default());
         Self {
-            position: version(&request.param("resourceVersion").unwrap_or_default()),
+            position,
+            // A watch from no version begins with an event for each object.
+            listed: (position == 0).then(Versions::new),
+            changes: HashMap::new(),
             request,
             direct,
             queue: VecDeque::new(),
@@ -68,6 +78,11 @@ impl Watch {
             self.position = self.position.max(version);
 
             let uid = metadata["uid"].as_str().map(str::to_owned);
+            if let Some(uid) = &uid {
+                let remains = event["type"] != "DELETED";
+                let version = remains.then(|| text(&metadata["resourceVersion"]).to_owned());
+                self.changes.insert(uid.clone(), version);
+            }
             let is_renewal = collection.holds_leases() && event["type"] == "MODIFIED";
             self.queue.push_back(Event {
                 line: lines.slice_ref(line),
@@ -88,6 +103,18 @@ impl Watch {
 
     pub(super) fn backlog(&self) -> usize {
         self.queue.len()
+    }
+
+    /// The objects, as the events that have arrived show them.
+    fn versions(&self) -> Option<Versions> {
+        let mut versions = self.listed.clone()?;
+        for (uid, version) in &self.changes {
+            match version {
+                Some(version) => versions.insert(uid.clone(), version.clone()),
+                None => versions.remove(uid),
+            };
+        }
+        Some(versions)
     }
 
     fn can_deliver(&self, lag: Option<&Lag>) -> bool {
@@ -142,6 +169,10 @@ impl Faults {
         });
     }
 
+    pub(in crate::testing) fn is_lagging(&self) -> bool {
+        self.state.lock().lag.is_some()
+    }
+
     /// The most events that any lagging watch keeps back.
     pub(in crate::testing) fn backlog(&self) -> usize {
         let mut longest = 0;
@@ -193,8 +224,8 @@ impl Faults {
         deadline::before(end, future::join_all(waits)).await;
     }
 
-    /// A watch gets no event that says "you are up to date". So this lists its collection as it is
-    /// now and as it was at the watch's position: nothing is on its way if the two are the same.
+    /// A watch gets no event that says "you are up to date". So this lists its collection: nothing
+    /// is on its way if the list is the same as what the watch's events have shown.
     ///
     /// It gives `None` where there is nothing to wait for or no way to tell, as for a watch that
     /// has closed or a list that is refused.
@@ -206,23 +237,22 @@ impl Faults {
         let now = collection.list_metadata(&client, &selectors).await.ok()?;
         let target = version(text(&now.metadata["resourceVersion"]));
 
+        let now = versions(&now);
+
         let mut backoff = Backoff::new(Duration::from_millis(5), Duration::from_millis(100));
-        let mut compared = None;
         loop {
-            let position = with_watch(&flow, |it| it.position)?;
-            if position >= target {
+            let (position, seen) = with_watch(&flow, |it| (it.position, it.versions()))?;
+            if position >= target || seen.as_ref() == Some(&now) {
                 break;
             }
-            if compared != Some(position) {
-                let query =
-                    format!("{selectors}&resourceVersionMatch=Exact&resourceVersion={position}");
-                let then = collection.list_metadata(&client, &query).await.ok()?;
-                if versions(&then) == versions(&now) {
-                    break;
-                }
-                compared = Some(position);
+            if seen.is_some() {
+                tokio::time::sleep(backoff.next_pause()).await;
+                continue;
             }
-            tokio::time::sleep(backoff.next_pause()).await;
+            let query =
+                format!("{selectors}&resourceVersionMatch=Exact&resourceVersion={position}");
+            let then = collection.list_metadata(&client, &query).await.ok()?;
+            flow.upgrade()?.lock().watch.as_mut()?.listed = Some(versions(&then));
         }
         // The events have arrived, but the operator may not have taken them all yet.
         while self.can_deliver(&flow)? {
@@ -262,11 +292,9 @@ fn version(text: &str) -> u64 {
 }
 
 /// The UID and the version of each object.
-fn versions(list: &List) -> BTreeSet<(&str, &str)> {
-    let metadata = list.items().iter().map(|item| &item["metadata"]);
-    metadata
-        .map(|it| (text(&it["uid"]), text(&it["resourceVersion"])))
-        .collect()
+fn versions(list: &List) -> Versions {
+    let entry = |it| (object::uid(it).to_owned(), object::version(it).to_owned());
+    list.items().iter().map(entry).collect()
 }
 
 #[cfg(test)]

@@ -10,6 +10,7 @@ use kube_client::{
 };
 use serde_json::{Value, json};
 
+pub(super) use crate::testing::object::{is_being_deleted, name, namespace};
 use crate::testing::yaml::text;
 
 /// How long the stand-in waits before it tries again.
@@ -18,19 +19,6 @@ pub(super) const RETRY_DELAY: Duration = Duration::from_millis(250);
 /// A built-in kind.
 pub(super) trait Kind: Resource<DynamicType = ()> {}
 impl<K: Resource<DynamicType = ()>> Kind for K {}
-
-pub(super) fn name(object: &Value) -> &str {
-    text(&object["metadata"]["name"])
-}
-
-/// It is empty for a cluster-scoped object.
-pub(super) fn namespace(object: &Value) -> &str {
-    text(&object["metadata"]["namespace"])
-}
-
-pub(super) fn is_being_deleted(object: &Value) -> bool {
-    !object["metadata"]["deletionTimestamp"].is_null()
-}
 
 /// An empty `namespace` stands for the whole cluster.
 pub(super) fn of<K: Kind>(client: &Client, namespace: &str) -> Api<DynamicObject> {

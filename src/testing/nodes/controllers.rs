@@ -24,29 +24,45 @@ const FLAGS: [&str; 2] = [
     "--pvclaimbinder-sync-period=1s",
 ];
 
+/// Which controllers run on a control plane.
+#[derive(Clone, Copy, PartialEq)]
+pub(in crate::testing) enum ControllerSet {
+    GarbageCollector,
+    /// Those of workloads too, with the stand-in for nodes.
+    All,
+}
+
 pub(super) struct Controllers {
     sandbox: Sandbox,
     garbage_collector: Process,
-    _others: Process,
+    others: Option<Process>,
 }
 
 impl Controllers {
     /// Starts the controllers, and waits for the first sign of their work.
-    pub(super) async fn start(sandbox: Sandbox, client: &Client) -> Result<Self> {
-        let others = controller_manager(&sandbox, &FLAGS)?;
-        let garbage_collector = start_garbage_collector(&sandbox)?;
+    pub(super) async fn start(
+        sandbox: Sandbox,
+        client: &Client,
+        set: ControllerSet,
+    ) -> Result<Self> {
+        let mut controllers = Self {
+            garbage_collector: start_garbage_collector(&sandbox)?,
+            others: None,
+            sandbox,
+        };
+        if set == ControllerSet::GarbageCollector {
+            return Ok(controllers);
+        }
+        let others = controller_manager(&controllers.sandbox, &FLAGS)?;
         let accounts = api::of::<ServiceAccount>(client, "default");
         let attempt = || async {
             others.check()?;
-            garbage_collector.check()?;
+            controllers.garbage_collector.check()?;
             Ok(accounts.get("default").await.ok())
         };
         wait_for("kube-controller-manager to start", attempt).await?;
-        Ok(Self {
-            sandbox,
-            garbage_collector,
-            _others: others,
-        })
+        controllers.others = Some(others);
+        Ok(controllers)
     }
 
     /// Restarts the garbage collector whenever a CRD is established or its spec changes. The

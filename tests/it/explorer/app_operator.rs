@@ -1,28 +1,61 @@
-//! The example `app_operator` under the explorer.
+//! The example `app_operator` under the explorer, and a naive version of it.
 
-use kube::Client;
 use kube_steady::testing::{ControlPlane, Explorer, Steps};
-use support::{LONG, apps};
+use support::{
+    LONG,
+    apps::{
+        self,
+        stock::{self, Count},
+    },
+    cluster::plane_for_steps,
+};
 
-fn app(spec: &str) -> String {
-    let head = "apiVersion: steady.example.com/v1\nkind: App\nmetadata: {name: web}";
-    format!("{head}\nspec: {spec}")
-}
-
-pub async fn explorer(
-    operator: impl AsyncFn(Client, String) + 'static,
-) -> Explorer<Steps<'static>> {
-    let plane = ControlPlane::shared().await.unwrap();
-    apps::install(plane).await;
-    let large = app("{image: web, port: 80, config: {mode: a}, workers: 2}");
-    let small = app("{image: web, config: {mode: b}, workers: 1}");
-    let steps = Steps::new(plane, operator).apply(&large).apply(small);
-    Explorer::new(steps.apply(&large).delete(large)).patience(LONG)
+async fn explorer() -> Explorer<Steps<'static>> {
+    let plane = ControlPlane::shared_with_nodes().await.unwrap();
+    Explorer::new(apps::steps(plane, apps::run).await).patience(LONG)
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn it_passes_a_sample_of_faults_and_of_their_pairs() {
-    let explored = explorer(apps::run).await.sample(24, 1).run().await;
+async fn it_passes_a_sample_that_spends_nothing_on_its_lease_or_access_reviews() {
+    let explorer = explorer().await.sample(24, 1).progress(|line| {
+        assert!(
+            !line.contains("leases") && !line.contains("reviews"),
+            "{line}"
+        );
+    });
     // A fault that is never reached does not count.
-    assert!(explored.unwrap().schedules() >= 12);
+    assert!(explorer.run().await.unwrap().schedules() >= 12);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "it takes minutes"]
+async fn it_passes_every_schedule() {
+    eprintln!("{}", explorer().await.keep_going().run().await.unwrap());
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_naive_version_deletes_a_wanted_service_and_makes_too_many_pods() {
+    let naive = async |client, namespace| stock::run(client, Some(namespace), Count::Cached).await;
+    for (id, headline, object) in [
+        (
+            "Lag at watch apps in steps 2 to 3",
+            "deleted, then made again",
+            "services web",
+        ),
+        (
+            "Lag at watch pods in steps 1 to 2",
+            "more creates or deletes",
+            "pods web-worker-*",
+        ),
+    ] {
+        let steps = apps::steps(plane_for_steps().await, naive).await;
+        let found = Explorer::new(steps)
+            .patience(LONG)
+            .replay(id)
+            .run()
+            .await
+            .unwrap_err();
+        assert!(found.problem().contains(headline), "{found}");
+        assert!(found.problem().contains(object), "{found}");
+    }
 }

@@ -8,7 +8,7 @@ const TEAM: &str = "{apiVersion: v1, kind: ConfigMap, metadata: {name: team}}";
 const SECRET: &str = "{apiVersion: v1, kind: Secret, metadata: {name: ann}}";
 
 async fn explorer(operator: impl AsyncFn(Client, String) + 'static) -> Explorer<Steps<'static>> {
-    let steps = Steps::new(ControlPlane::shared().await.unwrap(), operator)
+    let steps = Steps::new(ControlPlane::shared_with_nodes().await.unwrap(), operator)
         .apply(format!("{TEAM}\n---\n{SECRET}"));
     Explorer::new(steps.delete(SECRET).apply(SECRET)).disruptions([Disruption::Lag])
 }

@@ -12,9 +12,9 @@ use kube::{
     api::{ApiResource, DynamicObject, GroupVersionKind, Patch, PatchParams},
     runtime::{WatchStreamExt, reflector, watcher},
 };
-use kube_steady::testing::{ControlPlane, Steps};
+use kube_steady::testing::Steps;
 use serde_json::{Value, json};
-use support::cluster::{crd, pod_spec};
+use support::cluster::{crd, plane_for_steps, pod_spec};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Flaw {
@@ -34,7 +34,7 @@ pub enum Flaw {
 /// One step for each number of replicas.
 pub async fn scaling(flaw: Flaw, replicas: &[usize]) -> Steps<'static> {
     static CRD: tokio::sync::OnceCell<()> = tokio::sync::OnceCell::const_new();
-    let plane = ControlPlane::shared().await.unwrap();
+    let plane = plane_for_steps().await;
     let definition = crd("steps.example.com", "v1", "Pool");
     CRD.get_or_try_init(|| plane.apply(&definition))
         .await

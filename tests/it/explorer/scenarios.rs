@@ -1,4 +1,4 @@
-//! A `Scenario`: the order of its faults, what a crash stops, and what it can opt into.
+//! A `Scenario`: the order of its faults, what a crash stops, and how it is judged.
 
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
@@ -64,7 +64,7 @@ async fn a_stale_cache_lasts_until_the_other_watches_have_delivered() {
 }
 
 #[tokio::test]
-async fn only_a_crash_after_a_request_cuts_off_a_task_that_was_left_running() {
+async fn a_crash_cuts_off_a_task_that_was_left_running() {
     #[derive(Default)]
     struct Counts {
         starts: AtomicUsize,
@@ -108,13 +108,17 @@ async fn only_a_crash_after_a_request_cuts_off_a_task_that_was_left_running() {
             )
         }
     }
-    let explorer = Explorer::new(Leaky).replay("CrashAfter at get /version #1");
-    assert_eq!(explorer.run().await.unwrap().schedules(), 1);
-
-    let explorer = Explorer::new(Leaky).replay("Crash at get /version #1");
-    let found = explorer.run().await.unwrap_err();
-    let expected = "a task of the crashed operator got an answer";
-    assert_eq!(found.problem(), expected);
+    for id in ["Crash at get /version #1", "CrashAfter at get /version #1"] {
+        assert_eq!(
+            Explorer::new(Leaky)
+                .replay(id)
+                .run()
+                .await
+                .unwrap()
+                .schedules(),
+            1
+        );
+    }
 }
 
 /// Makes a ConfigMap with a generated name, and again at once if that seems to fail. It then
@@ -148,27 +152,64 @@ impl Scenario for Hasty {
 }
 
 #[tokio::test]
-async fn a_scenario_is_compared_and_shows_its_history_only_if_it_asks() {
+async fn a_scenario_is_compared_with_clean_runs_and_shows_its_history() {
     let explorer = || Explorer::new(Hasty).replay("LostReply at create configmaps #1");
     // It is spawned to show that the exploration of a `Scenario` is `Send`.
-    let plain = tokio::spawn(async move { explorer().run().await });
-    assert_eq!(plain.await.unwrap().unwrap().schedules(), 1);
-
-    let found = explorer().compare().run().await.unwrap_err();
+    let spawned = tokio::spawn(async move { explorer().run().await });
+    let found = spawned.await.unwrap().unwrap_err();
     assert!(found.problem().contains("+   created: 2"), "{found}");
 
     let judged = explorer().invariant(|history| {
         let verbs: Vec<_> = history.iter().map(|write| write.verb()).collect();
-        Err(verbs.join(", "))
+        require(verbs == ["create"], &verbs.join(", "))
     });
     let found = judged.run().await.unwrap_err();
     assert_eq!(found.problem(), "create, create, delete");
 }
 
 #[tokio::test]
-async fn a_scenario_can_ask_for_the_disruptions_of_steps() {
+async fn a_scenario_whose_operator_never_stops_writing_fails() {
+    struct Restless;
+    #[async_trait]
+    impl Scenario for Restless {
+        type World = Cluster<'static>;
+
+        async fn arrange(&self) -> Self::World {
+            let cluster = Cluster::shared().await;
+            cluster.config_map("a", json!({})).await;
+            cluster
+        }
+        async fn run(&self, cluster: &Self::World, faults: Faults) {
+            let client = faults.client(cluster.client.clone());
+            let faulty = Cluster {
+                client,
+                ..cluster.clone()
+            };
+            faulty
+                .patch::<ConfigMap>("a", json!({"data": {"pass": support::unique("")}}))
+                .await;
+        }
+        async fn rival(&self, _: &Self::World) {}
+        async fn converged(&self, _: &Self::World) -> bool {
+            true
+        }
+        async fn check(&self, _: &Self::World) -> Result<(), String> {
+            Ok(())
+        }
+    }
+    let explorer = Explorer::new(Restless).quiet(Duration::from_secs(3));
+    let found = explorer
+        .patience(Duration::from_secs(5))
+        .run()
+        .await
+        .unwrap_err();
+    assert!(found.problem().contains("never stops writing"), "{found}");
+}
+
+#[tokio::test]
+async fn a_scenario_meets_the_disruptions_of_steps_too() {
     let crashes = Explorer::new(Hasty).disruptions([Disruption::CrashAfter]);
-    assert_eq!(crashes.compare().run().await.unwrap().schedules(), 1);
+    assert_eq!(crashes.run().await.unwrap().schedules(), 1);
 
     let lags = Explorer::new(Leases).disruptions([Disruption::Lag]);
     let found = lags.run().await.unwrap_err();

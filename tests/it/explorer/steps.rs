@@ -9,10 +9,10 @@ use kube::{
     api::{ApiResource, DynamicObject, GroupVersionKind, Patch, PatchParams},
     runtime::{WatchStreamExt, watcher},
 };
-use kube_steady::testing::{ControlPlane, Disruption, Explorer, Steps};
+use kube_steady::testing::{Disruption, Explorer, Steps};
 use parking_lot::Mutex;
 use serde_json::json;
-use support::cluster::crd;
+use support::cluster::{crd, plane_for_steps};
 
 use super::pool::{Flaw, pool, scaling};
 
@@ -38,6 +38,8 @@ async fn a_sound_operator_passes_every_schedule() {
         "CrashAfter at delete pods web-* #1 in step 2",
         "LostReply at patch pools/status web #1 in step 3",
         "ServerError at watch pods #1 in step 1",
+        "Forbidden at create pods #1 in step 1",
+        "Hang at list pools #1 in step 1",
     ] {
         assert!(
             lines.contains(&format!("] passed: {id}\n")),
@@ -170,8 +172,7 @@ async fn an_invariant_sees_each_write_that_changed_something() {
     let expected = "1: we create pools null
 1: it create pods null
 1: it update pools 1
-2: we delete pools 1
-2: we delete pods null";
+2: we delete pools 1";
     assert_eq!(explorer.run().await.unwrap_err().problem(), expected);
 }
 
@@ -185,7 +186,7 @@ async fn a_longer_quiet_waits_for_a_late_write() {
         secrets.create(&Default::default(), &late).await.unwrap();
         std::future::pending().await
     }
-    let plane = ControlPlane::shared().await.unwrap();
+    let plane = plane_for_steps().await;
     let explorer = Explorer::new(Steps::new(plane, operator).apply(CONFIG_MAP))
         .quiet(Duration::from_secs(8))
         .invariant(|history| {
@@ -221,7 +222,7 @@ async fn made_up_names_and_values_are_masked_and_a_secret_is_never_shown() {
             .await
             .unwrap();
     }
-    let steps = Steps::new(ControlPlane::shared().await.unwrap(), operator).apply(CONFIG_MAP);
+    let steps = Steps::new(plane_for_steps().await, operator).apply(CONFIG_MAP);
     let explorer = Explorer::new(steps).disruptions([Disruption::Crash]);
     let found = explorer.patience(PATIENCE).run().await.unwrap_err();
     assert_eq!(
@@ -254,7 +255,7 @@ async fn it_finds_an_object_that_was_never_replaced() {
     }
     let yaml =
         format!("{CONFIG_MAP}\n---\n{{apiVersion: v1, kind: Secret, metadata: {{name: b}}}}");
-    let steps = Steps::new(ControlPlane::shared().await.unwrap(), operator).apply(yaml);
+    let steps = Steps::new(plane_for_steps().await, operator).apply(yaml);
     let explorer = Explorer::new(steps).replay("Crash at delete secrets b #1 in step 1");
     let found = explorer.patience(PATIENCE).run().await.unwrap_err();
     let expected = "fewer creates than in a clean run, by step 1 (- clean, + this run):
@@ -286,7 +287,7 @@ async fn a_cluster_scoped_parent_may_have_children_in_several_namespaces() {
             }
         }
     }
-    let plane = ControlPlane::shared().await.unwrap();
+    let plane = plane_for_steps().await;
     let definition = crd("steps.example.com", "v1", "Tenant").replace("Namespaced", "Cluster");
     plane.apply(&definition).await.unwrap();
     let yaml = "
@@ -310,7 +311,7 @@ spec: {namespaces: [$NAMESPACE, $NAMESPACE-b]}";
 
 #[tokio::test]
 async fn bad_input_is_refused_with_its_cause() {
-    let plane = ControlPlane::shared().await.unwrap();
+    let plane = plane_for_steps().await;
     let steps = || Steps::new(plane, async |_, _| {});
     let with = |yaml: &str| Explorer::new(steps().apply(yaml));
     for (explorer, cause) in [
@@ -323,6 +324,71 @@ async fn bad_input_is_refused_with_its_cause() {
         (with(CONFIG_MAP).accept("Hang at x #1", " "), "no reason"),
     ] {
         let found = explorer.run().await.unwrap_err();
-        assert!(found.problem().contains(cause), "{found}");
+        assert!(
+            found.problem().contains(cause) && found.is_setup_error(),
+            "{found}"
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_program_that_cannot_be_explored_is_refused_with_its_cause() {
+    for (program, arguments, cause) in [
+        ("./absent", &[][..], "cannot run ./absent"),
+        (
+            "sh",
+            &["-c", "echo bad flag in $0; exit 3", "$NAMESPACE"],
+            "bad flag in test-",
+        ),
+        ("true", &[], "without sending a request"),
+        ("sleep", &["100"], "sent no request"),
+    ] {
+        let mut command = std::process::Command::new(program);
+        command.args(arguments);
+        let steps = Steps::command(plane_for_steps().await, command).apply(CONFIG_MAP);
+        let found = Explorer::new(steps)
+            .patience(PATIENCE)
+            .run()
+            .await
+            .unwrap_err();
+        assert!(
+            found.problem().contains(cause) && found.is_setup_error(),
+            "{found}"
+        );
+    }
+}
+
+#[tokio::test]
+async fn an_operator_on_a_driver_is_asked_whether_it_is_done_unless_it_has_other_tasks() {
+    /// With `has_task`, a task that the driver does not know writes a Secret well after the driver is done.
+    async fn operator(client: Client, namespace: String, has_task: bool) {
+        let secrets = Api::<Secret>::default_namespaced(client.clone());
+        let late = async {
+            tokio::time::sleep(Duration::from_secs(2)).await;
+            let secret = serde_json::from_value(json!({"metadata": {"name": "late"}})).unwrap();
+            if has_task {
+                drop(secrets.create(&Default::default(), &secret).await);
+            }
+        };
+        tokio::join!(support::accounts::steady(client, namespace), late);
+    }
+    for (has_task, quiet) in [(false, 15), (true, 4)] {
+        let quiet = Duration::from_secs(quiet);
+        let ends = Arc::new(Mutex::new(Vec::new()));
+        let noted = ends.clone();
+        let operator = async move |client, namespace| operator(client, namespace, has_task).await;
+        let steps = Steps::new(plane_for_steps().await, operator).apply(CONFIG_MAP);
+        let explorer = Explorer::new(steps).quiet(quiet).invariant(move |_| {
+            noted.lock().push(std::time::Instant::now());
+            Ok(())
+        });
+        // If the second clean run had not waited for the task, it would be unlike the first.
+        explorer
+            .replay("ServerError at list secrets #1 in step 1")
+            .run()
+            .await
+            .unwrap();
+        let ends = ends.lock();
+        assert_eq!(ends[1] - ends[0] >= quiet, has_task);
     }
 }

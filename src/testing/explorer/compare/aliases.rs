@@ -6,7 +6,6 @@ use std::{
     sync::Arc,
 };
 
-use super::Baseline;
 use crate::testing::{collection::Collection, history::History};
 
 /// What stands for the run's namespace, in a step and in a failure.
@@ -31,15 +30,16 @@ pub(super) struct MadeUpNames {
 }
 
 impl Aliases {
+    /// The names that are made up are taken over from the aliases of a `clean` run.
     pub(in crate::testing::explorer) fn new(
         namespace: Option<&str>,
         history: &History,
-        baseline: Option<&Baseline>,
+        clean: Option<&Self>,
     ) -> Self {
         Self {
             namespace: namespace.map(str::to_owned),
             history: history.clone(),
-            made_up: baseline.map(|it| it.made_up.clone()).unwrap_or_default(),
+            made_up: clean.map(|it| it.made_up.clone()).unwrap_or_default(),
         }
     }
 
@@ -48,13 +48,26 @@ impl Aliases {
         if let Some(prefix) = self.history.prefix_of(name) {
             return format!("{}*", self.without_namespace(&prefix));
         }
+        // A `Scenario` may read its Namespace before it has written anything there.
+        if self.namespace.is_none() && collection.is_core("namespaces") {
+            return NAMESPACE.to_owned();
+        }
         let name = self.without_namespace(name);
         self.made_up.alias(&collection.resource, name)
     }
 
+    /// The resource and the alias of the name.
+    pub(in crate::testing::explorer) fn label(
+        &self,
+        collection: &Collection,
+        name: &str,
+    ) -> String {
+        format!("{} {}", collection.resource, self.name(collection, name))
+    }
+
     /// What an object is compared under, and printed as. Several objects may share it.
-    pub(super) fn key(&self, collection: &Collection, name: &str) -> String {
-        let key = format!("{} {}", collection.resource, self.name(collection, name));
+    pub(in crate::testing::explorer) fn key(&self, collection: &Collection, name: &str) -> String {
+        let key = self.label(collection, name);
         match &collection.namespace {
             Some(namespace) => format!("{key} in {}", self.without_namespace(namespace)),
             None => key,

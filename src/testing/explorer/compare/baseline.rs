@@ -6,22 +6,29 @@ use std::{
 };
 
 use super::{
-    Aliases, Snapshot,
-    aliases::MadeUpNames,
+    aliases::{Aliases, MadeUpNames},
     diff::{self, Objects},
     fields::{self, Fields},
+    snapshot::Snapshot,
 };
-use crate::testing::{
-    WriteRecord, collection::Collection, explorer::search::Trace, history::Change,
-};
+use crate::testing::{WriteRecord, collection::Collection, history::Change};
 
 const LEGEND: &str = "(- clean, + this run)";
 
 pub(in crate::testing::explorer) struct Baseline {
-    pub(super) made_up: Arc<MadeUpNames>,
     mask: Mask,
     /// The clean state after each step.
     steps: Vec<Expected>,
+}
+
+/// How the numbers of creates and deletes in a run must relate to those of the clean runs.
+#[derive(Clone, Copy, PartialEq)]
+pub(in crate::testing::explorer) enum CountRule {
+    Same,
+    /// The operator may have missed a step, and so have had less to do.
+    NoMore,
+    /// The operator may replace objects in order to undo an outside edit.
+    Any,
 }
 
 struct Expected {
@@ -55,22 +62,24 @@ struct Counts {
 }
 
 impl Baseline {
-    /// It fails if the runs differ in which objects they leave. It also teaches their aliases the
-    /// names that are made up.
+    /// Each of `runs` has its aliases, and a snapshot for each step. This fails if the runs differ in
+    /// which objects they leave. It also teaches their aliases the names that are made up.
     pub(in crate::testing::explorer) fn learn(
-        first: &mut Trace,
-        second: &mut Trace,
+        mut runs: [(&mut Aliases, Vec<&Snapshot>); 2],
         ignored: &[String],
     ) -> Result<Self, String> {
-        let made_up = Arc::new(MadeUpNames::learn(&first.aliases, &second.aliases));
-        first.aliases.made_up = made_up.clone();
-        second.aliases.made_up = made_up.clone();
-        let views = |trace: &Trace, mask: &Mask| -> Vec<View> {
-            let snapshots = trace.steps.iter().map(|step| &step.snapshot);
-            snapshots
-                .map(|snapshot| View::new(snapshot, &trace.aliases, mask))
-                .collect()
-        };
+        let made_up = Arc::new(MadeUpNames::learn(runs[0].0, runs[1].0));
+        for (aliases, _) in &mut runs {
+            aliases.made_up = made_up.clone();
+        }
+        let [first, second] = &runs;
+        let views =
+            |(aliases, snapshots): &(&mut Aliases, Vec<&Snapshot>), mask: &Mask| -> Vec<View> {
+                snapshots
+                    .iter()
+                    .map(|it| View::new(it, aliases, mask))
+                    .collect()
+            };
 
         let mut mask = Mask {
             ignored: ignored.to_vec(),
@@ -85,8 +94,8 @@ impl Baseline {
             let lines = diff::objects(&one.objects, &other.objects);
             if !lines.is_empty() {
                 return Err(format!(
-                    "two clean runs differ after step {}; if the operator was not done yet, raise \
-                     Explorer::quiet (- first, + second):{lines}",
+                    "two clean runs differ after step {}; if the operator was not done yet, make the \
+                     quiet period longer (- first, + second):{lines}",
                     steps.len() + 1
                 ));
             }
@@ -104,21 +113,16 @@ impl Baseline {
                 fewest_created,
             });
         }
-        Ok(Self {
-            made_up,
-            mask,
-            steps,
-        })
+        Ok(Self { mask, steps })
     }
 
     /// `Err` is damage that is done. `Some` is a difference that the operator may yet mend.
-    /// An operator that did not see every step may have had less to do.
-    pub(super) fn compare(
+    pub(in crate::testing::explorer) fn compare(
         &self,
         step: usize,
         snapshot: &Snapshot,
         aliases: &Aliases,
-        saw_every_step: bool,
+        counts: CountRule,
     ) -> Result<Option<String>, String> {
         let clean = &self.steps[step - 1].view;
         let view = View::new(snapshot, aliases, &self.mask);
@@ -156,7 +160,7 @@ impl Baseline {
                 "more creates or deletes than in a clean run, by step {step} {LEGEND}:{surplus}"
             ));
         }
-        if !damage.is_empty() {
+        if counts != CountRule::Any && !damage.is_empty() {
             return Err(damage.join("\n"));
         }
         let lines = diff::objects(&clean.objects, &view.objects);
@@ -166,7 +170,7 @@ impl Baseline {
             )));
         }
         let lines = self.steps[step - 1].never_replaced(&view);
-        if saw_every_step && !lines.is_empty() {
+        if counts == CountRule::Same && !lines.is_empty() {
             return Ok(Some(format!(
                 "fewer creates than in a clean run, by step {step} {LEGEND}:{lines}"
             )));
@@ -252,7 +256,7 @@ impl View {
             let key = aliases.key(&record.collection, &record.name);
             histories.entry(key).or_default().push(record);
         }
-        let live = snapshot.objects.iter().filter(|it| !it.is_terminating());
+        let live = snapshot.objects.iter().filter(|it| !it.is_being_deleted());
         let live: HashSet<&str> = live.map(|object| object.uid()).collect();
         let mut counts = BTreeMap::new();
         for (key, records) in histories {
@@ -284,7 +288,7 @@ fn declared(record: &WriteRecord, mut fields: Fields) -> Fields {
         "metadata.finalizers",
     ];
     fields.retain(|(path, _)| !later.iter().any(|it| fields::is_within(path, it)));
-    // An owner's UID is masked elsewhere. Here it tells the child of a namesake from the old child.
+    // An owner's UID is masked elsewhere. Here it tells apart the children of two parents with one name.
     let owners = &record.object()["metadata"]["ownerReferences"];
     fields.insert(("owners".to_owned(), owners.to_string()));
     fields

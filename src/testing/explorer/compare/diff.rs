@@ -34,7 +34,7 @@ pub(super) fn objects(expected: &Objects, found: &Objects) -> String {
     lines
 }
 
-pub(super) fn object(key: &str, expected: &Fields, found: &Fields) -> String {
+pub(in crate::testing::explorer) fn object(key: &str, expected: &Fields, found: &Fields) -> String {
     let mut changes: Vec<_> = expected.symmetric_difference(found).collect();
     changes.sort_by_key(|field| (&field.0, found.contains(field)));
 

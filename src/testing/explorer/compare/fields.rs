@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use serde_json::Value;
 
 /// Each path, such as `spec.containers[0].image`, with its value as JSON.
-pub(super) type Fields = BTreeSet<(String, String)>;
+pub(in crate::testing::explorer) type Fields = BTreeSet<(String, String)>;
 
 /// These say which object or which version it is, and nothing of what is in it.
 const BOOKKEEPING: [&str; 11] = [
@@ -22,8 +22,21 @@ const BOOKKEEPING: [&str; 11] = [
     "metadata.uid",
 ];
 
+/// The cluster's controllers fill in the paths that begin like these. Their values tell where and in
+/// which order things happened, and not what the operator asked for.
+const SET_BY_THE_CLUSTER: [&str; 8] = [
+    "metadata.annotations.deployment.kubernetes.io/",
+    "metadata.annotations.deprecated.daemonset.template.generation",
+    "metadata.annotations.pv.kubernetes.io/",
+    "metadata.annotations.volume.beta.kubernetes.io/storage-provisioner",
+    "metadata.annotations.volume.kubernetes.io/",
+    "spec.nodeName",
+    "spec.volumeName",
+    "status.collisionCount",
+];
+
 /// Flattens an object. `rewrite` is applied to each key and each string.
-pub(super) fn of(object: &Value, rewrite: &dyn Fn(&str) -> String) -> Fields {
+pub(in crate::testing::explorer) fn of(object: &Value, rewrite: &dyn Fn(&str) -> String) -> Fields {
     let mut walk = Walk {
         generation: &object["metadata"]["generation"],
         rewrite,
@@ -68,7 +81,7 @@ struct Walk<'a> {
 
 impl Walk<'_> {
     fn visit(&mut self, path: &str, value: &Value) {
-        if BOOKKEEPING.contains(&path) {
+        if BOOKKEEPING.contains(&path) || SET_BY_THE_CLUSTER.iter().any(|it| path.starts_with(it)) {
             return;
         }
         match value {

@@ -1,21 +1,17 @@
 //! The objects that a run has written, as they stand in the cluster.
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet};
 
-use kube_client::{
-    Client,
-    api::{DeleteParams, Patch, Preconditions},
-};
-use serde_json::{Value, json};
+use futures::future;
+use serde_json::Value;
 
 use crate::{
     Result,
     testing::{
         WriteRecord,
-        collection::{Collection, delete},
-        failed_to,
+        collection::Collection,
         history::{Change, History},
-        yaml::text,
+        object,
     },
 };
 
@@ -36,19 +32,21 @@ impl Snapshot {
         // The history is taken first. So an object that is in it and not in a list is gone, and is
         // not one that was made in between.
         let records = history.records();
+        let Some(client) = history.client() else {
+            return Ok(Self::from_answers(records));
+        };
+        let written = written_names(&records);
+        let lists = written
+            .values()
+            .map(|(collection, _)| collection.list(&client));
+        let lists = future::try_join_all(lists.collect::<Vec<_>>()).await?;
         let mut objects = Vec::new();
-        if records.is_empty() {
-            return Ok(Self::default());
-        }
-        let client = history.client().ok_or_else(|| {
-            crate::Error::invalid("to be compared, an operator must use Faults::client")
-        })?;
-        for (collection, names) in written_names(&records).values() {
-            for json in collection.list(&client).await?.items() {
-                if names.contains(text(&json["metadata"]["name"])) {
+        for ((collection, names), list) in written.into_values().zip(lists) {
+            for json in list.into_items() {
+                if names.contains(object::name(&json)) {
                     objects.push(Object {
-                        collection: (*collection).clone(),
-                        json: json.clone(),
+                        collection: collection.clone(),
+                        json,
                     });
                 }
             }
@@ -56,64 +54,44 @@ impl Snapshot {
         Ok(Self { records, objects })
     }
 
-    /// Deletes each object whose owners are all gone. An owner that the run never wrote was not
-    /// looked for, and counts as present.
-    pub(super) async fn collect_garbage(&self, client: &Client) -> Result<()> {
-        let mut gone: HashSet<&str> = self.records.iter().map(|it| &*it.uid).collect();
-        for object in &self.objects {
-            gone.remove(object.uid());
+    /// An operator that uses `Faults` as a layer leaves the explorer no client. Each object is then
+    /// taken from the answer to its last write.
+    fn from_answers(records: Vec<WriteRecord>) -> Self {
+        let latest: BTreeMap<_, _> = records.iter().map(|it| (&it.uid, it)).collect();
+        let remaining = latest
+            .into_values()
+            .filter(|it| it.change != Change::Delete && !object::is_being_deleted(it.object()));
+        let objects = remaining.map(|it| Object {
+            collection: it.collection.clone(),
+            json: it.object().clone(),
+        });
+        Self {
+            objects: objects.collect(),
+            records,
         }
-        for object in self.objects.iter().filter(|it| !it.is_terminating()) {
-            let Some(owners) = object.json["metadata"]["ownerReferences"].as_array() else {
-                continue;
-            };
-            if !owners.is_empty() && owners.iter().all(|it| gone.contains(text(&it["uid"]))) {
-                // The operator may have adopted it since it was read.
-                let version = text(&object.json["metadata"]["resourceVersion"]);
-                let params = DeleteParams::background().preconditions(Preconditions {
-                    uid: Some(object.uid().to_owned()),
-                    resource_version: Some(version.to_owned()),
-                });
-                delete(&object.collection.api(client), object.name(), params).await?;
-            }
-        }
-        Ok(())
     }
 
-    /// Removes what the run created, finalizers and all, so that the next run does not meet it.
-    pub(in crate::testing::explorer) async fn remove_created(&self, client: &Client) -> Result<()> {
-        let creates = self.records.iter().filter(|it| it.change == Change::Create);
-        let created: HashSet<&str> = creates.map(|it| &*it.uid).collect();
-        for object in self.objects.iter().filter(|it| created.contains(it.uid())) {
-            // With no controller manager a Namespace would terminate for ever, and be of no use.
-            if object.collection.resource == "namespaces" {
-                continue;
-            }
-            let api = object.collection.api(client);
-            let patch = Patch::Merge(json!({"metadata": {"finalizers": null}}));
-            match api.patch(object.name(), &Default::default(), &patch).await {
-                Ok(_) => {}
-                Err(kube_client::Error::Api(status)) if status.code == 404 => continue,
-                Err(error) => return Err(failed_to("remove a finalizer")(error)),
-            }
-            let at_once = DeleteParams::background().grace_period(0);
-            delete(&api, object.name(), at_once).await?;
-        }
-        Ok(())
+    pub(in crate::testing::explorer) fn operator_writes_to(
+        &self,
+        object: &Object,
+    ) -> impl Iterator<Item = &WriteRecord> {
+        self.records
+            .iter()
+            .filter(|it| it.by_operator() && it.uid == object.uid())
     }
 }
 
 impl Object {
-    pub(super) fn name(&self) -> &str {
-        text(&self.json["metadata"]["name"])
+    pub(in crate::testing::explorer) fn name(&self) -> &str {
+        object::name(&self.json)
     }
 
-    pub(super) fn uid(&self) -> &str {
-        text(&self.json["metadata"]["uid"])
+    pub(in crate::testing::explorer) fn uid(&self) -> &str {
+        object::uid(&self.json)
     }
 
-    pub(super) fn is_terminating(&self) -> bool {
-        !self.json["metadata"]["deletionTimestamp"].is_null()
+    pub(in crate::testing::explorer) fn is_being_deleted(&self) -> bool {
+        object::is_being_deleted(&self.json)
     }
 }
 

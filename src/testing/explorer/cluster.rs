@@ -1,0 +1,129 @@
+//! Whether the cluster's own controllers still have work to do in a run.
+
+use std::collections::{BTreeSet, HashSet};
+
+use futures::future;
+use kube_client::Client;
+use serde_json::Value;
+
+use super::compare::{Object, Snapshot};
+use crate::{
+    Result,
+    testing::{
+        collection::Collection, history::History, items, nodes::ControllerSet, object, yaml::text,
+    },
+};
+
+/// The workloads whose controllers report the generation that they have acted on.
+const WORKLOADS: [&str; 4] = ["daemonsets", "deployments", "replicasets", "statefulsets"];
+
+/// One look at the cluster.
+#[derive(PartialEq)]
+pub(super) struct ClusterState {
+    /// Whether an object shows that a controller has yet to act on it.
+    pub is_busy: bool,
+    /// The UID and the version of each object, by which two looks can be compared.
+    versions: BTreeSet<(String, String)>,
+}
+
+impl ClusterState {
+    /// Looks at the objects in `snapshot`, and at those that the controllers make for them.
+    /// `controllers` is `None` where the explorer does not know which ones run.
+    pub(super) async fn read(
+        snapshot: &Snapshot,
+        history: &History,
+        controllers: Option<ControllerSet>,
+    ) -> Result<Self> {
+        let mut dependents = Vec::new();
+        if controllers != Some(ControllerSet::GarbageCollector)
+            && has_workloads(snapshot)
+            && let Some(client) = history.client()
+        {
+            dependents = list(&client, history, "", "pods").await?;
+            dependents.extend(list(&client, history, "apps", "replicasets").await?);
+        }
+        let objects = || snapshot.objects.iter().chain(&dependents);
+        let present: HashSet<&str> = objects().map(Object::uid).collect();
+        let written: HashSet<&str> = snapshot.records.iter().map(|it| &*it.uid).collect();
+        // An owner that was not looked for counts as present.
+        let is_gone = |owner: &Value| {
+            let uid = text(&owner["uid"]);
+            let was_listed =
+                written.contains(uid) || (owner["kind"] == "ReplicaSet" && !dependents.is_empty());
+            was_listed && !present.contains(uid)
+        };
+        let is_awaited = |it: &Object| match controllers {
+            None => false,
+            Some(ControllerSet::GarbageCollector) => awaits_the_collector(it, is_gone),
+            Some(ControllerSet::All) => {
+                awaits_the_collector(it, is_gone) || awaits_a_controller(it)
+            }
+        };
+        let version = |it: &Object| (it.uid().to_owned(), object::version(&it.json).to_owned());
+        Ok(Self {
+            is_busy: objects().any(is_awaited),
+            versions: objects()
+                .filter(|it| !it.collection.holds_leases())
+                .map(version)
+                .collect(),
+        })
+    }
+}
+
+/// Whether the run has written a pod, or something that makes pods.
+pub(super) fn has_workloads(snapshot: &Snapshot) -> bool {
+    let mut resources = snapshot.records.iter().map(|it| it.resource());
+    resources.any(|it| WORKLOADS.contains(&it) || matches!(it, "jobs" | "pods"))
+}
+
+/// Lists a built-in resource in each namespace to which the run has written.
+pub(super) async fn list(
+    client: &Client,
+    history: &History,
+    group: &str,
+    resource: &str,
+) -> Result<Vec<Object>> {
+    let in_one = |namespace: String| async move {
+        let collection = Collection {
+            group: group.to_owned(),
+            ..Collection::core(resource, &namespace)
+        };
+        let items = collection.list(client).await?.into_items().into_iter();
+        let objects = items.map(|json| Object {
+            collection: collection.clone(),
+            json,
+        });
+        Result::Ok(objects.collect::<Vec<_>>())
+    };
+    let lists: Vec<_> = history.namespaces().into_iter().map(in_one).collect();
+    Ok(future::try_join_all(lists)
+        .await?
+        .into_iter()
+        .flatten()
+        .collect())
+}
+
+fn awaits_the_collector(object: &Object, is_gone: impl Fn(&Value) -> bool) -> bool {
+    if object.is_being_deleted() {
+        let mut finalizers = items(&object.json["metadata"]["finalizers"]).iter();
+        return finalizers.any(|it| it == "foregroundDeletion" || it == "orphan");
+    }
+    let owners = object::owners(&object.json);
+    !owners.is_empty() && owners.iter().all(is_gone)
+}
+
+fn awaits_a_controller(object: &Object) -> bool {
+    let Object { collection, json } = object;
+    let (metadata, status) = (&json["metadata"], &json["status"]);
+    match (&*collection.group, &*collection.resource) {
+        ("apps", resource) if WORKLOADS.contains(&resource) => {
+            !object.is_being_deleted() && status["observedGeneration"] != metadata["generation"]
+        }
+        ("", "namespaces") => object.is_being_deleted(),
+        // Once its grace period is over, only finalizers keep a pod.
+        ("", "pods") if object.is_being_deleted() => metadata["deletionGracePeriodSeconds"] != 0,
+        // A pod gets a condition when it is bound, gated or found to be unschedulable.
+        ("", "pods") => items(&status["conditions"]).is_empty(),
+        _ => false,
+    }
+}

@@ -1,0 +1,90 @@
+//! What the search asks of a scenario, and what it gets back from a run.
+
+use std::{collections::BTreeMap, panic::AssertUnwindSafe};
+
+use futures::FutureExt;
+
+use super::{
+    compare::{Aliases, Baseline, Snapshot},
+    disruption::Disruption,
+    report::{Counterexample, Problem},
+    schedule::{PlannedFault, Schedule},
+    settings::Settings,
+};
+use crate::testing::Request;
+
+/// What can be explored: a `Scenario`, or `Steps`.
+pub(super) trait Subject {
+    /// Plays one schedule in a fresh world.
+    async fn play(
+        &self,
+        schedule: &Schedule,
+        known: Knowledge<'_>,
+    ) -> Result<Trace, Counterexample>;
+
+    /// Every place at which `disruption` can strike.
+    fn faults(disruption: Disruption, clean: &Trace) -> Vec<PlannedFault>;
+}
+
+/// What a run knows from the user and from the clean runs before it.
+#[derive(Clone, Copy)]
+pub(super) struct Knowledge<'a> {
+    pub settings: &'a Settings,
+    /// The first clean run, once it is over.
+    pub clean: Option<&'a Trace>,
+    /// It is there once both clean runs are over.
+    pub baseline: Option<&'a Baseline>,
+}
+
+/// What happened in a run.
+pub(super) struct Trace {
+    /// Whether each of the schedule's faults struck.
+    pub reached: bool,
+    /// How many such runs go on side by side.
+    pub concurrency: usize,
+    /// Whether the operator wrote after its drivers had said that no work was left.
+    pub has_other_tasks: bool,
+    /// Whether there was a claim after any step.
+    pub has_claims: bool,
+    /// Whether it has pods or workloads, on a control plane where no pod runs.
+    pub lacks_nodes: bool,
+    pub aliases: Aliases,
+    pub steps: Vec<StepTrace>,
+}
+
+#[derive(Default)]
+pub(super) struct StepTrace {
+    /// How the objects that the step names stood before it.
+    pub presence: Vec<Presence>,
+    pub requests: Vec<Request>,
+    /// How many events the watches of each resource delivered.
+    pub events: BTreeMap<String, usize>,
+    /// The cluster after the step.
+    pub snapshot: Snapshot,
+}
+
+/// How an object stands in the cluster.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Presence {
+    Absent,
+    Live,
+    Terminating,
+}
+
+/// How many runs go on side by side, unless something calls for another number.
+pub(super) const CONCURRENCY: usize = 8;
+
+/// Turns a panic of the operator or of a check into the problem of its run.
+pub(super) async fn catch_panic<T>(
+    run: impl Future<Output = Result<T, Problem>>,
+) -> Result<T, Problem> {
+    let panic = match AssertUnwindSafe(run).catch_unwind().await {
+        Ok(result) => return result,
+        Err(panic) => panic,
+    };
+    let message = match panic.downcast_ref::<String>() {
+        Some(message) => message.as_str(),
+        None => panic.downcast_ref().copied().unwrap_or_default(),
+    };
+    Err(format!("it panicked: {message}").into())
+}
