@@ -1,5 +1,7 @@
 //! The objects of one resource in one namespace, as plain JSON.
 
+use std::collections::BTreeMap;
+
 use http::header::ACCEPT;
 use kube_client::{
     Api, Client,
@@ -8,7 +10,7 @@ use kube_client::{
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::failed_to;
+use super::{failed_to, object};
 use crate::{Error, Result, internal::text::decode_failure};
 
 /// What a list or a watch is of.
@@ -21,6 +23,9 @@ pub(super) struct Collection {
     pub namespace: Option<String>,
 }
 
+/// The resource version of each object in a list, by UID.
+pub(super) type Versions = BTreeMap<String, String>;
+
 #[derive(Deserialize)]
 pub(super) struct List {
     pub metadata: Value,
@@ -29,6 +34,11 @@ pub(super) struct List {
 }
 
 impl List {
+    pub(super) fn versions(&self) -> Versions {
+        let entry = |it| (object::uid(it).to_owned(), object::version(it).to_owned());
+        self.items().iter().map(entry).collect()
+    }
+
     pub(super) fn into_items(self) -> Vec<Value> {
         self.items.unwrap_or_default()
     }
@@ -87,6 +97,12 @@ impl Collection {
     /// Lists whole objects, with a consistent read.
     pub(super) async fn list(&self, client: &Client) -> Result<List> {
         self.fetch(client, "", "application/json").await
+    }
+
+    /// Lists whole objects from the server's cache, which costs no round trip to etcd.
+    pub(super) async fn list_not_older_than(&self, client: &Client, version: u64) -> Result<List> {
+        let query = format!("resourceVersionMatch=NotOlderThan&resourceVersion={version}");
+        self.fetch(client, &query, "application/json").await
     }
 
     /// Lists only metadata. `query` is encoded already.

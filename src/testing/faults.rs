@@ -17,7 +17,7 @@ use std::{
 
 use futures::future;
 use http::Response;
-use kube_client::Client;
+use kube_client::{Client, client::Body};
 use parking_lot::Mutex;
 
 pub(super) use self::rule::Effect;
@@ -53,6 +53,8 @@ struct State {
     /// The drivers of each context from which the present incarnation has sent a request.
     drivers: Vec<Arc<Drivers>>,
     lag: Option<Lag>,
+    /// The resources whose watches had no event in a clean run.
+    silent: Vec<String>,
     incarnation: Incarnation,
     /// A client that bypasses the faults.
     direct: Option<Client>,
@@ -151,15 +153,27 @@ impl Faults {
 
     /// As [`client`](Self::client), with another default namespace.
     pub(super) fn client_in(&self, client: Client, namespace: &str) -> Client {
+        self.client_with(client, namespace, |client, request| async move {
+            client.send(request).await
+        })
+    }
+
+    /// As [`client_in`](Self::client_in), with `send` between the faults and `client`.
+    pub(super) fn client_with<F>(
+        &self,
+        client: Client,
+        namespace: &str,
+        send: impl Fn(Client, http::Request<Body>) -> F + Send + 'static,
+    ) -> Client
+    where
+        F: Future<Output = kube_client::Result<Response<Body>>> + Send + 'static,
+    {
         let direct = client.clone();
         self.state.lock().direct = Some(direct.clone());
         if let Some(recorder) = &self.recorder {
             recorder.history.offer_client(&direct);
         }
-        let inner = tower::service_fn(move |request| {
-            let client = client.clone();
-            async move { client.send(request).await }
-        });
+        let inner = tower::service_fn(move |request| send(client.clone(), request));
         Client::new(FaultService::new(self, inner, Some(direct)), namespace)
     }
 

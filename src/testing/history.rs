@@ -144,6 +144,10 @@ impl History {
         self.0.lock().records.clone()
     }
 
+    pub(super) fn len(&self) -> usize {
+        self.0.lock().records.len()
+    }
+
     pub(super) fn last_change(&self) -> Option<Instant> {
         self.0.lock().last_change
     }

@@ -59,13 +59,11 @@ impl ClusterState {
                 awaits_the_collector(it, is_gone) || awaits_a_controller(it)
             }
         };
+        let read_live = || objects().filter(|it| !it.collection.holds_leases());
         let version = |it: &Object| (it.uid().to_owned(), object::version(&it.json).to_owned());
         Ok(Self {
-            is_busy: objects().any(is_awaited),
-            versions: objects()
-                .filter(|it| !it.collection.holds_leases())
-                .map(version)
-                .collect(),
+            is_busy: read_live().any(is_awaited),
+            versions: read_live().map(version).collect(),
         })
     }
 }

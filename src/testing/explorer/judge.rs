@@ -21,7 +21,7 @@ use super::{
     harm::HarmCheck,
     report::Problem,
     rest::RestDetector,
-    subject::Knowledge,
+    subject::{Knowledge, Trace},
     supervisor::Supervisor,
 };
 use crate::{
@@ -70,6 +70,7 @@ impl<'a> Judge<'a> {
             known.clean.map(|it| &it.aliases),
         );
         let faults = Faults::explored(history.recorder(Author::Operator));
+        faults.set_silent(known.clean.map(Trace::silent_resources).unwrap_or_default());
         let trusts_drivers = known.clean.is_some_and(|it| !it.has_other_tasks);
         let rest = RestDetector::new(&faults, trusts_drivers, surroundings.start_limit);
         let follows_claims = known.clean.is_none_or(|it| it.has_claims);
@@ -111,7 +112,6 @@ impl<'a> Judge<'a> {
         let end = deadline::after(CLUSTER_LIMIT);
         let mut backoff = pauses();
         loop {
-            self.supervisor.rest.settle().await;
             let (snapshot, cluster) = self.look().await?;
             if !cluster.is_busy || deadline::left(end).is_zero() {
                 return Ok(snapshot);
@@ -158,19 +158,17 @@ impl<'a> Judge<'a> {
         let end = deadline::after(settings.patience.saturating_add(quiet));
         let mut backoff = pauses();
         loop {
-            rest.settle().await;
             // This is noted before the cluster is read, so that the final read starts after the end.
             let is_late = deadline::left(end).is_zero();
-            let last_change = self.history.last_change();
-            let unchanged_for = since(last_change, started);
-            let snapshot = Snapshot::read(&self.history).await.map_err(unreadable)?;
+            let snapshot = self.read().await?;
+            let unchanged_for = since(self.history.last_change(), started);
             let mut difference = None;
             if let Some(baseline) = baseline {
                 difference = baseline.compare(step, &snapshot, &self.aliases, counts)?;
             }
             let is_done = difference.is_none()
                 && (unchanged_for >= quiet || rest.is_known_to_rest(quiet).await);
-            let is_current = self.history.last_change() == last_change;
+            let is_current = self.history.len() == snapshot.records.len();
             if is_done && is_current {
                 return Ok(snapshot);
             }
@@ -204,9 +202,8 @@ impl<'a> Judge<'a> {
         let mut previous: Option<(ClusterState, Instant)> = None;
         loop {
             let is_late = deadline::left(end).is_zero();
-            let last_change = self.history.last_change();
-            let unwritten_for = since(last_change, started);
             let (snapshot, cluster) = self.look().await?;
+            let unwritten_for = since(self.history.last_change(), started);
             let is_busy = cluster.is_busy;
             let unchanged = previous.take().filter(|(it, _)| *it == cluster);
             let (_, changed_at) = previous.insert(unchanged.unwrap_or((cluster, Instant::now())));
@@ -218,7 +215,7 @@ impl<'a> Judge<'a> {
             let reads_pause = faults.activity().idle_for() >= quiet
                 || calm_for >= quiet.saturating_mul(QUIET_PERIODS_FOR_READS);
             let is_calm = !is_busy && (is_known || (calm_for >= quiet && reads_pause));
-            let is_current = self.history.last_change() == last_change;
+            let is_current = self.history.len() == snapshot.records.len();
             // A cluster that never calms down, as when a pod is evicted again and again, is taken as it is.
             if is_current && (is_calm || (is_late && unwritten_for >= quiet)) {
                 faults.set_drivers_done(false);
@@ -231,12 +228,20 @@ impl<'a> Judge<'a> {
                 faults.set_drivers_done(true);
             }
             sleep(backoff.next_pause().min(quiet / 4)).await;
-            rest.settle().await;
         }
     }
 
+    /// Lets the operator settle, and reads the objects that were written.
+    async fn read(&self) -> Result<Snapshot, Problem> {
+        let read = self
+            .supervisor
+            .rest
+            .settle_and_read(|| Snapshot::read(&self.history));
+        read.await.map_err(unreadable)
+    }
+
     async fn look(&self) -> Result<(Snapshot, ClusterState), Problem> {
-        let snapshot = Snapshot::read(&self.history).await.map_err(unreadable)?;
+        let snapshot = self.read().await?;
         let cluster = ClusterState::read(&snapshot, &self.history, self.controllers).await;
         Ok((snapshot, cluster.map_err(unreadable)?))
     }

@@ -14,7 +14,8 @@ use std::{
 
 use tokio::time::sleep;
 
-use crate::{internal::deadline, testing::Faults};
+use super::compare::Snapshot;
+use crate::{Result, internal::deadline, testing::Faults};
 
 /// An operator that has sent and heard nothing for this long has done what it was going to.
 pub(super) const REST: Duration = Duration::from_millis(150);
@@ -57,20 +58,36 @@ impl RestDetector {
 
     /// Waits until the operator has been given every event that is on its way, and rests.
     pub(super) async fn settle(&self) {
-        let mut rests = self.rest().await;
+        // Reading nothing cannot fail.
+        drop(
+            self.settle_and_read(|| async { Ok(Snapshot::default()) })
+                .await,
+        );
+    }
+
+    /// Settles, and gives a snapshot from when the operator was at rest, if it came to rest at all.
+    pub(super) async fn settle_and_read<F: Future<Output = Result<Snapshot>>>(
+        &self,
+        read: impl Fn() -> F,
+    ) -> Result<Snapshot> {
+        self.wait_for_start().await;
         let end = deadline::after(SERVER_LIMIT);
-        loop {
+        for round in 0.. {
+            let rests = self.rest_since_start(REST, REST_LIMIT).await;
+            if (round > 0 && !rests) || deadline::left(end).is_zero() {
+                break;
+            }
             let before = self.faults.activity().count;
             self.drain().await;
-            self.faults.catch_up(deadline::after(SERVER_LIMIT)).await;
+            let snapshot = read().await?;
+            self.faults
+                .catch_up(deadline::after(SERVER_LIMIT), &snapshot.listed)
+                .await;
             if rests && self.faults.activity().count == before {
-                return;
-            }
-            rests = self.rest().await;
-            if !rests || deadline::left(end).is_zero() {
-                return;
+                return Ok(snapshot);
             }
         }
+        read().await
     }
 
     /// Waits until the operator rests. It gives `false` if it does not in time.
@@ -81,6 +98,10 @@ impl RestDetector {
     /// Waits, for at most `limit`, until the operator has been or will be idle for `period`.
     pub(super) async fn rest_for(&self, period: Duration, limit: Duration) -> bool {
         self.wait_for_start().await;
+        self.rest_since_start(period, limit).await
+    }
+
+    async fn rest_since_start(&self, period: Duration, limit: Duration) -> bool {
         let end = deadline::after(limit);
         loop {
             // The clock alone proves nothing: on a busy machine this whole process may have stood

@@ -7,6 +7,7 @@ mod cleanup;
 mod launcher;
 mod playback;
 mod proxy;
+mod reviews;
 mod script;
 
 use std::{fmt, process::Command, rc::Rc};
@@ -135,6 +136,7 @@ impl<'a> Steps<'a> {
             controllers: self.plane.ensure_garbage_collector().await?,
             admin: self.plane.client()?,
             kinds: Default::default(),
+            reviews: Default::default(),
         })
     }
 }

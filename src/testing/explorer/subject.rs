@@ -52,6 +52,18 @@ pub(super) struct Trace {
     pub steps: Vec<StepTrace>,
 }
 
+impl Trace {
+    /// The resources that were watched, and had no event in any step.
+    pub(super) fn silent_resources(&self) -> Vec<String> {
+        let mut totals: BTreeMap<String, usize> = BTreeMap::new();
+        for (resource, count) in self.steps.iter().flat_map(|step| &step.events) {
+            *totals.entry(resource.clone()).or_default() += count;
+        }
+        totals.retain(|_, total| *total == 0);
+        totals.into_keys().collect()
+    }
+}
+
 #[derive(Default)]
 pub(super) struct StepTrace {
     /// How the objects that the step names stood before it.

@@ -180,7 +180,9 @@ impl Supervisor {
             // A watch that opens late is a stale cache, on which the operator must get to act.
             self.rest.settle().await;
         } else {
-            self.faults.catch_up(deadline::after(PAUSE_LIMIT)).await;
+            self.faults
+                .catch_up(deadline::after(PAUSE_LIMIT), &Default::default())
+                .await;
         }
     }
 

@@ -16,7 +16,10 @@ use tokio::time::Instant;
 use super::{Faults, Flow, Request};
 use crate::{
     internal::{backoff::Backoff, deadline},
-    testing::{collection::List, object, yaml::text},
+    testing::{
+        collection::{Collection, Versions},
+        yaml::text,
+    },
 };
 
 /// A watch that the explorer follows.
@@ -29,6 +32,8 @@ pub(super) struct Watch {
     listed: Option<Versions>,
     /// Each object's version in its latest event. It is `None` after a delete.
     changes: HashMap<String, Option<String>>,
+    /// The whole collection, selected or not, as of the last time that the watch had caught up with it.
+    caught_up_with: Versions,
     /// The events that have arrived, and that the operator has not been given yet.
     queue: VecDeque<Event>,
     /// How many changes the operator has been given since the count was last reset.
@@ -36,8 +41,6 @@ pub(super) struct Watch {
     /// Whether a fault holds or drops its events, so that there is no use in waiting for them.
     pub has_fault: bool,
 }
-
-type Versions = BTreeMap<String, String>;
 
 pub(super) struct Event {
     pub line: Bytes,
@@ -61,6 +64,7 @@ impl Watch {
             // A watch from no version begins with an event for each object.
             listed: (position == 0).then(Versions::new),
             changes: HashMap::new(),
+            caught_up_with: Versions::new(),
             request,
             direct,
             queue: VecDeque::new(),
@@ -117,6 +121,21 @@ impl Watch {
         Some(versions)
     }
 
+    /// Whether the events that have arrived account for every change up to `whole`, which is a list
+    /// with no selector. A change of an object that the watch does not select is not accounted for.
+    fn accounts_for(&self, whole: &Versions) -> bool {
+        let has_arrived = |(uid, now): (&String, &String)| {
+            version(now) <= self.position || self.caught_up_with.get(uid) == Some(now)
+        };
+        let unchanged = self
+            .caught_up_with
+            .keys()
+            .filter(|uid| !self.changes.contains_key(*uid));
+        let changed = self.changes.iter().filter(|(_, version)| version.is_some());
+        let mut known = unchanged.chain(changed.map(|(uid, _)| uid));
+        whole.iter().all(has_arrived) && known.all(|uid| whole.contains_key(uid))
+    }
+
     fn can_deliver(&self, lag: Option<&Lag>) -> bool {
         let Some(next) = self.queue.front() else {
             return false;
@@ -169,6 +188,11 @@ impl Faults {
         });
     }
 
+    /// Names the resources of which no event is expected, so that their watches need no checking.
+    pub(in crate::testing) fn set_silent(&self, resources: Vec<String>) {
+        self.state.lock().silent = resources;
+    }
+
     pub(in crate::testing) fn is_lagging(&self) -> bool {
         self.state.lock().lag.is_some()
     }
@@ -218,10 +242,47 @@ impl Faults {
 
     /// Waits until each open watch has passed on every change that the server has made so far, but
     /// for those that a fault or a lag keeps back. It gives up at `end`.
-    pub(in crate::testing) async fn catch_up(&self, end: Instant) {
+    ///
+    /// `listed` has whole collections that the caller has just read. They often save a request.
+    pub(in crate::testing) async fn catch_up(
+        &self,
+        end: Instant,
+        listed: &BTreeMap<Collection, Versions>,
+    ) {
         let bodies = self.state.lock().bodies.clone();
-        let waits = bodies.into_iter().map(|flow| self.catch_up_one(flow));
+        let waits = bodies
+            .into_iter()
+            .map(|flow| self.catch_up_one(flow, listed));
         deadline::before(end, future::join_all(waits)).await;
+    }
+
+    async fn catch_up_one(
+        &self,
+        flow: Weak<Mutex<Flow>>,
+        listed: &BTreeMap<Collection, Versions>,
+    ) -> Option<()> {
+        let collection = with_watch(&flow, |it| it.request.collection())?;
+        let whole = listed.get(&collection);
+        let has_caught_up = match whole {
+            Some(whole) => with_watch(&flow, |watch| watch.accounts_for(whole))?,
+            None => self.state.lock().silent.contains(&collection.resource),
+        };
+        if !has_caught_up {
+            Self::wait_for_events(&flow).await?;
+        }
+        if let Some(whole) = whole {
+            flow.upgrade()?
+                .lock()
+                .watch
+                .as_mut()?
+                .caught_up_with
+                .clone_from(whole);
+        }
+        // The events have arrived, but the operator may not have taken them all yet.
+        while self.can_deliver(&flow)? {
+            tokio::time::sleep(Duration::from_millis(5)).await;
+        }
+        Some(())
     }
 
     /// A watch gets no event that says "you are up to date". So this lists its collection: nothing
@@ -229,21 +290,21 @@ impl Faults {
     ///
     /// It gives `None` where there is nothing to wait for or no way to tell, as for a watch that
     /// has closed or a list that is refused.
-    async fn catch_up_one(&self, flow: Weak<Mutex<Flow>>) -> Option<()> {
-        let (request, direct) = with_watch(&flow, |it| (it.request.clone(), it.direct.clone()))?;
+    async fn wait_for_events(flow: &Weak<Mutex<Flow>>) -> Option<()> {
+        let (request, direct) = with_watch(flow, |it| (it.request.clone(), it.direct.clone()))?;
         let client = direct?;
         let collection = request.collection();
         let selectors = request.selectors().join("&");
         let now = collection.list_metadata(&client, &selectors).await.ok()?;
         let target = version(text(&now.metadata["resourceVersion"]));
 
-        let now = versions(&now);
+        let now = now.versions();
 
         let mut backoff = Backoff::new(Duration::from_millis(5), Duration::from_millis(100));
         loop {
-            let (position, seen) = with_watch(&flow, |it| (it.position, it.versions()))?;
+            let (position, seen) = with_watch(flow, |it| (it.position, it.versions()))?;
             if position >= target || seen.as_ref() == Some(&now) {
-                break;
+                return Some(());
             }
             if seen.is_some() {
                 tokio::time::sleep(backoff.next_pause()).await;
@@ -252,13 +313,8 @@ impl Faults {
             let query =
                 format!("{selectors}&resourceVersionMatch=Exact&resourceVersion={position}");
             let then = collection.list_metadata(&client, &query).await.ok()?;
-            flow.upgrade()?.lock().watch.as_mut()?.listed = Some(versions(&then));
+            flow.upgrade()?.lock().watch.as_mut()?.listed = Some(then.versions());
         }
-        // The events have arrived, but the operator may not have taken them all yet.
-        while self.can_deliver(&flow)? {
-            tokio::time::sleep(backoff.next_pause()).await;
-        }
-        Some(())
     }
 
     fn can_deliver(&self, flow: &Weak<Mutex<Flow>>) -> Option<bool> {
@@ -289,12 +345,6 @@ fn with_watch<T>(flow: &Weak<Mutex<Flow>>, read: impl FnOnce(&Watch) -> T) -> Op
 /// The versions of an API server on etcd are numbers. Anything else counts as unknown, or zero.
 fn version(text: &str) -> u64 {
     text.parse().unwrap_or(0)
-}
-
-/// The UID and the version of each object.
-fn versions(list: &List) -> Versions {
-    let entry = |it| (object::uid(it).to_owned(), object::version(it).to_owned());
-    list.items().iter().map(entry).collect()
 }
 
 #[cfg(test)]

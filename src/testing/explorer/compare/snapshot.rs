@@ -1,15 +1,16 @@
 //! The objects that a run has written, as they stand in the cluster.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use futures::future;
+use kube_client::Client;
 use serde_json::Value;
 
 use crate::{
     Result,
     testing::{
         WriteRecord,
-        collection::Collection,
+        collection::{Collection, List, Versions},
         history::{Change, History},
         object,
     },
@@ -20,6 +21,8 @@ pub(in crate::testing::explorer) struct Snapshot {
     /// The history, from just before the objects were read.
     pub records: Vec<WriteRecord>,
     pub objects: Vec<Object>,
+    /// All that is in the collections which were read, whoever wrote it.
+    pub listed: BTreeMap<Collection, Versions>,
 }
 
 pub(in crate::testing::explorer) struct Object {
@@ -32,18 +35,29 @@ impl Snapshot {
         // The history is taken first. So an object that is in it and not in a list is gone, and is
         // not one that was made in between.
         let records = history.records();
+        // An operator that uses `Faults` as a layer leaves the explorer no client. And a Lease is not
+        // worth a list, since only its existence is compared.
         let Some(client) = history.client() else {
-            return Ok(Self::from_answers(records));
+            let objects = from_answers(records.iter());
+            return Ok(Self {
+                records,
+                objects,
+                listed: BTreeMap::new(),
+            });
         };
-        let written = written_names(&records);
-        let lists = written
-            .values()
-            .map(|(collection, _)| collection.list(&client));
-        let lists = future::try_join_all(lists.collect::<Vec<_>>()).await?;
-        let mut objects = Vec::new();
-        for ((collection, names), list) in written.into_values().zip(lists) {
+        let mut objects = from_answers(records.iter().filter(|it| it.collection.holds_leases()));
+        let mut written = by_collection(&records);
+        written.retain(|writes| !writes[0].collection.holds_leases());
+        let lists: Vec<_> = written
+            .iter()
+            .map(|writes| list_after(&client, writes))
+            .collect();
+        let mut listed = BTreeMap::new();
+        for (writes, list) in written.iter().zip(future::try_join_all(lists).await?) {
+            let collection = &writes[0].collection;
+            listed.insert(collection.clone(), list.versions());
             for json in list.into_items() {
-                if names.contains(object::name(&json)) {
+                if writes.iter().any(|it| it.name == object::name(&json)) {
                     objects.push(Object {
                         collection: collection.clone(),
                         json,
@@ -51,24 +65,11 @@ impl Snapshot {
                 }
             }
         }
-        Ok(Self { records, objects })
-    }
-
-    /// An operator that uses `Faults` as a layer leaves the explorer no client. Each object is then
-    /// taken from the answer to its last write.
-    fn from_answers(records: Vec<WriteRecord>) -> Self {
-        let latest: BTreeMap<_, _> = records.iter().map(|it| (&it.uid, it)).collect();
-        let remaining = latest
-            .into_values()
-            .filter(|it| it.change != Change::Delete && !object::is_being_deleted(it.object()));
-        let objects = remaining.map(|it| Object {
-            collection: it.collection.clone(),
-            json: it.object().clone(),
-        });
-        Self {
-            objects: objects.collect(),
+        Ok(Self {
             records,
-        }
+            objects,
+            listed,
+        })
     }
 
     pub(in crate::testing::explorer) fn operator_writes_to(
@@ -95,18 +96,49 @@ impl Object {
     }
 }
 
-/// A collection's group, resource and namespace, which are the same in each version of its API.
-type Unversioned<'a> = (&'a str, &'a str, Option<&'a str>);
+/// Each object as the answer to its last write showed it.
+fn from_answers<'a>(records: impl Iterator<Item = &'a WriteRecord>) -> Vec<Object> {
+    let latest: BTreeMap<_, _> = records.map(|it| (&it.uid, it)).collect();
+    let remains =
+        |it: &&WriteRecord| it.change != Change::Delete && !object::is_being_deleted(it.object());
+    let object = |it: &WriteRecord| Object {
+        collection: it.collection.clone(),
+        json: it.object().clone(),
+    };
+    latest.into_values().filter(remains).map(object).collect()
+}
 
-fn written_names(
-    records: &[WriteRecord],
-) -> BTreeMap<Unversioned<'_>, (&Collection, BTreeSet<&str>)> {
-    let mut written = BTreeMap::new();
+/// Groups the writes by collection, whichever version of its API they used. No group is empty.
+fn by_collection(records: &[WriteRecord]) -> Vec<Vec<&WriteRecord>> {
+    let mut written: BTreeMap<_, Vec<_>> = BTreeMap::new();
     for record in records {
-        let collection = &record.collection;
-        let key = (&*collection.group, record.resource(), record.namespace());
-        let (_, names) = written.entry(key).or_insert((collection, BTreeSet::new()));
-        names.insert(record.name());
+        let key = (
+            &*record.collection.group,
+            record.resource(),
+            record.namespace(),
+        );
+        written.entry(key).or_default().push(record);
     }
-    written
+    written.into_values().collect()
+}
+
+/// Lists the collection of `writes`, in a state that has all of them.
+async fn list_after(client: &Client, writes: &[&WriteRecord]) -> Result<List> {
+    let collection = &writes[0].collection;
+    let versions = writes
+        .iter()
+        .filter_map(|it| object::version(it.object()).parse().ok());
+    let cached = collection
+        .list_not_older_than(client, versions.max().unwrap_or(0))
+        .await?;
+    // The answer to a delete, or to the removal of the last finalizer, has no new version. So the
+    // cache may be behind if it still shows such an object.
+    let may_be_gone = |json: &Value| {
+        let last = writes.iter().rfind(|it| it.uid == object::uid(json));
+        last.is_some_and(|it| it.change == Change::Delete || object::is_being_deleted(it.object()))
+    };
+    if cached.items().iter().any(may_be_gone) {
+        return collection.list(client).await;
+    }
+    Ok(cached)
 }

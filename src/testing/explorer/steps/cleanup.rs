@@ -60,7 +60,8 @@ pub(super) async fn remove_created(
         let is_to_go = |it: &&Object| created.contains(it.uid()) && !is_spared(it);
         let mut is_done = true;
         for object in snapshot.objects.iter().filter(is_to_go) {
-            is_done = false;
+            // A snapshot shows a Lease as it was last written, even once it is gone.
+            is_done &= object.collection.holds_leases();
             remove(object, client).await?;
         }
         // The pods of a deleted workload must go too, or the next operator would see them go.

@@ -18,6 +18,7 @@ use tokio::sync::Notify;
 use super::{
     cleanup,
     launcher::Launcher,
+    reviews::Reviews,
     script::{Step, presence},
 };
 use crate::{
@@ -50,6 +51,7 @@ pub(in crate::testing::explorer) struct PreparedSteps<'a, 'operator> {
     /// A client whose writes are in no history. All runs share its connections.
     pub(super) admin: Client,
     pub(super) kinds: Kinds,
+    pub(super) reviews: Reviews,
 }
 
 struct StepsRun<'a, 'operator> {
@@ -178,7 +180,10 @@ impl<'a, 'operator> StepsRun<'a, 'operator> {
         let settings = self.known.settings;
         let faults = self.faults();
         let start = || async {
-            let client = faults.client_in(self.shared.admin.clone(), &self.namespace);
+            let (reviews, namespace) = (self.shared.reviews.clone(), self.namespace.clone());
+            let send =
+                move |admin, request| reviews.clone().send(admin, namespace.clone(), request);
+            let client = faults.client_with(self.shared.admin.clone(), &self.namespace, send);
             let start_limit = self.schedule.is_clean().then_some(settings.patience);
             let ended = self.shared.launcher.run(client, faults, start_limit).await;
             ended.map_err(|error| Problem::Setup(error.to_string()))
