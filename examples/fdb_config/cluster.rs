@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use kube::{CustomResource, ResourceExt};
+use kube_steady::{Error, ErrorKind, Result};
 use serde::{Deserialize, Serialize};
 
 #[derive(CustomResource, Clone, Debug, Default, Deserialize, Serialize)]
@@ -34,8 +35,6 @@ pub struct Status {
     pub required_addresses: RequiredAddresses,
     pub connection_string: String,
     pub generations: Generations,
-    /// The real CRD has only the fields above, and prunes this one.
-    pub stage: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
@@ -58,6 +57,9 @@ pub const STORAGE: &str = "storage";
 
 const DEFAULT_STORAGE_COUNT: i64 = 3;
 
+/// A higher count is surely a typing error.
+const MAX_PROCESSES: i64 = 1000;
+
 /// One expected pod.
 pub struct Process {
     pub class: String,
@@ -66,6 +68,22 @@ pub struct Process {
 }
 
 impl FoundationDBCluster {
+    pub fn validate(&self) -> Result<()> {
+        match self
+            .counts()
+            .into_iter()
+            .find(|(_, count)| *count > MAX_PROCESSES)
+        {
+            Some((class, _)) => Err(Error::new(
+                ErrorKind::Invalid,
+                format!(
+                    "processCounts.{class} is above {MAX_PROCESSES}; the running configuration stays"
+                ),
+            )),
+            None => Ok(()),
+        }
+    }
+
     pub fn config_map_name(&self) -> String {
         format!("{}-config", self.name_any())
     }

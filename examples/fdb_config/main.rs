@@ -14,10 +14,12 @@ use clap::Parser;
 use cluster::FoundationDBCluster;
 use common::Termination;
 use k8s_openapi::api::core::v1::{ConfigMap, Pod};
-use kube::{core::PartialObjectMeta, runtime::controller::Action};
+use kube::{ResourceExt, runtime::controller::Action};
 use kube_steady::{
-    Access, Cache, Driver, Operator, ReadinessGate, Report, Result,
+    Cache, Driver, Operator, ReadinessGate, Report, Result,
+    gate::Gates,
     projection::{Projector, Workloads},
+    write::Barrier,
 };
 use operator::Context;
 
@@ -50,31 +52,31 @@ fn main() -> ExitCode {
 
 async fn run(operator: Operator, terminated: Termination, args: &Args) -> anyhow::Result<()> {
     let flags = &args.flags;
-    let ours = format!("{}={}", pods::MANAGED_BY, pods::MANAGER);
     let clusters = operator.cache().name("clusters").start();
-    let own_pods = operator.cache::<PartialObjectMeta<Pod>>().name("pods");
-    let own_pods = own_pods.labels(&ours).start();
-    let config_maps = operator.cache::<ConfigMap>().labels(&ours).start();
-
+    let cluster_of = |pod: &Pod| pod.labels().get(pods::CLUSTER_NAME).cloned();
     let usage = Workloads::builder(&operator).start();
-    let projector = Projector::new(&operator, pods::MANAGER, usage.clone()).grace(args.grace);
-    operator.recommend(own_access(args));
-
     let context = Context {
-        client: operator.client(),
-        projector,
-        config_maps: config_maps.clone(),
-        pods: operator.writer(["get", "create", "delete"]),
-        lease: operator.gate(),
-        dry_run: flags.dry_run,
+        config_maps: operator
+            .cache::<ConfigMap>()
+            .labels(pods::CLUSTER_NAME)
+            .start(),
+        pods: operator
+            .cache()
+            .name("cluster-pods")
+            .labels(pods::CLUSTER_NAME)
+            .index("cluster", cluster_of)
+            .start(),
+        projector: Projector::new(&operator, pods::MANAGER, usage.clone()).grace(args.grace),
+        children: operator.children().kind::<Pod>().start(),
+        status: operator.status(),
     };
     if flags.once && !flags.print_rbac {
-        let pass = async || every_cluster(&clusters, &context).await;
+        let barrier = Barrier::new(&operator);
+        let pass = async || every_cluster(&clusters, &context, &barrier).await;
         return flags.run_once(operator, terminated, args.grace, pass).await;
     }
     let driver = Driver::new(&clusters)
-        .owns(&own_pods)
-        .owns(&config_maps)
+        .children(&context.children)
         .depends_on(usage)
         .drain_timeout(common::DRAIN);
     operator.drive(driver, reconcile, Arc::new(context));
@@ -88,33 +90,26 @@ async fn reconcile(cluster: Arc<FoundationDBCluster>, context: Arc<Context>) -> 
     Ok(context.reconcile(&cluster).await?.action())
 }
 
-/// One cluster's error does not stop the others.
-async fn every_cluster(clusters: &Cache<FoundationDBCluster>, context: &Context) -> Result<Report> {
-    clusters.ready(Duration::from_secs(30)).await?;
+/// One pass with no driver. One cluster's error does not stop the others.
+async fn every_cluster(
+    clusters: &Cache<FoundationDBCluster>,
+    context: &Context,
+    barrier: &Barrier,
+) -> Result<Report> {
+    let caches = Gates::new()
+        .with(clusters.clone())
+        .with(context.config_maps.clone())
+        .with(context.pods.clone())
+        .with(context.children.clone());
+    caches.ready(Duration::from_secs(30)).await?;
+    barrier.caught_up().await?;
     let listing = clusters.list_readable(None)?;
     let mut results = Vec::new();
     for cluster in listing.iter() {
-        results.push(context.reconcile(cluster).await);
+        results.push(barrier.scope(context.reconcile(cluster)).await);
     }
     for error in listing.unreadable() {
         results.push(Err(error.clone()));
     }
     Report::combine(results)
-}
-
-/// What the operator does itself, beside its caches and the projector.
-fn own_access(args: &Args) -> Vec<Access> {
-    let status = Access::new(
-        "apps.foundationdb.org",
-        "foundationdbclusters/status",
-        ["patch"],
-    );
-    let all = [Access::to::<Pod>(["get", "create", "delete"]), status];
-    if args.namespace.is_empty() {
-        return all.into();
-    }
-    args.namespace
-        .iter()
-        .flat_map(|namespace| all.clone().map(|access| access.within(namespace)))
-        .collect()
 }

@@ -1,9 +1,13 @@
 //! The cluster's pods, and which one to replace next.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use k8s_openapi::api::core::v1::Pod;
 use kube::{Resource, ResourceExt};
+use kube_steady::{
+    Error, ErrorKind, Result,
+    children::{Child, ChildSet},
+};
 use serde_json::{Value, json};
 
 use crate::{
@@ -16,7 +20,7 @@ const PROCESS_CLASS: &str = "foundationdb.org/fdb-process-class";
 const PROCESS_GROUP_ID: &str = "foundationdb.org/fdb-process-group-id";
 
 /// The real operator's objects have the same owner and labels as ours, but for this one.
-pub const MANAGED_BY: &str = "app.kubernetes.io/managed-by";
+const MANAGED_BY: &str = "app.kubernetes.io/managed-by";
 pub const MANAGER: &str = "fdb-config";
 
 /// The stage that a pod was made for.
@@ -32,29 +36,16 @@ pub fn labels(cluster: &FoundationDBCluster) -> BTreeMap<String, String> {
     ])
 }
 
-/// Whether this operator made `object` for `cluster`.
-pub fn is_ours(object: &impl Resource, cluster: &FoundationDBCluster) -> bool {
-    // As for the garbage collector, the version in a reference does not matter.
-    let group = format!("{}/", FoundationDBCluster::group(&()));
-    let is_owned = object.owner_references().iter().any(|owner| {
-        owner.api_version.starts_with(&group)
-            && owner.kind == FoundationDBCluster::kind(&())
-            && Some(&owner.name) == cluster.metadata.name.as_ref()
-            && Some(&owner.uid) == cluster.metadata.uid.as_ref()
-    });
-    is_owned
-        && object
-            .labels()
-            .get(MANAGED_BY)
-            .is_some_and(|it| it == MANAGER)
+/// Whether this operator made `object`.
+pub fn is_ours(object: &impl Resource) -> bool {
+    object
+        .labels()
+        .get(MANAGED_BY)
+        .is_some_and(|it| it == MANAGER)
 }
 
 pub fn made_for(pod: &Pod) -> Option<Stage> {
     Stage::parse(pod.annotations().get(STAGE)?)
-}
-
-fn is_terminating(pod: &Pod) -> bool {
-    pod.metadata.deletion_timestamp.is_some()
 }
 
 fn is_ready(pod: &Pod) -> bool {
@@ -62,7 +53,8 @@ fn is_ready(pod: &Pod) -> bool {
         .status
         .iter()
         .flat_map(|it| it.conditions.iter().flatten());
-    !is_terminating(pod) && conditions.any(|it| it.type_ == "Ready" && it.status == "True")
+    pod.metadata.deletion_timestamp.is_none()
+        && conditions.any(|it| it.type_ == "Ready" && it.status == "True")
 }
 
 /// An evicted pod never runs again.
@@ -71,10 +63,11 @@ fn has_finished(pod: &Pod) -> bool {
     matches!(phase, Some("Failed" | "Succeeded"))
 }
 
-pub fn build(
+fn build(
     cluster: &FoundationDBCluster,
     process: &Process,
     stage: Stage,
+    mounts_ca: bool,
 ) -> serde_json::Result<Pod> {
     let mut labels = labels(cluster);
     labels.insert(PROCESS_CLASS.into(), process.class.clone());
@@ -88,19 +81,17 @@ pub fn build(
     serde_json::from_value(json!({
         "metadata": {
             "name": process.pod_name,
-            "namespace": cluster.namespace(),
             "labels": labels,
             "annotations": {
                 STAGE: format!("{stage:?}"),
                 INPUTS: format!("{version} {}", sidecar_args.join(" ")),
             },
-            "ownerReferences": [cluster.controller_owner_ref(&())],
         },
         "spec": {
             "hostname": process.pod_name.replace('.', "-"),
             "volumes": [{
                 "name": "config-map",
-                "configMap": {"name": cluster.config_map_name(), "items": items(process, stage)},
+                "configMap": {"name": cluster.config_map_name(), "items": items(process, mounts_ca)},
             }],
             "containers": [
                 {
@@ -121,12 +112,12 @@ pub fn build(
 }
 
 /// The keys that a pod requires. If one of them goes missing, its whole volume freezes.
-fn items(process: &Process, stage: Stage) -> Vec<Value> {
+fn items(process: &Process, mounts_ca: bool) -> Vec<Value> {
     let mut items = vec![
         json!({"key": CLUSTER_FILE, "path": "fdb.cluster"}),
         json!({"key": monitor_key(&process.class), "path": "fdbmonitor.conf"}),
     ];
-    if stage.has_certificates() {
+    if mounts_ca {
         items.push(json!({"key": CA_FILE, "path": "ca.pem"}));
     }
     items
@@ -143,58 +134,80 @@ fn ports(stage: Stage) -> Vec<Value> {
     ports
 }
 
-/// How the pods that exist compare with those that should.
+/// The pods that should exist, beside those that do.
 pub struct Rollout<'a> {
-    pub missing: Vec<&'a Pod>,
-    current: Vec<&'a Pod>,
-    /// Outdated, finished, or one too many.
-    unwanted: Vec<&'a Pod>,
+    /// Each desired pod, with the existing pod of that name.
+    desired: Vec<(Pod, Option<&'a Pod>)>,
+    surplus: Vec<&'a Pod>,
 }
 
 impl<'a> Rollout<'a> {
-    pub fn new(desired: &'a [Pod], existing: &'a [Pod]) -> Self {
-        let mut missing: Vec<&Pod> = desired.iter().collect();
-        let mut current = Vec::new();
-        let mut unwanted = Vec::new();
-        for pod in existing {
-            let position = missing
-                .iter()
-                .position(|it| it.metadata.name == pod.metadata.name);
-            match position.map(|at| missing.remove(at)) {
-                Some(desired) if is_up_to_date(pod, desired) => current.push(pod),
-                _ => unwanted.push(pod),
-            }
+    pub fn new(
+        cluster: &FoundationDBCluster,
+        stage: Stage,
+        mounts_ca: bool,
+        existing: &'a [Arc<Pod>],
+    ) -> Result<Self> {
+        let mut by_name: BTreeMap<String, &Pod> = existing
+            .iter()
+            .map(|pod| (pod.name_any(), &**pod))
+            .collect();
+        let mut desired = Vec::new();
+        for process in cluster.processes() {
+            let pod = build(cluster, &process, stage, mounts_ca).map_err(|error| {
+                Error::new(ErrorKind::Invalid, "cannot build a pod").with_source(error)
+            })?;
+            desired.push((pod, by_name.remove(&process.pod_name)));
         }
-        Self {
-            missing,
-            current,
-            unwanted,
-        }
+        Ok(Self {
+            desired,
+            surplus: by_name.into_values().collect(),
+        })
     }
 
     /// Every desired pod exists, is up to date and is Ready, and there is no other.
     pub fn is_complete(&self) -> bool {
-        self.is_steady() && self.unwanted.is_empty()
+        let is_done = |(desired, pod): &(Pod, Option<&Pod>)| {
+            pod.is_some_and(|pod| is_up_to_date(pod, desired) && is_ready(pod))
+        };
+        self.surplus.is_empty() && self.desired.iter().all(is_done)
     }
 
-    /// The one pod that may go now: none until the last replacement is Ready, and one that is down
-    /// anyway before one that serves.
-    pub fn next_victim(&self) -> Option<&'a Pod> {
-        if !self.is_steady() || self.unwanted.iter().any(|pod| is_terminating(pod)) {
-            return None;
+    /// The set for `Children`. A pod is replaced by leaving it out: `Children` deletes it once every
+    /// pod in the set is Ready, and a later reconcile creates it again. The outdated pods that are
+    /// down anyway go first, and then the others one at a time.
+    pub fn next_step(self, children: &[Pod]) -> ChildSet {
+        // `Children` prunes only what has its label, so a pod stays in the set until it has been taken over.
+        let is_child = |pod: &Pod| children.iter().any(|it| it.uid() == pod.uid());
+        let outdated = self.desired.iter().filter_map(|(desired, pod)| {
+            pod.filter(|pod| is_child(pod) && !is_up_to_date(pod, desired))
+        });
+        let (serving, mut left_out): (Vec<&Pod>, Vec<&Pod>) =
+            outdated.partition(|pod| is_ready(pod));
+        if left_out.is_empty() && self.surplus.is_empty() {
+            left_out.extend(serving.first());
         }
-        self.unwanted
-            .iter()
-            .copied()
-            .min_by_key(|pod| is_ready(pod))
-    }
 
-    fn is_steady(&self) -> bool {
-        self.missing.is_empty() && self.current.iter().all(|pod| is_ready(pod))
+        let desired = self.desired.into_iter().map(|(desired, _)| desired);
+        let kept = desired.filter(|desired| {
+            !left_out
+                .iter()
+                .any(|it| it.name_any() == desired.name_any())
+        });
+        let not_taken_over = self
+            .surplus
+            .into_iter()
+            .filter(|pod| !is_child(pod))
+            .cloned();
+        let pods = kept
+            .chain(not_taken_over)
+            .map(|pod| Child::from(pod).create_only());
+        ChildSet::new().with_all(pods).then()
     }
 }
 
 fn is_up_to_date(pod: &Pod, desired: &Pod) -> bool {
     let agree_on = |name| pod.annotations().get(name) == desired.annotations().get(name);
-    agree_on(STAGE) && agree_on(INPUTS) && !has_finished(pod)
+    let keys = |pod: &Pod| json!(pod.spec)["volumes"][0]["configMap"]["items"].take();
+    agree_on(STAGE) && agree_on(INPUTS) && keys(pod) == keys(desired) && !has_finished(pod)
 }

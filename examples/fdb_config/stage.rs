@@ -38,15 +38,25 @@ impl Stage {
     }
 
     /// Where the spec wants to end up.
-    pub fn target(cluster: &FoundationDBCluster) -> Result<Self, &'static str> {
-        let main_tls = cluster.spec.main_container.enable_tls;
-        let sidecar_tls = cluster.spec.sidecar_container.enable_tls;
-        match cluster.ca() {
-            None if main_tls || sidecar_tls => Err("enableTls needs a CA in trustedCAs"),
-            None => Ok(Self::Plain),
-            Some(_) if main_tls => Ok(Self::TlsOnly),
-            Some(_) => Ok(Self::Certificates),
+    pub fn target(cluster: &FoundationDBCluster) -> Self {
+        if cluster.spec.main_container.enable_tls {
+            Self::TlsOnly
+        } else if cluster.spec.sidecar_container.enable_tls || cluster.ca().is_some() {
+            Self::Certificates
+        } else {
+            Self::Plain
         }
+    }
+
+    /// The CA that the pods of this stage mount. TLS needs none, since the image may bring its own.
+    pub fn ca(self, cluster: &FoundationDBCluster, stored: Option<&ConfigMap>) -> Option<String> {
+        // While TLS is being turned off, the spec may have no CA any more, and peers must still be verified.
+        let stored = stored.filter(|_| self > Self::target(cluster));
+        let last_ca = || stored?.data.as_ref()?.get(CA_FILE).cloned();
+        cluster
+            .ca()
+            .or_else(last_ca)
+            .filter(|_| self.has_certificates())
     }
 
     /// The stage that a ConfigMap describes. It is derived and not stored, so it cannot be out of
@@ -61,7 +71,7 @@ impl Stage {
             (true, false) => Self::TlsOnly,
             (true, true) if coordinators.contains(":tls") => Self::TlsCoordinators,
             (true, true) => Self::BothListeners,
-            (false, _) if monitor.contains("tls_ca_file") => Self::Certificates,
+            (false, _) if monitor.contains("\ntls_") => Self::Certificates,
             (false, _) => Self::Plain,
         };
         Some(stage)
@@ -113,19 +123,24 @@ impl Stage {
         format!("{description}:{id}@{}", coordinators.join(","))
     }
 
-    /// Every key but `ca-file`.
-    pub fn config(self, cluster: &FoundationDBCluster) -> BTreeMap<String, String> {
+    /// The keys of the ConfigMap.
+    pub fn config(
+        self,
+        cluster: &FoundationDBCluster,
+        ca: Option<&str>,
+    ) -> BTreeMap<String, String> {
         let mut data = BTreeMap::from([
             (CLUSTER_FILE.into(), self.connection_string(cluster)),
             ("running-version".into(), cluster.spec.version.clone()),
         ]);
         for class in cluster.counts().into_keys() {
-            data.insert(monitor_key(class), self.monitor_conf(class));
+            data.insert(monitor_key(class), self.monitor_conf(class, ca.is_some()));
         }
+        data.extend(ca.map(|ca| (CA_FILE.into(), ca.into())));
         data
     }
 
-    fn monitor_conf(self, class: &str) -> String {
+    fn monitor_conf(self, class: &str, has_ca: bool) -> String {
         let mut addresses = Vec::new();
         if self.listens_with_tls() {
             addresses.push("$FDB_PUBLIC_IP:4500:tls");
@@ -143,6 +158,9 @@ impl Stage {
             addresses.join(","),
         );
         if self.has_certificates() {
+            conf.push_str("tls_verify_peers = Check.Valid=1\n");
+        }
+        if has_ca {
             conf.push_str("tls_ca_file = /var/input-files/ca.pem\n");
         }
         conf

@@ -180,6 +180,7 @@ database["status"]["readyReplicas"] == 2
         events().await.contains("does not decode: spec.storage")
     })
     .await;
+    assert!(!events().await.contains("its finalizer stays"));
     assert!(events().await.contains("UserCreated") && !events().await.contains("ReplicasMissing"));
 
     let metrics = Http::new().get(&format!("{url}/metrics")).await.unwrap().1;
@@ -194,7 +195,16 @@ database["status"]["readyReplicas"] == 2
         assert!(metrics.contains(line), "{line} is not in:\n{metrics}");
     }
 
+    let spec =
+        |storage: u64| json!({"version": "2", "replicas": 2, "storage": storage, "config": "b"});
+    edit("db", spec(5_000_000_000)).await;
     databases.delete("db", &Default::default()).await.unwrap();
+    eventually("its author hears why it stays", async || {
+        events().await.contains("its finalizer stays")
+    })
+    .await;
+    assert!(user.exists());
+    edit("db", spec(2)).await;
     eventually("it has gone", async || {
         databases.get_opt("db").await.unwrap().is_none()
     })

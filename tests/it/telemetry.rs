@@ -119,3 +119,34 @@ async fn a_pass_that_ends_with_a_fatal_error_is_a_warning() {
     reaper.sweep().await.unwrap_err();
     assert!(logs.text().contains("it needs a person"), "{}", logs.text());
 }
+
+#[tokio::test]
+async fn an_operator_records_into_a_recorder_that_the_user_has_installed() {
+    if !support::is_own_process(&[]) {
+        return;
+    }
+    let recorder = DebuggingRecorder::new();
+    let snapshots = recorder.snapshotter();
+    recorder.install().unwrap();
+    let cluster = Cluster::shared().await;
+    let address = format!(
+        "127.0.0.1:{}",
+        kube_steady::testing::Sandbox::free_port().unwrap()
+    );
+    let builder = kube_steady::Operator::builder(cluster.client.clone(), "test");
+    let operator = builder.lease(&cluster.ns, "test").probes(&address).build();
+    let checks = async {
+        eventually(
+            "the user's recorder has our metric, with its help line",
+            async || {
+                let mut all = snapshots.snapshot().into_vec().into_iter();
+                all.any(|(key, _, help, _)| {
+                    key.key().name() == "kube_steady_requests_total" && help.is_some()
+                })
+            },
+        )
+        .await;
+        crate::production::probe_until(&format!("http://{address}"), "/metrics", 404).await;
+    };
+    operator.run_until(checks).await.unwrap();
+}

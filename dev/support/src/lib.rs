@@ -53,3 +53,22 @@ pub async fn each<I, F: Future>(
     let futures: Vec<F> = items.into_iter().map(work).collect();
     futures::stream::iter(futures).buffered(8).collect().await
 }
+
+/// Runs the calling test again in a process of its own, with these variables. It is true in that process. In the
+/// first process it is false, once the test has passed in the other.
+pub fn is_own_process(variables: &[(&str, &std::path::Path)]) -> bool {
+    const MARKER: &str = "KUBE_STEADY_OWN_PROCESS";
+    if std::env::var_os(MARKER).is_some() {
+        return true;
+    }
+    let output = std::process::Command::new(std::env::current_exe().unwrap())
+        .args(["--exact", std::thread::current().name().unwrap()])
+        .env(MARKER, "1")
+        .env_remove("KUBE_STEADY_KUBERNETES")
+        .envs(variables.iter().copied())
+        .output()
+        .unwrap();
+    let text = String::from_utf8_lossy(&output.stdout);
+    assert!(text.contains("ok. 1 passed"), "{text}");
+    false
+}

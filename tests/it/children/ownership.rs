@@ -400,3 +400,54 @@ async fn a_parent_whose_kind_is_known_only_at_run_time_owns_its_children() {
     );
     family.assert_converged(maps(&["a"])).await;
 }
+
+#[tokio::test]
+async fn a_server_that_guards_owner_references_is_answered_with_the_permission_that_it_wants() {
+    use std::os::unix::fs::PermissionsExt;
+
+    use kube_steady::testing::{ControlPlane, Sandbox};
+
+    let assets = tempfile::tempdir().unwrap();
+    let (wrapper, server) = (
+        assets.path().join("kube-apiserver"),
+        Sandbox::program("kube-apiserver").unwrap(),
+    );
+    let script = format!(
+        "#!/bin/sh\nexec {server:?} --enable-admission-plugins=OwnerReferencesPermissionEnforcement \"$@\"\n"
+    );
+    std::fs::write(&wrapper, script).unwrap();
+    std::fs::set_permissions(&wrapper, PermissionsExt::from_mode(0o755)).unwrap();
+    if !support::is_own_process(&[("KUBEBUILDER_ASSETS", assets.path())]) {
+        return;
+    }
+
+    let plane = ControlPlane::start().await.unwrap();
+    let cluster = Cluster::on(&plane).await;
+    let parent = cluster.config_map("parent", json!({})).await;
+    let start = |client| {
+        Children::<ConfigMap>::builder(client, OWNER)
+            .namespaces([&cluster.ns])
+            .kind::<Service>()
+            .start()
+    };
+    let mut access = start(kube_steady::offline_client()).required_access();
+    access.retain(|it| it.resource() != "configmaps/finalizers");
+    let account = plane.account(access).await.unwrap();
+    let children = start(account.client().unwrap());
+    let service: Service = cluster.object("web", json!({"spec": {"ports": [{"port": 80}]}}));
+    let pass = async || in_scope(&cluster, children.reconcile(&parent, one(service.clone()))).await;
+
+    let error = pass().await.unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Forbidden);
+    assert!(
+        error
+            .message()
+            .contains(r#""update" on configmaps/finalizers"#),
+        "{error}"
+    );
+    plane
+        .apply(&error.fix().unwrap().to_string())
+        .await
+        .unwrap();
+    eventually("the manifest is enough", async || pass().await.is_ok()).await;
+}

@@ -28,18 +28,23 @@ async fn stage(fdb: &Fdb<'_>) -> &'static str {
         status["generations"]["hasExtraListeners"].is_number(),
         tls && plain
     );
-    let stage = match (tls, plain, data["cluster-file"].contains(":4500:tls")) {
-        (false, true, false) if monitor.contains("tls_ca_file") => "certificates",
+    match (tls, plain, data["cluster-file"].contains(":4500:tls")) {
+        (false, true, false) if monitor.contains("tls_verify_peers") => "certificates",
         (false, true, false) => "plain",
         (true, true, false) => "both listeners",
         (true, true, true) => "tls coordinators",
         (true, false, true) => "tls only",
         other => panic!("the coordinators are out of reach: {other:?}"),
-    };
-    let shown = status["stage"].as_str().map(str::to_lowercase);
-    let pruned = std::env::var_os("KUBE_STEADY_FDB_CRD").is_some();
-    assert_eq!(shown, (!pruned).then(|| stage.replace(' ', "")));
-    stage
+    }
+}
+
+/// Runs a new process for one pass, and another if that pass has left one of the two pods missing.
+async fn step(fdb: &Fdb<'_>) {
+    let once = fdb.operator("0").args(&["--once"]);
+    once.output().await.expect_code(0);
+    if uids(fdb).await.len() < 2 {
+        once.output().await.expect_code(0);
+    }
 }
 
 async fn uids(fdb: &Fdb<'_>) -> Vec<String> {
@@ -53,10 +58,10 @@ async fn uids(fdb: &Fdb<'_>) -> Vec<String> {
 
 /// Runs a new process for every pass until the cluster is reconciled, and returns the stages seen.
 async fn walk(fdb: &Fdb<'_>) -> Vec<&'static str> {
-    let (once, mut stages) = (fdb.operator("0").args(&["--once"]), Vec::new());
+    let mut stages = Vec::new();
     while !fdb.is_reconciled().await {
         let before = uids(fdb).await;
-        once.output().await.expect_code(0);
+        step(fdb).await;
         let (after, now) = (uids(fdb).await, stage(fdb).await);
         assert!(
             before.iter().filter(|uid| !after.contains(uid)).count() <= 1,
@@ -73,7 +78,7 @@ async fn walk(fdb: &Fdb<'_>) -> Vec<&'static str> {
         );
         if stages.last() != Some(&now) {
             stages.push(now);
-            once.output().await.expect_code(0);
+            step(fdb).await;
             assert_eq!(
                 (uids(fdb).await, stage(fdb).await),
                 (after, now),
@@ -124,7 +129,9 @@ async fn tls_goes_on_and_off_through_every_stage_with_a_restart_at_every_step() 
     assert_eq!(fdb.0.data(CONFIG).await["ca-file"], CA);
 
     let before = (fdb.0.data(CONFIG).await, uids(&fdb).await);
-    fdb.set_spec(spec(false, true)).await;
+    let mut mistyped = spec(true, true);
+    mistyped["processCounts"]["log"] = 100_000.into();
+    fdb.set_spec(mistyped).await;
     let refused = fdb
         .operator("0")
         .args(&["--once"])
@@ -132,7 +139,7 @@ async fn tls_goes_on_and_off_through_every_stage_with_a_restart_at_every_step() 
         .await
         .expect_code(1);
     assert!(
-        refused.stderr.contains("enableTls needs a CA"),
+        refused.stderr.contains("processCounts.log is above"),
         "{refused:?}"
     );
     assert_eq!((fdb.0.data(CONFIG).await, uids(&fdb).await), before);
@@ -151,15 +158,58 @@ async fn tls_goes_on_and_off_through_every_stage_with_a_restart_at_every_step() 
 }
 
 #[tokio::test]
+async fn tls_needs_no_ca_and_a_ca_that_leaves_the_spec_stays_until_its_last_pod_has_gone() {
+    let fdb = Fdb::new(Cluster::shared().await, spec(false, false)).await;
+    walk(&fdb).await;
+    fdb.set_spec(spec(false, true)).await;
+    assert_eq!(walk(&fdb).await.last(), Some(&"tls only"));
+    for has_ca in [true, false] {
+        fdb.set_spec(spec(has_ca, true)).await;
+        assert_eq!(walk(&fdb).await, ["tls only"]);
+        let mounts_ca = |pod: &Pod| required_keys(pod).contains(&"ca-file".into());
+        assert!(
+            fdb.0
+                .list::<Pod>()
+                .await
+                .iter()
+                .all(|pod| mounts_ca(pod) == has_ca)
+        );
+        assert_eq!(fdb.0.data(CONFIG).await.contains_key("ca-file"), has_ca);
+    }
+}
+
+#[tokio::test]
+async fn pods_without_the_labels_of_children_are_taken_over_before_any_is_replaced_or_pruned() {
+    let mut three = spec(false, false);
+    three["processCounts"]["storage"] = 3.into();
+    let fdb = Fdb::new(Cluster::shared().await, three).await;
+    walk(&fdb).await;
+    let labels = json!({"kube-steady/children": null, "kube-steady/parent": null});
+    let as_in_0_2 =
+        json!({"metadata": {"labels": labels, "annotations": {"kube-steady/child": null}}});
+    for number in 1..=3 {
+        fdb.0
+            .patch::<Pod>(&format!("db-storage-{number}"), as_in_0_2.clone())
+            .await;
+    }
+    let before = uids(&fdb).await;
+    fdb.set_spec(spec(true, false)).await;
+    step(&fdb).await;
+    assert_eq!(uids(&fdb).await, before);
+        step(&fdb).await;
+    assert_eq!(uids(&fdb).await, before[..2]);
+    assert_eq!(walk(&fdb).await, ["certificates"]);
+}
+
+#[tokio::test]
 async fn leaves_alone_a_cluster_whose_config_map_or_pods_it_did_not_create() {
-    for foreign in ["config map", "labelled pod", "namesake pod"] {
+    for foreign in ["config map", "pod"] {
         let fdb = Fdb::new(Cluster::shared().await, spec(true, true)).await;
         let owner = json!({"apiVersion": "apps.foundationdb.org/v1beta2", "kind": "FoundationDBCluster", "name": "db", "uid": fdb.object().await.uid(), "controller": true});
         let upstreams = json!({"metadata": {"labels": {"foundationdb.org/fdb-cluster-name": "db"}, "ownerReferences": [owner]}});
         match foreign {
             "config map" => drop(fdb.0.create::<ConfigMap>(CONFIG, upstreams).await),
-            "labelled pod" => drop(fdb.0.pod_with("db-log-48213", upstreams).await),
-            _ => drop(fdb.0.pod("db-storage-2").await),
+            _ => drop(fdb.0.pod_with("db-storage-2", upstreams).await),
         }
         let state = async || {
             (
@@ -294,11 +344,7 @@ async fn an_evicted_pod_is_replaced_and_the_sidecar_gets_tls_with_the_ca() {
     assert_eq!(walk(&fdb).await, ["certificates"]);
     let status = json!({"phase": "Failed", "conditions": [{"type": "Ready", "status": "False"}]});
     let evicted = fdb.0.set_pod_status("db-storage-1", status).await.unwrap();
-    fdb.operator("0")
-        .args(&["--once"])
-        .output()
-        .await
-        .expect_code(0);
+    step(&fdb).await;
     let replacement = fdb.0.get::<Pod>("db-storage-1").await.unwrap();
     assert_ne!(replacement.uid(), evicted.uid());
     assert_eq!(

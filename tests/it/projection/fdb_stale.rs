@@ -4,7 +4,7 @@ use std::{io::Write, net::SocketAddr};
 
 use hyper::{body::Incoming, server::conn::http1, service::service_fn};
 use hyper_util::rt::TokioIo;
-use kube_steady::{Access, testing::Injection};
+use kube_steady::testing::Injection;
 use tokio::{net::TcpListener, task::JoinSet};
 
 use super::*;
@@ -14,31 +14,6 @@ use support::{
 };
 
 const CLUSTERS: &str = "foundationdbclusters";
-
-/// The permissions that the operator needs, and no others.
-fn permissions(namespace: &str) -> Vec<Access> {
-    let group = "apps.foundationdb.org";
-    let mut rights = vec![
-        Access::new(group, "foundationdbclusters/status", ["patch"]),
-        Access::new(group, CLUSTERS, ["get"]),
-        Access::new("", "configmaps", ["get", "create", "update"]),
-        Access::new("", "pods", ["get", "create", "delete"]),
-    ];
-    for (group, resources) in [
-        (group, CLUSTERS),
-        ("", "configmaps pods replicationcontrollers"),
-        (
-            "apps",
-            "deployments statefulsets daemonsets replicasets controllerrevisions",
-        ),
-        ("batch", "cronjobs jobs"),
-    ] {
-        for resource in resources.split(' ') {
-            rights.push(Access::new(group, resource, ["list", "watch"]));
-        }
-    }
-    rights.into_iter().map(|it| it.within(namespace)).collect()
-}
 
 /// Serves plain HTTP on loopback, and passes each request on through `client`.
 async fn forward(client: Client, tasks: &mut JoinSet<()>) -> SocketAddr {
@@ -76,9 +51,10 @@ struct Scene {
 impl Scene {
     async fn settled(counts: Value) -> Self {
         let fdb = Fdb::new(Cluster::shared().await, spec_with(counts)).await;
-        let account = fdb.0.plane.account(permissions(&fdb.0.ns)).await;
+        let manifest = fdb.operator("0").args(&["--print-rbac"]);
+        let account = crate::production::account_for(fdb.0.plane, &manifest).await;
         let faults = Faults::new();
-        let client = faults.client(account.unwrap().client().unwrap());
+        let client = faults.client(account.client().unwrap());
         let mut tasks = JoinSet::new();
         let address = forward(client, &mut tasks).await;
         let config = json!({
@@ -117,7 +93,11 @@ impl Scene {
             self.fdb.0.patch::<Pod>("db-storage-1", nudge).await;
             let requests = self.faults.requests();
             assert!(holds().await, "{what}");
-            requests.iter().filter(|it| it.is("list", CLUSTERS)).count() >= 2
+            requests
+                .iter()
+                .filter(|it| it.is("list", CLUSTERS) || it.is("get", CLUSTERS))
+                .count()
+                >= 2
         })
         .await;
     }
