@@ -22,10 +22,13 @@ pub(crate) use self::{
 use crate::{
     Access, ReadinessGate,
     gate::{Gates, delegate_gate},
-    internal::barrier::{PATIENCE, Registry},
+    internal::{
+        barrier::{PATIENCE, Registry},
+        informer::Watches,
+    },
 };
 
-/// What the pieces of one operator share: the client, the [barrier](crate::write::Barrier), the
+/// What the pieces of one operator share: the client, the watches, the [barrier](crate::write::Barrier), the
 /// operator's name, its namespaces, its Lease, the dry run, its probes and its list of permissions.
 ///
 /// Every constructor in this crate takes an `impl Into<Context>`, so you rarely name this type:
@@ -33,7 +36,7 @@ use crate::{
 /// | You pass | The piece gets |
 /// |---|---|
 /// | `&operator` | All of the above. It also adds its own probe and permissions to the operator's |
-/// | `&barrier` | The client, the barrier and the barrier's gates |
+/// | `&barrier` | The client, the watches, the barrier and the barrier's gates |
 /// | A `kube::Client` | A context of its own, for the whole cluster and with no Lease |
 ///
 /// A context is a [`ReadinessGate`] that is open while its pieces may write.
@@ -49,6 +52,7 @@ pub struct Context {
 struct Shared {
     client: Client,
     barrier: Arc<Registry>,
+    watches: Watches,
     settings: ContextSettings,
     /// The context whose [`client`](Context::client) this context was made from, if any. A
     /// `kube::Client` cannot be inspected, so this is known only after the first request.
@@ -75,6 +79,7 @@ impl Context {
         let shared = Shared {
             client,
             barrier: Arc::default(),
+            watches: Watches::default(),
             settings,
             outer: OnceLock::new(),
             echo: OnceLock::new(),
@@ -130,6 +135,10 @@ impl Context {
             .outer
             .get()
             .map_or(&self.shared.barrier, Self::barrier)
+    }
+
+    pub(crate) fn watches(&self) -> &Watches {
+        &self.shared.watches
     }
 
     /// The operator's probes and permissions, if the context is an operator's.

@@ -29,6 +29,8 @@
 //! It installs no logger, and parses no flags.
 
 mod builder;
+#[cfg(unix)]
+mod open_files;
 mod permissions;
 mod pieces;
 mod reaper;

@@ -1,11 +1,14 @@
 //! Checks all rights at once, before they are needed.
 
-use std::collections::BTreeSet;
+mod rules;
+
+use std::collections::{BTreeMap, BTreeSet};
 
 use futures::{StreamExt, TryStreamExt, stream};
 use kube_client::Client;
 use serde_json::{Value, json};
 
+use self::rules::Rules;
 use crate::{
     Access, Context, Error, ErrorKind, Result,
     internal::{
@@ -19,8 +22,9 @@ const CONCURRENCY: usize = 8;
 
 /// Asks the API server whether the client's user has all of `access`.
 ///
-/// A cache or reconciler finds one missing right at a time, when it needs it. This finds them all
-/// at start-up, with one `SelfSubjectAccessReview` a verb, which every user may create.
+/// A cache or reconciler finds one missing permission at a time, when it needs that permission. This
+/// finds them all at start-up. It makes one `SelfSubjectRulesReview` for each namespace, and a
+/// `SelfSubjectAccessReview` for each verb that those rules leave open. Every user may create both.
 ///
 /// ```no_run
 /// # use kube_steady::{Cache, preflight};
@@ -64,10 +68,24 @@ struct Refusal {
 }
 
 async fn review_all(reviews: &ResourceClient, access: &[Access]) -> Result<()> {
-    let rights: Vec<Access> = access.iter().flat_map(Access::each_verb).collect();
-    let answers = stream::iter(rights).map(|right| review(reviews, right));
-    let answers: Vec<_> = answers.buffered(CONCURRENCY).try_collect().await?;
-    let refusals: Vec<Refusal> = answers.into_iter().flatten().collect();
+    if access.is_empty() {
+        return Ok(());
+    }
+    let everywhere = Rules::of(reviews, None).await;
+    let mut by_namespace: BTreeMap<Option<String>, Vec<Access>> = BTreeMap::new();
+    for permission in access
+        .iter()
+        .flat_map(Access::each_verb)
+        .filter(|it| !everywhere.grant(it))
+    {
+        by_namespace
+            .entry(permission.namespace().map(str::to_owned))
+            .or_default()
+            .push(permission);
+    }
+    let answers = stream::iter(by_namespace)
+        .map(|(namespace, permissions)| review_namespace(reviews, namespace, permissions));
+    let refusals: Vec<Refusal> = answers.buffered(CONCURRENCY).try_concat().await?;
     if refusals.is_empty() {
         return Ok(());
     }
@@ -81,6 +99,30 @@ async fn review_all(reviews: &ResourceClient, access: &[Access]) -> Result<()> {
         message = format!("{message} ({reason})");
     }
     Err(Error::new(ErrorKind::Forbidden, message).denied(&user, missing))
+}
+
+async fn review_namespace(
+    reviews: &ResourceClient,
+    namespace: Option<String>,
+    mut permissions: Vec<Access>,
+) -> Result<Vec<Refusal>> {
+    if namespace.is_some() {
+        let rules = Rules::of(reviews, namespace.as_deref()).await;
+        permissions.retain(|it| !rules.grant(it));
+        // Complete rules are believed once the review of one verb agrees with them.
+        if let Some(first) = permissions.first().filter(|_| rules.are_complete)
+            && let Some(Refusal { reason, .. }) = review(reviews, first.clone()).await?
+        {
+            let denied = |right| Refusal {
+                right,
+                reason: reason.clone(),
+            };
+            return Ok(permissions.into_iter().map(denied).collect());
+        }
+    }
+    let answers = stream::iter(permissions).map(|it| review(reviews, it));
+    let answers: Vec<_> = answers.buffered(CONCURRENCY).try_collect().await?;
+    Ok(answers.into_iter().flatten().collect())
 }
 
 async fn review(reviews: &ResourceClient, right: Access) -> Result<Option<Refusal>> {

@@ -6,6 +6,7 @@
 
 mod caches;
 mod chart;
+mod children;
 mod driver;
 mod fixture;
 mod go;
@@ -23,7 +24,7 @@ mod workload;
 use fixture::{Fixture, Size};
 use tokio::sync::OnceCell;
 
-const PARTS: [&str; 15] = [
+const PARTS: [&str; 20] = [
     "caches",
     "reads",
     "replay",
@@ -31,7 +32,12 @@ const PARTS: [&str; 15] = [
     "namespaces",
     "driver",
     "edits",
+    "wide",
     "operator",
+    "crowd",
+    "latency",
+    "growth",
+    "neighbours",
     "tokens",
     "vault",
     "keys",
@@ -97,6 +103,11 @@ async fn main() {
             "driver" => driver::costs(size).await,
             "edits" => driver::edits(size).await,
             "operator" => operator::compare(size).await,
+            "wide" => namespaces::wide(size).await,
+            "crowd" => operator::in_a_crowd(size).await,
+            "latency" => children::latency(size).await,
+            "growth" => children::growth(size).await,
+            "neighbours" => children::neighbours(size).await,
             "tokens" => passes::tokens(pods().await).await,
             "vault" => vault::compare(size).await,
             "keys" => passes::keys(pods().await).await,

@@ -1,6 +1,10 @@
 //! Measures a process, and sums up the rounds.
 
-use std::{collections::BTreeMap, time::Instant};
+use std::{
+    collections::BTreeMap,
+    sync::atomic::{AtomicUsize, Ordering::Relaxed},
+    time::Instant,
+};
 
 use kube_steady::testing::Faults;
 use rustix::time::{ClockId, clock_gettime};
@@ -9,6 +13,9 @@ use crate::page;
 
 /// Figures by name.
 pub type Reading = BTreeMap<String, f64>;
+
+/// The bytes of all the bodies that this process has received.
+pub static RECEIVED: AtomicUsize = AtomicUsize::new(0);
 
 fn cpu_seconds() -> f64 {
     let time = clock_gettime(ClockId::ProcessCPUTime);
@@ -36,6 +43,7 @@ impl Meter {
         // This resets the peak.
         std::fs::write("/proc/self/clear_refs", "5").unwrap();
         faults.clear();
+        RECEIVED.store(0, Relaxed);
         Self {
             faults: faults.clone(),
             wall: Instant::now(),
@@ -55,6 +63,7 @@ impl Meter {
         let figures = [
             ("cpu", cpu),
             ("wall", wall),
+            ("received", RECEIVED.load(Relaxed) as f64 / 1024.0),
             ("peak", mebibytes("self", "VmHWM:")),
             ("steady", mebibytes("self", "VmRSS:")),
             ("requests", count(|it| it.resource() != "tokens")),
@@ -87,6 +96,10 @@ impl Table {
             Some((_, readings)) => readings.push(reading),
             None => self.0.push((row.into(), vec![reading])),
         }
+    }
+
+    pub fn sort_by_key<K: Ord>(&mut self, key: impl Fn(&str) -> K) {
+        self.0.sort_by_key(|(row, _)| key(row));
     }
 
     fn sorted(&self, row: &str, figure: &str) -> Vec<f64> {

@@ -1,7 +1,8 @@
-//! What a cache costs at rest, with many namespaces that are allowed or forbidden.
+//! What many namespaces cost: a cache at rest, and the start of an operator.
 
-use kube_steady::testing::ControlPlane;
+use kube_steady::{Access, testing::ControlPlane};
 use serde_json::json;
+use support::{Cluster, apps, each};
 
 use crate::{fixture::Size, meter::Table, subject::Subject};
 
@@ -32,4 +33,41 @@ pub async fn compare(size: Size) {
             ("Peak MiB", "peak", 1.0),
         ],
     );
+}
+
+/// An operator with a Role in each of many namespaces.
+pub async fn wide(size: Size) {
+    let plane = ControlPlane::start().await.unwrap();
+    apps::install(&plane).await;
+    let count = size.pods() / 50;
+    let namespaces = each(0..count, async |n| {
+        Cluster::named(&plane, &format!("wide-{n}")).await.ns
+    })
+    .await;
+    let account = plane
+        .account(
+            namespaces
+                .iter()
+                .map(|it| Access::new("*", "*", ["*"]).within(it)),
+        )
+        .await
+        .unwrap();
+    let mut table = Table::default();
+    for _ in 0..size.rounds {
+        let mut subject = Subject::start("wide", &json!({"kubeconfig": account.kubeconfig()}));
+        table.add(
+            &format!("{count} namespaces"),
+            subject.ask(&format!("start {count}")).await,
+        );
+    }
+    let columns = [
+        ("Lists", "lists", 1.0),
+        ("Reviews", "reviews", 1.0),
+        ("Open files", "sockets", 1.0),
+        ("CPU s", "cpu", 1.0),
+        ("Wall s", "wall", 1.0),
+        ("Peak MiB", "peak", 1.0),
+        ("`/metrics`, ms", "scrape", 1e3),
+    ];
+    table.print("Starting with six kinds", &columns);
 }

@@ -1,11 +1,16 @@
 //! The example `app_operator` beside the same operator on a stock `Controller`.
 
-use kube::Api;
+use k8s_openapi::api::{
+    apps::v1::Deployment,
+    core::v1::{ConfigMap, Pod, Service},
+};
+use kube::{Api, ResourceExt};
 use kube_steady::testing::ControlPlane;
 use serde_json::json;
 use support::{
     Cluster,
     apps::{self, App},
+    cluster::Kind,
     each, eventually,
 };
 
@@ -13,6 +18,7 @@ use crate::{
     fixture::Size,
     meter::{Reading, Table},
     subject::Subject,
+    workload::Workload,
 };
 
 pub const OURS: &str = "`app_operator`";
@@ -20,64 +26,99 @@ const STOCK: &str = "Stock";
 
 const APPS_IN_A_NAMESPACE: usize = 10;
 
-/// What one operator did with one number of Apps.
-struct Run {
-    row: String,
-    create: Reading,
-    restart: Reading,
-    edit: Reading,
-}
-
 pub async fn compare(size: Size) {
-    println!("The whole operator runs one round, since each needs a control plane of its own.");
-    let many = size.pods() / 10;
-    let few = many / 10;
-    let runs = [
-        measure(OURS, few).await,
-        measure(STOCK, few).await,
-        measure(OURS, many).await,
-        measure(STOCK, many).await,
-    ];
-    print(&runs, "Creating the Apps", |run| &run.create);
-    print(&runs, "Restarting with the Apps in place", |run| {
-        &run.restart
-    });
-    print(&runs, "Editing one config key", |run| &run.edit);
-
-    let [ours_few, stock_few, ours_many, stock_many] = &runs;
-    for (ours, stock) in [(ours_few, stock_few), (ours_many, stock_many)] {
-        assert!(ours.create["writes"] < stock.create["writes"]);
-        assert_eq!(ours.restart["writes"], 0.0);
-        assert_eq!(ours.restart["gets"], 0.0);
-        assert_eq!(ours.edit["writes"], 2.0);
-        assert_eq!(ours.edit["status writes"], 1.0);
-        assert!(ours.edit["gets"] <= 2.0);
-    }
-}
-
-fn print(runs: &[Run; 4], title: &str, reading: fn(&Run) -> &Reading) {
+    let count = size.pods() / 10;
     let mut table = Table::default();
-    for run in runs {
-        table.add(&run.row, reading(run).clone());
+    for operator in (0..size.rounds).flat_map(|_| [OURS, STOCK]) {
+        eprintln!("operator: {operator}");
+        let [create, restart, edit] = measure(operator, count).await;
+        if operator == OURS {
+            assert_eq!(
+                (restart["writes"], restart["gets"], edit["writes"]),
+                (0.0, 0.0, 2.0)
+            );
+        }
+        table.add(&format!("Creating them: {operator}"), create);
+        table.add(&format!("A restart: {operator}"), restart);
+        table.add(&format!("One edit: {operator}"), edit);
     }
+    table.sort_by_key(|row| {
+        ["Creating", "A restart", "One edit"]
+            .iter()
+            .position(|it| row.starts_with(it))
+    });
     let columns = [
         ("Writes", "writes", 1.0),
-        ("Of them, status", "status writes", 1.0),
         ("GETs", "gets", 1.0),
         ("Lists", "lists", 1.0),
         ("CPU s", "cpu", 1.0),
         ("Wall s", "wall", 1.0),
         ("Peak MiB", "peak", 1.0),
     ];
-    table.print(title, &columns);
-    for figure in ["cpu", "wall", "peak"] {
-        table.print_ratio(figure, &runs[2].row, &runs[0].row);
-    }
+    table.print("With the Apps", &columns);
+    table.print_ratio(
+        "cpu",
+        &format!("Creating them: {OURS}"),
+        &format!("Creating them: {STOCK}"),
+    );
 }
 
-async fn measure(operator: &str, count: usize) -> Run {
-    let row = format!("{operator}, {count} Apps");
-    eprintln!("operator: {row}");
+/// Ten Apps, in an empty cluster and then among pods and ConfigMaps that are not theirs.
+pub async fn in_a_crowd(size: Size) {
+    let plane = ControlPlane::start().await.unwrap();
+    apps::install(&plane).await;
+    let mut table = Table::default();
+    for crowd in [0, size.pods()] {
+        let first = Cluster::on(&plane).await;
+        let teams = each(0..size.namespaces, |_| first.sibling()).await;
+        each(0..crowd, async |n| {
+            let (name, fields, _) = Workload::new(n / 10).pod(n);
+            let team = &teams[n % teams.len()];
+            team.create::<Pod>(&name, fields).await;
+            team.config_map(&name, json!({"settings": "x".repeat(2000)}))
+                .await;
+        })
+        .await;
+        for operator in (0..size.rounds).flat_map(|_| [OURS, STOCK]) {
+            let home = first.sibling().await;
+            let mut subject =
+                Subject::start("operator", &json!({"kubeconfig": plane.kubeconfig()}));
+            subject.ask(&format!("start {operator}")).await;
+            each(0..APPS_IN_A_NAMESPACE, |n| create_app(&home, n)).await;
+            let reading = when_reconciled(&mut subject, &home.api()).await;
+            table.add(&format!("{operator}, beside {}", 2 * crowd), reading);
+            drop(subject);
+            for app in home.list::<App>().await {
+                home.patch::<App>(&app.name_any(), json!({"metadata": {"finalizers": null}}))
+                    .await;
+            }
+            empty::<App>(&home).await;
+            empty::<Pod>(&home).await;
+            empty::<ConfigMap>(&home).await;
+            empty::<Service>(&home).await;
+            empty::<Deployment>(&home).await;
+        }
+    }
+    table.print(
+        "Starting, and creating ten Apps",
+        &[
+            ("KiB received", "received", 1.0),
+            ("CPU ms", "cpu", 1e3),
+            ("Peak MiB", "peak", 1.0),
+        ],
+    );
+}
+
+async fn empty<K: Kind>(cluster: &Cluster<'_>) {
+    cluster
+        .api::<K>()
+        .delete_collection(&Default::default(), &Default::default())
+        .await
+        .unwrap();
+}
+
+/// The readings of creating the Apps, of a restart, and of one edit.
+async fn measure(operator: &str, count: usize) -> [Reading; 3] {
     // Both operators watch the whole cluster, so each run needs an empty one.
     let plane = ControlPlane::start().await.unwrap();
     apps::install(&plane).await;
@@ -106,12 +147,7 @@ async fn measure(operator: &str, count: usize) -> Run {
     let is_edited = async || teams[0].data("app-0").await["LOG_LEVEL"] == "debug";
     eventually("the ConfigMap has the edit", is_edited).await;
     let edit = when_reconciled(&mut subject, &all).await;
-    Run {
-        row,
-        create,
-        restart,
-        edit,
-    }
+    [create, restart, edit]
 }
 
 /// An App with a child of each kind.

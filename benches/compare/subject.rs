@@ -1,14 +1,20 @@
 //! A process that is measured: how the benchmark drives one, and what runs inside.
 
 mod caches;
+mod children;
 mod driver;
 mod holding;
 mod namespaces;
 mod operator;
 mod passes;
 mod vault;
+mod wide;
 
-use std::process::Stdio;
+use std::{process::Stdio, sync::atomic::Ordering::Relaxed};
+
+use bytes::Bytes;
+use http_body::{Body, Frame};
+use http_body_util::BodyExt;
 
 use kube::{Client, client::ClientBuilder, config::Kubeconfig};
 use kube_steady::testing::Faults;
@@ -18,7 +24,7 @@ use tokio::{
     process::{Child, ChildStdout, Command},
 };
 
-use crate::meter::Reading;
+use crate::meter::{RECEIVED, Reading};
 
 /// It takes an order on each line of stdin, and answers with a reading.
 pub struct Subject {
@@ -72,6 +78,16 @@ struct Inside {
     faults: Faults,
 }
 
+fn count_bytes<B: Body<Data = Bytes>>(
+    response: http::Response<B>,
+) -> http::Response<impl Body<Data = Bytes, Error = B::Error>> {
+    let count = |frame: Frame<Bytes>| {
+        RECEIVED.fetch_add(frame.data_ref().map_or(0, Bytes::len), Relaxed);
+        frame
+    };
+    response.map(|body| body.map_frame(count))
+}
+
 pub async fn serve(role: &str, setup: Value) {
     let config = match setup["url"].as_str() {
         Some(url) => kube::Config::new(url.parse().unwrap()),
@@ -85,6 +101,7 @@ pub async fn serve(role: &str, setup: Value) {
         client: ClientBuilder::try_from(config)
             .unwrap()
             .with_layer(&faults)
+            .with_layer(&tower::util::MapResponseLayer::new(count_bytes))
             .build(),
         setup,
         faults,
@@ -98,6 +115,8 @@ pub async fn serve(role: &str, setup: Value) {
         let (verb, argument) = order.split_once(' ').unwrap_or((&order, ""));
         let reading = match role {
             "holding" => holding::obey(&inside, verb, argument).await,
+            "children" => children::obey(&inside, verb, argument.parse().unwrap()).await,
+            "wide" => wide::obey(&inside, argument.parse().unwrap()).await,
             "driver" => driver::obey(&inside, verb, argument).await,
             "namespaces" => namespaces.obey(&inside, argument).await,
             "operator" => operator::obey(&mut measurement, &inside, verb, argument).await,

@@ -7,12 +7,12 @@ use k8s_openapi::api::{
     core::v1::{ConfigMap, Pod, Secret, Service},
 };
 use kube::{
-    ResourceExt,
-    api::PartialObjectMeta,
+    Api, Client, ResourceExt,
+    api::{PartialObjectMeta, Patch, PatchParams},
     runtime::{controller::Action, reflector::ObjectRef},
 };
 use kube_steady::{
-    Cache, Driver, Operator, Report, Result,
+    Cache, Driver, Error, Operator, Report, Result,
     children::Children,
     write::{Cleanup, Finalizer, StatusWriter, Writer},
 };
@@ -24,6 +24,7 @@ use super::app::{self, App};
 const DIRECTORY: &str = "app-directory";
 
 struct Context {
+    client: Client,
     children: Children<App>,
     secrets: Cache<PartialObjectMeta<Secret>>,
     directories: Cache<ConfigMap>,
@@ -36,6 +37,7 @@ pub fn add_to(operator: &Operator) {
     let children = operator.children().kind::<Deployment>().kind::<Service>();
     let only_directories = format!("metadata.name={DIRECTORY}");
     let context = Context {
+        client: operator.client(),
         children: children.kind::<ConfigMap>().kind::<Pod>().start(),
         secrets: operator.cache().start(),
         directories: operator.cache().fields(only_directories).start(),
@@ -51,7 +53,7 @@ pub fn add_to(operator: &Operator) {
 async fn reconcile(app: Arc<App>, context: Arc<Context>) -> Result<Action> {
     let apply = async |app: Arc<App>| apply(&app, &context).await;
     let cleanup = async |app: Arc<App>| {
-        list(&app, None, &context).await?;
+        unlist(&app, &context).await?;
         Ok(Cleanup::Done)
     };
     let outcome = context.finalizer.reconcile(&app, apply, cleanup).await;
@@ -60,11 +62,10 @@ async fn reconcile(app: Arc<App>, context: Arc<Context>) -> Result<Action> {
 }
 
 async fn apply(app: &App, context: &Context) -> Result<Report> {
-    // A cache may say that nothing needs doing. A write starts from a live read.
     let directory = context.directories.get(&directory_of(app))?;
     let entries = directory.as_ref().and_then(|it| it.data.as_ref());
     if entries.and_then(|it| it.get(&app.name_any())) != Some(&app.spec.image) {
-        list(app, Some(&app.spec.image), context).await?;
+        list(app, context).await?;
     }
 
     let secret = secret_of(app).map(|it| context.secrets.get(&it));
@@ -76,24 +77,31 @@ async fn apply(app: &App, context: &Context) -> Result<Report> {
     context.children.reconcile(app, desired).await
 }
 
-/// Sets the App's key in the directory, or removes it.
-async fn list(app: &App, image: Option<&str>, context: &Context) -> Result<()> {
+/// Sets the App's key in the directory. Each App is the field manager of its own key.
+async fn list(app: &App, context: &Context) -> Result<()> {
+    let directory =
+        json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": DIRECTORY}, "data": {app.name_any(): app.spec.image}});
+    let manager = PatchParams::apply(&app.uid().unwrap_or_default()).force();
+    let api =
+        Api::<ConfigMap>::namespaced(context.client.clone(), &app.namespace().unwrap_or_default());
+    let applied = api
+        .patch_metadata(DIRECTORY, &manager, &Patch::Apply(directory))
+        .await;
+    applied
+        .map(drop)
+        .map_err(|error| Error::from_kube("update the directory", error))
+}
+
+/// Removes the App's key. A removal starts from a live read.
+async fn unlist(app: &App, context: &Context) -> Result<()> {
     let writer = &context.config_maps;
-    let outcome = match (writer.observe(&directory_of(app)).await?, image) {
-        (Some(directory), _) => {
-            let patch = json!({"data": {app.name_any(): image}});
-            writer.patch(directory, patch).await?
-        }
-        (None, Some(image)) => {
-            let mut directory = ConfigMap::default();
-            directory.metadata.name = Some(DIRECTORY.into());
-            directory.metadata.namespace = app.namespace();
-            directory.data = Some([(app.name_any(), image.into())].into());
-            writer.create(&directory).await?
-        }
-        (None, None) => return Ok(()),
-    };
-    outcome.into_result().map(drop)
+    if let Some(directory) = writer.observe(&directory_of(app)).await? {
+        writer
+            .patch(directory, json!({"data": {app.name_any(): null}}))
+            .await?
+            .into_result()?;
+    }
+    Ok(())
 }
 
 fn directory_of(app: &App) -> ObjectRef<ConfigMap> {

@@ -1,5 +1,13 @@
-//! The list/watch machinery behind every cache. Reflectors fill a table, and an [`EventHandler`]
-//! keeps whatever is derived from it in step.
+//! The list/watch machinery behind every cache.
+//!
+//! 1. An [`Informer`] has a [`Table`] of objects, and a health for each of its namespaces (`health.rs`).
+//! 2. For each namespace it joins a reflector (`supervisor.rs`). The informers of one context that
+//!    need the same kind, namespace and selectors share that reflector (`watches.rs`, `members.rs`).
+//! 3. The reflector lists and watches (`reflector.rs`), and gives each object's JSON to every member.
+//! 4. Each member decodes the object in its own way, and stores the result in its table (`store.rs`). An
+//!    [`EventHandler`] keeps whatever is derived from the table in step.
+//! 5. The change reaches the subscribers (`delta_queue.rs`), and the reconciles that have read the
+//!    object (`journal.rs`, `input.rs`).
 
 mod delta_queue;
 mod discovery;
@@ -7,14 +15,17 @@ mod handle;
 mod health;
 mod input;
 mod journal;
+mod members;
 mod names;
 mod partial_list;
 mod rate_limit;
 mod reflector;
 mod settings;
+mod source;
 mod store;
 mod supervisor;
 mod table;
+mod watches;
 
 use std::sync::Arc;
 
@@ -34,11 +45,12 @@ pub(crate) use self::{
     settings::{Settings, namespace_set},
     store::Decode,
     table::{EventHandler, Spaces, Table},
+    watches::Watches,
 };
 use self::{
     health::Health,
     rate_limit::RateLimit,
-    reflector::Source,
+    source::Source,
     store::{Shared, Store, presence_key},
     supervisor::Supervisor,
 };

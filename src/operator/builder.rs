@@ -91,7 +91,8 @@ impl OperatorBuilder {
         self
     }
 
-    /// Makes the operator, and starts the campaign for its Lease. Bad input is an error of
+    /// Makes the operator, and starts the campaign for its Lease. It also raises the process's soft limit on
+    /// open files to the hard limit, since each watch takes a socket. Bad input is an error of
     /// [`run`](Operator::run) and of [`manifest`](Operator::manifest).
     ///
     /// # Panics
@@ -127,6 +128,11 @@ impl OperatorBuilder {
             crate::probes::prometheus::install();
         }
         let inventory = Arc::new(Inventory::default());
+        #[cfg(unix)]
+        {
+            super::open_files::raise_limit();
+            inventory.check("open-files", super::open_files::OpenFiles);
+        }
         let settings = ContextSettings {
             name: Some(self.name.clone()),
             namespaces: self.namespaces,

@@ -29,6 +29,13 @@ impl PermissionCheck {
         required: Vec<Access>,
         recommended: Vec<Access>,
     ) {
+        // Usually nothing is missing, and one round of reviews shows that for both lists.
+        if check_permissions(&context, [&required[..], &recommended].concat())
+            .await
+            .is_ok()
+        {
+            return;
+        }
         let mut backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(10));
         let mut missing = required.clone();
         while let Err(error) = check_permissions(&context, missing.clone()).await {

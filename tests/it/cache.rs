@@ -6,6 +6,7 @@ mod faults;
 mod model;
 mod reads;
 mod refusals;
+mod sharing;
 
 use std::{sync::Arc, time::Duration};
 

@@ -191,3 +191,27 @@ async fn a_driver_that_dies_ends_the_operator_and_frees_the_lease() {
     assert_eq!(error.kind(), ErrorKind::Stopped);
     assert_eq!(holder(&cluster).await, None);
 }
+
+#[tokio::test]
+async fn it_raises_its_soft_limit_on_open_files_and_names_the_hard_one() {
+    let cluster = Cluster::shared().await;
+    let example = support::programs::Example::new("app_operator")
+        .kubeconfig(cluster.kubeconfig())
+        .args(&["--probes", "127.0.0.1:0"]);
+    support::apps::install(cluster.plane).await;
+    let many = (0..20).fold(example, |example, n| {
+        example.args(&["--namespace", &format!("{}-{n}", cluster.ns)])
+    });
+
+    let running = many.clone().max_open_files(64).spawn();
+    let url = format!("{}/readyz", running.probes().await);
+    eventually("the probe names the limit", async || {
+        let answer = support::net::Http::new().get(&url).await;
+        answer.is_some_and(|(code, text)| code == 500 && text.contains("limit of 64 open files"))
+    })
+    .await;
+    drop(running);
+
+    let running = many.soft_max_open_files(64).spawn();
+    crate::production::probe_until(&running.probes().await, "/readyz", 200).await;
+}

@@ -72,6 +72,9 @@ async fn an_authorizer_that_is_down_has_refused_nothing() {
     let (faults, client) = cluster.faulty();
     let review = async |status: serde_json::Value| {
         let answer = Fault::respond(201, serde_json::json!({"status": status}).to_string());
+        let _no_rules = faults.inject(Fault::Status(500), |it| {
+            it.resource() == "selfsubjectrulesreviews"
+        });
         let _reviews = faults.inject(answer, |it| it.resource() == "selfsubjectaccessreviews");
         let access = [Access::to::<Node>(["get"])];
         preflight(&client, access).await.unwrap_err()
@@ -81,4 +84,60 @@ async fn an_authorizer_that_is_down_has_refused_nothing() {
     assert!(down.message().contains("no route"), "{down}");
     let refused = review(serde_json::json!({"allowed": false, "reason": "not on call"})).await;
     assert!(refused.message().contains("not on call"), "{refused}");
+}
+
+#[tokio::test]
+async fn one_review_serves_a_namespace_and_agrees_with_the_reviews_of_single_verbs() {
+    let (first, second) = (Cluster::shared().await, Cluster::shared().await);
+    let granted = [
+        Access::new("apps", "*", ["get", "list"]).within(&first.ns),
+        Access::new("*", "*/status", ["*"]).within(&second.ns),
+        first.access::<Secret>(&["get"]).named("tls"),
+        Access::to::<Pod>(["watch"]),
+    ];
+    let account = first.plane.account(granted).await.unwrap();
+    let faults = kube_steady::testing::Faults::new();
+    let client = faults.client(account.client().unwrap());
+    let mut wanted = Vec::new();
+    for (group, resource) in [
+        ("apps", "deployments"),
+        ("apps", "deployments/status"),
+        ("", "pods"),
+        ("", "pods/log"),
+        ("", "secrets"),
+    ] {
+        let access = Access::new(group, resource, ["get", "list", "watch"]);
+        for access in [
+            access.clone().within(&first.ns),
+            access.clone().within(&second.ns),
+            access,
+        ] {
+            wanted.extend(
+                access
+                    .each_verb()
+                    .flat_map(|it| [it.clone().named("tls"), it]),
+            );
+        }
+    }
+
+    let mut allowed = Vec::new();
+    for access in wanted {
+        let by_rules = preflight(&client, [access.clone()]).await.is_ok();
+        let _no_rules = faults.inject(Fault::Status(500), |it| {
+            it.resource() == "selfsubjectrulesreviews"
+        });
+        assert_eq!(
+            preflight(&client, [access.clone()]).await.is_ok(),
+            by_rules,
+            "{access}"
+        );
+        allowed.extend(by_rules.then_some(access));
+    }
+    faults.clear();
+    preflight(&client, allowed).await.unwrap();
+    assert_eq!(
+        faults.requests().len(),
+        3,
+        "one for the cluster, and one for each namespace"
+    );
 }

@@ -111,7 +111,6 @@ impl Measurement {
             if tally.last_active.max(asked).elapsed() >= REST {
                 let wall = tally.last_active - self.started;
                 reading.insert("wall".into(), wall.as_secs_f64());
-                reading.insert("status writes".into(), 0.0);
                 reading.extend(tally.counts.clone());
                 return reading;
             }
@@ -123,11 +122,9 @@ impl Measurement {
 impl Tally {
     /// Preflight's access reviews are neither writes nor reads.
     fn add(&mut self, request: &Request) {
-        let is_status = request.resource().ends_with("/status");
         let is_first_page = request.param("continue").is_none();
         for (figure, matches) in [
             ("writes", request.is_write()),
-            ("status writes", request.is_write() && is_status),
             ("gets", request.verb() == "get" && request.name().is_some()),
             ("lists", request.verb() == "list" && is_first_page),
         ] {

@@ -101,8 +101,16 @@ impl Example {
         self
     }
 
-    pub fn max_open_files(mut self, limit: usize) -> Self {
-        let script = format!(r#"ulimit -n {limit} && exec "$0" "$@""#);
+    pub fn max_open_files(self, limit: usize) -> Self {
+        self.ulimit("-n", limit)
+    }
+
+    pub fn soft_max_open_files(self, limit: usize) -> Self {
+        self.ulimit("-Sn", limit)
+    }
+
+    fn ulimit(mut self, flags: &str, limit: usize) -> Self {
+        let script = format!(r#"ulimit {flags} {limit} && exec "$0" "$@""#);
         self.launcher = vec!["/bin/sh".into(), "-c".into(), script];
         self
     }

@@ -64,7 +64,7 @@ impl Work<'_> {
     }
 
     pub(super) async fn confirm_create(&self) -> Result<(), Stop> {
-        if self.observed == 0 && self.run.has_just_stored_parent() {
+        if self.run.has_just_stored_parent() {
             return self.confirm_stages().await;
         }
         self.confirm_write().await

@@ -211,7 +211,10 @@ impl Work<'_> {
             if created % MIN_BATCH < CONCURRENCY && created >= MIN_BATCH {
                 self.observed = self.run.now();
             }
-            self.confirm_write().await?;
+            match created < MIN_BATCH {
+                true => self.confirm_create().await?,
+                false => self.confirm_write().await?,
+            }
             let write = self.check_create_brake()?;
             let (step, object) = (self.step(), self.new_object()?);
             let batch = (created + 1).min(CONCURRENCY).min(allowed - created);

@@ -13,7 +13,7 @@ use super::{
     Collection, Mark, Stamp, Target, Version, log::Entry, pace::Pace, reply::Reply,
     request::WriteRequest,
 };
-use crate::internal::{deadline, json::cursor::Meta};
+use crate::internal::{deadline, json::cursor::Meta, labels};
 
 /// How long we wait for an event that may never come, before we ask the server.
 const EVENT_WAIT: Duration = Duration::from_millis(500);
@@ -42,6 +42,7 @@ pub(crate) struct PendingWrites {
 pub(crate) struct Selector {
     /// Under a selector, a write may cause no event.
     pub is_set: bool,
+    pub labels: String,
     /// The one name that the selector allows, if it does.
     pub only_name: Option<String>,
 }
@@ -361,9 +362,15 @@ impl PendingWrites {
                     sent: sent.and_then(Version::parse),
                 })
             }
-            Reply::Stored { version, .. } => {
+            Reply::Stored {
+                version, labels, ..
+            } => {
                 let stored = Some(Stamp::of(version));
-                if held == stored || write.held_before == stored {
+                // The object is outside the label selector, and was so before this write.
+                let is_unselected = request.keeps_labels
+                    && held.or(write.held_before).is_none()
+                    && labels::matches(&self.selector.labels, labels) == Some(false);
+                if is_unselected || held == stored || write.held_before == stored {
                     return None;
                 }
                 // A change has a version that the watch had not reached when it was sent. If this

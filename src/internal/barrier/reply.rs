@@ -1,5 +1,7 @@
 //! What the reply to a write tells a cache to expect.
 
+use std::collections::BTreeMap;
+
 use http::{Method, StatusCode};
 use serde::{Deserialize, de::IgnoredAny};
 
@@ -16,6 +18,7 @@ pub(crate) enum Reply {
         name: String,
         uid: String,
         version: String,
+        labels: BTreeMap<String, String>,
     },
     /// The object with this UID is gone.
     Deleted { uid: String },
@@ -40,6 +43,7 @@ struct Meta {
     name: String,
     uid: String,
     resource_version: String,
+    labels: Option<BTreeMap<String, String>>,
     deletion_timestamp: Option<IgnoredAny>,
     deletion_grace_period_seconds: Option<i64>,
     finalizers: Option<Vec<IgnoredAny>>,
@@ -103,6 +107,7 @@ impl Reply {
             name: meta.name,
             uid: meta.uid,
             version: meta.resource_version,
+            labels: meta.labels.unwrap_or_default(),
         }
     }
 

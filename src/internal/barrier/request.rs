@@ -3,9 +3,9 @@
 use std::fmt;
 
 use bytes::Bytes;
-use http::{Method, Request, Uri};
+use http::{Method, Request, Uri, header};
 use percent_encoding::percent_decode_str;
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer, de::IgnoredAny};
 
 /// Subresources that change no object. Some stream, so their bodies must not be touched.
 const NOT_STORED: [&str; 5] = ["attach", "exec", "portforward", "proxy", "token"];
@@ -131,6 +131,9 @@ pub(crate) struct WriteRequest {
     pub subresource: Option<String>,
     /// The resource version on which it is conditional.
     pub precondition: Option<String>,
+    /// Whether the write cannot take an object out of a label selector: it is a create, a write of the
+    /// status, or a merge patch that names no label.
+    pub keeps_labels: bool,
     pub is_dry_run: bool,
 }
 
@@ -148,6 +151,13 @@ struct Sent {
 struct SentMeta {
     name: Option<String>,
     resource_version: Option<String>,
+    /// A `null` removes every label, so it must not read as a missing field.
+    #[serde(rename = "labels", deserialize_with = "is_present")]
+    has_labels: bool,
+}
+
+fn is_present<'de, D: Deserializer<'de>>(field: D) -> Result<bool, D::Error> {
+    IgnoredAny::deserialize(field).map(|_| true)
 }
 
 impl WriteRequest {
@@ -170,17 +180,25 @@ impl WriteRequest {
             name: path.name.map(decoded),
             subresource: path.subresource.map(str::to_owned),
             precondition: None,
+            keeps_labels: false,
             is_dry_run: params.any(|param| param == "dryRun=All"),
         };
-        write.read_body(request.body());
+        write.read_body(request);
         Some(write)
     }
 
     /// Adds what only the body says. A body that is no JSON object says nothing.
-    fn read_body(&mut self, body: &[u8]) {
+    fn read_body(&mut self, request: &Request<Bytes>) {
+        let body = request.body();
         let is_object = body.trim_ascii_start().starts_with(b"{");
         let sent = is_object.then(|| serde_json::from_slice::<Sent>(body).ok());
-        let sent = sent.flatten().unwrap_or_default();
+        let sent = sent.flatten();
+        let is_merge_patch = sent.is_some()
+            && request
+                .headers()
+                .get(header::CONTENT_TYPE)
+                .is_some_and(|it| it == "application/merge-patch+json");
+        let sent = sent.unwrap_or_default();
         let meta = if self.method == Method::DELETE {
             self.is_dry_run |= sent.dry_run.is_some_and(|modes| modes[0] == "All");
             sent.preconditions.unwrap_or_default()
@@ -188,6 +206,10 @@ impl WriteRequest {
             sent.metadata.unwrap_or_default()
         };
         self.precondition = meta.resource_version.filter(|it| !it.is_empty());
+        self.keeps_labels = self.is_create()
+            || self.precondition.as_deref() == Some(NEVER_STORED)
+            || self.subresource.as_deref() == Some("status")
+            || (is_merge_patch && !meta.has_labels);
         if self.is_create() {
             self.name = meta.name.filter(|name| !name.is_empty());
         }

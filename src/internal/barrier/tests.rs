@@ -80,6 +80,7 @@ fn only_an_object_that_nothing_holds_any_more_is_taken_for_deleted() {
         uid: "u".into(),
         name: "p".into(),
         version: "7".into(),
+        labels: Default::default(),
     };
     let deleted = Reply::Deleted { uid: "u".into() };
     let status = json!({"kind": "Status", "metadata": {}, "details": {"uid": "u"}});

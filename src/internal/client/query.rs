@@ -13,7 +13,7 @@ pub(crate) const UNFINISHED: &str = "status.phase!=Succeeded,status.phase!=Faile
 const JSON: &str = "application/json";
 
 /// How much of each object the server is asked for.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) enum Shape {
     #[default]
     Whole,
@@ -51,7 +51,7 @@ impl Shape {
 }
 
 /// What a list or a watch selects. An empty selector selects everything.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct Query {
     pub labels: String,
     pub fields: String,

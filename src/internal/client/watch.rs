@@ -57,8 +57,8 @@ pub(crate) struct Watch<'a> {
 pub(crate) enum WatchEnd {
     /// It ended as agreed.
     Closed,
-    /// It still had time to run, but can no longer be trusted: it has been quiet for too long, or has
-    /// not delivered a write of ours.
+    /// It still had time to run, but a list is needed: the watch has been quiet for too long, has not
+    /// delivered a write of ours, or is to fill one more cache.
     Idle,
     /// It did not end when it should have, and nothing came.
     Silent(Error),

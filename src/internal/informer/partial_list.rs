@@ -2,7 +2,10 @@
 
 use std::collections::HashMap;
 
-use super::{ReflectorHandle, reflector::Source, store::Store};
+use super::{
+    members::{Members, next_epoch},
+    source::Source,
+};
 use crate::{
     Result,
     internal::{
@@ -28,8 +31,7 @@ impl PartialLists {
     pub(super) async fn list(
         &mut self,
         source: &Source,
-        store: &dyn Store,
-        handle: &ReflectorHandle,
+        members: &Members,
         target: &Target,
         watched: &str,
     ) -> Result<bool> {
@@ -37,11 +39,15 @@ impl PartialLists {
             Some(name) => source.query.clone().with_name(name),
             None => source.query.clone(),
         };
-        // Nothing is applied until the version of the list is known.
-        let mut objects = Vec::new();
+        // No change is applied until the version of the list is known.
+        let (epoch, mut changed, mut is_empty) = (next_epoch(), Vec::new(), true);
         let items = Items {
             on_item: &mut |cursor| {
-                objects.push(cursor.object()?.1.to_vec());
+                let (meta, json) = cursor.object()?;
+                let mut is_held = true;
+                members.each(|store, _| is_held &= store.confirm(epoch, &meta, json));
+                changed.extend((!is_held).then(|| json.to_vec()));
+                is_empty = false;
                 Ok(())
             },
             doubt: &refusal::ignore,
@@ -54,18 +60,18 @@ impl PartialLists {
             return Ok(false);
         };
         // A whole list also asks whether the CRD is going, before it lets the last object go.
-        let removes_last = objects.is_empty() && store.holds_only(handle, target);
+        let removes_last =
+            is_empty && members.ask(|store, handle| store.holds_only(handle, target)) == Some(true);
         if version < watched || removes_last {
             return Ok(false);
         }
 
-        let epoch = store.begin_list();
-        for json in &objects {
+        for json in &changed {
             if let Ok(meta) = Meta::parse(json) {
-                store.apply(handle, epoch, &meta, json);
+                members.each(|store, handle| store.apply(handle, epoch, &meta, json));
             }
         }
-        store.end_list(handle, target, epoch);
+        members.each(|store, handle| store.end_list(handle, target, epoch));
         self.versions.insert(target.clone(), version);
         self.newest = self.newest.max(Some(version));
         Ok(true)

@@ -1,15 +1,26 @@
 //! Lists one namespace, watches it, and lists again when the watch is lost.
+//!
+//! Each attempt takes these steps, in `attempt`:
+//!
+//! 1. Admit the informers that have joined (`members.rs`). A new member needs a list.
+//! 2. If the last watch was refused, test whether a watch opens, since a list is costly.
+//! 3. List, unless the last watch can be resumed, and apply the list as a diff.
+//! 4. Open a watch. The members' gates open with it.
+//! 5. Apply events until the watch ends. Meanwhile, list each write of this process that the watch
+//!    does not deliver (`partial_list.rs`).
+//!
+//! After a failed attempt, `back_off` tells the members and waits.
 
 use std::{pin::pin, sync::Arc, time::Duration};
 
 use tokio::time::Instant;
 
 use super::{
-    ReflectorHandle, Timeouts,
     discovery::{self, Served},
+    members::{Members, next_epoch},
     partial_list::PartialLists,
-    rate_limit::RateLimit,
     settings::WatchStyle,
+    source::Source,
     store::Store,
 };
 use crate::{
@@ -19,7 +30,7 @@ use crate::{
     internal::{
         backoff::Backoff,
         barrier::{Collection, Due, PendingWrites, Selector, Target},
-        client::{Items, Query, ResourceClient, Watch, WatchEnd},
+        client::{Items, ResourceClient, Watch, WatchEnd},
         json::event::Event,
         telemetry,
     },
@@ -42,16 +53,6 @@ const TAKEOVER_PATIENCE: Duration = Duration::from_secs(3);
 /// How often an optional kind that is not served is looked for, at least.
 const LOOK_FOR_KIND: Duration = Duration::from_secs(10);
 
-/// What the reflectors of one informer list and watch.
-pub(super) struct Source {
-    pub api: ResourceClient,
-    pub query: Query,
-    pub timeouts: Timeouts,
-    /// Whether a kind that is not served counts as having no objects.
-    pub is_optional: bool,
-    pub rate_limit: RateLimit,
-}
-
 /// How the next try begins.
 #[derive(Clone, Copy, PartialEq)]
 enum Next {
@@ -64,8 +65,9 @@ enum Next {
 
 pub(super) struct Reflector {
     source: Arc<Source>,
-    store: Arc<dyn Store>,
-    handle: Arc<ReflectorHandle>,
+    members: Arc<Members>,
+    /// It is empty for the whole cluster.
+    namespace: Arc<str>,
     next: Next,
     /// The resource version that the table has reached.
     version: String,
@@ -83,30 +85,38 @@ pub(super) struct Reflector {
     headers_may_be_held: bool,
 }
 
+/// However the task ends, even before its first poll, the gates of the members that are left fail.
+impl Drop for Reflector {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            self.members.stop("its task panicked", true);
+        } else {
+            self.members.stop("its task ended", false);
+        }
+    }
+}
+
 impl Reflector {
-    pub(super) fn new(
-        source: Arc<Source>,
-        store: Arc<dyn Store>,
-        handle: Arc<ReflectorHandle>,
-    ) -> Self {
+    pub(super) fn new(source: Arc<Source>, members: Arc<Members>, namespace: String) -> Self {
         let backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(10));
         let collection = Collection {
             group: source.api.endpoint.group.clone(),
             resource: source.api.endpoint.resource.clone(),
-            namespace: handle.key.clone(),
+            namespace: namespace.clone(),
         };
-        let table = store.clone();
+        let tables = members.clone();
         let selector = Selector {
             is_set: source.query.has_selector(),
+            labels: source.query.labels.clone(),
             only_name: source.query.only_name(),
         };
         let writes = PendingWrites::new(collection, selector, move |namespace, name| {
-            table.version(namespace, name)
+            tables.version(namespace, name)
         });
         Self {
             source,
-            store,
-            handle,
+            members,
+            namespace: namespace.into(),
             writes: Arc::new(writes),
             partial_lists: PartialLists::default(),
             next: Next::List,
@@ -122,7 +132,7 @@ impl Reflector {
     pub(super) async fn run(mut self) {
         // A list from before a term of leadership would have to be made again in that term.
         let context = &self.source.api.context;
-        settle(context, self.handle.namespace(), FIRST_CAMPAIGN).await;
+        settle(context, scope(&self.namespace), FIRST_CAMPAIGN).await;
         context.barrier().subscribe(&self.writes);
         loop {
             match self.attempt().await {
@@ -137,38 +147,37 @@ impl Reflector {
 
     /// Empties the table, opens the gate, and waits before the kind is looked for again.
     async fn be_absent(&mut self) {
-        let Self { store, handle, .. } = &*self;
-        let began = self.writes.begin_list();
-        store.note_served(handle, false);
-        store.end_list(handle, &Target::namespace(&handle.key), store.begin_list());
+        let (began, epoch) = (self.writes.begin_list(), next_epoch());
+        self.members.each(|store, handle| {
+            store.note_served(handle, false);
+            store.end_list(handle, &Target::namespace(&self.namespace), epoch);
+            handle.note_contact();
+        });
         self.writes.relisted(began, "");
-        handle.note_contact();
-        store.synced(handle);
-        store.health().set(handle, Readiness::ready());
+        self.open_gates();
         self.next = Next::List;
-        tokio::time::sleep(self.backoff.next_pause().min(LOOK_FOR_KIND)).await;
-        self.source.rate_limit.wait_for_turn().await;
+        let pause = self.backoff.next_pause().min(LOOK_FOR_KIND);
+        self.rest(pause, true).await;
     }
 
     async fn back_off(&mut self, error: Error) {
-        let health = self.store.health();
-        let needs = health.needs().clone().in_scope(self.handle.namespace());
-        let error = self.explain_denial(error.only_missing(vec![needs]));
-        health.note_failure(&self.handle, &error);
-        health.expire(&self.handle, self.source.timeouts.staleness);
-        if !error.is_fatal()
+        let is_takeover_overdue = !error.is_fatal()
             && self
                 .writes
                 .takeover_overdue()
-                .is_some_and(|it| it >= TAKEOVER_PATIENCE)
-        {
-            let why = "the cache may lack the last leader's writes";
-            health.set(
-                &self.handle,
-                Readiness::failed(error.recast(error.kind(), why)),
-            );
-        }
-        if self.state() == Some(State::Failed) {
+                .is_some_and(|it| it >= TAKEOVER_PATIENCE);
+        self.members.each(|store, handle| {
+            let health = store.health();
+            let needs = health.needs().clone().in_scope(handle.namespace());
+            let error = self.explain_denial(store, error.clone().only_missing(vec![needs]));
+            health.note_failure(handle, &error);
+            health.expire(handle, self.source.timeouts.staleness);
+            if is_takeover_overdue {
+                let why = "the cache may lack the last leader's writes";
+                health.set(handle, Readiness::failed(error.recast(error.kind(), why)));
+            }
+        });
+        if self.members.states().iter().all(|it| *it == State::Failed) {
             self.writes.close();
         }
 
@@ -177,26 +186,40 @@ impl Reflector {
             // Someone is waiting to see their fix work, and a refusal costs the server little.
             pause = pause.min(Duration::from_millis(fastrand::u64(2000..4000)));
         }
-        tokio::time::sleep(pause.max(error.retry_after().unwrap_or_default())).await;
-        if error.is_fatal() {
-            self.source.rate_limit.wait_for_turn().await;
+        let asked = error.retry_after().unwrap_or_default();
+        if !asked.is_zero() {
+            tokio::time::sleep(asked).await;
+        }
+        self.rest(pause.saturating_sub(asked), error.is_fatal())
+            .await;
+    }
+
+    /// Waits before the next attempt. A new member ends the wait, since it has no answer yet.
+    async fn rest(&self, pause: Duration, is_rate_limited: bool) {
+        let wait = async {
+            tokio::time::sleep(pause).await;
+            if is_rate_limited {
+                self.source.rate_limit.wait_for_turn().await;
+            }
+        };
+        tokio::select! {
+            () = wait => {}
+            () = self.members.joining() => {}
         }
     }
 
     /// A namespace that is being deleted takes the operator's Role with it, and then waits for the operator's finalizer.
-    fn explain_denial(&self, error: Error) -> Error {
+    fn explain_denial(&self, store: &dyn Store, error: Error) -> Error {
         let ResourceClient {
             endpoint, context, ..
         } = &self.source.api;
         let has_finalizer = || !context.finalizers(&endpoint.to_string()).is_empty();
-        let Some(namespace) = self
-            .handle
-            .namespace()
+        let Some(namespace) = scope(&self.namespace)
             .filter(|_| !error.missing_access().is_empty() && has_finalizer())
         else {
             return error;
         };
-        let Some(names) = self.store.all_terminating(namespace) else {
+        let Some(names) = store.all_terminating(namespace) else {
             return error.with_namespace_advice();
         };
         let why = format!(
@@ -215,8 +238,11 @@ what the manifest made, and stop watching the namespace"
     }
 
     async fn attempt(&mut self) -> Result<()> {
+        if self.members.admit() && self.next == Next::Resume {
+            self.next = Next::List;
+        }
         // After a failure, a resumed watch would be "ready" while it was still catching up.
-        if self.next == Next::Resume && self.state() == Some(State::Failed) {
+        if self.next == Next::Resume && self.state() == State::Failed {
             self.next = Next::Probe;
         }
         if self.next == Next::Probe {
@@ -228,19 +254,28 @@ what the manifest made, and stop watching the namespace"
             self.next = Next::Resume;
         }
 
-        let source = self.source.clone();
-        let handle = self.handle.clone();
+        let (source, namespace) = (self.source.clone(), self.namespace.clone());
         let sent = Instant::now();
-        let opened = self.open(&source, &handle).await;
+        let opened = self.open(&source, &namespace).await;
         let mut watch = opened.inspect_err(|error| self.next = self.after_refusal(error))?;
-        if self.state() == Some(State::Failed) {
+        if self.state() == State::Failed {
             source.rate_limit.note_recovery();
         }
-        self.store.synced(&handle);
-        self.store.health().set(&handle, Readiness::ready());
-
+        self.open_gates();
         let end = self.follow(&mut watch).await;
         self.after_watch(end, sent.elapsed() >= HEALTHY_WATCH)
+    }
+
+    fn open_gates(&self) {
+        self.members.each(|store, handle| {
+            store.synced(handle);
+            store.health().set(handle, Readiness::ready());
+        });
+    }
+
+    fn note_doubt(&self, error: &Error) {
+        self.members
+            .each(|store, handle| store.health().note_doubt(handle, error));
     }
 
     /// Applies a list as a diff, page by page. The list is consistent, so each of its objects is
@@ -248,36 +283,39 @@ what the manifest made, and stop watching the namespace"
     async fn list(&mut self) -> Result<()> {
         let Self {
             source,
-            store,
-            handle,
+            members,
+            namespace,
             ..
         } = &*self;
-        if handle.was_synced() {
-            telemetry::relist(store.health().name());
-        }
-        let epoch = store.begin_list();
-        let began = self.writes.begin_list();
+        members.each(|store, handle| {
+            if handle.was_synced() {
+                telemetry::relist(store.health().name());
+            }
+        });
+        let (began, epoch) = (self.writes.begin_list(), next_epoch());
         let mut is_empty = true;
         let items = Items {
             on_item: &mut |cursor| {
                 let (meta, json) = cursor.object()?;
-                store.apply(handle, epoch, &meta, json);
+                members.each(|store, handle| store.apply(handle, epoch, &meta, json));
                 is_empty = false;
                 Ok(())
             },
-            doubt: &|refusal| store.health().note_doubt(handle, refusal),
+            doubt: &|error| self.note_doubt(error),
             own_backoff: true,
         };
         let version = source
             .api
-            .list(handle.namespace(), &source.query, items)
+            .list(scope(namespace), &source.query, items)
             .await?;
         if is_empty && discovery::served(&source.api).await == Served::BeingDeleted {
             return Err(self.being_deleted());
         }
-        store.end_list(handle, &Target::namespace(&handle.key), epoch);
-        store.note_served(handle, true);
-        handle.note_progress(&version);
+        members.each(|store, handle| {
+            store.end_list(handle, &Target::namespace(namespace), epoch);
+            store.note_served(handle, true);
+            handle.note_progress(&version);
+        });
         self.writes.relisted(began, &version);
         self.partial_lists = PartialLists::default();
         self.version = version;
@@ -288,9 +326,7 @@ what the manifest made, and stop watching the namespace"
 
     /// `Ok` if a watch would work, given a version that has not expired.
     async fn probe(&mut self) -> Result<()> {
-        let source = self.source.clone();
-        let handle = self.handle.clone();
-        let refusal = match self.open(&source, &handle).await {
+        let refusal = match self.open(&self.source, &self.namespace).await {
             Err(error) => error,
             Ok(mut watch) => match tokio::time::timeout(PROBE, watch.next()).await {
                 Ok(Err(WatchEnd::Failed(error))) if is_refusal(&error) => error,
@@ -303,17 +339,17 @@ what the manifest made, and stop watching the namespace"
         }
     }
 
-    async fn open<'a>(&self, source: &'a Source, handle: &'a ReflectorHandle) -> Result<Watch<'a>> {
+    async fn open<'a>(&self, source: &'a Source, namespace: &'a str) -> Result<Watch<'a>> {
         let style = match self.state() {
             _ if !self.headers_may_be_held => WatchStyle::Plain,
-            Some(State::Ready) => WatchStyle::Patient,
+            State::Ready => WatchStyle::Patient,
             // The end of a watch pushes its headers through, so a short one opens the gate soon.
             _ => WatchStyle::Short,
         };
         let times = source.timeouts.of_watch(style);
-        let doubt = |refusal: &Error| self.store.health().note_doubt(handle, refusal);
+        let doubt = |error: &Error| self.note_doubt(error);
         let Source { api, query, .. } = source;
-        api.watch(handle.namespace(), query, &self.version, times, &doubt)
+        api.watch(scope(namespace), query, &self.version, times, &doubt)
             .await
     }
 
@@ -347,9 +383,12 @@ what the manifest made, and stop watching the namespace"
             }
         };
         let mut next_due = pin!(due_after(Duration::ZERO));
+        let members = self.members.clone();
+        let mut joining = pin!(members.joining());
         loop {
             let due = tokio::select! {
-                biased;
+                                biased;
+                () = &mut joining => return WatchEnd::Idle,
                 event = watch.next() => {
                     let applied = match event {
                         Ok(event) => self.apply(event).await,
@@ -366,8 +405,7 @@ what the manifest made, and stop watching the namespace"
                 Ok(true) => Duration::ZERO,
                 Ok(false) => return WatchEnd::Idle,
                 Err(error) => {
-                    let gate = self.store.health().name();
-                    tracing::debug!(gate, %error, "cannot read back a write");
+                    tracing::debug!(%error, "cannot read back a write");
                     SETTLE_PAUSE.max(error.retry_after().unwrap_or_default())
                 }
             };
@@ -383,17 +421,20 @@ what the manifest made, and stop watching the namespace"
         };
         if !self.partial_lists.has_passed(meta) {
             if let Event::Applied(_, json) = &event {
-                self.store.apply(&self.handle, self.epoch, meta, json);
+                self.members
+                    .each(|store, handle| store.apply(handle, self.epoch, meta, json));
             } else if is_delete {
                 self.check_still_served().await?;
-                self.store.delete(&self.handle, meta);
+                self.members
+                    .each(|store, handle| store.delete(handle, meta));
             }
         }
         if !meta.resource_version.is_empty() {
             self.version.replace_range(.., &meta.resource_version);
         }
         // This comes after the table has changed, since it lets reconciles start.
-        self.handle.note_progress(&self.version);
+        self.members
+            .each(|_, handle| handle.note_progress(&self.version));
         self.writes.applied(meta, is_delete);
         self.has_watched = true;
         Ok(())
@@ -406,15 +447,9 @@ what the manifest made, and stop watching the namespace"
         };
         for target in &targets {
             let began = self.writes.begin_list();
-            let Self {
-                source,
-                store,
-                handle,
-                version,
-                partial_lists,
-                ..
-            } = self;
-            let listed = partial_lists.list(source, &**store, handle, target, version);
+            let listed =
+                self.partial_lists
+                    .list(&self.source, &self.members, target, &self.version);
             if !listed.await? {
                 return Ok(false);
             }
@@ -425,7 +460,7 @@ what the manifest made, and stop watching the namespace"
 
     /// Before the last object goes, asks whether its CRD is going too.
     async fn check_still_served(&self) -> Result<()> {
-        if !self.store.holds_one(&self.handle) {
+        if self.members.ask(|store, handle| store.holds_one(handle)) != Some(true) {
             return Ok(());
         }
         match discovery::served(&self.source.api).await {
@@ -458,7 +493,7 @@ what the manifest made, and stop watching the namespace"
                 Err(self.error(ErrorKind::Unavailable, "the server ends each watch at once"))
             }
             WatchEnd::Closed => {
-                self.handle.note_contact();
+                self.members.each(|_, handle| handle.note_contact());
                 Ok(())
             }
             WatchEnd::Idle => Ok(()),
@@ -468,8 +503,9 @@ what the manifest made, and stop watching the namespace"
         }
     }
 
-    fn state(&self) -> Option<State> {
-        self.store.health().state_of(&self.handle)
+    /// The worst state of any member.
+    fn state(&self) -> State {
+        State::worst(self.members.states().into_iter())
     }
 
     fn being_deleted(&self) -> Error {
@@ -479,9 +515,14 @@ what the manifest made, and stop watching the namespace"
     fn error(&self, kind: ErrorKind, why: &str) -> Error {
         let endpoint = &self.source.api.endpoint;
         endpoint
-            .call("watch", self.handle.namespace(), None)
+            .call("watch", scope(&self.namespace), None)
             .error(kind, why)
     }
+}
+
+/// `None` for the whole cluster.
+fn scope(namespace: &str) -> Option<&str> {
+    Some(namespace).filter(|it| !it.is_empty())
 }
 
 /// Whether an error in the body of a watch is one that a list would not cure.

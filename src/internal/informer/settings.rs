@@ -16,7 +16,7 @@ use crate::{
 /// # use std::time::Duration;
 /// let patient = kube_steady::cache::Timeouts::default().staleness(Duration::from_secs(600));
 /// ```
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Timeouts {
     pub(crate) request: Duration,
     pub(crate) watch: Duration,

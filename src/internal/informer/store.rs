@@ -24,8 +24,8 @@ pub(super) fn presence_key(namespace: Option<&str>) -> Key {
 /// What a reflector writes to. It is a trait object, so that the reflector is compiled only once.
 pub(super) trait Store: Send + Sync {
     fn health(&self) -> &Health;
-    /// A number that marks the objects of one list.
-    fn begin_list(&self) -> u32;
+    /// If the table has this very object, notes that the list `epoch` has it too.
+    fn confirm(&self, epoch: u32, meta: &Meta<'_>, json: &[u8]) -> bool;
     fn apply(&self, reflector: &ReflectorHandle, epoch: u32, meta: &Meta<'_>, json: &[u8]);
     fn delete(&self, reflector: &ReflectorHandle, meta: &Meta<'_>);
     /// The list of `target` is whole: what it lacked is gone.
@@ -84,8 +84,9 @@ impl<H: EventHandler> Store for Shared<H> {
         &self.health
     }
 
-    fn begin_list(&self) -> u32 {
-        self.table.write().next_epoch()
+    fn confirm(&self, epoch: u32, meta: &Meta<'_>, json: &[u8]) -> bool {
+        let table = self.table.read();
+        table.confirm(meta, table.fingerprint(meta, json), epoch)
     }
 
     fn apply(&self, reflector: &ReflectorHandle, epoch: u32, meta: &Meta<'_>, json: &[u8]) {

@@ -1,27 +1,17 @@
-//! The task that runs a reflector for each namespace of the scope.
+//! The task that keeps an informer a member of one reflector for each namespace of its scope.
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
-use tokio::{
-    task::{AbortHandle, JoinSet},
-    time::MissedTickBehavior,
-};
+use tokio::time::MissedTickBehavior;
 
-use super::{
-    ReflectorHandle,
-    reflector::{Reflector, Source},
-    store::Store,
-};
+use super::{members::Member, source::Source, store::Store, watches::Membership};
 use crate::internal::telemetry;
 
-/// However the task ends, even before its first poll, its gate fails.
+/// However the task ends, even before its first poll, the informer's gate fails.
 pub(super) struct Supervisor {
     source: Arc<Source>,
     store: Arc<dyn Store>,
-    running: HashMap<String, (Arc<ReflectorHandle>, AbortHandle)>,
-    /// Each reflector has a task. A `FuturesUnordered` wakes itself after every event, and so would
-    /// be polled twice.
-    tasks: JoinSet<()>,
+    memberships: HashMap<String, Membership>,
 }
 
 impl Drop for Supervisor {
@@ -35,13 +25,15 @@ impl Drop for Supervisor {
 }
 
 impl Supervisor {
+    /// It joins the reflectors at once, so that the informers which are made together share their first list.
     pub(super) fn new(source: Source, store: Arc<dyn Store>) -> Self {
-        Self {
+        let mut supervisor = Self {
             source: Arc::new(source),
             store,
-            running: HashMap::new(),
-            tasks: JoinSet::new(),
-        }
+            memberships: HashMap::new(),
+        };
+        supervisor.follow_scope();
+        supervisor
     }
 
     pub(super) async fn run(mut self) {
@@ -51,13 +43,8 @@ impl Supervisor {
         let period = period.clamp(Duration::from_millis(50), Duration::from_secs(1));
         let mut ticks = tokio::time::interval(period);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        loop {
+        while self.store.health().check_running().is_ok() {
             tokio::select! {
-                Some(ended) = self.tasks.join_next() => {
-                    if ended.is_err_and(|error| error.is_panic()) {
-                        return self.store.stop("its task panicked", true);
-                    }
-                }
                 _ = scope_changes.changed() => self.follow_scope(),
                 _ = ticks.tick() => self.tick(),
             }
@@ -65,25 +52,25 @@ impl Supervisor {
     }
 
     fn follow_scope(&mut self) {
-        for (_, (_, task)) in self
-            .running
-            .extract_if(|_, (handle, _)| !handle.is_active())
-        {
-            task.abort();
-        }
+        self.memberships.retain(|_, it| it.handle.is_active());
         for handle in self.store.health().reflectors() {
-            self.running.entry(handle.key.clone()).or_insert_with(|| {
-                let reflector =
-                    Reflector::new(self.source.clone(), self.store.clone(), handle.clone());
-                (handle, self.tasks.spawn(reflector.run()))
-            });
+            self.memberships
+                .entry(handle.key.clone())
+                .or_insert_with(|| {
+                    let store = self.store.clone();
+                    self.source
+                        .api
+                        .context
+                        .watches()
+                        .join(&self.source, Member { store, handle })
+                });
         }
     }
 
     fn tick(&self) {
         self.store.tick();
         let health = self.store.health();
-        for (handle, _) in self.running.values() {
+        for Membership { handle, .. } in self.memberships.values() {
             health.expire(handle, self.source.timeouts.staleness);
         }
         telemetry::gate(health.name(), || health.readiness(None).levels());

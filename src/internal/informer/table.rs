@@ -87,7 +87,6 @@ pub(crate) struct Table<S: EventHandler> {
     presence_readers: Vec<UnboundedSender<Changed>>,
     pub(super) journal: Journal,
     hasher: RandomState,
-    epoch: u32,
     complete: bool,
 }
 
@@ -101,7 +100,6 @@ impl<S: EventHandler> Table<S> {
             presence_readers: Vec::new(),
             journal: Journal::default(),
             hasher: RandomState::new(),
-            epoch: 0,
             complete: false,
         }
     }
@@ -154,11 +152,6 @@ impl<S: EventHandler> Table<S> {
 
     pub(crate) fn is_complete(&self) -> bool {
         self.complete
-    }
-
-    pub(super) fn next_epoch(&mut self) -> u32 {
-        self.epoch = self.epoch.wrapping_add(1);
-        self.epoch
     }
 
     /// A hash of an object's content. Its resource version would not do: after etcd is restored

@@ -196,7 +196,7 @@ async fn pods_without_the_labels_of_children_are_taken_over_before_any_is_replac
     fdb.set_spec(spec(true, false)).await;
     step(&fdb).await;
     assert_eq!(uids(&fdb).await, before);
-        step(&fdb).await;
+    step(&fdb).await;
     assert_eq!(uids(&fdb).await, before[..2]);
     assert_eq!(walk(&fdb).await, ["certificates"]);
 }

@@ -44,6 +44,7 @@ impl Reflector {
             namespace,
             Selector {
                 is_set: true,
+                labels: "app=web".into(),
                 only_name: None,
             },
         )
@@ -116,6 +117,7 @@ fn request(method: Method, precondition: Option<&str>) -> WriteRequest {
         name: None,
         subresource: None,
         precondition: precondition.map(String::from),
+        keeps_labels: false,
         is_dry_run: false,
     }
 }
@@ -126,6 +128,7 @@ fn stored(version: &str) -> Reply {
         uid: "uid".into(),
         name,
         version,
+        labels: [("app".into(), "web".into())].into(),
     }
 }
 
@@ -341,6 +344,7 @@ fn a_reflector_of_one_name_ignores_writes_to_others() {
         "a",
         Selector {
             is_set: true,
+            labels: String::new(),
             only_name: Some("p".into()),
         },
     )

@@ -1,0 +1,89 @@
+//! Gives the informers of one context a single reflector for each kind, namespace and selector.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, Weak},
+};
+
+use parking_lot::Mutex;
+use tokio::task::AbortHandle;
+
+use super::{
+    handle::ReflectorHandle,
+    members::{Member, Members},
+    reflector::Reflector,
+    settings::Timeouts,
+    source::Source,
+};
+use crate::internal::client::Query;
+
+/// The running reflectors of one context.
+#[derive(Default)]
+pub(crate) struct Watches(Mutex<HashMap<Subject, Weak<Running>>>);
+
+/// All that decides how a reflector behaves.
+#[derive(PartialEq, Eq, Hash)]
+struct Subject {
+    api_version: String,
+    resource: String,
+    namespace: String,
+    query: Query,
+    timeouts: Timeouts,
+    is_optional: bool,
+}
+
+/// A reflector's task, which stops when its last member has left.
+struct Running {
+    members: Arc<Members>,
+    task: AbortHandle,
+}
+
+/// Dropping it takes a member from its reflector.
+pub(super) struct Membership {
+    running: Arc<Running>,
+    pub handle: Arc<ReflectorHandle>,
+}
+
+impl Watches {
+    /// Adds `member` to the reflector of its namespace, and starts that reflector if there is none.
+    pub(super) fn join(&self, source: &Arc<Source>, member: Member) -> Membership {
+        let handle = member.handle.clone();
+        let subject = Subject {
+            api_version: source.api.endpoint.api_version(),
+            resource: source.api.endpoint.resource.clone(),
+            namespace: handle.key.clone(),
+            query: source.query.clone(),
+            timeouts: source.timeouts,
+            is_optional: source.is_optional,
+        };
+        let mut all = self.0.lock();
+        if let Some(running) = all.get(&subject).and_then(Weak::upgrade)
+            && running.members.join(member.clone())
+        {
+            return Membership { running, handle };
+        }
+        let members = Arc::new(Members::default());
+        members.join(member);
+        let reflector = Reflector::new(source.clone(), members.clone(), handle.key.clone());
+        let task = tokio::spawn(reflector.run()).abort_handle();
+        let running = Arc::new(Running { members, task });
+        // The reflectors that have stopped are swept out only when the map would otherwise grow.
+        if all.len() == all.capacity() {
+            all.retain(|_, it| it.strong_count() > 0);
+        }
+        all.insert(subject, Arc::downgrade(&running));
+        Membership { running, handle }
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        self.task.abort();
+    }
+}
+
+impl Drop for Membership {
+    fn drop(&mut self) {
+        self.running.members.leave(&self.handle);
+    }
+}
