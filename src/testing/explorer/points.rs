@@ -1,6 +1,10 @@
 //! Recognizes, in one run, a request of another run.
 
-use super::{compare::Aliases, schedule::Point};
+use super::{
+    compare::{Aliases, CountRule},
+    disruption::Disruption,
+    schedule::{Point, Schedule},
+};
 use crate::testing::Request;
 
 /// Names a request alike in every run, by replacing a name that varies. Housekeeping has no label,
@@ -36,6 +40,20 @@ pub(super) fn matcher(
             hit = Some(request.clone());
         }
         hit.is_some()
+    }
+}
+
+/// How strictly the creates and deletes of a run under `schedule` are counted, until an outside edit.
+pub(super) fn count_rule(schedule: &Schedule) -> CountRule {
+    let forbids_a_write = |(disruption, point): &(Disruption, &Point)| {
+        *disruption == Disruption::Forbidden && point.is_a_write()
+    };
+    if schedule.points().iter().any(forbids_a_write) {
+        CountRule::Any
+    } else if schedule.span().is_some() {
+        CountRule::NoMore
+    } else {
+        CountRule::Same
     }
 }
 

@@ -18,6 +18,7 @@ use super::{
     drift,
     judge::{Judge, Surroundings},
     plan,
+    points::count_rule,
     report::{Counterexample, Problem, first_requests},
     schedule::{PlannedFault, Schedule},
     subject::{CONCURRENCY, Knowledge, StepTrace, Subject, Trace, catch_panic},
@@ -129,7 +130,7 @@ impl<S: Scenario> ScenarioRun<'_, S> {
 
         let direct = async {
             let mut reached = self.disrupt(armed).await;
-            let mut step = self.recover(CountRule::Same).await?;
+            let mut step = self.recover(count_rule(self.schedule)).await?;
             for child in self.schedule.edits() {
                 reached &= self.edit(&step, &child.label).await?;
                 step = self.recover(CountRule::Any).await?;

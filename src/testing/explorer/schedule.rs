@@ -52,6 +52,10 @@ pub(super) struct Span {
 }
 
 impl Point {
+    pub(super) fn is_a_write(&self) -> bool {
+        !matches!(self.label.split(' ').next(), Some("get" | "list" | "watch"))
+    }
+
     pub(super) fn is_a_watch(&self) -> bool {
         self.label.starts_with("watch ")
     }

@@ -102,7 +102,7 @@ async fn renew_lease(client: Client) {
             "metadata": {"name": "leader"},
             "spec": {"holderIdentity": holder, "leaseTransitions": renewal},
         });
-        let params = PatchParams::apply("pool");
+        let params = PatchParams::apply("pool").force();
         leases
             .patch("leader", &params, &Patch::Apply(lease))
             .await

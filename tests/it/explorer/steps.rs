@@ -127,7 +127,8 @@ async fn it_lists_every_failure_but_those_that_are_accepted() {
         "2 schedules over 2 requests passed; in 0 more the request never came
   failed, and is accepted: {BEFORE} (one)
   failed, and is accepted: {AFTER} (two)
-  is accepted, but did not fail: {HARMLESS}"
+  is accepted, but did not fail: {HARMLESS}
+  no pod ran, so harm to pods was not checked: use ControlPlane::start_with_nodes"
     );
     assert_eq!(explored.to_string(), expected);
 }

@@ -27,7 +27,8 @@ pub(in crate::testing::explorer) enum CountRule {
     Same,
     /// The operator may have missed a step, and so have had less to do.
     NoMore,
-    /// The operator may replace objects in order to undo an outside edit.
+    /// The operator may replace objects in order to undo an outside edit, or to roll back a change
+    /// that it is forbidden to finish.
     Any,
 }
 

@@ -33,6 +33,7 @@ use crate::{
             drift,
             judge::{Judge, Surroundings},
             plan,
+            points::count_rule,
             report::{Counterexample, Problem, last_writes},
             schedule::{PlannedFault, Schedule},
             subject::{CONCURRENCY, Knowledge, Presence, StepTrace, Subject, Trace, catch_panic},
@@ -158,11 +159,6 @@ impl<'a, 'operator> StepsRun<'a, 'operator> {
         };
         let judge = Judge::new(known, surroundings);
         let user = Faults::explored(judge.history.recorder(Author::Explorer));
-        let counts = if schedule.span().is_some() {
-            CountRule::NoMore
-        } else {
-            CountRule::Same
-        };
         Self {
             shared,
             schedule,
@@ -172,7 +168,7 @@ impl<'a, 'operator> StepsRun<'a, 'operator> {
             judge,
             first_step_made: Notify::new(),
             struck: Cell::new(0),
-            counts: Cell::new(counts),
+            counts: Cell::new(count_rule(schedule)),
         }
     }
 
