@@ -150,6 +150,10 @@ impl Context {
         self.shared.finalizers.lock().insert((resource, name));
     }
 
+    pub(crate) fn has_finalizers(&self) -> bool {
+        !self.shared.finalizers.lock().is_empty()
+    }
+
     /// The names of this context's finalizers for `resource`.
     pub(crate) fn finalizers(&self, resource: &str) -> Vec<String> {
         let all = self.shared.finalizers.lock();

@@ -281,6 +281,10 @@ impl Error {
         self.edit(|inner| inner.retry_after = retry_after)
     }
 
+    pub(crate) fn blocked_by(&self) -> Option<Arc<Blocked>> {
+        self.0.blocked.clone()
+    }
+
     pub(crate) fn with_blocked(self, blocked: Arc<Blocked>) -> Self {
         self.edit(|inner| inner.blocked = Some(blocked))
     }
@@ -303,8 +307,8 @@ impl Error {
 
     /// Adds to a denial within a namespace that its Role may have gone with that namespace.
     pub(crate) fn with_namespace_advice(self) -> Self {
-        const ADVICE: &str = "If the namespace is being deleted, no Role can be created in it: grant get, list, watch and \
-patch with a ClusterRole until the namespace has gone";
+        const ADVICE: &str = "If the namespace is being deleted, no Role can be created in it: grant the same \
+            verbs with a ClusterRole until the namespace has gone";
         if !self
             .missing_access()
             .iter()

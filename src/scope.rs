@@ -94,7 +94,8 @@ impl Error {
     /// Ends a reconcile that cannot go on yet, with a reason of your own in `CamelCase`.
     ///
     /// A [status writer](crate::write::StatusWriter::record) makes it a `False` condition with that reason, and a
-    /// driver comes back after `retry_in`, or sooner if an input changes. Both recognize it inside your own error type.
+    /// driver comes back after `retry_in`, or sooner if an input changes. Both also recognize this error inside
+    /// your own error type, provided that you made the error within the reconcile's [scope](crate::scope).
     ///
     /// ```
     /// # use std::time::Duration;
@@ -111,7 +112,10 @@ impl Error {
             reason: reason.into(),
             retry_in,
         });
-        Scope::edit(|state| state.blocked = Arc::downgrade(&blocked));
+        Scope::edit(|state| {
+            state.blocked.retain(|it| it.strong_count() > 0);
+            state.blocked.push(Arc::downgrade(&blocked));
+        });
         Self::new(ErrorKind::Blocked, message).with_blocked(blocked)
     }
 }
@@ -146,8 +150,8 @@ struct State {
     retry_after: Option<Duration>,
     /// When to look again at something that the reconcile waits for, and that sends no event.
     recheck_in: Option<Duration>,
-    /// The latest [`Error::blocked`] that the reconcile has made. It counts only while that error exists.
-    blocked: Weak<Blocked>,
+    /// Each [`Error::blocked`] that the reconcile has made, for as long as that error exists.
+    blocked: Vec<Weak<Blocked>>,
 }
 
 /// When the inputs of a scope were found unchanged.
@@ -253,9 +257,19 @@ impl Scope {
         });
     }
 
-    /// Why the reconcile is blocked, if it holds such an error.
-    pub(crate) fn blocked(&self) -> Option<Arc<Blocked>> {
-        self.shared.state.lock().blocked.upgrade()
+    /// Why the reconcile that has failed with `error` is blocked, if it is. A user's error type cannot be looked
+    /// into. But if a blocked error that the reconcile made still exists, then `error` is what holds it.
+    pub(crate) fn blocked<E: 'static>(&self, error: &E) -> Option<Arc<Blocked>> {
+        match (error as &dyn std::any::Any).downcast_ref::<Error>() {
+            Some(ours) => ours.blocked_by(),
+            None => self
+                .shared
+                .state
+                .lock()
+                .blocked
+                .iter()
+                .find_map(Weak::upgrade),
+        }
     }
 
     pub(crate) fn selection() -> Option<Arc<Selection>> {

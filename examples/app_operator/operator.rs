@@ -79,8 +79,7 @@ async fn apply(app: &App, context: &Context) -> Result<Report> {
 
 /// Sets the App's key in the directory. Each App is the field manager of its own key.
 async fn list(app: &App, context: &Context) -> Result<()> {
-    let directory =
-        json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": DIRECTORY}, "data": {app.name_any(): app.spec.image}});
+    let directory = json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": DIRECTORY}, "data": {app.name_any(): app.spec.image}});
     let manager = PatchParams::apply(&app.uid().unwrap_or_default()).force();
     let api =
         Api::<ConfigMap>::namespaced(context.client.clone(), &app.namespace().unwrap_or_default());

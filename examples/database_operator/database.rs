@@ -6,7 +6,7 @@ use k8s_openapi::{
     api::{
         apps::v1::StatefulSet,
         batch::v1::Job,
-        core::v1::{ConfigMap, Secret},
+        core::v1::{ConfigMap, PersistentVolumeClaim, Secret},
         rbac::v1::Role,
     },
     apimachinery::pkg::apis::meta::v1::Condition,
@@ -55,6 +55,26 @@ pub fn service_monitors() -> ApiResource {
 impl Database {
     pub fn size(&self) -> String {
         format!("{}Gi", self.spec.storage)
+    }
+
+    /// The size of a claim in GiB. The server stores 1024Gi as 1Ti.
+    pub fn size_of(claim: &PersistentVolumeClaim) -> Option<u64> {
+        let size = &claim
+            .spec
+            .as_ref()?
+            .resources
+            .as_ref()?
+            .requests
+            .as_ref()?
+            .get("storage")?
+            .0;
+        let mut units = ["Gi", "Ti", "Pi"].into_iter().zip([1, 1 << 10, 1 << 20]);
+        units.find_map(|(unit, factor)| {
+            size.strip_suffix(unit)?
+                .parse::<u64>()
+                .ok()?
+                .checked_mul(factor)
+        })
     }
 
     /// `password` is used only if the Secret does not exist yet.
@@ -110,6 +130,15 @@ fn object<K: DeserializeOwned>(name: &str, mut fields: Value) -> serde_json::Res
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_size_is_read_in_the_unit_that_the_server_chose() {
+        let claim = json!({"spec": {"resources": {"requests": {"storage": "1Ti"}}}});
+        assert_eq!(
+            Database::size_of(&object("data", claim).unwrap()),
+            Some(1024)
+        );
+    }
 
     #[test]
     fn the_desired_children_can_be_checked_with_no_server() {

@@ -1,6 +1,6 @@
 //! The reconcile, and the pieces that it uses.
 
-use std::{path::PathBuf, sync::Arc, time::Duration};
+use std::{cmp::Ordering, path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::Result;
 use k8s_openapi::api::{
@@ -96,6 +96,7 @@ async fn reconcile(database: Arc<Database>, pieces: Arc<Pieces>) -> Result<Actio
 
 impl Pieces {
     async fn apply(&self, database: &Database) -> Result<Report> {
+        let too_small = self.claims_to_grow(database)?;
         let is_monitored = self.children.is_served(database, &monitors())?;
         let report = self
             .children
@@ -104,7 +105,9 @@ impl Pieces {
                 database.children(&new_password().await?, is_monitored)?,
             )
             .await?;
-        self.grow_claims(database).await?;
+        for claim in too_small {
+            self.grow(&claim, database).await?;
+        }
 
         if !fs::try_exists(&self.store).await? {
             return Err(Error::blocked(
@@ -119,7 +122,7 @@ impl Pieces {
             .get::<Secret>(database, &database.name_any())
             .await?;
         if let Some(password) = secret.and_then(|it| it.data?.remove("PASSWORD"))
-            && !fs::try_exists(self.user_of(database)).await?
+            && fs::read(self.user_of(database)).await.ok().as_ref() != Some(&password.0)
         {
             fs::write(self.user_of(database), password.0).await?;
             metrics::counter!("database_users_created_total").increment(1);
@@ -138,22 +141,39 @@ impl Pieces {
         Ok(report)
     }
 
-    /// Kubernetes never resizes the existing claims of a StatefulSet by itself.
-    async fn grow_claims(&self, database: &Database) -> Result<()> {
-        let (name, namespace) = (
-            database.name_any(),
-            database.namespace().unwrap_or_default(),
-        );
+    /// It fails if a claim is larger than the spec says, because a volume cannot shrink.
+    fn claims_to_grow(&self, database: &Database) -> Result<Vec<ObjectRef<PersistentVolumeClaim>>> {
+        let mut too_small = Vec::new();
         for ordinal in 0..database.spec.replicas {
-            let claim = ObjectRef::new(&format!("data-{name}-{ordinal}")).within(&namespace);
-            let differs = self.claims.get(&claim)?.is_some_and(|it| {
-                json!(*it)["spec"]["resources"]["requests"]["storage"] != database.size()
-            });
-            if differs && let Some(claim) = self.claim_writer.observe(&claim).await? {
-                let patch =
-                    json!({"spec": {"resources": {"requests": {"storage": database.size()}}}});
-                self.claim_writer.patch(claim, patch).await?.into_result()?;
+            let name = format!("data-{}-{ordinal}", database.name_any());
+            let claim = ObjectRef::new(&name).within(&database.namespace().unwrap_or_default());
+            let size = self
+                .claims
+                .get(&claim)?
+                .and_then(|it| Database::size_of(&it));
+            match size.map(|it| it.cmp(&database.spec.storage.into())) {
+                Some(Ordering::Less) => too_small.push(claim),
+                Some(Ordering::Greater) => {
+                    let why = format!("the volume {name} is larger than spec.storage");
+                    return Err(
+                        Error::blocked("CannotShrink", why, Duration::from_secs(3600)).into(),
+                    );
+                }
+                _ => {}
             }
+        }
+        Ok(too_small)
+    }
+
+    /// Kubernetes never resizes the existing claims of a StatefulSet by itself.
+    async fn grow(
+        &self,
+        claim: &ObjectRef<PersistentVolumeClaim>,
+        database: &Database,
+    ) -> Result<()> {
+        if let Some(claim) = self.claim_writer.observe(claim).await? {
+            let patch = json!({"spec": {"resources": {"requests": {"storage": database.size()}}}});
+            self.claim_writer.patch(claim, patch).await?.into_result()?;
         }
         Ok(())
     }

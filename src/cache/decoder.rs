@@ -1,7 +1,7 @@
 //! Turns the JSON of an object into the user's type.
 
 use super::object::Object;
-use crate::internal::{json::cursor::Meta, text::decode_failure};
+use crate::internal::{json::cursor::Meta, text::decode_failure_in};
 
 type Transform<K> = Box<dyn Fn(&mut K) + Send + Sync>;
 
@@ -15,7 +15,7 @@ impl<K: Object> Decoder<K> {
         // Checking UTF-8 once is faster than checking each string.
         let text = std::str::from_utf8(json).map_err(|error| error.to_string())?;
         let mut object: K =
-            serde_json::from_str(text).map_err(|error| failure_in::<K>(text, &error))?;
+            serde_json::from_str(text).map_err(|error| decode_failure_in::<K>(json, &error))?;
         if !self.transforms.is_empty() {
             self.transforms
                 .iter()
@@ -26,17 +26,6 @@ impl<K: Object> Decoder<K> {
             Some(_) => Ok(object),
             None => Err("the type does not read metadata.name".into()),
         }
-    }
-}
-
-/// Tracking the path would slow every decode, so only one that has failed is repeated with it.
-fn failure_in<K: Object>(json: &str, error: &serde_json::Error) -> String {
-    let why = decode_failure(error);
-    match serde_path_to_error::deserialize::<_, K>(&mut serde_json::Deserializer::from_str(json)) {
-        Err(tracked) if tracked.path().iter().next().is_some() => {
-            format!("{}: {why}", tracked.path())
-        }
-        _ => why,
     }
 }
 

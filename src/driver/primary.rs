@@ -143,7 +143,7 @@ impl<K: Object> Primary<ObjectRef<K>, Arc<K>> for CachedObjects<K> {
     fn get(&self, key: &ObjectRef<K>) -> Result<Option<Arc<K>>> {
         match self.cache.read_one(self.cache.key_of(key)?, Answer::Whole) {
             Err(error) if error.kind() == ErrorKind::OutOfScope => Ok(None),
-            Ok(None) => Ok(self.strays.get(key)),
+            Ok(None) => self.strays.get(key).transpose(),
             found => found,
         }
     }
@@ -185,7 +185,15 @@ impl<K: Object> Primary<ObjectRef<K>, Arc<K>> for CachedObjects<K> {
                 .informer()
                 .peek()
                 .version(&key.namespace, &key.name);
-            notices.publish(key, version, error);
+            let mut finalizers = self.strays.selection.finalizers.lock().clone();
+            finalizers.extend(
+                self.cache
+                    .informer()
+                    .context()
+                    .into_iter()
+                    .flat_map(|it| it.finalizers(self.cache.informer().resource())),
+            );
+            notices.publish(key, version, error, finalizers);
         }
     }
 

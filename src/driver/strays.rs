@@ -22,7 +22,7 @@ use super::{
     sources::{Event, Source, drain},
 };
 use crate::{
-    Cache, ErrorKind,
+    Cache, ErrorKind, Result,
     cache::{Object, reference},
     internal::{
         backoff::Backoff,
@@ -37,10 +37,11 @@ use crate::{
 /// How often the finalizers and the cache's namespaces are looked at again.
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
-type Found<K> = Arc<Mutex<AHashMap<ObjectRef<K>, Arc<K>>>>;
+/// A stray that does not decode is held as that error.
+type Found<K> = Arc<Mutex<AHashMap<ObjectRef<K>, Result<Arc<K>>>>>;
 
 /// An object that has become a stray or has changed as one, or `None` for one that is no stray any more.
-type Change<K> = (ObjectRef<K>, Option<Arc<K>>);
+type Change<K> = (ObjectRef<K>, Option<Result<Arc<K>>>);
 
 pub(super) struct Strays<K: Object> {
     cache: Cache<K>,
@@ -77,7 +78,7 @@ impl<K: Object> Strays<K> {
         }
     }
 
-    pub(super) fn get(&self, key: &ObjectRef<K>) -> Option<Arc<K>> {
+    pub(super) fn get(&self, key: &ObjectRef<K>) -> Option<Result<Arc<K>>> {
         self.found.lock().get(key).cloned()
     }
 
@@ -132,16 +133,18 @@ impl<K: Object> Watch<K> {
             is_private: true,
             ..Settings::default()
         };
-        let selector = selection.labels.clone();
-        let informer = Informer::start(
-            Some(api.clone()),
-            api.endpoint.access(&["list", "watch"]),
-            settings,
-            IsStray,
-            Box::new(move |_, json| {
-                Ok(decode_metadata(json).is_ok_and(|meta| is_stray(&meta, &selector, &finalizers)))
-            }),
-        );
+        let selection = selection.clone();
+        let informer =
+            Informer::start(
+                Some(api.clone()),
+                api.endpoint.access(&["list", "watch"]),
+                settings,
+                IsStray,
+                Box::new(move |_, json| {
+                    Ok(decode_metadata(json)
+                        .is_ok_and(|meta| is_stray(&meta, &selection, &finalizers)))
+                }),
+            );
         let cache = cache.clone();
         let changes = informer.subscribe(true).filter_map(move |delta| {
             let _keeps_it_running = &informer;
@@ -181,29 +184,31 @@ impl<K: Object> Source<ObjectRef<K>> for Watch<K> {
     }
 }
 
-fn is_stray(meta: &ObjectMeta, selector: &str, finalizers: &BTreeSet<String>) -> bool {
+fn is_stray(meta: &ObjectMeta, selection: &Selection, finalizers: &BTreeSet<String>) -> bool {
     meta.deletion_timestamp.is_some()
-        && meta
-            .finalizers
-            .iter()
-            .flatten()
-            .any(|it| finalizers.contains(it) && Selection::recorded_on(meta, it) == Some(selector))
-        && labels::matches(selector, &meta.labels.clone().unwrap_or_default()) != Some(true)
+        && meta.finalizers.iter().flatten().any(|it| {
+            finalizers.contains(it)
+                && Selection::recorded_on(meta, it).is_some_and(|it| selection.succeeds(it))
+        })
+        && labels::matches(&selection.labels, &meta.labels.clone().unwrap_or_default())
+            != Some(true)
 }
 
 /// Reads a stray until the server answers. One that does not decode is read again when it changes.
-async fn read<K: Object>(cache: &Cache<K>, key: &ObjectRef<K>) -> Option<Arc<K>> {
+async fn read<K: Object>(cache: &Cache<K>, key: &ObjectRef<K>) -> Option<Result<Arc<K>>> {
     let mut backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(30));
     loop {
         let error = match cache.get_live(key).await {
             // An object of the same name may have taken its place, and is not ours.
-            Ok(found) => return found.filter(|it| it.meta().deletion_timestamp.is_some()),
+            Ok(found) => {
+                return found
+                    .filter(|it| it.meta().deletion_timestamp.is_some())
+                    .map(Ok);
+            }
+            Err(error) if error.kind() == ErrorKind::Invalid => return Some(Err(error)),
             Err(error) => error,
         };
         tracing::warn!(%key, %error, "cannot clean up after an object that has left the selector");
-        if error.kind() == ErrorKind::Invalid {
-            return None;
-        }
         tokio::time::sleep(backoff.next_pause()).await;
     }
 }

@@ -1,7 +1,7 @@
 //! Publishes a Warning Event on an object that does not decode. No reconcile runs for such an object, so its author
 //! would otherwise see nothing.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use kube_client::core::DynamicObject;
 use kube_runtime::events::EventType;
@@ -58,18 +58,25 @@ impl Notices {
         }
     }
 
-    pub(super) fn publish(&mut self, key: Key, version: Option<Stamp>, error: &Error) {
+    /// `finalizers` are those that the driver's reconciles remove.
+    pub(super) fn publish(
+        &mut self,
+        key: Key,
+        version: Option<Stamp>,
+        error: &Error,
+        finalizers: BTreeSet<String>,
+    ) {
         while self.tasks.try_join_next().is_some() {}
         if self.published.get(&key) != Some(version) {
             self.published.set(key.clone(), version);
             self.tasks
-                .spawn(self.sender.clone().send(key, error.clone()));
+                .spawn(self.sender.clone().send(key, error.clone(), finalizers));
         }
     }
 }
 
 impl Sender {
-    async fn send(self: Arc<Self>, key: Key, error: Error) {
+    async fn send(self: Arc<Self>, key: Key, error: Error, finalizers: BTreeSet<String>) {
         let _slot = self.slots.acquire().await;
         // The cache has logged the error, so nothing is lost if this read fails.
         let Ok(Some(object)) = self
@@ -86,8 +93,9 @@ impl Sender {
         if object
             .metadata
             .finalizers
-            .as_ref()
-            .is_some_and(|it| !it.is_empty())
+            .iter()
+            .flatten()
+            .any(|it| finalizers.contains(it))
         {
             note.push_str(
                 ", and its finalizer stays until it decodes and has been cleaned up after",

@@ -1,42 +1,90 @@
 //! Evaluates a label selector, given as the text that the API server takes.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, str::Split};
 
 /// It is `None` if the selector has a form that only the server understands, such as `size>3`.
 pub(crate) fn matches(selector: &str, labels: &BTreeMap<String, String>) -> Option<bool> {
+    terms(selector).try_fold(true, |all, term| Some(all & term?.holds(labels)))
+}
+
+/// The fewest labels that match `selector`, with the first value that it names for each key.
+pub(crate) fn example(selector: &str) -> BTreeMap<String, String> {
+    let required = terms(selector).flatten().filter(|term| !term.is_negated);
+    required
+        .map(|term| {
+            (
+                term.key.into(),
+                term.values
+                    .and_then(|mut it| it.next())
+                    .unwrap_or_default()
+                    .trim()
+                    .into(),
+            )
+        })
+        .collect()
+}
+
+/// One requirement of a selector.
+struct Term<'a> {
+    key: &'a str,
+    /// `None` if any value will do.
+    values: Option<Split<'a, char>>,
+    is_negated: bool,
+}
+
+impl<'a> Term<'a> {
+    fn parse(text: &'a str) -> Option<Self> {
+        if let Some(key) = text.strip_prefix('!') {
+            return Some(Self {
+                key: key.trim(),
+                values: None,
+                is_negated: true,
+            });
+        }
+        let is_of_key = |it: char| it.is_ascii_alphanumeric() || "-_./".contains(it);
+        let (key, rest) = text.split_at(text.find(|it| !is_of_key(it)).unwrap_or(text.len()));
+        let rest = rest.trim();
+        let Some((operator, values)) = ["notin", "in", "!=", "==", "="]
+            .into_iter()
+            .find_map(|it| Some((it, rest.strip_prefix(it)?)))
+        else {
+            return rest.is_empty().then_some(Self {
+                key,
+                values: None,
+                is_negated: false,
+            });
+        };
+        let values = values
+            .trim()
+            .trim_start_matches('(')
+            .trim_end_matches(')')
+            .split(',');
+        Some(Self {
+            key,
+            values: Some(values),
+            is_negated: matches!(operator, "notin" | "!="),
+        })
+    }
+
+    fn holds(self, labels: &BTreeMap<String, String>) -> bool {
+        let is_among = |value: &String| {
+            self.values
+                .is_none_or(|mut all| all.any(|it| it.trim() == value))
+        };
+        labels.get(self.key).is_some_and(is_among) != self.is_negated
+    }
+}
+
+fn terms(selector: &str) -> impl Iterator<Item = Option<Term<'_>>> {
     let mut depth = 0_usize;
-    let terms = selector.split(|it| {
+    let terms = selector.split(move |it| {
         depth = (depth + usize::from(it == '(')).saturating_sub(usize::from(it == ')'));
         it == ',' && depth == 0
     });
     terms
         .map(str::trim)
         .filter(|it| !it.is_empty())
-        .try_fold(true, |all, term| Some(all & holds(term, labels)?))
-}
-
-fn holds(term: &str, labels: &BTreeMap<String, String>) -> Option<bool> {
-    if let Some(key) = term.strip_prefix('!') {
-        return Some(!labels.contains_key(key.trim()));
-    }
-    let is_of_key = |it: char| it.is_ascii_alphanumeric() || "-_./".contains(it);
-    let (key, rest) = term.split_at(term.find(|it| !is_of_key(it)).unwrap_or(term.len()));
-    let rest = rest.trim();
-    let Some((operator, values)) = ["notin", "in", "!=", "==", "="]
-        .into_iter()
-        .find_map(|it| Some((it, rest.strip_prefix(it)?)))
-    else {
-        return rest.is_empty().then(|| labels.contains_key(key));
-    };
-    let mut values = values
-        .trim()
-        .trim_start_matches('(')
-        .trim_end_matches(')')
-        .split(',');
-    let is_among = labels
-        .get(key)
-        .is_some_and(|value| values.any(|it| it.trim() == value));
-    Some(is_among != matches!(operator, "notin" | "!="))
+        .map(Term::parse)
 }
 
 #[cfg(test)]

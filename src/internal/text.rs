@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use http::{HeaderMap, header};
+use serde::de::DeserializeOwned;
 
 /// The pause that a response asks for.
 pub(crate) fn retry_after(headers: &HeaderMap) -> Option<Duration> {
@@ -22,6 +23,22 @@ pub(crate) fn excerpt(text: &str, max: usize) -> String {
         short.push('…');
     }
     short
+}
+
+/// As [`decode_failure`], with the path of the field. Tracking the path would slow every decode, so only a
+/// decode that has failed is repeated with it.
+pub(crate) fn decode_failure_in<T: DeserializeOwned>(
+    json: &[u8],
+    error: &serde_json::Error,
+) -> String {
+    let why = decode_failure(error);
+    match serde_path_to_error::deserialize::<_, T>(&mut serde_json::Deserializer::from_slice(json))
+    {
+        Err(tracked) if tracked.path().iter().next().is_some() => {
+            format!("{}: {why}", tracked.path())
+        }
+        _ => why,
+    }
 }
 
 /// Why some JSON did not decode, without the values that serde quotes: they may be secret.

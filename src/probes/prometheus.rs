@@ -3,9 +3,9 @@
 use std::{sync::OnceLock, thread, time::Duration};
 
 use metrics::{describe_counter, describe_gauge, describe_histogram};
-use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
+use metrics_exporter_prometheus::{Matcher, PrometheusBuilder, PrometheusHandle};
 
-/// In seconds. Without buckets the exporter gives summaries, which cannot be added up over replicas.
+/// For each histogram whose name ends in `_seconds`. Without buckets the exporter gives summaries, which cannot be added up over replicas.
 const BUCKETS: [f64; 12] = [
     0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 5.0, 30.0, 300.0,
 ];
@@ -87,7 +87,7 @@ static HANDLE: OnceLock<Option<PrometheusHandle>> = OnceLock::new();
 pub(crate) fn install() {
     HANDLE.get_or_init(|| {
         let handle = PrometheusBuilder::new()
-            .set_buckets(&BUCKETS)
+            .set_buckets_for_metric(Matcher::Suffix("_seconds".into()), &BUCKETS)
             .ok()?
             .install_recorder()
             .ok()?;

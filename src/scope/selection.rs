@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 use kube_client::core::ObjectMeta;
 use parking_lot::Mutex;
 
-use crate::internal::{digest::digest, marks::PREFIX};
+use crate::internal::{digest::digest, labels, marks::PREFIX};
 
 pub(crate) struct Selection {
     /// The resource, as in `deployments.apps`.
@@ -18,6 +18,13 @@ pub(crate) struct Selection {
 }
 
 impl Selection {
+    /// Whether this driver cleans up after the objects that were last reconciled under the selector `recorded`. A
+    /// release may have changed the selector, so one that takes in the old selector's objects counts too.
+    pub(crate) fn succeeds(&self, recorded: &str) -> bool {
+        self.labels == recorded
+            || labels::matches(&self.labels, &labels::example(recorded)) == Some(true)
+    }
+
     /// The annotation that has the selector under which `finalizer` was last reconciled. It is part of the stored format.
     pub(crate) fn annotation(finalizer: &str) -> String {
         format!("{PREFIX}selector-{:016x}", digest(finalizer.as_bytes()))

@@ -176,6 +176,16 @@ impl<K: Object> Finalizer<K> {
         let Some(object) = live.filter(|live| self.is_on(live)) else {
             return Ok(report);
         };
+        if let Some(selector) = self.other_shard(&object) {
+            let why = format!(
+                "the operator with the selector {selector:?} reconciled it last, and cleans up; if that operator no \
+                 longer runs, remove the annotation {}",
+                Selection::annotation(&self.name)
+            );
+                        tracing::warn!(object = subject(&*object), "{why}");
+            report.push(Reason::Waiting, subject(&*object), why);
+            return Ok(report);
+        }
         // The gate may have closed during the read.
         readiness_of(gate, target.namespace).check()?;
         if self.settings.controls.is_dry_run() {
@@ -242,12 +252,12 @@ impl<K: Object> Finalizer<K> {
     /// The JSON patch operations that record the current driver's selector on `object`. The list is empty if the
     /// annotation needs no change.
     fn selector_patch(&self, object: &K) -> Vec<Value> {
-        let Some(selection) =
-            Scope::selection().filter(|it| it.resource == self.settings.api.endpoint.to_string())
-        else {
+        let Some(selection) = self.selection() else {
             return Vec::new();
         };
-        selection.finalizers.lock().insert(self.name.clone());
+        if !selection.finalizers.lock().contains(&self.name) {
+            selection.finalizers.lock().insert(self.name.clone());
+        }
         let recorded = Selection::recorded_on(object.meta(), &self.name).unwrap_or_default();
         // Two drivers whose selectors overlap would otherwise replace each other's record for ever.
         if recorded == selection.labels
@@ -269,6 +279,17 @@ impl<K: Object> Finalizer<K> {
             ],
             labels => vec![json!({"op": "add", "path": path, "value": labels})],
         }
+    }
+
+    /// Which objects the current driver reconciles, if they are of our kind.
+    fn selection(&self) -> Option<Arc<Selection>> {
+        Scope::selection().filter(|it| it.resource == self.settings.api.endpoint.to_string())
+    }
+
+    /// The selector of the shard that is to clean up after `object`, if that is not the current driver.
+    fn other_shard<'a>(&self, object: &'a K) -> Option<&'a str> {
+        let recorded = Selection::recorded_on(object.meta(), &self.name)?;
+        (!self.is_contested(object) && !self.selection()?.succeeds(recorded)).then_some(recorded)
     }
 
     /// Whether the selector that `object` records may still select it.

@@ -227,7 +227,9 @@ fn as_likely_stored(status: Value, update: &StatusUpdate) -> Value {
     if let Some(fields) = status.as_object_mut() {
         fields.retain(|name, field| {
             let is_empty_list = field.as_array().is_some_and(Vec::is_empty);
-            !is_empty_list || update.fields.get(name) == Some(field)
+            // An edit writes every field of its type, the empty lists too.
+            let is_edited = !update.edits.is_empty() && name != "conditions";
+            !is_empty_list || is_edited || update.fields.get(name) == Some(field)
         });
     }
     status

@@ -372,7 +372,7 @@ async fn a_deletecollection_lists_its_namespace_and_not_the_cluster() {
 }
 
 #[tokio::test]
-async fn a_write_outside_the_selector_costs_one_list_of_its_name() {
+async fn a_delete_outside_the_selector_costs_one_list_of_its_name() {
     let bench = Bench::new().await;
     let maps = bench
         .start(bench.builder::<ConfigMap>().labels("ours"))
@@ -382,7 +382,7 @@ async fn a_write_outside_the_selector_costs_one_list_of_its_name() {
     bench.ours.delete::<ConfigMap>("outside").await;
     bench.caught_up().await;
     assert!(maps.list().unwrap().is_empty());
-    assert_eq!(bench.lists(), ["metadata.name=outside"; 2]);
+    assert_eq!(bench.lists(), ["metadata.name=outside"]);
 }
 
 #[tokio::test]

@@ -143,12 +143,33 @@ database["status"]["readyReplicas"] == 2
     );
     assert_eq!(cluster.uid::<Pod>("db-0").await, old_pod);
 
+    let set = cluster
+        .uid::<k8s_openapi::api::apps::v1::StatefulSet>("db")
+        .await;
+    edit(
+        "db",
+        json!({"version": "1", "replicas": 2, "storage": 1, "config": "a"}),
+    )
+    .await;
+    reaches("CannotShrink").await;
+    assert_eq!(
+        cluster
+            .uid::<k8s_openapi::api::apps::v1::StatefulSet>("db")
+            .await,
+        set
+    );
+    cluster.delete::<Secret>("db").await;
+
     edit(
         "db",
         json!({"version": "2", "replicas": 2, "storage": 2, "config": "b"}),
     )
     .await;
     reaches("Reconciled").await;
+    assert_eq!(
+        std::fs::read(&user).unwrap(),
+        cluster.get::<Secret>("db").await.unwrap().data.unwrap()["PASSWORD"].0
+    );
     eventually("only the new ConfigMap is left", async || {
         let maps = cluster.list::<ConfigMap>().await;
         maps.iter()
@@ -186,7 +207,7 @@ database["status"]["readyReplicas"] == 2
     let metrics = Http::new().get(&format!("{url}/metrics")).await.unwrap().1;
     check_with_promtool(&metrics);
     for line in [
-        "database_users_created_total 1",
+        "database_users_created_total 2",
         r#"kube_steady_requests_total{verb="watch",code="200"}"#,
         "kube_steady_barrier_wait_seconds_bucket",
         "kube_steady_cache_unreadable_total",

@@ -150,3 +150,31 @@ async fn an_operator_records_into_a_recorder_that_the_user_has_installed() {
     };
     operator.run_until(checks).await.unwrap();
 }
+
+#[tokio::test]
+async fn only_a_histogram_of_seconds_gets_the_buckets_for_seconds() {
+    if !support::is_own_process(&[]) {
+        return;
+    }
+    let address = format!(
+        "127.0.0.1:{}",
+        kube_steady::testing::Sandbox::free_port().unwrap()
+    );
+    let builder = kube_steady::Operator::builder(kube_steady::offline_client(), "test");
+    let operator = builder.without_lease().probes(&address).build();
+    metrics::histogram!("backup_bytes").record(5e6);
+    metrics::histogram!("backup_seconds").record(2.0);
+    let check = async {
+        let text = support::net::Http::new()
+            .get(&format!("http://{address}/metrics"))
+            .await
+            .unwrap()
+            .1;
+        assert!(
+            text.contains("backup_bytes{quantile=")
+                && text.contains(r#"backup_seconds_bucket{le="5"} 1"#),
+            "{text}"
+        );
+    };
+    operator.run_until(check).await.unwrap();
+}

@@ -8,6 +8,7 @@ mod finalizers;
 mod live_lists;
 mod operator;
 mod status;
+mod status_edits;
 mod status_faults;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;

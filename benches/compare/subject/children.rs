@@ -103,7 +103,7 @@ pub async fn obey(inside: &Inside, verb: &str, size: usize) -> Reading {
         }
         "variables" => {
             let desired = || ChildSet::new().with(deployment(&family.parent.name_any(), size));
-                        drop(family.pass(desired()).await.unwrap());
+            drop(family.pass(desired()).await.unwrap());
             family.barrier.caught_up().await.unwrap();
             measure(inside, family.converge(desired)).await
         }

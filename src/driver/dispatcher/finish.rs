@@ -103,7 +103,7 @@ where
             Ending::Returned(Err(error)) => {
                 let next = catch(|| match &self.error_policy {
                     Some(policy) => Next::Failed(policy(run.input.clone(), &error)),
-                    None if let Some(blocked) = run.scope.blocked() => {
+                    None if let Some(blocked) = run.scope.blocked(&error) => {
                         Next::Failed(Action::requeue(
                             blocked
                                 .retry_in

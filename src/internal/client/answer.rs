@@ -11,7 +11,7 @@ use crate::{
     Error, ErrorKind, Result,
     internal::{
         json::cursor::Meta,
-        text::{decode_failure, retry_after},
+        text::{decode_failure_in, retry_after},
     },
     scope::Scope,
 };
@@ -51,7 +51,7 @@ pub(super) fn nonsense(call: &Call<'_>, why: &str) -> Error {
 
 pub(super) fn decode<T: DeserializeOwned>(call: &Call<'_>, body: &[u8]) -> Result<T> {
     serde_json::from_slice(body).map_err(|error| {
-        let why = decode_failure(&error);
+        let why = decode_failure_in::<T>(body, &error);
         // JSON that does not fit the type needs a person. Broken JSON may be a passing fault.
         if error.is_data() {
             call.error(ErrorKind::Invalid, &format!("it does not decode: {why}"))

@@ -109,6 +109,13 @@ pub(super) fn from_api_server(call: &Call<'_>, code: u16, status: &Status) -> Er
                 .collect(),
         ),
         400 | 413 => said(ErrorKind::Invalid),
+        // A Service's ports are allocated before they are validated, so this complaint comes as a 500.
+        500 if message.starts_with("duplicate nodePort") => {
+            said(ErrorKind::Invalid).with_causes(vec![Cause {
+                field: "spec.ports[0].nodePort".into(),
+                message: "Duplicate value".into(),
+            }])
+        }
         // The server calls these its own failures, but it has stored nothing and no retry can help.
         500 if message.starts_with(MALFORMED_APPLY) || is_too_large(message) => {
             said(ErrorKind::Invalid)

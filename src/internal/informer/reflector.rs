@@ -213,13 +213,13 @@ impl Reflector {
         let ResourceClient {
             endpoint, context, ..
         } = &self.source.api;
-        let has_finalizer = || !context.finalizers(&endpoint.to_string()).is_empty();
         let Some(namespace) = scope(&self.namespace)
-            .filter(|_| !error.missing_access().is_empty() && has_finalizer())
+            .filter(|_| !error.missing_access().is_empty() && context.has_finalizers())
         else {
             return error;
         };
-        let Some(names) = store.all_terminating(namespace) else {
+        let is_held_by_us = !context.finalizers(&endpoint.to_string()).is_empty();
+        let Some(names) = store.all_terminating(namespace).filter(|_| is_held_by_us) else {
             return error.with_namespace_advice();
         };
         let why = format!(
@@ -227,13 +227,16 @@ impl Reflector {
 for a finalizer. No Role can be created there, so the manifest is for the whole cluster. Once the namespace has gone, delete \
 what the manifest made, and stop watching the namespace"
         );
-        let finalize = names
-            .into_iter()
-            .map(|name| endpoint.access(&["get", "patch"]).named(name));
-        let least = finalize.chain([endpoint.access(&["list", "watch"])]);
+        let mut least = vec![endpoint.access(&["list", "watch"])];
+        let finalize = endpoint.access(&["get", "patch"]);
+        match self.source.query.labels.is_empty() {
+            true => least.extend(names.into_iter().map(|name| finalize.clone().named(name))),
+            // An object that has left the selector may wait for the finalizer too, and its name is not known here.
+            false => least.push(finalize),
+        }
         error
             .prefixed(&why)
-            .only_missing(least.collect())
+            .only_missing(least)
             .with_signal(Signal::NamespaceDeleted)
     }
 

@@ -1,6 +1,10 @@
 //! Turns an edit of a typed status into the top-level fields that it changes.
 
-use std::{collections::BTreeMap, fmt, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+    sync::Arc,
+};
 
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Map, Value};
@@ -49,21 +53,39 @@ impl Edit {
                 "invalid status: set conditions with condition(), not edit()",
             ));
         }
-        wanted.extend(
-            before
-                .keys()
-                .filter(|name| !after.contains_key(*name))
-                .map(|name| (name.clone(), Value::Null)),
-        );
-        for (name, value) in after {
-            // A count that is set to its default, 0, must still appear.
-            let is_new = !current.contains_key(&name) && !value.is_array() && !value.is_object();
-            if is_new || before.get(&name) != Some(&value) {
-                wanted.insert(name, value);
+        let names: BTreeSet<&String> = before.keys().chain(after.keys()).collect();
+        for name in names {
+            let stored = current.get(name);
+            // A count of 0 and an empty list must still appear, since a schema may require them.
+            if stored.is_none() || before.get(name) != after.get(name) {
+                let value = with_changes(stored, before.get(name), after.get(name));
+                wanted.insert(name.clone(), value.unwrap_or_default());
             }
         }
         Ok(())
     }
+}
+
+/// `after`, with the fields of `stored` that the type does not know. Those are the ones that `before` lacks.
+fn with_changes(
+    stored: Option<&Value>,
+    before: Option<&Value>,
+    after: Option<&Value>,
+) -> Option<Value> {
+    let (Some(Value::Object(stored)), Some(Value::Object(before)), Some(Value::Object(after))) =
+        (stored, before, after)
+    else {
+        return after.cloned();
+    };
+    let mut merged = stored.clone();
+    merged.retain(|name, value| !before.contains_key(name) && !value.is_null());
+    for (name, value) in after {
+        merged.extend(
+            with_changes(stored.get(name), before.get(name), Some(value))
+                .map(|it| (name.clone(), it)),
+        );
+    }
+    Some(merged.into())
 }
 
 fn fields_of(status: &impl Serialize) -> serde_json::Result<Fields> {

@@ -36,7 +36,7 @@ use crate::{
 pub struct StatusUpdate {
     pub(super) conditions: Vec<WantedCondition>,
     pub(super) fields: BTreeMap<String, Value>,
-    edits: Vec<Edit>,
+    pub(super) edits: Vec<Edit>,
     /// The types of the conditions that are to go.
     pub(super) removed: BTreeSet<String>,
     /// The types of the conditions that get no Event.
@@ -131,7 +131,7 @@ impl StatusUpdate {
                 &type_,
                 "False",
                 Scope::current()
-                    .and_then(|it| it.blocked())
+                    .and_then(|it| it.blocked(error))
                     .as_ref()
                     .map_or("failed", |it| &it.reason),
                 &redact::text(&format!("{error:#}")),
@@ -158,8 +158,9 @@ impl StatusUpdate {
         self
     }
 
-    /// Edits the status as its own Rust type. Only the top-level fields that `edit` changes are written, and
-    /// `conditions` is not among them.
+    /// Edits the status as its own Rust type. What `edit` changes is written, and so is any field that the type
+    /// always serializes and the stored status lacks. Fields that the type does not know stay, at any depth outside
+    /// a list. Set `conditions` with the other methods.
     ///
     /// ```
     /// # use k8s_openapi::api::apps::v1::DeploymentStatus;

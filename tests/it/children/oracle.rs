@@ -376,9 +376,10 @@ impl Subject {
                 && fresh.pointer(pointer) != live.pointer(pointer)
         }) {
             Some(fresh) => Err(format!(
-                "it stays as {:?}, and a new object has {:?}",
+                "it stays as {:?}, and a new object has {:?}; the managers are {}",
                 live.pointer(pointer),
-                fresh.pointer(pointer)
+                fresh.pointer(pointer),
+                json!(self.api.get(&self.name).await.unwrap().managed_fields())
             )),
             None => Ok("held"),
         }
@@ -469,6 +470,18 @@ async fn examine(
     exceptions
 }
 
+/// `Children` sends no null, and no annotation of kubectl's. The apply by which it is judged must do the same.
+fn drop_nulls(value: &mut Value) {
+    match value {
+        Value::Object(fields) => {
+            fields.retain(|_, it| !it.is_null());
+            fields.values_mut().for_each(drop_nulls);
+        }
+        Value::Array(items) => items.iter_mut().for_each(drop_nulls),
+        _ => {}
+    }
+}
+
 fn objects_in(folder: PathBuf) -> Vec<Value> {
     let mut files: Vec<PathBuf> = std::fs::read_dir(folder)
         .unwrap()
@@ -486,8 +499,10 @@ fn objects_in(folder: PathBuf) -> Vec<Value> {
         let meta = object["metadata"].as_object_mut().unwrap();
         meta.retain(|name, _| matches!(&**name, "name" | "labels" | "annotations"));
         if let Some(annotations) = meta.get_mut("annotations").and_then(Value::as_object_mut) {
-            annotations.retain(|name, _| !name.starts_with("corpus/"));
+            annotations
+                .retain(|name, _| !name.starts_with("corpus/") && !name.starts_with("kubectl."));
         }
+        drop_nulls(object);
     }
     objects.sort_by_key(|it| it["kind"] != "CustomResourceDefinition");
     objects

@@ -304,3 +304,23 @@ async fn a_rule_against_some_changes_does_not_make_a_field_immutable() {
         ErrorKind::Invalid,
     );
 }
+
+#[tokio::test]
+async fn an_edited_port_that_keeps_our_fixed_node_port_is_restored() {
+    let family = recreating().await;
+    let port = json!({"name": "web", "port": 80, "nodePort": 30_029});
+    let web = object::<Service>(
+        "web",
+        json!({"spec": {"type": "NodePort", "ports": [port]}}),
+    );
+    family.pass(one(web.clone())).await.unwrap();
+    family
+        .edit::<Service>(
+            "web",
+            json!([{"op": "replace", "path": "/spec/ports/0/port", "value": 81}]),
+        )
+        .await;
+    let (_, stored) = updated(&family, web).await;
+    assert_eq!(stored["spec"]["ports"].as_array().unwrap().len(), 1);
+    assert_eq!(stored["spec"]["ports"][0]["port"], 80);
+}

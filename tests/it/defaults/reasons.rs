@@ -21,15 +21,30 @@ async fn a_blocked_reconcile_comes_back_when_it_said_and_a_failed_report_is_trie
         match key {
             0 => Err(anyhow::Error::from(blocked).context("while provisioning")),
             1 => Ok(report.action()),
+            2 => {
+                let _later_one = Error::blocked("NoZone", "wait", Duration::from_secs(7));
+                Err(blocked.into())
+            }
             _ => anyhow::bail!("another error"),
         }
     };
-    for (key, seconds) in [(0, 90), (1, 5), (2, 0)] {
+    for (key, seconds) in [(0, 90), (1, 5), (2, 90), (3, 0)] {
         let runs = Driver::for_keys(futures::stream::iter([key]))
             .drive(reconcile, std::sync::Arc::new(()));
         let times: Vec<Instant> = runs.take(2).map(|_| Instant::now()).collect().await;
         assert_eq!((times[1] - times[0]).as_secs(), seconds);
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_blocked_error_from_another_task_keeps_its_time() {
+    let check =
+        async || Err::<Action, _>(Error::blocked("NoStore", "wait", Duration::from_secs(90)));
+    let reconcile = move |(), _| async move { tokio::spawn(check()).await.unwrap() };
+    let runs =
+        Driver::for_keys(futures::stream::iter([()])).drive(reconcile, std::sync::Arc::new(()));
+    let times: Vec<Instant> = runs.take(2).map(|_| Instant::now()).collect().await;
+    assert_eq!((times[1] - times[0]).as_secs(), 90);
 }
 
 #[tokio::test]
