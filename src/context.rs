@@ -22,10 +22,7 @@ pub(crate) use self::{
 use crate::{
     Access, ReadinessGate,
     gate::{Gates, delegate_gate},
-    internal::{
-        barrier::{PATIENCE, Registry},
-        informer::Watches,
-    },
+        internal::barrier::{PATIENCE, Registry},
 };
 
 /// What the pieces of one operator share: the client, the watches, the [barrier](crate::write::Barrier), the
@@ -52,7 +49,6 @@ pub struct Context {
 struct Shared {
     client: Client,
     barrier: Arc<Registry>,
-    watches: Watches,
     settings: ContextSettings,
     /// The context whose [`client`](Context::client) this context was made from, if any. A
     /// `kube::Client` cannot be inspected, so this is known only after the first request.
@@ -79,7 +75,6 @@ impl Context {
         let shared = Shared {
             client,
             barrier: Arc::default(),
-            watches: Watches::default(),
             settings,
             outer: OnceLock::new(),
             echo: OnceLock::new(),
@@ -137,8 +132,9 @@ impl Context {
             .map_or(&self.shared.barrier, Self::barrier)
     }
 
-    pub(crate) fn watches(&self) -> &Watches {
-        &self.shared.watches
+        /// It is the same for all clones of a context, and differs from that of any other context that exists.
+    pub(crate) fn id(&self) -> usize {
+        Arc::as_ptr(&self.shared).addr()
     }
 
     /// The operator's probes and permissions, if the context is an operator's.

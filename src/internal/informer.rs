@@ -45,7 +45,6 @@ pub(crate) use self::{
     settings::{Settings, namespace_set},
     store::Decode,
     table::{EventHandler, Spaces, Table},
-    watches::Watches,
 };
 use self::{
     health::Health,

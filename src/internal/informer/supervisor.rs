@@ -58,11 +58,7 @@ impl Supervisor {
                 .entry(handle.key.clone())
                 .or_insert_with(|| {
                     let store = self.store.clone();
-                    self.source
-                        .api
-                        .context
-                        .watches()
-                        .join(&self.source, Member { store, handle })
+                    Membership::new(&self.source, Member { store, handle })
                 });
         }
     }

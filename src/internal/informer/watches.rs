@@ -2,7 +2,7 @@
 
 use std::{
     collections::HashMap,
-    sync::{Arc, Weak},
+    sync::{Arc, LazyLock, Weak},
 };
 
 use parking_lot::Mutex;
@@ -17,13 +17,13 @@ use super::{
 };
 use crate::internal::client::Query;
 
-/// The running reflectors of one context.
-#[derive(Default)]
-pub(crate) struct Watches(Mutex<HashMap<Subject, Weak<Running>>>);
+/// The running reflectors of the whole process.
+static REFLECTORS: LazyLock<Mutex<HashMap<Subject, Weak<Running>>>> = LazyLock::new(Mutex::default);
 
 /// All that decides how a reflector behaves.
 #[derive(PartialEq, Eq, Hash)]
 struct Subject {
+    context: usize,
     api_version: String,
     resource: String,
     namespace: String,
@@ -44,11 +44,12 @@ pub(super) struct Membership {
     pub handle: Arc<ReflectorHandle>,
 }
 
-impl Watches {
+impl Membership {
     /// Adds `member` to the reflector of its namespace, and starts that reflector if there is none.
-    pub(super) fn join(&self, source: &Arc<Source>, member: Member) -> Membership {
+    pub(super) fn new(source: &Arc<Source>, member: Member) -> Self {
         let handle = member.handle.clone();
-        let subject = Subject {
+                let subject = Subject {
+            context: source.api.context.id(),
             api_version: source.api.endpoint.api_version(),
             resource: source.api.endpoint.resource.clone(),
             namespace: handle.key.clone(),
@@ -56,11 +57,11 @@ impl Watches {
             timeouts: source.timeouts,
             is_optional: source.is_optional,
         };
-        let mut all = self.0.lock();
+        let mut all = REFLECTORS.lock();
         if let Some(running) = all.get(&subject).and_then(Weak::upgrade)
             && running.members.join(member.clone())
         {
-            return Membership { running, handle };
+            return Self { running, handle };
         }
         let members = Arc::new(Members::default());
         members.join(member);
@@ -72,7 +73,7 @@ impl Watches {
             all.retain(|_, it| it.strong_count() > 0);
         }
         all.insert(subject, Arc::downgrade(&running));
-        Membership { running, handle }
+        Self { running, handle }
     }
 }
 
