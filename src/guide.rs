@@ -14,7 +14,7 @@ macro_rules! pages {
 }
 
 pages! {
-    architecture children comparison compatibility consul controller driver examples glossary
-    guarantees performance production rbac testing tutorial writes
-    cache inputs owners projector propagator pruning status tokens vault
+        cache children comparison compatibility consul controller defaults driver errors examples guarantees
+    inputs metrics owners performance production projector propagator pruning rbac status testing tokens
+    troubleshooting tutorial vault writes
 }

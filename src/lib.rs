@@ -1,8 +1,8 @@
 //! Building blocks for Kubernetes operators, on top of kube-rs.
 //!
 //! An operator decides from caches, and a cache can be behind, incomplete or forbidden. So whatever
-//! deletes something here notes the object's version, asks the API server whether the delete is
-//! still right, and deletes only if the object has not changed. An error means keep.
+//! deletes something here notes the object's version, confirms its reasons with the API server, and
+//! deletes only if the object has not changed. After any error, the object stays.
 //!
 //! Start with the [tutorial](guide::tutorial). Each piece also works alone, inside
 //! [the `Controller` that you have](guide::controller).
@@ -20,9 +20,10 @@
 //! | Check or print the RBAC that all this needs | [`preflight()`], [`Manifest`] |
 //! | Have one writer among replicas | [`leadership`] |
 //!
-//! The four reconcilers are called alike. Each is set up with `gate` and `dry_run`, and has
-//! `required_access`, and `reconcile` for one thing. That gives a [`Report`] or an [`Error`], and
-//! both have the `action()` for kube-runtime.
+//! The children, the token reaper, the projector and the propagator are the four *reconcilers*. Each has
+//! the setters `gate` and `dry_run`, and the methods `required_access` and `reconcile`. One call of
+//! `reconcile` is a *pass*. A pass gives a [`Report`] or an [`Error`], and both have an `action()` for
+//! kube-runtime.
 //!
 //! # Features
 //!
@@ -34,7 +35,7 @@
 //! | `vault` | The module `vault`: a token store |
 //! | `operator` | `Operator`, and the feature `probes` |
 //! | `probes` | The module `probes`: `/readyz` and `/livez` |
-//! | `metrics` | Figures through the `metrics` facade |
+//! | `metrics` | Metrics through the `metrics` facade. An `Operator` serves them at `/metrics` |
 //! | `testing` | The module `testing`: a real control plane, faults, doubles and an explorer |
 #![forbid(unsafe_code)]
 #![deny(missing_docs)]

@@ -1,10 +1,10 @@
-//! Each module uses only the layers above it, and docs/architecture.md draws every one of them.
+//! Each module uses only the layers above it, and docs/contributing/architecture.md draws every one of them.
 
 use std::path::{Path, PathBuf};
 
 /// The layers of the diagram, first to last. A private module is named `internal/NAME`.
 fn layers() -> Vec<Vec<&'static str>> {
-    let page = include_str!("../../docs/architecture.md");
+    let page = include_str!("../../docs/contributing/architecture.md");
     let diagram = page.split("```").nth(1).unwrap();
     let rows = diagram.lines().skip(1).filter(|row| row.trim() != "│");
     let mut layers: Vec<Vec<&str>> = Vec::new();
