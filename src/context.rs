@@ -25,7 +25,6 @@ use crate::{
     internal::{
         barrier::{PATIENCE, Registry},
         idle::Drivers,
-        informer::Watches,
     },
 };
 
@@ -53,7 +52,6 @@ pub struct Context {
 struct Shared {
     client: Client,
     barrier: Arc<Registry>,
-    watches: Watches,
     settings: ContextSettings,
     /// The context whose [`client`](Context::client) this context was made from, if any. A
     /// `kube::Client` cannot be inspected, so this is known only after the first request.
@@ -81,7 +79,6 @@ impl Context {
         let shared = Shared {
             client,
             barrier: Arc::default(),
-            watches: Watches::default(),
             settings,
             outer: OnceLock::new(),
             echo: OnceLock::new(),
@@ -140,8 +137,9 @@ impl Context {
             .map_or(&self.shared.barrier, Self::barrier)
     }
 
-    pub(crate) fn watches(&self) -> &Watches {
-        &self.shared.watches
+        /// It is the same for all clones of a context, and differs from that of any other context that exists.
+    pub(crate) fn id(&self) -> usize {
+        Arc::as_ptr(&self.shared).addr()
     }
 
     /// The operator's probes and permissions, if the context is an operator's.
@@ -162,6 +160,10 @@ impl Context {
 
     pub(crate) fn add_finalizer(&self, resource: String, name: String) {
         self.shared.finalizers.lock().insert((resource, name));
+    }
+
+    pub(crate) fn has_finalizers(&self) -> bool {
+        !self.shared.finalizers.lock().is_empty()
     }
 
     /// The names of this context's finalizers for `resource`.
