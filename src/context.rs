@@ -137,7 +137,7 @@ impl Context {
             .map_or(&self.shared.barrier, Self::barrier)
     }
 
-        /// It is the same for all clones of a context, and differs from that of any other context that exists.
+    /// It is the same for all clones of a context, and differs from that of any other context that exists.
     pub(crate) fn id(&self) -> usize {
         Arc::as_ptr(&self.shared).addr()
     }

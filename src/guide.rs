@@ -17,4 +17,5 @@ pages! {
         cache children comparison compatibility consul controller defaults driver errors examples guarantees
     inputs metrics owners performance production projector propagator pruning rbac status testing tokens
     troubleshooting tutorial vault writes
+    explorer explorer_cli explorer_reference explorer_scenarios testing_pods
 }

@@ -1,4 +1,4 @@
-//! A service account whose rights a test controls.
+//! A service account whose permissions a test controls.
 
 use std::path::{Path, PathBuf};
 
@@ -17,7 +17,7 @@ use super::{ControlPlane, control_plane::client_from, failed_to, random_name, wa
 use crate::{Access, ErrorKind, Manifest, Result, preflight};
 
 /// A service account in the namespace `default`, made by [`ControlPlane::account`]. Changes to its
-/// rights return once the API server acts on them.
+/// permissions return once the API server acts on them.
 #[derive(Debug)]
 pub struct Account {
     name: String,
@@ -71,7 +71,7 @@ impl Account {
         &self.kubeconfig
     }
 
-    /// Adds rights.
+    /// Adds permissions.
     ///
     /// # Errors
     ///
@@ -85,7 +85,7 @@ impl Account {
         self.wait_until_missing(&all, &[]).await
     }
 
-    /// Takes away every right that was granted here. A watch that is open stays open.
+    /// Takes away every permission that was granted here. A watch that is open stays open.
     ///
     /// # Errors
     ///
@@ -126,6 +126,6 @@ impl Account {
                 Err(error) => Err(error),
             }
         };
-        wait_for("a change of rights to take effect", attempt).await
+        wait_for("a change of permissions to take effect", attempt).await
     }
 }

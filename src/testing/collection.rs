@@ -11,7 +11,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::{failed_to, object};
-use crate::{Error, Result, internal::text::decode_failure};
+use crate::{Error, ErrorKind, Result, internal::text::decode_failure};
 
 /// What a list or a watch is of.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -118,12 +118,25 @@ impl Collection {
             .header(ACCEPT, accept)
             .body(Vec::new())
             .map_err(failed_to(&what))?;
-        let text = client
-            .request_text(request)
-            .await
-            .map_err(failed_to(&what))?;
+        let text = match client.request_text(request).await {
+            Err(kube_client::Error::Api(status)) if status.code == 403 => {
+                return Err(Error::new(
+                    ErrorKind::Forbidden,
+                    format!("cannot {what}: {}", status.message),
+                ));
+            }
+            answer => answer.map_err(failed_to(&what))?,
+        };
         serde_json::from_str(&text)
             .map_err(|error| Error::invalid(format!("cannot {what}: {}", decode_failure(&error))))
+    }
+}
+
+/// `None` if the list was forbidden. In a `Scenario`, the explorer has only the operator's permissions.
+pub(super) fn if_permitted(list: Result<List>) -> Result<Option<List>> {
+    match list {
+        Err(error) if error.kind() == ErrorKind::Forbidden => Ok(None),
+        other => other.map(Some),
     }
 }
 

@@ -56,8 +56,6 @@ struct State {
     /// The resources whose watches had no event in a clean run.
     silent: Vec<String>,
     incarnation: Incarnation,
-    /// A client that bypasses the faults.
-    direct: Option<Client>,
 }
 
 /// One life of the operator, from its start to its crash. A client belongs to the incarnation in
@@ -169,10 +167,6 @@ impl Faults {
         F: Future<Output = kube_client::Result<Response<Body>>> + Send + 'static,
     {
         let direct = client.clone();
-        self.state.lock().direct = Some(direct.clone());
-        if let Some(recorder) = &self.recorder {
-            recorder.history.offer_client(&direct);
-        }
         let inner = tower::service_fn(move |request| send(client.clone(), request));
         Client::new(FaultService::new(self, inner, Some(direct)), namespace)
     }

@@ -70,6 +70,8 @@ struct State {
     /// The `generateName` of each object whose name the server made up.
     prefixes: HashMap<String, String>,
     namespaces: BTreeSet<String>,
+    /// Each write that the operator sent, with its step and whether it was served and changed nothing.
+    attempts: Vec<(usize, Request, bool)>,
     /// The removals that have not been checked for harm yet.
     removals: Vec<Removal>,
     step: usize,
@@ -152,6 +154,15 @@ impl History {
         self.0.lock().last_change
     }
 
+    /// The operator's writes in `step`, each with whether it was served and changed nothing.
+    pub(super) fn attempts(&self, step: usize) -> Vec<(Request, bool)> {
+        let state = self.0.lock();
+        let in_step = state.attempts.iter().filter(|it| it.0 == step);
+        in_step
+            .map(|(_, request, is_no_op)| (request.clone(), *is_no_op))
+            .collect()
+    }
+
     pub(super) fn take_removals(&self) -> Vec<Removal> {
         std::mem::take(&mut self.0.lock().removals)
     }
@@ -177,6 +188,13 @@ impl History {
 }
 
 impl Recorder {
+    pub(super) fn record_failure(&self, request: &Request) {
+        self.history
+            .0
+            .lock()
+            .note_attempt(request, self.author, false);
+    }
+
     /// Notes the answer to a write that succeeded. If the operator has removed something, this also
     /// reads the pods. The operator still waits for its answer, so it has not changed them since.
     pub(super) async fn record(&self, request: &Request, status: StatusCode, body: &[u8]) {
@@ -186,7 +204,7 @@ impl Recorder {
             else {
                 continue;
             };
-            // If the list fails, so do the explorer's next reads, which end the run.
+            // The operator of a `Scenario` may have no permission to list pods.
             if let Ok(pods) = Collection::core("pods", namespace).list(&client).await {
                 removal.pods = pods.into_items();
                 self.history.0.lock().removals.push(removal);
@@ -196,6 +214,10 @@ impl Recorder {
 
     fn add(&self, request: &Request, status: StatusCode, body: &[u8]) -> Vec<Removal> {
         if request.param("dryRun").is_some() || request.collection().holds_events() {
+            self.history
+                .0
+                .lock()
+                .note_attempt(request, self.author, true);
             return Vec::new();
         }
         let subresource = request.resource().split_once('/').map(|(_, it)| it);
@@ -216,12 +238,20 @@ impl Recorder {
         for answer in answers {
             state.add(request, change, answer, self.author);
         }
+        let is_no_op = state.records.len() == earlier;
+        state.note_attempt(request, self.author, is_no_op);
         let added = (earlier..state.records.len()).filter(|_| self.author == Author::Operator);
         added.flat_map(|index| state.removals_by(index)).collect()
     }
 }
 
 impl State {
+    fn note_attempt(&mut self, request: &Request, author: Author, is_no_op: bool) {
+        if author == Author::Operator && !request.is_housekeeping() {
+            self.attempts.push((self.step, request.clone(), is_no_op));
+        }
+    }
+
     /// What the record at `index` took away, of the things that a pod may need.
     fn removals_by(&self, index: usize) -> Vec<Removal> {
         let (earlier, write) = (&self.records[..index], &self.records[index]);

@@ -1,8 +1,6 @@
 mod answers;
 mod barrier;
 mod datacenters;
-mod enterprise;
-mod lists;
 mod logins;
 mod retries;
 mod setups;
@@ -10,34 +8,15 @@ mod setups;
 use kube_steady::{
     ErrorKind,
     consul::{Consul, ConsulBuilder, ConsulTokens},
-    testing::MemoryPods,
-    tokens::{TokenReaper, TokenStore},
+    tokens::TokenStore,
 };
 use serde_json::json;
 use support::{
     Cluster,
     consul::{Agent, Mesh, ROOT, jwt},
     net::{Http, Server, stand_in},
+    reaping::{UNKNOWN, client_of, description, reaper_of},
 };
-
-const UNKNOWN: &str = "11111111-2222-4333-8444-555555555555";
-
-/// The accessor ID of the `n`th token of a stand-in.
-fn accessor(n: usize) -> String {
-    format!("00000000-0000-4000-8000-{n:012}")
-}
-
-/// The description that a login gives the token of this pod.
-fn description(pod: &str) -> String {
-    format!("token created via login: {}", json!({"pod": pod}))
-}
-
-/// A reaper with no grace period, in a cluster that has no pods.
-fn reaper_of(store: ConsulTokens) -> TokenReaper<ConsulTokens, MemoryPods> {
-    TokenReaper::new(store, MemoryPods::default())
-        .grace(std::time::Duration::ZERO)
-        .trust_cluster(true)
-}
 
 /// A stand-in that passes requests on to a real agent, unless `intercept` answers them.
 async fn in_front_of(
@@ -66,11 +45,4 @@ async fn in_front_of(
         }
     })
     .await
-}
-
-fn client_of(server: &Server) -> Consul {
-    Consul::builder(server.address.to_string())
-        .token(ROOT)
-        .build()
-        .unwrap()
 }

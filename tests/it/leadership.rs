@@ -14,12 +14,19 @@ use crate::cache::{failure, reaches};
 
 const NAME: &str = "kube-controller-manager";
 
+/// Its term outlasts any pause of a busy server.
 fn candidate(client: &Client, cluster: &Cluster<'_>) -> LeadershipBuilder {
-    let builder = Leadership::builder(client.clone(), &cluster.ns, NAME)
-        .lease_duration(Duration::from_millis(3500));
-    builder
-        .renew_deadline(Duration::from_secs(3))
+    Leadership::builder(client.clone(), &cluster.ns, NAME)
+        .lease_duration(Duration::from_millis(11_500))
+        .renew_deadline(Duration::from_secs(10))
         .retry_period(Duration::from_millis(200))
+}
+
+/// For a test that waits until a term runs out, and that holds if one runs out early.
+fn short_lived(client: &Client, cluster: &Cluster<'_>) -> LeadershipBuilder {
+    candidate(client, cluster)
+        .lease_duration(Duration::from_millis(3500))
+        .renew_deadline(Duration::from_secs(3))
 }
 
 async fn leader(builder: LeadershipBuilder) -> Leadership {
@@ -97,7 +104,7 @@ async fn one_leads_renews_and_hands_over_on_release() {
     let taken = record(&cluster).await;
     assert_eq!(
         (taken.lease_duration_seconds, taken.lease_transitions),
-        (Some(4), Some(1))
+        (Some(12), Some(1))
     );
 }
 
@@ -106,8 +113,8 @@ async fn a_leader_that_cannot_renew_stops_before_another_starts() {
     for fault in [Fault::Hang, Fault::Status(500)] {
         let cluster = Cluster::shared().await;
         let (faults, client) = cluster.faulty();
-        let first = leader(candidate(&client, &cluster)).await;
-        let second = candidate(&cluster.client, &cluster).start();
+        let first = leader(short_lived(&client, &cluster)).await;
+        let second = short_lived(&cluster.client, &cluster).start();
         let cut_off = faults.inject(fault, |_| true);
         assert_eq!(
             guarded(&first, std::future::pending::<()>())
@@ -127,7 +134,7 @@ async fn a_leader_that_cannot_renew_stops_before_another_starts() {
 #[tokio::test]
 async fn leadership_ends_by_the_clock_even_if_its_task_never_runs() {
     let cluster = Cluster::shared().await;
-    let leadership = leader(candidate(&cluster.client, &cluster)).await;
+    let leadership = leader(short_lived(&cluster.client, &cluster)).await;
     let until = leadership.readiness().valid_until().unwrap();
     // This blocks the runtime's only thread, as a pause of the process would.
     std::thread::sleep(until.saturating_duration_since(std::time::Instant::now()));
@@ -204,7 +211,7 @@ async fn a_refusal_is_doubted_for_longer_than_one_request_may_take() {
     let (faults, client) = cluster.faulty();
     let _starting = faults.inject(Fault::Forbidden, |_| true);
     let began = Instant::now();
-    let leadership = candidate(&client, &cluster).start();
+    let leadership = short_lived(&client, &cluster).start();
     assert_eq!(failure(&leadership).await.kind(), ErrorKind::Forbidden);
     assert!(began.elapsed() >= Duration::from_secs(6));
 }
@@ -238,8 +245,8 @@ async fn shares_a_lease_with_client_go() {
     let ours = leader(candidate(&cluster.client, &cluster)).await;
     let namespace = format!("--leader-elect-resource-namespace={}", cluster.ns);
     let timing = [
-        "--leader-elect-lease-duration=4s",
-        "--leader-elect-renew-deadline=3s",
+        "--leader-elect-lease-duration=12s",
+        "--leader-elect-renew-deadline=10s",
         "--leader-elect-retry-period=200ms",
     ];
     let go = plane

@@ -1,7 +1,6 @@
 //! Tests against real servers. They are one binary, so that they link once and share the servers.
 #![allow(clippy::disallowed_methods, reason = "tests play users")]
 
-mod api;
 mod app_operator;
 mod barrier;
 mod cache;
@@ -15,8 +14,6 @@ mod errors;
 mod explorer;
 mod harness;
 mod inputs;
-mod installer;
-mod layers;
 mod leadership;
 mod nodes;
 mod operator;

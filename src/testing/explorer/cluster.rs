@@ -10,7 +10,12 @@ use super::compare::{Object, Snapshot};
 use crate::{
     Result,
     testing::{
-        collection::Collection, history::History, items, nodes::ControllerSet, object, yaml::text,
+        collection::{Collection, List, if_permitted},
+        history::History,
+        items,
+        nodes::ControllerSet,
+        object,
+        yaml::text,
     },
 };
 
@@ -86,7 +91,9 @@ pub(super) async fn list(
             group: group.to_owned(),
             ..Collection::core(resource, &namespace)
         };
-        let items = collection.list(client).await?.into_items().into_iter();
+        let items = if_permitted(collection.list(client).await)?
+            .into_iter()
+            .flat_map(List::into_items);
         let objects = items.map(|json| Object {
             collection: collection.clone(),
             json,

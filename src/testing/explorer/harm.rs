@@ -24,7 +24,7 @@ use crate::{
     Result,
     testing::{
         WriteRecord,
-        collection::Collection,
+        collection::{Collection, List, if_permitted},
         history::{Change, History, Removal},
         needs::{Need, needs},
         object,
@@ -274,6 +274,8 @@ fn wants_claim(pod: &Object, claim: &str) -> bool {
 }
 
 async fn find(client: &Client, collection: &Collection, name: &str) -> Result<Option<Value>> {
-    let mut objects = collection.list(client).await?.into_items().into_iter();
+    let mut objects = if_permitted(collection.list(client).await)?
+        .into_iter()
+        .flat_map(List::into_items);
     Ok(objects.find(|it| object::name(it) == name))
 }

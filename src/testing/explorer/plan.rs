@@ -45,6 +45,33 @@ pub(super) fn at_requests(
     faults
 }
 
+/// The writes of a step that changed nothing, as an earlier write of the same label had not. Many
+/// operators apply every child at each reconcile, and a fault at each repeat would show nothing new.
+pub(super) fn repeated_no_ops(
+    attempts: &[(Request, bool)],
+    step: usize,
+    aliases: &Aliases,
+) -> BTreeSet<Target> {
+    let mut counts: HashMap<String, (usize, usize)> = HashMap::new();
+    let mut repeats = BTreeSet::new();
+    for (request, is_no_op) in attempts {
+        let Some(label) = label(request, aliases) else {
+            continue;
+        };
+        let (writes, no_ops) = counts.entry(label.clone()).or_default();
+        *writes += 1;
+        *no_ops += usize::from(*is_no_op);
+        if *is_no_op && *no_ops > 1 {
+            repeats.insert(Target::Request(Point {
+                step: Some(step),
+                label,
+                number: *writes,
+            }));
+        }
+    }
+    repeats
+}
+
 /// An outside edit for each child that the operator wrote in one step, or in a whole `Scenario`.
 pub(super) fn at_children(
     snapshot: &Snapshot,

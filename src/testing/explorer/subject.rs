@@ -69,6 +69,8 @@ pub(super) struct StepTrace {
     /// How the objects that the step names stood before it.
     pub presence: Vec<Presence>,
     pub requests: Vec<Request>,
+    /// The operator's writes, each with whether it was served and changed nothing.
+    pub attempts: Vec<(Request, bool)>,
     /// How many events the watches of each resource delivered.
     pub events: BTreeMap<String, usize>,
     /// The cluster after the step.

@@ -54,7 +54,7 @@ fn response(code: u16, body: String) -> Response<String> {
     response
 }
 
-/// A refusal in the API server's own form.
+/// An error in the API server's own form.
 pub(super) fn status(code: u16, message: &str) -> Response<String> {
     let reason = StatusCode::from_u16(code)
         .ok()

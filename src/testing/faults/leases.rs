@@ -10,7 +10,7 @@ use super::Faults;
 impl Faults {
     /// Frees each Lease that the operator has written.
     pub(in crate::testing) async fn expire_leases(&self) {
-        let Some(client) = self.state.lock().direct.clone() else {
+        let Some(client) = self.recorder.as_ref().and_then(|it| it.history.client()) else {
             return;
         };
         let mut requests = self.requests();

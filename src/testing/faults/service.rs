@@ -74,6 +74,12 @@ where
         let inner = self.inner.clone();
         let direct = self.direct.clone();
         let request = Request::parse(outgoing.method(), outgoing.uri());
+        // A client may be for another server than Kubernetes, which only its requests show.
+        if let (Some(recorder), Some(direct)) = (&faults.recorder, &direct)
+            && !request.collection().version.is_empty()
+        {
+            recorder.history.offer_client(direct);
+        }
         let drivers = crate::Context::drivers_behind(&outgoing);
         let is_current = faults.recorder.is_some() && faults.incarnation() == incarnation;
         if let Some(drivers) = drivers.filter(|_| is_current) {
@@ -125,6 +131,7 @@ async fn serve(
         let response = send.await?;
         // The body of an upgraded connection, such as that of an exec, is no answer to wait for.
         if !response.status().is_success() {
+            recorder.record_failure(&request);
             return Ok(response);
         }
         let (head, body) = response.into_parts();

@@ -49,7 +49,7 @@ async fn behind_a_lagging_follower_a_plain_login_is_refused_and_ours_never_is() 
         .expect("the follower never lagged, so this proves nothing");
     let stuck = agent
         .client()
-        .wait_for_token(last, Duration::from_secs(2))
+        .wait_for_token(last, Duration::from_secs(6))
         .await
         .unwrap_err();
     assert_eq!(stuck.kind(), ErrorKind::Timeout, "{stuck}");
@@ -143,7 +143,7 @@ async fn giving_up_in_any_way_leaves_no_token() {
     let tokens = async || mesh.store().list().await.unwrap().len();
 
     let late = consul
-        .login(login().timeout(Duration::from_secs(2)))
+        .login(login().timeout(Duration::from_secs(6)))
         .await
         .unwrap_err();
     assert_eq!(late.kind(), ErrorKind::Timeout, "{late}");

@@ -1,4 +1,4 @@
-//! The scenario of docs/testing.md: a `Controller`, written without this crate, that deletes each
+//! The scenario of docs/explorer_scenarios.md: a `Controller`, written without this crate, that deletes each
 //! Lease whose pod it does not find in a reflector.
 
 use std::sync::{Arc, OnceLock};

@@ -1,5 +1,5 @@
-//! Copies that are right, missing, edited and orphaned, one that must be recreated, and a user's
-//! namesake. The rival brings an orphan's source back.
+//! Copies that are current, missing, edited and orphaned, one that must be recreated, and a Role of a
+//! user that has the name of a copy. The rival brings an orphan's source back.
 
 use std::sync::OnceLock;
 
@@ -48,8 +48,8 @@ impl Scenario for Roles {
     async fn arrange(&self) -> World {
         let parent = Cluster::shared().await;
         let child = parent.sibling().await;
-        let namesake = child.create("namesake", role("secrets")).await;
-        for name in ["right", "edited", "orphan", "orphan-2", "namesake"] {
+        let taken = child.create("taken", role("secrets")).await;
+        for name in ["current", "edited", "orphan", "orphan-2", "taken"] {
             parent.create::<Role>(name, role("pods")).await;
         }
         drop(
@@ -83,7 +83,7 @@ impl Scenario for Roles {
         };
         let edited = child.patch("edited", edit).await;
         World {
-            keep: vec![namesake, child.get("right").await.unwrap(), edited],
+            keep: vec![taken, child.get("current").await.unwrap(), edited],
             parent,
             child,
             faults: OnceLock::new(),
@@ -120,7 +120,7 @@ impl Scenario for Roles {
         let content = |roles: Vec<Role>| {
             roles
                 .into_iter()
-                .filter(|it| it.name_any() != "namesake")
+                .filter(|it| it.name_any() != "taken")
                 .map(|it| (it.name_any(), it.rules))
                 .collect::<Vec<_>>()
         };
@@ -142,7 +142,7 @@ impl Scenario for Roles {
         )?;
         require(
             now.contains(&keep[0]) && now.contains(&keep[1]),
-            "a Role that was right was written to",
+            "a Role that was current was written to",
         )
     }
 }

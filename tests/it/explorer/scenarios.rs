@@ -207,6 +207,41 @@ async fn a_scenario_whose_operator_never_stops_writing_fails() {
 }
 
 #[tokio::test]
+async fn a_scenario_whose_operator_may_not_list_is_explored_too() {
+    struct CreatesOnly;
+    #[async_trait]
+    impl Scenario for CreatesOnly {
+        type World = (Cluster<'static>, Client);
+
+        async fn arrange(&self) -> Self::World {
+            let cluster = Cluster::shared().await;
+            let client = cluster
+                .account::<ConfigMap>(&["create"])
+                .await
+                .client()
+                .unwrap();
+            (cluster, client)
+        }
+        async fn run(&self, (cluster, client): &Self::World, faults: Faults) {
+            let api = Api::<ConfigMap>::namespaced(faults.client(client.clone()), &cluster.ns);
+            drop(
+                api.create(&Default::default(), &cluster.object("a", json!({})))
+                    .await,
+            );
+        }
+        async fn rival(&self, _: &Self::World) {}
+        async fn converged(&self, (cluster, _): &Self::World) -> bool {
+            cluster.get::<ConfigMap>("a").await.is_some()
+        }
+        async fn check(&self, _: &Self::World) -> Result<(), String> {
+            Ok(())
+        }
+    }
+    let explorer = Explorer::new(CreatesOnly).replay("CrashAfter at create configmaps #1");
+    assert_eq!(explorer.run().await.unwrap().schedules(), 1);
+}
+
+#[tokio::test]
 async fn a_scenario_meets_the_disruptions_of_steps_too() {
     let crashes = Explorer::new(Hasty).disruptions([Disruption::CrashAfter]);
     assert_eq!(crashes.run().await.unwrap().schedules(), 1);

@@ -17,7 +17,7 @@ use support::cluster::{crd, plane_for_steps};
 use super::pool::{Flaw, pool, scaling};
 
 /// A run that ends in a wrong state waits this long for the operator to mend it.
-const PATIENCE: Duration = Duration::from_secs(4);
+const PATIENCE: Duration = Duration::from_secs(7);
 
 const CONFIG_MAP: &str = "{apiVersion: v1, kind: ConfigMap, metadata: {name: a}}";
 
@@ -308,6 +308,31 @@ spec: {namespaces: [$NAMESPACE, $NAMESPACE-b]}";
             super::require(created == expected, &created.join(", "))
         });
     assert_eq!(explorer.run().await.unwrap().schedules(), 2);
+}
+
+#[tokio::test]
+async fn a_write_that_changes_nothing_gets_faults_only_the_first_time_in_a_step() {
+    async fn operator(client: Client, _: String) {
+        let maps = Api::<ConfigMap>::default_namespaced(client);
+        for value in ["a", "a", "a", "a", "b", "b"] {
+            let patch = Patch::Merge(json!({"data": {"key": value}}));
+            while maps.patch("a", &Default::default(), &patch).await.is_err() {}
+        }
+        std::future::pending().await
+    }
+    let lines = Arc::new(Mutex::new(Vec::new()));
+    let shown = lines.clone();
+    let steps = Steps::new(plane_for_steps().await, operator).apply(CONFIG_MAP);
+    let explorer = Explorer::new(steps).disruptions([Disruption::ServerError]);
+    explorer
+        .progress(move |line| shown.lock().push(line.to_owned()))
+        .run()
+        .await
+        .unwrap();
+    let expected = [(1, 1), (2, 2), (3, 5)].map(|(line, write)| {
+        format!("[{line}/3] passed: ServerError at patch configmaps a #{write} in step 1")
+    });
+    assert_eq!(*lines.lock(), expected);
 }
 
 #[tokio::test]

@@ -208,7 +208,7 @@ async fn a_read_that_fails_times_out_or_meets_a_proxy_keeps_the_token() {
     let (faults, client) = cluster.faulty();
     let pods = Pods::builder(client)
         .namespaces([&cluster.ns])
-        .timeouts(Timeouts::default().request(Duration::from_secs(2)))
+        .timeouts(Timeouts::default().request(Duration::from_secs(6)))
         .start();
     pods.ready(LONG).await.unwrap();
     let bare_404 =

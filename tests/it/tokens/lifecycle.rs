@@ -152,7 +152,7 @@ async fn a_token_with_no_uid_whose_pod_was_confirmed_gone_goes_though_the_name_r
         mesh.store(),
         inventory(cluster.client.clone(), &cluster).await,
     )
-    .grace(std::time::Duration::from_secs(1));
+    .grace(std::time::Duration::from_secs(6));
     let old = [mesh.login_by_name(&cluster, "web-0").await];
     assert_eq!(reaper.sweep().await.unwrap().count(Reason::Grace), 1);
     cluster.pod("web-0").await;

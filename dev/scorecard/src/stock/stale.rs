@@ -133,7 +133,7 @@ async fn keep_finalizer(pass: &Pass) -> kube::Result<()> {
     if pass.database.finalizers() == wanted {
         return Ok(());
     }
-    // With the version, the patch cannot hit a namesake.
+    // With the version, the patch cannot hit another object of the same name.
     let patch = json!({"finalizers": wanted, "resourceVersion": metadata.resource_version});
     pass.patch::<Database>(NAME, json!({"metadata": patch}))
         .await

@@ -11,7 +11,7 @@ use super::{
     fields::{self, Fields},
     snapshot::Snapshot,
 };
-use crate::testing::{WriteRecord, collection::Collection, history::Change};
+use crate::testing::{WriteRecord, collection::Collection, history::Change, object, yaml::text};
 
 const LEGEND: &str = "(- clean, + this run)";
 
@@ -253,7 +253,12 @@ impl View {
         }
 
         let mut histories: BTreeMap<String, Vec<&WriteRecord>> = BTreeMap::new();
-        for record in &snapshot.records {
+        let doomed = made_for_deleted_owners(&snapshot.records);
+        for record in snapshot
+            .records
+            .iter()
+            .filter(|it| !doomed.contains(&*it.uid))
+        {
             let key = aliases.key(&record.collection, &record.name);
             histories.entry(key).or_default().push(record);
         }
@@ -279,6 +284,28 @@ impl View {
         }
         Self { objects, counts }
     }
+}
+
+/// The UIDs of the objects that were created after all their owners had been deleted. These are not
+/// counted: any controller may see the garbage collector take a child before it sees the parent go,
+/// and the collector then takes the replacement too.
+fn made_for_deleted_owners(records: &[WriteRecord]) -> HashSet<&str> {
+    let mut deleted = HashSet::new();
+    let mut doomed = HashSet::new();
+    for record in records {
+        let owners = object::owners(record.object());
+        match record.change {
+            Change::Delete => _ = deleted.insert(&*record.uid),
+            Change::Create
+                if !owners.is_empty()
+                    && owners.iter().all(|it| deleted.contains(text(&it["uid"]))) =>
+            {
+                doomed.insert(&*record.uid);
+            }
+            _ => {}
+        }
+    }
+    doomed
 }
 
 /// What an object's author asked for, and of which owner, without what became of it afterwards.

@@ -10,7 +10,7 @@ use crate::{
     Result,
     testing::{
         WriteRecord,
-        collection::{Collection, List, Versions},
+        collection::{Collection, List, Versions, if_permitted},
         history::{Change, History},
         object,
     },
@@ -53,7 +53,11 @@ impl Snapshot {
             .map(|writes| list_after(&client, writes))
             .collect();
         let mut listed = BTreeMap::new();
-        for (writes, list) in written.iter().zip(future::try_join_all(lists).await?) {
+        for (writes, list) in written.iter().zip(future::join_all(lists).await) {
+            let Some(list) = if_permitted(list)? else {
+                objects.extend(from_answers(writes.iter().copied()));
+                continue;
+            };
             let collection = &writes[0].collection;
             listed.insert(collection.clone(), list.versions());
             for json in list.into_items() {

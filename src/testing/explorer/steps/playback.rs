@@ -133,7 +133,13 @@ impl Subject for PreparedSteps<'_, '_> {
         let in_step = |(number, step): (usize, &StepTrace)| match disruption {
             Disruption::Edit => plan::at_children(&step.snapshot, Some(number), &clean.aliases),
             _ if disruption.needs_a_rival() => Vec::new(),
-            _ => plan::at_requests(disruption, &step.requests, Some(number), &clean.aliases),
+            _ => {
+                let repeats = plan::repeated_no_ops(&step.attempts, number, &clean.aliases);
+                let mut faults =
+                    plan::at_requests(disruption, &step.requests, Some(number), &clean.aliases);
+                faults.retain(|fault| !repeats.contains(&fault.target));
+                faults
+            }
         };
         (1..).zip(&clean.steps).flat_map(in_step).collect()
     }
@@ -268,6 +274,7 @@ impl<'a, 'operator> StepsRun<'a, 'operator> {
         Ok(StepTrace {
             presence: found,
             requests: faults.requests().split_off(earlier_requests),
+            attempts: self.judge.history.attempts(number),
             events: self.event_counts(),
             snapshot,
         })

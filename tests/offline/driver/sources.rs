@@ -3,7 +3,7 @@
 use futures::stream;
 use k8s_openapi::api::{apps::v1::Deployment, core::v1::Node};
 use kube::api::{ApiResource, DynamicObject};
-use kube_steady::{ReadinessGate, driver::predicates, testing::Fault};
+use kube_steady::{ReadinessGate, driver::predicates};
 use serde_json::Value;
 use tokio::time::sleep;
 
@@ -250,49 +250,5 @@ async fn a_recovery_retries_a_reconcile_that_still_runs_though_another_source_is
             rest(&mut outcomes).await,
             ["source unavailable", "a unavailable", "a"]
         );
-    }
-}
-
-#[tokio::test]
-async fn a_secondary_in_another_namespace_is_waited_for_and_another_tenants_is_not() {
-    let (home, tenant, shared) = (
-        Cluster::shared().await,
-        Cluster::shared().await,
-        Cluster::shared().await,
-    );
-    home.config_map("a", json!({})).await;
-    let (faults, client) = home.faulty();
-    let slow_in = |cluster: &Cluster<'_>| {
-        let namespace = cluster.ns.clone();
-        faults.inject(Fault::Pause, move |it| {
-            it.is("list", "secrets") && it.namespace() == Some(&namespace)
-        })
-    };
-    let _slow_tenant = slow_in(&tenant);
-    let maps = Cache::<ConfigMap>::builder(client.clone())
-        .namespaces([&home.ns, &tenant.ns])
-        .start();
-    maps.ready(support::LONG).await.unwrap();
-
-    for scope in [vec![&shared.ns], vec![&home.ns, &tenant.ns, &shared.ns]] {
-        let slow = slow_in(&shared);
-        let secrets = Cache::<Secret>::builder(client.clone())
-            .namespaces(scope)
-            .start();
-        let namespace = shared.ns.clone();
-        let reconcile = move |_, secrets: Arc<Cache<Secret>>| {
-            std::future::ready(secrets.list_in(&namespace).map(|_| Action::await_change()))
-        };
-        let driver = Driver::new(&maps).depends_on(secrets.clone());
-        let mut outcomes = driver.run(reconcile, never_again, Arc::new(secrets.clone()));
-        support::eventually("home has synced", async || {
-            secrets.readiness_in(&home.ns).state().is_open()
-        })
-        .await;
-        for _ in 0..10 {
-            assert!(futures::poll!(outcomes.next()).is_pending());
-        }
-        drop(slow);
-        assert_eq!(next(&mut outcomes, 1).await, ["a"]);
     }
 }

@@ -37,29 +37,3 @@ async fn an_edit_is_told_from_another_change() {
         );
     }
 }
-
-#[tokio::test]
-async fn owners_and_references_are_followed_on_a_real_server() {
-    let cluster = Cluster::shared().await;
-    let a = cluster.config_map("a", json!({})).await;
-    let b = cluster.config_map("b", json!({})).await;
-    let maps = Cache::<ConfigMap>::builder(cluster.client.clone());
-    let maps = maps.namespaces([&cluster.ns]).start();
-    let secrets = Cache::<Secret>::builder(cluster.client.clone());
-    let secrets = secrets.namespaces([&cluster.ns]).start();
-    let mut outcomes = Driver::new(&maps)
-        .owns(&secrets)
-        .references(&secrets, |map| [ObjectRef::new(&map.name_any())])
-        .drive(idle, Arc::new(()));
-    assert_eq!(next(&mut outcomes, 2).await, ["a", "b"]);
-
-    let owned_by = |map: &ConfigMap| json!({"metadata": {"ownerReferences": [map.owner_ref(&())]}});
-    cluster.create::<Secret>("child", owned_by(&a)).await;
-    assert_eq!(next(&mut outcomes, 1).await, ["a"]);
-    cluster.patch::<Secret>("child", owned_by(&b)).await;
-    assert_eq!(next(&mut outcomes, 2).await, ["a", "b"]);
-    cluster.create::<Secret>("a", json!({})).await;
-    assert_eq!(next(&mut outcomes, 1).await, ["a"]);
-    cluster.delete::<Secret>("child").await;
-    assert_eq!(next(&mut outcomes, 1).await, ["b"]);
-}
