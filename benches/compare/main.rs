@@ -1,7 +1,7 @@
 //! This crate beside stock kube-runtime, on real servers, each in a process of its own. Linux only.
 //!
 //! `cargo bench --bench compare -- [PART...] [--write docs/performance.md]`, where a part is one of
-//! [`PARTS`]. `--write` replaces the tables of those parts in that page, and its chart. Under
+//! [`PARTS`]. `--write` replaces the tables of those parts in that page, and its chart. `ROUNDS=1` gives a quick look. Under
 //! `cargo test` it runs at a tiny size.
 
 mod caches;
@@ -78,11 +78,14 @@ async fn main() {
             .success()
     );
 
-    let size = if args.iter().any(|arg| arg == "--bench") {
+    let mut size = if args.iter().any(|arg| arg == "--bench") {
         Size::FULL
     } else {
         Size::TINY
     };
+    if let Ok(rounds) = std::env::var("ROUNDS") {
+        size.rounds = rounds.parse().unwrap();
+    }
     println!(
         "Each figure is a median, with the least and the most of {} rounds.",
         size.rounds

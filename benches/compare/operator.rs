@@ -22,31 +22,29 @@ use crate::{
 };
 
 pub const OURS: &str = "`app_operator`";
+pub const FLOOR: &str = "Floor";
 const STOCK: &str = "Stock";
 
 const APPS_IN_A_NAMESPACE: usize = 10;
+const WORKS: [&str; 3] = ["Creating them", "A restart", "One edit"];
 
 pub async fn compare(size: Size) {
     let count = size.pods() / 10;
     let mut table = Table::default();
-    for operator in (0..size.rounds).flat_map(|_| [OURS, STOCK]) {
+    for operator in (0..size.rounds).flat_map(|_| [OURS, STOCK, FLOOR]) {
         eprintln!("operator: {operator}");
-        let [create, restart, edit] = measure(operator, count).await;
-        if operator == OURS {
+        let readings = measure(operator, count).await;
+        if let (OURS, [_, restart, edit]) = (operator, &readings[..]) {
             assert_eq!(
                 (restart["writes"], restart["gets"], edit["writes"]),
                 (0.0, 0.0, 2.0)
             );
         }
-        table.add(&format!("Creating them: {operator}"), create);
-        table.add(&format!("A restart: {operator}"), restart);
-        table.add(&format!("One edit: {operator}"), edit);
+        for (work, reading) in WORKS.into_iter().zip(readings) {
+            table.add(&format!("{work}: {operator}"), reading);
+        }
     }
-    table.sort_by_key(|row| {
-        ["Creating", "A restart", "One edit"]
-            .iter()
-            .position(|it| row.starts_with(it))
-    });
+    table.sort_by_key(|row| WORKS.iter().position(|it| row.starts_with(it)));
     let columns = [
         ("Writes", "writes", 1.0),
         ("GETs", "gets", 1.0),
@@ -117,8 +115,8 @@ async fn empty<K: Kind>(cluster: &Cluster<'_>) {
         .unwrap();
 }
 
-/// The readings of creating the Apps, of a restart, and of one edit.
-async fn measure(operator: &str, count: usize) -> [Reading; 3] {
+/// A reading for each of `WORKS` that the operator can do.
+async fn measure(operator: &str, count: usize) -> Vec<Reading> {
     // Both operators watch the whole cluster, so each run needs an empty one.
     let plane = ControlPlane::start().await.unwrap();
     apps::install(&plane).await;
@@ -135,6 +133,9 @@ async fn measure(operator: &str, count: usize) -> [Reading; 3] {
     let create_app = |n: usize| create_app(&teams[n / APPS_IN_A_NAMESPACE], n);
     each(0..count, create_app).await;
     let create = when_reconciled(&mut subject, &all).await;
+    if operator == FLOOR {
+        return vec![create];
+    }
     drop(subject);
 
     let mut subject = Subject::start("operator", &setup);
@@ -147,7 +148,7 @@ async fn measure(operator: &str, count: usize) -> [Reading; 3] {
     let is_edited = async || teams[0].data("app-0").await["LOG_LEVEL"] == "debug";
     eventually("the ConfigMap has the edit", is_edited).await;
     let edit = when_reconciled(&mut subject, &all).await;
-    [create, restart, edit]
+    vec![create, restart, edit]
 }
 
 /// An App with a child of each kind.

@@ -3,6 +3,7 @@
 mod caches;
 mod children;
 mod driver;
+mod floor;
 mod holding;
 mod namespaces;
 mod operator;

@@ -1,18 +1,33 @@
 //! Reads the delay of kube's `Action`, which has no getter.
 
-use std::time::Duration;
+use std::{fmt::Write, time::Duration};
 
 use kube_runtime::controller::Action;
 
 /// The delay that is used if a later kube prints its `Action` in another way.
 const FALLBACK: Duration = Duration::from_secs(30);
 
-/// `None` for `Action::await_change()`.
-pub(super) fn delay_of(action: &Action) -> Option<Duration> {
+/// Remembers the last delay, since most reconciles return the same one.
+#[derive(Default)]
+pub(super) struct Delays(Option<Duration>);
+
+impl Delays {
+    /// `None` for `Action::await_change()`.
+    pub(super) fn of(&mut self, action: &Action) -> Option<Duration> {
+        if self.0.is_none_or(|last| *action != Action::requeue(last)) {
+            self.0 = Some(delay_of(action)?);
+        }
+        self.0
+    }
+}
+
+fn delay_of(action: &Action) -> Option<Duration> {
     if *action == Action::await_change() {
         return None;
     }
-    let printed = parse(&format!("{action:?}")).filter(|delay| *action == Action::requeue(*delay));
+    let mut text = String::with_capacity(64);
+    write!(text, "{action:?}").unwrap_or_default();
+    let printed = parse(&text).filter(|delay| *action == Action::requeue(*delay));
     Some(printed.unwrap_or_else(|| {
         tracing::error!(
             ?action,

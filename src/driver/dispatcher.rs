@@ -28,6 +28,7 @@ use tokio::time::{Instant, Sleep};
 
 use super::{
     Driver, Failure, Reconciled, Settings,
+    action::Delays,
     debounce::Debounce,
     failure::catch,
     gates::{GateSet, Parked, Term},
@@ -88,6 +89,7 @@ pub(super) struct Dispatcher<Key, T, E> {
     /// How many of the gates' recoveries have been acted on.
     recoveries: u64,
     queue: Queue<Key>,
+    delays: Delays,
     retries: Retries<Key>,
     parked: Parked<Key>,
     own_writes: OwnWrites<Key>,
@@ -182,6 +184,7 @@ where
             gates,
             recoveries: 0,
             queue: Queue::new(),
+            delays: Delays::default(),
             retries: Retries::new(settings.max_backoff),
             parked: Parked::new(),
             own_writes,
@@ -450,7 +453,9 @@ where
     fn start(&mut self, key: Arc<Key>, terms: Vec<Term>, now: Instant) {
         self.retries.note_start(&key);
         self.inputs.forget(&key);
-        let changed_input = self.changed_inputs.remove(&key);
+        let changed_input = (!self.changed_inputs.is_empty())
+            .then(|| self.changed_inputs.remove(&key))
+            .flatten();
         let scope = Scope::new(self.own_writes.is_dry_run(), self.primary.selection());
         let input = scope.clone().enter_now(|| self.primary.get(&key));
         let (request, input) = match (self.queue.start(&key), input) {
@@ -463,17 +468,13 @@ where
         };
         self.metrics.started(now - request.since);
 
+        let cause = request.cause;
+        // A requeue has been counted when it was asked for, if its delay was short enough to matter.
+        if cause != Cause::Requeue {
+            self.count_run(&key);
+        }
         let driver = &*self.settings.name;
         let named = Named(key.clone(), self.primary.describe());
-        if self.hot_loops.count(&key) {
-            tracing::warn!(
-                driver,
-                key = %named,
-                "reconciled {RUNS} times within {WINDOW:?}; if each reconcile writes something new, \
-                 such as a time in its status, stop that, filter the change or set min_interval",
-            );
-        }
-        let cause = request.cause;
         let span = tracing::info_span!("reconcile", driver, key = %named, cause = cause.as_str(), input = changed_input.as_deref());
         // A closure may do some of its work before it returns its future.
         let work = span.in_scope(|| {
@@ -499,6 +500,17 @@ where
         match work {
             Ok(work) => self.workers.start(run, work, limits),
             Err(message) => self.finish(run, Ending::Panicked(message)),
+        }
+    }
+
+    fn count_run(&mut self, key: &Arc<Key>) {
+        if self.hot_loops.count(key) {
+            tracing::warn!(
+                driver = &*self.settings.name,
+                key = %Named(key.clone(), self.primary.describe()),
+                "reconciled {RUNS} times within {WINDOW:?}; if each reconcile writes something new, \
+                 such as a time in its status, stop that, filter the change or set min_interval",
+            );
         }
     }
 

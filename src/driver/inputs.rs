@@ -90,6 +90,9 @@ impl<Key: Clone + Eq + Hash> Inputs<Key> {
     }
 
     pub(super) fn forget(&mut self, key: &Key) {
+        if self.by_key.is_empty() {
+            return;
+        }
         let Some((number, topics)) = self.by_key.remove(key) else {
             return;
         };

@@ -97,7 +97,9 @@ impl<Key: Eq + Hash> Retries<Key> {
     }
 
     pub(super) fn reset(&mut self, key: &Key) {
-        if let Some(place) = self.failed.remove(key).and_then(|it| it.doubtful) {
+        if !self.failed.is_empty()
+            && let Some(place) = self.failed.remove(key).and_then(|it| it.doubtful)
+        {
             self.doubtful.remove(&place);
         }
     }

@@ -47,7 +47,7 @@ pub async fn obey(inside: &Inside, verb: &str, action: &str) -> Reading {
     }
 }
 
-/// The CPU of one reconcile of each key, after the first, and the peak since the start.
+/// The CPU of one reconcile of each key, after the first two, and the peak since the start.
 async fn cost(inside: &Inside, is_ours: bool, keys: usize, action: &str) -> Reading {
     let needs_triggers = action == "await";
     let action: fn() -> Action = match action {
@@ -61,12 +61,16 @@ async fn cost(inside: &Inside, is_ours: bool, keys: usize, action: &str) -> Read
     let work = tokio::spawn(async move {
         let from_the_start = Meter::start(&faults);
         runner.finish(keys).await;
-        let before = from_the_start.stop()["cpu"];
-        for _ in 0..LAPS {
+        let mut before = 0.0;
+        // Our cache decodes an object at its first two reads, as a `Controller` does in its first sync.
+        for lap in 0..=LAPS {
             if needs_triggers {
                 runner.trigger_all.unbounded_send(()).unwrap();
             }
             runner.finish(keys).await;
+            if lap == 0 {
+                before = from_the_start.stop()["cpu"];
+            }
         }
         let mut reading = from_the_start.stop();
         reading.insert("cpu".into(), (reading["cpu"] - before) / LAPS as f64);

@@ -15,7 +15,7 @@ use support::apps::{self, stock};
 use super::Inside;
 use crate::{
     meter::{Meter, Reading},
-    operator::OURS,
+    operator::{FLOOR, OURS},
 };
 
 const POLL: Duration = Duration::from_millis(100);
@@ -52,18 +52,21 @@ pub(super) async fn obey(
         "start" => {
             *current = Some(Measurement::start(inside));
             let client = inside.client.clone();
-            let is_ours = argument == OURS;
+            let name = argument.to_owned();
             // A thread of its own stands in for the `main` of a real operator.
             let runtime = tokio::runtime::Handle::current();
-            std::thread::spawn(move || runtime.block_on(run(client, is_ours)));
+            std::thread::spawn(move || runtime.block_on(run(client, &name)));
         }
         _ => panic!("unknown order {verb:?}"),
     }
     Reading::new()
 }
 
-async fn run(client: Client, is_ours: bool) {
-    if !is_ours {
+async fn run(client: Client, name: &str) {
+    if name == FLOOR {
+        return super::floor::run(client).await;
+    }
+    if name != OURS {
         return stock::run(client, None, stock::Count::Live).await;
     }
     // The stock operator has no Lease, and the renewals of one would never let the process come to rest.

@@ -10,8 +10,8 @@ use crate::{
     Error,
     driver::{
         Failure,
-        action::delay_of,
         failure::catch,
+        hot_loops::{RUNS, WINDOW},
         queue::Cause,
         workers::{Ending, Run},
     },
@@ -73,6 +73,9 @@ where
             of_source
                 .reads
                 .retain(|read| !self.primary.is_own(key, cache, &read.question));
+        }
+        if reads.by_source.iter().all(|it| it.reads.is_empty()) {
+            return;
         }
         let declared =
             |cache, object: &_| filtered_keys(&self.sources, &*self.primary, cache, object);
@@ -168,7 +171,10 @@ where
     }
 
     fn set_timer(&mut self, key: &Arc<Key>, action: Action, cause: Cause) {
-        if let Some(delay) = delay_of(&action) {
+        if let Some(delay) = self.delays.of(&action) {
+            if cause == Cause::Requeue && delay < WINDOW / RUNS {
+                self.count_run(key);
+            }
             self.queue
                 .set_timer(key.clone(), deadline::after(delay), cause);
         }

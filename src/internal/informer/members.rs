@@ -51,12 +51,15 @@ impl Members {
         let stays = |member: &Member| !Arc::ptr_eq(&member.handle, handle);
         let mut inner = self.inner.lock();
         inner.joining.retain(stays);
-        inner.admitted = inner
+        let staying = inner
             .admitted
             .iter()
             .filter(|it| stays(it))
             .cloned()
             .collect();
+        let before = std::mem::replace(&mut inner.admitted, staying);
+        // This may free a large table, which must not hold up the other members.
+        drop((inner, before));
     }
 
     /// Completes while some member waits to be admitted.
