@@ -56,7 +56,8 @@ struct Inner {
     server: Server,
     credential: Credential,
     basic_auth: Option<HeaderValue>,
-    /// This field and the next two are empty where the choice is left to Consul.
+    /// This field and the next two are empty if the user has not set them. Consul then uses its
+    /// defaults.
     datacenter: String,
     namespace: String,
     partition: String,
@@ -81,7 +82,8 @@ impl Consul {
     }
 
     /// The tokens that these auth methods issued, as a [`TokenStore`](crate::tokens::TokenStore).
-    /// A reaper reads each method's configuration, to prove that the method trusts its cluster.
+    /// A reaper reads each method's configuration, to prove that the method trusts the reaper's
+    /// cluster.
     pub fn tokens(
         &self,
         auth_methods: impl IntoIterator<Item = impl Into<String>>,

@@ -1,8 +1,9 @@
-//! Gates: things that say whether it is safe to go on, and why not.
+//! Gates: things that say whether it is safe to go on, and why not. A gate is *open* when work may
+//! go ahead, and *closed* otherwise.
 //!
 //! A [`Cache`](crate::Cache), a [`Pods`](crate::pods::Pods) inventory and
 //! [`Leadership`](crate::leadership::Leadership) are all gates. Reconcilers, the
-//! [`Driver`](crate::Driver) and the probes take any gate, yours too:
+//! [`Driver`](crate::Driver) and the probes accept any gate, including your own:
 //!
 //! ```
 //! use std::time::Duration;
@@ -55,31 +56,33 @@ use crate::{Context, Result, internal::forward::for_pointers};
 ///
 /// - `readiness` and `readiness_in` never block: probes and webhook handlers call them.
 /// - A fault that needs a person is [`State::Failed`] at once, never a long [`State::Syncing`].
-/// - No state is sticky: the gate opens again when the cause goes.
+/// - No state is permanent: the gate opens again when the cause is resolved.
 ///
-/// An open gate is not evidence. The reconcilers read live before they destroy anything, so a gate
-/// that wrongly says "ready" costs requests, never data.
+/// The reconcilers do not rely on an open gate before they destroy anything: they also read from
+/// the API server. So a gate that wrongly says "ready" costs requests, never data.
 #[async_trait]
 #[doc(alias("HasSynced", "WaitForCacheSync", "wait_until_ready"))]
 pub trait ReadinessGate: Send + Sync {
     /// The state of the whole gate, now.
     fn readiness(&self) -> Readiness;
 
-    /// The state as far as it concerns one namespace, so that a fault in one does not stop the
+    /// The state for one namespace, so that a fault in one namespace does not stop work in the
     /// others. The default is the state of the whole gate.
     fn readiness_in(&self, _namespace: &str) -> Readiness {
         self.readiness()
     }
 
-    /// Completes when any state may have changed since this *call*; it may also complete for no
-    /// reason. The default completes after 100 ms, which makes waiters poll.
+    /// Returns a future that completes when any state may have changed since this *call*, rather
+    /// than since the future was first polled. The future may also complete for no reason. The
+    /// default completes after 100 ms, which makes waiters poll.
     fn readiness_changed(&self) -> BoxFuture<'static, ()> {
         async { tokio::time::sleep(Duration::from_millis(100)).await }.boxed()
     }
 
-    /// The contexts of the pieces behind this gate. A reconciler that is given the gate takes part in
-    /// their dry run, and a driver also waits for their barriers. A gate that wraps one of this
-    /// crate's gates should pass this call on. The default is no context.
+    /// The contexts of the caches and Leases behind this gate. If one of the contexts is in a dry
+    /// run, so is a reconciler that is given the gate. A driver also waits until the caches of
+    /// these contexts have seen its own writes. A gate that wraps one of this crate's gates should
+    /// forward this call. The default is no context.
     fn contexts(&self) -> Vec<Context> {
         Vec::new()
     }

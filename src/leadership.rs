@@ -14,11 +14,13 @@
 //!
 //! # What a Lease cannot promise
 //!
-//! It is not a lock on the data. A leader can pass its check, be paused, and send the write after
-//! another has taken over; and a write that was sent in time can be applied late. The reconcilers
-//! stay safe then because each write is conditional, not because of the Lease. The timing also
-//! assumes that the replicas' monotonic clocks run at nearly the same rate, and keep running: that
-//! of a suspended machine may not.
+//! A Lease is not a lock on the data. A leader can pass its check, be paused, and send its write
+//! after another replica has taken over. A write that was sent in time can also be applied late.
+//! The reconcilers stay safe in these cases because each write is conditional, not because of the
+//! Lease.
+//!
+//! The timing also assumes that the replicas' monotonic clocks run at nearly the same rate, and
+//! keep running. The clock of a suspended machine may stop.
 
 mod campaign;
 pub(crate) mod shard;
@@ -51,12 +53,14 @@ use crate::{
 /// A [`ReadinessGate`] that is open while this replica holds a Lease, and
 /// [`Standby`](crate::gate::State::Standby) while another does.
 ///
-/// It follows client-go's rules, so a Go replica can share the Lease. A leader stops counting as one
-/// when its last renewal is older than the renew deadline, by its own monotonic clock and whether or
-/// not its task gets to run. It then campaigns again, where client-go would exit. Each unbroken
-/// stretch of leadership is a [term](Readiness::in_term) of its own.
+/// The election follows client-go's rules, so a Go replica can share the Lease. A replica stops
+/// being the leader when its last renewal is older than the renew deadline. That is measured on the
+/// replica's own monotonic clock, and holds even if the renewal task does not get to run. The
+/// replica then campaigns again, where client-go would exit. Each unbroken stretch of leadership is
+/// a separate [term](Readiness::in_term).
 ///
-/// Clones share one task, which stops when the last is dropped. That does not release the Lease.
+/// Clones share one task, which stops when the last clone is dropped. Dropping does not release the
+/// Lease.
 #[derive(Clone)]
 #[doc(alias("LeaderElection", "LeaderElector", "LeaseLock"))]
 pub struct Leadership(Arc<Inner>);
@@ -120,14 +124,14 @@ impl Settings {
         Ok(())
     }
 
-    /// What it takes to hold a Lease that exists.
+    /// The permissions needed to hold a Lease that already exists.
     fn holding_access(&self) -> Access {
         Access::to::<Lease>(["get", "update"])
             .within(&self.namespace)
             .named(&self.name)
     }
 
-    /// RBAC cannot limit `create` to a name.
+    /// All the permissions. `create` is separate, because RBAC cannot limit it to a name.
     fn access(&self) -> Vec<Access> {
         vec![
             Access::to::<Lease>(["create"]).within(&self.namespace),
@@ -137,21 +141,22 @@ impl Settings {
 }
 
 impl LeadershipBuilder {
-    /// The name under which this replica holds the Lease. No two may share one. The default is
-    /// `HOSTNAME`, which in a pod is the pod's name, and a random suffix.
+    /// The name under which this replica holds the Lease. Each replica must have a different name.
+    /// The default is `HOSTNAME`, which in a pod is the pod's name, followed by a random suffix.
     pub fn identity(mut self, identity: impl Into<String>) -> Self {
         self.settings.identity = identity.into();
         self
     }
 
-    /// How long others wait after the last renewal that they saw: 15 s by default. It is stored in
-    /// whole seconds, rounded up.
+    /// How long other replicas wait, after the last renewal that they saw, before they take over:
+    /// 15 s by default. The Lease stores the duration in whole seconds, rounded up.
     pub fn lease_duration(mut self, duration: Duration) -> Self {
         self.settings.lease_duration = duration;
         self
     }
 
-    /// How long after sending its last successful renewal a leader counts as one: 10 s by default.
+    /// How long a replica remains the leader after sending its last successful renewal: 10 s by
+    /// default.
     pub fn renew_deadline(mut self, deadline: Duration) -> Self {
         self.settings.renew_deadline = deadline;
         self
@@ -182,7 +187,8 @@ impl LeadershipBuilder {
         let access = settings.access();
         let task = match settings.check().and_then(|()| current_runtime()) {
             Ok(runtime) => {
-                // One request that hangs must leave time for another.
+                // A request that hangs must leave time for a second request before the renew
+                // deadline.
                 let api = ResourceClient::new(&context, Endpoint::of::<Lease>(&()))
                     .with_timeout(settings.renew_deadline / 2);
                 let campaign = Campaign::new(api, settings, state.clone());
@@ -238,21 +244,23 @@ impl Leadership {
         &self.0.identity
     }
 
-    /// Closes the gate for good, and gives up the Lease if this replica holds it, so that a standby
-    /// need not wait for it to run out. Stop your reconcilers first. It takes 2 s at most.
+    /// Closes the gate permanently. If this replica holds the Lease, it releases the Lease, so that
+    /// a standby need not wait for the Lease to expire. Stop your reconcilers first. The call takes
+    /// 2 s at most.
     ///
     /// # Errors
     ///
-    /// If the Lease could not be written. The gate is closed all the same, and the Lease runs out.
+    /// An error if the Lease could not be written. The gate is closed anyway, and the Lease
+    /// expires.
     pub async fn release(&self) -> Result<()> {
         let (reply, outcome) = oneshot::channel();
-        // With no task to hear this, there is nothing to release.
+        // If the task has ended or never started, there is nothing to release.
         drop(self.0.releases.send(reply));
         outcome.await.unwrap_or(Ok(()))
     }
 
-    /// The rights that it needs: `create` on Leases in the namespace (unless the Lease exists), and
-    /// `get` and `update` on this one.
+    /// The permissions that the election needs: `create` on Leases in the namespace (unless the
+    /// Lease exists), and `get` and `update` on this Lease.
     pub fn required_access(&self) -> Vec<Access> {
         self.0.access.clone()
     }

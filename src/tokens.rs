@@ -14,9 +14,10 @@
 //! # }
 //! ```
 //!
-//! The order makes it safe. Tokens are listed first, and a pod exists before its token does. So a
-//! live read that starts after the list sees the pod of every listed token, unless it is gone.
-//! That holds only in the pod's own cluster, so a token also needs proof that it is this cluster's.
+//! The order of the reads makes this safe. The reaper lists the tokens first, and then reads their
+//! pods *live*: from the API server, not from a cache. A pod exists before its token does, so that
+//! read finds the pod of every listed token, unless the pod is gone. This holds only in the pod's
+//! own cluster, so the reaper also needs proof that a token belongs to this cluster.
 //!
 //! The manual has [the rules](crate::guide::tokens), and how the same reaper serves
 //! [owners of any kind](crate::guide::owners).
@@ -50,7 +51,7 @@ use crate::{
 };
 
 /// A credential that was issued to a pod, or anything else outside Kubernetes that was made for an
-/// object. It holds the handle that revokes it, never the secret.
+/// object. A `Token` holds only the ID that is needed to revoke it, never the secret.
 #[derive(Clone, Debug)]
 pub struct Token {
     id: String,
@@ -67,8 +68,9 @@ enum Holder {
 }
 
 impl Token {
-    /// `id` is unique in the store, and appears in logs: an accessor or a row's key. A token with
-    /// no `pod` is counted, and never revoked.
+    /// A token that was issued to `pod`. `id` must be unique in the store, such as an accessor or a
+    /// row's key. It appears in logs, so it must not be a secret. A token with no `pod` is counted
+    /// in the report, and never revoked.
     pub fn new(id: impl Into<String>, pod: Option<PodRef>) -> Self {
         Self {
             id: id.into(),
@@ -78,8 +80,9 @@ impl Token {
         }
     }
 
-    /// Something that was made for an object of any kind. Only a reaper whose inventory is of that
-    /// kind judges it. With no `owner` it is counted, and never revoked.
+    /// An external object, such as a database, that was made for a Kubernetes object of any kind. A
+    /// reaper considers it only if the reaper's inventory is of the owner's kind. A token with no
+    /// `owner` is counted in the report, and never revoked.
     pub fn owned_by(id: impl Into<String>, owner: Option<Owner>) -> Self {
         Self {
             holder: owner.map(|owner| Holder::Owner(Box::new(owner))),
@@ -93,19 +96,20 @@ impl Token {
         self
     }
 
-    /// Notes the version that was listed, for a store that can revoke conditionally.
+    /// Records the version that the token had when it was listed, so that the store can make the
+    /// revoke conditional on that version.
     #[must_use]
     pub fn with_version(mut self, version: impl Into<String>) -> Self {
         self.version = Some(version.into());
         self
     }
 
-    /// The handle that revokes it.
+    /// The ID by which the store revokes the token.
     pub fn id(&self) -> &str {
         &self.id
     }
 
-    /// The pod that it was issued to.
+    /// The pod that the token was issued to.
     pub fn pod(&self) -> Option<&PodRef> {
         match self.holder.as_ref()? {
             Holder::Pod(pod) => Some(pod),
@@ -126,7 +130,7 @@ impl Token {
         self.version.as_deref()
     }
 
-    /// The object that it belongs to, if that is of this kind.
+    /// The object that the token belongs to, if that object is of `kind`.
     fn owner_of_kind(&self, kind: &GroupKind) -> Option<&PodRef> {
         match self.holder.as_ref()? {
             Holder::Pod(pod) => kind.is_pod().then_some(pod),
@@ -134,7 +138,7 @@ impl Token {
         }
     }
 
-    /// The cluster that it records.
+    /// The UID of the cluster that the token's owner records, if any.
     fn cluster_uid(&self) -> Option<&str> {
         self.owner()?.cluster_uid()
     }
@@ -149,7 +153,7 @@ impl PartialEq for Token {
 
 impl Eq for Token {}
 
-/// One answer of [`TokenStore::list`], which the passes that overlap share.
+/// The result of one call of [`TokenStore::list`]. Passes that run at the same time share it.
 struct TokenList {
     /// A list that began later has a higher number.
     number: u64,
@@ -167,8 +171,8 @@ impl TokenList {
     }
 }
 
-/// Counts tokens that are all kept for one reason, and gives them one entry, since other clusters
-/// may have thousands.
+/// Reports `count` tokens that are all kept for the same reason. They get a single entry, because
+/// other clusters may have thousands of tokens in the store.
 fn summarize(report: &mut Report, reason: Reason, count: usize, why: &str) {
     if count > 0 {
         let noun = if count == 1 { "token" } else { "tokens" };
@@ -202,19 +206,20 @@ fn summarize(report: &mut Report, reason: Reason, count: usize, why: &str) {
 /// # Contract
 ///
 /// - A token is issued only after its pod or owner was created. All safety rests on this.
-/// - `list` gives each token once. A list that lags only delays a revoke. A failure is an `Err`,
-///   never an empty list.
-/// - The tokens are those of one cluster, except for any whose [`Owner`] records its cluster. One
-///   token with a UID that was seen here therefore proves them all, so give UIDs where you can.
+/// - `list` returns each token once. A stale list is safe, and only delays a revoke. A failure is
+///   an `Err`, never an empty list.
+/// - All tokens belong to one cluster, except for those whose [`Owner`] records its cluster. So if
+///   the reaper sees one token's pod UID in this cluster, it takes all the tokens for this
+///   cluster's. Give UIDs where you can.
 /// - `revoke` is idempotent: a token that is already gone is `Ok`. It touches no other token.
-/// - If a token's ID can be used again for another pod, even one of the same name, give it a
-///   [version](Token::with_version), and answer [`Conflict`](crate::ErrorKind::Conflict) from
-///   `revoke` when that has changed.
-/// - A caller that the store does not let in gets [`Forbidden`](crate::ErrorKind::Forbidden) or
-///   [`Unauthenticated`](crate::ErrorKind::Unauthenticated). No error holds a secret.
+/// - If a token's ID can be reused for another pod, even a pod of the same name, give the token a
+///   [version](Token::with_version). Return [`Conflict`](crate::ErrorKind::Conflict) from `revoke`
+///   when the version has changed.
+/// - If the store denies access, return [`Forbidden`](crate::ErrorKind::Forbidden) or
+///   [`Unauthenticated`](crate::ErrorKind::Unauthenticated). No error may contain a secret.
 /// - Every future may be dropped at any await.
 ///
-/// `testing::check_token_store` checks an implementation against this.
+/// `testing::check_token_store` checks an implementation against this contract.
 #[doc(alias = "backend")]
 #[async_trait]
 pub trait TokenStore: Send + Sync {

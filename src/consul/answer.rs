@@ -1,7 +1,8 @@
 //! The one place that turns Consul's error answers into errors.
 //!
-//! Consul answers 500 to most things, so its words count for more than its status code. They are
-//! matched by substring, because each server that forwards a request puts its own words in front.
+//! Consul answers most failures with a 500, so the text of the answer matters more than the status
+//! code. The text is matched by substring, because each server that forwards a request adds a
+//! prefix.
 
 use super::Consul;
 use crate::{
@@ -23,8 +24,8 @@ const DATACENTER_OUT_OF_REACH: &[&str] = &[
     "Remote DC has no server currently reachable",
 ];
 
-/// A login makes Consul create a TokenReview and read the service account, before it makes a token.
-/// It passes on the error of either request.
+/// During a login, Consul creates a TokenReview and reads the service account before it makes a
+/// token. These phrases show that one of those two requests failed.
 const KUBERNETES_FAILED: &[&str] = &["tokenreviews", "annotation lookup failed"];
 
 /// The JWT does not parse, or the TokenReview says that it is not valid.
@@ -36,7 +37,8 @@ const JWT_INVALID: &[&str] = &[
 ];
 
 impl Failure {
-    /// Whether Consul does not know a token: the caller's own, or the one that it asked about.
+    /// Whether Consul does not know a token: either the caller's token, or the token that the
+    /// caller asked about.
     pub(super) fn is_acl_not_found(&self) -> bool {
         self.says("ACL not found")
     }
@@ -46,7 +48,8 @@ impl Failure {
         self.says("Cannot find token to delete")
     }
 
-    /// The error. If permission was denied, it says that the token needs this level of `acl`.
+    /// The error. If permission was denied, the message adds that the token needs this level of
+    /// `acl`.
     pub(super) fn needing_acl(self, level: &str) -> Error {
         self.if_forbidden(&format!("the token needs acl = \"{level}\""))
     }
@@ -66,7 +69,8 @@ pub(super) fn classify(consul: &Consul, what: &str, code: u16, text: String) -> 
         .answered(what, answer, kind, meaning, effect)
 }
 
-/// The kind and the meaning of an answer that shows that nothing was done.
+/// If the answer shows that Consul did not carry out the request, returns the error kind and an
+/// explanation.
 fn not_carried_out(code: u16, text: &str) -> Option<(ErrorKind, &'static str)> {
     use ErrorKind::{Forbidden, Invalid, NotServed, Rejected, Unauthenticated, Unavailable};
     let says = |words: &str| text.contains(words);

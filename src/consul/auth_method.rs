@@ -19,8 +19,8 @@ use crate::{
     },
 };
 
-/// The part of an auth method that decides which tokens are its own, and whom it trusts. It has no
-/// `Debug`, because the configuration holds the reviewer's JWT.
+/// The part of an auth method that decides which tokens it issued, and which clusters it trusts.
+/// This type has no `Debug`, because the configuration holds the reviewer's JWT.
 pub(super) struct AuthMethod {
     /// Whether its tokens are replicated to every datacenter. Consul allows that only for a method
     /// of the primary datacenter.
@@ -53,7 +53,7 @@ impl AuthMethod {
             let why = "the answer is not that auth method";
             return Err(error(ErrorKind::Unavailable, why));
         }
-        // Consul finds a method in any case of letters, but its tokens only in the right one.
+        // Consul ignores case when it looks up a method, but not when it lists the method's tokens.
         if found != name {
             return Err(error(ErrorKind::Invalid, &format!("it is spelt {found:?}")));
         }
@@ -68,7 +68,7 @@ impl AuthMethod {
     }
 }
 
-/// An auth method as the source of its tokens.
+/// The [`Issuer`] of the tokens of the auth method `name`.
 pub(super) fn issuer(consul: &Consul, name: &str) -> Arc<Issuer> {
     let method = NamedMethod {
         consul: consul.clone(),
@@ -106,7 +106,8 @@ impl Configuration for NamedMethod {
     }
 }
 
-/// Applies Consul's own rule for the name, which also makes it safe in a path.
+/// Applies Consul's own rule for the name of an auth method. A valid name is also safe in a URL
+/// path.
 pub(super) fn check_name(name: &str) -> Result<()> {
     let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-_".contains(&byte);
     if (1..=128).contains(&name.len()) && name.bytes().all(is_allowed) {

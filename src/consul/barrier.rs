@@ -3,8 +3,11 @@
 //! An agent that asks a lagging server about a new token caches "not found" for its token TTL, and
 //! nothing clears that. So the barrier repeats these steps:
 //!
-//! 1. Read `/v1/acl/token/self?stale`, which asks the same server and is not cached.
-//! 2. If that server does not know the token, ask the leader, to tell a lag from a bad token.
+//! 1. Read `/v1/acl/token/self?stale`. The agent forwards this to the same server, and does not
+//!    cache the result.
+//! 2. If that server does not know the token, ask the leader, to distinguish replication lag from a
+//!    bad token. Pause, and go back to step 1. Give up once the leader has denied the token for a
+//!    second.
 //! 3. If that server knows the token, make one call that puts the token in the agent's cache.
 
 use std::{pin::pin, time::Duration};
@@ -27,17 +30,17 @@ const WHAT: &str = "wait for the token";
 /// A call that the agent answers itself, and for which it caches the token.
 const AGENT_CALL: &str = "/v1/agent/services";
 
-/// How long the leader must deny a token before we believe it. A token from the primary
-/// datacenter has to be replicated to this one first.
+/// How long the leader must keep denying a token before the token counts as invalid. A token from
+/// the primary datacenter has to be replicated to this datacenter first.
 const DENIED_AFTER: Duration = Duration::from_secs(1);
 
-/// How far a token has come.
+/// How far a new token has been replicated.
 enum Progress {
-    /// The agent accepts it.
+    /// The agent accepts the token.
     Accepted,
-    /// The token exists, and this is why the agent does not accept it yet.
+    /// The token exists. The text says why the agent does not accept it yet.
     Lagging(&'static str),
-    /// Not even the leader knows it.
+    /// Not even the leader knows the token.
     Denied,
 }
 
@@ -71,8 +74,9 @@ pub(super) async fn wait(
             }
             Err(error) if error.is_fatal() => return Err(error),
             Err(error) => {
-                // The connection may be dead, which a new request cures. Or the agent may be slow,
-                // and then the same timeout would cut every request short.
+                // The connection may be dead, and then a new request helps. Or the agent may be
+                // slow, and then the same timeout would cut every request short. So retry with a
+                // longer timeout.
                 if error.kind() == ErrorKind::Timeout {
                     timeout = timeout.saturating_mul(2);
                 }
@@ -105,8 +109,9 @@ async fn progress(consul: &Consul, secret: &SecretString, timeout: Duration) -> 
         });
     }
 
-    // The agent can no longer cache a miss. This call puts the token in its cache, where it
-    // survives a change to a server that lags.
+    // The agent's server knows the token, so the agent can no longer cache a miss. This call puts
+    // the token in the agent's cache, where it stays even if the agent switches to a server that
+    // lags.
     let agent = get(AGENT_CALL).in_agents_datacenter();
     Ok(if is_resolved(consul, agent).await? {
         Progress::Accepted
@@ -115,7 +120,7 @@ async fn progress(consul: &Consul, secret: &SecretString, timeout: Duration) -> 
     })
 }
 
-/// Whether whoever answers `call` knows the token that it carries.
+/// Whether the agent or server that answers `call` knows the token that the call carries.
 async fn is_resolved(consul: &Consul, call: Call<'_>) -> Result<bool> {
     let is_agent_call = call.path == AGENT_CALL;
     match consul.stream(call, |_unread| Ok(())).await {

@@ -24,7 +24,8 @@ const LIST_TIMEOUT: Duration = Duration::from_secs(60);
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct ConsulBuilder {
-    /// The address is a secret until it has been checked, since people put passwords in URLs.
+    /// The address is treated as a secret until it has been checked, since people put passwords in
+    /// URLs.
     address: SecretString,
     /// Whether the user has turned TLS on or off.
     wants_tls: Option<bool>,
@@ -190,7 +191,8 @@ impl ConsulBuilder {
     pub fn build(self) -> Result<Consul> {
         let use_tls = match self.wants_tls {
             Some(true) => UseTls::Always,
-            // The `consul` command would ignore the certificates, and send the token in clear.
+            // Here the `consul` command would ignore the certificates, and send the token
+            // unencrypted.
             None if self.tls.is_configured() => UseTls::IfRemote,
             Some(false) | None => UseTls::IfNamed,
         };

@@ -19,11 +19,12 @@ use crate::{
 /// How many tokens one list may have, over all its auth methods.
 pub(super) const MAX_TOKENS: usize = 1_000_000;
 
-/// The limit on the two strings that are kept of each token. Real ones have at most 64 bytes.
+/// The limit on the length of the accessor ID and the namespace, the two strings that are kept of
+/// each token. Real values have at most 64 bytes.
 const MAX_NAME: usize = 256;
 
 /// One token in Consul's list, for [`ConsulTokens::map_pod`](super::ConsulTokens::map_pod). Newer
-/// versions list the secret too; it is never read.
+/// versions of Consul list the token's secret too, but this crate never reads it.
 #[derive(Debug, Deserialize)]
 pub struct TokenInfo<'a> {
     #[serde(borrow, rename = "AccessorID")]
@@ -92,10 +93,12 @@ enum Expect {
 /// Takes the bytes of one answer in pieces of any size, and calls `on_token` for each token.
 pub(super) struct ListDecoder<'a, F> {
     on_token: F,
-    /// How many tokens have been decoded. The decoders of one list's auth methods share it.
+    /// How many tokens have been decoded. The decoders for all the auth methods of one list share
+    /// this counter.
     count: &'a AtomicUsize,
     expect: Expect,
-    /// The bytes that have not been decoded yet: between two pieces, the start of one token.
+    /// The bytes that have not been decoded yet. Between two calls of `push`, they are the start of
+    /// one token.
     buffer: Vec<u8>,
     /// The length of `buffer` at which decoding is worth another try.
     retry_at: usize,
@@ -121,12 +124,13 @@ impl<'a, F: FnMut(&TokenInfo<'_>)> ListDecoder<'a, F> {
         if self.buffer.len() > MAX_OBJECT {
             return Err(DecodeError::TokenTooLarge);
         }
-        // Each try starts the unfinished token over. Waiting for twice the bytes keeps that linear.
+        // Each try decodes the unfinished token from its start. Waiting until the buffer has
+        // doubled keeps the total work linear.
         self.retry_at = (self.buffer.len() * 2).min(MAX_OBJECT + 1);
         Ok(())
     }
 
-    /// Checks that the list was whole. One that was cut off must not pass for a shorter one.
+    /// Checks that the list was complete. A truncated list must not be mistaken for a shorter list.
     pub(super) fn finish(mut self) -> Result<(), DecodeError> {
         self.decode_buffer()?;
         if self.expect != Expect::Nothing || !self.buffer.trim_ascii().is_empty() {
@@ -136,7 +140,7 @@ impl<'a, F: FnMut(&TokenInfo<'_>)> ListDecoder<'a, F> {
         Ok(())
     }
 
-    /// Decodes as much as has arrived whole, and removes that from the buffer.
+    /// Decodes every token that has arrived completely, and removes those bytes from the buffer.
     fn decode_buffer(&mut self) -> Result<(), DecodeError> {
         let mut buffer = std::mem::take(&mut self.buffer);
         let mut cursor = Cursor::partial(&buffer);

@@ -8,7 +8,8 @@ use crate::{pods::PodRef, tokens::uuid::with_uid_if_uuid};
 
 pub(crate) const PREFIX: &str = "token created via login: ";
 
-/// The meta of a login. Whoever logs in chooses it, so a field that is there twice does not parse.
+/// The meta of a login. The client that logs in chooses the meta, so a duplicate field is rejected
+/// as ambiguous.
 #[derive(Deserialize)]
 struct Meta<'a> {
     #[serde(borrow)]

@@ -1,4 +1,5 @@
-//! Lists the tokens of some auth methods, and leaves out those that only seem to be theirs.
+//! Lists the tokens of some auth methods. Tokens that another method of the same name issued are
+//! left out.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -77,7 +78,7 @@ impl TokenQuery {
         auth_method::check_name(name)?;
         let mut tokens = self.download(consul, name, count).await?;
 
-        // Deleting a method deletes its tokens, so only an empty list leaves its existence open.
+        // Deleting a method deletes its tokens, so a method that has tokens must exist.
         let may_not_exist = tokens.is_empty();
         let may_have_foreign_tokens = tokens.iter().any(|it| it.is_global);
         let is_enterprise = tokens.iter().any(|it| !it.namespace.is_empty());
@@ -88,7 +89,8 @@ impl TokenQuery {
 
         let method = AuthMethod::read(consul, name).await?;
         // A secondary datacenter also lists the global tokens of the primary's method of the same
-        // name, which may trust another cluster. Our pods would all look gone from there.
+        // name, which may trust another cluster. The pods of those tokens would all look gone from
+        // this cluster.
         if !method.issues_global_tokens {
             tokens.retain(|it| !it.is_global);
         }
@@ -118,7 +120,7 @@ impl TokenQuery {
         let issuer = &self.auth_methods[name];
         let mut tokens = Vec::new();
         let mut decoder = ListDecoder::new(count, |info| {
-            // The filter is applied again, in case something on the way has dropped it.
+            // The filter is applied again here, in case a proxy has dropped the query parameter.
             if is_issued_by(info, name, method_namespace) {
                 tokens.push(ListedToken {
                     token: Token::new(info.accessor_id(), (self.mapping)(info)).issued_by(issuer),
@@ -142,7 +144,7 @@ impl TokenQuery {
         Ok(tokens)
     }
 
-    /// It is no error, since a reaper may be meant for one namespace only.
+    /// This is a warning and not an error, since a reaper may be meant for one namespace only.
     fn warn_of_namespaces(&self, auth_method: &str) {
         if !self.warned_of_namespaces.swap(true, Relaxed) {
             tracing::warn!(
@@ -155,7 +157,7 @@ impl TokenQuery {
 }
 
 fn is_issued_by(token: &TokenInfo<'_>, method: &str, method_namespace: &str) -> bool {
-    // The community edition sends no namespace, and a client may leave its own to Consul.
+    // The community edition sends no namespace, and the client may have no namespace set.
     let namespace_is_known =
         !token.auth_method_namespace.is_empty() && !method_namespace.is_empty();
     if namespace_is_known

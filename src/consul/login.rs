@@ -1,4 +1,12 @@
 //! Logs in and out, and leaves no token behind when a login gives up.
+//!
+//! A login takes these steps:
+//!
+//! 1. Send the login, and retry only after a failure that cannot have made a token
+//!    (`request_token`).
+//! 2. Wait until the agent accepts the new token (`barrier.rs`), and return the token.
+//! 3. If that wait fails, times out or is aborted, log the token out (`clean_up`). If the caller
+//!    drops the future instead, a spawned task logs the token out (`LogoutOnDrop`).
 
 use std::{collections::BTreeMap, fmt, time::Duration};
 
@@ -24,14 +32,14 @@ use crate::{
     pods::PodRef,
 };
 
-/// How long each step of giving up may take: to hear of a token that is on its way, and then to
-/// log it out.
+/// How long each of the two cleanup steps may take after a login gives up: waiting for the answer
+/// to a request that is in flight, and logging the token out.
 const CLEAN_UP: Duration = Duration::from_secs(2);
 
 /// The first pause before a login or a logout is sent again.
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 
-/// A future that completes when it is time to stop. Several steps wait for the same one.
+/// A future that completes when the login must stop. Several steps wait for the same future.
 type Signal = Shared<BoxFuture<'static, ()>>;
 
 /// What to log in with. Its `Debug` shows no secret.
@@ -56,7 +64,7 @@ impl Login {
         }
     }
 
-    /// Records whose token it is, so that a reaper can revoke it when that pod is gone.
+    /// Records the pod in the token, so that a reaper can revoke the token when that pod is gone.
     pub fn pod(self, pod: &PodRef) -> Self {
         let login = self.meta("pod", pod.to_string());
         match pod.uid() {
@@ -77,7 +85,7 @@ impl Login {
         self
     }
 
-    /// Also gives up, and cleans up, when `signal` completes: for a process that is told to end.
+    /// Also gives up, and cleans up, when `signal` completes. Use this to handle SIGTERM.
     pub fn abort_on(mut self, signal: impl Future<Output = ()> + Send + 'static) -> Self {
         self.abort = signal.boxed().shared();
         self
@@ -102,7 +110,7 @@ pub struct AclToken {
 }
 
 impl AclToken {
-    /// The public half, which names the token in lists and logs.
+    /// The token's public ID, which names the token in lists and logs.
     pub fn accessor_id(&self) -> &str {
         &self.accessor_id
     }
@@ -123,10 +131,10 @@ impl Consul {
     ///
     /// # Errors
     ///
-    /// A fatal error at once if the login is refused; [`Timeout`](ErrorKind::Timeout) if the token
-    /// has not reached the agent by the deadline. A token that is not returned is logged out. If
-    /// that fails, or the answer to the login is lost, the message says so, and the token stays
-    /// until a reaper revokes it.
+    /// A fatal error at once if Consul rejects the login; [`Timeout`](ErrorKind::Timeout) if the
+    /// token has not reached the agent by the deadline. A token that is not returned is logged out.
+    /// If the logout fails, or the answer to the login is lost, the message says so, and the token
+    /// stays until a reaper revokes it.
     ///
     /// # Cancel safety
     ///
@@ -146,7 +154,7 @@ impl Consul {
             guard.disarm();
             return Ok(token);
         };
-        // The guard stays armed during the logout, since that can be cancelled too.
+        // The guard stays armed during the logout, since the logout can be cancelled too.
         let logged_out = self.clean_up(&token.secret).await;
         guard.disarm();
         match logged_out {
@@ -163,7 +171,8 @@ impl Consul {
     /// # Errors
     ///
     /// [`Unauthenticated`](ErrorKind::Unauthenticated) if the leader does not know the token
-    /// either; [`Timeout`](ErrorKind::Timeout) if it does, but the agent does not within `timeout`.
+    /// either. [`Timeout`](ErrorKind::Timeout) if the leader knows the token, but the agent does
+    /// not accept it within `timeout`.
     #[doc(alias = "barrier")]
     pub async fn wait_for_token(&self, secret: &str, timeout: Duration) -> Result<()> {
         let secret = parse_secret(secret)?;
@@ -171,7 +180,7 @@ impl Consul {
         barrier::wait(self, &secret, give_up).await
     }
 
-    /// Destroys a token that came from a login. One that is already gone is `Ok`.
+    /// Destroys a token that came from a login. If the token is already gone, the result is `Ok`.
     ///
     /// # Errors
     ///
@@ -198,8 +207,9 @@ impl Consul {
                 "BearerToken": login.jwt.expose_secret(),
                 "Meta": login.meta,
             });
-            // Consul queues the logins of an auth method and serves five a second. A login cannot be
-            // sent again, so only its own deadline ends the wait.
+            // Consul queues the logins of an auth method and serves five a second. Sending a login
+            // again could make a second token, so the request has no timeout but the login's
+            // deadline.
             let call = Call::new(&what, Method::POST, "/v1/acl/login", Caller::Nobody)
                 .timeout(Duration::MAX)
                 .body(body, &login.jwt);
@@ -270,7 +280,7 @@ impl Consul {
     }
 }
 
-/// Logs a token out if its login is cancelled before it has returned the token.
+/// Logs a token out if the login is cancelled before the token has been returned.
 struct LogoutOnDrop<'a> {
     consul: &'a Consul,
     secret: Option<SecretString>,

@@ -114,7 +114,8 @@ impl Consul {
             .await
     }
 
-    /// As [`send`](Self::send), but hands the body to `on_chunk` as it arrives, and keeps none.
+    /// As [`send`](Self::send), but passes the body to `on_chunk` as it arrives, without buffering
+    /// it.
     pub(super) async fn stream(
         &self,
         call: Call<'_>,
@@ -176,7 +177,8 @@ impl Consul {
 
     fn request(&self, call: &Call<'_>, token: Option<&SecretString>) -> Result<Builder> {
         let client = &*self.0;
-        // Only a list takes the wildcard. With no namespace, Consul uses that of the token.
+        // Only a token list accepts the namespace `*`. When a request names no namespace, Consul
+        // uses the namespace of the caller's token.
         let usual_namespace = if self.covers_all_namespaces() {
             ""
         } else {
@@ -202,7 +204,8 @@ impl Consul {
     }
 }
 
-/// The parameters that have a value, after a `?`. With none, it is empty.
+/// The query string, with its `?`, for the parameters that have a value. If none has, the string is
+/// empty.
 fn query_string<'a>(params: impl Iterator<Item = &'a (&'a str, &'a str)>) -> String {
     let pairs: Vec<String> = params
         .filter(|(_, value)| !value.is_empty())

@@ -1,4 +1,13 @@
-//! The [`TokenStore`] over Consul's ACL API. Most of it is about knowing that a token has gone.
+//! The [`TokenStore`] over Consul's ACL API.
+//!
+//! Consul's answer to a delete does not always show that the token is gone, so a revoke takes these
+//! steps:
+//!
+//! 1. Find the token's Consul namespace, from the last list if the client covers all namespaces.
+//! 2. Send the delete.
+//! 3. If Consul answers `true` and a datacenter is set, read the token to check that it is gone.
+//! 4. If Consul answers that it cannot find the token, list the tokens again (a *relist*, in
+//!    `list.rs`) to check that it is gone.
 
 use std::{
     collections::{BTreeSet, HashMap},
@@ -27,18 +36,19 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 
 /// The tokens of some auth methods. Made by [`Consul::tokens`].
 ///
-/// An auth method that is empty or does not exist is an [`Invalid`](ErrorKind::Invalid) error from
-/// `list`: Consul itself would answer with every token, or with none. So is a list of more than
-/// 1,000,000 tokens.
+/// `list` returns an [`Invalid`](ErrorKind::Invalid) error if the name of an auth method is empty
+/// or unknown, because Consul itself would answer with every token or with none. More than
+/// 1,000,000 tokens are an `Invalid` error too.
 ///
-/// Global tokens are listed only for a method whose `TokenLocality` is `global`. Any others were
-/// issued by the primary datacenter's method of the same name, which may trust another cluster.
+/// Global tokens are listed only for a method whose `TokenLocality` is `global`. Any other global
+/// tokens were issued by the primary datacenter's method of the same name, which may trust another
+/// cluster.
 #[derive(Clone)]
 pub struct ConsulTokens {
     consul: Consul,
     query: TokenQuery,
     last_list: Arc<Mutex<LastList>>,
-    /// The lists that `revoke` makes for itself. Revokes that overlap share them.
+    /// The lists that `revoke` makes for its own checks. Concurrent revokes share them.
     relists: Arc<SingleFlight<Arc<Index>>>,
 }
 
@@ -73,7 +83,7 @@ impl ConsulTokens {
         self
     }
 
-    /// The index of a relist with a higher number than `too_old`.
+    /// The tokens in a relist whose number is higher than `too_old`.
     async fn relist(&self, too_old: u64) -> Result<Arc<Index>> {
         let request = || async {
             let mut index = Index::new();
@@ -101,15 +111,15 @@ impl ConsulTokens {
     /// Whether a list shows that the token has gone.
     async fn is_unlisted(&self, id: &str) -> Result<bool> {
         let before_now = self.relists.last_started();
-        // A token never comes back. So if it was in our last list, any relist since then can show
-        // that it has gone, and one serves all the revokes of a pass.
+        // A token never comes back. So if the token was in our last list, any relist since then can
+        // show that it has gone. A single relist then serves all the revokes of a pass.
         if let Some(too_old) = self.last_relist_when_listed(id)
             && let Ok(index) = self.relist(too_old).await
             && !index.contains_key(id)
         {
             return Ok(true);
         }
-        // Only a relist that began after the delete can show that the token has stayed.
+        // Only a relist that began after the delete can show that the token still exists.
         let index = self.relist(before_now).await?;
         Ok(!index.contains_key(id))
     }
@@ -167,7 +177,7 @@ impl TokenStore for ConsulTokens {
 
     async fn revoke(&self, token: &Token) -> Result<()> {
         let id = token.id();
-        // Any other ID could change the path, as `self` does.
+        // An ID that is not a UUID could address another endpoint, such as `/v1/acl/token/self`.
         if !is_uuid(id) {
             let message = "invalid token: its id is no Consul accessor ID";
             return Err(Error::invalid(message));
@@ -185,9 +195,11 @@ impl TokenStore for ConsulTokens {
                 return Err(self.consul.error(ErrorKind::Unavailable, &what, why));
             }
             Ok(_) if self.consul.0.datacenter.is_empty() => true,
-            // A delete ignores the datacenter that it names, and says `true` if it finds nothing.
+            // Consul ignores the datacenter of a delete, and answers `true` even if it finds no
+            // token.
             Ok(_) => !self.exists(id, &namespace).await?,
-            // A caller whose own token was revoked is told the same, but cannot list.
+            // Consul gives the same answer when the caller's own token was revoked. In that case
+            // the list fails, so the two cases can be distinguished.
             Err(failure) if failure.is_nothing_to_delete() => self.is_unlisted(id).await?,
             Err(failure) => return Err(failure.needing_acl("write")),
         };

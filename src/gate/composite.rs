@@ -7,8 +7,8 @@ use futures::future::{self, BoxFuture, FutureExt};
 use super::{Readiness, ReadinessGate};
 use crate::Context;
 
-/// Several gates as one. It is open when all are, and fails as soon as any member fails, whatever
-/// the others are waiting for. With no member it is open.
+/// Several gates combined. The result is open when all its members are open. It fails as soon as
+/// any member fails, even while the others are still syncing. With no members it is open.
 #[derive(Clone, Default)]
 pub struct Gates(Vec<Arc<dyn ReadinessGate>>);
 

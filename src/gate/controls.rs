@@ -1,15 +1,15 @@
-//! Whether a piece may write now.
+//! Whether a reconciler or a writer may write now.
 
 use super::{Gates, ReadinessGate, readiness_of, term::while_open};
 use crate::{Context, Result, scope};
 
-/// The gates and the dry run of a piece that writes.
+/// The gates and the dry-run setting of a reconciler or a writer.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Controls {
     pub gate: Gates,
     /// The contexts behind the gates.
     contexts: Vec<Context>,
-    /// The piece's own setting. It cannot take the piece out of a context's dry run.
+    /// The reconciler's or writer's own setting. `false` does not override a context's dry run.
     dry_run: bool,
 }
 
@@ -40,8 +40,8 @@ impl Controls {
         readiness_of(&self.gate, namespace).check()
     }
 
-    /// Sends a write if the gates are open, and gives it up when their term of leadership ends. In a
-    /// dry run it only checks the gates, and returns `None`.
+    /// Sends a write if the gates are open, and abandons the write if the term of leadership ends.
+    /// In a dry run this only checks the gates, and returns `None`.
     ///
     /// The outer error means that the write was not sent.
     pub(crate) async fn write<T>(

@@ -15,18 +15,19 @@ use crate::{Access, Error, ErrorKind, Result, internal::telemetry::GateLevels};
 pub enum State {
     /// Open: listed and watching, or leading.
     Ready,
-    /// Open: it was ready, and a transient fault has lasted less than the staleness limit.
+    /// Open: the gate was ready, and has had a transient fault for less than the staleness limit.
     Degraded,
     /// Closed, but healthy: another replica leads. Reconcilers return at once; `/readyz` passes.
     Standby,
     /// Closed: not yet listed and watching. Reconcilers wait a bounded time.
     Syncing,
-    /// Closed: a fatal answer, or too stale. Every waiter and reader gets the cause.
+    /// Closed: there was a fatal error, such as a 403, or the data is too stale. Every waiter and
+    /// reader gets the cause.
     Failed,
 }
 
 impl State {
-    /// The best comes first. A composite takes the last that any member is in.
+    /// All states, from best to worst. A composite gate is in the worst state of its members.
     pub(crate) const ALL: [Self; 5] = [
         Self::Ready,
         Self::Degraded,
@@ -57,8 +58,8 @@ impl State {
     }
 }
 
-/// A gate's [`State`], its cause, since when it holds, and when the server was last heard from.
-/// `Display` puts that on one line, for a person.
+/// A gate's [`State`], the cause of that state, when the state began, and when the server was last
+/// heard from. `Display` prints all this on one line, for a person.
 #[derive(Clone, Debug)]
 pub struct Readiness {
     state: State,
@@ -67,10 +68,11 @@ pub struct Readiness {
     last_contact: Option<SystemTime>,
     valid_until: Option<Instant>,
     term: Option<u64>,
-    /// The rights that the parts which still sync depend on. Any of them may yet be refused.
+    /// The permissions needed by the parts of the gate that are still syncing. Any of them may yet
+    /// get a 403.
     untested: Vec<Arc<Access>>,
-    /// How often a part of the gate has opened. It shows a recovery that the state does not: one
-    /// beside a part that is still failed, or one between two looks.
+    /// How many times a part of the gate has opened. This reveals a recovery that `state` hides:
+    /// when another part is still failed, or when the gate closed and opened between two checks.
     openings: u64,
     /// Whether this is the answer about a namespace that the gate does not watch.
     is_unwatched: bool,
@@ -103,17 +105,18 @@ impl Readiness {
     }
 
     /// Limits an open state to a deadline, as a lease does. A write that this gate lets through is
-    /// abandoned at the deadline, unless the gate names a [term](Self::in_term) and renews it in time.
+    /// abandoned at the deadline, unless the gate names a [term](Self::in_term) and extends the
+    /// deadline in time.
     #[must_use]
     pub fn until(mut self, deadline: Instant) -> Self {
         self.valid_until = Some(deadline);
         self
     }
 
-    /// Names the unbroken stretch of leadership that this state belongs to. Keep the number while
-    /// a lease is renewed in time, and never use it again once the lease has lapsed. Work that
-    /// [`guarded`](super::guarded) or a [`Driver`](crate::Driver) began in one term is dropped when
-    /// the gate names another, or none.
+    /// Names the *term* that this state belongs to: one unbroken stretch of leadership. Keep the
+    /// same number while a lease is renewed in time, and never reuse the number once the lease has
+    /// lapsed. Work that [`guarded`](super::guarded) or a [`Driver`](crate::Driver) began in one
+    /// term is dropped when the gate names another term, or no term.
     #[must_use]
     pub fn in_term(mut self, term: u64) -> Self {
         self.term = Some(term);
@@ -155,7 +158,7 @@ impl Readiness {
     ///
     /// # Errors
     ///
-    /// The cause if it has failed; otherwise [`NotReady`](ErrorKind::NotReady) or
+    /// The cause, if the gate has failed; otherwise [`NotReady`](ErrorKind::NotReady) or
     /// [`NotLeader`](ErrorKind::NotLeader).
     pub fn check(&self) -> Result<()> {
         let closed = |kind: ErrorKind, text: &str| match &self.cause {
@@ -163,7 +166,7 @@ impl Readiness {
             Some(cause) => cause.recast(kind, text),
             None => Error::new(kind, text),
         };
-        // This is tokio's clock, so that it holds in a test that has paused time.
+        // This uses tokio's clock, so that the deadline also works in a test that has paused time.
         let has_passed = |deadline| tokio::time::Instant::now().into_std() >= deadline;
         let expired = self.valid_until.is_some_and(has_passed);
         match self.state {
@@ -191,7 +194,8 @@ impl Readiness {
         }
     }
 
-    /// A gate has nothing against a namespace that it does not watch.
+    /// The state for a namespace that the gate does not watch. The gate is open for such a
+    /// namespace.
     pub(crate) fn unwatched() -> Self {
         Self {
             is_unwatched: true,
@@ -210,7 +214,8 @@ impl Readiness {
         self.is_unwatched
     }
 
-    /// The namespaces that still sync, even beside one that has failed. `None` is the whole cluster.
+    /// The namespaces that are still syncing, even if another namespace has failed. `None` is the
+    /// whole cluster.
     pub(crate) fn syncing_parts(&self) -> impl Iterator<Item = Option<&str>> {
         self.untested.iter().map(|needs| needs.namespace())
     }
@@ -218,7 +223,8 @@ impl Readiness {
     /// Whether some part of the gate has recovered since it looked like `earlier`.
     pub(crate) fn has_recovered_since(&self, earlier: &Self) -> bool {
         let has_opened = self.state.is_open() && !earlier.state.is_open();
-        // A user's own composite shows a recovery only by naming another cause.
+        // A composite gate that a user wrote does not count `openings`. When one of its parts
+        // recovers, the only sign is that the gate reports a different cause.
         let has_other_cause = self.state == State::Failed
             && earlier.state == State::Failed
             && !self.same_as(earlier)
@@ -241,13 +247,14 @@ impl Readiness {
         self
     }
 
-    /// Whether the fix of a refusal includes rights that have not been tried yet.
+    /// Whether the cause is a 403 whose RBAC manifest includes permissions that have not been tried
+    /// yet.
     pub(super) fn fix_is_provisional(&self) -> bool {
         self.cause().is_some_and(|cause| cause.user().is_some()) && !self.untested.is_empty()
     }
 
-    /// Whether a person would see the same thing in both. The wording of a transient fault varies
-    /// from try to try, and is no news.
+    /// Whether both states would look the same to a person. The message of a transient fault varies
+    /// from try to try, so it is not compared.
     pub(crate) fn same_as(&self, other: &Self) -> bool {
         let same_cause = match (self.cause(), other.cause()) {
             (Some(ours), Some(theirs)) if ours.is_fatal() || theirs.is_fatal() => {
@@ -259,7 +266,8 @@ impl Readiness {
         self.state == other.state && same_cause
     }
 
-    /// Takes the place of `previous`, whose `since` holds while the state does.
+    /// Sets `since` for a readiness that replaces `previous`. If the state is unchanged, so is
+    /// `since`.
     pub(crate) fn after(mut self, previous: Option<&Self>) -> Self {
         let unchanged = previous.filter(|it| it.state == self.state);
         let since = unchanged.and_then(Self::since);
@@ -276,14 +284,16 @@ impl Readiness {
         let state = State::worst(members.iter().map(Self::state));
         let deciding = || members.iter().filter(|it| it.state == state);
 
-        // The whole became ready with its last member, and entered any other state with the first.
+        // The composite became ready when its last member did. It entered any other state when its
+        // first member did.
         let entered = deciding().filter_map(Self::since);
         let since = match state {
             State::Ready => entered.max(),
             _ => entered.min(),
         };
         let untested: Vec<_> = members.iter().flat_map(|it| it.untested.clone()).collect();
-        // A fix should work the first time, so it also grants what may be refused in a moment.
+        // The RBAC manifest in the error should work the first time, so it also grants the
+        // permissions that have not been tried yet.
         let cause = Error::worst(deciding().filter_map(Self::cause))
             .map(|cause| cause.also_missing(untested.iter().map(|it| Access::clone(it))));
         Self {
@@ -302,7 +312,7 @@ impl Readiness {
 
 /// A number that changes when any of `terms` does.
 fn joint_term(mut terms: Vec<u64>) -> Option<u64> {
-    // One Lease may have been added twice, by itself and as a part of a context.
+    // One Lease may have been added twice: directly, and as a part of a context.
     terms.dedup();
     match terms[..] {
         [] => None,

@@ -1,4 +1,10 @@
-//! Ties work to the term of leadership in which it began.
+//! Ties work to the *term* in which it began. A term is one unbroken stretch of leadership.
+//!
+//! 1. `while_open` checks the gate, and takes the gate's term and deadline.
+//! 2. `within_term` polls the work. Before each poll it checks that the deadline has not passed and
+//!    that the gate has not changed.
+//! 3. If either has happened, `within_term` reads the gate again. If the gate is in the same term
+//!    with a deadline still ahead, the work continues. Otherwise the work is dropped.
 
 use std::{future::poll_fn, pin::pin, task::Poll};
 
@@ -9,16 +15,16 @@ use super::{Readiness, ReadinessGate, readiness_of};
 use crate::{Context, Error, ErrorKind, Result, internal::deadline, scope};
 
 tokio::task_local! {
-    /// When the term of the work that is being polled runs out, as last seen.
+    /// The last known deadline of the term that the current work runs in.
     static TERM_ENDS: Option<Instant>;
 }
 
-/// Runs your own work as the reconcilers run their writes: only if `gate` is open now, and no
-/// longer than it is sure to stay so.
+/// Runs your own work in the way that the reconcilers run their writes: the work starts only if
+/// `gate` is open now, and runs only for as long as the gate is sure to stay open.
 ///
-/// If the gate names a [term](Readiness::in_term), as `Leadership` does, the work may last as long
-/// as that term, and is dropped when it ends. Otherwise it is dropped at the gate's
-/// [deadline](Readiness::until), if there is one.
+/// If the gate names a [term](Readiness::in_term), as `Leadership` does, the work is dropped when
+/// that term ends. Otherwise the work is dropped at the gate's [deadline](Readiness::until), if the
+/// gate has a deadline.
 ///
 /// ```no_run
 /// # use k8s_openapi::api::core::v1::Pod;
@@ -45,8 +51,8 @@ pub async fn guarded<T>(
     while_open(gate, None, write).await?
 }
 
-/// Runs `work` if `gate` is open. The outer error means that the work has not begun, and the inner
-/// error that it was dropped when the term or the lease ended.
+/// Runs `work` if `gate` is open. The outer error means that the work was not started. The inner
+/// error means that the work was dropped when the term or the lease ended.
 pub(super) async fn while_open<T>(
     gate: &(impl ReadinessGate + ?Sized),
     namespace: Option<&str>,
@@ -63,8 +69,8 @@ pub(super) async fn while_open<T>(
     Ok(finished.ok_or_else(term_ended))
 }
 
-/// Runs `work` until `term` of `gate` ends. Only the term counts: another member of the gate may
-/// close meanwhile.
+/// Runs `work` until `term` of `gate` ends. Only the term counts: the work continues even if
+/// another member of the gate closes.
 pub(crate) async fn within_term<T>(
     gate: &(impl ReadinessGate + ?Sized),
     namespace: Option<&str>,
@@ -101,9 +107,9 @@ pub(crate) async fn within_term<T>(
     }
 }
 
-/// Call it just before a write. A process can be paused in the middle of a poll, lose its Lease and
-/// win it again. If that may have happened, this yields, and [`within_term`] looks at its gate
-/// before it goes on.
+/// Call this just before a write. A process can be paused in the middle of a poll, lose its Lease
+/// and win it again. If the deadline has passed, this function yields, so that [`within_term`]
+/// checks its gate again before the work continues.
 async fn still_in_term() {
     while TERM_ENDS.try_with(|ends| has_passed(*ends)) == Ok(true) {
         tokio::task::yield_now().await;

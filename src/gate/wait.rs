@@ -8,7 +8,8 @@ use tokio::sync::watch;
 use super::{Readiness, ReadinessGate, State};
 use crate::internal::deadline;
 
-/// How long a refusal waits for the other answers, so that its fix names exactly what is missing.
+/// After one part of a gate gets a 403, how long to wait for the other parts' first responses. The
+/// RBAC manifest in the error can then name exactly the permissions that are missing.
 const OTHER_ANSWERS: Duration = Duration::from_millis(500);
 
 /// [`ReadinessGate::readiness_changed`], for a gate that announces its changes on a channel.
@@ -20,7 +21,7 @@ pub(crate) fn next_change<T: Send + Sync + 'static>(
     async move { receiver.changed().await.unwrap_or_default() }.boxed()
 }
 
-/// The state of `gate` in `namespace`, or of all of it.
+/// The state of `gate` in `namespace`, or of the whole gate for `None`.
 pub(crate) fn readiness_of<G: ReadinessGate + ?Sized>(
     gate: &G,
     namespace: Option<&str>,
@@ -31,7 +32,7 @@ pub(crate) fn readiness_of<G: ReadinessGate + ?Sized>(
     }
 }
 
-/// Waits out a first sync, for at most `timeout`.
+/// Waits until the gate is no longer syncing, for at most `timeout`.
 pub(crate) async fn settle<G: ReadinessGate + ?Sized>(
     gate: &G,
     namespace: Option<&str>,
@@ -68,7 +69,7 @@ async fn wait_until<G: ReadinessGate + ?Sized>(
 ) -> Readiness {
     let wait = async {
         loop {
-            // We subscribe before we look, or a change in between would be missed.
+            // Subscribe before reading the state, or a change in between would be missed.
             let changed = gate.readiness_changed();
             let readiness = readiness_of(gate, namespace);
             if is_done(&readiness) {

@@ -1,4 +1,16 @@
 //! The task that acquires, renews and releases the Lease.
+//!
+//! The task repeats steps 1 to 5 once per retry period:
+//!
+//! 1. If this replica leads, renew the Lease from the version that it last wrote. Unless that write
+//!    conflicts, skip to step 5.
+//! 2. Read the Lease. After the first read, check that this replica may also update the Lease.
+//! 3. If another replica holds the Lease, and its record changed less than a lease duration ago,
+//!    stay a standby. Warn if that leader works in other namespaces (`shard.rs`).
+//! 4. Otherwise write this replica into the Lease, on condition that the Lease is unchanged.
+//! 5. Publish the result as the state of the gate (`state.rs`). A leader's gate is open until the
+//!    renew deadline, counted from when the write was sent.
+//! 6. On a call of `release`, stop the loop, close the gate, and then free the Lease.
 
 use std::{
     convert::Infallible,
@@ -36,22 +48,23 @@ pub(super) struct Campaign {
     state: Arc<LeaderState>,
     observed: Option<ObservedLease>,
     leads_until: Option<Instant>,
-    /// Whether a write of ours may have gone through, answered or not.
+    /// Whether a write of ours may have been applied, even if we got no response.
     may_hold: bool,
     rights_checked: bool,
-    /// Since when each attempt has met a refusal that `/readyz` did not confirm.
+    /// Since when every attempt has been denied by an API server whose `/readyz` did not confirm
+    /// that it had finished starting.
     refused_since: Option<Instant>,
     released: bool,
     /// An operator's namespaces. A campaign outside an operator does not know them.
     shard: Option<Shard>,
-    /// The last leader that was reported for working in other namespaces.
+    /// The last leader that we warned about for working in other namespaces.
     reported_leader: Option<String>,
 }
 
 struct ObservedLease {
     lease: Lease,
-    /// When its record was last seen to change. The times in the record are from other machines'
-    /// clocks, and are never compared with ours.
+    /// When this replica last saw the Lease's spec change. The timestamps in the spec come from
+    /// other machines' clocks, and are never compared with our clock.
     since: Instant,
 }
 
@@ -123,8 +136,9 @@ impl Campaign {
         }
     }
 
-    /// A request for the Lease has too little time to doubt a refusal for as long as others do.
-    /// So the doubt spans several attempts.
+    /// Treats a denial as transient while the API server may still be starting. Other requests
+    /// retry such a denial themselves before they report it. A request for the Lease has too short
+    /// a timeout for that, so here the retries span several attempts.
     fn doubt_refusal(&mut self, outcome: Result<()>) -> Result<()> {
         match outcome {
             Err(refusal) if refusal.signal() == Some(Signal::Unconfirmed) => {
@@ -146,8 +160,9 @@ impl Campaign {
         let contact = outcome.is_ok().then(SystemTime::now);
         let readiness = match (outcome, self.leads_until) {
             (Ok(()), Some(until)) => Readiness::ready().until(until.into_std()),
-            // The Lease is ours until then, whatever the error. A 401 may be only an outage of the
-            // authenticator. A 403 has been confirmed, and a person should hear of it at once.
+            // The Lease is ours until the renew deadline, whatever the error. A 401 may be only an
+            // outage of the authenticator. A 403 is the exception: it has been confirmed, so the
+            // gate fails at once and a person hears of it.
             (Err(error), Some(until)) if error.kind() != ErrorKind::Forbidden => {
                 Readiness::degraded(error).until(until.into_std())
             }
@@ -161,7 +176,7 @@ impl Campaign {
     }
 
     async fn attempt(&mut self) -> Result<()> {
-        // Holding the Lease would keep a real replica from its work.
+        // A dry run must not hold the Lease, since that would keep a real replica from working.
         if self.api.context.is_dry_run() {
             self.leads_until = Some(deadline::after(self.settings.renew_deadline));
             return Ok(());
@@ -179,9 +194,10 @@ impl Campaign {
         if let Some(lease) = &found {
             self.observe(lease.clone());
         }
-        // The check is made only once, so it waits until the server has answered something.
+        // The permission check is made only once, so it comes after a read has shown that the
+        // server is reachable.
         self.check_rights().await?;
-        // This also holds if the Lease was deleted: its holder does not know yet.
+        // This is true even if the Lease was just deleted, since its holder does not know that yet.
         if self.is_held_by_another() {
             self.warn_of_another_shard();
             self.leads_until = None;
@@ -194,14 +210,16 @@ impl Campaign {
         written
     }
 
-    /// A standby never writes, and would learn that it may not only when it is needed.
+    /// Checks that this replica may update the Lease. A standby never writes, so it would otherwise
+    /// discover a missing permission only when it has to take over.
     async fn check_rights(&mut self) -> Result<()> {
         if self.rights_checked {
             return Ok(());
         }
         let check = check_permissions(&self.api.context, vec![self.settings.holding_access()]);
         let outcome = deadline::before(deadline::after(self.settings.renew_deadline), check).await;
-        // Any other failure is ignored: the campaign does not depend on reviews being available.
+        // Any other failure is ignored, so that the campaign also works where access reviews are
+        // unavailable.
         if let Some(Err(error)) = outcome
             && error
                 .missing_access()
@@ -270,7 +288,7 @@ impl Campaign {
         lease
     }
 
-    /// Acquires or renews.
+    /// Acquires or renews the Lease.
     async fn write(&mut self, mut lease: Lease) -> Result<()> {
         let exists = lease.metadata.uid.is_some();
         let now = Some(MicroTime(Timestamp::now()));
@@ -322,7 +340,8 @@ impl Campaign {
             spec.renew_time = Some(MicroTime(Timestamp::now()));
             spec.acquire_time.clone_from(&spec.renew_time);
             match self.api.replace(&lease).await {
-                // A renewal that was under way has landed.
+                // A renewal of ours that was still in flight has been applied, so read the Lease
+                // again.
                 Err(error) if error.is_race() => {}
                 released => return released.map(drop),
             }

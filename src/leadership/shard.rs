@@ -17,7 +17,8 @@ const ANNOTATION: &str = "kube-steady/shard";
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Shard {
     format: Format,
-    /// The leader that wrote the annotation. A later leader may not know the annotation, and leave it.
+    /// The leader that wrote the annotation. A later leader that does not know about the annotation
+    /// leaves it in place, so it is valid only while this is the Lease's holder.
     holder: String,
     /// `*` for the whole cluster, or a digest of the sorted names, which may be too many to list.
     namespaces: String,

@@ -14,7 +14,8 @@ use crate::{
     internal::telemetry,
 };
 
-/// The number of the next term. All Leases share it, so that a barrier can tell their terms apart.
+/// The number of the next term. All Leases share this counter, so that the barrier, which makes
+/// caches list again in each new term, never confuses the terms of two Leases.
 static NEXT_TERM: AtomicU64 = AtomicU64::new(1);
 
 pub(super) struct LeaderState {
@@ -42,7 +43,8 @@ impl LeaderState {
         }
     }
 
-    /// The clock is read here, so that leadership ends on time even if the task never runs again.
+    /// The current state. The deadline is checked here, so that leadership ends on time even if the
+    /// task never runs again.
     pub(super) fn get(&self) -> Readiness {
         // The lock is held until the clock has been read, or a renewal could come in between.
         let current = self.current.borrow();
@@ -71,7 +73,8 @@ impl LeaderState {
 
         let is_news = self.current.send_if_modified(|current| {
             let now = &current.readiness;
-            // A term that lapsed unannounced is over too, even if nobody else has led since.
+            // A term whose deadline has passed is over, even if the lapse was never announced and
+            // no other replica has led since.
             let begins_term = next.state().is_open() && now.check().is_err();
             let is_news = begins_term || !next.same_as(now);
             if begins_term {

@@ -1,4 +1,5 @@
-//! What the reaper remembers of tokens between passes. Losing it only delays revokes.
+//! What the reaper remembers about tokens between passes. Losing this memory in a restart only
+//! delays revokes.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -14,28 +15,31 @@ use crate::pods::PodRef;
 #[derive(Default)]
 pub(super) struct History(Mutex<Inner>);
 
-/// Lists are known here by their [`number`](TokenList::number).
+/// The `u64` values here are the [numbers](TokenList::number) of token lists.
 #[derive(Default)]
 struct Inner {
     /// When each pod was first confirmed gone.
     gone_since: HashMap<GraceKey, Instant>,
-    /// For each token that names no UID, the latest pod that can be its own.
+    /// For each token that has no pod UID, the newest pod that the token can belong to.
     latest_pods: HashMap<String, LatestPod>,
     /// The tokens that a pass is working on.
     claimed: HashSet<String>,
     /// The tokens that were revoked, each with the last list that may still show it.
     revoked: HashMap<String, u64>,
-    /// The tokens that took a request and stayed, each with the list of the last such pass.
+    /// The tokens that were not revoked although a request was spent on them, each with the list
+    /// that the last such pass used.
     last_attempt: HashMap<String, u64>,
     /// The newest list that the history was pruned with.
     pruned_with: u64,
 }
 
 /// The pod that a live read found under a token's pod name, after the token had been listed. A pod
-/// exists before its token does, so the token is this pod's or an earlier pod's.
+/// exists before its token does, so the token belongs to this pod or to an earlier pod of the same
+/// name.
 struct LatestPod {
     pod: Arc<PodRef>,
-    /// The token's version then. Another version may have been issued to a later pod.
+    /// The token's version at the time of the read. Another version may have been issued to a later
+    /// pod.
     version: Option<String>,
 }
 
@@ -44,8 +48,8 @@ struct LatestPod {
 enum GraceKey {
     /// A pod with a UID. Its tokens share the period.
     Pod(PodRef),
-    /// A token that names no UID. A later pod of the same name deserves a period of its own, and
-    /// only the token tells the two apart.
+    /// A token that has no pod UID. A later pod of the same name needs its own grace period, and
+    /// only the token's ID distinguishes the two pods.
     Token(String),
 }
 
@@ -58,7 +62,8 @@ impl GraceKey {
     }
 }
 
-/// Lets one pass alone deal with a token. It is released on drop, so also on cancellation.
+/// Gives one pass the exclusive use of a token. The claim is released on drop, and so also when the
+/// pass is cancelled.
 pub(super) struct Claim<'a> {
     history: &'a History,
     id: &'a str,
@@ -80,8 +85,8 @@ pub(super) enum Unclaimable {
 }
 
 impl History {
-    /// Forgets the tokens that are no longer listed. It returns false, and forgets nothing, if it
-    /// has been given this list or a newer one before.
+    /// Forgets the tokens that are no longer listed. Returns false, and forgets nothing, if the
+    /// history has already been pruned with this list or a newer list.
     pub(super) fn prune(&self, list: &TokenList) -> bool {
         let mut inner = self.0.lock();
         // Passes overlap, and an older list lacks the tokens that are newer than it.
@@ -116,8 +121,10 @@ impl History {
         is_unchanged.then(|| pod.clone())
     }
 
-    /// `found` must come from a live read that began after `token` was listed and claimed. The claim
-    /// orders the reads of one token, so a later read never shows an earlier pod.
+    /// Records that `token` belongs to the pod `found`, or to an earlier pod of that name.
+    ///
+    /// `found` must come from a live read that began after `token` was listed and claimed. The
+    /// claim puts the reads for one token in sequence, so a later read never shows an earlier pod.
     pub(super) fn note_latest_pod(&self, token: OwnedToken<'_>, found: &PodRef) {
         let latest = LatestPod {
             pod: Arc::new(found.clone()),
@@ -129,14 +136,15 @@ impl History {
             .insert(token.id().to_owned(), latest);
     }
 
-    /// As [`note_latest_pod`](Self::note_latest_pod), for a read that found no pod. No pod that comes later is the token's.
+    /// As [`note_latest_pod`](Self::note_latest_pod), for a read that found no pod. The token
+    /// cannot belong to a pod that is created later.
     pub(super) fn note_no_pod(&self, token: OwnedToken<'_>) {
         // Real UIDs are UUIDs, so every later pod of this name counts as a replacement.
         const NO_PODS_UID: &str = "gone";
         self.note_latest_pod(token, &token.owner.clone().with_uid(NO_PODS_UID));
     }
 
-    /// Claims a token that was found in the list of this number.
+    /// Claims the token `id`, which was found in the list with the number `list`.
     pub(super) fn claim<'a>(&'a self, id: &'a str, list: u64) -> Result<Claim<'a>, Unclaimable> {
         let mut inner = self.0.lock();
         if inner.revoked.get(id).is_some_and(|last| *last >= list) {
@@ -153,7 +161,7 @@ impl History {
         self.0.lock().gone_since.get(&GraceKey::of(token)).copied()
     }
 
-    /// Begins the token's grace period unless it has begun, and returns when it did.
+    /// Begins the token's grace period unless it is running already, and returns its start.
     pub(super) fn note_gone(&self, token: OwnedToken<'_>, now: Instant) -> Instant {
         let mut inner = self.0.lock();
         *inner.gone_since.entry(GraceKey::of(token)).or_insert(now)
@@ -171,12 +179,14 @@ impl History {
         }
     }
 
-    /// Keeps passes that hold a list up to `last_list` from revoking the token again.
+    /// Records a revoke, so that a pass whose list has a number up to `last_list` does not revoke
+    /// the token again.
     pub(super) fn note_revoked(&self, id: &str, last_list: u64) {
         self.0.lock().revoked.insert(id.to_owned(), last_list);
     }
 
-    /// Sends a token to the back of the queue, so that it cannot use up the budget of every pass.
+    /// Moves a token to the back of the queue, so that a token which keeps failing cannot use up
+    /// the time budget of every pass.
     pub(super) fn note_attempt(&self, id: &str, list: u64) {
         self.0.lock().last_attempt.insert(id.to_owned(), list);
     }

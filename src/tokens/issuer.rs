@@ -13,10 +13,10 @@ use async_trait::async_trait;
 
 use crate::{Error, Result, pods::Identity};
 
-/// A Consul auth method or a Vault auth mount. Each of its tokens points to it, so a wrapper around
-/// a store passes it on without knowing.
+/// A Consul auth method or a Vault auth mount. Each token points to its issuer, so a user's wrapper
+/// around a store preserves the issuer with no extra code.
 pub(crate) struct Issuer {
-    /// It is unique in the process. A name is not, since two servers may use the same.
+    /// Unique in the process. The name is not unique, since two servers may use the same name.
     pub id: u64,
     /// For messages, as in `auth method "k8s"`.
     pub name: String,
@@ -37,21 +37,21 @@ impl Issuer {
 /// Where an issuer's configuration is kept.
 #[async_trait]
 pub(crate) trait Configuration: Send + Sync {
-    /// Reads the configuration as it is now, and compares it with `cluster`. That is `None` if the
-    /// inventory does not say which API server it asks.
+    /// Reads the current configuration, and compares it with `cluster`. `cluster` is `None` if the
+    /// inventory does not expose its API server.
     async fn compare(&self, cluster: Option<&Identity>) -> Result<Trusts>;
 }
 
-/// Which clusters an issuer lets log in.
+/// The clusters whose pods can log in through an issuer.
 #[derive(Clone, Debug)]
 pub(crate) enum Trusts {
     /// This cluster, and no other.
     OnlyThisCluster,
-    /// One cluster. The error says why it is not known which.
+    /// Exactly one cluster. The error says why we cannot tell which cluster.
     OneCluster(Error),
-    /// Perhaps several clusters, for this reason.
+    /// Possibly several clusters. The text says why.
     SeveralClusters(String),
-    /// Not this cluster, for this reason.
+    /// Not this cluster. The text says why.
     AnotherCluster(String),
 }
 

@@ -15,11 +15,13 @@ use crate::{
 #[derive(Clone)]
 pub(super) struct LiveRead {
     pub presence: Result<Presence>,
-    /// False if the pod only shares the outcome of a request for its whole namespace.
+    /// False if no request was sent for this pod, because the result of another pod's request
+    /// applies to the whole namespace. A 403 is such a result.
     pub attempted: bool,
 }
 
-/// The live reads of one pass, by namespace and name. A pod that is missing was not reached.
+/// The live reads of one pass, by namespace and name. A pod has no entry if the pass ran out of
+/// time before reading it.
 #[derive(Default)]
 pub(super) struct LiveReads<'a>(HashMap<(&'a str, &'a str), LiveRead>);
 
@@ -49,7 +51,8 @@ impl<'a> LiveReads<'a> {
     }
 }
 
-/// One pod for each name. Both the groups and their pods keep the order of `pods`.
+/// Groups `pods` by namespace, and drops repeated names. The groups and the pods in them keep the
+/// order of `pods`.
 fn group_by_namespace<'a>(pods: &[&'a PodRef]) -> Vec<Vec<&'a PodRef>> {
     let mut groups: Vec<Vec<&PodRef>> = Vec::new();
     let mut index_of = HashMap::new();
@@ -77,8 +80,8 @@ async fn read_namespace<'a>(
     let Some((first, rest)) = pods.split_first() else {
         return Vec::new();
     };
-    // The first pod is always looked up by name, so that a missing `get` permission shows however many
-    // pods there are.
+    // The first pod is always read with a `get`. A missing `get` permission is then reported even
+    // when there are so many pods that a list reads the rest.
     let Some((_, first_read)) = look_up(inventory, phase, first).await else {
         return Vec::new();
     };

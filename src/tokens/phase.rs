@@ -6,7 +6,7 @@ use tokio::{sync::Semaphore, time::Instant};
 
 use crate::{Error, ErrorKind, Result, internal::deadline};
 
-/// The report's words for a token that a pass had no time for.
+/// The detail in the report for a token that a pass had no time for.
 pub(super) const OUT_OF_TIME: &str = "the budget of the pass ran out";
 
 /// The part of a pass's time budget that one step gets, such as reading pods or revoking.
@@ -28,8 +28,8 @@ impl<'a> Phase<'a> {
         }
     }
 
-    /// Sends one request. It returns `None` if the time ran out before the request had a fair
-    /// chance.
+    /// Sends one request. Returns `None` if the phase ended before the request had been running for
+    /// half of the phase's length, and a `Timeout` error if the request had at least that long.
     pub(super) async fn run<T>(
         &self,
         what: &str,

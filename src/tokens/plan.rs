@@ -27,7 +27,7 @@ impl<'a> OwnedToken<'a> {
     }
 }
 
-/// Whether a pass with this scope judges the tokens of `owner`.
+/// Whether the tokens of `owner` are within the scope of a pass.
 pub(super) fn covers(scope: Extent<'_>, owner: &PodRef) -> bool {
     match scope {
         Extent::All => true,
@@ -41,15 +41,17 @@ pub(super) fn covers(scope: Extent<'_>, owner: &PodRef) -> bool {
 pub(super) struct Triage<'a> {
     /// The tokens whose owner is in the cache. They are kept.
     pub cached: Vec<OwnedToken<'a>>,
-    /// The tokens whose owner is not. The cache may lag, so this is only a reason to read live.
+    /// The tokens whose owner is not in the cache. The cache may be stale, so a live read must
+    /// confirm that the owner is gone.
     pub candidates: Vec<OwnedToken<'a>>,
-    /// Only a sweep counts these.
+    /// The number of tokens with no owner of the reaper's kind. Only a sweep counts them.
     pub no_owner: usize,
     pub out_of_scope: usize,
     pub of_other_clusters: usize,
 }
 
-/// `cluster_uid` is this cluster's. It is needed only if a token in scope records a cluster.
+/// Sorts the tokens in `scope` by what `cached` says about their owners. `cluster_uid` is the UID
+/// of this cluster, and is needed only if a token in scope records a cluster.
 pub(super) fn triage<'a>(
     list: &'a TokenList,
     scope: Extent<'_>,
@@ -82,16 +84,16 @@ pub(super) fn triage<'a>(
 /// What has become of the owner that a token names.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum OwnerState<'a> {
-    /// This is what the live read found.
+    /// The owner exists. This is the object that the live read found.
     Alive(&'a PodRef),
     Gone,
-    /// An object with another UID has its name.
+    /// An object with another UID now has the owner's name.
     Replaced,
     OutOfScope,
 }
 
 impl<'a> OwnerState<'a> {
-    /// What a live read of its name means for `owner`.
+    /// Interprets `presence`, the result of a live read of the name of `owner`.
     pub(super) fn of(owner: &PodRef, presence: &'a Presence) -> Self {
         match presence {
             Presence::Present(found) if owner.accepts(found.uid()) => Self::Alive(found),
@@ -105,7 +107,7 @@ impl<'a> OwnerState<'a> {
 /// A token whose owner a live read has shown to be gone.
 pub(super) struct Orphan<'a> {
     pub token: OwnedToken<'a>,
-    /// The reason, in the report's words.
+    /// Why the token is an orphan, as the report will say it.
     pub why: String,
 }
 

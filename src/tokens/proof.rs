@@ -1,17 +1,18 @@
-//! Proves that a token is this cluster's, before it may be revoked.
+//! Proves that a token belongs to this cluster, which is required before the token is revoked.
 //!
-//! In another cluster every pod looks gone, and a live read confirms it. So each token whose owner
-//! is gone goes through these steps, together with the other tokens of its source. A source is an
-//! [`Issuer`], or the user's own store.
+//! The pods of another cluster all look gone from here, even to a live read. So each token whose
+//! owner is gone goes through the steps below, together with the other tokens of its *source*. A
+//! source is an [`Issuer`], or the user's own store. A UID was *seen here* if this cluster has or
+//! had an object with that UID.
 //!
-//! 1. A token that records this cluster, or names a UID that was seen here, is proven. This costs
-//!    no request, and covers most pods that leave while the reaper runs (`proof/sightings.rs`).
-//! 2. The source's configuration says which clusters it trusts (`trust.rs`). A user's store serves
-//!    one cluster by its contract, and `cluster_uid` says which. If the source trusts only this
-//!    cluster, all its tokens are proven.
-//! 3. The cache may have missed a UID, so those that the source's tokens name are looked for live.
-//! 4. If the source trusts one cluster, one token whose UID was seen here proves all its tokens.
-//!    Otherwise such a token proves only itself.
+//! 1. A token is proven if it records this cluster, or if its owner's UID was seen here. This costs
+//!    no request, and covers most pods that go while the reaper runs (`proof/sightings.rs`).
+//! 2. Read the source's configuration to learn which clusters it trusts (`trust.rs`). If the source
+//!    trusts only this cluster, all its tokens are proven. A user's store has no configuration: its
+//!    contract says that it serves one cluster, and `cluster_uid` says which.
+//! 3. The cache may have missed a UID, so look for the UIDs of the source's tokens with live reads.
+//! 4. If the source trusts exactly one cluster, one token whose UID was seen here proves all the
+//!    tokens of the source. Otherwise such a token proves only itself.
 
 mod sightings;
 
@@ -43,10 +44,11 @@ pub(super) struct Proof {
     sightings: Sightings,
     /// The sources that have had a token whose UID was seen here. That token may be revoked by now.
     seen_here: Mutex<HashSet<Source>>,
-    /// What each issuer trusts, and the number of the list after which that was read.
+    /// For each issuer: the number of the list after which its configuration was read, and the
+    /// clusters that it trusts.
     trusts: Mutex<HashMap<u64, (u64, Trusts)>>,
-    /// A pass holds this during steps 2 to 4, so that the passes that overlap with it wait for its
-    /// results and do not repeat its requests.
+    /// A pass holds this lock during steps 2 to 4, so that concurrent passes wait for its results
+    /// and do not repeat its requests.
     reading: tokio::sync::Mutex<()>,
 }
 
@@ -55,16 +57,17 @@ pub(super) struct Inputs<'p, 'a, P> {
     pub inventory: &'p P,
     pub phase: &'p Phase<'p>,
     pub list: &'a TokenList,
-    /// The live reads of the pass so far. The proof may add to them.
+    /// The live reads that the pass has made so far. The proof may add more.
     pub reads: &'p mut LiveReads<'a>,
 }
 
-/// What the proof says of the tokens of a source whose own UIDs were not seen here.
+/// The result of steps 2 to 4 for one source. It applies to the tokens that step 1 did not prove.
 enum Verdict {
     Ours,
-    /// A person has to act, or a read has failed.
+    /// The tokens are kept, and reported as failed: a person has to act, or a read has failed.
     Unproven(Error),
-    /// The source may serve other clusters too, so it is no fault that their tokens are there.
+    /// The source may serve other clusters too, so unproven tokens are expected. They are kept, and
+    /// the pass does not fail.
     Shared(String),
     OutOfTime,
 }
@@ -80,7 +83,8 @@ impl Proof {
         trusts.retain(|id, _| is_listed(*id));
     }
 
-    /// Notes tokens whose owners are in the cache.
+    /// Records the sources of `tokens`, whose owners are in the cache, as having a UID that was
+    /// seen here.
     pub(super) fn note_cached(&self, tokens: &[OwnedToken<'_>]) {
         let mut seen_here = self.seen_here.lock();
         for same_source in tokens.chunk_by(|a, b| source_of(a.token) == source_of(b.token)) {
@@ -89,7 +93,7 @@ impl Proof {
         }
     }
 
-    /// Returns the orphans that are this cluster's, and reports the others.
+    /// Returns the orphans that are proven to belong to this cluster, and reports the others.
     pub(super) async fn filter<'a, P: PodInventory>(
         &self,
         mut inputs: Inputs<'_, 'a, P>,
@@ -166,8 +170,9 @@ impl Proof {
             .unwrap_or(verdict)
     }
 
-    /// What `issuer` trusts, by a read that began after the tokens were listed. An auth method can
-    /// be moved to another cluster, so an older answer says nothing about the listed tokens.
+    /// The clusters that `issuer` trusts, from a read that began after the tokens were listed. An
+    /// auth method can be moved to another cluster, so an older read says nothing about the listed
+    /// tokens.
     async fn read_configuration<P: PodInventory>(
         &self,
         inputs: &Inputs<'_, '_, P>,
@@ -183,7 +188,8 @@ impl Proof {
         let read = issuer.configuration.compare(cluster);
         let trusts = match (inputs.phase.run(&what, read).await?, earlier) {
             (Err(error), _) => return Some(Err(error)),
-            // A read that cannot tell must not undo what was known against the issuer.
+            // An inconclusive read must not override an earlier finding that the issuer trusts
+            // another cluster.
             (Ok(Trusts::OneCluster(_)), Some((_, known @ Trusts::AnotherCluster(_)))) => known,
             (Ok(trusts), _) => trusts,
         };
@@ -191,7 +197,8 @@ impl Proof {
         Some(Ok(trusts))
     }
 
-    /// Looks for one token of `source` whose UID was seen here: in memory, and then live.
+    /// Looks for a token of `source` whose UID was seen here: first in memory, and then with live
+    /// reads. One such token proves the whole source.
     async fn find_witness<'a, P: PodInventory>(
         &self,
         inputs: &mut Inputs<'_, 'a, P>,
@@ -228,13 +235,15 @@ impl Proof {
     }
 }
 
-/// A name shows nothing. A token that records its cluster may be in a store that clusters share.
+/// Whether `token` can prove the other tokens of its source. A token with only a name cannot, since
+/// any cluster may use that name. Neither can a token that records its cluster, since several
+/// clusters may share its store.
 fn can_prove_its_source(token: OwnedToken<'_>) -> bool {
     token.owner.uid().is_some() && token.token.cluster_uid().is_none()
 }
 
 fn trust_of_a_users_store(inventory: &impl PodInventory) -> Trusts {
-    // Each live read has checked the pin.
+    // Each live read has already checked the cluster against `cluster_uid`.
     if inventory
         .cluster()
         .is_some_and(|it| it.identity.is_pinned())

@@ -20,16 +20,18 @@ use crate::{
 
 /// Revokes the tokens of pods that are gone. See the [module](super) for an example.
 ///
-/// A token is revoked only when a live read, begun after the token was listed, shows that no pod
-/// has its pod's name, or that the pod of that name has another UID. It also takes
-/// [proof](crate::guide::tokens#proof-of-the-cluster) that the token is this cluster's. After any
-/// error the token is kept.
+/// A token is revoked only when a live read, begun after the token was listed, shows that its pod
+/// is gone: either no pod has that name, or the pod of that name has another UID. The reaper also
+/// needs [proof](crate::guide::tokens#proof-of-the-cluster) that the token belongs to this cluster.
+/// After any error the token is kept.
 ///
-/// With an inventory of [`Owners`](crate::pods::Owners), it does the same for things that were made
-/// for objects of another kind. There, an object of the same name keeps them whatever its UID.
+/// With an inventory of [`Owners`](crate::pods::Owners), the reaper does the same for external
+/// objects that were made for Kubernetes objects of another kind. One rule differs: an external
+/// object is kept while any object has its owner's name, whatever the UID.
 ///
-/// Build one and share it: it remembers grace periods, and calls that overlap share their work.
-/// No call acts on a token list that began before the call did. Every call is cancel-safe.
+/// Build one reaper and share it: the reaper remembers grace periods, and concurrent calls share
+/// their work. No call acts on a token list that began before the call did. Every call is
+/// cancel-safe.
 #[doc(alias = "garbage collector", alias = "cleanup", alias = "orphan")]
 pub struct TokenReaper<S, P> {
     store: S,
@@ -39,7 +41,7 @@ pub struct TokenReaper<S, P> {
     budget: Duration,
     concurrency: usize,
     max_revokes: usize,
-    /// `None` if the user trusts the cluster.
+    /// `None` after `trust_cluster(true)`.
     proof: Option<Proof>,
     /// One permit for each read or revoke that may be in flight, over all calls.
     in_flight: Semaphore,
@@ -48,8 +50,8 @@ pub struct TokenReaper<S, P> {
 }
 
 impl<S: TokenStore, P: PodInventory> TokenReaper<S, P> {
-    /// A reaper of the tokens in `store`, whose pods `pods` knows about. The reaper has the
-    /// [`Context`](crate::Context) of `pods`, and so its operator's Lease and dry run.
+    /// A reaper of the tokens in `store`. It asks `pods` whether their pods exist. The reaper uses
+    /// the [`Context`](crate::Context) of `pods`, and so follows that operator's Lease and dry run.
     pub fn new(store: S, pods: P) -> Self {
         const CONCURRENCY: usize = 16;
         Self {
@@ -83,8 +85,8 @@ impl<S: TokenStore, P: PodInventory> TokenReaper<S, P> {
     }
 
     /// How long a token outlives its pod: 30 s by default, since a force-deleted pod may still run.
-    /// It counts on the monotonic clock from when the pod was first confirmed gone, and starts over
-    /// if the process does.
+    /// The period is measured on the monotonic clock from when the pod was first confirmed gone,
+    /// and starts again if the process restarts.
     #[doc(alias = "grace_period")]
     #[must_use]
     pub fn grace(mut self, grace: Duration) -> Self {
@@ -92,8 +94,8 @@ impl<S: TokenStore, P: PodInventory> TokenReaper<S, P> {
         self
     }
 
-    /// How long one call may take: a minute by default. What it does not reach is
-    /// [deferred](crate::Reason::Deferred), and comes first in the next.
+    /// How long one call may take: a minute by default. The tokens that a call has no time for are
+    /// [deferred](crate::Reason::Deferred), and the next call handles them first.
     #[doc(alias = "timeout", alias = "deadline")]
     #[must_use]
     pub fn budget(mut self, budget: Duration) -> Self {
@@ -116,29 +118,30 @@ impl<S: TokenStore, P: PodInventory> TokenReaper<S, P> {
         self
     }
 
-    /// Gives up the [proof](crate::guide::tokens#proof-of-the-cluster) that a token is this
-    /// cluster's. With another cluster's kubeconfig or auth method, the tokens of live pods are then
-    /// revoked. A token whose [`Owner`](crate::pods::Owner) records another cluster is still kept.
+    /// With `true`, skips the [proof](crate::guide::tokens#proof-of-the-cluster) that a token
+    /// belongs to this cluster. A reaper with another cluster's kubeconfig or auth method then
+    /// revokes the tokens of running pods. A token whose [`Owner`](crate::pods::Owner) records
+    /// another cluster is still kept.
     #[must_use]
     pub fn trust_cluster(mut self, trust: bool) -> Self {
         self.proof = (!trust).then(Proof::default);
         self
     }
 
-    /// Judges every token. Sweep at start-up and then regularly, as [`Report::action`] asks: a pod
-    /// can go while nobody watches, and can log in for some seconds after its deletion.
+    /// Checks every token. Sweep at start-up and then regularly, as [`Report::action`] asks. A pod
+    /// can be deleted while the reaper is down, and can log in for some seconds after its deletion.
     ///
     /// # Errors
     ///
-    /// The worst failure of the pass, which first does all it can in the healthy namespaces. The
-    /// tokens that a failure concerns are kept, and [`Error::report`](crate::Error::report) lists
+    /// The worst failure of the pass. The pass first does all it can in the healthy namespaces. The
+    /// tokens that a failure affects are kept, and [`Error::report`](crate::Error::report) lists
     /// them.
     #[doc(alias = "resync", alias = "reconcile_all")]
     pub async fn sweep(&self) -> Result<Report> {
         self.pass(Extent::All).await
     }
 
-    /// Judges the tokens of one namespace.
+    /// Checks the tokens of one namespace.
     ///
     /// # Errors
     ///
@@ -147,11 +150,13 @@ impl<S: TokenStore, P: PodInventory> TokenReaper<S, P> {
         self.pass(Extent::Namespace(namespace)).await
     }
 
-    /// Judges the tokens of the pods that have or had this name. It is cheap enough for every pod
-    /// event, since calls share token lists. For a cluster-scoped owner, `namespace` is empty.
+    /// Checks the tokens of the pods that have or had this name. This is cheap enough to call for
+    /// every pod event, since calls share token lists. For a cluster-scoped owner, `namespace` is
+    /// empty.
     ///
-    /// The pause after a list is nine times as long as the list took: at least 125 ms, and at most
-    /// 10 s or a quarter of the [`budget`](Self::budget).
+    /// A call may have to wait, because the reaper pauses between token lists. The pause is nine
+    /// times as long as the last list took: at least 125 ms, and at most 10 s or a quarter of the
+    /// [`budget`](Self::budget).
     ///
     /// # Errors
     ///
@@ -184,7 +189,7 @@ impl<S: TokenStore, P: PodInventory> TokenReaper<S, P> {
 
     async fn pass(&self, scope: Extent<'_>) -> Result<Report> {
         let mut pass = Pass::begin("tokens", scope, &self.controls);
-        // The future is large, and boxing it keeps the caller's own small.
+        // The future is large, and boxing it keeps the caller's future small.
         let run = Box::pin(ReaperPass::new(self, scope, &mut pass.report).run());
         let result = run.instrument(pass.span.clone()).await;
         pass.end(result)

@@ -1,4 +1,4 @@
-//! Shares one request among the callers that overlap, and pauses between requests.
+//! Shares one request among concurrent callers, and pauses between requests.
 
 use std::{
     sync::atomic::{AtomicU64, Ordering::SeqCst},
@@ -16,13 +16,14 @@ const SHORTEST_PAUSE: Duration = Duration::from_millis(125);
 /// the server busy for a tenth of the time.
 const PAUSE_FACTOR: u32 = 9;
 
-/// Sends one request at a time, and gives its result to every caller for whom it is new enough.
+/// Sends one request at a time, and gives the result to every caller for which it is recent enough.
 ///
 /// Requests are numbered from 1 as they start. A caller who needs a result from after some moment
 /// notes [`last_started`](Self::last_started) at that moment.
 pub(crate) struct SingleFlight<T> {
     last_started: AtomicU64,
-    /// The caller who sends a request holds this lock until it ends, and the others queue on it.
+    /// The caller that sends a request holds this lock until the request ends. The other callers
+    /// queue on the lock.
     state: Mutex<State<T>>,
 }
 
@@ -55,12 +56,13 @@ impl<T: Clone> SingleFlight<T> {
         self.last_started.load(SeqCst)
     }
 
-    /// The result of a request with a higher number than `too_old`. It calls `request` only if
-    /// there is none yet.
+    /// Returns the result of a request whose number is higher than `too_old`. `request` is called
+    /// only if there is no such result yet.
     ///
     /// # Cancel safety
     ///
-    /// If the caller who sends the request is cancelled, the next in the queue sends its own.
+    /// If the caller that sends the request is cancelled, the next caller in the queue sends a new
+    /// request.
     pub(crate) async fn get<F: Future<Output = Result<T>>>(
         &self,
         too_old: u64,
@@ -77,14 +79,15 @@ impl<T: Clone> SingleFlight<T> {
         if let Some(until) = state.paused_until.filter(|until| *until > Instant::now()) {
             tokio::time::sleep_until(until).await;
         }
-        // The old result may be large, so it goes before the new one arrives.
+        // The old result may be large, so it is dropped before the new result arrives.
         state.last_result = None;
 
-        // The number is taken after the pause, so that those who came during it can share too.
+        // The number is taken after the pause, so that callers which arrived during the pause can
+        // share this request too.
         let number = self.last_started.fetch_add(1, SeqCst) + 1;
         let started = Instant::now();
-        // This pause holds if we are cancelled. Otherwise, while the server hangs, every caller in
-        // the queue would send a request of its own just before it timed out.
+        // This pause applies if this caller is cancelled. Without it, while the server hangs, every
+        // caller in the queue would send its own request just before timing out.
         state.paused_until = Some(started + SHORTEST_PAUSE);
         let result = request().await;
 

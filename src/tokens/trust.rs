@@ -1,8 +1,9 @@
 //! Compares the configuration of an auth method with this cluster.
 //!
-//! An address or a CA would prove nothing, since a proxy has its own and two clusters can have the
-//! same. What counts is who signed the JWTs that the method accepts. The comparison is made in this
-//! process, so a credential in the configuration is sent nowhere.
+//! Comparing the API server's address or CA would prove nothing: a proxy has its own address and
+//! CA, and two clusters can have the same. What counts is which cluster signs the JWTs that the
+//! method accepts. The comparison is made in this process, so no credential in the configuration is
+//! sent anywhere.
 
 mod keys;
 #[cfg(feature = "consul")]

@@ -2,8 +2,9 @@
 
 use crate::pods::PodRef;
 
-/// A UID that is no UUID, such as an unexpanded `$(POD_UID)` or a static pod's hash, would make a
-/// live pod look replaced. It is left out, so that the token is judged by the pod's name.
+/// Adds `uid` to `pod` only if it is a UUID. Other text, such as an unexpanded `$(POD_UID)` or a
+/// static pod's hash, would make a running pod look replaced. Without a UID, the token is matched
+/// by the pod's name.
 pub(crate) fn with_uid_if_uuid(pod: PodRef, uid: &str) -> PodRef {
     if is_uuid(uid) {
         pod.with_uid(uid.to_ascii_lowercase())

@@ -1,4 +1,4 @@
-//! The three calls of Vault's token API that go by accessor.
+//! The three calls of Vault's token API that identify tokens by accessor: list, look up and revoke.
 
 use std::{borrow::Cow, collections::HashMap};
 
@@ -12,7 +12,7 @@ use crate::{ErrorKind, Result, internal::http::Failure};
 const LIST: &str = "list the token accessors";
 const MAX_ACCESSORS: usize = 1_000_000;
 
-/// What a lookup says of a token. None of it ever changes.
+/// The result of looking up a token. These fields never change during the token's life.
 #[derive(Deserialize)]
 pub(super) struct TokenInfo {
     /// The request that made the token.
@@ -74,8 +74,9 @@ impl Vault {
                 .map(Some)
                 .map_err(Failure::not_sent),
             Err(failure) if is_gone(&failure) => Ok(None),
-            // Vault also says "permission denied" of an accessor that has outlived its token. Only a
-            // caller who has the capability is told that a made-up accessor is invalid.
+            // Vault also answers "permission denied" for an accessor whose token is gone. To
+            // distinguish that from a missing capability, look up a made-up accessor: only a caller
+            // that has the capability is told "invalid accessor".
             Err(failure) if failure.error.kind() == ErrorKind::Forbidden => {
                 match send("no-such-accessor").await {
                     // The capability may have been granted since the first try.
@@ -99,7 +100,8 @@ impl Vault {
         }
     }
 
-    /// Revokes a token, with its child tokens and its leases. One that has gone is `Ok`.
+    /// Revokes a token, with its child tokens and its leases. If the token is already gone, the
+    /// result is `Ok`.
     pub(super) async fn revoke(&self, accessor: &str) -> Result<(), Failure> {
         let what = format!("revoke token {accessor}");
         let json = json!({"accessor": accessor});
@@ -108,7 +110,8 @@ impl Vault {
             .await
         {
             Ok(body) if body.is_empty() => Ok(()),
-            // An answer with a body has a warning that the token had gone, unless it is a proxy's.
+            // Vault sends a body only to warn that the token was already gone. The body is decoded
+            // to check that it comes from Vault, and not from a proxy.
             Ok(body) => self.decode::<()>(&what, &body).map_err(Failure::not_sent),
             Err(failure) if is_gone(&failure) => Ok(()),
             Err(failure) => Err(failure),

@@ -22,7 +22,8 @@ use crate::{
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct VaultBuilder {
-    /// The address is a secret until it has been checked, since people put passwords in URLs.
+    /// The address is treated as a secret until it has been checked, since people put passwords in
+    /// URLs.
     address: SecretString,
     credential: Credential,
     tls: Tls,
@@ -43,8 +44,8 @@ impl VaultBuilder {
         }
     }
 
-    /// Reads the variables that the `vault` command reads, and `VAULT_TOKEN_FILE`. An empty one
-    /// counts as unset. In each row, the first that is set wins.
+    /// Reads the variables that the `vault` command reads, and `VAULT_TOKEN_FILE`. An empty
+    /// variable counts as unset. In each row, the first variable that is set wins.
     ///
     /// | Variable | Meaning |
     /// |---|---|
@@ -186,7 +187,7 @@ fn credential(vars: &Vars) -> Credential {
     } else if let Some(token) = vars.get("VAULT_TOKEN") {
         Credential::token(token)
     } else if let Some(home) = vars.get("HOME") {
-        // With no token at all, an agent may add its own.
+        // A missing file is not an error, because a Vault Agent may add its own token to a request.
         Credential::OptionalFile(Path::new(home).join(".vault-token"))
     } else {
         Credential::Anonymous

@@ -41,8 +41,8 @@ impl Mount {
         Issuer::new(format!("Vault's auth mount {:?}", self.name), self.clone())
     }
 
-    /// Whether a token with this `path` came from a login here. Whoever may create a token can give
-    /// it any metadata, but cannot choose its path.
+    /// Whether a token with this `path` came from a login to this mount. Whoever may create a token
+    /// can give it any metadata, but cannot choose its path.
     pub(super) fn has_issued(&self, path: &str) -> bool {
         let mount = path
             .strip_prefix("auth/")
@@ -98,8 +98,8 @@ impl Configuration for Mount {
     }
 }
 
-/// What to tell a user whose token lacks a capability. It has the whole policy, so that writing the
-/// policy once is enough.
+/// The advice for a user whose token lacks a capability. The advice contains the whole policy, so
+/// that the user has to write the policy only once.
 pub(super) fn advice<'a>(mounts: impl IntoIterator<Item = &'a String>) -> Arc<str> {
     let mut advice = String::from(
         r#"grant it with this policy:
@@ -116,7 +116,7 @@ path "auth/token/revoke-accessor" { capabilities = ["update"] }"#,
     advice.into()
 }
 
-/// Allows only what is plain text both in a URL and in a policy.
+/// Allows only the characters that need no escaping, either in a URL or in a policy.
 fn check_name(name: &str) -> Result<()> {
     let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.:@".contains(&byte);
     let is_segment = |it: &str| !matches!(it, "" | "." | "..") && it.bytes().all(is_allowed);

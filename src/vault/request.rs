@@ -94,7 +94,8 @@ impl Vault {
             403 if says("invalid token") => {
                 (Unauthenticated, "the token is unknown or has expired")
             }
-            // An agent may have added a token. Vault counts its errors only if it got one.
+            // A Vault Agent may have added a token. Vault says "1 error occurred" only if the
+            // request reached it with a token.
             403 if says("permission denied") && token.is_none() && !says("occurred") => (
                 Unauthenticated,
                 "no token is set; see VAULT_TOKEN and VAULT_TOKEN_FILE",

@@ -2,10 +2,11 @@
 //!
 //! Vault lists only accessors, so a list takes these steps:
 //!
-//! 1. Check the mounts of which no token is known to name a pod (`mount.rs`).
+//! 1. Check the configuration of each mount, unless a token of that mount is known to name a pod
+//!    (`mount.rs`).
 //! 2. List every accessor, and forget those that have gone (`accessors.rs`).
-//! 3. If any is new, wait. Vault lists an accessor before the login has stored the token's lease, and
-//!    it revokes a token that a lookup finds with no lease.
+//! 3. If any accessor is new, wait. Vault lists an accessor before the login has stored the token's
+//!    lease, and Vault revokes a token if a lookup finds it with no lease.
 //! 4. Look up each new accessor, and remember the answer at once, so that a list which is cancelled
 //!    loses no work.
 
@@ -34,15 +35,14 @@ use crate::{
 /// How many lookups are in flight at once.
 const CONCURRENCY: usize = 16;
 
-/// If more lookups than this get a 500, the fault is with Vault and not with single tokens.
+/// If more lookups than this get a 500, Vault itself is failing, and not just single tokens.
 const MAX_DAMAGED: usize = 8;
 
 /// The tokens that some `jwt` auth mounts issued. Made by [`Vault::tokens`].
 ///
 /// Each accessor is looked up once, and remembered for as long as Vault lists it. Clones share that
-/// memory. A mount that does not exist or is of another type is an
-/// [`Invalid`](crate::ErrorKind::Invalid) error from `list`, and so is a Vault with more than
-/// 1,000,000 tokens.
+/// memory. `list` returns an [`Invalid`](crate::ErrorKind::Invalid) error if a mount does not exist
+/// or is of another type, or if Vault has more than 1,000,000 tokens.
 #[derive(Clone)]
 pub struct VaultTokens {
     vault: Vault,
@@ -51,7 +51,7 @@ pub struct VaultTokens {
     advice: Arc<str>,
     metadata: MetadataNames,
     lookup_delay: Duration,
-    /// A list holds this lock from start to end, so lists that overlap repeat no lookup.
+    /// A list holds this lock from start to end, so concurrent lists do not repeat a lookup.
     memory: Arc<Mutex<Memory>>,
 }
 
@@ -66,7 +66,8 @@ struct MetadataNames {
 struct Memory {
     accessors: HashMap<Box<str>, Known>,
     has_warned: bool,
-    /// For each mount that has ever worked, by its index, how many checks have failed since it last did.
+    /// The number of failed checks in a row, by the mount's index. A mount has an entry only once
+    /// it has passed a check.
     failures: HashMap<usize, usize>,
 }
 
@@ -134,8 +135,11 @@ impl VaultTokens {
         self
     }
 
-    /// Disabling a mount revokes its tokens, so a token that names a pod shows that its mount is fine. A mount that
-    /// is disabled after it has worked fails one list. After that it is left out with a warning, or no other mount would be swept.
+    /// Checks that each mount exists and is a `jwt` mount. Disabling a mount revokes its tokens, so
+    /// a mount that has a token which names a pod needs no request.
+    ///
+    /// If one of several mounts is disabled after it has worked, one list fails. Later lists skip
+    /// that mount with a warning, so that the other mounts are still swept.
     async fn check_mounts(&self, memory: &mut Memory) -> Result<()> {
         if self.mounts.is_empty() {
             return Err(Error::invalid("invalid auth mounts: none was given"));
@@ -165,8 +169,9 @@ impl VaultTokens {
         Ok(())
     }
 
-    /// One token that Vault cannot read fails one list. After that it is left out with a warning,
-    /// since it would otherwise keep every other token from being judged.
+    /// Looks up `accessors`, and remembers the results. If Vault cannot read a token, one list
+    /// fails. Later lists skip that token with a warning, so that it does not keep the reaper from
+    /// all the other tokens.
     async fn look_up_all(&self, accessors: Vec<&str>, memory: &mut Memory) -> Result<()> {
         let mut accessors = accessors.into_iter();
         let mut in_flight = stream::FuturesUnordered::new();

@@ -11,17 +11,18 @@ use crate::{
     tokens::{TokenList, live_reads::LiveReads, plan::OwnedToken},
 };
 
-/// What live reads have shown of owners that the cache lacks. Without this memory, a reaper with no
-/// proof would read every token's pod again for each pod that leaves.
+/// What live reads have shown about owners that are not in the cache. Without this memory, a reaper
+/// that has no proof would read every token's pod again each time a pod is deleted.
 ///
-/// It only serves the proof. A revoke always takes a live read in its own pass.
+/// Only the proof uses this memory. A revoke always needs a live read from its own pass.
 #[derive(Default)]
 pub(super) struct Sightings(Mutex<HashMap<PodRef, Found>>);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Found {
     Here,
-    /// An object exists before its token does, so it will not turn up later either.
+    /// No object here has the UID. An owner exists before its token does, so the UID will not
+    /// appear later either.
     Nowhere,
 }
 
@@ -54,8 +55,8 @@ impl Sightings {
         }
     }
 
-    /// Looks live for the UIDs of `tokens` that were not looked for before. If it could not look for
-    /// them all, it returns the verdict that says why.
+    /// Makes live reads for those UIDs of `tokens` that have not been searched for yet. Returns
+    /// `None` if the search was complete, and otherwise a verdict that says why it was not.
     pub(super) async fn search<'a, P: PodInventory>(
         &self,
         inputs: &mut Inputs<'_, 'a, P>,
@@ -92,7 +93,8 @@ impl Sightings {
             }
         }
 
-        // A pod that has finished counts as absent, but its UID is still there to be seen.
+        // A finished pod counts as absent, but its object is still in the cluster and shows its
+        // UID.
         for (namespace, owners) in absent {
             let finished = match inventory.cluster() {
                 Some(cluster) => {
@@ -121,7 +123,7 @@ impl Sightings {
         }
     }
 
-    /// An owner that was once found here stays so after it has gone.
+    /// Records where `owner` was found. The first finding stands, even after the owner is deleted.
     fn note(&self, owner: &PodRef, found: Found) {
         self.0.lock().entry(owner.clone()).or_insert(found);
     }

@@ -17,8 +17,8 @@ use crate::{
 };
 
 impl<'r, S: TokenStore, P: PodInventory> ReaperPass<'r, S, P> {
-    /// The tokens whose owners this pass must read live, and its claims on them. Every other token
-    /// in scope is reported here.
+    /// Returns the tokens whose owners this pass must read live, and the pass's claims on those
+    /// tokens. Every other token in scope is added to the report here.
     pub(super) async fn claim_candidates<'a>(
         &mut self,
         list: &'a TokenList,
@@ -54,7 +54,8 @@ impl<'r, S: TokenStore, P: PodInventory> ReaperPass<'r, S, P> {
                 self.report.fail(token.id(), error.clone());
                 continue;
             }
-            // An owner is not read again until its grace period has ended, unless it may be back.
+            // An owner is not read again until its grace period has ended, unless the cache
+            // suggests that the owner has come back.
             let gone_since = history
                 .gone_since(token)
                 .filter(|_| !self.may_be_back(token));
@@ -79,7 +80,7 @@ impl<'r, S: TokenStore, P: PodInventory> ReaperPass<'r, S, P> {
         Ok((candidates, claims))
     }
 
-    /// What the cache says of a token's owner, as far as that spares a live read.
+    /// What the cache says about a token's owner. `Present` means that no live read is needed.
     fn cached(&self, token: OwnedToken<'_>) -> Sighting {
         let TokenReaper { pods, history, .. } = self.reaper;
         if !self.has_only_a_pod_name(token) {
@@ -88,8 +89,8 @@ impl<'r, S: TokenStore, P: PodInventory> ReaperPass<'r, S, P> {
         if let Some(pod) = history.latest_pod(token) {
             return pods.cached(&pod);
         }
-        // The token needs one live read to learn a UID. The cache's UID would not do, since the cache
-        // may still hold the pod before the token's own.
+        // The token needs one live read to learn its pod's UID. The UID in the cache is not good
+        // enough, because the cache may still hold an earlier pod of the same name.
         match pods.cached(token.owner) {
             Sighting::Present => Sighting::Unknown,
             other => other,
@@ -104,7 +105,8 @@ impl<'r, S: TokenStore, P: PodInventory> ReaperPass<'r, S, P> {
             && self.reaper.pods.cached(&name_alone) == Sighting::Present
     }
 
-    /// This cluster's UID, if a token of this pass records a cluster and the inventory can read it.
+    /// This cluster's UID. It is read only if a token of this pass records a cluster, and the
+    /// inventory exposes its API server.
     async fn cluster_uid_if_needed(&self, list: &TokenList) -> Result<Option<String>> {
         let is_needed = self
             .in_scope(list)
@@ -118,7 +120,8 @@ impl<'r, S: TokenStore, P: PodInventory> ReaperPass<'r, S, P> {
         read.await.unwrap_or_else(out_of_time).map(Some)
     }
 
-    /// The namespaces of this pass's tokens for which a gate or the inventory is closed, and why.
+    /// Among the namespaces of this pass's tokens, those for which a gate or the inventory is
+    /// closed, each with the cause.
     async fn closed_namespaces<'a>(&self, list: &'a TokenList) -> HashMap<&'a str, Error> {
         let TokenReaper { controls, pods, .. } = self.reaper;
         let mut closed = HashMap::new();

@@ -17,7 +17,7 @@ use crate::{
 enum Revocation {
     Revoked,
     Failed(Error),
-    /// It was not sent, because the store has rejected the ones before it.
+    /// The revoke was not sent, because the store has rejected the revokes before it.
     Skipped(Error),
     OutOfTime,
 }
@@ -34,7 +34,7 @@ pub(super) async fn revoke_all<S: TokenStore, P>(
     for orphan in over_the_cap {
         let id = orphan.token.id();
         report.push(Reason::Deferred, id, "over the cap on revokes");
-        // Another dry run would get no further, so only a real one asks to be called again.
+        // Another dry run would stop at the same token, so only a real pass asks for a requeue.
         if !reaper.controls.is_dry_run() {
             report.due_soon();
         }
@@ -75,7 +75,8 @@ async fn revoke_one<S: TokenStore, P>(
         return Revocation::Skipped(error);
     }
     let revoke = async {
-        // The gates are checked in here, after any wait for a permit, and just before the write.
+        // The gates are checked inside this future, so that the check comes after any wait for a
+        // permit and just before the write.
         let sent = reaper.controls.write(owner.namespace_if_any(), async {
             reaper.store.revoke(token).await
         });
@@ -115,7 +116,7 @@ impl CircuitBreaker {
         }
     }
 
-    /// The error that tripped it, if it has tripped.
+    /// The error that tripped the breaker, if it has tripped.
     fn tripped_by(&self) -> Option<Error> {
         let rejections = self.rejections_in_a_row.lock();
         rejections.get(Self::TRIPS_AT - 1).cloned()

@@ -2,9 +2,9 @@
 //!
 //! 1. Wait for the gates, and get a token list that began after this call did.
 //! 2. Keep the tokens whose owners are in the cache, and claim the others (`candidates.rs`).
-//! 3. Read the owners of the claimed tokens live (`live_reads.rs`). The tokens of those that are
-//!    gone are orphans.
-//! 4. Keep the orphans that are not proven to be this cluster's (`proof.rs`).
+//! 3. Read the owners of the claimed tokens live (`live_reads.rs`). A token whose owner is gone is
+//!    an *orphan*.
+//! 4. Keep the orphans that are not proven to belong to this cluster (`proof.rs`).
 //! 5. Begin the grace period of each new orphan, and revoke those whose period has ended
 //!    (`revoke.rs`).
 
@@ -74,7 +74,8 @@ impl<'r, S: TokenStore, P: PodInventory> ReaperPass<'r, S, P> {
         let Err(closed) = self.wait_for_gates(self.namespace()).await else {
             return self.reap().await;
         };
-        // A sweep goes on, since other namespaces may be healthy. On a standby none is.
+        // A sweep continues, since other namespaces may be healthy. A standby stops, since its gate
+        // is closed for every namespace.
         let is_standby = self.reaper.controls.gate.readiness().state() == State::Standby;
         if is_standby || self.scope.namespace().is_some() {
             return Err(closed);
@@ -87,8 +88,8 @@ impl<'r, S: TokenStore, P: PodInventory> ReaperPass<'r, S, P> {
 
     async fn reap(&mut self) -> Result<()> {
         let reaper = self.reaper;
-        // Tokens are listed before pods are read. A pod that logs in after the list is not in it,
-        // so a read cannot be too early to see the pod of a listed token.
+        // Tokens are listed before pods are read. Every listed token's pod was created before the
+        // list, so the reads below find that pod unless it is gone.
         let list = self.list_tokens().await?;
 
         // The claims last until the revokes have ended.
@@ -139,10 +140,11 @@ impl<'r, S: TokenStore, P: PodInventory> ReaperPass<'r, S, P> {
         let reaper = self.reaper;
         let budget = reaper.budget;
         let longest_pause = match self.scope {
-            // The first sweep fills the store's own cache, if it has one, so the time that this list
-            // takes says nothing about the next.
+            // The first sweep fills the store's own cache, if the store has a cache, so the
+            // duration of this list says nothing about the next list.
             Extent::All if self.too_old == 0 => Duration::ZERO,
-            // The pause counts against the budget, so it must leave most of that for the work.
+            // The pause counts against the budget, so the pause must leave most of the budget for
+            // work.
             _ => LONGEST_PAUSE.min(budget / 4),
         };
         let request = || async { reaper.store.list().await.map(Arc::new) };
@@ -165,7 +167,7 @@ impl<'r, S: TokenStore, P: PodInventory> ReaperPass<'r, S, P> {
         Ok(list)
     }
 
-    /// The candidates whose owners are gone. The others are reported here.
+    /// Returns the candidates whose owners are gone, and adds the others to the report.
     fn find_orphans<'a>(
         &mut self,
         list: &TokenList,
@@ -220,7 +222,8 @@ impl<'r, S: TokenStore, P: PodInventory> ReaperPass<'r, S, P> {
                 Ok(OwnerState::OutOfScope) => self.report.tally(Reason::OutOfScope, 1),
                 Err(error) => self.report.fail(token.id(), error.clone()),
             }
-            // The token stays, and may be a candidate again. Others go first next time.
+            // The token is kept, and may be a candidate again. The next pass tries other tokens
+            // first.
             if read.attempted {
                 history.note_attempt(token.id(), list.number);
             }
@@ -228,7 +231,8 @@ impl<'r, S: TokenStore, P: PodInventory> ReaperPass<'r, S, P> {
         orphans
     }
 
-    /// Whether the token's pod must be told from later pods of that name by a live read.
+    /// Whether the token names a pod with no UID. Only a live read can then distinguish its pod
+    /// from later pods of the same name.
     pub(super) fn has_only_a_pod_name(&self, token: OwnedToken<'_>) -> bool {
         token.owner.uid().is_none() && self.kind.is_pod()
     }
@@ -247,7 +251,7 @@ impl<'r, S: TokenStore, P: PodInventory> ReaperPass<'r, S, P> {
         due
     }
 
-    /// `None` once the grace period has ended.
+    /// What is left of the grace period, or `None` once the period has ended.
     pub(super) fn grace_left(&self, gone_since: Instant) -> Option<Duration> {
         let left = self.reaper.grace.saturating_sub(gone_since.elapsed());
         if left.is_zero() { None } else { Some(left) }

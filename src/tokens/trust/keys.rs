@@ -24,7 +24,8 @@ const PRODUCT: &str = "the key server";
 /// The limit on a key set or a discovery document.
 const MAX_ANSWER: usize = 1 << 20;
 
-/// No real key is shorter, in bytes. A shorter one could be found inside another by chance.
+/// No real key is shorter than this many bytes. A shorter key could occur inside another key by
+/// chance.
 const SHORTEST_KEY: usize = 32;
 
 /// One place that an auth method gets keys from.
@@ -67,7 +68,7 @@ impl KeySource {
         }
     }
 
-    /// Each key, as bytes that contain its numbers.
+    /// Each key, as bytes that contain the key's [`numbers`].
     async fn keys(&self) -> Result<Vec<Vec<u8>>> {
         #[derive(Deserialize)]
         struct Discovery {
@@ -87,7 +88,8 @@ impl KeySource {
     }
 }
 
-/// Several clusters can publish their keys under one URL, so the keys behind a URL are downloaded.
+/// Compares the public keys of an auth method with this cluster's. The keys behind a URL are
+/// downloaded, because several clusters can publish their keys under one URL.
 pub(crate) async fn compare_keys(
     sources: &[KeySource],
     cluster: Option<&Identity>,
@@ -141,7 +143,7 @@ pub(crate) async fn compare_keys(
     })
 }
 
-/// What is known when keys cannot be read.
+/// The result of the comparison when either side's keys cannot be read.
 fn undecided(is_one_cluster: bool, error: Error) -> Result<Trusts> {
     if is_one_cluster {
         Ok(Trusts::OneCluster(error))
@@ -181,7 +183,7 @@ impl Url {
             || format!("{host}.").starts_with("kubernetes.default.svc.")
     }
 
-    /// Whether the auth method, wherever it runs, gets the answer that this process gets.
+    /// Whether this URL leads to the same server from the auth method's host as from this process.
     fn is_the_same_server_everywhere(&self) -> bool {
         let host = self.host();
         let is_a_service = !host.contains('.') || format!("{host}.").contains(".svc.");
@@ -236,8 +238,9 @@ fn der(pem: &str) -> Vec<u8> {
     STANDARD.decode(base64).unwrap_or_default()
 }
 
-/// The modulus of an RSA key, or the point of an elliptic one. DER has the same bytes in a row, in a
-/// public key and in a certificate alike, so finding them there takes no parser.
+/// The modulus of an RSA key, or the point of an elliptic-curve key. These bytes appear unbroken in
+/// the DER form of both a public key and a certificate, so a substring search finds them without a
+/// parser.
 fn numbers(key: &PublicKey) -> Vec<u8> {
     let decode = |number| URL_SAFE_NO_PAD.decode(number).unwrap_or_default();
     [&key.n, &key.x, &key.y].map(decode).concat()

@@ -1,5 +1,6 @@
-//! An auth method that asks one API server to review each JWT. The method calls with a JWT of its
-//! own, the reviewer's, which that same cluster has issued.
+//! An auth method that sends each JWT to one API server in a TokenReview. The method authenticates
+//! with its own JWT, the *reviewer's* JWT, which that same cluster has issued. So the reviewer's
+//! JWT identifies the cluster.
 
 use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
 use serde_json::Value;
@@ -11,7 +12,7 @@ use crate::{Error, ErrorKind, Result, internal::names, pods::Identity, tokens::T
 /// two clusters could share.
 const SHORTEST_KEY_ID: usize = 32;
 
-/// The parts of the reviewer's JWT that are no secret.
+/// The parts of the reviewer's JWT that are not secret.
 #[derive(Debug, Default, PartialEq, Eq)]
 struct Reviewer {
     key_id: Option<String>,
@@ -25,7 +26,8 @@ struct Account {
     uid: String,
 }
 
-/// The keys come first, because reading them needs no permission that a pod lacks by default.
+/// Checks whether this cluster issued the reviewer's `jwt`. The signing key is checked before the
+/// service account, because by default every pod may read the cluster's keys.
 pub(crate) async fn compare_reviewer(jwt: &str, cluster: Option<&Identity>) -> Trusts {
     let reviewer = Reviewer::parse(jwt);
     let by_key = has_our_key(&reviewer, cluster).await;
@@ -77,7 +79,7 @@ fn names_no(what: &str) -> Error {
 }
 
 impl Reviewer {
-    /// The signature is not checked. Only someone who may also delete tokens can configure the JWT.
+    /// The signature is not checked. Whoever can configure this JWT can delete tokens anyway.
     fn parse(jwt: &str) -> Self {
         let mut parts = jwt.trim().split('.').map(|part| {
             let json = URL_SAFE_NO_PAD.decode(part).unwrap_or_default();
