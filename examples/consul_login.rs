@@ -33,7 +33,7 @@ struct Args {
     /// This pod, so that its token can be revoked when it is gone
     #[arg(long, value_name = "NS/NAME", value_parser = common::namespaced)]
     pod: (String, String),
-    /// This pod's metadata.uid, which tells it from a later pod of the same name
+    /// This pod's metadata.uid, which distinguishes it from a later pod of the same name
     #[arg(long, value_name = "UID")]
     pod_uid: Option<String>,
     /// Where to write the token: atomically, with mode 0600
@@ -57,7 +57,7 @@ async fn log_in(args: Args, terminated: common::Termination) -> anyhow::Result<(
     let jwt = std::fs::read_to_string(&args.jwt_file)
         .with_context(|| format!("cannot read {}", args.jwt_file.display()))?;
 
-    // The file is made before the login, so that a bad path costs no token.
+    // The file is created before the login, so that a bad path does not leave a token behind.
     let unwritable = || format!("cannot write {}", args.token_file.display());
     let file = private_file_beside(&args.token_file).with_context(unwritable)?;
 

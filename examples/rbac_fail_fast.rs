@@ -1,4 +1,4 @@
-//! Reads a Secret through a cache, and says at once which right is missing.
+//! Reads a Secret through a cache, and says at once which permission is missing.
 
 mod common;
 
@@ -13,8 +13,9 @@ use kube_steady::{Cache, ErrorKind, ReadinessGate};
 
 /// Reads a Secret through a cache, and prints the names of its keys.
 ///
-/// If that is forbidden, it prints the error on stderr and only the fix on stdout, ready for
-/// `kubectl apply -f -`, and exits 1. It finds the cluster as kubectl does.
+/// If that is forbidden, it prints the error on stderr and exits 1. On stdout it prints only the
+/// RBAC manifest that grants the permission, ready for `kubectl apply -f -`. It finds the cluster
+/// as kubectl does.
 #[derive(Parser)]
 struct Args {
     /// The Secret's namespace

@@ -1,4 +1,4 @@
-//! RBAC needs, and the manifest that grants them.
+//! RBAC permissions, and the manifest that grants them.
 
 mod manifest;
 
@@ -8,10 +8,10 @@ use kube_client::Resource;
 
 pub use manifest::Manifest;
 
-/// One RBAC need: some verbs on one resource, cluster-wide unless narrowed.
+/// One RBAC permission: some verbs on one resource, cluster-wide unless narrowed.
 ///
-/// Every cache and reconciler lists its needs in `required_access()`. Check them with
-/// [`preflight`](crate::preflight()), or print them with [`Manifest`].
+/// Every cache and reconciler lists the permissions that it needs in `required_access()`. Check
+/// them with [`preflight`](crate::preflight()), or print them with [`Manifest`].
 ///
 /// ```
 /// use k8s_openapi::api::core::v1::Secret;
@@ -54,14 +54,14 @@ impl Access {
         Self::new(K::group(&()), K::plural(&()), verbs)
     }
 
-    /// Narrows the need to one namespace.
+    /// Narrows the permission to one namespace.
     #[must_use]
     pub fn within(mut self, namespace: impl Into<String>) -> Self {
         self.namespace = Some(namespace.into());
         self
     }
 
-    /// Narrows the need to the object of this name.
+    /// Narrows the permission to the object of this name.
     #[must_use]
     pub fn named(mut self, name: impl Into<String>) -> Self {
         self.name = Some(name.into());
@@ -93,7 +93,7 @@ impl Access {
         self.name.as_deref()
     }
 
-    /// This need, one verb at a time.
+    /// Splits this permission into one `Access` for each verb.
     pub fn each_verb(&self) -> impl Iterator<Item = Self> {
         self.verbs().map(|verb| Self {
             verbs: BTreeSet::from([verb.to_owned()]),
@@ -106,7 +106,7 @@ impl Access {
         self
     }
 
-    /// This need in each of `namespaces`. `None` stands for the whole cluster.
+    /// This permission in each of `namespaces`. `None` stands for the whole cluster.
     pub(crate) fn in_each(&self, namespaces: Option<&[String]>) -> Vec<Self> {
         match namespaces {
             Some(namespaces) => namespaces
@@ -117,7 +117,7 @@ impl Access {
         }
     }
 
-    /// The same rights in the fewest entries, in a stable order.
+    /// The same permissions in the fewest entries, in a stable order.
     pub(crate) fn merge(all: impl IntoIterator<Item = Self>) -> Vec<Self> {
         let mut single = BTreeSet::new();
         for access in all {
@@ -136,7 +136,7 @@ impl Access {
         merged
     }
 
-    /// Whether `rights` has the same verbs in every namespace, or for every name.
+    /// Whether `permissions` has the same verbs in every namespace, or for every name.
     fn has_wider_in(&self, rights: &BTreeSet<Self>) -> bool {
         let everywhere = self.clone().in_scope(None);
         let wider = [

@@ -47,7 +47,7 @@ pub struct PodRef {
 }
 
 impl PodRef {
-    /// Any pod of this name.
+    /// A reference to any pod of this name, whatever its UID.
     ///
     /// # Errors
     ///
@@ -64,7 +64,8 @@ impl PodRef {
         })
     }
 
-    /// Any object of this name. Other kinds allow more names than pods do, or have no namespace.
+    /// A reference to any object of this name. Other kinds allow more names than pods do, and may
+    /// have no namespace.
     fn of_any_kind(namespace: &str, name: &str) -> Result<Self> {
         if !namespace.is_empty() {
             names::namespace(namespace)?;
@@ -77,8 +78,9 @@ impl PodRef {
         })
     }
 
-    /// Only the pod with this `metadata.uid`, and no later one of the same name. An empty UID means
-    /// none. A wrong one makes a live pod look replaced, so pass nothing that you are unsure of.
+    /// Narrows the reference to the pod with this `metadata.uid`, which excludes later pods of the
+    /// same name. An empty string means no UID. A wrong UID makes a running pod look replaced, so
+    /// pass a UID only if you are sure of it.
     #[must_use]
     pub fn with_uid(mut self, uid: impl Into<String>) -> Self {
         let uid = uid.into();
@@ -105,11 +107,11 @@ impl PodRef {
         self.uid.as_deref()
     }
 
-    /// Whether a pod of this name with `uid` may be the one meant.
+    /// Whether this reference may mean the pod that has the same name and this `uid`.
     pub(crate) fn accepts(&self, uid: Option<&str>) -> bool {
         match (self.uid(), uid) {
             (Some(ours), Some(theirs)) => ours == theirs,
-            // With either UID unknown, the name has to do.
+            // If either UID is unknown, the name alone decides.
             _ => true,
         }
     }
@@ -125,7 +127,7 @@ impl fmt::Display for PodRef {
     }
 }
 
-/// What a live read says about a pod's name.
+/// What a live read, which asks the API server and not a cache, found under a pod's name.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Presence {
@@ -141,11 +143,11 @@ pub enum Presence {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Sighting {
-    /// It is in the cache.
+    /// The pod is in the cache.
     Present,
-    /// It was in the cache, and left.
+    /// The pod was in the cache, and has been removed from it.
     Departed,
-    /// It has not been seen. It may have just started.
+    /// The cache has not seen the pod. The pod may have just started.
     Unknown,
     /// The inventory does not cover this namespace.
     OutOfScope,
@@ -158,21 +160,24 @@ pub enum Sighting {
 /// - `lookup` and `list` are *live and consistent*: they see every pod whose creation had been
 ///   acknowledged when the call began. They never answer from a cache, and apply no selector.
 /// - A pod that is Pending, not ready or Terminating exists.
-/// - A mirror pod is given with no UID, because it gets a new one while its static pod keeps running.
+/// - A mirror pod is returned with no UID, because it gets a new UID while its static pod keeps
+///   running.
 /// - A read that may be incomplete is an `Err`, never [`Presence::Absent`] or a short list.
-/// - `cached` may be stale or empty, and is never taken to mean that a pod is gone. It says `Present`
-///   or `Departed` of a UID only if this cluster has had that very UID.
+/// - `cached` may be stale or empty, and the reaper never concludes from it that a pod is gone. For
+///   a reference with a UID, `cached` returns `Present` or `Departed` only if this cluster has had
+///   a pod with exactly that UID.
 /// - Every future may be dropped at any await.
 ///
-/// `testing::check_pod_inventory` checks an implementation against this.
+/// `testing::check_pod_inventory` checks an implementation against this contract.
 #[async_trait]
 pub trait PodInventory: ReadinessGate {
     /// Reads the pod that has this namespace and name now, whatever the UID in `pod`.
     #[doc(alias = "get", alias = "exists")]
     async fn lookup(&self, pod: &PodRef) -> Result<Presence>;
 
-    /// Reads every pod in a namespace, with its UID, to confirm many at once. A namespace that is
-    /// not covered is an [`OutOfScope`](crate::ErrorKind::OutOfScope) error.
+    /// Reads every pod in a namespace, with its UID, so that many pods can be checked with one
+    /// request. For a namespace that the inventory does not cover, the result is an
+    /// [`OutOfScope`](crate::ErrorKind::OutOfScope) error.
     async fn list(&self, namespace: &str) -> Result<Vec<PodRef>>;
 
     /// What the cache remembers of `pod`, without waiting. The default has no cache, so that every
@@ -192,8 +197,9 @@ pub trait PodInventory: ReadinessGate {
     }
 
     /// The API server behind the inventory. An inventory that wraps [`Pods`] or [`Owners`] should
-    /// pass this call on. With the default, the owners are pods, and only a UID that was seen here
-    /// [proves the cluster](crate::guide::tokens#proof-of-the-cluster).
+    /// forward this call. With the default, `None`, the reaper assumes that the owners are pods,
+    /// and can [prove the cluster](crate::guide::tokens#proof-of-the-cluster) only by finding a
+    /// token's pod UID in this inventory.
     fn cluster(&self) -> Option<&ClusterHandle> {
         None
     }

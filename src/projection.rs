@@ -1,7 +1,7 @@
 //! Keeps a ConfigMap or Secret up to date, and never removes a key that a pod still needs.
 //!
 //! When a key that a pod lists in a volume's `items` goes missing, the kubelet stops updating that
-//! whole volume. The pod stays Ready, and only an event tells.
+//! whole volume. The pod stays Ready, and only an Event shows the problem.
 //!
 //! ```no_run
 //! use k8s_openapi::api::core::v1::ConfigMap;
@@ -45,11 +45,12 @@ pub use self::{
 pub use crate::internal::pod_spec::Need;
 use crate::internal::pod_spec::Spec;
 
-/// Those of `pods` that do not have `key` of the ConfigMap or Secret `name` as a file in any
-/// container, so that an operator can hold a step back until a rollout is complete.
+/// Returns the `pods` in which no container mounts `key` of the ConfigMap or Secret `name` as a
+/// file. An operator can use this to delay a step until a rollout is complete.
 ///
-/// This is about pod specs. Where a running pod mounts a whole object, a new key or value reaches
-/// its files up to a minute or so later, and through a `subPath` only when the container restarts.
+/// The function looks only at pod specs. If a running pod mounts a whole object, a new key or value
+/// takes up to about a minute to reach its files. With a `subPath`, the change arrives only when
+/// the container restarts.
 ///
 /// ```
 /// # use k8s_openapi::api::core::v1::{ConfigMap, Pod};

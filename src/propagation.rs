@@ -1,4 +1,4 @@
-//! Copies objects into other namespaces, and restarts without touching a copy that is right.
+//! Copies objects into other namespaces. A restart does not touch the copies that are up to date.
 //!
 //! An object that is copied is a *source*, and its namespace is the copy's *origin*. A [`Rule`]
 //! says which namespaces each source belongs in, and a [`Propagator`] keeps the copies there.
@@ -60,9 +60,9 @@ use crate::{Access, Result, internal::forward::for_pointers};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Verdict {
-    /// It does: a copy is made, or brought up to date.
+    /// The source belongs there: a copy is made, or brought up to date.
     Belongs,
-    /// It does not: its copy is deleted.
+    /// The source does not belong there: its copy is deleted.
     DoesNotBelong,
     /// The rule cannot tell: nothing is made, changed or deleted.
     CannotTell,
@@ -82,20 +82,21 @@ impl From<bool> for Verdict {
 ///
 /// # Contract
 ///
-/// - The plain methods answer from caches, and do not wait. They only nominate work: a stale or
-///   empty answer costs requests or delays a copy, and never deletes one.
-/// - The async methods decide, so they read *live* whatever they depend on beside the source.
-///   Any doubt is [`Verdict::CannotTell`] or an `Err`; both keep the copy.
+/// - The synchronous methods answer from caches, and do not wait. They only select the copies to
+///   check: a stale or empty answer costs requests or delays a copy, but never deletes a copy.
+/// - The async methods decide what is written. Whatever they depend on beside the source, they read
+///   *live*, from the API server. If the rule is unsure, it returns [`Verdict::CannotTell`] or an
+///   `Err`. Both keep the copy.
 /// - The rule is never asked about a copy as if it were a source.
-/// - Every future ends: give its requests a deadline, for the pass sets none. It may be dropped at
-///   any await.
+/// - Every future must end. Give your requests a deadline, because the pass sets none. A future may
+///   be dropped at any await.
 #[async_trait]
 pub trait Rule<K: Sync>: Send + Sync {
-    /// The namespaces that `source` probably belongs in. Its own is ignored.
+    /// The namespaces that `source` probably belongs in. The source's own namespace is ignored.
     ///
-    /// A name that no namespace can have makes the pass [`Invalid`](crate::ErrorKind::Invalid). The
-    /// other targets get their copies all the same. No copy is deleted for being left out of such a
-    /// list, since it may be the one that was meant.
+    /// An invalid namespace name makes the pass [`Invalid`](crate::ErrorKind::Invalid). The other
+    /// targets still get their copies. No copy of this source is deleted for being missing from the
+    /// list, since the invalid name may be a misspelling of the copy's namespace.
     fn targets(&self, source: &K) -> Result<Vec<String>>;
 
     /// Whether `source`, which has just been read live, belongs in `namespace`. This is asked
@@ -108,8 +109,8 @@ pub trait Rule<K: Sync>: Send + Sync {
         Ok(false)
     }
 
-    /// Chooses among sources of one name that belong in `namespace`: the lowest rank wins, and
-    /// then the namespace that sorts first.
+    /// Chooses among sources of the same name that all belong in `namespace`. The lowest rank wins.
+    /// Among equal ranks, the source whose namespace sorts first wins.
     fn rank(&self, _source: &K, _namespace: &str) -> i64 {
         0
     }
@@ -121,13 +122,13 @@ pub trait Rule<K: Sync>: Send + Sync {
         Ok(targets.iter().any(|target| target == namespace))
     }
 
-    /// The only namespaces whose sources can belong in `namespace`. With the default, `None`, work
-    /// on one namespace asks [`expects`](Self::expects) about every source.
+    /// The only namespaces whose sources can belong in `namespace`. With the default, `None`, a
+    /// pass over one namespace calls [`expects`](Self::expects) for every source.
     fn origins(&self, _namespace: &str) -> Result<Option<Vec<String>>> {
         Ok(None)
     }
 
-    /// The Kubernetes rights that the rule needs.
+    /// The Kubernetes permissions that the rule needs.
     fn required_access(&self) -> Vec<Access> {
         Vec::new()
     }

@@ -12,10 +12,12 @@ use serde::{Serialize, Serializer, ser::SerializeMap};
 pub use self::{entry::Entry, reason::Reason};
 use crate::{Error, Result, internal::condition::condition};
 
-/// What one pass of a reconciler changed, what it kept and why, and when to come back.
+/// What one *pass*, which is one call of a reconciler, changed, what it kept and why, and when to
+/// reconcile again.
 ///
-/// A pass in which anything failed returns an [`Error`], whose [`report`](Error::report) this is.
-/// `Display` prints a summary line and one line an entry; `Serialize` gives the same as data.
+/// A pass in which anything failed returns an [`Error`], and [`Error::report`] then has the report.
+/// `Display` prints a summary line, and one line for each entry. `Serialize` gives the same as
+/// data.
 ///
 /// Your own code can report in the same way:
 ///
@@ -49,7 +51,8 @@ impl Report {
         self.total("changed")
     }
 
-    /// Everything that is worth a line. See [`Reason`] for what is only counted.
+    /// The entries, one for each thing that was changed or is worth mentioning. Some [`Reason`]s
+    /// are only counted, and have no entry.
     pub fn entries(&self) -> &[Entry] {
         &self.entries
     }
@@ -59,13 +62,14 @@ impl Report {
         self.dry_run
     }
 
-    /// When work falls due: a grace period ends, or the pass left something for the next.
+    /// How long until more work is due, because a grace period ends or the pass deferred something.
     pub fn requeue_after(&self) -> Option<Duration> {
         self.due
     }
 
-    /// What a `reconcile` function should return: a requeue when work falls due, and after a minute
-    /// at the latest if the pass was a sweep or waits on something that sends no event.
+    /// What a `reconcile` function should return: a requeue for when more work is due. If the pass
+    /// was a sweep, or waits for something that triggers no reconcile, the requeue is after a
+    /// minute at the latest.
     pub fn action(&self) -> Action {
         sooner(self.due, self.resync).map_or_else(Action::await_change, Action::requeue)
     }
@@ -73,9 +77,9 @@ impl Report {
     /// A status condition of this type: `False` if an entry needs a person, `Unknown` if one is
     /// [waiting](Reason::Waiting), and `True` otherwise.
     ///
-    /// Pass the object's current conditions: `lastTransitionTime` moves only when the status does.
-    /// The message holds nothing that varies between converged passes, so that writing the result
-    /// does not trigger another reconcile.
+    /// Pass the object's current conditions, so that `lastTransitionTime` changes only when the
+    /// status does. The message stays the same between passes that have nothing to do, so writing
+    /// the condition does not trigger another reconcile.
     pub fn condition(
         &self,
         type_: &str,
@@ -104,11 +108,13 @@ impl Report {
         )
     }
 
-    /// Makes one outcome of several passes, for a `reconcile` function that makes more than one.
+    /// Combines the results of several passes, for a `reconcile` function that calls more than one
+    /// reconciler.
     ///
     /// # Errors
     ///
-    /// The worst of their errors, with every missing right, and with all the reports as its own.
+    /// The worst of the passes' errors. That error lists every missing permission, and its
+    /// [`report`](Error::report) combines the reports of all the passes.
     pub fn combine(passes: impl IntoIterator<Item = Result<Self>>) -> Result<Self> {
         let mut all = Self::default();
         let mut errors = Vec::new();
@@ -142,7 +148,7 @@ impl Report {
         self.entries.sort_by(|a, b| a.subject.cmp(&b.subject));
     }
 
-    /// An empty report, of a dry run or of a real pass. `default()` gives the latter.
+    /// An empty report, of a dry run or of a real pass. `default()` is the same as `new(false)`.
     pub fn new(dry_run: bool) -> Self {
         Self {
             dry_run,
@@ -156,7 +162,7 @@ impl Report {
         }
     }
 
-    /// Adds an entry: what happened, to what, and the particulars. A change is also logged.
+    /// Adds an entry: what happened, to what, and the details. A change is also logged.
     ///
     /// The entries that need a person make up the message of the [`condition`](Self::condition), so
     /// their text should not vary between passes. To fail, return an [`Error`], such as [`Error::blocked`].
@@ -192,12 +198,13 @@ impl Report {
         self.due_in(Duration::from_secs(1));
     }
 
-    /// Says that work falls due after `delay`. The soonest such time counts.
+    /// Records that more work is due after `delay`. If this is called several times, the shortest
+    /// delay counts.
     pub fn due_in(&mut self, delay: Duration) {
         self.due = sooner(self.due, Some(delay));
     }
 
-    /// Asks for another look, though no work is known to be due.
+    /// Asks for another pass in a minute, although no work is known to be due.
     pub(crate) fn resync(&mut self) {
         self.resync = Some(Duration::from_secs(60));
     }

@@ -20,11 +20,11 @@ use kube_steady::{
 use tokio::signal::unix::{SignalKind, signal};
 use tracing_subscriber::EnvFilter;
 
-/// How long SIGTERM waits for the running passes. Each is safe to cancel, so this is only to spare
-/// a write that is on its way.
+/// How long the program waits for running passes after SIGTERM. Every pass is safe to cancel, so
+/// the wait only lets a write that is in flight finish.
 pub const DRAIN: Duration = Duration::from_secs(2);
 
-/// It completes at the first SIGTERM or SIGINT.
+/// A future that completes at the first SIGTERM or SIGINT.
 pub type Termination = BoxFuture<'static, ()>;
 
 /// The flags of an example that reconciles.
@@ -45,13 +45,14 @@ pub struct Flags {
     /// Take no Lease. Two replicas then work at once
     #[arg(long, conflicts_with = "lease")]
     no_lease: bool,
-    /// How long a standby waits for a silent leader; the other timings scale with it
+    /// How long a standby waits for a leader that has stopped renewing; the other timings scale
+    /// with it
     #[arg(long, value_name = "SECONDS", value_parser = seconds, default_value = "15", requires = "lease")]
     lease_duration: Duration,
     /// Print the Roles and bindings that these flags need, and exit. It needs no cluster
     #[arg(long)]
     pub print_rbac: bool,
-    /// Whom --print-rbac grants them to [default: default/<the example's name>]
+    /// The service account that --print-rbac binds [default: default/<the example's name>]
     #[arg(long, value_name = "NS/NAME", value_parser = namespaced, requires = "print_rbac")]
     service_account: Option<(String, String)>,
 }
@@ -174,12 +175,12 @@ pub fn main(body: impl AsyncFnOnce(Termination) -> anyhow::Result<()>) -> ExitCo
     ExitCode::FAILURE
 }
 
-/// Unlike `println!`, it does not panic when the reader has gone.
+/// Prints a line. Unlike `println!`, this does not panic when stdout is a closed pipe.
 pub fn print(text: impl Display) -> anyhow::Result<()> {
     writeln!(std::io::stdout(), "{}", text.to_string().trim_end()).context("cannot write to stdout")
 }
 
-/// Catches the signals from this call on, so that one during the start is a clean exit too.
+/// Catches the signals from this call on, so that a signal during start-up is a clean exit too.
 fn termination() -> anyhow::Result<Termination> {
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
@@ -198,7 +199,7 @@ pub async fn client() -> anyhow::Result<Client> {
     let config = Config::infer()
         .await
         .map_err(|error| anyhow::anyhow!("{error}"))?;
-    // A credential plugin is run, and waited for, in here.
+    // This call may run a credential plugin and block until the plugin exits.
     Ok(tokio::task::spawn_blocking(|| Client::try_from(config)).await??)
 }
 

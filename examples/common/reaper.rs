@@ -32,7 +32,8 @@ pub struct ReaperFlags {
     /// Halt unless the namespace kube-system has this UID
     #[arg(long, value_name = "UID")]
     cluster_uid: Option<String>,
-    /// Revoke with no proof that a token is this cluster's: what errors call trust_cluster(true)
+    /// Revoke without proof that a token belongs to this cluster. Error messages call this
+    /// trust_cluster(true)
     #[arg(long)]
     trust_cluster: bool,
     #[command(flatten)]

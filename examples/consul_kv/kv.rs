@@ -19,7 +19,7 @@ pub struct Kv {
 pub struct Entry {
     pub key: String,
     value: Option<ByteString>,
-    /// It changes with each write.
+    /// Consul changes this index with each write.
     pub modify_index: u64,
 }
 

@@ -22,7 +22,7 @@ struct Args {
     /// The folder of keys to keep the Accounts in
     #[arg(long, value_name = "PATH", default_value = "accounts")]
     prefix: String,
-    /// How long a key outlives an Account that went with no cleanup
+    /// How long a key outlives an Account that was deleted without its finalizer running
     #[arg(long, value_name = "SECONDS", value_parser = common::seconds, default_value = "3600")]
     grace: Duration,
     /// Print the CustomResourceDefinition, and exit

@@ -141,7 +141,7 @@ impl Context {
         let roles = self.roles.cache();
         let bindings = self.bindings.cache();
 
-        // One sweep is enough to trigger, since its action requeues it.
+        // Only the first sweep needs a trigger, since each sweep's action requeues it.
         Driver::for_keys(stream::iter([Work::Sweep]).chain(stream::pending()))
             .name("copies")
             .watches(&self.tree.configurations, on_configuration)
@@ -155,9 +155,11 @@ impl Context {
             .depends_on(roles.clone())
             .depends_on(bindings.clone())
             .gate(self.tree.gate())
-            // Keys overlap in the copies that they cover. Each call is concurrent in itself.
+            // Different keys can cover the same copies, so they run one at a time. Each call works
+            // on several copies at once.
             .concurrency(1)
-            // A sweep takes as long as there are copies, and each of its requests has a deadline.
+            // A sweep's duration grows with the number of copies, so it gets no timeout. Each of
+            // its requests has a deadline.
             .timeout(Duration::MAX)
             .drain_timeout(common::DRAIN)
     }
@@ -165,7 +167,7 @@ impl Context {
     async fn sweep(&self) -> Result<Report> {
         self.tree.gate().ready(Duration::from_secs(30)).await?;
         let mut results = Vec::new();
-        // The labels come first, because the rule lets nothing into a namespace without them.
+        // The labels come first, because the rule copies nothing into a namespace that lacks them.
         for namespace in self.tree.namespaces.list()? {
             results.push(self.set_tree_labels(&namespace.name_any()).await);
         }
@@ -176,7 +178,7 @@ impl Context {
     }
 
     async fn set_tree_labels(&self, namespace: &str) -> Result<Report> {
-        // The caches may justify doing nothing. A write rests on live reads.
+        // The caches are trusted only to skip work. A write is based on live reads.
         if !self.tree.labels_look_wrong(namespace)? {
             return Ok(Report::default());
         }
@@ -187,7 +189,8 @@ impl Context {
             return Ok(Report::default());
         };
         let outcome = self.namespaces.patch(observed, patch).await;
-        // A sweep returns only one of its errors, and each of these keeps a namespace from its copies.
+        // A sweep returns only one of its errors. Each failure here keeps a namespace from getting
+        // its copies, so each is logged.
         outcome
             .inspect_err(|_| tracing::warn!(namespace, "cannot label a namespace"))?
             .into_result()?;

@@ -47,8 +47,8 @@ impl<K: Resource + Sync> Rule<K> for Inherit {
         if verdict != Verdict::Belongs {
             return Ok(verdict);
         }
-        // `expects` asks for no new copy of such a source, so this is about one that exists.
-        // Someone may depend on it, so a person decides whether it goes.
+        // `expects` never asks for a new copy of a platform's own object, so this call is about an
+        // existing copy. Someone may depend on that copy, so a person decides whether to delete it.
         if let Some(platform) = platform_of(source) {
             tracing::warn!(
                 copy = source.name_any(),
@@ -58,7 +58,8 @@ impl<K: Resource + Sync> Rule<K> for Inherit {
             );
             return Ok(Verdict::CannotTell);
         }
-        // Without the labels, a configuration that vanished later would look like a root's.
+        // Copy nothing until the namespace has its tree labels. Without them, the namespace would
+        // look like a root if its configuration vanished later.
         if !is_labelled {
             return Ok(Verdict::CannotTell);
         }

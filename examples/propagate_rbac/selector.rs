@@ -3,7 +3,8 @@
 
 use std::collections::BTreeMap;
 
-/// The empty selector matches everything. All of it must parse, even if a part fails to match.
+/// Whether `labels` match `selector`. The empty selector matches everything. The whole selector
+/// must parse, even if an earlier part fails to match.
 pub fn matches(selector: &str, labels: &BTreeMap<String, String>) -> Result<bool, String> {
     if selector.trim().is_empty() {
         return Ok(true);

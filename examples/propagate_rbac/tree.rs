@@ -55,7 +55,7 @@ enum Read {
 pub struct Lineage {
     namespace: Arc<PartialObjectMeta<Namespace>>,
     root: Arc<PartialObjectMeta<Namespace>>,
-    /// The parent first.
+    /// The ancestors, from the parent up to the root.
     pub ancestors: Vec<String>,
     /// False for a root that has no configuration.
     pub configured: bool,
@@ -168,7 +168,8 @@ impl Tree {
         }
     }
 
-    /// The merge patch that puts a namespace's tree labels right, if live reads show them wrong.
+    /// The merge patch that corrects a namespace's tree labels, if live reads show that they are
+    /// wrong.
     pub async fn label_patch(&self, namespace: &str) -> Result<Option<Value>> {
         let Some(lineage) = self.live_lineage(namespace).await? else {
             return Ok(None);
@@ -210,7 +211,8 @@ impl Tree {
             match read(&self.configurations, &reference, how).await? {
                 Some(configuration) if configuration.spec.parent.is_empty() => break true,
                 Some(configuration) => name.clone_from(&configuration.spec.parent),
-                // A root needs no configuration. Our own labels tell it from one that has lost it.
+                // A root needs no configuration. Our tree labels distinguish a root from a child
+                // namespace that has lost its configuration.
                 None if had_a_parent => return Ok(None),
                 None => break path.len() > 1,
             }

@@ -16,8 +16,8 @@ pub enum Work {
 
 /// A change in a propagator's cache, as a key.
 ///
-/// All changes of one object are equal, so the driver merges them. It does not matter which one it
-/// keeps, because `reconcile_change` goes by what the cache has when it is called.
+/// All changes of one object are equal, so the driver merges them. It does not matter which change
+/// the driver keeps, because `reconcile_change` uses what the cache has when it is called.
 #[derive(Clone, Debug)]
 pub struct Changed<K: Object>(pub Change<K>);
 

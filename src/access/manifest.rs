@@ -10,8 +10,8 @@ const RBAC: &str = "rbac.authorization.k8s.io";
 /// The Roles and bindings that grant some [`Access`] to one user. Its `Display` is YAML for
 /// `kubectl apply -f -`.
 ///
-/// It needs no cluster, so a build step can print it into a Helm chart. There is one Role for each
-/// namespace, and a ClusterRole only if a need is cluster-wide.
+/// Printing a manifest needs no cluster, so a build step can print it into a Helm chart. There is
+/// one Role for each namespace, and a ClusterRole only if a permission is cluster-wide.
 ///
 /// ```
 /// use k8s_openapi::api::core::v1::Pod;
@@ -32,8 +32,8 @@ pub struct Manifest {
 impl Manifest {
     /// Grants `access` to a user, named as the API server names it.
     ///
-    /// The objects' default name ends in a digest of the user and the rights, so that applying one
-    /// manifest never takes away what another granted.
+    /// The default name of the Roles and bindings ends in a digest of the user and the permissions,
+    /// so that applying one manifest never takes away what another manifest granted.
     pub fn for_user(user: impl Into<String>, access: impl IntoIterator<Item = Access>) -> Self {
         let user = user.into();
         let access = Access::merge(access);

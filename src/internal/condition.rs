@@ -19,7 +19,8 @@ pub(crate) fn condition(
     let unchanged = current
         .iter()
         .find(|it| it.type_ == type_ && it.status == status);
-    // The server stores whole seconds, and a condition must equal its stored self.
+    // The server stores whole seconds. Without rounding, a new condition would never equal the
+    // stored condition.
     let now = || Time(Timestamp::from_second(Timestamp::now().as_second()).unwrap_or_default());
     Condition {
         type_: type_.to_owned(),

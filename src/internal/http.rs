@@ -27,7 +27,8 @@ pub(crate) use self::{
 };
 use crate::{Error, ErrorKind, Result, internal::deadline};
 
-/// The connections to one server. It follows no redirect, so a credential goes nowhere else.
+/// The connections to one server. No redirect is followed, so a credential is never sent to another
+/// server.
 ///
 /// Its methods take `what`, which says for messages what is being done, as in "log out".
 pub(crate) struct Server {
@@ -91,7 +92,7 @@ impl Server {
 
     /// Gives a request and the reading of its answer a deadline.
     ///
-    /// This is no `async fn`, so that the large `exchange` is boxed before any future holds it.
+    /// This is not an `async fn`, so that the large `exchange` is boxed before any future holds it.
     pub(crate) fn within<T>(
         &self,
         timeout: Duration,

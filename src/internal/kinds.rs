@@ -34,9 +34,9 @@ const HOLD_DATA: [(&str, &str); 4] = [
 
 /// The annotations that make sense only on the object that a tool or a controller put them on.
 pub(crate) const NEVER_COPIED: [&str; 6] = [
-    // With this one, `kubectl apply` would treat the object as its own.
+    // With this annotation, `kubectl apply` would treat the copy as an object that it manages.
     "kubectl.kubernetes.io/last-applied-configuration",
-    // The server or a controller sets these, and would undo each write.
+    // The server or a controller sets these annotations, and would undo each write.
     "deployment.kubernetes.io/revision",
     "deployment.kubernetes.io/desired-replicas",
     "deployment.kubernetes.io/max-replicas",

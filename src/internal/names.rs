@@ -30,7 +30,7 @@ pub(crate) fn segment(name: &str) -> Result<()> {
     )
 }
 
-/// The name under which a reconciler marks its objects: a label value.
+/// The name with which a reconciler labels its objects: a label value.
 pub(crate) fn owner(name: &str) -> Result<()> {
     let ends = [name.chars().next(), name.chars().next_back()];
     let valid = name.len() <= 63
@@ -93,7 +93,8 @@ fn check(valid: bool, what: &str, name: &str, rule: &str) -> Result<()> {
     }
 }
 
-/// Stray white space is often the mistake, so only an overlong name is trimmed.
+/// The name as an error quotes it. Stray white space is often the mistake, so the name is left as
+/// it is unless it is very long.
 fn shown(name: &str) -> String {
     if name.len() > 300 {
         excerpt(name, 300)

@@ -22,8 +22,8 @@ pub(crate) fn is_same_owner(a: &OwnerReference, b: &OwnerReference) -> bool {
 /// Whether an object in `owner_namespace` can own one in `child_namespace`, where `None` stands
 /// for a cluster-scoped object.
 ///
-/// A reference has no namespace, so the collector looks for a namespaced owner beside the child.
-/// If it does not find it there, it deletes the child.
+/// An owner reference has no namespace, so the garbage collector looks for a namespaced owner in
+/// the child's namespace. If the owner is not there, the collector deletes the child.
 pub(crate) fn can_own(owner_namespace: Option<&str>, child_namespace: Option<&str>) -> bool {
     owner_namespace.is_none() || owner_namespace == child_namespace
 }

@@ -3,19 +3,20 @@
 use k8s_openapi::api::core::v1::PodSpec;
 use serde::Deserialize;
 
-/// The key of a use that may be of any key.
+/// Stands for the key when a pod spec may use any key.
 pub(crate) const ANY_KEY: &str = "*";
 
 /// How a key is used, and so what breaks without it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
 pub enum Need {
-    /// A required entry in a volume's `items`. Without the key, the whole volume freezes.
+    /// A required entry in a volume's `items`. Without the key, the whole volume stops updating.
     Volume,
     /// A required `valueFrom`. Without the key, the container cannot start again.
     Env,
     /// A `subPath` that names, or may name, the key's file. Without the key, the container gets an
-    /// empty directory. It holds a key that is there, and is not reported when the key is missing.
+    /// empty directory. Such a use keeps an existing key from being removed, but a missing key is
+    /// not reported.
     SubPath,
 }
 
@@ -29,8 +30,8 @@ pub(crate) struct KeyReference {
     pub need: Need,
 }
 
-/// The spec of a pod, or of anything with a template of one. This and the types below have only
-/// the fields that matter here, since every workload of the scope is decoded into them.
+/// The spec of a pod, or of any object with a pod template. This type and the types below have only
+/// the fields that matter here, since every watched workload is decoded into them.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub(crate) struct Spec {
@@ -99,7 +100,8 @@ struct Named {
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Projected {
-    /// A source has the fields of a volume that matter here.
+    /// A projected source has the same `configMap` and `secret` fields as a volume, so it is
+    /// decoded as a volume.
     sources: Option<Vec<Volume>>,
 }
 
@@ -198,8 +200,8 @@ impl VolumeMount {
     }
 }
 
-/// The components of a path that lead anywhere. `..data` is the kubelet's link to the volume's
-/// current files.
+/// The components of a path, without those that stay in the same directory: empty components, `.`,
+/// and `..data`, which is the kubelet's link to the volume's current files.
 fn components(path: &str) -> Vec<&str> {
     path.split('/')
         .filter(|component| !matches!(*component, "" | "." | "..data"))
@@ -246,7 +248,7 @@ impl VolumeSource {
     }
 }
 
-/// Whichever of the two is there, with the name of its kind.
+/// Whichever of `config_map` and `secret` is set, with the name of its kind.
 fn with_kind<'a, T>(
     config_map: &'a Option<T>,
     secret: &'a Option<T>,
@@ -401,7 +403,8 @@ impl Spec {
             .any(shows_the_key)
     }
 
-    /// It goes by the mounts, because the kubelet does not set up a volume that has none.
+    /// Each ConfigMap and Secret that a container mounts. A volume with no mount is skipped,
+    /// because the kubelet does not set it up.
     fn mounted(&self) -> impl Iterator<Item = Mounted<'_>> {
         let mounts = self
             .all_containers()

@@ -30,12 +30,12 @@ impl<K: Eq + Hash, V: Clone> Recent<K, V> {
         self.update(key, |_| value);
     }
 
-    /// Sets an entry from its present value, and returns the new one.
+    /// Computes an entry from its current value, stores it, and returns the new value.
     pub(crate) fn update(&self, key: K, next: impl FnOnce(Option<V>) -> V) -> V {
         let mut entries = self.entries.lock();
         if entries.len() == entries.capacity() {
             entries.retain(|_, (_, set)| set.elapsed() < self.lifetime);
-            // Without spare room, a map that stays nearly full would be swept at each insert.
+            // Without spare room, a map that stays nearly full would be scanned at each insert.
             let room = entries.len();
             entries.reserve(room);
         }

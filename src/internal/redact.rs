@@ -1,7 +1,7 @@
-//! Removes the objects and the Secret values that the API server quotes when it refuses a write.
+//! Removes the objects and the Secret values that the API server quotes when it rejects a write.
 //!
-//! A refusal can quote much more than was sent. The answer to a patch that does not decode holds
-//! the whole patched object, with the values that were already stored.
+//! The server's error can quote much more than was sent. For example, the answer to a patch that
+//! does not decode holds the whole patched object, including the values that were already stored.
 
 use bytes::Bytes;
 use kube_client::core::{Status, response::StatusCause};
@@ -15,9 +15,11 @@ const BEFORE_A_VALUE: [&str; 4] = [
 ];
 /// How Go begins to print a map or a struct.
 const GO_STRUCTURES: [&str; 2] = ["map[", "&{"];
-/// A webhook or a policy is named before these words, and chooses all that follows.
+/// In a denial, the name of the webhook or policy comes before these words. The webhook or policy
+/// chooses all the text after them.
 const DENIALS: [&str; 2] = ["denied the request", "denied request"];
-/// The reasons that tell one denial from another. A webhook may give any text as its reason.
+/// The standard reasons, which are kept in a denial. Any other reason is dropped, since a webhook
+/// may give any text as its reason.
 const DENIAL_REASONS: [&str; 5] = [
     "BadRequest",
     "Conflict",
@@ -31,7 +33,8 @@ const WITHHELD: &str =
 /// A longer string may be a whole file.
 const LONGEST_VALUE: usize = 200;
 
-/// Parses a `Status`. Every field of one is optional, so any JSON object would pass without `kind`.
+/// Parses a `Status`. All its fields are optional, so without the check of `kind` any JSON object
+/// would parse.
 pub(crate) fn parse_status(body: &[u8]) -> Option<Status> {
     let value: serde_json::Value = serde_json::from_slice(body).ok()?;
     if value.get("kind")? != "Status" {
@@ -40,8 +43,8 @@ pub(crate) fn parse_status(body: &[u8]) -> Option<Status> {
     serde_json::from_value(value).ok()
 }
 
-/// Clears the body of a refusal. A body that is no `Status` may be a proxy's page that quotes the
-/// request.
+/// Redacts the body of an error response. A body that is not a `Status` may be a proxy's page that
+/// quotes the request.
 pub(crate) fn response(body: Bytes, is_secret: bool) -> Bytes {
     let Some(mut refusal) = parse_status(&body) else {
         let is_plain = body.trim_ascii() == b"404 page not found";
@@ -58,7 +61,7 @@ pub(crate) fn response(body: Bytes, is_secret: bool) -> Bytes {
     json.to_string().into()
 }
 
-/// Clears the message and the causes of the answer to a write.
+/// Redacts the message and the causes of the answer to a write.
 pub(crate) fn status(status: &mut Status, is_secret: bool) {
     if is_secret && DENIALS.iter().any(|it| status.message.contains(it)) {
         status.details = None;
@@ -84,7 +87,8 @@ pub(crate) fn status(status: &mut Status, is_secret: bool) {
 
 /// Keeps the numbers and the short strings that `message` quotes, and drops the structures.
 pub(crate) fn text(message: &str) -> String {
-    // The refusal to update a pod or a claim goes on with a diff of its whole spec.
+    // When the server rejects an update of a pod or a PersistentVolumeClaim, the message continues
+    // with a diff of the whole spec.
     let mut rest = match message.split_once('\n') {
         Some((first, more)) if is_diff(more) => first,
         _ => message,
@@ -104,7 +108,8 @@ pub(crate) fn text(message: &str) -> String {
     without_go_structures(&(cleared + rest))
 }
 
-/// A webhook's list of findings also has lines that start with a minus sign, but not with a tab after it.
+/// Whether `text` is a diff. A webhook's list of findings also has lines that start with a minus
+/// sign, but with no tab after the sign.
 fn is_diff(text: &str) -> bool {
     text.starts_with("@@")
         || text.starts_with("--- ")
@@ -128,7 +133,8 @@ fn without_go_structures(mut rest: &str) -> String {
     cleared + rest
 }
 
-/// The length of the Go or JSON value at the start of `text`. One that is cut off takes the rest.
+/// The length of the Go or JSON value at the start of `text`. A truncated value extends to the end
+/// of `text`.
 fn value_length(text: &str) -> usize {
     let mut depth = 0_usize;
     let mut is_in_string = false;

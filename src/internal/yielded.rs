@@ -1,4 +1,5 @@
-//! The fields of a copy or a child that are left to others.
+//! The *yielded* fields of a copy or a child: the fields that we leave to other controllers or
+//! users.
 
 use json_patch::jsonptr;
 use serde_json::{Map, Value};
@@ -16,7 +17,7 @@ struct Pointer {
     path: Vec<String>,
 }
 
-/// What becomes of an object on the way to a yielded field, if it has no other field.
+/// What to do with a parent object that is empty once a yielded field has been removed from it.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum EmptyParents {
     /// For writing, since an empty object can have a meaning, as `emptyDir` has.
@@ -75,7 +76,7 @@ impl Pointer {
             return Err(invalid(&text, why));
         };
         let path: Vec<String> = pointer.tokens().map(|it| it.decoded().into()).collect();
-        // No object has a field with no name, so this is a slip that would yield nothing.
+        // No object has a field with an empty name, so this is a typo that would yield nothing.
         if path.iter().any(String::is_empty) {
             return Err(invalid(
                 &text,
@@ -104,7 +105,7 @@ fn remove(value: &mut Value, path: &[String], parents: EmptyParents) -> Result<(
                 fields.remove(name);
             }
         }
-        // Without one item, all the later ones would have other indexes.
+        // Removing one item would change the indexes of all the later items.
         (Value::Array(_), [_]) => return Err("it names an item of a list; yield the whole list"),
         (Value::Array(items), [index, rest @ ..]) => {
             let index: usize = index
@@ -119,8 +120,9 @@ fn remove(value: &mut Value, path: &[String], parents: EmptyParents) -> Result<(
     Ok(())
 }
 
-/// Copies what is at `path`. It makes the objects on the way, but never an item of a list: an item
-/// that the source has dropped takes its yielded fields along.
+/// Copies the value at `path` from `from` to `to`. Missing parent objects are created, but a
+/// missing item of a list is not: when the source drops an item, the item's yielded fields are
+/// dropped too.
 pub(crate) fn carry_over(from: &Value, to: &mut Value, path: &[String]) {
     let Some((step, rest)) = path.split_first() else {
         to.clone_from(from);
@@ -144,7 +146,8 @@ pub(crate) fn carry_over(from: &Value, to: &mut Value, path: &[String]) {
     }
 }
 
-/// Others may have added items to a list, so only an item with no name is found by its index.
+/// Finds the item in `items` that corresponds to `item`. Others may have added items to the list,
+/// so items are matched by name. Only an item with no name is matched by its index.
 fn counterpart<'a>(items: &'a [Value], item: &Value, index: usize) -> Option<&'a Value> {
     match item.get("name") {
         Some(name) => items.iter().find(|it| it["name"] == *name),

@@ -19,10 +19,10 @@ use crate::{
 /// The field selector for pods that have Succeeded or Failed. A selector has no "or".
 const FINISHED: &str = "status.phase!=Pending,status.phase!=Running,status.phase!=Unknown";
 
-/// An inventory's link to its API server. Through it a reaper learns the kind of the owners, hears
-/// of those that leave, and finds out which cluster it is in.
+/// An inventory's link to its API server. A reaper uses the handle to learn the kind of the owners,
+/// to hear when an owner is deleted, and to identify the cluster.
 ///
-/// It is opaque. See [`PodInventory::cluster`](super::PodInventory::cluster).
+/// The handle is opaque. See [`PodInventory::cluster`](super::PodInventory::cluster).
 #[derive(Clone)]
 pub struct ClusterHandle {
     pub(crate) kind: GroupKind,
@@ -31,7 +31,7 @@ pub struct ClusterHandle {
     pub(super) api: ResourceClient,
     /// `None` for a kind that is known only at run time.
     pub(super) is_namespaced: Option<bool>,
-    /// It is false for every kind but pods.
+    /// Whether a pod that has Succeeded or Failed counts as gone. Always false for other kinds.
     pub(super) finished_is_gone: bool,
 }
 
@@ -88,8 +88,9 @@ impl ClusterHandle {
         if !self.finished_is_gone {
             return self.list_matching(namespace, "").await;
         }
-        // A static pod can start again. The finished ones are read first, so that a pod which does
-        // so between the two lists is in both, rather than in neither.
+        // A finished mirror pod does not count as gone, because its static pod can start again. The
+        // finished pods are listed first, so that a pod which restarts between the two lists
+        // appears in both, rather than in neither.
         let mut pods = self.list_finished(namespace).await?;
         pods.retain(is_mirror);
         let unfinished = self.list_matching(namespace, UNFINISHED).await?;
@@ -106,7 +107,8 @@ impl ClusterHandle {
         self.list_matching(namespace, FINISHED).await
     }
 
-    /// It applies no label selector, since it must also find what the cache leaves out.
+    /// Lists by a field selector. The cache's label selector is not applied, because a live read
+    /// must also find the objects that the cache leaves out.
     async fn list_matching(&self, namespace: &str, fields: &str) -> Result<Vec<PodRef>> {
         self.informer.check_scope(namespace)?;
         self.identity.check_pin().await?;
@@ -125,7 +127,8 @@ impl ClusterHandle {
             let owner = self.kind.reference(namespace, &meta.name);
             Ok(owner.map(|owner| owner.with_uid(uid)))
         });
-        // One impossible name fails the whole list, since a short list would pass for absence.
+        // One invalid name fails the whole list, because an object that was left out would look
+        // deleted.
         listed.await?.into_iter().collect()
     }
 
@@ -155,13 +158,15 @@ impl ClusterHandle {
         })
     }
 
-    /// Whether `owner` has a namespace exactly if the kind does. Otherwise it would look gone.
+    /// Whether `owner` has a namespace exactly when its kind is namespaced. A read of an owner that
+    /// does not fit would find nothing, and so the owner would look gone.
     fn fits_the_kind(&self, owner: &PodRef) -> bool {
         let has_namespace = owner.namespace_if_any().is_some();
         self.is_namespaced.is_none_or(|it| it == has_namespace)
     }
 
-    /// It is empty for a mirror pod, which gets a new UID while its static pod keeps running.
+    /// The object's UID, or an empty string for a mirror pod, which gets a new UID while its static
+    /// pod keeps running.
     fn lasting_uid(&self, metadata: Metadata) -> String {
         match metadata.annotations.and_then(|it| it.mirror) {
             Some(_) if self.kind.is_pod() => String::new(),
@@ -170,7 +175,8 @@ impl ClusterHandle {
     }
 }
 
-/// Whether a pod that a live read has found is a mirror pod. Only those are given with no UID.
+/// Whether a pod that a live read has found is a mirror pod. Only mirror pods are returned with no
+/// UID.
 fn is_mirror(found: &PodRef) -> bool {
     found.uid().is_none()
 }

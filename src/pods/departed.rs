@@ -9,12 +9,13 @@ use std::{
 use super::PodRef;
 use crate::internal::informer::{EventHandler, Key};
 
-/// How many hashes one generation holds. A pod takes two, so the last 25,000 pods at least are
-/// remembered, in about 1 MiB.
+/// How many hashes one generation holds. Each pod takes two hashes, so at least the last 25,000
+/// pods are remembered, in about 1 MiB.
 const GENERATION: usize = 50_000;
 
-/// The event handler of [`Owners`](super::Owners). When the recent generation is full it replaces the
-/// older one, which forgets the oldest pods with no bookkeeping for each.
+/// The event handler of [`Owners`](super::Owners). It keeps two generations of hashes. When the
+/// recent generation is full, it replaces the older generation. That forgets the oldest pods
+/// without tracking the age of each pod.
 #[derive(Default)]
 pub(super) struct Departed {
     hasher: RandomState,

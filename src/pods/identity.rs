@@ -1,5 +1,6 @@
-//! Reads what tells this cluster from others: the UID of `kube-system`, the keys that sign its
-//! service account tokens, and the UIDs of its service accounts. No read sends anything but a name.
+//! Reads the facts that distinguish this cluster from others: the UID of `kube-system`, the keys
+//! that sign the cluster's service account tokens, and the UIDs of its service accounts. These
+//! reads send only names, never a credential from an auth method.
 #![cfg_attr(not(feature = "consul"), allow(dead_code))]
 
 use std::{collections::HashMap, hash::Hash, sync::Arc, time::Duration};
@@ -19,7 +20,7 @@ const NAMESPACE: &str = "kube-system";
 /// Where an API server publishes its keys. By default every service account may read them.
 const KEYS_PATH: &str = "/openid/v1/jwks";
 
-/// How long an answer is used. It expires because an address can be given to a new cluster.
+/// How long a result is reused. Results expire because an address can be given to a new cluster.
 const VALID_FOR: Duration = Duration::from_secs(10);
 
 pub(crate) struct Identity {
@@ -58,7 +59,7 @@ struct Uid {
 }
 
 impl Identity {
-    /// It asks the server that `api` asks, with the same timeout.
+    /// The reads go to the same server as those of `api`, with the same timeout.
     pub(super) fn new(api: &ResourceClient, pinned: Option<String>) -> Self {
         Self {
             namespaces: api.sibling(Endpoint::of::<Namespace>(&())),
@@ -78,8 +79,8 @@ impl Identity {
         self.pinned.is_some()
     }
 
-    /// The UID of `kube-system`. It returns [`Halted`](ErrorKind::Halted) if the user has pinned
-    /// another.
+    /// The UID of `kube-system`. Returns [`Halted`](ErrorKind::Halted) if the user has set another
+    /// UID with `cluster_uid`.
     pub(crate) async fn uid(&self) -> Result<String> {
         let read = async {
             let found = read_uid(&self.namespaces, None, NAMESPACE).await;
@@ -140,7 +141,7 @@ async fn read_uid(
     Ok(found.map(|it| it.metadata.uid))
 }
 
-/// The answers of the last few seconds. Callers that overlap share one read.
+/// The results of the reads of the last few seconds. Concurrent callers share one read.
 struct Recent<K, T>(Mutex<HashMap<K, (Instant, Result<T>)>>);
 
 impl<K: Eq + Hash, T: Clone> Recent<K, T> {
@@ -148,7 +149,8 @@ impl<K: Eq + Hash, T: Clone> Recent<K, T> {
         Self(Mutex::default())
     }
 
-    /// Runs `read` unless there is a recent answer. An error counts as one if `will_repeat` says so.
+    /// Runs `read` unless there is a recent result. An error is remembered as a result only if
+    /// `will_repeat` returns true for it.
     async fn get(
         &self,
         key: K,

@@ -8,11 +8,12 @@ use serde::{Deserialize, Serialize};
 use super::PodRef;
 use crate::{Error, Result};
 
-/// The object of any kind that something outside Kubernetes was made for, and that object's cluster.
+/// Identifies the Kubernetes object, of any kind, that an external object was made for. An `Owner`
+/// can also record that object's cluster.
 ///
-/// Get one from [`Owners::record`](super::Owners::record), store it with the external object, and
-/// give it back in [`Token::owned_by`](crate::tokens::Token::owned_by). Every later release reads
-/// what this one serializes:
+/// Get an `Owner` from [`Owners::record`](super::Owners::record), store it with the external
+/// object, and pass it to [`Token::owned_by`](crate::tokens::Token::owned_by) when you list. Every
+/// later release can read what this release serializes:
 ///
 /// ```
 /// # use kube_steady::pods::Owner;
@@ -32,8 +33,8 @@ pub struct Owner {
 }
 
 impl Owner {
-    /// Any object of the kind `K` with this name, for an external object that records no more.
-    /// `namespace` is `None` for a cluster-scoped kind.
+    /// Any object of the kind `K` with this name. Use this for an external object that records only
+    /// its owner's name. `namespace` is `None` for a cluster-scoped kind.
     ///
     /// # Errors
     ///
@@ -113,7 +114,8 @@ impl GroupKind {
         self.0 == "Pod"
     }
 
-    /// Checks the names as strictly as the kind is known to. An empty namespace means none.
+    /// A reference to an object of this kind. The names are checked by the rules for pods, or for
+    /// other kinds by the rules that all objects follow. An empty namespace means cluster-scoped.
     pub(crate) fn reference(&self, namespace: &str, name: &str) -> Result<PodRef> {
         if self.is_pod() {
             PodRef::new(namespace, name)

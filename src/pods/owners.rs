@@ -34,8 +34,8 @@ pub type PodsBuilder = OwnersBuilder<Pod>;
 /// The objects of one kind that own tokens, or other things outside Kubernetes. It is a
 /// [`PodInventory`] and a [`ReadinessGate`].
 ///
-/// It watches only metadata, and keeps only each object's name and UID. Clones share the watches,
-/// which stop when the last is dropped.
+/// The inventory watches only metadata, and keeps only each object's name and UID. Clones share the
+/// watches, which stop when the last clone is dropped.
 pub struct Owners<K> {
     cluster: ClusterHandle,
     kind: PhantomData<fn() -> K>,
@@ -53,8 +53,9 @@ pub struct OwnersBuilder<K> {
 }
 
 impl PodsBuilder {
-    /// Whether a pod that has Succeeded or Failed, as an evicted pod has, counts as gone. It does by
-    /// default, since it never runs again. With `false` it keeps its tokens until it is deleted.
+    /// Whether a pod that has Succeeded or Failed, such as an evicted pod, counts as gone. The
+    /// default is `true`, since such a pod never runs again. With `false`, the pod keeps its tokens
+    /// until it is deleted.
     pub fn finished_is_gone(mut self, gone: bool) -> Self {
         self.finished_is_gone = gone;
         self
@@ -84,18 +85,20 @@ impl<K: Object> OwnersBuilder<K> {
         self
     }
 
-    /// Caches only objects that match a label selector. Live reads ignore the selector, so an object
-    /// that stops matching keeps its tokens, and each sweep then spends a read on it.
+    /// Caches only objects that match a label selector. Live reads ignore the selector, so an
+    /// object that stops matching keeps its tokens. Each sweep then costs a read for that object.
     pub fn labels(mut self, selector: impl Into<String>) -> Self {
         self.settings.query.labels = selector.into();
         self
     }
 
     /// Pins the cluster by the UID of its namespace `kube-system`. In any other cluster, every live
-    /// read is a [`Halted`](crate::ErrorKind::Halted) error. It needs `get` on that namespace.
+    /// read is a [`Halted`](crate::ErrorKind::Halted) error. The check needs `get` on that
+    /// namespace.
     ///
-    /// This also vouches that a [`TokenStore`](crate::tokens::TokenStore) of your own serves this
-    /// cluster. It says nothing about the auth methods of Consul or Vault.
+    /// The reaper also takes the pin as proof that a [`TokenStore`](crate::tokens::TokenStore) of
+    /// your own serves this cluster. The pin proves nothing about the auth methods of Consul or
+    /// Vault.
     #[doc(alias = "cluster_id")]
     pub fn cluster_uid(mut self, uid: impl Into<String>) -> Self {
         self.cluster_uid = Some(uid.into());
@@ -175,8 +178,9 @@ impl<K: Object> Owners<K> {
         }
     }
 
-    /// What to store with something that is made for `object`: its kind, name, UID and cluster. A
-    /// reaper then needs no other proof that the thing is this cluster's.
+    /// The record to store with an external object that is made for `object`: the kind, name, UID
+    /// and cluster of `object`. A reaper then needs no other proof that the external object belongs
+    /// to this cluster.
     ///
     /// # Errors
     ///
@@ -190,9 +194,10 @@ impl<K: Object> Owners<K> {
         Ok(owner.with_cluster_uid(self.cluster.identity.uid().await?))
     }
 
-    /// Each object that leaves the cache from now on, or is replaced by another of the same name: a
-    /// hint to call [`TokenReaper::reconcile`](crate::tokens::TokenReaper::reconcile). A slow reader
-    /// may miss some, which a sweep makes up for. The stream ends when the inventory stops.
+    /// Yields each object that leaves the cache from now on, or is replaced by another object with
+    /// the same name. Each item is a hint to call
+    /// [`TokenReaper::reconcile`](crate::tokens::TokenReaper::reconcile). A slow reader may miss
+    /// items, and a sweep then finds those objects. The stream ends when the inventory stops.
     #[doc(alias = "deletions", alias = "deleted")]
     pub fn departures(&self) -> impl Stream<Item = PodRef> + Send + Unpin + use<K> {
         self.cluster.departures()
@@ -235,7 +240,8 @@ impl<K> PodInventory for Owners<K> {
 
     fn required_access(&self) -> Vec<Access> {
         let mut access = self.cluster.informer.required_access();
-        // The objects of other kinds record their cluster. The tokens of pods rarely do.
+        // Owners of other kinds usually record their cluster, so the reaper must read this
+        // cluster's UID. The tokens of pods rarely record a cluster.
         if self.cluster.identity.is_pinned() || !self.cluster.kind.is_pod() {
             access.push(Identity::required_access());
         }

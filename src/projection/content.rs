@@ -1,4 +1,4 @@
-//! The keys of a ConfigMap or Secret, in one form.
+//! The keys and values of a ConfigMap or Secret, in a form that is the same for both kinds.
 
 use std::collections::BTreeMap;
 
@@ -26,7 +26,7 @@ impl Projectable for Secret {}
 pub(super) mod sealed {
     use std::collections::BTreeMap;
 
-    /// The value of one key. It has no `Debug`, since it may be secret.
+    /// The value of one key. This type has no `Debug`, since the value may be secret.
     #[derive(Clone, PartialEq, Eq)]
     #[expect(missing_debug_implementations)]
     pub enum Value {
@@ -67,7 +67,7 @@ impl Value {
         }
     }
 
-    /// Whether a container's `valueFrom` can read it.
+    /// Whether a container's `valueFrom` can read the value.
     pub(super) fn is_visible_to_env(&self) -> bool {
         !matches!(self, Self::Binary(_))
     }
@@ -157,14 +157,16 @@ impl Sealed for Secret {
     }
 
     fn copy_other_fields(&mut self, desired: &Self) {
-        // The type cannot change. It is sent all the same, so that the server says so.
+        // The type cannot change. A different type is sent anyway, so that the server rejects it
+        // and the user sees the error.
         if desired.type_.is_some() {
             self.type_.clone_from(&desired.type_);
         }
     }
 }
 
-/// The server omits an empty map, and a converged object must equal what it sends.
+/// The server omits an empty map. We must too, or an up-to-date object would not equal the stored
+/// object.
 fn unless_empty<V>(map: BTreeMap<String, V>) -> Option<BTreeMap<String, V>> {
     if map.is_empty() { None } else { Some(map) }
 }

@@ -16,7 +16,8 @@ use crate::{
     internal::{client::Endpoint, names, owners},
 };
 
-/// What a ConfigMap or Secret should hold, and on whose behalf. A bare object converts into one.
+/// What a ConfigMap or Secret should hold, and which object owns it. A bare ConfigMap or Secret
+/// converts into a `Desired`.
 #[derive(Clone)]
 #[must_use]
 pub struct Desired<K> {
@@ -24,7 +25,7 @@ pub struct Desired<K> {
     owner: Option<Owner>,
     generation: Option<i64>,
     fallbacks: BTreeMap<String, Vec<u8>>,
-    /// A setter's bad input, which the pass returns.
+    /// The error from a setter that was given bad input. The pass returns this error.
     invalid: Option<Error>,
 }
 
@@ -48,9 +49,10 @@ pub(super) struct ValidDesired<K> {
 }
 
 impl<K: Projectable> Desired<K> {
-    /// The object, with its namespace and name. Its labels, annotations and owner references are
-    /// added to the stored object's. A label or annotation that was desired earlier, and no longer is, is
-    /// removed. Those of others always stay.
+    /// The desired object, which must have a namespace and a name. Its labels, annotations and
+    /// owner references are added to those of the stored object. A label or annotation that was
+    /// desired earlier, and no longer is, is removed. Labels and annotations that others have set
+    /// always stay.
     pub fn new(object: K) -> Self {
         Self {
             object,
@@ -61,15 +63,18 @@ impl<K: Projectable> Desired<K> {
         }
     }
 
-    /// Makes `owner` the object's controller, and takes its [`generation`](Self::generation). Pass
-    /// the owner as it was read from the cluster. A reference that someone has removed, as a delete
-    /// with `--cascade=orphan` does, is not put back.
+    /// Makes `owner` the object's controller, and uses the owner's generation as the
+    /// [`generation`](Self::generation). Pass the owner as it was read from the cluster. If someone
+    /// removes the owner reference, as a delete with `--cascade=orphan` does, the projector does
+    /// not put it back.
     ///
-    /// The owner is read live before each removal of keys, which needs the verb `list` on its kind. The
-    /// keys are [`Deferred`](crate::Reason::Deferred) unless the owner is still as you saw it.
+    /// Before each removal of keys, the projector reads the owner from the API server, which needs
+    /// the verb `list` on the owner's kind. If the owner has changed since you read it, the removal
+    /// is [`Deferred`](crate::Reason::Deferred).
     ///
     /// The owner must be cluster-scoped or in the object's namespace, or the garbage collector
-    /// would delete the object. With any other, the pass is [`Invalid`](crate::ErrorKind::Invalid).
+    /// would delete the object. With any other owner, the pass is
+    /// [`Invalid`](crate::ErrorKind::Invalid).
     #[doc(alias = "SetControllerReference")]
     #[doc(alias = "ownerReferences")]
     pub fn owned_by<O: Resource<DynamicType = ()>>(mut self, owner: &O) -> Self {
@@ -91,17 +96,20 @@ impl<K: Projectable> Desired<K> {
         self
     }
 
-    /// The generation of whatever this was derived from. It is stored on the object, and a later
-    /// call with an older one changes nothing, so a stale reconcile cannot undo a newer one. The
-    /// count starts over only with a new [controller](Self::owned_by); without one it must never
-    /// go back.
+    /// The generation of the resource that the desired object was derived from. The generation is
+    /// stored on the object, and a later call with an older generation changes nothing. So a stale
+    /// reconcile cannot undo a newer reconcile.
+    ///
+    /// The stored generation is reset only when the object gets a new [controller](Self::owned_by).
+    /// Without a controller, your generation must never decrease.
     pub fn generation(mut self, generation: i64) -> Self {
         self.generation = Some(generation);
         self
     }
 
-    /// A value for a key that is not desired, to be put in only if pods require the key and the
-    /// object lacks it. That thaws their volumes. The key goes again after its last user.
+    /// A value for a key that is not desired. The projector adds the key only if pods require it
+    /// and the object lacks it, so that their volumes update again. The key is removed again once
+    /// nothing uses it.
     ///
     /// A Secret takes the bytes as they are. In a ConfigMap, valid UTF-8 goes into `data`. Any
     /// other bytes go into `binaryData`, which a volume shows and an environment variable does not.

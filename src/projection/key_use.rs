@@ -2,7 +2,7 @@
 
 use crate::internal::pod_spec::Need;
 
-/// One thing that would break without a key.
+/// One use of a key, by a pod or workload that would break without the key.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct KeyUse {
     holder: String,
@@ -11,7 +11,8 @@ pub struct KeyUse {
 }
 
 impl KeyUse {
-    /// `holder` names the user for a person, as in `Pod/web-0`. The key `*` stands for every key.
+    /// `holder` names the pod or workload for messages, as in `Pod/web-0`. The key `*` stands for
+    /// every key.
     pub fn new(holder: impl Into<String>, key: impl Into<String>, need: Need) -> Self {
         Self {
             holder: holder.into(),
@@ -20,7 +21,7 @@ impl KeyUse {
         }
     }
 
-    /// Who uses the key.
+    /// The pod or workload that uses the key.
     pub fn holder(&self) -> &str {
         &self.holder
     }
@@ -30,7 +31,7 @@ impl KeyUse {
         &self.key
     }
 
-    /// How it is used.
+    /// How the key is used.
     pub fn need(&self) -> Need {
         self.need
     }

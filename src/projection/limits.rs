@@ -18,14 +18,14 @@ const MAX_VALUES: usize = 1024 * 1024;
 /// The server's limit on the names and values of one object's annotations, taken together.
 const MAX_ANNOTATIONS: usize = 256 * 1024;
 
-/// The list of managed keys may not grow into this much of that limit. A key cannot go unless the
-/// start of its grace period can be recorded.
+/// The part of [`MAX_ANNOTATIONS`] that the list of managed keys may not use. A key cannot be
+/// removed unless there is room to record the start of its grace period.
 const RESERVED_FOR_GRACE: usize = 1024;
 
-/// The most that the start of one grace period takes, with the longest key.
+/// The most bytes that recording the start of one grace period can take, for the longest key.
 const LARGEST_GRACE_MARK: usize = 320;
 
-/// Why no object can ever hold what is desired, if that is so.
+/// Checks that an object could hold the desired content at all. The error says why not.
 pub(super) fn check_desired(desired: &impl Resource, content: &Content) -> Result<(), String> {
     let values = values_size(content);
     if values > MAX_VALUES {
@@ -46,7 +46,7 @@ pub(super) fn check_desired(desired: &impl Resource, content: &Content) -> Resul
     Ok(())
 }
 
-/// Why the values of `stored` cannot go from `current` to `next`, if they cannot.
+/// Checks that the values of `stored` can change from `current` to `next`. The error says why not.
 pub(super) fn check_values<K: Projectable>(
     stored: Option<&K>,
     current: &Content,
@@ -65,8 +65,8 @@ pub(super) fn check_values<K: Projectable>(
     Ok(())
 }
 
-/// Why the annotations of `object` have no room to list the keys of `next`, if they have none.
-/// A list that is too long already may stay as long as it is.
+/// Checks that the annotations of `object` have room to list the keys of `next`. A list that is
+/// already too long is accepted if it does not grow.
 pub(super) fn check_key_list(
     object: &impl Resource,
     current: &State,
@@ -89,7 +89,8 @@ pub(super) fn check_key_list(
 /// How many bytes of the annotations of `object` may record when grace periods began.
 pub(super) fn room_for_grace_marks(object: &impl Resource, marks: &Marks) -> usize {
     let free = MAX_ANNOTATIONS.saturating_sub(annotations_size(object, marks));
-    // Half of the room is left for others' annotations, unless that would stop all progress.
+    // Half of the room is left for other people's annotations, unless the other half is too small
+    // for even one grace period.
     let one_mark = free.min(LARGEST_GRACE_MARK);
     one_mark.max(free / 2)
 }
@@ -98,7 +99,8 @@ fn values_size(content: &Content) -> usize {
     content.values().map(Value::size).sum()
 }
 
-/// The size of the annotations of `object` if it had `marks`, but with no grace period running.
+/// The size that the annotations of `object` would have with our `annotation`, not counting the
+/// starts of grace periods.
 fn annotations_size(object: &impl Resource, marks: &Marks) -> usize {
     let others: usize = object
         .annotations()

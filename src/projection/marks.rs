@@ -1,4 +1,4 @@
-//! What the projector stores on its objects: format 1.
+//! The label and the annotation that the projector stores on its objects, in format 1.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -25,7 +25,8 @@ pub(crate) struct Marks {
     /// The newest generation that has been reconciled.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub generation: Option<i64>,
-    /// The UID of the controller that it was last reconciled for, and whose generation that is.
+    /// The UID of the controller that the object was last reconciled for. `generation` belongs to
+    /// this controller.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub controller: Option<String>,
     /// The labels that the projector has set.

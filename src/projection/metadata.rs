@@ -19,8 +19,8 @@ pub(super) fn new_object<K: Projectable>(desired: &ValidDesired<K>) -> K {
     object
 }
 
-/// Adds the desired metadata to `object`, whose stored marks are `marks`. What others put there
-/// stays.
+/// Adds the desired metadata to `object`, whose stored annotation is `annotation`. Metadata that
+/// others have added stays.
 pub(super) fn merge<K: Projectable>(object: &mut K, desired: &ValidDesired<K>, marks: &Marks) {
     object.copy_other_fields(&desired.object);
     for (name, value) in desired.object.labels() {
@@ -36,8 +36,9 @@ pub(super) fn merge<K: Projectable>(object: &mut K, desired: &ValidDesired<K>, m
             stored.clone_from(reference);
             continue;
         }
-        // If this controller had the object before, someone has orphaned it. With the reference
-        // back, the object would be collected along with its owner.
+        // If this controller owned the object before and its reference is gone, someone has
+        // orphaned the object on purpose. Putting the reference back would let the garbage
+        // collector delete the object along with its owner.
         let was_orphaned =
             reference.controller == Some(true) && marks.controller.as_ref() == Some(&reference.uid);
         if !was_orphaned {
@@ -46,8 +47,8 @@ pub(super) fn merge<K: Projectable>(object: &mut K, desired: &ValidDesired<K>, m
     }
 }
 
-/// Removes the labels and annotations that `marks` lists as ours and that are no longer desired,
-/// and lists those that are.
+/// Removes the labels and annotations that we set earlier and that are no longer desired.
+/// `annotation` lists the names that we set, and is updated to the desired names.
 pub(super) fn prune<K: Projectable>(object: &mut K, desired: &K, marks: &mut Marks) {
     let meta = object.meta_mut();
     prune_map(&mut meta.labels, desired.labels(), &mut marks.labels);

@@ -1,4 +1,4 @@
-//! Which objects and keys are a projector's to touch, and whose turn it is.
+//! Which objects and keys a projector may change, and whether a call's generation is out of date.
 
 use kube_client::ResourceExt;
 
@@ -15,12 +15,14 @@ type KeyFilter = dyn Fn(&str) -> bool + Send + Sync;
 pub(super) struct Ownership {
     /// The operator's name, which is the value of [`OWNER_LABEL`] on its objects.
     pub operator: String,
-    /// Which keys of an object with no marks the operator wrote. With `None` no object is adopted.
+    /// For an object without our label, says which of its keys the operator wrote earlier. With
+    /// `None`, no object is adopted.
     pub adopt: Option<Box<KeyFilter>>,
 }
 
 impl Ownership {
-    /// The keys and marks of `stored`, if it is ours to touch.
+    /// The keys of `stored` and our annotation on it. It is an error if the projector may not
+    /// change the object.
     pub(super) fn state_of<K: Projectable>(
         &self,
         stored: &K,
@@ -45,7 +47,8 @@ impl Ownership {
         Ok(State { content, marks })
     }
 
-    /// `Ok` if the object has our label or may be adopted. In the second case it says which keys.
+    /// `Ok(None)` if the object has our label. `Ok(Some(_))` if the object may be adopted, with the
+    /// filter for the keys to adopt.
     fn check_label(
         &self,
         stored: &impl Projectable,
@@ -89,8 +92,8 @@ pub(super) fn record_generation<K: Projectable>(
     desired: &ValidDesired<K>,
 ) -> Result<()> {
     let controller = desired.controller().map(|it| it.uid.clone());
-    // A call with neither says nothing about whose turn it is, so the record stays for those that
-    // do.
+    // A call with no controller and no generation cannot be ordered against other calls. It leaves
+    // the stored values in place for the calls that can.
     if controller.is_none() && desired.generation.is_none() {
         return Ok(());
     }

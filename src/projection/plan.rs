@@ -1,4 +1,5 @@
-//! The projector's judgement: facts in, the next state of the object out. It sends no request.
+//! Decides the next state of an object from the facts that a pass has gathered. This module sends
+//! no request.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -19,7 +20,7 @@ const MAX_NAMED: usize = 10;
 
 const RETIRED: &str = "not desired, and not in use";
 
-/// An object's keys and marks.
+/// An object's keys, and the projector's annotation on the object.
 #[derive(Clone, Default, PartialEq)]
 pub(super) struct State {
     pub content: Content,
@@ -31,7 +32,7 @@ pub(super) struct Facts<'a> {
     pub fallbacks: &'a Content,
     /// The uses that the cache knows of; `None` while it cannot be read.
     pub uses: Option<&'a [KeyUse]>,
-    /// False if the values must stay as they are, for want of room or because they are immutable.
+    /// False if the values must stay as they are, because the object has no room or is immutable.
     pub writable: bool,
     pub now: Timestamp,
     pub grace: Duration,
@@ -50,11 +51,12 @@ pub(super) struct Plan {
     pub notes: Vec<Note>,
     /// When the first grace period ends.
     pub due: Option<Duration>,
-    /// The keys that may be taken away, if a live read agrees.
+    /// The keys that may be removed or moved to `binaryData`, if a live read confirms that nothing
+    /// would break.
     pub candidates: Vec<String>,
 }
 
-/// Everything that is safe on the word of a cache. It takes nothing away.
+/// Plans every change that is safe even if the cached uses are stale. The plan removes no key.
 pub(super) fn converge(current: &State, facts: &Facts<'_>) -> Plan {
     let mut plan = Plan::starting_from(current);
     let uses = UsesByKey::new(facts.uses.unwrap_or_default());
@@ -77,7 +79,8 @@ pub(super) fn converge(current: &State, facts: &Facts<'_>) -> Plan {
     plan
 }
 
-/// Takes away the candidates that a live read shows to be free.
+/// Plans the removal, or the move to `binaryData`, of each candidate that would break none of the
+/// `live_uses`.
 pub(super) fn remove(
     current: &State,
     candidates: &[String],
@@ -87,7 +90,7 @@ pub(super) fn remove(
     let mut plan = Plan::starting_from(current);
     let uses = UsesByKey::new(live_uses);
     for key in candidates {
-        // If the key turns out to be held, its grace period starts anew after that holder.
+        // If the key turns out to be in use, its grace period starts again after that use ends.
         plan.next.marks.unused.remove(key);
         if let Some(holders) = uses.broken_by(key, desired.get(key)) {
             plan.note_held(key, &holders);
@@ -103,8 +106,8 @@ pub(super) fn remove(
     plan
 }
 
-/// Puts back what was `removed`, where someone has begun to use it; or all of it, if the last look
-/// failed and `live_uses` is `None`.
+/// Plans to put back each `removed` value that something has begun to use. If the check after the
+/// removal failed, `live_uses` is `None`, and every value is put back.
 pub(super) fn put_back(current: &State, removed: &Content, live_uses: Option<&[KeyUse]>) -> Plan {
     let mut plan = Plan::starting_from(current);
     let uses = live_uses.map(UsesByKey::new);
@@ -134,16 +137,16 @@ impl Plan {
         }
     }
 
-    /// Whether it has a note with this reason.
+    /// Whether the plan has a note with this reason.
     pub(super) fn has(&self, reason: Reason) -> bool {
         self.notes.iter().any(|note| note.reason == reason)
     }
 
-    /// Keeps only as many grace marks as fit into `room` bytes. The other keys are deferred: their
-    /// grace periods begin when these have gone.
+    /// Records the starts of only as many grace periods as fit into `room` bytes. The other keys
+    /// are deferred: their grace periods begin once the first keys have been removed.
     pub(super) fn limit_grace_marks(&mut self, current: &State, room: usize) {
         let mut marks = Vec::from_iter(std::mem::take(&mut self.next.marks.unused));
-        // Periods that are running come first, or new ones could displace them for ever.
+        // Running periods come first, or new periods could displace them for ever.
         marks.sort_by_key(|(key, since)| (current.marks.unused.get(key) != Some(since), *since));
         let mut size = GRACE_MARKS_OVERHEAD;
         for (key, since) in marks {
@@ -181,7 +184,8 @@ impl Plan {
         self.note(reason, key, "as desired");
     }
 
-    /// A desired key is a managed key, and a key that someone else has removed is forgotten.
+    /// Adds the desired keys to the managed keys, and forgets the keys that someone else has
+    /// removed.
     fn update_managed_keys(&mut self, desired: &Content) {
         let State { content, marks } = &mut self.next;
         marks.keys.extend(desired.keys().cloned());
@@ -191,7 +195,8 @@ impl Plan {
             .retain(|key, _| marks.keys.contains(key) && !desired.contains_key(key));
     }
 
-    /// A key that is no longer desired is held, marked, waiting, or a candidate.
+    /// Handles a key that is no longer desired. If the key is in use, it stays. Otherwise its grace
+    /// period begins or continues. When the period has ended, the key is a candidate for removal.
     fn retire(&mut self, key: &str, uses: &UsesByKey<'_>, facts: &Facts<'_>) {
         if let Some(holders) = uses.broken_by(key, None) {
             self.next.marks.unused.remove(key);
@@ -254,14 +259,15 @@ impl Plan {
     }
 }
 
-/// How long ago a grace period began, or `None` if its mark cannot be believed.
+/// How long ago a grace period began, or `None` if the recorded start is too far in the future to
+/// be believed.
 fn time_since(since: Timestamp, facts: &Facts<'_>) -> Option<Duration> {
     let age = facts.now.duration_since(since);
     if !age.is_negative() {
         return Some(age.unsigned_abs());
     }
-    // Another replica's clock may be a little ahead. A mark that is more than a whole period ahead
-    // could hold its key for ever.
+    // Another replica's clock may be a little ahead. But a start that is more than a whole period
+    // ahead could keep its key for ever.
     if age.unsigned_abs() <= facts.grace {
         Some(Duration::ZERO)
     } else {
@@ -280,7 +286,8 @@ impl<'a> UsesByKey<'a> {
         Self(by_key)
     }
 
-    /// Names the holders that break if `key` gets the value `after`, or goes.
+    /// Names the pods and workloads that would break if `key` got the value `after`. `None` for
+    /// `after` means that the key is removed.
     fn broken_by(&self, key: &str, after: Option<&Value>) -> Option<String> {
         let lists = [self.0.get(key), self.0.get(ANY_KEY)];
         let uses = lists.into_iter().flatten().flatten();
@@ -289,7 +296,7 @@ impl<'a> UsesByKey<'a> {
     }
 }
 
-/// Whether a use is sure to fail while its key has this value, or none.
+/// Whether a use is sure to fail while its key has `value`. `None` means that the key is missing.
 fn fails_with(key_use: &KeyUse, value: Option<&Value>) -> bool {
     match key_use.need() {
         Need::Volume => value.is_none(),
@@ -304,7 +311,8 @@ fn hides_from_env(before: &Value, after: &Value) -> bool {
     before.is_visible_to_env() && !after.is_visible_to_env()
 }
 
-/// The first few of `names` in order, and how many more there are. `None` if there is none.
+/// The first few of `names` in sorted order, and how many more there are. `None` if there are no
+/// names.
 pub(super) fn name_a_few<'a>(names: impl Iterator<Item = &'a str>) -> Option<String> {
     let all: BTreeSet<&str> = names.collect();
     let first: Vec<&str> = all.iter().copied().take(MAX_NAMED).collect();

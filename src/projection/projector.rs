@@ -27,26 +27,31 @@ const DEFAULT_GRACE: Duration = Duration::from_secs(30);
 /// Keeps ConfigMaps or Secrets as desired, and never removes a key that a pod still needs. See the
 /// [module](super) for an example.
 ///
-/// Desired keys are added and updated at once, but for a move to `binaryData`, which waits for the
-/// last `valueFrom` that reads the key.
+/// Desired keys are added and updated at once. The exception is a move to `binaryData`, which waits
+/// until no `valueFrom` reads the key.
 ///
-/// A key that is no longer desired keeps its value while anything uses it. Then it is marked, waits
-/// out a grace period, is checked live, and is removed by a conditional write. A *last look* at its
-/// users puts it back if one slipped in. Keys that were never desired are left alone.
+/// A key that is no longer desired keeps its value while anything uses it. Once the key is unused,
+/// the projector waits out a grace period, confirms with the API server that the key is still
+/// unused, and removes it with a conditional write. The projector then checks the key's users once
+/// more, and puts the value back if a user appeared just before the write. Keys that were never
+/// desired are left alone.
 ///
 /// # Limits
 ///
-/// An object's values may take 1 MiB. Its annotations may take 255 KiB, and one of them lists the
-/// managed keys, at three bytes more than each name: about 6,000 keys of 40 characters fit. When
-/// more keys retire at once than that annotation can time, the rest are
-/// [`Deferred`](crate::Reason::Deferred), and begin their grace periods as the first go.
+/// An object's values may take 1 MiB, and its annotations 255 KiB. One annotation lists the managed
+/// keys, and each key takes the length of its name plus three bytes, so about 6,000 keys of 40
+/// characters fit. That annotation also records when each grace period began. If it has no room for
+/// all the keys that become unused at once, the rest are [`Deferred`](crate::Reason::Deferred), and
+/// begin their grace periods as the first keys are removed.
 ///
 /// # Cancel safety
 ///
-/// A call may be cancelled at any point. If that is just after a removal, the projector keeps the
-/// values, and its next call for that object makes the last look first. If the projector itself is
-/// dropped just then, a user that slipped in shows as [`Missing`](crate::Reason::Missing), and a
-/// [fallback](Desired::fallback) heals it. All other state is on the objects.
+/// A call may be cancelled at any point. If it is cancelled just after a removal, the projector
+/// keeps the removed values in memory, and its next call for that object begins with the check
+/// after the removal. If the projector itself is dropped at that moment, the values are lost. A
+/// user that appeared just before the removal is then reported as
+/// [`Missing`](crate::Reason::Missing), and a [fallback](Desired::fallback) restores the key. All
+/// other state is stored on the objects.
 #[doc(alias = "CreateOrUpdate")]
 pub struct Projector<K, U> {
     api: ResourceClient,
@@ -59,8 +64,8 @@ pub struct Projector<K, U> {
 }
 
 impl<K: Projectable, U: KeyUsage> Projector<K, U> {
-    /// A projector that labels its objects with `owner`, and touches no others. Use your operator's
-    /// name, and never change it. If it is no valid label value, each pass is
+    /// A projector that labels its objects with `owner`, and changes no other objects. Use your
+    /// operator's name, and never change it. If `owner` is not a valid label value, each pass is
     /// [`Invalid`](crate::ErrorKind::Invalid).
     pub fn new(context: impl Into<Context>, owner: impl Into<String>, usage: U) -> Self {
         let context = context.into();
@@ -105,15 +110,16 @@ impl<K: Projectable, U: KeyUsage> Projector<K, U> {
         self
     }
 
-    /// How long one request of its own may take: 15 s by default.
+    /// How long one of the projector's own requests may take: 15 s by default.
     #[must_use]
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.api.timeout = timeout;
         self
     }
 
-    /// Takes over an object that your operator wrote before it used this crate, and those of its
-    /// keys for which `wrote` is true. An object of another projector or controller is never taken.
+    /// Takes over objects that your operator wrote before it used this crate. The projector then
+    /// manages the keys for which `wrote` returns true. An object of another projector or
+    /// controller is never taken over.
     #[must_use]
     pub fn adopt(mut self, wrote: impl Fn(&str) -> bool + Send + Sync + 'static) -> Self {
         self.ownership.adopt = Some(Box::new(wrote));
@@ -129,8 +135,8 @@ impl<K: Projectable, U: KeyUsage> Projector<K, U> {
     /// - [`Conflict`](crate::ErrorKind::Conflict) if a newer generation has been reconciled.
     /// - [`Invalid`](crate::ErrorKind::Invalid) for a bad key or owner, an immutable object, or one
     ///   that is over the [limits](Self#limits).
-    /// - The cause, if usage or the owner cannot be read. Adds and updates have then been made, and
-    ///   nothing removed.
+    /// - The cause, if the uses of the keys or the owner cannot be read. Keys have then been added
+    ///   and updated, but none has been removed.
     pub async fn reconcile(&self, desired: impl Into<Desired<K>>) -> Result<Report> {
         let desired = match self.validate(desired.into()) {
             Ok(desired) => desired,
@@ -144,10 +150,12 @@ impl<K: Projectable, U: KeyUsage> Projector<K, U> {
         pass.end(result)
     }
 
-    /// The rights that the projector needs: those of its usage, and `get`, `create` and `update` in
-    /// the same namespaces; cluster-wide if the usage names none. Removing a key
-    /// of an object that has an [owner](Desired::owned_by) also needs `list` on the owner's kind, which
-    /// whoever watches the owners has.
+    /// The permissions that the projector needs: those of its [`KeyUsage`], and `get`, `create` and
+    /// `update` in the same namespaces. If the `KeyUsage` names no namespace, they are
+    /// cluster-wide.
+    ///
+    /// Removing a key of an object that has an [owner](Desired::owned_by) also needs `list` on the
+    /// owner's kind. An operator that watches the owners already has that permission.
     pub fn required_access(&self) -> Vec<Access> {
         let for_usage = self.usage.required_access();
         let mut namespaces: BTreeSet<_> = for_usage.iter().map(Access::namespace).collect();

@@ -59,8 +59,9 @@ impl KeySource {
         &self.name
     }
 
-    /// The uses of this object's keys by a pod spec in its namespace, by the rules that
-    /// [`Workloads`](super::Workloads) follows. It is for a [`KeyUsage`] of your own templates.
+    /// The uses of this object's keys by a pod spec in the same namespace, found by the rules that
+    /// [`Workloads`](super::Workloads) follows. Use this to implement [`KeyUsage`] for the pod
+    /// templates in your own custom resources.
     pub fn uses_by(&self, holder: &str, spec: &PodSpec) -> Vec<KeyUse> {
         match Spec::of(spec) {
             Some(spec) => self
@@ -71,8 +72,8 @@ impl KeySource {
         }
     }
 
-    /// Those of one holder's `references` that are to this object. Most holders have none, so the
-    /// holder's name is made only on demand.
+    /// The uses of this object among one holder's `references`. Most holders have none, so the
+    /// holder's name is built only on demand.
     pub(super) fn uses_among(
         &self,
         references: &[KeyReference],
@@ -98,13 +99,14 @@ impl fmt::Display for KeySource {
 /// # Contract
 ///
 /// - `live` is *live and consistent*: it sees every user whose creation had been acknowledged when
-///   the call began. It reads whatever makes pods before the pods, so that a use which passes from
-///   a template to a pod is seen in one or the other.
-/// - Any doubt is an `Err`, never a short list.
-/// - `cached` may be stale or empty. It can hold a key; it never releases one. It should catch up
-///   with `live`: a key that only `live` holds is marked and checked anew in each grace period.
-/// - Every future ends: give its requests a deadline, for the pass sets none. It may be dropped at
-///   any await.
+///   the call began. It reads workloads before their pods, so that a use which passes from a
+///   template to a pod is seen in at least one of them.
+/// - A read that may be incomplete is an `Err`, never a short list.
+/// - `cached` may be stale or empty. A use in `cached` keeps a key, but the lack of a use never
+///   removes a key by itself. `cached` should catch up with `live`: if only `live` reports a use,
+///   the key's grace period starts again and again, with a live read each time.
+/// - Every future must end. Give your requests a deadline, because the pass sets none. A future may
+///   be dropped at any await.
 #[async_trait]
 pub trait KeyUsage: ReadinessGate {
     /// Every use of the keys of `source`, read now.
@@ -113,7 +115,8 @@ pub trait KeyUsage: ReadinessGate {
     /// Every use that a cache knows of, without waiting or sending a request.
     fn cached(&self, source: &KeySource) -> Result<Vec<KeyUse>>;
 
-    /// The Kubernetes rights that it needs. A projector asks for its own in the same namespaces.
+    /// The Kubernetes permissions that the implementation needs. A projector asks for its own
+    /// permissions in the same namespaces.
     fn required_access(&self) -> Vec<Access> {
         Vec::new()
     }

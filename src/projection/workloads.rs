@@ -19,10 +19,11 @@ use crate::{
     },
 };
 
-/// The group, resource and name of each kind, in the tiers in which one kind makes the next.
+/// The group, resource and name of each kind, in tiers. The objects of one tier create the objects
+/// of a later tier.
 ///
-/// A live read goes tier by tier. In any other order a use could slip from a kind that has not yet
-/// been read to one that has.
+/// A live read goes tier by tier. In any other order it could miss a use that moves, during the
+/// read, from a kind that has not been read yet to a kind that has.
 const TIERS: [&[(&str, &str, &str)]; 3] = [
     &[
         ("apps", "deployments", "Deployment"),
@@ -39,14 +40,14 @@ const TIERS: [&[(&str, &str, &str)]; 3] = [
     &[("", "pods", "Pod")],
 ];
 
-/// Which keys pods use, and which the pods of the future will. It is a [`KeyUsage`] and a
-/// [`ReadinessGate`], and keeps only each object's key references.
+/// Knows which keys the current pods use, and which keys future pods will use. `Workloads` is a
+/// [`KeyUsage`] and a [`ReadinessGate`], and keeps only the key references of each object.
 ///
-/// These hold keys: pods that have not finished, Deployments (also paused or scaled to zero),
-/// ReplicaSets with replicas, StatefulSets and the revisions that they still make pods from,
-/// DaemonSets, unfinished Jobs, CronJobs (also suspended) and ReplicationControllers.
+/// These objects count as users of a key: pods that have not finished, Deployments (also paused or
+/// scaled to zero), ReplicaSets with replicas, StatefulSets and the revisions that they still make
+/// pods from, DaemonSets, unfinished Jobs, CronJobs (also suspended) and ReplicationControllers.
 ///
-/// Clones share the watches, which stop when the last is dropped.
+/// Clones share the watches, which stop when the last clone is dropped.
 #[derive(Clone)]
 pub struct Workloads {
     /// In the order of [`TIERS`].

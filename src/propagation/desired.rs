@@ -24,7 +24,8 @@ use crate::{
     },
 };
 
-/// Everything that is copied from a source. It has no `Debug`, since it may be secret.
+/// Everything that is copied from a source. This type has no `Debug`, since the content may be
+/// secret.
 #[derive(PartialEq)]
 pub(super) struct DesiredCopy {
     /// The source's namespace.
@@ -40,10 +41,11 @@ pub(super) struct DesiredCopy {
 /// How a copy differs from what was written.
 pub(super) enum Drift {
     None,
-    /// A digest of the values that differ. It is stored in clusters, so the way in which it is made
-    /// is part of the format.
+    /// A digest of the values that differ. The digest is stored in clusters, so the way in which it
+    /// is computed is part of the stored format.
     Digest(String),
-    /// A value of a Secret differs. A digest of a weak password would give the password away.
+    /// A value of a Secret differs. There is no digest, because a weak password could be recovered
+    /// from its digest.
     Secret,
 }
 
@@ -132,7 +134,8 @@ impl DesiredCopy {
         assemble(body, &meta, key)
     }
 
-    /// Replaces the labels and annotations that `old` lists with the source's present ones.
+    /// Replaces the labels and annotations that were copied earlier, which `old` lists, with the
+    /// source's current labels and annotations.
     fn merge_metadata(
         &self,
         mut meta: ObjectMeta,
@@ -163,7 +166,8 @@ impl DesiredCopy {
         meta
     }
 
-    /// Whether `copy` is what writing this gives, with the server's defaults.
+    /// Whether `copy` equals this desired copy, apart from the server's defaults that `annotation`
+    /// records.
     pub(super) fn matches(
         &self,
         copy: &(impl Resource + Serialize),
@@ -254,8 +258,8 @@ fn compare_entries(
     }
 }
 
-/// Compares the fields of both sides. The desired ones alone would miss an edit that adds one, such
-/// as a binding's subject.
+/// Compares the fields of both sides. Comparing only the desired fields would miss an edit that
+/// adds a field, such as a binding's subject.
 fn compare(path: &str, desired: &Value, actual: &Value, differences: &mut Vec<Value>) {
     match (desired, actual) {
         _ if desired == actual => {}

@@ -1,4 +1,4 @@
-//! What the propagator stores on its copies: format 1.
+//! The label and the annotation that the propagator stores on its copies, in format 1.
 
 use std::collections::BTreeSet;
 
@@ -21,15 +21,17 @@ pub(crate) struct Marks {
     pub format: Format,
     /// The namespace of the source.
     pub origin: String,
-    /// The copy's own `namespace/name`. A user's clone of a copy has the marks too, and is not ours.
+    /// The copy's own `namespace/name`. A user's clone of a copy has our label and annotation too,
+    /// and this field shows that the clone is not ours.
     pub copy: String,
-    /// The labels that came from the source, and go when the source drops them.
+    /// The labels that came from the source. They are removed when the source drops them.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub labels: BTreeSet<String>,
-    /// The annotations that came from the source, and go when the source drops them.
+    /// The annotations that came from the source. They are removed when the source drops them.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub annotations: BTreeSet<String>,
-    /// A digest of how the server changed what we wrote, if it did. That much drift is no edit.
+    /// A digest of the changes that the server made to our write, if any. A copy that differs by
+    /// exactly these changes counts as up to date.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub defaults: Option<String>,
 }
@@ -41,7 +43,7 @@ impl Marks {
         Ok(marks)
     }
 
-    /// The marks of `object`, if it is a copy that `owner` made.
+    /// The annotation of `object`, if the object is a copy that `owner` made.
     pub(super) fn of(object: &impl Resource, owner: &str) -> Option<Self> {
         if !has_label_of(object, owner) {
             return None;
@@ -56,7 +58,7 @@ impl Marks {
         Some(marks)
     }
 
-    /// What stands in for the marks of an earlier controller's copy, which has none.
+    /// A placeholder for a copy that an earlier controller made, which has no annotation of ours.
     pub(super) fn for_adoption(origin: String) -> Self {
         Self {
             origin,
@@ -64,18 +66,20 @@ impl Marks {
         }
     }
 
-    /// Whether these come from [`for_adoption`](Self::for_adoption), and are not stored yet.
+    /// Whether this comes from [`for_adoption`](Self::for_adoption), and is not stored yet.
     pub(super) fn are_for_adoption(&self) -> bool {
         self.copy.is_empty()
     }
 }
 
-/// Whether some propagator has had a hand in `object`. Such an object is never a source.
+/// Whether `object` has the label or the annotation of any propagator. Such an object is never a
+/// source.
 pub(super) fn is_marked(object: &impl Resource) -> bool {
     object.labels().contains_key(OWNER_LABEL) || object.annotations().contains_key(MARKS_ANNOTATION)
 }
 
-/// Why an object that has the label of `owner` cannot be known for a copy or a clone of one.
+/// A message for an object that has the label of `owner`, but whose annotation is missing or
+/// unreadable. Such an object may be our copy or a user's clone, so it is left alone.
 pub(super) fn why_unreadable(object: &impl Resource, owner: &str) -> Option<String> {
     if !has_label_of(object, owner) {
         return None;

@@ -1,8 +1,9 @@
-//! The propagator's judgement of one name in one namespace: live facts in, a decision out.
+//! Decides from live reads which source, if any, gets one name in one namespace. This module sends
+//! no request.
 
 use super::Verdict;
 
-/// What live reads say about one source that may want the name.
+/// What live reads say about one source that may need a copy under the name.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct Claim {
     /// The source's namespace.
@@ -14,17 +15,19 @@ pub(super) struct Claim {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Decision<'a> {
-    /// The name is for a copy from this origin.
+    /// The name should hold a copy from this origin.
     Copy(&'a str),
     /// No source wants the name.
     NoCopy,
-    /// The rule cannot tell for this origin, and the outcome depends on it.
+    /// Nothing changes, because the outcome depends on this origin and the rule cannot tell whether
+    /// its source belongs.
     Freeze(&'a str),
 }
 
 /// `incumbent` is the origin of the copy that is there now.
 pub(super) fn decide<'a>(claims: &'a [Claim], incumbent: Option<&str>) -> Decision<'a> {
-    // A copy whose own source is in doubt stays as it is, even if another source outranks it.
+    // If the rule cannot tell for the existing copy's own source, the copy stays as it is, even if
+    // another source outranks that source.
     let own_claim = claims
         .iter()
         .find(|claim| Some(&*claim.origin) == incumbent);

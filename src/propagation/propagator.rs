@@ -50,21 +50,22 @@ type Transform<K> = dyn Fn(&mut K) + Send + Sync;
 /// Keeps a copy of each source in the namespaces that a [`Rule`] names. See the [module](super) for
 /// an example.
 ///
-/// Its cache only finds the copies that look wrong. Every write follows live reads of the source
-/// and of the rule, and is conditional on the copy being unchanged. So a converged pass sends no
-/// write, whatever the cache has or has not seen, and several replicas can run at once.
+/// The propagator's cache is used only to find the copies that look wrong. Before every write, the
+/// propagator reads the source from the API server and asks the rule. The write is conditional on
+/// the copy being unchanged. So a pass sends no write when every copy is up to date, however stale
+/// the cache is, and several replicas can run at once.
 ///
 /// A copy has the source's name, labels, annotations and content, and none of its other metadata or
 /// its status. An object that is not this propagator's copy is never changed or deleted.
 ///
-/// A namespace that cannot sync holds up no copy between others. A report's entries are in the
-/// order of their subjects.
+/// A namespace that cannot sync does not block the copies between other namespaces. A report's
+/// entries are sorted by subject.
 ///
 /// # Cancel safety
 ///
-/// Every call may be cancelled at any point. After a delete, a *last look* at the source makes the
-/// copy again if it has come back. If a call ends before that look, the next call that covers the
-/// copy or its source makes it first.
+/// Every call may be cancelled at any point. After a delete, the propagator checks the source once
+/// more, and creates the copy again if the source has come back. If a call ends before that check,
+/// the next call that covers the copy or its source begins with the check.
 #[doc(alias = "Replicator")]
 #[doc(alias = "HNC")]
 pub struct Propagator<K: Object, R> {
@@ -79,10 +80,10 @@ pub struct Propagator<K: Object, R> {
     adopt: Option<Box<Adopt<K>>>,
     transform: Option<Box<Transform<K>>>,
     yielded: Arc<YieldedFields>,
-    /// A setter's bad input, which each pass returns.
+    /// The error from a setter that was given bad input. Each pass returns this error.
     invalid: Option<Error>,
-    /// Our last write of each copy that the server changes differently on every write. No digest in
-    /// its marks can describe such a copy.
+    /// Our last write of each copy that the server changes differently on every write. The digest
+    /// in the copy's annotation cannot describe such changes.
     last_writes: Mutex<HashMap<Key, LastWrite>>,
     unchecked_deletes: UncheckedDeletes,
     /// The copies that had to be put back after a recreate.
@@ -90,11 +91,12 @@ pub struct Propagator<K: Object, R> {
 }
 
 impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Propagator<K, R> {
-    /// Starts `cache`, and makes a propagator of its objects. The cache's context, scope and timeouts
-    /// are the propagator's. The cache must take in sources and copies alike, and whole.
+    /// Starts `cache`, and makes a propagator of its objects. The propagator uses the cache's
+    /// context, scope and timeouts. The cache must hold both the sources and the copies, as whole
+    /// objects.
     ///
-    /// Copies are labelled with `owner`. Use your operator's name, and never change it. If it is no
-    /// valid label value, each pass is [`Invalid`](crate::ErrorKind::Invalid).
+    /// Copies are labelled with `owner`. Use your operator's name, and never change it. If `owner`
+    /// is not a valid label value, each pass is [`Invalid`](crate::ErrorKind::Invalid).
     pub fn new(cache: CacheBuilder<K>, owner: impl Into<String>, rule: R) -> Self {
         let owner = owner.into();
         let cache = start_cache(cache, owner.clone());
@@ -155,10 +157,12 @@ impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Propagator<K, R> 
         self
     }
 
-    /// Deletes a copy and makes it again when it differs in an immutable field, such as a binding's
-    /// `roleRef`, once a dry run has shown that the new one is valid. In between there is no copy.
-    /// By default it is only reported, as [`Immutable`](crate::Reason::Immutable).
-    /// A copy that may not be [pruned](Self::prune) is never recreated.
+    /// With `true`, a copy that differs in an immutable field, such as a binding's `roleRef`, is
+    /// deleted and created again. A dry run first shows that the new copy is valid. Between the
+    /// delete and the create there is no copy.
+    ///
+    /// By default such a copy is only reported, as [`Immutable`](crate::Reason::Immutable). A copy
+    /// that may not be [pruned](Self::prune) is never recreated.
     #[must_use]
     pub fn recreate(mut self, recreate: bool) -> Self {
         self.recreate = recreate;
@@ -174,41 +178,44 @@ impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Propagator<K, R> 
         self
     }
 
-    /// Also copies service account tokens, Helm releases and `kube-root-ca.crt`, where the rule wants
-    /// them. By default no such copy is made or updated, and one that exists goes with its source.
+    /// Also copies service account tokens, Helm releases and `kube-root-ca.crt`, where the rule
+    /// wants them. By default no such copy is made or updated, and an existing copy is deleted when
+    /// its source is.
     #[must_use]
     pub fn copy_system_objects(mut self, copy: bool) -> Self {
         self.copies_system_objects = copy;
         self
     }
 
-    /// Takes over, in place, the copies that an earlier controller made. `origin` gives the
-    /// namespace that such a copy came from, and `None` for any other object. They then count as
-    /// this propagator's own: one whose source is gone is deleted. Stop that controller first.
+    /// Takes over, in place, the copies that an earlier controller made. `origin` returns the
+    /// namespace that such a copy came from, and `None` for any other object. Adopted copies count
+    /// as this propagator's own, so an adopted copy whose source is gone is deleted. Stop the
+    /// earlier controller first.
     #[must_use]
     pub fn adopt(mut self, origin: impl Fn(&K) -> Option<String> + Send + Sync + 'static) -> Self {
         self.adopt = Some(Box::new(origin));
         self
     }
 
-    /// Edits a clone of the source before it is copied, for instance to add a label. It must depend
-    /// only on the source.
+    /// Edits a clone of the source before it is copied, for instance to add a label. The result
+    /// must depend only on the source.
     ///
-    /// A field that it clears is kept clear: if a controller sets it on the copy, the next pass
-    /// undoes that. For such a field use [`yield_fields`](Self::yield_fields).
+    /// A field that `transform` clears is kept clear: if a controller sets the field on the copy,
+    /// the next pass clears it again. For such a field use [`yield_fields`](Self::yield_fields).
     #[must_use]
     pub fn transform(mut self, transform: impl Fn(&mut K) + Send + Sync + 'static) -> Self {
         self.transform = Some(Box::new(transform));
         self
     }
 
-    /// Leaves these fields to whoever sets them on a copy. They are not copied from the source, a
-    /// change to them is no edit, and an update keeps the copy's values. So does a copy
-    /// that is [recreated](Self::recreate). What the server assigns to a Service, a Job or a claim is always left to it.
+    /// Leaves these fields to whoever sets them on a copy. The fields are not copied from the
+    /// source, and a change to them does not make the copy out of date. The copy keeps its own
+    /// values when it is updated or [recreated](Self::recreate). The fields that the server assigns
+    /// to a Service, a Job or a PersistentVolumeClaim are always left to the server.
     ///
-    /// Each is a JSON pointer, in which `~1` stands for a `/` in a key. It may lead through a list
-    /// by an index, and may not end at an item of one. With a bad pointer, a pass is
-    /// [`Invalid`](crate::ErrorKind::Invalid). Each call adds to the fields of the last.
+    /// Each field is a JSON pointer, in which `~1` stands for a `/` in a key. A pointer may pass
+    /// through a list by an index, but may not end at an item of a list. With a bad pointer, a pass
+    /// is [`Invalid`](crate::ErrorKind::Invalid). Each call adds to the fields of earlier calls.
     ///
     /// ```no_run
     /// # use k8s_openapi::api::core::v1::ServiceAccount;
@@ -236,7 +243,8 @@ impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Propagator<K, R> 
         &self.cache
     }
 
-    /// Puts every copy in order, and deletes those whose source went while nobody was watching.
+    /// Reconciles every copy, and deletes the copies whose source was deleted while the propagator
+    /// was not running.
     ///
     /// # Errors
     ///
@@ -247,8 +255,8 @@ impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Propagator<K, R> 
         self.pass(Extent::All, ReadFrom::Cache).await
     }
 
-    /// Puts the copies in one namespace in order: call it when the rule's answer for it may have
-    /// changed.
+    /// Reconciles the copies in one namespace. Call this when the rule's answer for the namespace
+    /// may have changed.
     ///
     /// # Errors
     ///
@@ -258,8 +266,11 @@ impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Propagator<K, R> 
             .await
     }
 
-    /// Puts in order whatever depends on one object, which may be gone: all the copies of a source;
-    /// or one copy; or the name that a user's namesake had taken.
+    /// Reconciles whatever depends on one object, which may have been deleted:
+    ///
+    /// - For a source, all its copies.
+    /// - For a copy, that copy.
+    /// - For a user's object that had taken a copy's name, the copy that belongs under that name.
     ///
     /// You may have heard of a change before the propagator's cache has, so this reads the object
     /// live, unless it is a copy. For the cache's own changes use
@@ -276,8 +287,8 @@ impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Propagator<K, R> 
     /// As [`reconcile`](Self::reconcile), for one of the [changes](Cache::changes) of this
     /// propagator's own [`cache`](Self::cache). It sends no request unless a copy looks wrong.
     ///
-    /// It goes by what the cache has now, so an old change is as good as the latest for the same
-    /// object.
+    /// The call uses the object that the cache has now, so an old change works as well as the
+    /// latest change of the same object.
     ///
     /// # Errors
     ///
@@ -293,8 +304,9 @@ impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Propagator<K, R> 
             .await
     }
 
-    /// The rights that the propagator and its rule need. For Roles they include `escalate`, and for
-    /// RoleBindings `bind`; a user that itself holds every right that it copies can do without.
+    /// The permissions that the propagator and its rule need. For Roles they include `escalate`,
+    /// and for RoleBindings `bind`. An operator that itself holds every permission that it copies
+    /// does not need those two verbs.
     pub fn required_access(&self) -> Vec<Access> {
         let endpoint = self.endpoint();
         let mut own = vec![endpoint.access(VERBS)];

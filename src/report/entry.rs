@@ -22,12 +22,12 @@ impl Entry {
         self.reason
     }
 
-    /// To what: a token's id, a key's name, or a copy's `namespace/name`.
+    /// What it happened to: a token's ID, a key's name, or a copy's `namespace/name`.
     pub fn subject(&self) -> &str {
         &self.subject
     }
 
-    /// The particulars, for a person: which pod is gone, who holds the key, where the copy is from.
+    /// The details, for a person: which pod is gone, what uses the key, where the copy is from.
     pub fn detail(&self) -> &str {
         &self.detail
     }

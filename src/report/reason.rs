@@ -24,12 +24,13 @@ pub enum Reason {
     Grace,
     /// Kept: the key or the child is no longer desired, but something still uses it.
     InUse,
-    /// Kept: left for the next pass, by the budget, the cap, or a concurrent change.
+    /// Kept: left for the next pass, because of the time budget, a cap on changes, or a concurrent
+    /// change.
     Deferred,
     /// Kept: the token names no pod or owner of the reaper's kind, or an impossible one. Only counted.
     NoPod,
-    /// Kept: its namespace is outside the scope, or it records another cluster. Tokens have no
-    /// entry each.
+    /// Kept: its namespace is outside the scope, or it records another cluster. Such tokens are
+    /// counted, and do not get an entry each.
     OutOfScope,
     /// Kept: the rule cannot tell whether the copy belongs, a child is not clearly ours, a token may
     /// be another cluster's, or an owner may have been restored from a backup.
@@ -44,7 +45,7 @@ pub enum Reason {
     Missing,
     /// Failed, and so kept. See [`Entry::error`](super::Entry::error).
     Failed,
-    /// Kept, and not done yet: it waits for another object to be ready, or to go.
+    /// Kept, and not done yet: it waits for another object to be ready, or to be deleted.
     Waiting,
     /// Kept: it is no longer desired, but its kind or an annotation forbids deleting it.
     Protected,
@@ -52,7 +53,7 @@ pub enum Reason {
     ChildFailed,
 }
 
-/// What a reason means for whoever reads a report. The worst comes last.
+/// What a reason means for whoever reads a report, in order from best to worst.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Class {
     Change,

@@ -18,16 +18,16 @@ pub(crate) struct Address {
     pub socket: Option<PathBuf>,
 }
 
-/// When an address means TLS. A Unix socket never does.
+/// Which addresses are connected to with TLS. A Unix socket never is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum UseTls {
-    /// Only if it starts with `https://`.
+    /// Only an address that starts with `https://`.
     IfNamed,
-    /// Also if it has no scheme, and its host is not this machine.
+    /// As `IfNamed`, and also an address with no scheme whose host is not loopback.
     IfRemote,
-    /// Also if it has no scheme.
+    /// As `IfNamed`, and also any address with no scheme.
     ByDefault,
-    /// Even if it starts with `http://`.
+    /// Every address, even one that starts with `http://`.
     Always,
 }
 
@@ -45,7 +45,8 @@ impl Address {
                 socket: Some(rest.into()),
             });
         }
-        // These two may hold a password or a token, so the message does not quote the address.
+        // An address with `@` or `?` may hold a password or a token, so the message does not quote
+        // it.
         if text.contains(['@', '?']) {
             return Err(Error::invalid(format!(
                 "invalid {product} address: it may hold no credentials and no query"

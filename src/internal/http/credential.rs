@@ -21,7 +21,7 @@ pub(crate) enum Credential {
 }
 
 impl Credential {
-    /// An empty token is none.
+    /// An empty token means `Anonymous`.
     pub(crate) fn token(token: &str) -> Self {
         match trim_secret(token) {
             "" => Self::Anonymous,
@@ -58,7 +58,8 @@ fn token_in_file(product: &str, path: &Path, text: &SecretString) -> Result<Secr
     Ok(token.into())
 }
 
-/// The body of an error as text, without the secrets of the request. A proxy may echo those.
+/// The body of an error response as text, with the request's secrets removed. A proxy may echo the
+/// request.
 pub(crate) fn redact<'a>(body: &[u8], secrets: impl IntoIterator<Item = &'a str>) -> String {
     let mut text = String::from_utf8_lossy(body).into_owned();
     for secret in secrets.into_iter().filter(|it| !it.is_empty()) {
@@ -72,7 +73,8 @@ pub(crate) fn trim_secret(secret: &str) -> &str {
     secret.trim_start_matches('\u{feff}').trim()
 }
 
-/// A header value that `Debug` does not show. The error calls it `what`, and does not quote it.
+/// A header value that `Debug` does not show. An error refers to the secret as `what`, and does not
+/// quote it.
 pub(crate) fn secret_header(secret: &str, what: &str) -> Result<HeaderValue> {
     match HeaderValue::from_str(secret) {
         Ok(mut value) if secret.is_ascii() => {

@@ -11,7 +11,7 @@ const QUOTED: usize = 300;
 /// What a request that failed has done on the server.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Effect {
-    /// It has done nothing, so sending it again is safe.
+    /// The request has done nothing, so sending it again is safe.
     None,
     Unknown,
 }

@@ -47,7 +47,7 @@ impl ClientCertificate {
 }
 
 impl Tls {
-    /// Whether any setting is there that only a TLS connection has a use for.
+    /// Whether any setting is present that makes sense only with TLS.
     pub(crate) fn is_configured(&self) -> bool {
         self.ca.is_some() || self.client_certificate.is_some() || self.server_name.is_some()
     }
@@ -117,7 +117,8 @@ impl Tls {
             let message = format!("invalid {origin}: it holds no usable certificate");
             return Err(Error::invalid(message));
         }
-        // The `consul` command skips these too, so a bundle that works for it must work here.
+        // The `consul` command also skips unusable certificates, and a bundle that works with that
+        // command must work here.
         if unusable > 0 {
             tracing::warn!(origin, unusable, "some CA certificates cannot be used");
         }

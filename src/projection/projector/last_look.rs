@@ -1,7 +1,7 @@
-//! The look after a removal, which puts a value back if a user slipped in before the write.
+//! The values that a pass has removed, and has not yet checked for new users.
 //!
-//! After a removal its values exist nowhere but here. So they are recorded before the write is
-//! sent, and forgotten only when the look is done.
+//! After a removal, the values exist only in this memory. So they are recorded before the write is
+//! sent, and forgotten only when the check after the removal is done.
 
 use std::{collections::HashMap, time::Duration};
 
@@ -19,12 +19,12 @@ use crate::{
     },
 };
 
-/// How often a value is tried to be put back. With the pauses below, that takes about 8 s.
+/// How many times a pass tries to put values back. With the pauses below, that takes about 8 s.
 const PUT_BACK_TRIES: usize = 7;
 const FIRST_PAUSE: Duration = Duration::from_millis(125);
 const LONGEST_PAUSE: Duration = Duration::from_secs(4);
 
-/// Values that a write has taken from an object, or may have.
+/// Values that a write has removed from an object, or may have removed.
 #[derive(Clone)]
 pub(super) struct Removal {
     uid: Option<String>,
@@ -52,7 +52,8 @@ impl Removal {
         })
     }
 
-    /// Takes in the values of an `earlier` removal, unless that was from a former namesake.
+    /// Adds the values of an `earlier` removal, unless that removal was from another object with
+    /// the same name.
     fn absorb(&mut self, earlier: Self) {
         if earlier.uid == self.uid {
             for (key, value) in earlier.values {
@@ -82,12 +83,12 @@ impl Removal {
     }
 }
 
-/// The removals whose pass ended before it had made the last look: at most one for each object.
+/// The removals whose pass ended before it had checked them. There is at most one for each object.
 #[derive(Default)]
 pub(super) struct UncheckedRemovals(Mutex<HashMap<KeySource, Removal>>);
 
 impl UncheckedRemovals {
-    /// Hands a pass whatever look is owed to its object.
+    /// Hands a pass the unchecked removal of its object, if there is one.
     pub(super) fn take<'a>(&'a self, source: &'a KeySource) -> RemovalGuard<'a> {
         RemovalGuard {
             unchecked: self,
@@ -97,8 +98,8 @@ impl UncheckedRemovals {
     }
 }
 
-/// The removal that a pass owes a look. However the pass ends, dropping this leaves that to the
-/// next.
+/// The removal that a pass still has to check. However the pass ends, dropping the guard leaves an
+/// unchecked removal to the next pass.
 pub(super) struct RemovalGuard<'a> {
     unchecked: &'a UncheckedRemovals,
     source: &'a KeySource,
@@ -120,7 +121,7 @@ impl Drop for RemovalGuard<'_> {
             return;
         };
         let mut unchecked = self.unchecked.0.lock();
-        // A concurrent call for the same object may have left one too.
+        // A concurrent call for the same object may have left a removal too.
         if let Some(other) = unchecked.remove(self.source) {
             removal.absorb(other);
         }
@@ -129,7 +130,8 @@ impl Drop for RemovalGuard<'_> {
 }
 
 impl<K: Projectable, U: KeyUsage> Run<'_, K, U> {
-    /// Makes the last look, if one is owed, for the object as it was last read or written.
+    /// Checks the unchecked removal, if there is one, against the object as it was last read or
+    /// written.
     pub(super) async fn last_look(&mut self) -> Result<()> {
         if self.removal_guard.removal.is_none() {
             return Ok(());
@@ -141,7 +143,7 @@ impl<K: Projectable, U: KeyUsage> Run<'_, K, U> {
         self.last_look_assuming(&content).await
     }
 
-    /// Makes the last look, if one is owed, for an object that is taken to have `content`.
+    /// Checks the unchecked removal, if there is one, assuming that the object now has `content`.
     pub(super) async fn last_look_assuming(&mut self, content: &Content) -> Result<()> {
         // The guard keeps its own copy, in case this future is dropped.
         let Some(removal) = self.removal_guard.removal.clone() else {
@@ -163,7 +165,7 @@ impl<K: Projectable, U: KeyUsage> Run<'_, K, U> {
         Ok(())
     }
 
-    /// A pod waits for these values, so this tries again after any transient failure.
+    /// Puts values back. A pod may be waiting for them, so any transient failure is retried.
     async fn put_back(&mut self, removal: &Removal, live_uses: Option<&[KeyUse]>) -> Result<()> {
         let mut backoff = Backoff::new(FIRST_PAUSE, LONGEST_PAUSE);
         for _ in 1..PUT_BACK_TRIES {
@@ -190,8 +192,8 @@ impl<K: Projectable, U: KeyUsage> Run<'_, K, U> {
         Ok(())
     }
 
-    /// The stored object, unless it is gone or was made after `removal`. A deleted object's values
-    /// must not come back in a successor.
+    /// The stored object, unless it is gone or was created after `removal`. A deleted object's
+    /// values must not be put into a new object with the same name.
     fn stored_before(&self, removal: &Removal) -> Option<&K> {
         self.stored.as_ref().filter(|it| removal.is_from(*it))
     }

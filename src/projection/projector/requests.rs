@@ -21,7 +21,7 @@ use crate::{
 };
 
 impl<K: Projectable, U: KeyUsage> Run<'_, K, U> {
-    /// Observes the object. The next write is conditional on this version.
+    /// Reads the object. The next write is conditional on the version that was read.
     pub(super) async fn read(&mut self) -> Result<()> {
         let source = &self.desired.source;
         let api = &self.projector.api;
@@ -32,7 +32,8 @@ impl<K: Projectable, U: KeyUsage> Run<'_, K, U> {
         Ok(())
     }
 
-    /// Confirms the owner, and all that the reconcile has read, before `stored` loses a key.
+    /// Confirms that the owner, and everything else that the reconcile has read, is unchanged. This
+    /// comes before `stored` loses a key.
     pub(super) async fn confirm_inputs(&self, stored: &K) -> Result<()> {
         let owner = self.desired.owner.iter().map(|owner| Named {
             api: self.projector.api.sibling(owner.endpoint.clone()),
@@ -41,13 +42,14 @@ impl<K: Projectable, U: KeyUsage> Run<'_, K, U> {
                 &owner.reference.name,
             ),
             seen: Some(Stamp::of(&owner.resource_version)),
-            // An operator that watches its owners may list them, and often may not get one.
+            // An operator that watches its owners has `list` on them, but often lacks `get`.
             live: Live::List,
         });
         Inputs::read(owner.collect()).await?.allow(stored.meta())
     }
 
-    /// Stores `object` with the keys and marks of `state`, unless it is stored so already.
+    /// Stores `object` with the keys and the annotation of `state`, unless that would change
+    /// nothing.
     pub(super) async fn write(&mut self, mut object: K, state: &State) -> Result<()> {
         let operator = self.projector.ownership.operator.clone();
         object.set_content(state.content.clone());

@@ -1,4 +1,17 @@
-//! One pass of the projector: first all that is safe on the word of a cache, then the removals.
+//! One pass of the projector. It takes one desired object, and makes these steps:
+//!
+//! 1. Wait for the gates, and read the stored object (`run/requests.rs`).
+//! 2. If an earlier pass removed values and ended before step 6, make that check now.
+//! 3. Write every change that removes no key: metadata (`metadata.rs`), new and changed values,
+//!    fallbacks, and the starts of grace periods (`plan::converge`). The uses of the keys come from
+//!    a cache. If the cache is not ready, write the metadata and values first, and then wait for
+//!    it.
+//! 4. If a grace period has ended, confirm that the reconcile's inputs are unchanged, and read the
+//!    uses of the keys from the API server.
+//! 5. Remember the values of the keys that are still unused (`removal.rs`). Remove those keys, on
+//!    condition that the object is unchanged since before step 4 (`plan::remove`).
+//! 6. Read the uses again, and put back each value that has gained a user
+//!    (`run/check_after_removal.rs`).
 
 use std::collections::HashSet;
 
@@ -24,7 +37,7 @@ use crate::{
     },
 };
 
-/// How often an update is tried again on an object that others keep changing.
+/// How many times an update is retried on an object that others keep changing.
 const CONFLICT_RETRIES: usize = 4;
 
 pub(super) struct Run<'r, K, U> {
@@ -36,10 +49,10 @@ pub(super) struct Run<'r, K, U> {
     report: &'r mut Report,
 }
 
-/// The write that adds, updates and marks keys.
+/// The write that adds and updates keys, and begins grace periods.
 struct Update {
     plan: Plan,
-    /// Why it falls short of what is desired, if it does.
+    /// Why the write could not store all that is desired, if it could not.
     blocked: Option<Error>,
 }
 
@@ -63,13 +76,15 @@ impl<'r, K: Projectable, U: KeyUsage> Run<'r, K, U> {
         let gate = &self.projector.controls.gate;
         settle(gate, namespace, SYNC_WAIT).await.check()?;
         self.read().await?;
-        // The look that an earlier pass left comes first. If it fails, updates go on all the same.
+        // A removal that an earlier pass left unchecked comes first. If the check fails, keys are
+        // still added and updated.
         let earlier_look = self.last_look().await;
 
         let uses = match self.cached_uses() {
             Ok(uses) => uses,
             Err(_) => {
-                // Adds and updates do not wait for usage, nor depend on it.
+                // Adding and updating keys does not depend on their uses, so it does not wait for
+                // the cache.
                 self.update(None).await?;
                 settle(&self.projector.usage, namespace, SYNC_WAIT)
                     .await
@@ -101,7 +116,8 @@ impl<'r, K: Projectable, U: KeyUsage> Run<'r, K, U> {
         usage.cached(source)
     }
 
-    /// The stored object's keys and marks, if it is ours to touch.
+    /// The stored object's keys and annotation. It is an error if the projector may not change the
+    /// object.
     pub(super) fn stored_state(&self) -> Result<State> {
         match &self.stored {
             Some(stored) => self.projector.ownership.state_of(stored, self.desired),
@@ -109,11 +125,12 @@ impl<'r, K: Projectable, U: KeyUsage> Run<'r, K, U> {
         }
     }
 
-    /// Makes every change that takes no key away.
+    /// Makes every change that removes no key.
     async fn update(&mut self, uses: Option<&[KeyUse]>) -> Result<Update> {
         let mut retries = 0;
         loop {
-            // A conflict in here is an older generation, which no retry can help.
+            // A `Conflict` from this call means that the generation is out of date, so it is not
+            // retried.
             let (object, current) = self.with_desired_metadata()?;
             let metadata_note = self.describe_metadata_change(&object);
             let update = self.plan_update(&object, &current, uses);
@@ -142,7 +159,8 @@ impl<'r, K: Projectable, U: KeyUsage> Run<'r, K, U> {
             Some(stored) => stored.clone(),
             None => metadata::new_object(self.desired),
         };
-        // The merge tells an orphaned object by its old marks, so it comes before they change.
+        // The merge uses the stored controller to recognize an orphaned object, so it comes before
+        // `record_generation` changes that controller.
         metadata::merge(&mut object, self.desired, &state.marks);
         ownership::record_generation(&mut state.marks, self.desired)?;
         metadata::prune(&mut object, &self.desired.object, &mut state.marks);
@@ -172,7 +190,8 @@ impl<'r, K: Projectable, U: KeyUsage> Run<'r, K, U> {
         let mut plan = plan::converge(current, &facts);
         let mut blocked = self.check_limits(object, current, &plan.next).err();
         if blocked.is_some() {
-            // Retired keys are still marked and removed, since that may be what makes room.
+            // Keys that are no longer desired still begin their grace periods and are removed,
+            // since that may make room.
             facts.writable = false;
             plan = plan::converge(current, &facts);
         }
@@ -191,14 +210,15 @@ impl<'r, K: Projectable, U: KeyUsage> Run<'r, K, U> {
         Update { plan, blocked }
     }
 
-    /// Takes away those of `candidates` that live reads agree on.
+    /// Removes the `candidates` that live reads show to be unused.
     ///
     /// The object was observed before these reads begin, so the write fails if it changes meanwhile.
     async fn remove(&mut self, current: &State, candidates: &[String]) -> Result<()> {
         let Some(stored) = self.stored.clone() else {
             return Ok(());
         };
-        // The inputs are a few small reads, and usage is many, so the inputs come first.
+        // Confirming the inputs takes a few small reads, and finding the uses takes many, so the
+        // inputs come first.
         match self.confirm_inputs(&stored).await {
             Err(error) if error.is_race() => {
                 self.defer(candidates, error.message());
@@ -220,7 +240,8 @@ impl<'r, K: Projectable, U: KeyUsage> Run<'r, K, U> {
             return self.last_look().await;
         };
 
-        // No error proves that the write failed: a proxy or a retry may have answered in its place.
+        // Even after an error the write may have been applied, since the error may come from a
+        // proxy or from a retry. So the removal is checked anyway.
         match self.read().await {
             Ok(()) => self.last_look().await?,
             Err(_) => self.last_look_assuming(&plan.next.content).await?,
@@ -254,7 +275,8 @@ impl<'r, K: Projectable, U: KeyUsage> Run<'r, K, U> {
     pub(super) fn report_plan(&mut self, plan: &Plan) {
         for note in &plan.notes {
             self.report.push(note.reason, &note.key, &note.detail);
-            // These depend on pods and workloads, whose changes may not trigger the caller.
+            // These reasons depend on pods and workloads, whose changes may not trigger the
+            // caller's reconcile.
             if matches!(
                 note.reason,
                 Reason::InUse | Reason::Missing | Reason::Restored
@@ -273,7 +295,7 @@ impl<'r, K: Projectable, U: KeyUsage> Run<'r, K, U> {
         }
     }
 
-    /// Counts the desired keys that were right already.
+    /// Counts the desired keys that already had their desired value.
     fn count_current_keys(&mut self, content: &Content) {
         let reported: HashSet<&str> = self.report.entries().iter().map(Entry::subject).collect();
         let desired = self.desired.content.iter();

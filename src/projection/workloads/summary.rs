@@ -21,8 +21,8 @@ pub(super) struct Summary {
     references: Vec<KeyReference>,
     /// The revisions that a StatefulSet may make pods from.
     revisions: Vec<String>,
-    /// Whether this is a revision of something other than a pod template, as other controllers'
-    /// revisions are.
+    /// Whether this is a ControllerRevision that holds no pod template. Controllers other than the
+    /// built-in ones may store anything in a revision.
     lacks_template: bool,
 }
 
@@ -43,7 +43,7 @@ struct Status {
     update_revision: Option<String>,
 }
 
-/// Its fields are enums, so that reading them allocates nothing.
+/// The fields are enums, so that decoding them allocates nothing.
 #[derive(Deserialize)]
 struct Condition {
     r#type: ConditionType,
@@ -120,7 +120,8 @@ impl Summary {
 
 fn revisions_in_use(spec: &Spec, status: Status) -> Vec<String> {
     let mut revisions = Vec::new();
-    // With OnDelete every new pod is of the newest revision, and the current one may never move on.
+    // With `OnDelete`, every new pod is of the update revision, and `currentRevision` may never
+    // advance.
     let strategy = spec.update_strategy.as_ref();
     if strategy.is_none_or(|strategy| strategy.r#type != "OnDelete") {
         revisions.extend(status.current_revision);

@@ -1,4 +1,14 @@
-//! Puts one name in one namespace in order, from live reads.
+//! Reconciles one name in one namespace, from live reads. The input is a `Nominee`: the name, and
+//! the namespaces whose sources may need a copy there.
+//!
+//! 1. Read the object that has the name, unless the cache shows the name as free (`requests.rs`).
+//!    If the object is not our copy, report that and stop.
+//! 2. Read each source, including the existing copy's own source, and ask the rule about it.
+//! 3. Decide which source gets the name, if any (`plan.rs`).
+//! 4. Create, update, recreate or delete the copy. Each write is conditional on what step 1 found.
+//!    After a conflict, start again from step 1, at most twice.
+//! 5. If the server changed what was written, record that on the copy (`record_defaults`). After a
+//!    delete, check the source once more (`check_after_delete.rs`).
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -32,16 +42,17 @@ use crate::{
     },
 };
 
-/// How often a copy is tried again while others keep changing it.
+/// How many times a copy is retried while others keep changing it.
 const CONFLICT_RETRIES: usize = 2;
 
 impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Propagator<K, R> {
     pub(super) async fn put_in_order(&self, nominee: &Nominee) -> Report {
         let mut run = CopyRun::new(self, &nominee.key);
-        // A create is conditional in itself, so a name that looks free needs no read first. A dry
-        // run sends no create that could tell.
+        // A create fails if the name is taken, so a name that looks free needs no read first. A dry
+        // run does need the read, because it sends no create.
         let read_first = nominee.is_occupied || self.controls.is_dry_run();
-        // What the rule reads about this copy is an input of this attempt alone.
+        // Each attempt has its own scope, so that what the rule reads from caches for this copy is
+        // confirmed only for this attempt.
         let mut result = Scope::branch()
             .enter(run.attempt(&nominee.origins, read_first))
             .await;
@@ -97,9 +108,10 @@ impl<'a, K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> CopyRun<'a, K
         self.report
     }
 
-    /// One try. `origins` are the namespaces whose sources may want the name.
+    /// One attempt. `origins` are the namespaces whose sources may need a copy under the name.
     async fn attempt(&mut self, origins: &[String], read_first: bool) -> Result<()> {
-        // The copy is read first, because the reads that condemn it must begin after that.
+        // The copy is read first. The reads that justify a delete must begin after this read,
+        // because the delete is conditional on this version of the copy.
         let mut copy = None;
         if read_first && let Some(object) = self.read(&self.key.namespace).await? {
             let Relation::Copy(marks) = self.propagator.relation(&object) else {
@@ -111,7 +123,7 @@ impl<'a, K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> CopyRun<'a, K
             copy = Some(StoredCopy { object, marks });
         }
 
-        // The copy's own source has a say, even if no cache has nominated it.
+        // The copy's own source is always read, even if the caches did not nominate it.
         let incumbent = copy.as_ref().map(|copy| &*copy.marks.origin);
         let origins: BTreeSet<&str> = origins
             .iter()
@@ -189,7 +201,8 @@ impl<'a, K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> CopyRun<'a, K
                 .belongs(source, &self.key.namespace)
                 .await?
             {
-                // Something may depend on a copy that exists, so it stays for as long as the rule wants it.
+                // Something may depend on an existing copy of a system object, so that copy stays
+                // for as long as the rule wants it.
                 Verdict::Belongs if self.propagator.leaves_out(source) => Verdict::CannotTell,
                 verdict => verdict,
             },
@@ -241,7 +254,8 @@ impl<'a, K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> CopyRun<'a, K
         self.record_defaults(desired, written).await
     }
 
-    /// Follows an update that the server refused.
+    /// Handles an update that the server rejected as invalid. If the cause is an immutable field,
+    /// the copy is recreated or reported.
     async fn recreate(
         &mut self,
         desired: &Arc<DesiredCopy>,
@@ -276,7 +290,8 @@ impl<'a, K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> CopyRun<'a, K
         }
         self.confirm_inputs(copy).await?;
 
-        // The create does the work of the last look.
+        // A recreate needs no separate check after its delete, because it creates the copy again
+        // anyway. The guard covers a recreate that is interrupted.
         let delete = self.owe_look(&desired.origin);
         let created = match step.recreate(copy.meta(), old, new, Creation::Create).await {
             Ok(Recreation::Done(created)) => Ok(created),
@@ -327,7 +342,7 @@ impl<'a, K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> CopyRun<'a, K
             format!("its source in {origin} is gone")
         };
         if self.propagator.controls.is_dry_run() {
-            // This only checks the gate. With nothing deleted, no look is owed.
+            // In a dry run this only checks the gate. Nothing is deleted, so no check follows.
             self.send_delete(&copy.object).await?;
             self.note(Reason::Removed, why);
             return Ok(());
@@ -337,13 +352,13 @@ impl<'a, K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> CopyRun<'a, K
         self.last_look(delete).await
     }
 
-    /// If the server changed what was written, records that on the copy, so that no later pass or
-    /// process takes it for an edit.
+    /// If the server changed what was written, for instance by adding defaults, records that on the
+    /// copy. No later pass or process then mistakes the difference for someone's edit.
     async fn record_defaults(&self, desired: &Arc<DesiredCopy>, mut copy: K) -> Result<()> {
         if self.propagator.controls.is_dry_run() {
             return Ok(());
         }
-        // If a webhook has stripped our marks, the object is no longer ours to write.
+        // If a webhook has stripped our label or annotation, the object is no longer ours to write.
         let Some(mut marks) = Marks::of(&copy, &self.propagator.owner) else {
             return Ok(());
         };

@@ -1,7 +1,8 @@
 //! How long a pass waits for each namespace's first sync.
 //!
-//! Sources and copies may be in any namespace, so a pass waits for every one that is making
-//! progress. One whose tries fail may never sync, and must not hold up the copies between others.
+//! Sources and copies may be in any namespace, so a pass waits for every namespace that is making
+//! progress. A namespace whose requests fail may never sync, and must not block the copies between
+//! other namespaces.
 
 use std::time::Duration;
 
@@ -14,8 +15,9 @@ use crate::{
     internal::{deadline, pass::SYNC_WAIT},
 };
 
-/// For how long after its start a namespace that a pass needs is waited for although a try has
-/// failed. That is enough to get over a blip, and for a refusal to be confirmed and named.
+/// How long a pass waits for a namespace that it needs and that is failing to sync, counted from
+/// when the namespace began to sync. This is enough to get over a brief outage, or for a 403 to be
+/// confirmed and reported.
 const PATIENCE: Duration = Duration::from_secs(3);
 
 pub(super) struct FirstSync<'a, K: Object> {
@@ -34,13 +36,15 @@ impl<'a, K: Object> FirstSync<'a, K> {
         }
     }
 
-    /// Waits for the namespace that the pass is about. Without it there is nothing to do.
+    /// Waits for the namespace that the pass is about. The pass can do nothing without that
+    /// namespace.
     pub(super) async fn wait_for(&self, namespace: &str) -> Result<()> {
         let left = deadline::left(self.deadline);
         settle(self.cache, Some(namespace), left).await.check()
     }
 
-    /// Waits for the namespaces that may or may not matter. False if one of them is still syncing.
+    /// Waits for the other namespaces, which may hold a source or a copy that matters. Returns
+    /// false if any of them is still syncing.
     pub(super) async fn wait_for_the_rest(&self) -> bool {
         let states = self.wait_for_each(Duration::ZERO).await;
         !states.contains(&State::Syncing)
@@ -52,7 +56,7 @@ impl<'a, K: Object> FirstSync<'a, K> {
         if states.iter().any(|state| state.is_open()) {
             return self.cache.readiness().check();
         }
-        // No copy is held up by waiting on, since no namespace is open.
+        // No namespace is open, so waiting longer delays no copy.
         let left = deadline::left(self.deadline);
         settle(self.cache, None, left).await.check()
     }
@@ -67,12 +71,14 @@ impl<'a, K: Object> FirstSync<'a, K> {
             .check()
     }
 
-    /// The states that the namespaces end up in; one for them all if the whole cache is open.
+    /// Waits for each namespace, and returns the states that they end up in. If the whole cache is
+    /// open, the result is a single `Ready`.
     async fn wait_for_each(&self, patience: Duration) -> Vec<State> {
         if self.cache.informer().read(None).is_ok() {
             return vec![State::Ready];
         }
-        // The state of the whole is of no use: one failed namespace hides that others still sync.
+        // The combined state shows only the worst namespace. If one namespace has failed, it hides
+        // that another is still syncing, so check each namespace separately.
         let mut states = Vec::new();
         for namespace in self.cache.informer().namespaces() {
             let readiness = self
@@ -83,11 +89,11 @@ impl<'a, K: Object> FirstSync<'a, K> {
         states
     }
 
-    /// Waits while `namespace` syncs. Once a try has failed, that is only until it has been syncing
-    /// for `patience`.
+    /// Waits while `namespace` is syncing. Once one of its requests has failed, the wait ends when
+    /// the namespace has been syncing for `patience`.
     async fn wait_unless_failing(&self, namespace: Option<&str>, patience: Duration) -> Readiness {
         loop {
-            // The subscription comes before the look, or a change in between would be missed.
+            // Subscribe before reading the state, or a change in between would be missed.
             let changed = self.cache.readiness_changed();
             let readiness = readiness_of(self.cache, namespace);
             if readiness.state() != State::Syncing {

@@ -1,5 +1,5 @@
-//! The look after a delete, which makes the copy again if its source or the rule came back between
-//! the reads and the delete.
+//! The check after a delete. The source may have come back, or the rule's answer may have changed,
+//! between the reads and the delete. The check then creates the copy again.
 
 use std::collections::BTreeMap;
 
@@ -15,13 +15,13 @@ use crate::{
     propagation::{Rule, Verdict},
 };
 
-/// The copies whose pass ended before it had made the last look, each with its origin.
+/// The deleted copies whose pass ended before the check after the delete, each with its origin.
 #[derive(Default)]
 pub(super) struct UncheckedDeletes(Mutex<BTreeMap<Key, String>>);
 
 impl UncheckedDeletes {
-    /// Hands a pass the looks that are owed within its scope. It gets no others, since a namespace
-    /// that keeps failing would then slow every pass.
+    /// Hands a pass the unchecked deletes within its scope. The pass gets no others, since a
+    /// namespace that keeps failing would then slow every pass.
     pub(super) fn take(&self, scope: Extent<'_>) -> Vec<DeleteGuard<'_>> {
         let covers = |copy: &Key, origin: &mut String| match scope {
             Extent::All => true,
@@ -46,8 +46,8 @@ impl UncheckedDeletes {
     }
 }
 
-/// A delete that is owed a look. If it is dropped before that is done, it leaves the look to the
-/// next pass.
+/// A delete that still has to be checked. If the guard is dropped before the check is done, the
+/// check is left to the next pass.
 pub(super) struct DeleteGuard<'a> {
     unchecked: &'a UncheckedDeletes,
     copy: Key,
@@ -56,8 +56,9 @@ pub(super) struct DeleteGuard<'a> {
 }
 
 impl DeleteGuard<'_> {
-    /// Ends the debt, unless the look failed for a reason that may pass. After any other failure
-    /// the source still has the content, and a sweep makes the copy once it can.
+    /// Records that the check is done, unless it failed with a transient error. After any other
+    /// failure the check is not repeated: the source still has the content, and a sweep creates the
+    /// copy once it can.
     pub(super) fn finish(mut self, look: &Result<()>) {
         self.is_owed = look
             .as_ref()
@@ -75,7 +76,7 @@ impl Drop for DeleteGuard<'_> {
 }
 
 impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Propagator<K, R> {
-    /// Makes the look that an earlier pass left.
+    /// Checks a delete that an earlier pass left unchecked.
     pub(super) async fn make_owed_look(&self, delete: DeleteGuard<'_>) -> Report {
         let key = delete.copy.clone();
         let mut run = CopyRun::new(self, &key);
@@ -85,14 +86,15 @@ impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Propagator<K, R> 
 }
 
 impl<'a, K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> CopyRun<'a, K, R> {
-    /// From now on the copy is owed a look at its source in `origin`.
+    /// Records that the copy is about to be deleted, and that its source in `origin` must be
+    /// checked afterwards.
     pub(super) fn owe_look(&self, origin: &str) -> DeleteGuard<'a> {
         self.propagator
             .unchecked_deletes
             .guard(self.key.clone(), origin.to_owned())
     }
 
-    /// Deletes `copy`, which from then on is owed a look at its source in `origin`.
+    /// Deletes `copy`. Returns the guard for the check of its source in `origin`.
     pub(super) async fn delete_guarded(
         &mut self,
         copy: &K,
@@ -103,10 +105,11 @@ impl<'a, K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> CopyRun<'a, K
             return Ok(delete);
         };
         if error.is_race() {
-            // The name is still in use, and the caller starts over from a read of it.
+            // After a conflict the name is still in use, and the caller starts again by reading it.
             delete.is_owed = false;
         } else if let Err(look_error) = self.last_look(delete).await {
-            // No other error proves that the delete failed. It is the one to report, though.
+            // After any other error the delete may still have been applied, so the check was made.
+            // The delete's error is the one to report.
             tracing::debug!(error = look_error.message(), "the last look failed too");
         }
         Err(error)
@@ -128,7 +131,7 @@ impl<'a, K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> CopyRun<'a, K
         }
         let desired = self.propagator.desired_copy(&source)?;
         match self.create(&desired, Reason::Restored).await {
-            // Either the delete did not go through, or someone else was quicker.
+            // Either the delete was not applied, or someone else has already created the object.
             Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(()),
             result => result,
         }

@@ -1,4 +1,5 @@
-//! Finds, from the caches, the copies that look wrong. Live reads then decide about each.
+//! Finds, from the caches, the copies that look wrong. These are the *nominees*, and live reads
+//! then decide about each (`copy.rs`).
 
 mod candidates;
 
@@ -22,7 +23,7 @@ use crate::{
     propagation::{Rule, desired::DesiredCopy, marks::Marks},
 };
 
-/// Other tasks get a turn after this many copies.
+/// The pass yields to other tasks after this many copies.
 const COPIES_PER_TURN: usize = 200;
 
 /// Where a pass about one object gets that object.
@@ -33,10 +34,10 @@ pub(super) enum ReadFrom {
     Server,
 }
 
-/// A name in a namespace that looks wrong.
+/// A name in a namespace where the cache shows a copy to be missing, out of date or unwanted.
 pub(super) struct Nominee {
     pub key: Key,
-    /// The namespaces whose sources may want it.
+    /// The namespaces whose sources may need a copy under this name.
     pub origins: Vec<String>,
     /// Whether the cache has an object there.
     pub is_occupied: bool,
@@ -46,11 +47,11 @@ pub(super) struct Nominator<'a, K: Object, R> {
     propagator: &'a Propagator<K, R>,
     report: &'a mut Report,
     first_sync: FirstSync<'a, K>,
-    /// One object that was read live, and stands in for what the cache has under its key.
+    /// One object that was read live. It overrides what the cache has under the same key.
     read_live: Option<(Key, Option<Arc<K>>)>,
     /// The sources whose list of targets has been checked.
     checked: HashSet<Key>,
-    /// The sources for which the rule failed, or named an impossible namespace. None of their
+    /// The sources for which the rule failed, or returned an invalid namespace name. None of their
     /// copies is deleted.
     undecided: HashSet<Key>,
     /// The desired copy of each source, so that it is made once for all its targets.
@@ -77,7 +78,7 @@ impl<'a, K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Nominator<'a,
         }
     }
 
-    /// Reports the copies in `scope` that need no live read, and returns the rest.
+    /// Reports the copies in `scope` that need no live read, and returns the others.
     pub(super) async fn nominate(
         mut self,
         scope: Extent<'_>,
@@ -148,7 +149,8 @@ impl<'a, K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Nominator<'a,
         }))
     }
 
-    /// Whether our `copy` needs live reads. If not, it is reported. The best source comes first.
+    /// Whether our `copy` needs live reads. If not, the copy is added to the report. `sources` is
+    /// sorted with the winning source first.
     fn copy_looks_wrong(
         &mut self,
         key: &Key,
@@ -170,7 +172,8 @@ impl<'a, K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Nominator<'a,
                 self.note(Reason::Protected, key, protection);
                 return Ok(false);
             }
-            // If it is being deleted, it only waits for someone's finalizer.
+            // A copy that is already being deleted needs no work. It only waits for someone's
+            // finalizer.
             None => copy.meta().deletion_timestamp.is_some(),
         };
         if !is_current {

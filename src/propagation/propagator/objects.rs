@@ -1,4 +1,5 @@
-//! What an object is to a propagator, and whether a copy is up to date. It sends no request.
+//! What an object is to a propagator, and whether a copy is up to date. This module sends no
+//! request.
 
 use std::sync::Arc;
 
@@ -76,7 +77,7 @@ impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Propagator<K, R> 
         }
     }
 
-    /// Why `copy` may not be deleted, if it may not.
+    /// Why `copy` is protected from deletion, or `None` if it may be deleted.
     pub(super) fn protection(&self, copy: &K) -> Option<String> {
         marks::protection(
             copy.annotations()
@@ -126,7 +127,7 @@ impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Propagator<K, R> 
         }))
     }
 
-    /// Takes this version of `copy` for current, however it differs from `desired`.
+    /// Remembers this version of `copy` as up to date, however it differs from `desired`.
     pub(super) fn remember_write(&self, key: &Key, desired: &Arc<DesiredCopy>, copy: &K) {
         let write = LastWrite {
             resource_version: copy.resource_version(),

@@ -29,12 +29,13 @@ impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> CopyRun<'_, K, R>
         ))
     }
 
-    /// Confirms what the reconcile and the rule have read from caches, before `copy` goes or loses a key.
+    /// Confirms that what the reconcile and the rule have read from caches is still current. This
+    /// comes before `copy` is deleted or loses a key.
     pub(super) async fn confirm_inputs(&self, copy: &K) -> Result<()> {
         Inputs::read(Vec::new()).await?.allow(copy.meta())
     }
 
-    /// Deletes `copy` if it is unchanged. One that is gone already is no error.
+    /// Deletes `copy` if it is unchanged. It is not an error if the copy is already gone.
     pub(super) async fn send_delete(&self, copy: &K) -> Result<()> {
         let step = self.step()?;
         match step.delete(step.target(copy.meta())?).await?.into_result() {

@@ -1,4 +1,10 @@
-//! One pass of the propagator: wait for the gates, nominate copies, and put each in order.
+//! One pass of the propagator, over everything, one namespace or one object:
+//!
+//! 1. Wait for the gates, and for the cache's first sync (`first_sync.rs`).
+//! 2. Check the deletes that earlier passes left unchecked (`check_after_delete.rs`).
+//! 3. Compare the sources and the copies in the cache, and nominate the copies that look wrong
+//!    (`nominate.rs`).
+//! 4. Reconcile each nominated copy from live reads, several at a time (`copy.rs`).
 
 use futures::{Stream, StreamExt, stream};
 use kube_client::core::NamespaceScope;
@@ -28,7 +34,8 @@ impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Propagator<K, R> 
         // The run is boxed to keep the caller's future small.
         let run = Box::pin(self.run(scope, read_from, &mut pass.report));
         let result = run.instrument(pass.span.clone()).await;
-        // Copies finish in any order. A status that shows the report must not change with that.
+        // Copies finish in any order. The report is sorted so that a status which shows it stays
+        // the same from pass to pass.
         pass.report.sort_by_subject();
         pass.end(result)
     }
@@ -64,7 +71,8 @@ impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Propagator<K, R> 
         self.run_concurrently(stream::iter(looks), report).await;
 
         let nominator = Nominator::new(self, report, first_sync);
-        // What the rule reads here only nominates, so it is no input of a removal.
+        // What the rule reads here only selects the copies to check, so it need not be confirmed
+        // before a delete.
         let nominees = Scope::branch()
             .enter(nominator.nominate(scope, read_from))
             .await?;

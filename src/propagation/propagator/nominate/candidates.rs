@@ -1,4 +1,5 @@
-//! Where a scope has copies or should have them, and which sources want to be in each.
+//! Finds the names in a pass's scope that have a copy or should have a copy, and the sources that
+//! want each name.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -29,7 +30,8 @@ type Candidates<K> = BTreeMap<Key, Vec<Arc<K>>>;
 impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Nominator<'_, K, R> {
     pub(super) fn candidates_everywhere(&mut self) -> Candidates<K> {
         let (objects, mut unreadable) = self.propagator.cache.peek(None);
-        // These all get one subject, so the order of the report would not settle theirs.
+        // These errors all get the same subject, so sorting the report by subject would not give
+        // them a stable order.
         unreadable.sort_by(|a, b| a.message().cmp(b.message()));
         for error in unreadable {
             self.report.fail("an object", error);
@@ -83,7 +85,8 @@ impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Nominator<'_, K, 
         Ok(candidates)
     }
 
-    /// The object's own name, and the copies that it has or wants as a source.
+    /// The candidates for a pass about one object: the object's own name and, if the object is a
+    /// source, the copies that it has or wants.
     pub(super) async fn candidates_around(
         &mut self,
         object: Key,
@@ -91,7 +94,8 @@ impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Nominator<'_, K, 
     ) -> Result<Candidates<K>> {
         let cache = &self.propagator.cache;
         cache.informer().check_scope(&object.namespace)?;
-        // Being ahead of our cache is worth a read for a source, but not for each of its copies.
+        // The caller may be ahead of our cache. That is worth one read for a source, but not one
+        // read for each of the source's copies.
         if read_from == ReadFrom::Server && !self.is_own_copy(&object)? {
             let api = cache.api()?;
             let found = api
@@ -194,7 +198,8 @@ impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Nominator<'_, K, 
             .collect()
     }
 
-    /// Those of `targets` that a namespace can be called. Any other is an error of the source.
+    /// The `targets` that are valid namespace names. An invalid name is reported as an error of the
+    /// source.
     fn valid_targets(&mut self, source: &Key, targets: Vec<String>) -> BTreeSet<String> {
         self.checked.insert(source.clone());
         let mut targets = BTreeSet::from_iter(targets);
@@ -208,10 +213,12 @@ impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Nominator<'_, K, 
         targets
     }
 
-    /// Whether the copies that `source` does not seem to want must stay all the same.
+    /// Whether the rule has failed for `source`. Its copies must then stay, even those that it does
+    /// not seem to want.
     pub(super) fn is_undecided(&mut self, source: &Key) -> bool {
-        // A pass about one namespace or one copy has not asked for the targets so far. If one is
-        // misspelt, it may be the namespace of the very copy that is about to go.
+        // A pass about one namespace or one copy has not asked for the targets yet. If a target is
+        // misspelt, the user may have meant the namespace of the very copy that is about to be
+        // deleted.
         if self.checked.insert(source.clone())
             && let Ok(Some(object)) = self.get(source)
             && self.propagator.is_source(&object)
