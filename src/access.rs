@@ -137,14 +137,16 @@ impl Access {
     }
 
     /// Whether `permissions` has the same verbs in every namespace, or for every name.
-    fn has_wider_in(&self, rights: &BTreeSet<Self>) -> bool {
+    fn has_wider_in(&self, permissions: &BTreeSet<Self>) -> bool {
         let everywhere = self.clone().in_scope(None);
         let wider = [
             everywhere.clone(),
             everywhere.with_any_name(),
             self.clone().with_any_name(),
         ];
-        wider.iter().any(|it| it != self && rights.contains(it))
+        wider
+            .iter()
+            .any(|it| it != self && permissions.contains(it))
     }
 
     fn with_any_name(self) -> Self {

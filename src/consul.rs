@@ -42,7 +42,7 @@ pub use self::{
 };
 use crate::{
     Error, ErrorKind, Result,
-    internal::http::{Credential, Server},
+    internal::http::{Credential, RemoteServer},
 };
 
 const PRODUCT: &str = "Consul";
@@ -53,7 +53,7 @@ const PRODUCT: &str = "Consul";
 pub struct Consul(Arc<Inner>);
 
 struct Inner {
-    server: Server,
+    server: RemoteServer,
     credential: Credential,
     basic_auth: Option<HeaderValue>,
     /// This field and the next two are empty if the user has not set them. Consul then uses its

@@ -85,11 +85,11 @@ impl Drop for Inner {
 #[must_use = "there is no campaign until start()"]
 pub struct LeadershipBuilder {
     context: Context,
-    settings: Settings,
+    settings: LeaseSettings,
 }
 
 #[derive(Clone, Debug)]
-struct Settings {
+struct LeaseSettings {
     namespace: String,
     name: String,
     identity: String,
@@ -98,13 +98,13 @@ struct Settings {
     retry_period: Duration,
 }
 
-impl Settings {
+impl LeaseSettings {
     fn check(&self) -> Result<()> {
         names::namespace(&self.namespace)?;
         names::subdomain("Lease name", &self.name)?;
         if self.identity.is_empty() {
             return Err(Error::invalid(
-                "invalid identity: it is empty, which in a Lease means nobody",
+                "invalid identity: it is empty, and an empty holder means that a Lease is free",
             ));
         }
         let Self {
@@ -117,7 +117,7 @@ impl Settings {
             && renew_deadline > retry_period.saturating_add(retry_period / 5);
         if !ordered || retry_period.is_zero() || lease_duration > Duration::from_secs(86_400) {
             return Err(Error::invalid(format!(
-                "invalid Lease timing: it takes a day >= lease duration ({lease_duration:?}) > renew deadline \
+                "invalid Lease timing: expected 24h >= lease duration ({lease_duration:?}) > renew deadline \
                  ({renew_deadline:?}) > 1.2 x retry period ({retry_period:?}) > 0"
             )));
         }
@@ -225,7 +225,7 @@ impl Leadership {
         let host = std::env::var("HOSTNAME").unwrap_or_else(|_| "replica".into());
         // `fastrand` would not do: it seeds from the clock and the thread, which two replicas can share.
         let suffix = RandomState::new().hash_one(());
-        let settings = Settings {
+        let settings = LeaseSettings {
             namespace: namespace.into(),
             name: name.into(),
             identity: format!("{host}_{suffix:016x}"),

@@ -20,11 +20,11 @@
 //! # }
 //! ```
 
+pub(crate) mod annotation;
 mod content;
 mod desired;
 mod key_use;
 mod limits;
-pub(crate) mod marks;
 mod metadata;
 mod ownership;
 mod plan;

@@ -46,8 +46,8 @@
 //! # }
 //! ```
 
+pub(crate) mod annotation;
 mod desired;
-pub(crate) mod marks;
 mod plan;
 mod propagator;
 

@@ -25,7 +25,7 @@ use http::HeaderMap;
 pub use self::{builder::VaultBuilder, store::VaultTokens};
 use crate::{
     Result,
-    internal::http::{Credential, Server},
+    internal::http::{Credential, RemoteServer},
 };
 
 const PRODUCT: &str = "Vault";
@@ -36,7 +36,7 @@ const PRODUCT: &str = "Vault";
 pub struct Vault(Arc<Inner>);
 
 struct Inner {
-    server: Server,
+    server: RemoteServer,
     credential: Credential,
     /// The headers of every request, beside the token.
     headers: HeaderMap,

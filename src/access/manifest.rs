@@ -37,8 +37,8 @@ impl Manifest {
     pub fn for_user(user: impl Into<String>, access: impl IntoIterator<Item = Access>) -> Self {
         let user = user.into();
         let access = Access::merge(access);
-        let rights: Vec<String> = access.iter().map(Access::to_string).collect();
-        let digest = digest(format!("{user}\n{}", rights.join("\n")).as_bytes());
+        let permissions: Vec<String> = access.iter().map(Access::to_string).collect();
+        let digest = digest(format!("{user}\n{}", permissions.join("\n")).as_bytes());
         Self {
             name: format!("kube-steady-{digest:016x}"),
             user,

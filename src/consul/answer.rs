@@ -7,7 +7,7 @@
 use super::Consul;
 use crate::{
     Error, ErrorKind,
-    internal::http::{Effect, Failure},
+    internal::http::{RequestEffect, RequestFailure},
 };
 
 /// The agent has no server that could take the request.
@@ -36,7 +36,7 @@ const JWT_INVALID: &[&str] = &[
     "go-jose/go-jose",
 ];
 
-impl Failure {
+impl RequestFailure {
     /// Whether Consul does not know a token: either the caller's token, or the token that the
     /// caller asked about.
     pub(super) fn is_acl_not_found(&self) -> bool {
@@ -56,11 +56,17 @@ impl Failure {
 }
 
 /// The failure for an answer other than `200 OK`. `text` must hold no secret.
-pub(super) fn classify(consul: &Consul, what: &str, code: u16, text: String) -> Failure {
+pub(super) fn classify(consul: &Consul, what: &str, code: u16, text: String) -> RequestFailure {
     let (kind, meaning, effect) = match not_carried_out(code, text.trim()) {
-        Some((kind, meaning)) => (kind, meaning, Effect::None),
-        None if matches!(code, 408 | 504) => (ErrorKind::Timeout, "timed out", Effect::Unknown),
-        None => (ErrorKind::Unavailable, "the server failed", Effect::Unknown),
+        Some((kind, meaning)) => (kind, meaning, RequestEffect::None),
+        None if matches!(code, 408 | 504) => {
+            (ErrorKind::Timeout, "timed out", RequestEffect::Unknown)
+        }
+        None => (
+            ErrorKind::Unavailable,
+            "the server failed",
+            RequestEffect::Unknown,
+        ),
     };
     let answer = (code, text);
     consul

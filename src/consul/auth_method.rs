@@ -8,14 +8,14 @@ use serde_json::Value;
 
 use super::{
     Consul,
-    request::{Call, Caller},
+    request::{Caller, ConsulRequest},
 };
 use crate::{
     Error, ErrorKind, Result,
     pods::Identity,
     tokens::{
         Configuration, Issuer, Trusts,
-        trust::{KeySource, compare_keys, compare_reviewer},
+        trust::{PublicKeySource, compare_keys, compare_reviewer},
     },
 };
 
@@ -37,7 +37,7 @@ impl AuthMethod {
         let what = format!("read auth method {name:?}");
         let error = |kind, why: &str| consul.error(kind, &what, why);
         let path = format!("/v1/acl/auth-method/{name}");
-        let call = Call::new(&what, Method::GET, &path, Caller::Configured)
+        let call = ConsulRequest::new(&what, Method::GET, &path, Caller::Configured)
             .in_namespace(consul.auth_method_namespace());
         let body = match consul.send(call).await {
             Ok(body) => body,
@@ -92,12 +92,12 @@ impl Configuration for NamedMethod {
             return Ok(compare_reviewer(jwt, cluster).await);
         }
         // The types `jwt` and `oidc`, from Consul 1.8 on.
-        let sources: Vec<KeySource> = KeySource::pems(&config["JWTValidationPubKeys"])
-            .chain(KeySource::key_set(
+        let sources: Vec<PublicKeySource> = PublicKeySource::pems(&config["JWTValidationPubKeys"])
+            .chain(PublicKeySource::key_set(
                 &config["JWKSURL"],
                 &config["JWKSCACert"],
             ))
-            .chain(KeySource::issuer(
+            .chain(PublicKeySource::issuer(
                 &config["OIDCDiscoveryURL"],
                 &config["OIDCDiscoveryCACert"],
             ))

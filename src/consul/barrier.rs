@@ -18,11 +18,11 @@ use tokio::time::{Instant, sleep};
 
 use super::{
     Consul,
-    request::{Call, Caller},
+    request::{Caller, ConsulRequest},
 };
 use crate::{
     ErrorKind, Result,
-    internal::{backoff::Backoff, http::Failure},
+    internal::{backoff::Backoff, http::RequestFailure},
 };
 
 const WHAT: &str = "wait for the token";
@@ -35,7 +35,7 @@ const AGENT_CALL: &str = "/v1/agent/services";
 const DENIED_AFTER: Duration = Duration::from_secs(1);
 
 /// How far a new token has been replicated.
-enum Progress {
+enum TokenProgress {
     /// The agent accepts the token.
     Accepted,
     /// The token exists. The text says why the agent does not accept it yet.
@@ -60,13 +60,13 @@ pub(super) async fn wait(
 
     while let Some(progress) = unless(&mut give_up, progress(consul, secret, timeout)).await {
         match progress {
-            Ok(Progress::Accepted) => return Ok(()),
-            Ok(Progress::Lagging(why)) => {
+            Ok(TokenProgress::Accepted) => return Ok(()),
+            Ok(TokenProgress::Lagging(why)) => {
                 last_error = consul.error(ErrorKind::Timeout, WHAT, why);
                 denied_since = None;
             }
-            Ok(Progress::Denied) => {
-                let why = "really refused: the leader does not know it";
+            Ok(TokenProgress::Denied) => {
+                let why = "the token is invalid: even the leader does not know it";
                 last_error = consul.error(ErrorKind::Unauthenticated, WHAT, why);
                 if denied_since.get_or_insert_with(Instant::now).elapsed() >= DENIED_AFTER {
                     break;
@@ -91,9 +91,14 @@ pub(super) async fn wait(
     Err(last_error)
 }
 
-async fn progress(consul: &Consul, secret: &SecretString, timeout: Duration) -> Result<Progress> {
+async fn progress(
+    consul: &Consul,
+    secret: &SecretString,
+    timeout: Duration,
+) -> Result<TokenProgress> {
     let get = |path| {
-        Call::new("check the token", Method::GET, path, Caller::Token(secret)).timeout(timeout)
+        ConsulRequest::new("check the token", Method::GET, path, Caller::Token(secret))
+            .timeout(timeout)
     };
 
     // The agent resolves tokens in its own datacenter, wherever they were made.
@@ -103,9 +108,9 @@ async fn progress(consul: &Consul, secret: &SecretString, timeout: Duration) -> 
     if !is_resolved(consul, agents_server).await? {
         let leader = get("/v1/acl/token/self").param("consistent", "true");
         return Ok(if is_resolved(consul, leader).await? {
-            Progress::Lagging("not replicated yet to the server that this agent asks")
+            TokenProgress::Lagging("not replicated yet to the server that this agent asks")
         } else {
-            Progress::Denied
+            TokenProgress::Denied
         });
     }
 
@@ -114,14 +119,14 @@ async fn progress(consul: &Consul, secret: &SecretString, timeout: Duration) -> 
     // lags.
     let agent = get(AGENT_CALL).in_agents_datacenter();
     Ok(if is_resolved(consul, agent).await? {
-        Progress::Accepted
+        TokenProgress::Accepted
     } else {
-        Progress::Lagging("the agent has cached a miss, which lasts for its token TTL")
+        TokenProgress::Lagging("the agent has cached a miss, which lasts for its token TTL")
     })
 }
 
 /// Whether the agent or server that answers `call` knows the token that the call carries.
-async fn is_resolved(consul: &Consul, call: Call<'_>) -> Result<bool> {
+async fn is_resolved(consul: &Consul, call: ConsulRequest<'_>) -> Result<bool> {
     let is_agent_call = call.path == AGENT_CALL;
     match consul.stream(call, |_unread| Ok(())).await {
         Ok(()) => Ok(true),
@@ -135,7 +140,7 @@ async fn is_resolved(consul: &Consul, call: Call<'_>) -> Result<bool> {
 
 /// With no client agents a server answers, and a server is always in the partition `default`. It
 /// rejects an agent call for another partition, but only after it has resolved the token.
-fn is_about_the_partition(consul: &Consul, failure: &Failure) -> bool {
+fn is_about_the_partition(consul: &Consul, failure: &RequestFailure) -> bool {
     failure.code() == Some(400) && (!consul.0.partition.is_empty() || failure.says("partition"))
 }
 

@@ -12,7 +12,8 @@ use crate::{
     internal::{
         client::DEFAULT_TIMEOUT,
         http::{
-            Address, Ca, ClientCertificate, Credential, Server, Tls, UseTls, Vars, secret_header,
+            Address, Ca, ClientCertificate, Credential, RemoteServer, Tls, UseTls, Vars,
+            secret_header,
         },
     },
 };
@@ -58,7 +59,7 @@ impl ConsulBuilder {
     /// | Variable | Meaning |
     /// |---|---|
     /// | `CONSUL_HTTP_ADDR` | As for [`Consul::builder`]; `127.0.0.1:8500` by default |
-    /// | `CONSUL_HTTP_SSL` | `true` means HTTPS, even with an `http://` address. `false` means HTTP for an address with no scheme |
+    /// | `CONSUL_HTTP_SSL` | `true` means HTTPS, even with `http://`. `false` means HTTP if the address has no scheme |
     /// | `CONSUL_HTTP_TOKEN_FILE`, `CONSUL_HTTP_TOKEN` | The token; the file wins |
     /// | `CONSUL_HTTP_AUTH` | `user:password`, for a proxy that wants basic auth |
     /// | `CONSUL_CACERT`, `CONSUL_CAPATH` | A file or folder of CAs to trust; the file wins |
@@ -203,7 +204,7 @@ impl ConsulBuilder {
             .map(basic_auth_header)
             .transpose()?;
         Ok(Consul(Arc::new(Inner {
-            server: Server::new(PRODUCT, address, &self.tls)?,
+            server: RemoteServer::new(PRODUCT, address, &self.tls)?,
             credential: self.credential,
             basic_auth,
             datacenter: self.datacenter,

@@ -76,13 +76,13 @@ pub(super) enum DecodeError {
     TooManyTokens,
     #[error("a token is larger than the limit of {MAX_OBJECT} bytes")]
     TokenTooLarge,
-    #[error("the answer is no token list: {0}")]
+    #[error("the answer is not a token list: {0}")]
     Malformed(String),
 }
 
 /// What may come next in the list.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Expect {
+enum ExpectedJson {
     Start,
     TokenOrEnd,
     Token,
@@ -96,7 +96,7 @@ pub(super) struct ListDecoder<'a, F> {
     /// How many tokens have been decoded. The decoders for all the auth methods of one list share
     /// this counter.
     count: &'a AtomicUsize,
-    expect: Expect,
+    expect: ExpectedJson,
     /// The bytes that have not been decoded yet. Between two calls of `push`, they are the start of
     /// one token.
     buffer: Vec<u8>,
@@ -109,7 +109,7 @@ impl<'a, F: FnMut(&TokenInfo<'_>)> ListDecoder<'a, F> {
         Self {
             on_token,
             count,
-            expect: Expect::Start,
+            expect: ExpectedJson::Start,
             buffer: Vec::new(),
             retry_at: 0,
         }
@@ -133,7 +133,7 @@ impl<'a, F: FnMut(&TokenInfo<'_>)> ListDecoder<'a, F> {
     /// Checks that the list was complete. A truncated list must not be mistaken for a shorter list.
     pub(super) fn finish(mut self) -> Result<(), DecodeError> {
         self.decode_buffer()?;
-        if self.expect != Expect::Nothing || !self.buffer.trim_ascii().is_empty() {
+        if self.expect != ExpectedJson::Nothing || !self.buffer.trim_ascii().is_empty() {
             let why = "it is cut off, or has trailing bytes";
             return Err(DecodeError::Malformed(why.into()));
         }
@@ -163,23 +163,27 @@ impl<'a, F: FnMut(&TokenInfo<'_>)> ListDecoder<'a, F> {
     }
 
     /// Reads one token or one piece of punctuation, and says what may follow it.
-    fn step(&mut self, cursor: &mut Cursor<'_>) -> Result<Expect, Stop> {
+    fn step(&mut self, cursor: &mut Cursor<'_>) -> Result<ExpectedJson, Stop> {
         match self.expect {
             // Go writes an empty slice as `null`.
-            Expect::Start if cursor.peek()? == b'n' => cursor.value().map(|()| Expect::Nothing),
-            Expect::Start => cursor.expect(b'[').map(|()| Expect::TokenOrEnd),
-            Expect::TokenOrEnd | Expect::CommaOrEnd if cursor.eat(b']')? => Ok(Expect::Nothing),
-            Expect::CommaOrEnd => cursor.expect(b',').map(|()| Expect::Token),
-            Expect::TokenOrEnd | Expect::Token => {
+            ExpectedJson::Start if cursor.peek()? == b'n' => {
+                cursor.value().map(|()| ExpectedJson::Nothing)
+            }
+            ExpectedJson::Start => cursor.expect(b'[').map(|()| ExpectedJson::TokenOrEnd),
+            ExpectedJson::TokenOrEnd | ExpectedJson::CommaOrEnd if cursor.eat(b']')? => {
+                Ok(ExpectedJson::Nothing)
+            }
+            ExpectedJson::CommaOrEnd => cursor.expect(b',').map(|()| ExpectedJson::Token),
+            ExpectedJson::TokenOrEnd | ExpectedJson::Token => {
                 let token: TokenInfo<'_> = cursor.value()?;
                 if token.accessor_id.len() > MAX_NAME || token.namespace.len() > MAX_NAME {
                     return Err(Stop::Bad("an accessor ID or namespace is too long".into()));
                 }
                 self.count.fetch_add(1, Relaxed);
                 (self.on_token)(&token);
-                Ok(Expect::CommaOrEnd)
+                Ok(ExpectedJson::CommaOrEnd)
             }
-            Expect::Nothing => Err(Stop::Short),
+            ExpectedJson::Nothing => Err(Stop::Short),
         }
     }
 }

@@ -11,7 +11,7 @@ pub(crate) const PREFIX: &str = "token created via login: ";
 /// The meta of a login. The client that logs in chooses the meta, so a duplicate field is rejected
 /// as ambiguous.
 #[derive(Deserialize)]
-struct Meta<'a> {
+struct LoginMeta<'a> {
     #[serde(borrow)]
     pod: Cow<'a, str>,
     #[serde(borrow, default, rename = "pod-uid")]
@@ -24,7 +24,7 @@ pub(crate) fn pod(description: &str) -> Option<PodRef> {
     if !json.starts_with('{') {
         return None;
     }
-    let meta: Meta<'_> = serde_json::from_str(json).ok()?;
+    let meta: LoginMeta<'_> = serde_json::from_str(json).ok()?;
     let (namespace, name) = meta.pod.split_once('/')?;
     let pod = PodRef::new(namespace, name).ok()?;
     Some(with_uid_if_uuid(pod, &meta.uid))

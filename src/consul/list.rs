@@ -16,7 +16,7 @@ use super::{
     Consul,
     auth_method::{self, AuthMethod},
     decode::{DecodeError, ListDecoder, TokenInfo},
-    request::{Call, Caller},
+    request::{Caller, ConsulRequest},
 };
 use crate::{
     Error, ErrorKind, Result,
@@ -28,13 +28,13 @@ use crate::{
 const CONCURRENCY: usize = 4;
 
 /// Finds the pod that a token was issued to.
-pub(super) type Mapping = dyn Fn(&TokenInfo<'_>) -> Option<PodRef> + Send + Sync;
+pub(super) type PodMapping = dyn Fn(&TokenInfo<'_>) -> Option<PodRef> + Send + Sync;
 
 /// Which tokens to list, and how to read them.
 #[derive(Clone)]
 pub(super) struct TokenQuery {
     pub auth_methods: BTreeMap<String, Arc<Issuer>>,
-    pub mapping: Arc<Mapping>,
+    pub mapping: Arc<PodMapping>,
     warned_of_namespaces: Arc<AtomicBool>,
 }
 
@@ -108,7 +108,7 @@ impl TokenQuery {
     ) -> Result<Vec<ListedToken>> {
         let what = format!("list the tokens of auth method {name:?}");
         let method_namespace = consul.auth_method_namespace();
-        let mut call = Call::new(&what, Method::GET, "/v1/acl/tokens", Caller::Configured)
+        let mut call = ConsulRequest::new(&what, Method::GET, "/v1/acl/tokens", Caller::Configured)
             .param("authmethod", name)
             .in_namespace(&consul.0.namespace)
             .timeout(consul.0.list_timeout);

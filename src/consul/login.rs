@@ -20,14 +20,14 @@ use tokio::time::{sleep, sleep_until};
 use super::{
     Consul, auth_method,
     barrier::{self, unless},
-    request::{Call, Caller},
+    request::{Caller, ConsulRequest},
 };
 use crate::{
     Error, ErrorKind, Result,
     internal::{
         backoff::Backoff,
         deadline,
-        http::{Effect, Failure, trim_secret},
+        http::{RequestEffect, RequestFailure, trim_secret},
     },
     pods::PodRef,
 };
@@ -40,7 +40,7 @@ const CLEAN_UP: Duration = Duration::from_secs(2);
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 
 /// A future that completes when the login must stop. Several steps wait for the same future.
-type Signal = Shared<BoxFuture<'static, ()>>;
+type StopSignal = Shared<BoxFuture<'static, ()>>;
 
 /// What to log in with. Its `Debug` shows no secret.
 #[must_use]
@@ -49,7 +49,7 @@ pub struct Login {
     jwt: SecretString,
     meta: BTreeMap<String, String>,
     timeout: Duration,
-    abort: Signal,
+    abort: StopSignal,
 }
 
 impl Login {
@@ -92,7 +92,7 @@ impl Login {
     }
 
     /// Starts the clock. The signal completes at the timeout or the abort, whichever is first.
-    fn give_up_signal(&self) -> Signal {
+    fn give_up_signal(&self) -> StopSignal {
         let abort = self.abort.clone();
         let timeout = sleep_until(deadline::after(self.timeout));
         let signal = async move {
@@ -188,7 +188,7 @@ impl Consul {
     pub async fn logout(&self, secret: &str) -> Result<()> {
         let secret = parse_secret(secret)?;
         let caller = Caller::Token(&secret);
-        let call = Call::new("log out", Method::POST, "/v1/acl/logout", caller);
+        let call = ConsulRequest::new("log out", Method::POST, "/v1/acl/logout", caller);
         match self.send(call).await {
             Ok(_) => Ok(()),
             Err(failure) if failure.is_acl_not_found() => Ok(()),
@@ -197,7 +197,7 @@ impl Consul {
     }
 
     /// Sends the login, and sends it again only after a failure that cannot have made a token.
-    async fn request_token(&self, login: &Login, give_up: &Signal) -> Result<AclToken> {
+    async fn request_token(&self, login: &Login, give_up: &StopSignal) -> Result<AclToken> {
         let what = format!("log in with auth method {:?}", login.auth_method);
         // The pods of a rollout start together, and the jitter spreads them under a rate limit.
         let mut backoff = Backoff::new(FIRST_PAUSE, Duration::from_secs(2)).with_jitter();
@@ -210,7 +210,7 @@ impl Consul {
             // Consul queues the logins of an auth method and serves five a second. Sending a login
             // again could make a second token, so the request has no timeout but the login's
             // deadline.
-            let call = Call::new(&what, Method::POST, "/v1/acl/login", Caller::Nobody)
+            let call = ConsulRequest::new(&what, Method::POST, "/v1/acl/login", Caller::Nobody)
                 .timeout(Duration::MAX)
                 .body(body, &login.jwt);
             // A login that is under way gets time to answer, so that its token can be logged out.
@@ -223,19 +223,19 @@ impl Consul {
                 Some(Err(failure)) => failure,
                 None => {
                     let error = self.error(ErrorKind::Timeout, &what, "gave up with no answer");
-                    Failure::new(error, Effect::Unknown)
+                    RequestFailure::new(error, RequestEffect::Unknown)
                 }
             };
             if failure.error.is_fatal() {
                 return Err(failure.if_forbidden(&format!(
-                    "Consul answers so when no binding rule matches the service account, or when \
+                    "Consul denies a login when no binding rule matches the service account, or when \
                      a rule names a role that does not exist; see \
                      `consul acl binding-rule list -method {}`",
                     login.auth_method
                 )));
             }
-            let Failure { error, effect, .. } = failure;
-            if effect == Effect::Unknown {
+            let RequestFailure { error, effect, .. } = failure;
+            if effect == RequestEffect::Unknown {
                 let message = format!("{error}; a token may have been made");
                 return Err(Error::new(error.kind(), message));
             }
@@ -248,13 +248,13 @@ impl Consul {
 
     fn decode_token(&self, what: &str, body: &[u8]) -> Result<AclToken> {
         #[derive(Deserialize)]
-        struct Answer {
+        struct LoginResponse {
             #[serde(rename = "AccessorID")]
             accessor_id: String,
             #[serde(rename = "SecretID")]
             secret: String,
         }
-        match serde_json::from_slice::<Answer>(body) {
+        match serde_json::from_slice::<LoginResponse>(body) {
             Ok(answer) if !answer.secret.is_empty() => Ok(AclToken {
                 accessor_id: answer.accessor_id,
                 secret: answer.secret.into(),

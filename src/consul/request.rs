@@ -12,7 +12,7 @@ use secrecy::{ExposeSecret, SecretString};
 use super::{Consul, PRODUCT, answer};
 use crate::{
     Result,
-    internal::http::{Effect, Failure, redact, secret_header},
+    internal::http::{RequestEffect, RequestFailure, redact, secret_header},
 };
 
 /// Every character that RFC 3986 does not call unreserved.
@@ -26,7 +26,7 @@ const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC
 const MAX_ANSWER: usize = 16 << 20;
 
 /// One request.
-pub(super) struct Call<'a> {
+pub(super) struct ConsulRequest<'a> {
     /// What is being done, for messages, as in "log out".
     what: &'a str,
     method: Method,
@@ -39,10 +39,10 @@ pub(super) struct Call<'a> {
     namespace: Option<&'a str>,
     /// `None` means the client's own setting.
     timeout: Option<Duration>,
-    body: Option<Body<'a>>,
+    body: Option<SecretBody<'a>>,
 }
 
-struct Body<'a> {
+struct SecretBody<'a> {
     json: serde_json::Value,
     /// The secret in `json`, which an error might quote.
     secret: &'a SecretString,
@@ -57,7 +57,7 @@ pub(super) enum Caller<'a> {
     Nobody,
 }
 
-impl<'a> Call<'a> {
+impl<'a> ConsulRequest<'a> {
     pub(super) fn new(what: &'a str, method: Method, path: &'a str, caller: Caller<'a>) -> Self {
         Self {
             what,
@@ -96,14 +96,14 @@ impl<'a> Call<'a> {
 
     /// Adds a JSON body that holds `secret`.
     pub(super) fn body(mut self, json: serde_json::Value, secret: &'a SecretString) -> Self {
-        self.body = Some(Body { json, secret });
+        self.body = Some(SecretBody { json, secret });
         self
     }
 }
 
 impl Consul {
     /// Returns the body of a `200 OK`. Any other answer is a failure.
-    pub(super) async fn send(&self, call: Call<'_>) -> Result<Bytes, Failure> {
+    pub(super) async fn send(&self, call: ConsulRequest<'_>) -> Result<Bytes, RequestFailure> {
         let exchange = async {
             let body = self.open(&call).await?;
             self.0.server.read(call.what, body, MAX_ANSWER).await
@@ -118,15 +118,16 @@ impl Consul {
     /// it.
     pub(super) async fn stream(
         &self,
-        call: Call<'_>,
+        call: ConsulRequest<'_>,
         mut on_chunk: impl FnMut(&[u8]) -> Result<()>,
-    ) -> Result<(), Failure> {
+    ) -> Result<(), RequestFailure> {
         let exchange = async {
             let mut body = self.open(&call).await?;
             while let Some(frame) = body.frame().await {
                 let frame = frame.map_err(|error| self.0.server.broke_off(call.what, error))?;
                 if let Some(chunk) = frame.data_ref() {
-                    on_chunk(chunk).map_err(|error| Failure::new(error, Effect::Unknown))?;
+                    on_chunk(chunk)
+                        .map_err(|error| RequestFailure::new(error, RequestEffect::Unknown))?;
                 }
             }
             Ok(())
@@ -137,12 +138,12 @@ impl Consul {
             .await
     }
 
-    fn timeout_of(&self, call: &Call<'_>) -> Duration {
+    fn timeout_of(&self, call: &ConsulRequest<'_>) -> Duration {
         call.timeout.unwrap_or(self.0.timeout)
     }
 
     /// Sends the request, and returns the unread body of a `200 OK`.
-    async fn open(&self, call: &Call<'_>) -> Result<Incoming, Failure> {
+    async fn open(&self, call: &ConsulRequest<'_>) -> Result<Incoming, RequestFailure> {
         let server = &self.0.server;
         let token = match call.caller {
             Caller::Configured => self
@@ -150,13 +151,13 @@ impl Consul {
                 .credential
                 .read(PRODUCT)
                 .await
-                .map_err(Failure::not_sent)?,
+                .map_err(RequestFailure::not_sent)?,
             Caller::Token(token) => Some(token.clone()),
             Caller::Nobody => None,
         };
         let request = self
             .request(call, token.as_ref())
-            .map_err(Failure::not_sent)?;
+            .map_err(RequestFailure::not_sent)?;
         let json = call.body.as_ref().map(|body| &body.json);
         let response = server.send(call.what, request, json).await?;
         let status = response.status();
@@ -175,7 +176,7 @@ impl Consul {
         Err(answer::classify(self, call.what, status.as_u16(), text))
     }
 
-    fn request(&self, call: &Call<'_>, token: Option<&SecretString>) -> Result<Builder> {
+    fn request(&self, call: &ConsulRequest<'_>, token: Option<&SecretString>) -> Result<Builder> {
         let client = &*self.0;
         // Only a token list accepts the namespace `*`. When a request names no namespace, Consul
         // uses the namespace of the caller's token.

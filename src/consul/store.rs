@@ -23,7 +23,7 @@ use parking_lot::Mutex;
 use super::{
     Consul, TokenInfo,
     list::TokenQuery,
-    request::{Call, Caller},
+    request::{Caller, ConsulRequest},
 };
 use crate::{
     Error, ErrorKind, Result,
@@ -49,16 +49,16 @@ pub struct ConsulTokens {
     query: TokenQuery,
     last_list: Arc<Mutex<LastList>>,
     /// The lists that `revoke` makes for its own checks. Concurrent revokes share them.
-    relists: Arc<SingleFlight<Arc<Index>>>,
+    relists: Arc<SingleFlight<Arc<NamespaceByAccessor>>>,
 }
 
 /// The accessor IDs in one list, each with the token's Consul namespace.
-type Index = HashMap<Box<str>, Box<str>>;
+type NamespaceByAccessor = HashMap<Box<str>, Box<str>>;
 
 /// What `revoke` needs to know of the last list that the store returned.
 #[derive(Default)]
 struct LastList {
-    index: Index,
+    index: NamespaceByAccessor,
     /// The number of the last relist that had started when this list ended.
     last_relist: u64,
 }
@@ -84,9 +84,9 @@ impl ConsulTokens {
     }
 
     /// The tokens in a relist whose number is higher than `too_old`.
-    async fn relist(&self, too_old: u64) -> Result<Arc<Index>> {
+    async fn relist(&self, too_old: u64) -> Result<Arc<NamespaceByAccessor>> {
         let request = || async {
-            let mut index = Index::new();
+            let mut index = NamespaceByAccessor::new();
             for listed in self.query.run(&self.consul).await? {
                 index.insert(listed.token.id().into(), listed.namespace);
             }
@@ -134,7 +134,8 @@ impl ConsulTokens {
     async fn exists(&self, id: &str, namespace: &str) -> Result<bool> {
         let what = format!("check that token {id} is gone");
         let path = format!("/v1/acl/token/{id}");
-        let call = Call::new(&what, Method::GET, &path, Caller::Configured).in_namespace(namespace);
+        let call = ConsulRequest::new(&what, Method::GET, &path, Caller::Configured)
+            .in_namespace(namespace);
         // The answer holds the token's secret, so it is not kept.
         match self.consul.stream(call, |_unread| Ok(())).await {
             Ok(()) => Ok(true),
@@ -147,7 +148,7 @@ impl ConsulTokens {
     fn still_there(&self, what: &str) -> Error {
         let datacenter = &self.consul.0.datacenter;
         if datacenter.is_empty() {
-            let why = "it was not found, yet is still listed";
+            let why = "Consul says that it cannot find the token, but still lists the token";
             return self.consul.error(ErrorKind::Unavailable, what, why);
         }
         let why = format!(
@@ -163,7 +164,7 @@ impl TokenStore for ConsulTokens {
     async fn list(&self) -> Result<Vec<Token>> {
         let listed = self.query.run(&self.consul).await?;
         let mut tokens = Vec::with_capacity(listed.len());
-        let mut index = Index::with_capacity(listed.len());
+        let mut index = NamespaceByAccessor::with_capacity(listed.len());
         for listed in listed {
             index.insert(listed.token.id().into(), listed.namespace);
             tokens.push(listed.token);
@@ -179,7 +180,7 @@ impl TokenStore for ConsulTokens {
         let id = token.id();
         // An ID that is not a UUID could address another endpoint, such as `/v1/acl/token/self`.
         if !is_uuid(id) {
-            let message = "invalid token: its id is no Consul accessor ID";
+            let message = "invalid token: its ID is not a Consul accessor ID";
             return Err(Error::invalid(message));
         }
         let Some(namespace) = self.namespace_of(id).await? else {
@@ -187,11 +188,11 @@ impl TokenStore for ConsulTokens {
         };
         let what = format!("revoke token {id}");
         let path = format!("/v1/acl/token/{id}");
-        let call =
-            Call::new(&what, Method::DELETE, &path, Caller::Configured).in_namespace(&namespace);
+        let call = ConsulRequest::new(&what, Method::DELETE, &path, Caller::Configured)
+            .in_namespace(&namespace);
         let is_gone = match self.consul.send(call).await {
             Ok(body) if body.trim_ascii() != b"true" => {
-                let why = "the answer does not confirm it";
+                let why = "the answer does not confirm the delete";
                 return Err(self.consul.error(ErrorKind::Unavailable, &what, why));
             }
             Ok(_) if self.consul.0.datacenter.is_empty() => true,

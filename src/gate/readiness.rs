@@ -249,7 +249,7 @@ impl Readiness {
 
     /// Whether the cause is a 403 whose RBAC manifest includes permissions that have not been tried
     /// yet.
-    pub(super) fn fix_is_provisional(&self) -> bool {
+    pub(super) fn manifest_is_provisional(&self) -> bool {
         self.cause().is_some_and(|cause| cause.user().is_some()) && !self.untested.is_empty()
     }
 

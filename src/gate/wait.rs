@@ -49,11 +49,14 @@ pub(super) async fn wait_while<G: ReadinessGate + ?Sized>(
 ) -> Readiness {
     let end = deadline::after(timeout);
     let readiness = wait_until(gate, namespace, timeout, |it| !is_waiting(it.state())).await;
-    if !readiness.fix_is_provisional() {
+    if !readiness.manifest_is_provisional() {
         return readiness;
     }
     let patience = OTHER_ANSWERS.min(deadline::left(end));
-    let later = wait_until(gate, namespace, patience, |it| !it.fix_is_provisional()).await;
+    let later = wait_until(gate, namespace, patience, |it| {
+        !it.manifest_is_provisional()
+    })
+    .await;
     if is_waiting(later.state()) {
         readiness
     } else {

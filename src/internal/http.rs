@@ -21,7 +21,7 @@ pub(crate) use self::credential::trim_secret;
 pub(crate) use self::{
     address::{Address, UseTls},
     credential::{Credential, redact, secret_header},
-    failure::{Effect, Failure},
+    failure::{RequestEffect, RequestFailure},
     tls::{Ca, ClientCertificate, Tls},
     vars::Vars,
 };
@@ -31,14 +31,14 @@ use crate::{Error, ErrorKind, Result, internal::deadline};
 /// server.
 ///
 /// Its methods take `what`, which says for messages what is being done, as in "log out".
-pub(crate) struct Server {
+pub(crate) struct RemoteServer {
     /// What the server is called in messages, as in "Consul".
     product: &'static str,
     address: Address,
-    pool: connect::Pool,
+    pool: connect::ConnectionPool,
 }
 
-impl Server {
+impl RemoteServer {
     /// Reads the certificates. It does not connect yet.
     pub(crate) fn new(product: &'static str, address: Address, tls: &Tls) -> Result<Self> {
         Ok(Self {
@@ -64,14 +64,14 @@ impl Server {
         what: &str,
         mut request: Builder,
         json: Option<&Value>,
-    ) -> Result<Response<Incoming>, Failure> {
+    ) -> Result<Response<Incoming>, RequestFailure> {
         if json.is_some() {
             request = request.header(header::CONTENT_TYPE, "application/json");
         }
         let body = json.map(Value::to_string).unwrap_or_default();
         let request = request.body(body.into()).map_err(|cause| {
             let error = self.error(ErrorKind::Invalid, what, "bad request");
-            Failure::not_sent(error.with_source(cause))
+            RequestFailure::not_sent(error.with_source(cause))
         })?;
         let response = self.pool.request(request).await;
         response.map_err(|error| self.unanswered(what, error))
@@ -83,7 +83,7 @@ impl Server {
         what: &str,
         body: Incoming,
         limit: usize,
-    ) -> Result<Bytes, Failure> {
+    ) -> Result<Bytes, RequestFailure> {
         match Limited::new(body, limit).collect().await {
             Ok(body) => Ok(body.to_bytes()),
             Err(error) => Err(self.broke_off(what, error)),
@@ -97,14 +97,14 @@ impl Server {
         &self,
         timeout: Duration,
         what: &str,
-        exchange: impl Future<Output = Result<T, Failure>>,
-    ) -> impl Future<Output = Result<T, Failure>> {
+        exchange: impl Future<Output = Result<T, RequestFailure>>,
+    ) -> impl Future<Output = Result<T, RequestFailure>> {
         let exchange = deadline::before(deadline::after(timeout), Box::pin(exchange));
         async move {
             exchange.await.unwrap_or_else(|| {
                 let why = format!("no answer within {timeout:?}");
                 let error = self.error(ErrorKind::Timeout, what, &why);
-                Err(Failure::new(error, Effect::Unknown))
+                Err(RequestFailure::new(error, RequestEffect::Unknown))
             })
         }
     }

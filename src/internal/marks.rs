@@ -83,6 +83,8 @@ mod tests {
 
     #[test]
     fn an_array_is_no_mark() {
-        assert!(crate::projection::marks::Marks::parse(r#"[1, ["a"]]"#).is_err());
+        assert!(
+            crate::projection::annotation::ProjectionAnnotation::parse(r#"[1, ["a"]]"#).is_err()
+        );
     }
 }

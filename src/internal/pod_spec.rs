@@ -39,19 +39,19 @@ pub(crate) struct Spec {
     containers: Option<Vec<Container>>,
     init_containers: Option<Vec<Container>>,
     ephemeral_containers: Option<Vec<Container>>,
-    image_pull_secrets: Option<Vec<Named>>,
+    image_pull_secrets: Option<Vec<NameReference>>,
     service_account_name: Option<String>,
     /// The former name of `serviceAccountName`.
     service_account: Option<String>,
-    template: Option<Box<Template>>,
-    job_template: Option<Box<Template>>,
+    template: Option<Box<WorkloadTemplate>>,
+    job_template: Option<Box<WorkloadTemplate>>,
     pub replicas: Option<i64>,
     pub update_strategy: Option<UpdateStrategy>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-pub(crate) struct Template {
+pub(crate) struct WorkloadTemplate {
     pub spec: Spec,
 }
 
@@ -78,21 +78,21 @@ struct Volume {
         alias = "scaleIO",
         alias = "storageos"
     )]
-    csi: Option<Box<Driver>>,
+    csi: Option<Box<VolumeDriver>>,
 }
 
 /// A volume whose driver logs in with a Secret.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Driver {
+struct VolumeDriver {
     #[serde(alias = "nodePublishSecretRef")]
-    secret_ref: Option<Named>,
+    secret_ref: Option<NameReference>,
     secret_name: Option<String>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Named {
+struct NameReference {
     name: String,
     optional: Option<bool>,
 }
@@ -133,8 +133,8 @@ struct Container {
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct EnvFrom {
-    config_map_ref: Option<Named>,
-    secret_ref: Option<Named>,
+    config_map_ref: Option<NameReference>,
+    secret_ref: Option<NameReference>,
 }
 
 #[derive(Default, Deserialize)]

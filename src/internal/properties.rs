@@ -222,7 +222,7 @@ pub fn check_marks(bytes: &[u8]) {
         return;
     };
     let format = || assert_eq!(members(bytes)["format"].get(), "1");
-    if let Ok(marks) = projection::marks::Marks::parse(text) {
+    if let Ok(marks) = projection::annotation::ProjectionAnnotation::parse(text) {
         format();
         assert_eq!(
             serde_json::from_str(members(bytes)["keys"].get())
@@ -230,9 +230,12 @@ pub fn check_marks(bytes: &[u8]) {
                 .as_ref(),
             Some(&marks.keys)
         );
-        assert_eq!(projection::marks::Marks::parse(&print(&marks)), Ok(marks));
+        assert_eq!(
+            projection::annotation::ProjectionAnnotation::parse(&print(&marks)),
+            Ok(marks)
+        );
     }
-    if let Ok(marks) = propagation::marks::Marks::parse(text) {
+    if let Ok(marks) = propagation::annotation::PropagationAnnotation::parse(text) {
         format();
         assert_eq!(
             string(&members(bytes), "origin").as_ref(),
@@ -245,7 +248,10 @@ pub fn check_marks(bytes: &[u8]) {
                     .bytes()
                     .all(|it| it.is_ascii_alphanumeric() || it == b'-')
         );
-        assert_eq!(propagation::marks::Marks::parse(&print(&marks)), Ok(marks));
+        assert_eq!(
+            propagation::annotation::PropagationAnnotation::parse(&print(&marks)),
+            Ok(marks)
+        );
     }
 }
 

@@ -46,7 +46,7 @@ pub(crate) fn parse_status(body: &[u8]) -> Option<Status> {
 /// Redacts the body of an error response. A body that is not a `Status` may be a proxy's page that
 /// quotes the request.
 pub(crate) fn response(body: Bytes, is_secret: bool) -> Bytes {
-    let Some(mut refusal) = parse_status(&body) else {
+    let Some(mut rejection) = parse_status(&body) else {
         let is_plain = body.trim_ascii() == b"404 page not found";
         return if is_secret && !is_plain {
             WITHHELD.into()
@@ -54,8 +54,8 @@ pub(crate) fn response(body: Bytes, is_secret: bool) -> Bytes {
             body
         };
     };
-    status(&mut refusal, is_secret);
-    let mut json = serde_json::to_value(refusal).unwrap_or_default();
+    status(&mut rejection, is_secret);
+    let mut json = serde_json::to_value(rejection).unwrap_or_default();
     json["kind"] = "Status".into();
     json["apiVersion"] = "v1".into();
     json.to_string().into()

@@ -28,7 +28,7 @@ use tokio::{
     time::Instant,
 };
 
-use super::{Settings, shard::Shard, state::LeaderState};
+use super::{LeaseSettings, shard::Shard, state::LeaderState};
 use crate::{
     Error, ErrorKind, Result,
     error::Signal,
@@ -44,16 +44,16 @@ const RELEASE_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub(super) struct Campaign {
     api: ResourceClient,
-    settings: Settings,
+    settings: LeaseSettings,
     state: Arc<LeaderState>,
     observed: Option<ObservedLease>,
     leads_until: Option<Instant>,
     /// Whether a write of ours may have been applied, even if we got no response.
     may_hold: bool,
-    rights_checked: bool,
+    permissions_checked: bool,
     /// Since when every attempt has been denied by an API server whose `/readyz` did not confirm
     /// that it had finished starting.
-    refused_since: Option<Instant>,
+    denied_since: Option<Instant>,
     released: bool,
     /// An operator's namespaces. A campaign outside an operator does not know them.
     shard: Option<Shard>,
@@ -79,7 +79,11 @@ impl Drop for Campaign {
 }
 
 impl Campaign {
-    pub(super) fn new(api: ResourceClient, settings: Settings, state: Arc<LeaderState>) -> Self {
+    pub(super) fn new(
+        api: ResourceClient,
+        settings: LeaseSettings,
+        state: Arc<LeaderState>,
+    ) -> Self {
         let context = &api.context;
         Self {
             shard: context
@@ -92,8 +96,8 @@ impl Campaign {
             observed: None,
             leads_until: None,
             may_hold: false,
-            rights_checked: false,
-            refused_since: None,
+            permissions_checked: false,
+            denied_since: None,
             released: false,
         }
     }
@@ -124,7 +128,7 @@ impl Campaign {
     async fn campaign(&mut self) -> Infallible {
         loop {
             let outcome = self.attempt().await;
-            let outcome = self.doubt_refusal(outcome);
+            let outcome = self.retry_unconfirmed_denial(outcome);
             let readiness = self.readiness_after(outcome);
             let mut pause = self.settings.retry_period;
             if !readiness.state().is_open() {
@@ -139,17 +143,17 @@ impl Campaign {
     /// Treats a denial as transient while the API server may still be starting. Other requests
     /// retry such a denial themselves before they report it. A request for the Lease has too short
     /// a timeout for that, so here the retries span several attempts.
-    fn doubt_refusal(&mut self, outcome: Result<()>) -> Result<()> {
+    fn retry_unconfirmed_denial(&mut self, outcome: Result<()>) -> Result<()> {
         match outcome {
-            Err(refusal) if refusal.signal() == Some(Signal::Unconfirmed) => {
-                let since = self.refused_since.get_or_insert_with(Instant::now);
+            Err(denial) if denial.signal() == Some(Signal::Unconfirmed) => {
+                let since = self.denied_since.get_or_insert_with(Instant::now);
                 if since.elapsed() >= MAX_DOUBT {
-                    return Err(refusal);
+                    return Err(denial);
                 }
-                Err(refusal.recast(ErrorKind::Unavailable, "the API server may be starting"))
+                Err(denial.recast(ErrorKind::Unavailable, "the API server may be starting"))
             }
             outcome => {
-                self.refused_since = None;
+                self.denied_since = None;
                 outcome
             }
         }
@@ -196,7 +200,7 @@ impl Campaign {
         }
         // The permission check is made only once, so it comes after a read has shown that the
         // server is reachable.
-        self.check_rights().await?;
+        self.check_lease_permissions().await?;
         // This is true even if the Lease was just deleted, since its holder does not know that yet.
         if self.is_held_by_another() {
             self.warn_of_another_shard();
@@ -212,8 +216,8 @@ impl Campaign {
 
     /// Checks that this replica may update the Lease. A standby never writes, so it would otherwise
     /// discover a missing permission only when it has to take over.
-    async fn check_rights(&mut self) -> Result<()> {
-        if self.rights_checked {
+    async fn check_lease_permissions(&mut self) -> Result<()> {
+        if self.permissions_checked {
             return Ok(());
         }
         let check = check_permissions(&self.api.context, vec![self.settings.holding_access()]);
@@ -228,12 +232,12 @@ impl Campaign {
         {
             return Err(error);
         }
-        self.rights_checked = true;
+        self.permissions_checked = true;
         Ok(())
     }
 
     async fn read(&self) -> Result<Option<Lease>> {
-        let Settings {
+        let LeaseSettings {
             namespace, name, ..
         } = &self.settings;
         self.api.get(Some(namespace), name, Shape::Whole).await

@@ -27,9 +27,9 @@ pub(crate) struct Identity {
     namespaces: ResourceClient,
     /// The UID that the user expects.
     pinned: Option<String>,
-    uid: Recent<(), String>,
-    keys: Recent<(), Arc<KeySet>>,
-    accounts: Recent<(String, String), Option<String>>,
+    uid: RecentReads<(), String>,
+    keys: RecentReads<(), Arc<KeySet>>,
+    accounts: RecentReads<(String, String), Option<String>>,
 }
 
 /// A JSON Web Key Set.
@@ -64,9 +64,9 @@ impl Identity {
         Self {
             namespaces: api.sibling(Endpoint::of::<Namespace>(&())),
             pinned,
-            uid: Recent::new(),
-            keys: Recent::new(),
-            accounts: Recent::new(),
+            uid: RecentReads::new(),
+            keys: RecentReads::new(),
+            accounts: RecentReads::new(),
         }
     }
 
@@ -142,9 +142,9 @@ async fn read_uid(
 }
 
 /// The results of the reads of the last few seconds. Concurrent callers share one read.
-struct Recent<K, T>(Mutex<HashMap<K, (Instant, Result<T>)>>);
+struct RecentReads<K, T>(Mutex<HashMap<K, (Instant, Result<T>)>>);
 
-impl<K: Eq + Hash, T: Clone> Recent<K, T> {
+impl<K: Eq + Hash, T: Clone> RecentReads<K, T> {
     fn new() -> Self {
         Self(Mutex::default())
     }

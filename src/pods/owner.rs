@@ -25,7 +25,7 @@ use crate::{Error, Result};
 /// # Ok::<(), serde_json::Error>(())
 /// ```
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(try_from = "Stored", into = "Stored")]
+#[serde(try_from = "StoredOwner", into = "StoredOwner")]
 pub struct Owner {
     pub(crate) kind: GroupKind,
     pub(crate) object: PodRef,
@@ -138,7 +138,7 @@ impl fmt::Display for GroupKind {
 
 /// The serialized form. Users keep it in their stores, so fields may only be added.
 #[derive(Serialize, Deserialize)]
-struct Stored {
+struct StoredOwner {
     kind: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     namespace: Option<String>,
@@ -149,7 +149,7 @@ struct Stored {
     cluster: Option<String>,
 }
 
-impl From<Owner> for Stored {
+impl From<Owner> for StoredOwner {
     fn from(owner: Owner) -> Self {
         Self {
             namespace: owner.namespace().map(str::to_owned),
@@ -161,10 +161,10 @@ impl From<Owner> for Stored {
     }
 }
 
-impl TryFrom<Stored> for Owner {
+impl TryFrom<StoredOwner> for Owner {
     type Error = Error;
 
-    fn try_from(stored: Stored) -> Result<Self> {
+    fn try_from(stored: StoredOwner) -> Result<Self> {
         let kind = GroupKind(stored.kind);
         let owner = Self::of_kind(kind, stored.namespace.as_deref(), &stored.name)?;
         Ok(owner

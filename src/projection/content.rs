@@ -10,7 +10,7 @@ use kube_client::Resource;
 use serde::Serialize;
 
 use self::sealed::Sealed;
-pub(super) use self::sealed::{Content, Value};
+pub(super) use self::sealed::{KeyMap, KeyValue};
 use crate::{Error, Result, cache::Object};
 
 /// A kind whose keys pods project: `ConfigMap` or `Secret`. It cannot be implemented for others.
@@ -29,7 +29,7 @@ pub(super) mod sealed {
     /// The value of one key. This type has no `Debug`, since the value may be secret.
     #[derive(Clone, PartialEq, Eq)]
     #[expect(missing_debug_implementations)]
-    pub enum Value {
+    pub enum KeyValue {
         /// A value in a ConfigMap's `data`.
         Text(String),
         /// A value in a ConfigMap's `binaryData`, where environment variables do not look.
@@ -39,17 +39,17 @@ pub(super) mod sealed {
     }
 
     /// An object's keys and their values.
-    pub type Content = BTreeMap<String, Value>;
+    pub type KeyMap = BTreeMap<String, KeyValue>;
 
     pub trait Sealed {
         const KIND_NAME: &'static str;
 
-        fn content(&self) -> crate::Result<Content>;
+        fn content(&self) -> crate::Result<KeyMap>;
 
-        fn set_content(&mut self, content: Content);
+        fn set_content(&mut self, content: KeyMap);
 
         /// How this kind stores a fallback, which the caller gives as bytes.
-        fn fallback_value(bytes: Vec<u8>) -> Value;
+        fn fallback_value(bytes: Vec<u8>) -> KeyValue;
 
         fn is_immutable(&self) -> bool;
 
@@ -58,7 +58,7 @@ pub(super) mod sealed {
     }
 }
 
-impl Value {
+impl KeyValue {
     /// How many bytes count towards the API server's limit.
     pub(super) fn size(&self) -> usize {
         match self {
@@ -83,10 +83,10 @@ impl Value {
 impl Sealed for ConfigMap {
     const KIND_NAME: &'static str = "ConfigMap";
 
-    fn content(&self) -> Result<Content> {
-        let mut content = Content::new();
+    fn content(&self) -> Result<KeyMap> {
+        let mut content = KeyMap::new();
         for (key, text) in self.data.iter().flatten() {
-            content.insert(key.clone(), Value::Text(text.clone()));
+            content.insert(key.clone(), KeyValue::Text(text.clone()));
         }
         for (key, ByteString(bytes)) in self.binary_data.iter().flatten() {
             if content.contains_key(key) {
@@ -94,16 +94,16 @@ impl Sealed for ConfigMap {
                     "invalid key {key:?}: it is in both data and binaryData"
                 )));
             }
-            content.insert(key.clone(), Value::Binary(bytes.clone()));
+            content.insert(key.clone(), KeyValue::Binary(bytes.clone()));
         }
         Ok(content)
     }
 
-    fn set_content(&mut self, content: Content) {
+    fn set_content(&mut self, content: KeyMap) {
         let mut data = BTreeMap::new();
         let mut binary_data = BTreeMap::new();
         for (key, value) in content {
-            if let Value::Text(text) = value {
+            if let KeyValue::Text(text) = value {
                 data.insert(key, text);
             } else {
                 binary_data.insert(key, value.into_bytes());
@@ -113,10 +113,10 @@ impl Sealed for ConfigMap {
         self.binary_data = unless_empty(binary_data);
     }
 
-    fn fallback_value(bytes: Vec<u8>) -> Value {
+    fn fallback_value(bytes: Vec<u8>) -> KeyValue {
         match String::from_utf8(bytes) {
-            Ok(text) => Value::Text(text),
-            Err(not_text) => Value::Binary(not_text.into_bytes()),
+            Ok(text) => KeyValue::Text(text),
+            Err(not_text) => KeyValue::Binary(not_text.into_bytes()),
         }
     }
 
@@ -128,19 +128,19 @@ impl Sealed for ConfigMap {
 impl Sealed for Secret {
     const KIND_NAME: &'static str = "Secret";
 
-    fn content(&self) -> Result<Content> {
-        let mut content = Content::new();
+    fn content(&self) -> Result<KeyMap> {
+        let mut content = KeyMap::new();
         for (key, ByteString(bytes)) in self.data.iter().flatten() {
-            content.insert(key.clone(), Value::Secret(bytes.clone()));
+            content.insert(key.clone(), KeyValue::Secret(bytes.clone()));
         }
         // `stringData` comes second, because it wins on the server too.
         for (key, text) in self.string_data.iter().flatten() {
-            content.insert(key.clone(), Value::Secret(text.clone().into_bytes()));
+            content.insert(key.clone(), KeyValue::Secret(text.clone().into_bytes()));
         }
         Ok(content)
     }
 
-    fn set_content(&mut self, content: Content) {
+    fn set_content(&mut self, content: KeyMap) {
         let data = content
             .into_iter()
             .map(|(key, value)| (key, value.into_bytes()));
@@ -148,8 +148,8 @@ impl Sealed for Secret {
         self.string_data = None;
     }
 
-    fn fallback_value(bytes: Vec<u8>) -> Value {
-        Value::Secret(bytes)
+    fn fallback_value(bytes: Vec<u8>) -> KeyValue {
+        KeyValue::Secret(bytes)
     }
 
     fn is_immutable(&self) -> bool {

@@ -7,9 +7,9 @@ use kube_client::{Resource, ResourceExt};
 
 use super::{
     KeySource, Projectable,
-    content::Content,
+    annotation::{OWNER_LABEL, PROJECTION_ANNOTATION},
+    content::KeyMap,
     limits,
-    marks::{MARKS_ANNOTATION, OWNER_LABEL},
 };
 use crate::{
     Error, Result,
@@ -22,7 +22,7 @@ use crate::{
 #[must_use]
 pub struct Desired<K> {
     object: K,
-    owner: Option<Owner>,
+    owner: Option<ObservedOwner>,
     generation: Option<i64>,
     fallbacks: BTreeMap<String, Vec<u8>>,
     /// The error from a setter that was given bad input. The pass returns this error.
@@ -31,7 +31,7 @@ pub struct Desired<K> {
 
 /// The object that was given to [`Desired::owned_by`], as the caller saw it.
 #[derive(Clone)]
-pub(super) struct Owner {
+pub(super) struct ObservedOwner {
     pub reference: OwnerReference,
     pub endpoint: Endpoint,
     pub namespace: Option<String>,
@@ -42,10 +42,10 @@ pub(super) struct Owner {
 pub(super) struct ValidDesired<K> {
     pub object: K,
     pub source: KeySource,
-    pub content: Content,
-    pub fallbacks: Content,
+    pub content: KeyMap,
+    pub fallbacks: KeyMap,
     pub generation: Option<i64>,
-    pub owner: Option<Owner>,
+    pub owner: Option<ObservedOwner>,
 }
 
 impl<K: Projectable> Desired<K> {
@@ -84,7 +84,7 @@ impl<K: Projectable> Desired<K> {
                 let references = self.object.owner_references_mut();
                 references.retain(|other| !owners::is_same_owner(other, &reference));
                 references.push(reference.clone());
-                self.owner = Some(Owner {
+                self.owner = Some(ObservedOwner {
                     reference,
                     endpoint: Endpoint::of::<O>(&()),
                     namespace: owner.namespace().filter(|it| !it.is_empty()),
@@ -159,11 +159,11 @@ impl<K: Projectable> Desired<K> {
             return Err(invalid("it is immutable, so its keys could never change"));
         }
         if object.labels().contains_key(OWNER_LABEL)
-            || object.annotations().contains_key(MARKS_ANNOTATION)
+            || object.annotations().contains_key(PROJECTION_ANNOTATION)
         {
             return Err(invalid(
-                "it carries the projector's own marks; build it anew rather than from the stored \
-                 object",
+                "it has the projector's own label or annotation; build the desired object from \
+                 scratch, not from the stored object",
             ));
         }
 

@@ -6,9 +6,9 @@ use kube_client::{Resource, ResourceExt};
 
 use super::{
     Projectable,
-    content::{Content, Value},
-    marks::{MARKS_ANNOTATION, Marks},
-    plan::{State, name_a_few},
+    annotation::{PROJECTION_ANNOTATION, ProjectionAnnotation},
+    content::{KeyMap, KeyValue},
+    plan::{ProjectedState, name_a_few},
 };
 use crate::internal::marks;
 
@@ -23,19 +23,19 @@ const MAX_ANNOTATIONS: usize = 256 * 1024;
 const RESERVED_FOR_GRACE: usize = 1024;
 
 /// The most bytes that recording the start of one grace period can take, for the longest key.
-const LARGEST_GRACE_MARK: usize = 320;
+const LARGEST_GRACE_START: usize = 320;
 
 /// Checks that an object could hold the desired content at all. The error says why not.
-pub(super) fn check_desired(desired: &impl Resource, content: &Content) -> Result<(), String> {
+pub(super) fn check_desired(desired: &impl Resource, content: &KeyMap) -> Result<(), String> {
     let values = values_size(content);
     if values > MAX_VALUES {
         return Err(format!(
             "its values take {values} bytes, over the limit of 1 MiB"
         ));
     }
-    let mut marks = Marks::default();
-    marks.keys.extend(content.keys().cloned());
-    let annotations = annotations_size(desired, &marks);
+    let mut annotation = ProjectionAnnotation::default();
+    annotation.keys.extend(content.keys().cloned());
+    let annotations = annotations_size(desired, &annotation);
     if annotations > MAX_ANNOTATIONS - RESERVED_FOR_GRACE {
         return Err(format!(
             "its annotations and the list of its {} keys take {annotations} bytes, over the limit \
@@ -49,9 +49,9 @@ pub(super) fn check_desired(desired: &impl Resource, content: &Content) -> Resul
 /// Checks that the values of `stored` can change from `current` to `next`. The error says why not.
 pub(super) fn check_values<K: Projectable>(
     stored: Option<&K>,
-    current: &Content,
-    next: &Content,
-    desired: &Content,
+    current: &KeyMap,
+    next: &KeyMap,
+    desired: &KeyMap,
 ) -> Result<(), String> {
     if next != current && stored.is_some_and(K::is_immutable) {
         return Err("it is immutable".into());
@@ -69,13 +69,13 @@ pub(super) fn check_values<K: Projectable>(
 /// already too long is accepted if it does not grow.
 pub(super) fn check_key_list(
     object: &impl Resource,
-    current: &State,
-    next: &State,
-    desired: &Content,
+    current: &ProjectedState,
+    next: &ProjectedState,
+    desired: &KeyMap,
 ) -> Result<(), String> {
-    let size = annotations_size(object, &next.marks);
+    let size = annotations_size(object, &next.annotation);
     if size > MAX_ANNOTATIONS - RESERVED_FOR_GRACE
-        && size > annotations_size(object, &current.marks)
+        && size > annotations_size(object, &current.annotation)
     {
         return Err(format!(
             "with the keys that must stay ({}), its annotations and the list of its keys would be \
@@ -87,33 +87,36 @@ pub(super) fn check_key_list(
 }
 
 /// How many bytes of the annotations of `object` may record when grace periods began.
-pub(super) fn room_for_grace_marks(object: &impl Resource, marks: &Marks) -> usize {
-    let free = MAX_ANNOTATIONS.saturating_sub(annotations_size(object, marks));
+pub(super) fn room_for_grace_starts(
+    object: &impl Resource,
+    annotation: &ProjectionAnnotation,
+) -> usize {
+    let free = MAX_ANNOTATIONS.saturating_sub(annotations_size(object, annotation));
     // Half of the room is left for other people's annotations, unless the other half is too small
     // for even one grace period.
-    let one_mark = free.min(LARGEST_GRACE_MARK);
-    one_mark.max(free / 2)
+    let one_start = free.min(LARGEST_GRACE_START);
+    one_start.max(free / 2)
 }
 
-fn values_size(content: &Content) -> usize {
-    content.values().map(Value::size).sum()
+fn values_size(content: &KeyMap) -> usize {
+    content.values().map(KeyValue::size).sum()
 }
 
 /// The size that the annotations of `object` would have with our `annotation`, not counting the
 /// starts of grace periods.
-fn annotations_size(object: &impl Resource, marks: &Marks) -> usize {
+fn annotations_size(object: &impl Resource, annotation: &ProjectionAnnotation) -> usize {
     let others: usize = object
         .annotations()
         .iter()
-        .filter(|(name, _)| *name != MARKS_ANNOTATION)
+        .filter(|(name, _)| *name != PROJECTION_ANNOTATION)
         .map(|(name, value)| name.len() + value.len())
         .sum();
-    let mut marks = marks.clone();
-    marks.unused = BTreeMap::new();
-    others + MARKS_ANNOTATION.len() + marks::print(&marks).len()
+    let mut annotation = annotation.clone();
+    annotation.unused = BTreeMap::new();
+    others + PROJECTION_ANNOTATION.len() + marks::print(&annotation).len()
 }
 
-fn undesired_keys(content: &Content, desired: &Content) -> String {
+fn undesired_keys(content: &KeyMap, desired: &KeyMap) -> String {
     let keys = content.keys().filter(|key| !desired.contains_key(*key));
     name_a_few(keys.map(String::as_str)).unwrap_or_else(|| "none".into())
 }

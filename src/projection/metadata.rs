@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use kube_client::{ResourceExt, core::ObjectMeta};
 
-use super::{Projectable, desired::ValidDesired, marks::Marks};
+use super::{Projectable, annotation::ProjectionAnnotation, desired::ValidDesired};
 use crate::internal::owners;
 
 /// The object to create: the desired one, with no metadata but its names and finalizers.
@@ -21,7 +21,11 @@ pub(super) fn new_object<K: Projectable>(desired: &ValidDesired<K>) -> K {
 
 /// Adds the desired metadata to `object`, whose stored annotation is `annotation`. Metadata that
 /// others have added stays.
-pub(super) fn merge<K: Projectable>(object: &mut K, desired: &ValidDesired<K>, marks: &Marks) {
+pub(super) fn merge<K: Projectable>(
+    object: &mut K,
+    desired: &ValidDesired<K>,
+    annotation: &ProjectionAnnotation,
+) {
     object.copy_other_fields(&desired.object);
     for (name, value) in desired.object.labels() {
         object.labels_mut().insert(name.clone(), value.clone());
@@ -39,8 +43,8 @@ pub(super) fn merge<K: Projectable>(object: &mut K, desired: &ValidDesired<K>, m
         // If this controller owned the object before and its reference is gone, someone has
         // orphaned the object on purpose. Putting the reference back would let the garbage
         // collector delete the object along with its owner.
-        let was_orphaned =
-            reference.controller == Some(true) && marks.controller.as_ref() == Some(&reference.uid);
+        let was_orphaned = reference.controller == Some(true)
+            && annotation.controller.as_ref() == Some(&reference.uid);
         if !was_orphaned {
             object.owner_references_mut().push(reference.clone());
         }
@@ -49,13 +53,17 @@ pub(super) fn merge<K: Projectable>(object: &mut K, desired: &ValidDesired<K>, m
 
 /// Removes the labels and annotations that we set earlier and that are no longer desired.
 /// `annotation` lists the names that we set, and is updated to the desired names.
-pub(super) fn prune<K: Projectable>(object: &mut K, desired: &K, marks: &mut Marks) {
+pub(super) fn prune<K: Projectable>(
+    object: &mut K,
+    desired: &K,
+    annotation: &mut ProjectionAnnotation,
+) {
     let meta = object.meta_mut();
-    prune_map(&mut meta.labels, desired.labels(), &mut marks.labels);
+    prune_map(&mut meta.labels, desired.labels(), &mut annotation.labels);
     prune_map(
         &mut meta.annotations,
         desired.annotations(),
-        &mut marks.annotations,
+        &mut annotation.annotations,
     );
 }
 

@@ -4,15 +4,15 @@ use kube_client::ResourceExt;
 
 use super::{
     KeySource, Projectable,
+    annotation::{OWNER_LABEL, PROJECTION_ANNOTATION, ProjectionAnnotation},
     desired::ValidDesired,
-    marks::{MARKS_ANNOTATION, Marks, OWNER_LABEL},
-    plan::State,
+    plan::ProjectedState,
 };
 use crate::{Error, ErrorKind, Result, internal::owners};
 
 type KeyFilter = dyn Fn(&str) -> bool + Send + Sync;
 
-pub(super) struct Ownership {
+pub(super) struct OwnershipPolicy {
     /// The operator's name, which is the value of [`OWNER_LABEL`] on its objects.
     pub operator: String,
     /// For an object without our label, says which of its keys the operator wrote earlier. With
@@ -20,31 +20,34 @@ pub(super) struct Ownership {
     pub adopt: Option<Box<KeyFilter>>,
 }
 
-impl Ownership {
+impl OwnershipPolicy {
     /// The keys of `stored` and our annotation on it. It is an error if the projector may not
     /// change the object.
     pub(super) fn state_of<K: Projectable>(
         &self,
         stored: &K,
         desired: &ValidDesired<K>,
-    ) -> Result<State> {
+    ) -> Result<ProjectedState> {
         check_controller(stored, desired)?;
         let source = &desired.source;
         let adopted_keys = self.check_label(stored, source)?;
 
         let content = stored.content()?;
-        let mut marks = Marks::default();
-        if let Some(text) = stored.annotations().get(MARKS_ANNOTATION) {
-            marks = Marks::parse(text).map_err(|why| {
+        let mut annotation = ProjectionAnnotation::default();
+        if let Some(text) = stored.annotations().get(PROJECTION_ANNOTATION) {
+            annotation = ProjectionAnnotation::parse(text).map_err(|why| {
                 Error::invalid(format!(
-                    "cannot read the annotation {MARKS_ANNOTATION} of {source}: {why}; removing \
-                     it keeps every key"
+                    "cannot read the annotation {PROJECTION_ANNOTATION} of {source}: {why}; if you \
+                     remove the annotation, every key is kept"
                 ))
             })?;
         } else if let Some(wrote) = adopted_keys {
-            marks.keys = content.keys().filter(|key| wrote(key)).cloned().collect();
+            annotation.keys = content.keys().filter(|key| wrote(key)).cloned().collect();
         }
-        Ok(State { content, marks })
+        Ok(ProjectedState {
+            content,
+            annotation,
+        })
     }
 
     /// `Ok(None)` if the object has our label. `Ok(Some(_))` if the object may be adopted, with the
@@ -88,7 +91,7 @@ fn check_controller<K: Projectable>(stored: &K, desired: &ValidDesired<K>) -> Re
 
 /// Records the desired controller and generation, unless a newer generation has been reconciled.
 pub(super) fn record_generation<K: Projectable>(
-    marks: &mut Marks,
+    annotation: &mut ProjectionAnnotation,
     desired: &ValidDesired<K>,
 ) -> Result<()> {
     let controller = desired.controller().map(|it| it.uid.clone());
@@ -98,20 +101,20 @@ pub(super) fn record_generation<K: Projectable>(
         return Ok(());
     }
     // Each controller counts its own generations.
-    if marks.controller != controller {
-        marks.controller = controller;
-        marks.generation = None;
+    if annotation.controller != controller {
+        annotation.controller = controller;
+        annotation.generation = None;
     }
     let Some(generation) = desired.generation else {
         return Ok(());
     };
-    if let Some(newest) = marks.generation
+    if let Some(newest) = annotation.generation
         && newest > generation
     {
-        let why = format!("generation {generation} is older than {newest}, which it has");
+        let why = format!("generation {generation} is older than {newest}, which is stored");
         return Err(left_alone(ErrorKind::Conflict, &desired.source, &why));
     }
-    marks.generation = Some(generation);
+    annotation.generation = Some(generation);
     Ok(())
 }
 

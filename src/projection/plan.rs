@@ -10,8 +10,8 @@ use k8s_openapi::jiff::Timestamp;
 
 use super::{
     KeyUse, Need,
-    content::{Content, Value},
-    marks::{GRACE_MARKS_OVERHEAD, Marks, grace_mark_size},
+    annotation::{GRACE_STARTS_OVERHEAD, ProjectionAnnotation, grace_start_size},
+    content::{KeyMap, KeyValue},
 };
 use crate::{Reason, internal::pod_spec::ANY_KEY};
 
@@ -22,14 +22,14 @@ const RETIRED: &str = "not desired, and not in use";
 
 /// An object's keys, and the projector's annotation on the object.
 #[derive(Clone, Default, PartialEq)]
-pub(super) struct State {
-    pub content: Content,
-    pub marks: Marks,
+pub(super) struct ProjectedState {
+    pub content: KeyMap,
+    pub annotation: ProjectionAnnotation,
 }
 
 pub(super) struct Facts<'a> {
-    pub desired: &'a Content,
-    pub fallbacks: &'a Content,
+    pub desired: &'a KeyMap,
+    pub fallbacks: &'a KeyMap,
     /// The uses that the cache knows of; `None` while it cannot be read.
     pub uses: Option<&'a [KeyUse]>,
     /// False if the values must stay as they are, because the object has no room or is immutable.
@@ -46,8 +46,8 @@ pub(super) struct Note {
 }
 
 #[derive(Default)]
-pub(super) struct Plan {
-    pub next: State,
+pub(super) struct KeyPlan {
+    pub next: ProjectedState,
     pub notes: Vec<Note>,
     /// When the first grace period ends.
     pub due: Option<Duration>,
@@ -57,8 +57,8 @@ pub(super) struct Plan {
 }
 
 /// Plans every change that is safe even if the cached uses are stale. The plan removes no key.
-pub(super) fn converge(current: &State, facts: &Facts<'_>) -> Plan {
-    let mut plan = Plan::starting_from(current);
+pub(super) fn converge(current: &ProjectedState, facts: &Facts<'_>) -> KeyPlan {
+    let mut plan = KeyPlan::starting_from(current);
     let uses = UsesByKey::new(facts.uses.unwrap_or_default());
     if facts.writable {
         for (key, value) in facts.desired {
@@ -69,7 +69,7 @@ pub(super) fn converge(current: &State, facts: &Facts<'_>) -> Plan {
 
     // Without the cache nothing is known to be unused, so no grace period begins or ends.
     if facts.uses.is_some() {
-        for key in &current.marks.keys {
+        for key in &current.annotation.keys {
             if current.content.contains_key(key) && !facts.desired.contains_key(key) {
                 plan.retire(key, &uses, facts);
             }
@@ -82,16 +82,16 @@ pub(super) fn converge(current: &State, facts: &Facts<'_>) -> Plan {
 /// Plans the removal, or the move to `binaryData`, of each candidate that would break none of the
 /// `live_uses`.
 pub(super) fn remove(
-    current: &State,
+    current: &ProjectedState,
     candidates: &[String],
-    desired: &Content,
+    desired: &KeyMap,
     live_uses: &[KeyUse],
-) -> Plan {
-    let mut plan = Plan::starting_from(current);
+) -> KeyPlan {
+    let mut plan = KeyPlan::starting_from(current);
     let uses = UsesByKey::new(live_uses);
     for key in candidates {
         // If the key turns out to be in use, its grace period starts again after that use ends.
-        plan.next.marks.unused.remove(key);
+        plan.next.annotation.unused.remove(key);
         if let Some(holders) = uses.broken_by(key, desired.get(key)) {
             plan.note_held(key, &holders);
         } else if let Some(value) = desired.get(key) {
@@ -99,7 +99,7 @@ pub(super) fn remove(
             plan.note(Reason::Updated, key, "moved to binaryData");
         } else {
             plan.next.content.remove(key);
-            plan.next.marks.keys.remove(key);
+            plan.next.annotation.keys.remove(key);
             plan.note(Reason::Removed, key, RETIRED);
         }
     }
@@ -108,8 +108,12 @@ pub(super) fn remove(
 
 /// Plans to put back each `removed` value that something has begun to use. If the check after the
 /// removal failed, `live_uses` is `None`, and every value is put back.
-pub(super) fn put_back(current: &State, removed: &Content, live_uses: Option<&[KeyUse]>) -> Plan {
-    let mut plan = Plan::starting_from(current);
+pub(super) fn put_back(
+    current: &ProjectedState,
+    removed: &KeyMap,
+    live_uses: Option<&[KeyUse]>,
+) -> KeyPlan {
+    let mut plan = KeyPlan::starting_from(current);
     let uses = live_uses.map(UsesByKey::new);
     for (key, value) in removed {
         let present = current.content.get(key);
@@ -129,8 +133,8 @@ pub(super) fn put_back(current: &State, removed: &Content, live_uses: Option<&[K
     plan
 }
 
-impl Plan {
-    fn starting_from(current: &State) -> Self {
+impl KeyPlan {
+    fn starting_from(current: &ProjectedState) -> Self {
         Self {
             next: current.clone(),
             ..Self::default()
@@ -144,22 +148,24 @@ impl Plan {
 
     /// Records the starts of only as many grace periods as fit into `room` bytes. The other keys
     /// are deferred: their grace periods begin once the first keys have been removed.
-    pub(super) fn limit_grace_marks(&mut self, current: &State, room: usize) {
-        let mut marks = Vec::from_iter(std::mem::take(&mut self.next.marks.unused));
+    pub(super) fn limit_grace_starts(&mut self, current: &ProjectedState, room: usize) {
+        let mut starts = Vec::from_iter(std::mem::take(&mut self.next.annotation.unused));
         // Running periods come first, or new periods could displace them for ever.
-        marks.sort_by_key(|(key, since)| (current.marks.unused.get(key) != Some(since), *since));
-        let mut size = GRACE_MARKS_OVERHEAD;
-        for (key, since) in marks {
-            size += grace_mark_size(&key);
+        starts.sort_by_key(|(key, since)| {
+            (current.annotation.unused.get(key) != Some(since), *since)
+        });
+        let mut size = GRACE_STARTS_OVERHEAD;
+        for (key, since) in starts {
+            size += grace_start_size(&key);
             if size > room {
                 break;
             }
-            self.next.marks.unused.insert(key, since);
+            self.next.annotation.unused.insert(key, since);
         }
 
         for note in &mut self.notes {
             let is_waiting = matches!(note.reason, Reason::Marked | Reason::Grace);
-            if is_waiting && !self.next.marks.unused.contains_key(&note.key) {
+            if is_waiting && !self.next.annotation.unused.contains_key(&note.key) {
                 note.reason = Reason::Deferred;
                 note.detail = "there is no room yet to record the start of its grace period".into();
             }
@@ -167,7 +173,7 @@ impl Plan {
     }
 
     /// Gives a key its desired value.
-    fn set(&mut self, key: &str, value: &Value, uses: &UsesByKey<'_>) {
+    fn set(&mut self, key: &str, value: &KeyValue, uses: &UsesByKey<'_>) {
         let reason = match self.next.content.get(key) {
             None => Reason::Created,
             Some(current) if current == value => return,
@@ -186,24 +192,27 @@ impl Plan {
 
     /// Adds the desired keys to the managed keys, and forgets the keys that someone else has
     /// removed.
-    fn update_managed_keys(&mut self, desired: &Content) {
-        let State { content, marks } = &mut self.next;
-        marks.keys.extend(desired.keys().cloned());
-        marks.keys.retain(|key| content.contains_key(key));
-        marks
+    fn update_managed_keys(&mut self, desired: &KeyMap) {
+        let ProjectedState {
+            content,
+            annotation,
+        } = &mut self.next;
+        annotation.keys.extend(desired.keys().cloned());
+        annotation.keys.retain(|key| content.contains_key(key));
+        annotation
             .unused
-            .retain(|key, _| marks.keys.contains(key) && !desired.contains_key(key));
+            .retain(|key, _| annotation.keys.contains(key) && !desired.contains_key(key));
     }
 
     /// Handles a key that is no longer desired. If the key is in use, it stays. Otherwise its grace
     /// period begins or continues. When the period has ended, the key is a candidate for removal.
     fn retire(&mut self, key: &str, uses: &UsesByKey<'_>, facts: &Facts<'_>) {
         if let Some(holders) = uses.broken_by(key, None) {
-            self.next.marks.unused.remove(key);
+            self.next.annotation.unused.remove(key);
             self.note_held(key, &holders);
             return;
         }
-        let since = self.next.marks.unused.get(key);
+        let since = self.next.annotation.unused.get(key);
         let unused_for = since.and_then(|since| time_since(*since, facts));
         let left = facts.grace.saturating_sub(unused_for.unwrap_or_default());
         if left.is_zero() {
@@ -213,7 +222,10 @@ impl Plan {
         if unused_for.is_some() {
             self.note(Reason::Grace, key, RETIRED);
         } else {
-            self.next.marks.unused.insert(key.to_owned(), facts.now);
+            self.next
+                .annotation
+                .unused
+                .insert(key.to_owned(), facts.now);
             self.note(Reason::Marked, key, RETIRED);
         }
         self.due = Some(self.due.map_or(left, |due| due.min(left)));
@@ -240,9 +252,9 @@ impl Plan {
         }
     }
 
-    fn restore(&mut self, key: &str, value: &Value, why: String) {
+    fn restore(&mut self, key: &str, value: &KeyValue, why: String) {
         self.next.content.insert(key.to_owned(), value.clone());
-        self.next.marks.keys.insert(key.to_owned());
+        self.next.annotation.keys.insert(key.to_owned());
         self.note(Reason::Restored, key, why);
     }
 
@@ -288,7 +300,7 @@ impl<'a> UsesByKey<'a> {
 
     /// Names the pods and workloads that would break if `key` got the value `after`. `None` for
     /// `after` means that the key is removed.
-    fn broken_by(&self, key: &str, after: Option<&Value>) -> Option<String> {
+    fn broken_by(&self, key: &str, after: Option<&KeyValue>) -> Option<String> {
         let lists = [self.0.get(key), self.0.get(ANY_KEY)];
         let uses = lists.into_iter().flatten().flatten();
         let broken = uses.filter(|key_use| after.is_none() || fails_with(key_use, after));
@@ -297,7 +309,7 @@ impl<'a> UsesByKey<'a> {
 }
 
 /// Whether a use is sure to fail while its key has `value`. `None` means that the key is missing.
-fn fails_with(key_use: &KeyUse, value: Option<&Value>) -> bool {
+fn fails_with(key_use: &KeyUse, value: Option<&KeyValue>) -> bool {
     match key_use.need() {
         Need::Volume => value.is_none(),
         Need::Env => value.is_none_or(|value| !value.is_visible_to_env()),
@@ -307,7 +319,7 @@ fn fails_with(key_use: &KeyUse, value: Option<&Value>) -> bool {
 }
 
 /// For an environment variable, a move to `binaryData` is a removal.
-fn hides_from_env(before: &Value, after: &Value) -> bool {
+fn hides_from_env(before: &KeyValue, after: &KeyValue) -> bool {
     before.is_visible_to_env() && !after.is_visible_to_env()
 }
 

@@ -1,15 +1,14 @@
 //! The projector: its settings, and its one call.
 
-mod last_look;
-mod requests;
+mod removal;
 mod run;
 
 use std::{collections::BTreeSet, fmt, marker::PhantomData, time::Duration};
 
 use tracing::Instrument;
 
-use self::{last_look::UncheckedRemovals, run::Run};
-use super::{Desired, KeyUsage, Projectable, desired::ValidDesired, ownership::Ownership};
+use self::{removal::UncheckedRemovals, run::ProjectorPass};
+use super::{Desired, KeyUsage, Projectable, desired::ValidDesired, ownership::OwnershipPolicy};
 use crate::{
     Access, Context, ReadinessGate, Report, Result,
     gate::Controls,
@@ -58,7 +57,7 @@ pub struct Projector<K, U> {
     usage: U,
     controls: Controls,
     grace: Duration,
-    ownership: Ownership,
+    ownership: OwnershipPolicy,
     unchecked_removals: UncheckedRemovals,
     kind: PhantomData<fn() -> K>,
 }
@@ -76,7 +75,7 @@ impl<K: Projectable, U: KeyUsage> Projector<K, U> {
             controls: Controls::of([context.clone()].into_iter().chain(usage.contexts())),
             usage,
             grace: DEFAULT_GRACE,
-            ownership: Ownership {
+            ownership: OwnershipPolicy {
                 operator: owner.into(),
                 adopt: None,
             },
@@ -145,7 +144,7 @@ impl<K: Projectable, U: KeyUsage> Projector<K, U> {
         let scope = Extent::Object(desired.source.namespace(), desired.source.name());
         let mut pass = Pass::begin("projection", scope, &self.controls);
         // The run is boxed to keep the caller's future small.
-        let run = Box::pin(Run::new(self, &desired, &mut pass.report).run());
+        let run = Box::pin(ProjectorPass::new(self, &desired, &mut pass.report).run());
         let result = run.instrument(pass.span.clone()).await;
         pass.end(result)
     }

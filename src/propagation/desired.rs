@@ -10,7 +10,7 @@ use kube_client::{Resource, ResourceExt, core::ObjectMeta};
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
-use super::marks::{MARKS_ANNOTATION, Marks, OWNER_LABEL};
+use super::annotation::{OWNER_LABEL, PROPAGATION_ANNOTATION, PropagationAnnotation};
 use crate::{
     Error, Result,
     internal::{
@@ -95,7 +95,7 @@ impl DesiredCopy {
             name: Some(key.name.to_string()),
             ..ObjectMeta::default()
         };
-        let meta = self.merge_metadata(meta, &Marks::default(), key, owner);
+        let meta = self.merge_metadata(meta, &PropagationAnnotation::default(), key, owner);
         assemble(self.body.clone(), &meta, key)
     }
 
@@ -123,14 +123,14 @@ impl DesiredCopy {
         key: &Key,
         owner: &str,
         copy: &K,
-        marks: &Marks,
+        annotation: &PropagationAnnotation,
     ) -> Result<K>
     where
         K: Resource + Serialize + DeserializeOwned,
     {
         let mut body = self.body.clone();
         self.yielded.carry_over(&to_json(copy)?, &mut body);
-        let meta = self.merge_metadata(copy.meta().clone(), marks, key, owner);
+        let meta = self.merge_metadata(copy.meta().clone(), annotation, key, owner);
         assemble(body, &meta, key)
     }
 
@@ -139,7 +139,7 @@ impl DesiredCopy {
     fn merge_metadata(
         &self,
         mut meta: ObjectMeta,
-        old: &Marks,
+        old: &PropagationAnnotation,
         key: &Key,
         owner: &str,
     ) -> ObjectMeta {
@@ -149,7 +149,7 @@ impl DesiredCopy {
         labels.extend(self.labels.clone());
         labels.insert(OWNER_LABEL.into(), owner.into());
 
-        let marks = Marks {
+        let annotation = PropagationAnnotation {
             origin: self.origin.clone(),
             copy: key.to_string(),
             defaults: old.defaults.clone().filter(|_| !self.is_secret),
@@ -162,7 +162,7 @@ impl DesiredCopy {
             !old.annotations.contains(name) || yielded.has_metadata("annotations", name)
         });
         annotations.extend(self.annotations.clone());
-        annotations.insert(MARKS_ANNOTATION.into(), marks::print(&marks));
+        annotations.insert(PROPAGATION_ANNOTATION.into(), marks::print(&annotation));
         meta
     }
 
@@ -171,18 +171,18 @@ impl DesiredCopy {
     pub(super) fn matches(
         &self,
         copy: &(impl Resource + Serialize),
-        marks: &Marks,
+        annotation: &PropagationAnnotation,
     ) -> Result<bool> {
-        let marks_match = marks.origin == self.origin
-            && marks.labels.iter().eq(self.labels.keys())
-            && marks.annotations.iter().eq(self.annotations.keys());
-        if !marks_match {
+        let annotation_matches = annotation.origin == self.origin
+            && annotation.labels.iter().eq(self.labels.keys())
+            && annotation.annotations.iter().eq(self.annotations.keys());
+        if !annotation_matches {
             return Ok(false);
         }
         Ok(match self.drift(copy)? {
             // An earlier release may have stored a digest of a Secret's values, which a write removes.
-            Drift::None => !self.is_secret || marks.defaults.is_none(),
-            Drift::Digest(digest) => Some(digest) == marks.defaults,
+            Drift::None => !self.is_secret || annotation.defaults.is_none(),
+            Drift::Digest(digest) => Some(digest) == annotation.defaults,
             Drift::Secret => false,
         })
     }

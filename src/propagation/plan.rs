@@ -5,7 +5,7 @@ use super::Verdict;
 
 /// What live reads say about one source that may need a copy under the name.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) struct Claim {
+pub(super) struct SourceClaim {
     /// The source's namespace.
     pub origin: String,
     /// `None` if the source is gone.
@@ -14,7 +14,7 @@ pub(super) struct Claim {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Decision<'a> {
+pub(super) enum CopyDecision<'a> {
     /// The name should hold a copy from this origin.
     Copy(&'a str),
     /// No source wants the name.
@@ -25,7 +25,7 @@ pub(super) enum Decision<'a> {
 }
 
 /// `incumbent` is the origin of the copy that is there now.
-pub(super) fn decide<'a>(claims: &'a [Claim], incumbent: Option<&str>) -> Decision<'a> {
+pub(super) fn decide<'a>(claims: &'a [SourceClaim], incumbent: Option<&str>) -> CopyDecision<'a> {
     // If the rule cannot tell for the existing copy's own source, the copy stays as it is, even if
     // another source outranks that source.
     let own_claim = claims
@@ -34,16 +34,16 @@ pub(super) fn decide<'a>(claims: &'a [Claim], incumbent: Option<&str>) -> Decisi
     if let Some(claim) = own_claim
         && claim.verdict == Verdict::CannotTell
     {
-        return Decision::Freeze(&claim.origin);
+        return CopyDecision::Freeze(&claim.origin);
     }
     let best = claims
         .iter()
         .filter(|claim| claim.verdict != Verdict::DoesNotBelong)
         .min_by_key(|claim| (claim.rank, &claim.origin));
     match best {
-        Some(claim) if claim.verdict == Verdict::Belongs => Decision::Copy(&claim.origin),
-        Some(claim) => Decision::Freeze(&claim.origin),
-        None => Decision::NoCopy,
+        Some(claim) if claim.verdict == Verdict::Belongs => CopyDecision::Copy(&claim.origin),
+        Some(claim) => CopyDecision::Freeze(&claim.origin),
+        None => CopyDecision::NoCopy,
     }
 }
 
@@ -51,8 +51,8 @@ pub(super) fn decide<'a>(claims: &'a [Claim], incumbent: Option<&str>) -> Decisi
 mod tests {
     use super::{Verdict::*, *};
 
-    fn claim(origin: &str, rank: i64, verdict: Verdict) -> Claim {
-        Claim {
+    fn claim(origin: &str, rank: i64, verdict: Verdict) -> SourceClaim {
+        SourceClaim {
             origin: origin.into(),
             rank: Some(rank),
             verdict,
@@ -68,7 +68,7 @@ mod tests {
             claim("d", 0, DoesNotBelong),
         ];
         for incumbent in [None, Some("a"), Some("c"), Some("d")] {
-            assert_eq!(decide(&claims, incumbent), Decision::Copy("b"));
+            assert_eq!(decide(&claims, incumbent), CopyDecision::Copy("b"));
         }
     }
 
@@ -76,14 +76,14 @@ mod tests {
     fn only_a_clear_no_from_all_leaves_no_copy() {
         assert_eq!(
             decide(&[claim("a", 0, DoesNotBelong)], Some("a")),
-            Decision::NoCopy
+            CopyDecision::NoCopy
         );
         assert_eq!(
             decide(
                 &[claim("a", 0, DoesNotBelong), claim("b", 1, CannotTell)],
                 Some("a")
             ),
-            Decision::Freeze("b")
+            CopyDecision::Freeze("b")
         );
     }
 
@@ -94,9 +94,9 @@ mod tests {
             claim("b", 1, CannotTell),
             claim("c", 2, Belongs),
         ];
-        assert_eq!(decide(&claims, None), Decision::Copy("a"));
-        assert_eq!(decide(&claims, Some("c")), Decision::Copy("a"));
-        assert_eq!(decide(&claims, Some("b")), Decision::Freeze("b"));
-        assert_eq!(decide(&claims[1..], Some("c")), Decision::Freeze("b"));
+        assert_eq!(decide(&claims, None), CopyDecision::Copy("a"));
+        assert_eq!(decide(&claims, Some("c")), CopyDecision::Copy("a"));
+        assert_eq!(decide(&claims, Some("b")), CopyDecision::Freeze("b"));
+        assert_eq!(decide(&claims[1..], Some("c")), CopyDecision::Freeze("b"));
     }
 }

@@ -1,8 +1,8 @@
 //! The propagator: its settings, and the ways to call it.
 
+mod check_after_delete;
 mod copy;
 mod first_sync;
-mod last_look;
 mod nominate;
 mod objects;
 mod requests;
@@ -14,11 +14,11 @@ use kube_client::{ResourceExt, core::NamespaceScope};
 use parking_lot::Mutex;
 use serde::Serialize;
 
-use self::{last_look::UncheckedDeletes, nominate::ReadFrom, objects::LastWrite};
+use self::{check_after_delete::UncheckedDeletes, nominate::ReadFrom, objects::LastCopyWrite};
 use super::{
     Rule,
+    annotation::{PropagationAnnotation, has_propagator_metadata},
     desired::DesiredCopy,
-    marks::{Marks, is_marked},
 };
 use crate::{
     Access, Cache, Error, ReadinessGate, Report, Result,
@@ -45,7 +45,7 @@ const ANY_NAME: &str = "";
 const DEFAULT_CONCURRENCY: usize = 8;
 
 type Adopt<K> = dyn Fn(&K) -> Option<String> + Send + Sync;
-type Transform<K> = dyn Fn(&mut K) + Send + Sync;
+type SourceTransform<K> = dyn Fn(&mut K) + Send + Sync;
 
 /// Keeps a copy of each source in the namespaces that a [`Rule`] names. See the [module](super) for
 /// an example.
@@ -78,13 +78,13 @@ pub struct Propagator<K: Object, R> {
     may_prune: bool,
     copies_system_objects: bool,
     adopt: Option<Box<Adopt<K>>>,
-    transform: Option<Box<Transform<K>>>,
+    transform: Option<Box<SourceTransform<K>>>,
     yielded: Arc<YieldedFields>,
     /// The error from a setter that was given bad input. Each pass returns this error.
     invalid: Option<Error>,
     /// Our last write of each copy that the server changes differently on every write. The digest
     /// in the copy's annotation cannot describe such changes.
-    last_writes: Mutex<HashMap<Key, LastWrite>>,
+    last_writes: Mutex<HashMap<Key, LastCopyWrite>>,
     unchecked_deletes: UncheckedDeletes,
     /// The copies that had to be put back after a recreate.
     restored: Recent<Key, Restored<Arc<DesiredCopy>>>,
@@ -334,11 +334,11 @@ fn start_cache<K: Object>(mut builder: CacheBuilder<K>, owner: String) -> Cache<
     }
     builder
         .index(BY_SOURCE, move |object| {
-            let marks = Marks::of(object, &owner)?;
-            Some(format!("{}/{}", marks.origin, object.name_any()))
+            let annotation = PropagationAnnotation::of(object, &owner)?;
+            Some(format!("{}/{}", annotation.origin, object.name_any()))
         })
         .index(BY_NAME, |object| {
-            if is_marked(object) {
+            if has_propagator_metadata(object) {
                 Vec::new()
             } else {
                 vec![object.name_any(), ANY_NAME.to_owned()]

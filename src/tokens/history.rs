@@ -13,7 +13,7 @@ use super::{TokenList, plan::OwnedToken};
 use crate::pods::PodRef;
 
 #[derive(Default)]
-pub(super) struct History(Mutex<Inner>);
+pub(super) struct TokenHistory(Mutex<Inner>);
 
 /// The `u64` values here are the [numbers](TokenList::number) of token lists.
 #[derive(Default)]
@@ -64,12 +64,12 @@ impl GraceKey {
 
 /// Gives one pass the exclusive use of a token. The claim is released on drop, and so also when the
 /// pass is cancelled.
-pub(super) struct Claim<'a> {
-    history: &'a History,
+pub(super) struct TokenClaim<'a> {
+    history: &'a TokenHistory,
     id: &'a str,
 }
 
-impl Drop for Claim<'_> {
+impl Drop for TokenClaim<'_> {
     fn drop(&mut self) {
         self.history.0.lock().claimed.remove(self.id);
     }
@@ -84,7 +84,7 @@ pub(super) enum Unclaimable {
     Revoked,
 }
 
-impl History {
+impl TokenHistory {
     /// Forgets the tokens that are no longer listed. Returns false, and forgets nothing, if the
     /// history has already been pruned with this list or a newer list.
     pub(super) fn prune(&self, list: &TokenList) -> bool {
@@ -145,7 +145,11 @@ impl History {
     }
 
     /// Claims the token `id`, which was found in the list with the number `list`.
-    pub(super) fn claim<'a>(&'a self, id: &'a str, list: u64) -> Result<Claim<'a>, Unclaimable> {
+    pub(super) fn claim<'a>(
+        &'a self,
+        id: &'a str,
+        list: u64,
+    ) -> Result<TokenClaim<'a>, Unclaimable> {
         let mut inner = self.0.lock();
         if inner.revoked.get(id).is_some_and(|last| *last >= list) {
             return Err(Unclaimable::Revoked);
@@ -153,7 +157,7 @@ impl History {
         if !inner.claimed.insert(id.to_owned()) {
             return Err(Unclaimable::Busy);
         }
-        Ok(Claim { history: self, id })
+        Ok(TokenClaim { history: self, id })
     }
 
     /// When the token's grace period began, if it has.
@@ -218,7 +222,7 @@ mod tests {
     #[test]
     fn a_grace_period_is_forgotten_only_on_the_word_of_a_newer_list() {
         for token in [token("a", "uid"), token("a", "")] {
-            let history = History::default();
+            let history = TokenHistory::default();
             let pod_token = OwnedToken::new(&token, &GroupKind::pod()).unwrap();
             history.note_gone(pod_token, Instant::now());
             history.prune(&list(2, std::slice::from_ref(&token)));
@@ -231,7 +235,7 @@ mod tests {
 
     #[test]
     fn the_latest_pod_holds_only_for_the_version_that_was_listed_and_while_it_is_listed() {
-        let history = History::default();
+        let history = TokenHistory::default();
         let first = token("a", "").with_version("1");
         let latest_pod =
             |token| history.latest_pod(OwnedToken::new(token, &GroupKind::pod()).unwrap());
@@ -248,7 +252,7 @@ mod tests {
 
     #[test]
     fn a_revoke_and_an_attempt_are_remembered_while_a_list_may_show_the_token() {
-        let history = History::default();
+        let history = TokenHistory::default();
         history.note_revoked("revoked", 2);
         history.note_attempt("attempted", 1);
         history.prune(&list(2, &[token("attempted", "")]));

@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 
 use futures::{StreamExt, future, stream};
 
-use super::{phase::Phase, plan};
+use super::{phase::BudgetPhase, plan};
 use crate::{
     ErrorKind, Result,
     pods::{PodInventory, PodRef, Presence},
@@ -30,7 +30,7 @@ impl<'a> LiveReads<'a> {
     pub(super) async fn read(
         &mut self,
         inventory: &impl PodInventory,
-        phase: &Phase<'_>,
+        phase: &BudgetPhase<'_>,
         pods: &[&'a PodRef],
     ) {
         let groups = group_by_namespace(pods);
@@ -70,13 +70,13 @@ fn group_by_namespace<'a>(pods: &[&'a PodRef]) -> Vec<Vec<&'a PodRef>> {
     groups
 }
 
-type Reads<'a> = Vec<(&'a PodRef, LiveRead)>;
+type NamespaceReads<'a> = Vec<(&'a PodRef, LiveRead)>;
 
 async fn read_namespace<'a>(
     inventory: &impl PodInventory,
-    phase: &Phase<'_>,
+    phase: &BudgetPhase<'_>,
     pods: &[&'a PodRef],
-) -> Reads<'a> {
+) -> NamespaceReads<'a> {
     let Some((first, rest)) = pods.split_first() else {
         return Vec::new();
     };
@@ -114,7 +114,7 @@ async fn read_namespace<'a>(
 
 async fn look_up<'a>(
     inventory: &impl PodInventory,
-    phase: &Phase<'_>,
+    phase: &BudgetPhase<'_>,
     pod: &'a PodRef,
 ) -> Option<(&'a PodRef, LiveRead)> {
     let read = LiveRead {
@@ -138,7 +138,7 @@ fn holds_for_the_namespace(presence: &Result<Presence>) -> bool {
     }
 }
 
-fn same_for_all<'a>(pods: &[&'a PodRef], presence: &Result<Presence>) -> Reads<'a> {
+fn same_for_all<'a>(pods: &[&'a PodRef], presence: &Result<Presence>) -> NamespaceReads<'a> {
     let read = LiveRead {
         presence: presence.clone(),
         attempted: false,
@@ -146,7 +146,7 @@ fn same_for_all<'a>(pods: &[&'a PodRef], presence: &Result<Presence>) -> Reads<'
     pods.iter().map(|pod| (*pod, read.clone())).collect()
 }
 
-fn find_in_list<'a>(pods: &[&'a PodRef], listed: &[PodRef]) -> Reads<'a> {
+fn find_in_list<'a>(pods: &[&'a PodRef], listed: &[PodRef]) -> NamespaceReads<'a> {
     let by_name: HashMap<&str, &PodRef> = listed.iter().map(|pod| (pod.name(), pod)).collect();
     let mut reads = Vec::new();
     for &pod in pods {

@@ -10,7 +10,7 @@ use crate::{Error, ErrorKind, Result, internal::deadline};
 pub(super) const OUT_OF_TIME: &str = "the budget of the pass ran out";
 
 /// The part of a pass's time budget that one step gets, such as reading pods or revoking.
-pub(super) struct Phase<'a> {
+pub(super) struct BudgetPhase<'a> {
     /// All passes of a reaper share these permits, one for each request in flight.
     in_flight: &'a Semaphore,
     pub concurrency: usize,
@@ -18,7 +18,7 @@ pub(super) struct Phase<'a> {
     length: Duration,
 }
 
-impl<'a> Phase<'a> {
+impl<'a> BudgetPhase<'a> {
     pub(super) fn new(in_flight: &'a Semaphore, concurrency: usize, length: Duration) -> Self {
         Self {
             in_flight,

@@ -27,15 +27,15 @@ use self::sightings::Sightings;
 use super::{
     Issuer, Token, TokenList, Trusts,
     live_reads::LiveReads,
-    phase::{OUT_OF_TIME, Phase},
+    phase::{BudgetPhase, OUT_OF_TIME},
     plan::{Orphan, OwnedToken},
 };
 use crate::{Error, ErrorKind, Reason, Report, internal::deadline, pods::PodInventory};
 
 /// The ID of an issuer, or `None` for the user's own store.
-type Source = Option<u64>;
+type TokenSource = Option<u64>;
 
-fn source_of(token: &Token) -> Source {
+fn source_of(token: &Token) -> TokenSource {
     token.issuer.as_ref().map(|issuer| issuer.id)
 }
 
@@ -43,7 +43,7 @@ fn source_of(token: &Token) -> Source {
 pub(super) struct Proof {
     sightings: Sightings,
     /// The sources that have had a token whose UID was seen here. That token may be revoked by now.
-    seen_here: Mutex<HashSet<Source>>,
+    seen_here: Mutex<HashSet<TokenSource>>,
     /// For each issuer: the number of the list after which its configuration was read, and the
     /// clusters that it trusts.
     trusts: Mutex<HashMap<u64, (u64, Trusts)>>,
@@ -53,16 +53,16 @@ pub(super) struct Proof {
 }
 
 /// What a pass gives the proof to work with.
-pub(super) struct Inputs<'p, 'a, P> {
+pub(super) struct ProofInputs<'p, 'a, P> {
     pub inventory: &'p P,
-    pub phase: &'p Phase<'p>,
+    pub phase: &'p BudgetPhase<'p>,
     pub list: &'a TokenList,
     /// The live reads that the pass has made so far. The proof may add more.
     pub reads: &'p mut LiveReads<'a>,
 }
 
 /// The result of steps 2 to 4 for one source. It applies to the tokens that step 1 did not prove.
-enum Verdict {
+enum SourceVerdict {
     Ours,
     /// The tokens are kept, and reported as failed: a person has to act, or a read has failed.
     Unproven(Error),
@@ -96,7 +96,7 @@ impl Proof {
     /// Returns the orphans that are proven to belong to this cluster, and reports the others.
     pub(super) async fn filter<'a, P: PodInventory>(
         &self,
-        mut inputs: Inputs<'_, 'a, P>,
+        mut inputs: ProofInputs<'_, 'a, P>,
         candidates: &[OwnedToken<'a>],
         mut orphans: Vec<Orphan<'a>>,
         report: &mut Report,
@@ -109,7 +109,7 @@ impl Proof {
             it.token.cluster_uid().is_some() || self.sightings.was_seen(inventory, it.owner)
         };
 
-        let mut by_source: BTreeMap<Source, Vec<OwnedToken<'a>>> = BTreeMap::new();
+        let mut by_source: BTreeMap<TokenSource, Vec<OwnedToken<'a>>> = BTreeMap::new();
         for orphan in orphans.iter().filter(|it| !is_proven_alone(it.token)) {
             let tokens = by_source.entry(source_of(orphan.token.token)).or_default();
             tokens.push(orphan.token);
@@ -121,10 +121,10 @@ impl Proof {
             tokens.retain(|it| !is_proven_alone(*it));
             let ids = tokens.iter().map(|it| it.id());
             match verdict {
-                Verdict::Ours => continue,
-                Verdict::Unproven(error) => ids.for_each(|id| report.fail(id, error.clone())),
-                Verdict::OutOfTime => ids.for_each(|id| report.defer(id, OUT_OF_TIME)),
-                Verdict::Shared(why) => {
+                SourceVerdict::Ours => continue,
+                SourceVerdict::Unproven(error) => ids.for_each(|id| report.fail(id, error.clone())),
+                SourceVerdict::OutOfTime => ids.for_each(|id| report.defer(id, OUT_OF_TIME)),
+                SourceVerdict::Shared(why) => {
                     super::summarize(report, Reason::CannotTell, tokens.len(), &why);
                 }
             }
@@ -137,32 +137,32 @@ impl Proof {
     /// Steps 2 to 4, for the `orphans` of one source.
     async fn judge_source<'a, P: PodInventory>(
         &self,
-        inputs: &mut Inputs<'_, 'a, P>,
+        inputs: &mut ProofInputs<'_, 'a, P>,
         issuer: Option<&Arc<Issuer>>,
         orphans: &[OwnedToken<'a>],
-    ) -> Verdict {
+    ) -> SourceVerdict {
         let Some(_reading) = deadline::before(inputs.phase.deadline, self.reading.lock()).await
         else {
-            return Verdict::OutOfTime;
+            return SourceVerdict::OutOfTime;
         };
         let trusts = match issuer {
             Some(issuer) => match self.read_configuration(inputs, issuer).await {
                 Some(Ok(trusts)) => trusts,
-                Some(Err(error)) => return Verdict::Unproven(error),
-                None => return Verdict::OutOfTime,
+                Some(Err(error)) => return SourceVerdict::Unproven(error),
+                None => return SourceVerdict::OutOfTime,
             },
             None => trust_of_a_users_store(inputs.inventory),
         };
         let name = issuer.map_or("this store", |issuer| &issuer.name);
         let verdict = match trusts {
-            Trusts::OnlyThisCluster => return Verdict::Ours,
+            Trusts::OnlyThisCluster => return SourceVerdict::Ours,
             Trusts::OneCluster(why) => {
                 let source = issuer.map(|issuer| issuer.id);
                 let unproven = no_proof(name, inputs.list, &why);
                 return self.find_witness(inputs, source, unproven).await;
             }
-            Trusts::SeveralClusters(why) => Verdict::Shared(shared(name, &why)),
-            Trusts::AnotherCluster(why) => Verdict::Unproven(another_cluster(name, &why)),
+            Trusts::SeveralClusters(why) => SourceVerdict::Shared(shared(name, &why)),
+            Trusts::AnotherCluster(why) => SourceVerdict::Unproven(another_cluster(name, &why)),
         };
         self.sightings
             .search(inputs, orphans)
@@ -175,7 +175,7 @@ impl Proof {
     /// tokens.
     async fn read_configuration<P: PodInventory>(
         &self,
-        inputs: &Inputs<'_, '_, P>,
+        inputs: &ProofInputs<'_, '_, P>,
         issuer: &Issuer,
     ) -> Option<crate::Result<Trusts>> {
         let list = inputs.list.number;
@@ -201,26 +201,26 @@ impl Proof {
     /// reads. One such token proves the whole source.
     async fn find_witness<'a, P: PodInventory>(
         &self,
-        inputs: &mut Inputs<'_, 'a, P>,
-        source: Source,
+        inputs: &mut ProofInputs<'_, 'a, P>,
+        source: TokenSource,
         unproven: Error,
-    ) -> Verdict {
+    ) -> SourceVerdict {
         let is_proven = || self.seen_here.lock().contains(&source);
         if is_proven() {
-            return Verdict::Ours;
+            return SourceVerdict::Ours;
         }
         let mut tokens: Vec<OwnedToken<'a>> = inputs.list.owned().collect();
         tokens.retain(|it| source_of(it.token) == source && can_prove_its_source(*it));
         self.note_seen(inputs.inventory, &tokens);
         if is_proven() {
-            return Verdict::Ours;
+            return SourceVerdict::Ours;
         }
         let interrupted = self.sightings.search(inputs, &tokens).await;
         self.note_seen(inputs.inventory, &tokens);
         if is_proven() {
-            return Verdict::Ours;
+            return SourceVerdict::Ours;
         }
-        interrupted.unwrap_or(Verdict::Unproven(unproven))
+        interrupted.unwrap_or(SourceVerdict::Unproven(unproven))
     }
 
     /// Notes the source of each token whose UID was seen here.
@@ -250,7 +250,7 @@ fn trust_of_a_users_store(inventory: &impl PodInventory) -> Trusts {
     {
         return Trusts::OnlyThisCluster;
     }
-    let why = "the inventory has no cluster_uid, which would vouch for the store";
+    let why = "the inventory has no cluster_uid, which would say which cluster the store serves";
     Trusts::OneCluster(Error::new(ErrorKind::Halted, why))
 }
 
@@ -261,9 +261,9 @@ fn no_proof(source: &str, list: &TokenList, why: &Error) -> Error {
         why.kind()
     };
     let message = format!(
-        "nothing proves that the tokens of {source} are this cluster's, so they are kept. One token \
-         with the UID of a {} in this cluster would prove it. So would the configuration, but {}. \
-         If you are sure of the cluster, give the proof up with trust_cluster(true)",
+        "nothing proves that the tokens of {source} belong to this cluster, so they are kept. One \
+         token with the UID of a {} in this cluster would prove it. The configuration could also \
+         prove it, but {}. If you are sure of the cluster, skip the proof with trust_cluster(true)",
         list.kind,
         why.message(),
     );
@@ -273,14 +273,14 @@ fn no_proof(source: &str, list: &TokenList, why: &Error) -> Error {
 fn another_cluster(source: &str, why: &str) -> Error {
     let message = format!(
         "{source} trusts another cluster, so its tokens are kept: {why}. Check the kubeconfig, and \
-         give the reaper only what this cluster's pods log in with"
+         give the reaper only the auth methods that this cluster's pods log in with"
     );
     Error::new(ErrorKind::Halted, message)
 }
 
 fn shared(source: &str, why: &str) -> String {
     format!(
-        "{source} may serve several clusters, because {why}, and these tokens name no pod that was \
-         seen here. To have them revoked, let it trust this cluster alone"
+        "{source} may serve several clusters, because {why}, and the pods of these tokens were never \
+         seen in this cluster. To have the tokens revoked, make it trust this cluster alone"
     )
 }

@@ -10,7 +10,7 @@ use tokio::sync::Semaphore;
 use tracing::Instrument;
 
 use self::run::ReaperPass;
-use super::{Token, TokenStore, history::History, proof::Proof, single_flight::SingleFlight};
+use super::{Token, TokenStore, history::TokenHistory, proof::Proof, single_flight::SingleFlight};
 use crate::{
     Access, ReadinessGate, Report, Result,
     gate::Controls,
@@ -46,7 +46,7 @@ pub struct TokenReaper<S, P> {
     /// One permit for each read or revoke that may be in flight, over all calls.
     in_flight: Semaphore,
     lists: SingleFlight<Arc<Vec<Token>>>,
-    history: History,
+    history: TokenHistory,
 }
 
 impl<S: TokenStore, P: PodInventory> TokenReaper<S, P> {
@@ -65,7 +65,7 @@ impl<S: TokenStore, P: PodInventory> TokenReaper<S, P> {
             proof: Some(Proof::default()),
             in_flight: Semaphore::new(CONCURRENCY),
             lists: SingleFlight::new(),
-            history: History::default(),
+            history: TokenHistory::default(),
         }
     }
 

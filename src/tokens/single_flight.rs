@@ -24,10 +24,10 @@ pub(crate) struct SingleFlight<T> {
     last_started: AtomicU64,
     /// The caller that sends a request holds this lock until the request ends. The other callers
     /// queue on the lock.
-    state: Mutex<State<T>>,
+    state: Mutex<LastRequest<T>>,
 }
 
-struct State<T> {
+struct LastRequest<T> {
     /// The result of the last request. It is `None` if that request was cancelled.
     last_result: Option<Result<T>>,
     /// When the pause after the last request ends.
@@ -44,7 +44,7 @@ impl<T: Clone> SingleFlight<T> {
     pub(crate) fn new() -> Self {
         Self {
             last_started: AtomicU64::new(0),
-            state: Mutex::new(State {
+            state: Mutex::new(LastRequest {
                 last_result: None,
                 paused_until: None,
             }),

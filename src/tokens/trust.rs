@@ -11,7 +11,7 @@ mod reviewer;
 
 use std::sync::Arc;
 
-pub(crate) use self::keys::{KeySource, compare_keys};
+pub(crate) use self::keys::{PublicKeySource, compare_keys};
 #[cfg(feature = "consul")]
 pub(crate) use self::reviewer::compare_reviewer;
 use crate::{
@@ -20,7 +20,7 @@ use crate::{
 };
 
 fn require_cluster(cluster: Option<&Identity>) -> Result<&Identity> {
-    let why = "the inventory does not pass on PodInventory::cluster";
+    let why = "the inventory does not forward PodInventory::cluster";
     cluster.ok_or_else(|| Error::new(ErrorKind::Halted, why))
 }
 

@@ -7,14 +7,14 @@ use serde::Deserialize;
 use serde_json::json;
 
 use super::{Vault, request::NO_DETAILS};
-use crate::{ErrorKind, Result, internal::http::Failure};
+use crate::{ErrorKind, Result, internal::http::RequestFailure};
 
 const LIST: &str = "list the token accessors";
 const MAX_ACCESSORS: usize = 1_000_000;
 
 /// The result of looking up a token. These fields never change during the token's life.
 #[derive(Deserialize)]
-pub(super) struct TokenInfo {
+pub(super) struct TokenLookup {
     /// The request that made the token.
     pub path: String,
     pub meta: Option<HashMap<String, String>>,
@@ -26,7 +26,7 @@ pub(super) struct AccessorList(Option<Bytes>);
 impl AccessorList {
     pub(super) fn decode(&self, vault: &Vault) -> Result<Vec<Cow<'_, str>>> {
         #[derive(Deserialize)]
-        struct Data<'a> {
+        struct AccessorKeys<'a> {
             #[serde(borrow)]
             keys: Vec<Accessor<'a>>,
         }
@@ -36,7 +36,7 @@ impl AccessorList {
         let Some(body) = &self.0 else {
             return Ok(Vec::new());
         };
-        let Data { keys } = vault.decode(LIST, body)?;
+        let AccessorKeys { keys } = vault.decode(LIST, body)?;
         if keys.len() > MAX_ACCESSORS {
             let why = format!("there are more than the limit of {MAX_ACCESSORS} tokens");
             return Err(vault.error(ErrorKind::Invalid, LIST, &why));
@@ -47,7 +47,7 @@ impl AccessorList {
 
 impl Vault {
     /// The accessors of every token, of every mount.
-    pub(super) async fn list_accessors(&self) -> Result<AccessorList, Failure> {
+    pub(super) async fn list_accessors(&self) -> Result<AccessorList, RequestFailure> {
         match self
             .send(LIST, "auth/token/accessors?list=true", None)
             .await
@@ -62,7 +62,10 @@ impl Vault {
     }
 
     /// `None` if the token has gone.
-    pub(super) async fn look_up(&self, accessor: &str) -> Result<Option<TokenInfo>, Failure> {
+    pub(super) async fn look_up(
+        &self,
+        accessor: &str,
+    ) -> Result<Option<TokenLookup>, RequestFailure> {
         let what = format!("look up token {accessor}");
         let send = |accessor| {
             let json = json!({"accessor": accessor});
@@ -72,7 +75,7 @@ impl Vault {
             Ok(body) => self
                 .decode(&what, &body)
                 .map(Some)
-                .map_err(Failure::not_sent),
+                .map_err(RequestFailure::not_sent),
             Err(failure) if is_gone(&failure) => Ok(None),
             // Vault also answers "permission denied" for an accessor whose token is gone. To
             // distinguish that from a missing capability, look up a made-up accessor: only a caller
@@ -84,7 +87,7 @@ impl Vault {
                         Ok(body) => self
                             .decode(&what, &body)
                             .map(Some)
-                            .map_err(Failure::not_sent),
+                            .map_err(RequestFailure::not_sent),
                         Err(third)
                             if is_gone(&third) || third.error.kind() == ErrorKind::Forbidden =>
                         {
@@ -102,7 +105,7 @@ impl Vault {
 
     /// Revokes a token, with its child tokens and its leases. If the token is already gone, the
     /// result is `Ok`.
-    pub(super) async fn revoke(&self, accessor: &str) -> Result<(), Failure> {
+    pub(super) async fn revoke(&self, accessor: &str) -> Result<(), RequestFailure> {
         let what = format!("revoke token {accessor}");
         let json = json!({"accessor": accessor});
         match self
@@ -112,14 +115,16 @@ impl Vault {
             Ok(body) if body.is_empty() => Ok(()),
             // Vault sends a body only to warn that the token was already gone. The body is decoded
             // to check that it comes from Vault, and not from a proxy.
-            Ok(body) => self.decode::<()>(&what, &body).map_err(Failure::not_sent),
+            Ok(body) => self
+                .decode::<()>(&what, &body)
+                .map_err(RequestFailure::not_sent),
             Err(failure) if is_gone(&failure) => Ok(()),
             Err(failure) => Err(failure),
         }
     }
 }
 
-fn is_gone(failure: &Failure) -> bool {
+fn is_gone(failure: &RequestFailure) -> bool {
     failure.code() == Some(400)
         && (failure.says("invalid accessor") || failure.says("token not found"))
 }

@@ -14,7 +14,7 @@ use super::{Inner, PRODUCT, Vault};
 use crate::{
     Error, Result,
     internal::http::{
-        Address, Ca, ClientCertificate, Credential, Server, Tls, UseTls, Vars, secret_header,
+        Address, Ca, ClientCertificate, Credential, RemoteServer, Tls, UseTls, Vars, secret_header,
     },
 };
 
@@ -173,7 +173,7 @@ impl VaultBuilder {
             headers.insert("x-vault-namespace", namespace);
         }
         Ok(Vault(Arc::new(Inner {
-            server: Server::new(PRODUCT, address, &self.tls)?,
+            server: RemoteServer::new(PRODUCT, address, &self.tls)?,
             credential: self.credential,
             headers,
             timeout: self.timeout,

@@ -11,7 +11,7 @@ use crate::{
     pods::Identity,
     tokens::{
         Configuration, Issuer, Trusts,
-        trust::{KeySource, compare_keys},
+        trust::{PublicKeySource, compare_keys},
     },
 };
 
@@ -85,15 +85,16 @@ impl Configuration for Mount {
     async fn compare(&self, cluster: Option<&Identity>) -> Result<Trusts> {
         let config = self.read().await?;
         let pairs = config["jwks_pairs"].as_array().into_iter().flatten();
-        let key_set = |it: &Value| KeySource::key_set(&it["jwks_url"], &it["jwks_ca_pem"]);
-        let issuer = KeySource::issuer(
+        let key_set = |it: &Value| PublicKeySource::key_set(&it["jwks_url"], &it["jwks_ca_pem"]);
+        let issuer = PublicKeySource::issuer(
             &config["oidc_discovery_url"],
             &config["oidc_discovery_ca_pem"],
         );
-        let sources: Vec<KeySource> = KeySource::pems(&config["jwt_validation_pubkeys"])
-            .chain(pairs.chain([&config]).filter_map(key_set))
-            .chain(issuer)
-            .collect();
+        let sources: Vec<PublicKeySource> =
+            PublicKeySource::pems(&config["jwt_validation_pubkeys"])
+                .chain(pairs.chain([&config]).filter_map(key_set))
+                .chain(issuer)
+                .collect();
         compare_keys(&sources, cluster).await
     }
 }

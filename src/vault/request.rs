@@ -10,7 +10,7 @@ use super::{PRODUCT, Vault};
 use crate::{
     Error, ErrorKind, Result,
     internal::{
-        http::{Effect, Failure, redact, secret_header},
+        http::{RequestEffect, RequestFailure, redact, secret_header},
         text::retry_after,
     },
 };
@@ -28,11 +28,11 @@ impl Vault {
         what: &str,
         path: &str,
         json: Option<Value>,
-    ) -> Result<Bytes, Failure> {
+    ) -> Result<Bytes, RequestFailure> {
         let client = &*self.0;
         let exchange = async {
             let token = client.credential.read(PRODUCT).await;
-            let token = token.map_err(Failure::not_sent)?;
+            let token = token.map_err(RequestFailure::not_sent)?;
             let token = token.as_ref().map(ExposeSecret::expose_secret);
             let method = if json.is_some() {
                 Method::POST
@@ -44,7 +44,8 @@ impl Vault {
                 request = request.header(name, value);
             }
             if let Some(token) = token {
-                let token = secret_header(token, "Vault token").map_err(Failure::not_sent)?;
+                let token =
+                    secret_header(token, "Vault token").map_err(RequestFailure::not_sent)?;
                 request = request.header("x-vault-token", token);
             }
 
@@ -64,11 +65,11 @@ impl Vault {
     /// The `data` of an answer.
     pub(super) fn decode<'a, T: Deserialize<'a>>(&self, what: &str, body: &'a [u8]) -> Result<T> {
         #[derive(Deserialize)]
-        struct Answer<T> {
+        struct DataResponse<T> {
             data: T,
         }
         // serde's error could quote a secret, so it is not passed on.
-        match serde_json::from_slice::<Answer<T>>(body) {
+        match serde_json::from_slice::<DataResponse<T>>(body) {
             Ok(answer) => Ok(answer.data),
             Err(_) => Err(self.error(ErrorKind::Unavailable, what, "the answer is not Vault's")),
         }
@@ -78,7 +79,7 @@ impl Vault {
         self.0.server.error(kind, what, why)
     }
 
-    fn classify(&self, what: &str, code: u16, body: &[u8], token: Option<&str>) -> Failure {
+    fn classify(&self, what: &str, code: u16, body: &[u8], token: Option<&str>) -> RequestFailure {
         use ErrorKind::{
             Forbidden, Invalid, NotServed, Rejected, Timeout, Unauthenticated, Unavailable,
         };
@@ -119,17 +120,17 @@ impl Vault {
         // Every request of this client is safe to send again, so its effect does not matter.
         self.0
             .server
-            .answered(what, (code, text), kind, meaning, Effect::Unknown)
+            .answered(what, (code, text), kind, meaning, RequestEffect::Unknown)
     }
 }
 
 /// Vault's own errors, on one line. `None` if something else has answered, such as a proxy.
 fn errors_in(body: &[u8]) -> Option<String> {
     #[derive(Deserialize)]
-    struct Answer {
+    struct ErrorResponse {
         errors: Vec<String>,
     }
-    let errors = serde_json::from_slice::<Answer>(body).ok()?.errors;
+    let errors = serde_json::from_slice::<ErrorResponse>(body).ok()?.errors;
     let words: Vec<&str> = errors.iter().flat_map(|it| it.split_whitespace()).collect();
     Some(if words.is_empty() {
         NO_DETAILS.into()

@@ -23,7 +23,7 @@ use tokio::sync::Mutex;
 
 use super::{
     Vault,
-    accessors::TokenInfo,
+    accessors::TokenLookup,
     mount::{self, Mount},
 };
 use crate::{
@@ -52,7 +52,7 @@ pub struct VaultTokens {
     metadata: MetadataNames,
     lookup_delay: Duration,
     /// A list holds this lock from start to end, so concurrent lists do not repeat a lookup.
-    memory: Arc<Mutex<Memory>>,
+    memory: Arc<Mutex<LookupCache>>,
 }
 
 #[derive(Clone, Debug)]
@@ -63,8 +63,8 @@ struct MetadataNames {
 }
 
 #[derive(Default)]
-struct Memory {
-    accessors: HashMap<Box<str>, Known>,
+struct LookupCache {
+    accessors: HashMap<Box<str>, AccessorState>,
     has_warned: bool,
     /// The number of failed checks in a row, by the mount's index. A mount has an entry only once
     /// it has passed a check.
@@ -72,7 +72,7 @@ struct Memory {
 }
 
 /// What a lookup has shown of an accessor.
-enum Known {
+enum AccessorState {
     /// The mount with this index issued the token.
     Ours {
         mount: usize,
@@ -140,13 +140,12 @@ impl VaultTokens {
     ///
     /// If one of several mounts is disabled after it has worked, one list fails. Later lists skip
     /// that mount with a warning, so that the other mounts are still swept.
-    async fn check_mounts(&self, memory: &mut Memory) -> Result<()> {
+    async fn check_mounts(&self, memory: &mut LookupCache) -> Result<()> {
         if self.mounts.is_empty() {
             return Err(Error::invalid("invalid auth mounts: none was given"));
         }
         for (index, (mount, _)) in self.mounts.iter().enumerate() {
-            let names_a_pod =
-                |it: &Known| matches!(it, Known::Ours { mount, pod: Some(_) } if *mount == index);
+            let names_a_pod = |it: &AccessorState| matches!(it, AccessorState::Ours { mount, pod: Some(_) } if *mount == index);
             let checked = if memory.accessors.values().any(names_a_pod) {
                 Ok(())
             } else {
@@ -172,7 +171,7 @@ impl VaultTokens {
     /// Looks up `accessors`, and remembers the results. If Vault cannot read a token, one list
     /// fails. Later lists skip that token with a warning, so that it does not keep the reaper from
     /// all the other tokens.
-    async fn look_up_all(&self, accessors: Vec<&str>, memory: &mut Memory) -> Result<()> {
+    async fn look_up_all(&self, accessors: Vec<&str>, memory: &mut LookupCache) -> Result<()> {
         let mut accessors = accessors.into_iter();
         let mut in_flight = stream::FuturesUnordered::new();
         let mut result = Ok(());
@@ -185,7 +184,7 @@ impl VaultTokens {
                 return result;
             };
             let known = match answer {
-                Ok(info) => info.map_or(Known::NotOurs, |info| self.identify(&info)),
+                Ok(info) => info.map_or(AccessorState::NotOurs, |info| self.identify(&info)),
                 Err(failure) if failure.code() == Some(500) && damaged < MAX_DAMAGED => {
                     damaged += 1;
                     if memory.accessors.contains_key(accessor) {
@@ -193,11 +192,11 @@ impl VaultTokens {
                     } else {
                         result = Err(failure.error);
                     }
-                    Known::Damaged
+                    AccessorState::Damaged
                 }
                 Err(failure) => return Err(failure.if_forbidden(&self.advice)),
             };
-            if let Known::Ours { mount, pod: None } = known
+            if let AccessorState::Ours { mount, pod: None } = known
                 && !std::mem::replace(&mut memory.has_warned, true)
             {
                 tracing::warn!(
@@ -211,10 +210,10 @@ impl VaultTokens {
         }
     }
 
-    fn identify(&self, info: &TokenInfo) -> Known {
+    fn identify(&self, info: &TokenLookup) -> AccessorState {
         let mut mounts = self.mounts.iter();
         let Some(mount) = mounts.position(|(mount, _)| mount.has_issued(&info.path)) else {
-            return Known::NotOurs;
+            return AccessorState::NotOurs;
         };
         let value = |name| {
             info.meta
@@ -225,7 +224,7 @@ impl VaultTokens {
         let names = &self.metadata;
         let pod = PodRef::new(value(&names.namespace), value(&names.pod_name)).ok();
         let pod = pod.map(|pod| Box::new(with_uid_if_uuid(pod, value(&names.pod_uid))));
-        Known::Ours { mount, pod }
+        AccessorState::Ours { mount, pod }
     }
 }
 
@@ -243,8 +242,12 @@ impl TokenStore for VaultTokens {
             .retain(|accessor, _| listed.contains(&**accessor));
         memory.accessors.shrink_to(2 * listed.len());
 
-        let is_unread =
-            |it: &&str| matches!(memory.accessors.get(*it), None | Some(Known::Damaged));
+        let is_unread = |it: &&str| {
+            matches!(
+                memory.accessors.get(*it),
+                None | Some(AccessorState::Damaged)
+            )
+        };
         let unread: Vec<&str> = listed.into_iter().filter(is_unread).collect();
         if unread.iter().any(|it| !memory.accessors.contains_key(*it)) {
             tokio::time::sleep(self.lookup_delay).await;
@@ -252,7 +255,7 @@ impl TokenStore for VaultTokens {
         self.look_up_all(unread, &mut memory).await?;
 
         let tokens = memory.accessors.iter().filter_map(|(accessor, known)| {
-            let Known::Ours { mount, pod } = known else {
+            let AccessorState::Ours { mount, pod } = known else {
                 return None;
             };
             let token = Token::new(&**accessor, pod.as_deref().cloned());

@@ -19,9 +19,9 @@ use super::{address::Address, tls::Tls};
 use crate::Result;
 
 /// A pooled HTTP client. The closure hides its transport, which is part of a `Client`'s type.
-pub(super) struct Pool(Box<dyn Fn(Request<Full<Bytes>>) -> ResponseFuture + Send + Sync>);
+pub(super) struct ConnectionPool(Box<dyn Fn(Request<Full<Bytes>>) -> ResponseFuture + Send + Sync>);
 
-impl Pool {
+impl ConnectionPool {
     fn over(connector: impl Connect + Clone + Send + Sync + 'static) -> Self {
         let client = Client::builder(TokioExecutor::new())
             .pool_timer(TokioTimer::new())
@@ -38,14 +38,14 @@ impl Pool {
     }
 }
 
-pub(super) fn pool(address: &Address, tls: &Tls) -> Result<Pool> {
+pub(super) fn pool(address: &Address, tls: &Tls) -> Result<ConnectionPool> {
     if let Some(path) = &address.socket {
         return unix(path.clone());
     }
     let mut tcp = HttpConnector::new();
     tcp.set_nodelay(true);
     if address.base.starts_with("http://") {
-        return Ok(Pool::over(tcp));
+        return Ok(ConnectionPool::over(tcp));
     }
     // The TCP connector refuses an `https://` URL by default, and here TLS is added on top of it.
     tcp.enforce_http(false);
@@ -55,11 +55,13 @@ pub(super) fn pool(address: &Address, tls: &Tls) -> Result<Pool> {
     if let Some(name) = tls.server_name()? {
         builder = builder.with_server_name_resolver(FixedServerNameResolver::new(name));
     }
-    Ok(Pool::over(builder.enable_http1().wrap_connector(tcp)))
+    Ok(ConnectionPool::over(
+        builder.enable_http1().wrap_connector(tcp),
+    ))
 }
 
 #[cfg(unix)]
-fn unix(path: std::path::PathBuf) -> Result<Pool> {
+fn unix(path: std::path::PathBuf) -> Result<ConnectionPool> {
     use futures::{FutureExt, TryFutureExt};
     use hyper_util::rt::TokioIo;
 
@@ -68,11 +70,11 @@ fn unix(path: std::path::PathBuf) -> Result<Pool> {
             .map_ok(TokioIo::new)
             .boxed()
     });
-    Ok(Pool::over(connector))
+    Ok(ConnectionPool::over(connector))
 }
 
 #[cfg(not(unix))]
-fn unix(_path: std::path::PathBuf) -> Result<Pool> {
+fn unix(_path: std::path::PathBuf) -> Result<ConnectionPool> {
     Err(crate::Error::invalid(
         "invalid address: this system has no Unix sockets",
     ))

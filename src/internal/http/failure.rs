@@ -2,7 +2,7 @@
 
 use std::error::Error as StdError;
 
-use super::Server;
+use super::RemoteServer;
 use crate::{Error, ErrorKind, internal::text::excerpt};
 
 /// How much of an answer a message quotes, in characters.
@@ -10,7 +10,7 @@ const QUOTED: usize = 300;
 
 /// What a request that failed has done on the server.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Effect {
+pub(crate) enum RequestEffect {
     /// The request has done nothing, so sending it again is safe.
     None,
     Unknown,
@@ -18,15 +18,15 @@ pub(crate) enum Effect {
 
 /// An error, with what its caller needs in order to decide what to do next.
 #[derive(Debug)]
-pub(crate) struct Failure {
+pub(crate) struct RequestFailure {
     pub error: Error,
-    pub effect: Effect,
+    pub effect: RequestEffect,
     /// The status code and the text of the answer, if there was one. The text holds no secret.
     answer: Option<(u16, String)>,
 }
 
-impl Failure {
-    pub(crate) fn new(error: Error, effect: Effect) -> Self {
+impl RequestFailure {
+    pub(crate) fn new(error: Error, effect: RequestEffect) -> Self {
         Self {
             error,
             effect,
@@ -35,7 +35,7 @@ impl Failure {
     }
 
     pub(crate) fn not_sent(error: Error) -> Self {
-        Self::new(error, Effect::None)
+        Self::new(error, RequestEffect::None)
     }
 
     pub(crate) fn code(&self) -> Option<u16> {
@@ -58,7 +58,7 @@ impl Failure {
     }
 }
 
-impl Server {
+impl RemoteServer {
     /// The failure for an answer with an error code. The text of the answer must hold no secret.
     pub(crate) fn answered(
         &self,
@@ -66,10 +66,10 @@ impl Server {
         (code, text): (u16, String),
         kind: ErrorKind,
         meaning: &str,
-        effect: Effect,
-    ) -> Failure {
+        effect: RequestEffect,
+    ) -> RequestFailure {
         let why = format!("{meaning} ({code}: {})", excerpt(&text, QUOTED));
-        Failure {
+        RequestFailure {
             error: self.error(kind, what, &why),
             effect,
             answer: Some((code, text)),
@@ -81,16 +81,16 @@ impl Server {
         &self,
         what: &str,
         error: hyper_util::client::legacy::Error,
-    ) -> Failure {
+    ) -> RequestFailure {
         let effect = if error.is_connect() {
-            Effect::None
+            RequestEffect::None
         } else {
-            Effect::Unknown
+            RequestEffect::Unknown
         };
         let (kind, why) = match tls_error(&error) {
             Some(rustls::Error::AlertReceived(_)) => (
                 ErrorKind::Unauthenticated,
-                "the server refused TLS; does it want a client certificate?",
+                "the server rejected the TLS handshake; does it require a client certificate?",
             ),
             Some(_) => (
                 ErrorKind::Rejected,
@@ -98,7 +98,7 @@ impl Server {
             ),
             None => (ErrorKind::Unavailable, "the connection failed"),
         };
-        Failure::new(self.error(kind, what, why).with_source(error), effect)
+        RequestFailure::new(self.error(kind, what, why).with_source(error), effect)
     }
 
     /// The failure for an answer whose body could not be read to its end.
@@ -106,9 +106,9 @@ impl Server {
         &self,
         what: &str,
         cause: impl Into<Box<dyn StdError + Send + Sync>>,
-    ) -> Failure {
+    ) -> RequestFailure {
         let error = self.error(ErrorKind::Unavailable, what, "the answer broke off");
-        Failure::new(error.with_source(cause), Effect::Unknown)
+        RequestFailure::new(error.with_source(cause), RequestEffect::Unknown)
     }
 }
 

@@ -73,7 +73,7 @@ impl Tls {
             .map_err(|_| invalid(key, "it holds no unencrypted PEM private key"))?;
         let config = builder.with_client_auth_cert(read_certificates(certificate)?, secret);
         config.map_err(|error| {
-            invalid(key, &format!("it does not fit {}", certificate.display())).with_source(error)
+            invalid(key, &format!("it does not match {}", certificate.display())).with_source(error)
         })
     }
 

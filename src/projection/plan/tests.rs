@@ -9,36 +9,36 @@ fn at(seconds: i64) -> Timestamp {
 }
 
 /// `k=v` is in `data`, and `k:v` in `binaryData`.
-fn content(entries: &[&str]) -> Content {
-    let mut content = Content::new();
+fn content(entries: &[&str]) -> KeyMap {
+    let mut content = KeyMap::new();
     for entry in entries {
         let (key, text) = entry.split_once(['=', ':']).unwrap();
         let value = if entry.contains(':') {
-            Value::Binary(text.into())
+            KeyValue::Binary(text.into())
         } else {
-            Value::Text(text.into())
+            KeyValue::Text(text.into())
         };
         content.insert(key.into(), value);
     }
     content
 }
 
-fn managed(entries: &[&str]) -> State {
-    let mut state = State {
+fn managed(entries: &[&str]) -> ProjectedState {
+    let mut state = ProjectedState {
         content: content(entries),
-        marks: Marks::default(),
+        annotation: ProjectionAnnotation::default(),
     };
-    state.marks.keys.extend(state.content.keys().cloned());
+    state.annotation.keys.extend(state.content.keys().cloned());
     state
 }
 
-fn marked(entries: &[&str], key: &str, since: i64) -> State {
+fn unused_since(entries: &[&str], key: &str, since: i64) -> ProjectedState {
     let mut state = managed(entries);
-    state.marks.unused.insert(key.into(), at(since));
+    state.annotation.unused.insert(key.into(), at(since));
     state
 }
 
-fn plan(current: &State, desired: &[&str], uses: Option<&[KeyUse]>) -> Plan {
+fn plan(current: &ProjectedState, desired: &[&str], uses: Option<&[KeyUse]>) -> KeyPlan {
     let facts = Facts {
         desired: &content(desired),
         fallbacks: &content(&["f=fallback"]),
@@ -50,7 +50,7 @@ fn plan(current: &State, desired: &[&str], uses: Option<&[KeyUse]>) -> Plan {
     converge(current, &facts)
 }
 
-fn reasons(plan: &Plan) -> Vec<(Reason, &str)> {
+fn reasons(plan: &KeyPlan) -> Vec<(Reason, &str)> {
     let notes = plan.notes.iter();
     notes.map(|note| (note.reason, &*note.key)).collect()
 }
@@ -61,8 +61,8 @@ fn uses(key: &str, need: Need) -> [KeyUse; 1] {
 
 #[test]
 fn a_mark_waits_out_its_grace_and_the_earliest_is_due() {
-    let mut current = marked(&["a=1", "b=1", "c=1"], "a", -20);
-    current.marks.unused.insert("b".into(), at(-30));
+    let mut current = unused_since(&["a=1", "b=1", "c=1"], "a", -20);
+    current.annotation.unused.insert("b".into(), at(-30));
     let plan = plan(&current, &[], Some(&[]));
     assert_eq!(
         reasons(&plan),
@@ -71,25 +71,25 @@ fn a_mark_waits_out_its_grace_and_the_earliest_is_due() {
     assert_eq!(plan.due, Some(Duration::from_secs(10)));
     assert_eq!(plan.candidates, ["b"]);
     assert!(plan.next.content == current.content);
-    assert_eq!(plan.next.marks.unused["a"], at(-20));
-    assert_eq!(plan.next.marks.unused["c"], at(0));
+    assert_eq!(plan.next.annotation.unused["a"], at(-20));
+    assert_eq!(plan.next.annotation.unused["c"], at(0));
 }
 
 #[test]
 fn a_mark_from_the_future_cannot_hold_a_key_for_ever() {
-    let marked_at = |since| plan(&marked(&["a=1"], "a", since), &[], Some(&[]));
-    assert_eq!(reasons(&marked_at(30)), [(Reason::Grace, "a")]);
-    assert_eq!(marked_at(30).due, Some(GRACE));
-    assert_eq!(marked_at(31).next.marks.unused["a"], at(0));
-    assert_eq!(marked_at(-1000).candidates, ["a"]);
+    let started_at = |since| plan(&unused_since(&["a=1"], "a", since), &[], Some(&[]));
+    assert_eq!(reasons(&started_at(30)), [(Reason::Grace, "a")]);
+    assert_eq!(started_at(30).due, Some(GRACE));
+    assert_eq!(started_at(31).next.annotation.unused["a"], at(0));
+    assert_eq!(started_at(-1000).candidates, ["a"]);
 }
 
 #[test]
 fn where_marks_do_not_all_fit_a_running_period_comes_first_even_from_a_clock_that_is_ahead() {
-    let current = marked(&["a=1", "b=1", "c=1"], "c", 5);
+    let current = unused_since(&["a=1", "b=1", "c=1"], "c", 5);
     let mut plan = plan(&current, &[], Some(&[]));
-    plan.limit_grace_marks(&current, GRACE_MARKS_OVERHEAD + 2 * grace_mark_size("a"));
-    assert!(plan.next.marks.unused.keys().eq(["a", "c"]));
+    plan.limit_grace_starts(&current, GRACE_STARTS_OVERHEAD + 2 * grace_start_size("a"));
+    assert!(plan.next.annotation.unused.keys().eq(["a", "c"]));
     assert_eq!(
         reasons(&plan),
         [
@@ -102,7 +102,7 @@ fn where_marks_do_not_all_fit_a_running_period_comes_first_even_from_a_clock_tha
 
 #[test]
 fn a_key_that_is_used_or_desired_again_loses_its_mark_and_no_usage_leaves_it() {
-    let current = marked(&["a=1"], "a", -100);
+    let current = unused_since(&["a=1"], "a", -100);
     let used = plan(&current, &[], Some(&uses("*", Need::SubPath)));
     let desired = plan(&current, &["a=1"], None);
     for cleared in [used, desired] {
@@ -116,14 +116,14 @@ fn a_key_that_is_used_or_desired_again_loses_its_mark_and_no_usage_leaves_it() {
 
 #[test]
 fn a_key_that_someone_else_removed_is_forgotten() {
-    let mut current = marked(&["a=1"], "a", -1);
+    let mut current = unused_since(&["a=1"], "a", -1);
     current.content.clear();
-    assert!(plan(&current, &[], Some(&[])).next == State::default());
+    assert!(plan(&current, &[], Some(&[])).next == ProjectedState::default());
 }
 
 #[test]
 fn only_a_required_key_is_missing() {
-    let lacking = |uses: &[KeyUse]| plan(&State::default(), &[], Some(uses));
+    let lacking = |uses: &[KeyUse]| plan(&ProjectedState::default(), &[], Some(uses));
     assert_eq!(
         reasons(&lacking(&uses("a", Need::Volume))),
         [(Reason::Missing, "a")]
@@ -140,7 +140,7 @@ fn only_a_required_key_is_missing() {
 #[test]
 fn a_fallback_supplies_a_missing_key_and_overwrites_nothing() {
     let uses = uses("f", Need::Env);
-    assert!(plan(&State::default(), &[], Some(&uses)).next == managed(&["f=fallback"]));
+    assert!(plan(&ProjectedState::default(), &[], Some(&uses)).next == managed(&["f=fallback"]));
     let binary = plan(&managed(&["f:1"]), &["f:1"], Some(&uses));
     assert_eq!(reasons(&binary), [(Reason::Missing, "f")]);
     assert!(binary.next == managed(&["f:1"]));

@@ -1,4 +1,4 @@
-//! One pass of the projector. It takes one desired object, and makes these steps:
+//! One pass of the projector. The input is one desired object.
 //!
 //! 1. Wait for the gates, and read the stored object (`run/requests.rs`).
 //! 2. If an earlier pass removed values and ended before step 6, make that check now.
@@ -13,6 +13,9 @@
 //! 6. Read the uses again, and put back each value that has gained a user
 //!    (`run/check_after_removal.rs`).
 
+mod check_after_removal;
+mod requests;
+
 use std::collections::HashSet;
 
 use k8s_openapi::jiff::Timestamp;
@@ -20,7 +23,7 @@ use kube_client::ResourceExt;
 
 use super::{
     Projector,
-    last_look::{Removal, RemovalGuard},
+    removal::{Removal, RemovalGuard},
 };
 use crate::{
     Entry, Error, Reason, Report, Result,
@@ -28,35 +31,34 @@ use crate::{
     internal::pass::SYNC_WAIT,
     projection::{
         KeyUsage, KeyUse, Projectable,
-        content::Content,
+        annotation::OWNER_LABEL,
+        content::KeyMap,
         desired::ValidDesired,
-        limits,
-        marks::OWNER_LABEL,
-        metadata, ownership,
-        plan::{self, Facts, Plan, State},
+        limits, metadata, ownership,
+        plan::{self, Facts, KeyPlan, ProjectedState},
     },
 };
 
 /// How many times an update is retried on an object that others keep changing.
 const CONFLICT_RETRIES: usize = 4;
 
-pub(super) struct Run<'r, K, U> {
-    pub projector: &'r Projector<K, U>,
-    pub desired: &'r ValidDesired<K>,
+pub(super) struct ProjectorPass<'r, K, U> {
+    projector: &'r Projector<K, U>,
+    desired: &'r ValidDesired<K>,
     /// The object as last read or written; in a dry run, as it would have been written.
-    pub stored: Option<K>,
-    pub removal_guard: RemovalGuard<'r>,
+    stored: Option<K>,
+    removal_guard: RemovalGuard<'r>,
     report: &'r mut Report,
 }
 
 /// The write that adds and updates keys, and begins grace periods.
 struct Update {
-    plan: Plan,
+    plan: KeyPlan,
     /// Why the write could not store all that is desired, if it could not.
     blocked: Option<Error>,
 }
 
-impl<'r, K: Projectable, U: KeyUsage> Run<'r, K, U> {
+impl<'r, K: Projectable, U: KeyUsage> ProjectorPass<'r, K, U> {
     pub(super) fn new(
         projector: &'r Projector<K, U>,
         desired: &'r ValidDesired<K>,
@@ -78,7 +80,7 @@ impl<'r, K: Projectable, U: KeyUsage> Run<'r, K, U> {
         self.read().await?;
         // A removal that an earlier pass left unchecked comes first. If the check fails, keys are
         // still added and updated.
-        let earlier_look = self.last_look().await;
+        let earlier_check = self.check_after_removal().await;
 
         let uses = match self.cached_uses() {
             Ok(uses) => uses,
@@ -93,7 +95,7 @@ impl<'r, K: Projectable, U: KeyUsage> Run<'r, K, U> {
             }
         };
         let Update { plan, blocked } = self.update(Some(&uses)).await?;
-        earlier_look?;
+        earlier_check?;
         if !plan.candidates.is_empty() {
             self.remove(&plan.next, &plan.candidates).await?;
         }
@@ -118,10 +120,10 @@ impl<'r, K: Projectable, U: KeyUsage> Run<'r, K, U> {
 
     /// The stored object's keys and annotation. It is an error if the projector may not change the
     /// object.
-    pub(super) fn stored_state(&self) -> Result<State> {
+    fn stored_state(&self) -> Result<ProjectedState> {
         match &self.stored {
             Some(stored) => self.projector.ownership.state_of(stored, self.desired),
-            None => Ok(State::default()),
+            None => Ok(ProjectedState::default()),
         }
     }
 
@@ -153,7 +155,7 @@ impl<'r, K: Projectable, U: KeyUsage> Run<'r, K, U> {
     }
 
     /// The object and its state, with all that is desired except the keys.
-    fn with_desired_metadata(&self) -> Result<(K, State)> {
+    fn with_desired_metadata(&self) -> Result<(K, ProjectedState)> {
         let mut state = self.stored_state()?;
         let mut object = match &self.stored {
             Some(stored) => stored.clone(),
@@ -161,16 +163,16 @@ impl<'r, K: Projectable, U: KeyUsage> Run<'r, K, U> {
         };
         // The merge uses the stored controller to recognize an orphaned object, so it comes before
         // `record_generation` changes that controller.
-        metadata::merge(&mut object, self.desired, &state.marks);
-        ownership::record_generation(&mut state.marks, self.desired)?;
-        metadata::prune(&mut object, &self.desired.object, &mut state.marks);
+        metadata::merge(&mut object, self.desired, &state.annotation);
+        ownership::record_generation(&mut state.annotation, self.desired)?;
+        metadata::prune(&mut object, &self.desired.object, &mut state.annotation);
         Ok((object, state))
     }
 
     fn describe_metadata_change(&self, object: &K) -> Option<(Reason, &'static str)> {
         let stored = self.stored.as_ref()?;
         if !stored.labels().contains_key(OWNER_LABEL) {
-            Some((Reason::Adopted, "it had no projector's marks"))
+            Some((Reason::Adopted, "it had no projector's label"))
         } else if stored != object {
             Some((Reason::Updated, "its metadata, as desired"))
         } else {
@@ -178,7 +180,7 @@ impl<'r, K: Projectable, U: KeyUsage> Run<'r, K, U> {
         }
     }
 
-    fn plan_update(&self, object: &K, current: &State, uses: Option<&[KeyUse]>) -> Update {
+    fn plan_update(&self, object: &K, current: &ProjectedState, uses: Option<&[KeyUse]>) -> Update {
         let mut facts = Facts {
             desired: &self.desired.content,
             fallbacks: &self.desired.fallbacks,
@@ -196,10 +198,10 @@ impl<'r, K: Projectable, U: KeyUsage> Run<'r, K, U> {
             plan = plan::converge(current, &facts);
         }
 
-        let room = limits::room_for_grace_marks(object, &plan.next.marks);
-        plan.limit_grace_marks(current, room);
+        let room = limits::room_for_grace_starts(object, &plan.next.annotation);
+        plan.limit_grace_starts(current, room);
         let is_stuck = plan.has(Reason::Deferred)
-            && plan.next.marks.unused.is_empty()
+            && plan.next.annotation.unused.is_empty()
             && plan.candidates.is_empty();
         if is_stuck && blocked.is_none() {
             blocked = Some(self.cannot_change(
@@ -213,7 +215,7 @@ impl<'r, K: Projectable, U: KeyUsage> Run<'r, K, U> {
     /// Removes the `candidates` that live reads show to be unused.
     ///
     /// The object was observed before these reads begin, so the write fails if it changes meanwhile.
-    async fn remove(&mut self, current: &State, candidates: &[String]) -> Result<()> {
+    async fn remove(&mut self, current: &ProjectedState, candidates: &[String]) -> Result<()> {
         let Some(stored) = self.stored.clone() else {
             return Ok(());
         };
@@ -237,14 +239,17 @@ impl<'r, K: Projectable, U: KeyUsage> Run<'r, K, U> {
         }
         let Err(error) = self.write(stored, &plan.next).await else {
             self.report_plan(&plan);
-            return self.last_look().await;
+            return self.check_after_removal().await;
         };
 
         // Even after an error the write may have been applied, since the error may come from a
         // proxy or from a retry. So the removal is checked anyway.
         match self.read().await {
-            Ok(()) => self.last_look().await?,
-            Err(_) => self.last_look_assuming(&plan.next.content).await?,
+            Ok(()) => self.check_after_removal().await?,
+            Err(_) => {
+                self.check_after_removal_assuming(&plan.next.content)
+                    .await?
+            }
         }
         if !error.is_race() {
             return Err(error);
@@ -253,7 +258,12 @@ impl<'r, K: Projectable, U: KeyUsage> Run<'r, K, U> {
         Ok(())
     }
 
-    fn check_limits(&self, object: &K, current: &State, next: &State) -> Result<()> {
+    fn check_limits(
+        &self,
+        object: &K,
+        current: &ProjectedState,
+        next: &ProjectedState,
+    ) -> Result<()> {
         let desired = &self.desired.content;
         limits::check_values(
             self.stored.as_ref(),
@@ -272,7 +282,7 @@ impl<'r, K: Projectable, U: KeyUsage> Run<'r, K, U> {
         ))
     }
 
-    pub(super) fn report_plan(&mut self, plan: &Plan) {
+    fn report_plan(&mut self, plan: &KeyPlan) {
         for note in &plan.notes {
             self.report.push(note.reason, &note.key, &note.detail);
             // These reasons depend on pods and workloads, whose changes may not trigger the
@@ -296,7 +306,7 @@ impl<'r, K: Projectable, U: KeyUsage> Run<'r, K, U> {
     }
 
     /// Counts the desired keys that already had their desired value.
-    fn count_current_keys(&mut self, content: &Content) {
+    fn count_current_keys(&mut self, content: &KeyMap) {
         let reported: HashSet<&str> = self.report.entries().iter().map(Entry::subject).collect();
         let desired = self.desired.content.iter();
         let current = desired

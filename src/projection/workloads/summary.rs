@@ -9,7 +9,7 @@ use crate::{
     Error, Result,
     internal::{
         json::cursor::{Cursor, Stop},
-        pod_spec::{KeyReference, Spec, Template},
+        pod_spec::{KeyReference, Spec, WorkloadTemplate},
     },
     projection::{KeySource, KeyUse},
 };
@@ -30,14 +30,14 @@ pub(super) struct Summary {
 #[derive(Default)]
 struct Workload<'a> {
     spec: Spec,
-    status: Status,
+    status: WorkloadStatus,
     /// What a ControllerRevision holds.
     data: Option<&'a RawValue>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Status {
+struct WorkloadStatus {
     conditions: Option<Vec<Condition>>,
     current_revision: Option<String>,
     update_revision: Option<String>,
@@ -65,7 +65,7 @@ enum ConditionStatus {
     Other,
 }
 
-impl Status {
+impl WorkloadStatus {
     fn job_has_finished(&self) -> bool {
         self.conditions.iter().flatten().any(|condition| {
             condition.r#type != ConditionType::Other && condition.status == ConditionStatus::True
@@ -105,7 +105,7 @@ impl Summary {
     }
 
     fn of_revision(data: Option<&RawValue>) -> Self {
-        match data.map(|data| serde_json::from_str::<Template>(data.get())) {
+        match data.map(|data| serde_json::from_str::<WorkloadTemplate>(data.get())) {
             Some(Ok(template)) => Self {
                 references: template.spec.references(),
                 ..Self::default()
@@ -118,7 +118,7 @@ impl Summary {
     }
 }
 
-fn revisions_in_use(spec: &Spec, status: Status) -> Vec<String> {
+fn revisions_in_use(spec: &Spec, status: WorkloadStatus) -> Vec<String> {
     let mut revisions = Vec::new();
     // With `OnDelete`, every new pod is of the update revision, and `currentRevision` may never
     // advance.

@@ -30,9 +30,9 @@ use crate::{
     internal::{informer::Key, marks},
     propagation::{
         Rule, Verdict,
+        annotation::{PROPAGATION_ANNOTATION, PropagationAnnotation},
         desired::DesiredCopy,
-        marks::{MARKS_ANNOTATION, Marks},
-        plan::{self, Claim, Decision},
+        plan::{self, CopyDecision, SourceClaim},
     },
     scope::Scope,
     write::{
@@ -46,7 +46,7 @@ use crate::{
 const CONFLICT_RETRIES: usize = 2;
 
 impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Propagator<K, R> {
-    pub(super) async fn put_in_order(&self, nominee: &Nominee) -> Report {
+    pub(super) async fn reconcile_copy(&self, nominee: &Nominee) -> Report {
         let mut run = CopyRun::new(self, &nominee.key);
         // A create fails if the name is taken, so a name that looks free needs no read first. A dry
         // run does need the read, because it sends no create.
@@ -79,7 +79,7 @@ pub(super) struct CopyRun<'a, K: Object, R> {
 /// Our copy, as it was read live.
 struct StoredCopy<K> {
     object: K,
-    marks: Marks,
+    annotation: PropagationAnnotation,
 }
 
 impl<'a, K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> CopyRun<'a, K, R> {
@@ -114,17 +114,17 @@ impl<'a, K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> CopyRun<'a, K
         // because the delete is conditional on this version of the copy.
         let mut copy = None;
         if read_first && let Some(object) = self.read(&self.key.namespace).await? {
-            let Relation::Copy(marks) = self.propagator.relation(&object) else {
+            let Relation::Copy(annotation) = self.propagator.relation(&object) else {
                 for origin in origins {
                     self.note(Reason::NameTaken, name_taken(origin));
                 }
                 return Ok(());
             };
-            copy = Some(StoredCopy { object, marks });
+            copy = Some(StoredCopy { object, annotation });
         }
 
         // The copy's own source is always read, even if the caches did not nominate it.
-        let incumbent = copy.as_ref().map(|copy| &*copy.marks.origin);
+        let incumbent = copy.as_ref().map(|copy| &*copy.annotation.origin);
         let origins: BTreeSet<&str> = origins
             .iter()
             .map(String::as_str)
@@ -142,17 +142,17 @@ impl<'a, K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> CopyRun<'a, K
         }
 
         match plan::decide(&claims, incumbent) {
-            Decision::Freeze(origin) => {
-                let doubt = format!("whether the source in {origin} belongs here");
-                self.note(Reason::CannotTell, doubt);
+            CopyDecision::Freeze(origin) => {
+                let detail = format!("whether the source in {origin} belongs here");
+                self.note(Reason::CannotTell, detail);
             }
-            Decision::NoCopy => {
+            CopyDecision::NoCopy => {
                 if let Some(copy) = &copy {
-                    let source_exists = sources.contains_key(&*copy.marks.origin);
+                    let source_exists = sources.contains_key(&*copy.annotation.origin);
                     self.delete(copy, source_exists).await?;
                 }
             }
-            Decision::Copy(winner) => {
+            CopyDecision::Copy(winner) => {
                 // Only a source that was read can belong, so the winner is among them.
                 let desired = self.propagator.desired_copy(&sources[winner])?;
                 match &copy {
@@ -177,7 +177,12 @@ impl<'a, K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> CopyRun<'a, K
     }
 
     /// What the rule says about the source in `origin`, which is `None` if it is gone.
-    async fn claim(&self, origin: &str, source: Option<&K>, is_incumbent: bool) -> Result<Claim> {
+    async fn claim(
+        &self,
+        origin: &str,
+        source: Option<&K>,
+        is_incumbent: bool,
+    ) -> Result<SourceClaim> {
         let rule = &self.propagator.rule;
         let namespace = &*self.key.namespace;
         let verdict = match source {
@@ -185,7 +190,7 @@ impl<'a, K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> CopyRun<'a, K
             None if is_incumbent && rule.is_frozen(origin, namespace).await? => Verdict::CannotTell,
             None => Verdict::DoesNotBelong,
         };
-        Ok(Claim {
+        Ok(SourceClaim {
             origin: origin.to_owned(),
             rank: source.map(|source| rule.rank(source, namespace)),
             verdict,
@@ -221,15 +226,15 @@ impl<'a, K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> CopyRun<'a, K
     }
 
     async fn update(&mut self, desired: &Arc<DesiredCopy>, copy: &StoredCopy<K>) -> Result<()> {
-        let StoredCopy { object, marks } = copy;
+        let StoredCopy { object, annotation } = copy;
         if self
             .propagator
-            .is_current(self.key, desired, object, marks)?
+            .is_current(self.key, desired, object, annotation)?
         {
             self.report.tally(Reason::Current, 1);
             return Ok(());
         }
-        let next = desired.updated_copy(self.key, &self.propagator.owner, object, marks)?;
+        let next = desired.updated_copy(self.key, &self.propagator.owner, object, annotation)?;
         let api = self.step()?.api;
         if !api
             .endpoint
@@ -240,12 +245,12 @@ impl<'a, K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> CopyRun<'a, K
         }
         let written = match self.step()?.replace_object(&next).await {
             Ok(written) => written,
-            Err(refusal) if refusal.kind() == ErrorKind::Invalid => {
-                return self.recreate(desired, object, refusal).await;
+            Err(rejection) if rejection.kind() == ErrorKind::Invalid => {
+                return self.recreate(desired, object, rejection).await;
             }
             Err(error) => return Err(error),
         };
-        let reason = if marks.are_for_adoption() {
+        let reason = if annotation.is_for_adoption() {
             Reason::Adopted
         } else {
             Reason::Updated
@@ -260,7 +265,7 @@ impl<'a, K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> CopyRun<'a, K
         &mut self,
         desired: &Arc<DesiredCopy>,
         copy: &K,
-        refusal: Error,
+        rejection: Error,
     ) -> Result<()> {
         if copy.meta().deletion_timestamp.is_some() {
             let why = "the old copy is being deleted, and waits for a finalizer";
@@ -277,12 +282,12 @@ impl<'a, K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> CopyRun<'a, K
             &old,
             &step.api.endpoint,
         )?)?;
-        let Some(immutable) = step.find_immutable(&refusal, &old, new.clone()).await? else {
-            return Err(refusal);
+        let Some(immutable) = step.find_immutable(&rejection, &old, new.clone()).await? else {
+            return Err(rejection);
         };
         let harm = step.harm_of_recreating(&old, &new);
         if !propagator.recreate || propagator.protection(copy).is_some() || harm.is_some() {
-            self.note(Reason::Immutable, harm.unwrap_or(refusal.message()));
+            self.note(Reason::Immutable, harm.unwrap_or(rejection.message()));
             return Ok(());
         }
         if let Some(restored) = propagator.restored.get(self.key) {
@@ -292,7 +297,7 @@ impl<'a, K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> CopyRun<'a, K
 
         // A recreate needs no separate check after its delete, because it creates the copy again
         // anyway. The guard covers a recreate that is interrupted.
-        let delete = self.owe_look(&desired.origin);
+        let delete = self.guard_delete(&desired.origin);
         let created = match step.recreate(copy.meta(), old, new, Creation::Create).await {
             Ok(Recreation::Done(created)) => Ok(created),
             Ok(Recreation::Conflict(error)) | Err(error) => Err(error),
@@ -335,7 +340,7 @@ impl<'a, K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> CopyRun<'a, K
             return Ok(());
         }
         self.confirm_inputs(&copy.object).await?;
-        let origin = &copy.marks.origin;
+        let origin = &copy.annotation.origin;
         let why = if source_exists {
             format!("its source in {origin} no longer belongs here")
         } else {
@@ -349,7 +354,7 @@ impl<'a, K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> CopyRun<'a, K
         }
         let delete = self.delete_guarded(&copy.object, origin).await?;
         self.note(Reason::Removed, why);
-        self.last_look(delete).await
+        self.check_after_delete(delete).await
     }
 
     /// If the server changed what was written, for instance by adding defaults, records that on the
@@ -359,20 +364,20 @@ impl<'a, K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> CopyRun<'a, K
             return Ok(());
         }
         // If a webhook has stripped our label or annotation, the object is no longer ours to write.
-        let Some(mut marks) = Marks::of(&copy, &self.propagator.owner) else {
+        let Some(mut annotation) = PropagationAnnotation::of(&copy, &self.propagator.owner) else {
             return Ok(());
         };
-        if desired.matches(&copy, &marks)? {
+        if desired.matches(&copy, &annotation)? {
             return Ok(());
         }
         let defaults = desired.drift(&copy)?.digest();
-        if defaults != marks.defaults {
-            marks.defaults = defaults;
+        if defaults != annotation.defaults {
+            annotation.defaults = defaults;
             copy.annotations_mut()
-                .insert(MARKS_ANNOTATION.into(), marks::print(&marks));
+                .insert(PROPAGATION_ANNOTATION.into(), marks::print(&annotation));
             copy = self.step()?.replace_object(&copy).await?;
         }
-        if !desired.matches(&copy, &marks)? {
+        if !desired.matches(&copy, &annotation)? {
             // The server changes each write differently, or has changed a value of a Secret.
             self.propagator.remember_write(self.key, desired, &copy);
         }

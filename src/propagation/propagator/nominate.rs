@@ -20,11 +20,11 @@ use crate::{
     ErrorKind, Reason, Report, Result,
     cache::Object,
     internal::{informer::Key, pass::Extent},
-    propagation::{Rule, desired::DesiredCopy, marks::Marks},
+    propagation::{Rule, annotation::PropagationAnnotation, desired::DesiredCopy},
 };
 
 /// The pass yields to other tasks after this many copies.
-const COPIES_PER_TURN: usize = 200;
+const COPIES_PER_YIELD: usize = 200;
 
 /// Where a pass about one object gets that object.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -101,7 +101,7 @@ impl<'a, K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Nominator<'a,
                 }
                 Err(error) => self.report.fail(key.to_string(), error),
             }
-            if count % COPIES_PER_TURN == 0 {
+            if count % COPIES_PER_YIELD == 0 {
                 tokio::task::yield_now().await;
             }
         }
@@ -127,9 +127,9 @@ impl<'a, K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Nominator<'a,
         let looks_wrong = match &occupant {
             None => !sources.is_empty(),
             Some(object) => match self.propagator.relation(object) {
-                Relation::Copy(marks) => {
-                    self.check_open(&marks.origin).await?;
-                    self.copy_looks_wrong(key, object, &marks, &sources)?
+                Relation::Copy(annotation) => {
+                    self.check_open(&annotation.origin).await?;
+                    self.copy_looks_wrong(key, object, &annotation, &sources)?
                 }
                 Relation::Source | Relation::Foreign => {
                     for origin in &origins {
@@ -155,18 +155,21 @@ impl<'a, K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Nominator<'a,
         &mut self,
         key: &Key,
         copy: &K,
-        marks: &Marks,
+        annotation: &PropagationAnnotation,
         sources: &[Arc<K>],
     ) -> Result<bool> {
-        let is_wanted = sources.iter().any(|it| namespace_of(&**it) == marks.origin);
-        if !is_wanted && self.is_undecided(&Key::new(&marks.origin, &key.name)) {
+        let is_wanted = sources
+            .iter()
+            .any(|it| namespace_of(&**it) == annotation.origin);
+        if !is_wanted && self.is_undecided(&Key::new(&annotation.origin, &key.name)) {
             self.note(Reason::CannotTell, key, "the rule failed for its source");
             return Ok(false);
         }
         let is_current = match sources.first() {
             Some(winner) => {
                 let desired = self.desired_copy(winner)?;
-                self.propagator.is_current(key, &desired, copy, marks)?
+                self.propagator
+                    .is_current(key, &desired, copy, annotation)?
             }
             None if let Some(protection) = self.propagator.protection(copy) => {
                 self.note(Reason::Protected, key, protection);
@@ -181,7 +184,7 @@ impl<'a, K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Nominator<'a,
         }
         self.report.tally(Reason::Current, 1);
         for loser in sources.iter().skip(1) {
-            let why = outranked(namespace_of(&**loser), &marks.origin);
+            let why = outranked(namespace_of(&**loser), &annotation.origin);
             self.note(Reason::NameTaken, key, why);
         }
         Ok(false)

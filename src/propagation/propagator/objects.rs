@@ -14,8 +14,8 @@ use crate::{
     internal::{informer::Key, kinds, marks, names},
     propagation::{
         Rule,
+        annotation::{PropagationAnnotation, has_propagator_metadata},
         desired::DesiredCopy,
-        marks::{Marks, is_marked},
     },
 };
 
@@ -24,21 +24,22 @@ pub(super) enum Relation {
     /// An object that may be copied.
     Source,
     /// Our own copy, or an earlier controller's that is to be adopted.
-    Copy(Marks),
+    Copy(PropagationAnnotation),
     /// Another propagator's copy, or a user's clone of one.
     Foreign,
 }
 
 /// The version of a copy that we wrote, and what we wrote it from.
-pub(super) struct LastWrite {
+pub(super) struct LastCopyWrite {
     resource_version: Option<String>,
     desired: Arc<DesiredCopy>,
 }
 
 impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Propagator<K, R> {
     pub(super) fn relation(&self, object: &K) -> Relation {
-        if is_marked(object) {
-            return Marks::of(object, &self.owner).map_or(Relation::Foreign, Relation::Copy);
+        if has_propagator_metadata(object) {
+            return PropagationAnnotation::of(object, &self.owner)
+                .map_or(Relation::Foreign, Relation::Copy);
         }
         let Some(origin) = self.adopt.as_ref().and_then(|origin_of| origin_of(object)) else {
             return Relation::Source;
@@ -48,7 +49,7 @@ impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Propagator<K, R> 
         if names::namespace(&origin).is_err() || origin == namespace_of(object) {
             return Relation::Foreign;
         }
-        Relation::Copy(Marks::for_adoption(origin))
+        Relation::Copy(PropagationAnnotation::for_adoption(origin))
     }
 
     pub(super) fn is_source(&self, object: &K) -> bool {
@@ -113,12 +114,12 @@ impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Propagator<K, R> 
         key: &Key,
         desired: &DesiredCopy,
         copy: &K,
-        marks: &Marks,
+        annotation: &PropagationAnnotation,
     ) -> Result<bool> {
-        if marks.are_for_adoption() {
+        if annotation.is_for_adoption() {
             return Ok(false);
         }
-        if desired.matches(copy, marks)? {
+        if desired.matches(copy, annotation)? {
             return Ok(true);
         }
         let last_writes = self.last_writes.lock();
@@ -129,7 +130,7 @@ impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Propagator<K, R> 
 
     /// Remembers this version of `copy` as up to date, however it differs from `desired`.
     pub(super) fn remember_write(&self, key: &Key, desired: &Arc<DesiredCopy>, copy: &K) {
-        let write = LastWrite {
+        let write = LastCopyWrite {
             resource_version: copy.resource_version(),
             desired: desired.clone(),
         };

@@ -66,9 +66,11 @@ impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Propagator<K, R> 
             }
         };
 
-        let owed = self.unchecked_deletes.take(scope).into_iter();
-        let looks: Vec<_> = owed.map(|delete| self.make_owed_look(delete)).collect();
-        self.run_concurrently(stream::iter(looks), report).await;
+        let unchecked = self.unchecked_deletes.take(scope).into_iter();
+        let checks: Vec<_> = unchecked
+            .map(|delete| self.check_earlier_delete(delete))
+            .collect();
+        self.run_concurrently(stream::iter(checks), report).await;
 
         let nominator = Nominator::new(self, report, first_sync);
         // What the rule reads here only selects the copies to check, so it need not be confirmed
@@ -77,7 +79,7 @@ impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Propagator<K, R> 
             .enter(nominator.nominate(scope, read_from))
             .await?;
         // With a closure that takes a reference, the compiler cannot prove that this future is Send.
-        let work = stream::iter(0..nominees.len()).map(|at| self.put_in_order(&nominees[at]));
+        let work = stream::iter(0..nominees.len()).map(|at| self.reconcile_copy(&nominees[at]));
         self.run_concurrently(work, report).await;
         gates_open
     }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 
 use parking_lot::Mutex;
 
-use super::{Inputs, Verdict};
+use super::{ProofInputs, SourceVerdict};
 use crate::{
     Error,
     pods::{PodInventory, PodRef, Presence, Sighting},
@@ -16,10 +16,10 @@ use crate::{
 ///
 /// Only the proof uses this memory. A revoke always needs a live read from its own pass.
 #[derive(Default)]
-pub(super) struct Sightings(Mutex<HashMap<PodRef, Found>>);
+pub(super) struct Sightings(Mutex<HashMap<PodRef, UidLocation>>);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Found {
+enum UidLocation {
     Here,
     /// No object here has the UID. An owner exists before its token does, so the UID will not
     /// appear later either.
@@ -41,7 +41,7 @@ impl Sightings {
             && (matches!(
                 inventory.cached(owner),
                 Sighting::Present | Sighting::Departed
-            ) || self.0.lock().get(owner) == Some(&Found::Here))
+            ) || self.0.lock().get(owner) == Some(&UidLocation::Here))
     }
 
     /// Remembers the owners that `reads` have found with the UID that their token names.
@@ -50,7 +50,7 @@ impl Sightings {
             if let Some(Ok(Presence::Present(found))) = reads.presence(token.owner)
                 && found.uid() == token.owner.uid()
             {
-                self.0.lock().insert(token.owner.clone(), Found::Here);
+                self.0.lock().insert(token.owner.clone(), UidLocation::Here);
             }
         }
     }
@@ -59,9 +59,9 @@ impl Sightings {
     /// `None` if the search was complete, and otherwise a verdict that says why it was not.
     pub(super) async fn search<'a, P: PodInventory>(
         &self,
-        inputs: &mut Inputs<'_, 'a, P>,
+        inputs: &mut ProofInputs<'_, 'a, P>,
         tokens: &[OwnedToken<'a>],
-    ) -> Option<Verdict> {
+    ) -> Option<SourceVerdict> {
         let inventory = inputs.inventory;
         let mut tokens = tokens.to_vec();
         tokens.retain(|it| it.owner.uid().is_some() && !self.0.lock().contains_key(it.owner));
@@ -86,7 +86,7 @@ impl Sightings {
                 Some(Ok(Presence::Absent)) => {
                     absent.entry(owner.namespace()).or_default().push(owner)
                 }
-                Some(Ok(Presence::Present(_))) => self.note(owner, Found::Nowhere),
+                Some(Ok(Presence::Present(_))) => self.note(owner, UidLocation::Nowhere),
                 Some(Ok(Presence::OutOfScope)) => {}
                 Some(Err(error)) => errors.push(error.clone()),
                 None => is_out_of_time = true,
@@ -111,20 +111,27 @@ impl Sightings {
                 None => is_out_of_time = true,
             }
         }
-        let failed = Error::worst(&errors).map(Verdict::Unproven);
-        failed.or(is_out_of_time.then_some(Verdict::OutOfTime))
+        let failed = Error::worst(&errors).map(SourceVerdict::Unproven);
+        failed.or(is_out_of_time.then_some(SourceVerdict::OutOfTime))
     }
 
     fn note_finished(&self, owners: &[&PodRef], finished: &[PodRef]) {
         let finished: HashSet<&PodRef> = finished.iter().collect();
         for owner in owners {
             let is_here = finished.contains(owner);
-            self.note(owner, if is_here { Found::Here } else { Found::Nowhere });
+            self.note(
+                owner,
+                if is_here {
+                    UidLocation::Here
+                } else {
+                    UidLocation::Nowhere
+                },
+            );
         }
     }
 
     /// Records where `owner` was found. The first finding stands, even after the owner is deleted.
-    fn note(&self, owner: &PodRef, found: Found) {
+    fn note(&self, owner: &PodRef, found: UidLocation) {
         self.0.lock().entry(owner.clone()).or_insert(found);
     }
 }

@@ -9,7 +9,7 @@ use crate::{
     pods::{PodInventory, Sighting},
     tokens::{
         TokenList, TokenStore,
-        history::{Claim, Unclaimable},
+        history::{TokenClaim, Unclaimable},
         phase::OUT_OF_TIME,
         plan::{self, OwnedToken},
         summarize,
@@ -22,7 +22,7 @@ impl<'r, S: TokenStore, P: PodInventory> ReaperPass<'r, S, P> {
     pub(super) async fn claim_candidates<'a>(
         &mut self,
         list: &'a TokenList,
-    ) -> Result<(Vec<OwnedToken<'a>>, Vec<Claim<'a>>)>
+    ) -> Result<(Vec<OwnedToken<'a>>, Vec<TokenClaim<'a>>)>
     where
         'r: 'a,
     {
@@ -69,7 +69,7 @@ impl<'r, S: TokenStore, P: PodInventory> ReaperPass<'r, S, P> {
                     claims.push(claim);
                 }
                 Err(Unclaimable::Busy) => {
-                    let why = "another call is dealing with it";
+                    let why = "a concurrent call is working on this token";
                     self.report.defer(token.id(), why);
                 }
                 // The call that revoked it has reported it.

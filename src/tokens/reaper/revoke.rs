@@ -8,7 +8,7 @@ use crate::{
     Error, ErrorKind, Reason, Report, Result,
     tokens::{
         TokenStore,
-        phase::{OUT_OF_TIME, Phase},
+        phase::{BudgetPhase, OUT_OF_TIME},
         plan::{Orphan, OwnedToken},
     },
 };
@@ -25,7 +25,7 @@ enum Revocation {
 /// Revokes `orphans`, which were found in the list with the number `list`.
 pub(super) async fn revoke_all<S: TokenStore, P>(
     reaper: &TokenReaper<S, P>,
-    phase: &Phase<'_>,
+    phase: &BudgetPhase<'_>,
     list: u64,
     mut orphans: Vec<Orphan<'_>>,
     report: &mut Report,
@@ -67,7 +67,7 @@ pub(super) async fn revoke_all<S: TokenStore, P>(
 
 async fn revoke_one<S: TokenStore, P>(
     reaper: &TokenReaper<S, P>,
-    phase: &Phase<'_>,
+    phase: &BudgetPhase<'_>,
     breaker: &CircuitBreaker,
     OwnedToken { token, owner }: OwnedToken<'_>,
 ) -> Revocation {

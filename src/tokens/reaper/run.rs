@@ -24,9 +24,9 @@ use crate::{
     tokens::{
         TokenList, TokenStore,
         live_reads::LiveReads,
-        phase::{OUT_OF_TIME, Phase},
+        phase::{BudgetPhase, OUT_OF_TIME},
         plan::{Orphan, OwnedToken, OwnerState},
-        proof::Inputs,
+        proof::ProofInputs,
     },
 };
 
@@ -100,7 +100,7 @@ impl<'r, S: TokenStore, P: PodInventory> ReaperPass<'r, S, P> {
         let mut orphans = self.find_orphans(&list, &candidates, &reads);
 
         if let Some(proof) = &reaper.proof {
-            let inputs = Inputs {
+            let inputs = ProofInputs {
                 inventory: &reaper.pods,
                 phase: &self.read_phase(),
                 list: &list,
@@ -264,11 +264,11 @@ impl<'r, S: TokenStore, P: PodInventory> ReaperPass<'r, S, P> {
     }
 
     /// Reads get half of the time that is left, so that they never starve the revokes.
-    pub(super) fn read_phase(&self) -> Phase<'r> {
+    pub(super) fn read_phase(&self) -> BudgetPhase<'r> {
         self.phase(deadline::left(self.deadline) / 2)
     }
 
-    fn phase(&self, length: Duration) -> Phase<'r> {
-        Phase::new(&self.reaper.in_flight, self.reaper.concurrency, length)
+    fn phase(&self, length: Duration) -> BudgetPhase<'r> {
+        BudgetPhase::new(&self.reaper.in_flight, self.reaper.concurrency, length)
     }
 }

@@ -13,7 +13,7 @@ use crate::{
     Error, ErrorKind, Result,
     internal::{
         client::DEFAULT_TIMEOUT,
-        http::{Address, Ca, Failure, Server, Tls, UseTls},
+        http::{Address, Ca, RemoteServer, RequestFailure, Tls, UseTls},
     },
     pods::{Identity, KeySet, PublicKey},
     tokens::Trusts,
@@ -29,7 +29,7 @@ const MAX_ANSWER: usize = 1 << 20;
 const SHORTEST_KEY: usize = 32;
 
 /// One place that an auth method gets keys from.
-pub(crate) enum KeySource {
+pub(crate) enum PublicKeySource {
     /// A public key or a certificate.
     Pem(String),
     /// The URL of a key set.
@@ -44,7 +44,7 @@ pub(crate) struct Url {
     ca: Option<String>,
 }
 
-impl KeySource {
+impl PublicKeySource {
     /// The keys in a JSON array of PEM texts.
     pub(crate) fn pems(list: &Value) -> impl Iterator<Item = Self> {
         let texts = list.as_array().into_iter().flatten();
@@ -91,7 +91,7 @@ impl KeySource {
 /// Compares the public keys of an auth method with this cluster's. The keys behind a URL are
 /// downloaded, because several clusters can publish their keys under one URL.
 pub(crate) async fn compare_keys(
-    sources: &[KeySource],
+    sources: &[PublicKeySource],
     cluster: Option<&Identity>,
 ) -> Result<Trusts> {
     let only_url = match sources {
@@ -99,8 +99,8 @@ pub(crate) async fn compare_keys(
         _ => None,
     };
     if only_url.is_some_and(Url::is_in_cluster_api_server) {
-        let why = "the name of the API server that it takes its keys from is the same in every \
-                   cluster, so only the keys themselves in its configuration would show which it is";
+        let why = "it takes its keys from the in-cluster name of the API server, which is the same in \
+                   every cluster; put the keys themselves in its configuration to identify the cluster";
         return Ok(Trusts::OneCluster(Error::new(ErrorKind::Halted, why)));
     }
     let mut theirs = Vec::new();
@@ -125,7 +125,7 @@ pub(crate) async fn compare_keys(
 
     let is_ours = |key: &&Vec<u8>| ours.iter().any(|our| contains(key, our));
     let shared = theirs.iter().filter(is_ours).count();
-    let mut urls = sources.iter().filter_map(KeySource::url);
+    let mut urls = sources.iter().filter_map(PublicKeySource::url);
     Ok(if shared == 0 {
         Trusts::AnotherCluster("none of its keys is one of this cluster's".into())
     } else if shared < theirs.len() {
@@ -137,8 +137,8 @@ pub(crate) async fn compare_keys(
     } else if urls.all(Url::is_the_same_server_everywhere) {
         Trusts::OnlyThisCluster
     } else {
-        let why =
-            "the URL of its keys is not a public HTTPS one, so it may lead elsewhere from there";
+        let why = "the URL of its keys is not a public HTTPS URL, so the auth method may reach another \
+                   server there than this process does";
         Trusts::OneCluster(Error::new(ErrorKind::Halted, why))
     })
 }
@@ -207,8 +207,8 @@ impl Url {
             ca: self.ca.clone().map(|pem| Ca::Text { pem, setting }),
             ..Tls::default()
         };
-        let server = Server::new(PRODUCT, address, &tls)?;
-        let failed = |kind, why: &str| Failure::not_sent(server.error(kind, WHAT, why));
+        let server = RemoteServer::new(PRODUCT, address, &tls)?;
+        let failed = |kind, why: &str| RequestFailure::not_sent(server.error(kind, WHAT, why));
         let exchange = async {
             let request = server.request(&Method::GET, path.as_str());
             let response = server.send(WHAT, request, None).await?;

@@ -16,11 +16,11 @@ const SHORTEST_KEY_ID: usize = 32;
 #[derive(Debug, Default, PartialEq, Eq)]
 struct Reviewer {
     key_id: Option<String>,
-    account: Option<Account>,
+    account: Option<ReviewerAccount>,
 }
 
 #[derive(Debug, PartialEq, Eq)]
-struct Account {
+struct ReviewerAccount {
     namespace: String,
     name: String,
     uid: String,
@@ -92,12 +92,12 @@ impl Reviewer {
             key_id: key_id
                 .filter(|id| id.len() >= SHORTEST_KEY_ID)
                 .map(str::to_owned),
-            account: Account::in_claims(&claims),
+            account: ReviewerAccount::in_claims(&claims),
         }
     }
 }
 
-impl Account {
+impl ReviewerAccount {
     /// A TokenRequest and a service account's Secret give these claims different names.
     fn in_claims(claims: &Value) -> Option<Self> {
         let claim = |requested: &str, in_secret: &str| {
@@ -134,7 +134,7 @@ mod tests {
             "kubernetes.io/serviceaccount/service-account.name": "reviewer",
             "kubernetes.io/serviceaccount/service-account.uid": "1",
         });
-        let account = Account {
+        let account = ReviewerAccount {
             namespace: "consul".into(),
             name: "reviewer".into(),
             uid: "1".into(),

@@ -87,7 +87,7 @@ async fn a_real_refusal_is_fatal_and_does_not_wait_for_the_deadline() {
     let consul = agent.client();
     let unknown = consul.wait_for_token(UNKNOWN, LONG * 2).await.unwrap_err();
     assert_eq!(unknown.kind(), ErrorKind::Unauthenticated, "{unknown}");
-    assert!(unknown.message().contains("really refused"), "{unknown}");
+    assert!(unknown.message().contains("even the leader"), "{unknown}");
     assert_eq!(
         consul.wait_for_token(" ", LONG).await.unwrap_err().kind(),
         ErrorKind::Invalid

@@ -185,7 +185,7 @@ async fn bad_input_is_a_clear_error_and_nothing_is_lost() {
             "invalid owner",
         ),
         (Desired::new(ConfigMap::default()), "invalid namespace"),
-        (Desired::new(cluster.get(NAME).await.unwrap()), "own marks"),
+        (Desired::new(cluster.get(NAME).await.unwrap()), "own label"),
     ] {
         let error = projector.reconcile(desired).await.unwrap_err();
         assert!(

@@ -16,7 +16,7 @@ use crate::{
     internal::{client::Shape, informer::Key, names},
     propagation::{
         Rule,
-        marks::{Marks, why_unreadable},
+        annotation::{PropagationAnnotation, why_unreadable},
         propagator::{
             ANY_NAME, BY_NAME, BY_SOURCE,
             objects::{Relation, key_of, namespace_of},
@@ -128,7 +128,8 @@ impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Nominator<'_, K, 
 
     fn is_own_copy(&self, key: &Key) -> Result<bool> {
         let object = self.get(key)?;
-        Ok(object.is_some_and(|it| Marks::of(&*it, &self.propagator.owner).is_some()))
+        Ok(object
+            .is_some_and(|it| PropagationAnnotation::of(&*it, &self.propagator.owner).is_some()))
     }
 
     fn sources_that_want(&mut self, copy: &Key) -> Result<Vec<Arc<K>>> {
@@ -151,8 +152,8 @@ impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Nominator<'_, K, 
     /// The namespaces that may have a source of this name.
     fn namespaces_with(&self, name: &str) -> BTreeSet<String> {
         let mut namespaces = BTreeSet::new();
-        for namesake in self.propagator.cache.peek_index(BY_NAME, name) {
-            namespaces.insert(namespace_of(&*namesake).to_owned());
+        for object in self.propagator.cache.peek_index(BY_NAME, name) {
+            namespaces.insert(namespace_of(&*object).to_owned());
         }
         if let Some((key, _)) = &self.read_live {
             namespaces.insert(key.namespace.to_string());

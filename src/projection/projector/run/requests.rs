@@ -2,7 +2,7 @@
 
 use kube_client::ResourceExt;
 
-use super::run::Run;
+use super::ProjectorPass;
 use crate::{
     Result,
     internal::{
@@ -14,13 +14,13 @@ use crate::{
     },
     projection::{
         KeyUsage, Projectable,
-        marks::{MARKS_ANNOTATION, OWNER_LABEL},
-        plan::State,
+        annotation::{OWNER_LABEL, PROJECTION_ANNOTATION},
+        plan::ProjectedState,
     },
     write::step::Step,
 };
 
-impl<K: Projectable, U: KeyUsage> Run<'_, K, U> {
+impl<K: Projectable, U: KeyUsage> ProjectorPass<'_, K, U> {
     /// Reads the object. The next write is conditional on the version that was read.
     pub(super) async fn read(&mut self) -> Result<()> {
         let source = &self.desired.source;
@@ -50,13 +50,14 @@ impl<K: Projectable, U: KeyUsage> Run<'_, K, U> {
 
     /// Stores `object` with the keys and the annotation of `state`, unless that would change
     /// nothing.
-    pub(super) async fn write(&mut self, mut object: K, state: &State) -> Result<()> {
+    pub(super) async fn write(&mut self, mut object: K, state: &ProjectedState) -> Result<()> {
         let operator = self.projector.ownership.operator.clone();
         object.set_content(state.content.clone());
         object.labels_mut().insert(OWNER_LABEL.into(), operator);
-        object
-            .annotations_mut()
-            .insert(MARKS_ANNOTATION.into(), marks::print(&state.marks));
+        object.annotations_mut().insert(
+            PROJECTION_ANNOTATION.into(),
+            marks::print(&state.annotation),
+        );
         if self.stored.as_ref() != Some(&object) {
             let step = Step::new(&self.projector.api, &self.projector.controls);
             let written = match self.stored {

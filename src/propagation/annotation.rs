@@ -13,11 +13,11 @@ use crate::internal::{
 /// The label that names the operator whose propagator made the copy.
 pub(crate) const OWNER_LABEL: &str = "kube-steady/propagator";
 
-/// The annotation that holds [`Marks`].
-pub(crate) const MARKS_ANNOTATION: &str = "kube-steady/propagation";
+/// The annotation that holds [`PropagationAnnotation`].
+pub(crate) const PROPAGATION_ANNOTATION: &str = "kube-steady/propagation";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Marks {
+pub(crate) struct PropagationAnnotation {
     pub format: Format,
     /// The namespace of the source.
     pub origin: String,
@@ -36,11 +36,11 @@ pub(crate) struct Marks {
     pub defaults: Option<String>,
 }
 
-impl Marks {
+impl PropagationAnnotation {
     pub(crate) fn parse(text: &str) -> Result<Self, String> {
-        let marks: Self = marks::parse(text)?;
-        names::namespace(&marks.origin).map_err(|error| error.message().to_owned())?;
-        Ok(marks)
+        let annotation: Self = marks::parse(text)?;
+        names::namespace(&annotation.origin).map_err(|error| error.message().to_owned())?;
+        Ok(annotation)
     }
 
     /// The annotation of `object`, if the object is a copy that `owner` made.
@@ -48,14 +48,14 @@ impl Marks {
         if !has_label_of(object, owner) {
             return None;
         }
-        let marks = Self::parse(object.annotations().get(MARKS_ANNOTATION)?).ok()?;
+        let annotation = Self::parse(object.annotations().get(PROPAGATION_ANNOTATION)?).ok()?;
         let namespace = object.meta().namespace.as_deref()?;
         let name = object.meta().name.as_deref()?;
-        let is_clone = marks.copy.split_once('/') != Some((namespace, name));
-        if is_clone || marks.origin == namespace {
+        let is_clone = annotation.copy.split_once('/') != Some((namespace, name));
+        if is_clone || annotation.origin == namespace {
             return None;
         }
-        Some(marks)
+        Some(annotation)
     }
 
     /// A placeholder for a copy that an earlier controller made, which has no annotation of ours.
@@ -67,15 +67,16 @@ impl Marks {
     }
 
     /// Whether this comes from [`for_adoption`](Self::for_adoption), and is not stored yet.
-    pub(super) fn are_for_adoption(&self) -> bool {
+    pub(super) fn is_for_adoption(&self) -> bool {
         self.copy.is_empty()
     }
 }
 
 /// Whether `object` has the label or the annotation of any propagator. Such an object is never a
 /// source.
-pub(super) fn is_marked(object: &impl Resource) -> bool {
-    object.labels().contains_key(OWNER_LABEL) || object.annotations().contains_key(MARKS_ANNOTATION)
+pub(super) fn has_propagator_metadata(object: &impl Resource) -> bool {
+    object.labels().contains_key(OWNER_LABEL)
+        || object.annotations().contains_key(PROPAGATION_ANNOTATION)
 }
 
 /// A message for an object that has the label of `owner`, but whose annotation is missing or
@@ -84,12 +85,12 @@ pub(super) fn why_unreadable(object: &impl Resource, owner: &str) -> Option<Stri
     if !has_label_of(object, owner) {
         return None;
     }
-    let why = match object.annotations().get(MARKS_ANNOTATION) {
-        Some(text) => Marks::parse(text).err()?,
+    let why = match object.annotations().get(PROPAGATION_ANNOTATION) {
+        Some(text) => PropagationAnnotation::parse(text).err()?,
         None => "it is missing".into(),
     };
     Some(format!(
-        "left alone: it has our label, but its annotation {MARKS_ANNOTATION} cannot be read: {why}"
+        "left alone: it has our label, but its annotation {PROPAGATION_ANNOTATION} cannot be read: {why}"
     ))
 }
 

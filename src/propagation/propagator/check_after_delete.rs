@@ -30,8 +30,9 @@ impl UncheckedDeletes {
                 *copy.name == *name && (*copy.namespace == *namespace || origin == namespace)
             }
         };
-        let owed: Vec<_> = self.0.lock().extract_if(.., covers).collect();
-        owed.into_iter()
+        let unchecked: Vec<_> = self.0.lock().extract_if(.., covers).collect();
+        unchecked
+            .into_iter()
             .map(|(copy, origin)| self.guard(copy, origin))
             .collect()
     }
@@ -41,7 +42,7 @@ impl UncheckedDeletes {
             unchecked: self,
             copy,
             origin,
-            is_owed: true,
+            needs_check: true,
         }
     }
 }
@@ -52,15 +53,15 @@ pub(super) struct DeleteGuard<'a> {
     unchecked: &'a UncheckedDeletes,
     copy: Key,
     origin: String,
-    is_owed: bool,
+    needs_check: bool,
 }
 
 impl DeleteGuard<'_> {
     /// Records that the check is done, unless it failed with a transient error. After any other
     /// failure the check is not repeated: the source still has the content, and a sweep creates the
     /// copy once it can.
-    pub(super) fn finish(mut self, look: &Result<()>) {
-        self.is_owed = look
+    pub(super) fn finish(mut self, check: &Result<()>) {
+        self.needs_check = check
             .as_ref()
             .is_err_and(|error| !error.is_fatal() && !error.is_race());
     }
@@ -68,7 +69,7 @@ impl DeleteGuard<'_> {
 
 impl Drop for DeleteGuard<'_> {
     fn drop(&mut self) {
-        if self.is_owed {
+        if self.needs_check {
             let mut unchecked = self.unchecked.0.lock();
             unchecked.insert(self.copy.clone(), self.origin.clone());
         }
@@ -77,10 +78,10 @@ impl Drop for DeleteGuard<'_> {
 
 impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Propagator<K, R> {
     /// Checks a delete that an earlier pass left unchecked.
-    pub(super) async fn make_owed_look(&self, delete: DeleteGuard<'_>) -> Report {
+    pub(super) async fn check_earlier_delete(&self, delete: DeleteGuard<'_>) -> Report {
         let key = delete.copy.clone();
         let mut run = CopyRun::new(self, &key);
-        let result = run.last_look(delete).await;
+        let result = run.check_after_delete(delete).await;
         run.finish(result)
     }
 }
@@ -88,7 +89,7 @@ impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Propagator<K, R> 
 impl<'a, K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> CopyRun<'a, K, R> {
     /// Records that the copy is about to be deleted, and that its source in `origin` must be
     /// checked afterwards.
-    pub(super) fn owe_look(&self, origin: &str) -> DeleteGuard<'a> {
+    pub(super) fn guard_delete(&self, origin: &str) -> DeleteGuard<'a> {
         self.propagator
             .unchecked_deletes
             .guard(self.key.clone(), origin.to_owned())
@@ -100,25 +101,28 @@ impl<'a, K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> CopyRun<'a, K
         copy: &K,
         origin: &str,
     ) -> Result<DeleteGuard<'a>> {
-        let mut delete = self.owe_look(origin);
+        let mut delete = self.guard_delete(origin);
         let Err(error) = self.send_delete(copy).await else {
             return Ok(delete);
         };
         if error.is_race() {
             // After a conflict the name is still in use, and the caller starts again by reading it.
-            delete.is_owed = false;
-        } else if let Err(look_error) = self.last_look(delete).await {
+            delete.needs_check = false;
+        } else if let Err(check_error) = self.check_after_delete(delete).await {
             // After any other error the delete may still have been applied, so the check was made.
             // The delete's error is the one to report.
-            tracing::debug!(error = look_error.message(), "the last look failed too");
+            tracing::debug!(
+                error = check_error.message(),
+                "the check after the delete failed too"
+            );
         }
         Err(error)
     }
 
-    pub(super) async fn last_look(&mut self, delete: DeleteGuard<'_>) -> Result<()> {
-        let look = self.restore_if_it_belongs(&delete.origin).await;
-        delete.finish(&look);
-        look
+    pub(super) async fn check_after_delete(&mut self, delete: DeleteGuard<'_>) -> Result<()> {
+        let check = self.restore_if_it_belongs(&delete.origin).await;
+        delete.finish(&check);
+        check
     }
 
     async fn restore_if_it_belongs(&mut self, origin: &str) -> Result<()> {

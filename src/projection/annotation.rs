@@ -10,12 +10,12 @@ use crate::internal::marks::{self, Format};
 /// The label that names the operator whose projector manages the object.
 pub(crate) const OWNER_LABEL: &str = "kube-steady/projector";
 
-/// The annotation that holds [`Marks`].
-pub(crate) const MARKS_ANNOTATION: &str = "kube-steady/projection";
+/// The annotation that holds [`ProjectionAnnotation`].
+pub(crate) const PROJECTION_ANNOTATION: &str = "kube-steady/projection";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub(crate) struct Marks {
+pub(crate) struct ProjectionAnnotation {
     format: Format,
     /// The keys that the projector manages. It touches no other.
     pub keys: BTreeSet<String>,
@@ -37,16 +37,16 @@ pub(crate) struct Marks {
     pub annotations: BTreeSet<String>,
 }
 
-impl Marks {
+impl ProjectionAnnotation {
     pub(crate) fn parse(text: &str) -> Result<Self, String> {
         marks::parse(text)
     }
 }
 
-/// The most that `key` adds to the annotation by being in [`Marks::unused`].
-pub(super) fn grace_mark_size(key: &str) -> usize {
+/// The most that `key` adds to the annotation by being in [`ProjectionAnnotation::unused`].
+pub(super) fn grace_start_size(key: &str) -> usize {
     key.len() + r#""":"-009999-01-02T03:04:05.678901234Z","#.len()
 }
 
-/// What [`Marks::unused`] adds to the annotation, beside its entries.
-pub(super) const GRACE_MARKS_OVERHEAD: usize = r#","unused":{}"#.len();
+/// What [`ProjectionAnnotation::unused`] adds to the annotation, beside its entries.
+pub(super) const GRACE_STARTS_OVERHEAD: usize = r#","unused":{}"#.len();
