@@ -16,5 +16,5 @@ macro_rules! pages {
 pages! {
     architecture children comparison compatibility consul controller driver examples glossary
     guarantees performance production rbac testing tutorial writes
-    cache inputs owners projector propagator pruning status tokens vault
+    cache consul_login inputs owners projector propagator pruning status tokens vault
 }
