@@ -36,7 +36,7 @@ pub struct ClusterHandle {
 }
 
 #[derive(Deserialize)]
-struct LiveObject {
+struct OwnerObject {
     metadata: Metadata,
     #[serde(default)]
     status: Value,
@@ -71,7 +71,7 @@ impl ClusterHandle {
         let namespace = owner.namespace_if_any();
         let Some(found) = self
             .api
-            .get::<LiveObject>(namespace, owner.name(), shape)
+            .get::<OwnerObject>(namespace, owner.name(), shape)
             .await?
         else {
             return Ok(Presence::Absent);
