@@ -22,7 +22,7 @@ pub(crate) use self::{
 use crate::{
     Access, ReadinessGate,
     gate::{Gates, delegate_gate},
-    internal::barrier::{PATIENCE, Registry},
+        internal::barrier::{PATIENCE, Registry},
 };
 
 /// What the pieces of one operator share: the client, the watches, the [barrier](crate::write::Barrier), the
@@ -132,7 +132,7 @@ impl Context {
             .map_or(&self.shared.barrier, Self::barrier)
     }
 
-    /// It is the same for all clones of a context, and differs from that of any other context that exists.
+        /// It is the same for all clones of a context, and differs from that of any other context that exists.
     pub(crate) fn id(&self) -> usize {
         Arc::as_ptr(&self.shared).addr()
     }

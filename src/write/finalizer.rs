@@ -182,7 +182,7 @@ impl<K: Object> Finalizer<K> {
                  longer runs, remove the annotation {}",
                 Selection::annotation(&self.name)
             );
-            tracing::warn!(object = subject(&*object), "{why}");
+                        tracing::warn!(object = subject(&*object), "{why}");
             report.push(Reason::Waiting, subject(&*object), why);
             return Ok(report);
         }

@@ -48,7 +48,7 @@ impl Membership {
     /// Adds `member` to the reflector of its namespace, and starts that reflector if there is none.
     pub(super) fn new(source: &Arc<Source>, member: Member) -> Self {
         let handle = member.handle.clone();
-        let subject = Subject {
+                let subject = Subject {
             context: source.api.context.id(),
             api_version: source.api.endpoint.api_version(),
             resource: source.api.endpoint.resource.clone(),
