@@ -12,7 +12,8 @@ use crate::{
     internal::{
         client::DEFAULT_TIMEOUT,
         http::{
-            Address, Ca, ClientCertificate, Credential, Server, Tls, UseTls, Vars, secret_header,
+            Address, Ca, ClientCertificate, Credential, RemoteServer, Tls, UseTls, Vars,
+            secret_header,
         },
     },
 };
@@ -24,7 +25,8 @@ const LIST_TIMEOUT: Duration = Duration::from_secs(60);
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct ConsulBuilder {
-    /// The address is a secret until it has been checked, since people put passwords in URLs.
+    /// The address is treated as a secret until it has been checked, since people put passwords in
+    /// URLs.
     address: SecretString,
     /// Whether the user has turned TLS on or off.
     wants_tls: Option<bool>,
@@ -57,7 +59,7 @@ impl ConsulBuilder {
     /// | Variable | Meaning |
     /// |---|---|
     /// | `CONSUL_HTTP_ADDR` | As for [`Consul::builder`]; `127.0.0.1:8500` by default |
-    /// | `CONSUL_HTTP_SSL` | `true` means HTTPS, even with an `http://` address. `false` means HTTP for an address with no scheme |
+    /// | `CONSUL_HTTP_SSL` | `true` means HTTPS, even with `http://`. `false` means HTTP if the address has no scheme |
     /// | `CONSUL_HTTP_TOKEN_FILE`, `CONSUL_HTTP_TOKEN` | The token; the file wins |
     /// | `CONSUL_HTTP_AUTH` | `user:password`, for a proxy that wants basic auth |
     /// | `CONSUL_CACERT`, `CONSUL_CAPATH` | A file or folder of CAs to trust; the file wins |
@@ -190,7 +192,8 @@ impl ConsulBuilder {
     pub fn build(self) -> Result<Consul> {
         let use_tls = match self.wants_tls {
             Some(true) => UseTls::Always,
-            // The `consul` command would ignore the certificates, and send the token in clear.
+            // Here the `consul` command would ignore the certificates, and send the token
+            // unencrypted.
             None if self.tls.is_configured() => UseTls::IfRemote,
             Some(false) | None => UseTls::IfNamed,
         };
@@ -201,7 +204,7 @@ impl ConsulBuilder {
             .map(basic_auth_header)
             .transpose()?;
         Ok(Consul(Arc::new(Inner {
-            server: Server::new(PRODUCT, address, &self.tls)?,
+            server: RemoteServer::new(PRODUCT, address, &self.tls)?,
             credential: self.credential,
             basic_auth,
             datacenter: self.datacenter,

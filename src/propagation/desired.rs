@@ -10,7 +10,7 @@ use kube_client::{Resource, ResourceExt, core::ObjectMeta};
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
-use super::marks::{MARKS_ANNOTATION, Marks, OWNER_LABEL};
+use super::annotation::{OWNER_LABEL, PROPAGATION_ANNOTATION, PropagationAnnotation};
 use crate::{
     Error, Result,
     internal::{
@@ -24,7 +24,8 @@ use crate::{
     },
 };
 
-/// Everything that is copied from a source. It has no `Debug`, since it may be secret.
+/// Everything that is copied from a source. This type has no `Debug`, since the content may be
+/// secret.
 #[derive(PartialEq)]
 pub(super) struct DesiredCopy {
     /// The source's namespace.
@@ -40,10 +41,11 @@ pub(super) struct DesiredCopy {
 /// How a copy differs from what was written.
 pub(super) enum Drift {
     None,
-    /// A digest of the values that differ. It is stored in clusters, so the way in which it is made
-    /// is part of the format.
+    /// A digest of the values that differ. The digest is stored in clusters, so the way in which it
+    /// is computed is part of the stored format.
     Digest(String),
-    /// A value of a Secret differs. A digest of a weak password would give the password away.
+    /// A value of a Secret differs. There is no digest, because a weak password could be recovered
+    /// from its digest.
     Secret,
 }
 
@@ -93,7 +95,7 @@ impl DesiredCopy {
             name: Some(key.name.to_string()),
             ..ObjectMeta::default()
         };
-        let meta = self.merge_metadata(meta, &Marks::default(), key, owner);
+        let meta = self.merge_metadata(meta, &PropagationAnnotation::default(), key, owner);
         assemble(self.body.clone(), &meta, key)
     }
 
@@ -121,22 +123,23 @@ impl DesiredCopy {
         key: &Key,
         owner: &str,
         copy: &K,
-        marks: &Marks,
+        annotation: &PropagationAnnotation,
     ) -> Result<K>
     where
         K: Resource + Serialize + DeserializeOwned,
     {
         let mut body = self.body.clone();
         self.yielded.carry_over(&to_json(copy)?, &mut body);
-        let meta = self.merge_metadata(copy.meta().clone(), marks, key, owner);
+        let meta = self.merge_metadata(copy.meta().clone(), annotation, key, owner);
         assemble(body, &meta, key)
     }
 
-    /// Replaces the labels and annotations that `old` lists with the source's present ones.
+    /// Replaces the labels and annotations that were copied earlier, which `old` lists, with the
+    /// source's current labels and annotations.
     fn merge_metadata(
         &self,
         mut meta: ObjectMeta,
-        old: &Marks,
+        old: &PropagationAnnotation,
         key: &Key,
         owner: &str,
     ) -> ObjectMeta {
@@ -146,7 +149,7 @@ impl DesiredCopy {
         labels.extend(self.labels.clone());
         labels.insert(OWNER_LABEL.into(), owner.into());
 
-        let marks = Marks {
+        let annotation = PropagationAnnotation {
             origin: self.origin.clone(),
             copy: key.to_string(),
             defaults: old.defaults.clone().filter(|_| !self.is_secret),
@@ -159,26 +162,27 @@ impl DesiredCopy {
             !old.annotations.contains(name) || yielded.has_metadata("annotations", name)
         });
         annotations.extend(self.annotations.clone());
-        annotations.insert(MARKS_ANNOTATION.into(), marks::print(&marks));
+        annotations.insert(PROPAGATION_ANNOTATION.into(), marks::print(&annotation));
         meta
     }
 
-    /// Whether `copy` is what writing this gives, with the server's defaults.
+    /// Whether `copy` equals this desired copy, apart from the server's defaults that `annotation`
+    /// records.
     pub(super) fn matches(
         &self,
         copy: &(impl Resource + Serialize),
-        marks: &Marks,
+        annotation: &PropagationAnnotation,
     ) -> Result<bool> {
-        let marks_match = marks.origin == self.origin
-            && marks.labels.iter().eq(self.labels.keys())
-            && marks.annotations.iter().eq(self.annotations.keys());
-        if !marks_match {
+        let annotation_matches = annotation.origin == self.origin
+            && annotation.labels.iter().eq(self.labels.keys())
+            && annotation.annotations.iter().eq(self.annotations.keys());
+        if !annotation_matches {
             return Ok(false);
         }
         Ok(match self.drift(copy)? {
             // An earlier release may have stored a digest of a Secret's values, which a write removes.
-            Drift::None => !self.is_secret || marks.defaults.is_none(),
-            Drift::Digest(digest) => Some(digest) == marks.defaults,
+            Drift::None => !self.is_secret || annotation.defaults.is_none(),
+            Drift::Digest(digest) => Some(digest) == annotation.defaults,
             Drift::Secret => false,
         })
     }
@@ -254,8 +258,8 @@ fn compare_entries(
     }
 }
 
-/// Compares the fields of both sides. The desired ones alone would miss an edit that adds one, such
-/// as a binding's subject.
+/// Compares the fields of both sides. Comparing only the desired fields would miss an edit that
+/// adds a field, such as a binding's subject.
 fn compare(path: &str, desired: &Value, actual: &Value, differences: &mut Vec<Value>) {
     match (desired, actual) {
         _ if desired == actual => {}

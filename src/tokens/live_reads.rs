@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 
 use futures::{StreamExt, future, stream};
 
-use super::{phase::Phase, plan};
+use super::{phase::BudgetPhase, plan};
 use crate::{
     ErrorKind, Result,
     pods::{PodInventory, PodRef, Presence},
@@ -15,11 +15,13 @@ use crate::{
 #[derive(Clone)]
 pub(super) struct LiveRead {
     pub presence: Result<Presence>,
-    /// False if the pod only shares the outcome of a request for its whole namespace.
+    /// False if no request was sent for this pod, because the result of another pod's request
+    /// applies to the whole namespace. A 403 is such a result.
     pub attempted: bool,
 }
 
-/// The live reads of one pass, by namespace and name. A pod that is missing was not reached.
+/// The live reads of one pass, by namespace and name. A pod has no entry if the pass ran out of
+/// time before reading it.
 #[derive(Default)]
 pub(super) struct LiveReads<'a>(HashMap<(&'a str, &'a str), LiveRead>);
 
@@ -28,7 +30,7 @@ impl<'a> LiveReads<'a> {
     pub(super) async fn read(
         &mut self,
         inventory: &impl PodInventory,
-        phase: &Phase<'_>,
+        phase: &BudgetPhase<'_>,
         pods: &[&'a PodRef],
     ) {
         let groups = group_by_namespace(pods);
@@ -49,7 +51,8 @@ impl<'a> LiveReads<'a> {
     }
 }
 
-/// One pod for each name. Both the groups and their pods keep the order of `pods`.
+/// Groups `pods` by namespace, and drops repeated names. The groups and the pods in them keep the
+/// order of `pods`.
 fn group_by_namespace<'a>(pods: &[&'a PodRef]) -> Vec<Vec<&'a PodRef>> {
     let mut groups: Vec<Vec<&PodRef>> = Vec::new();
     let mut index_of = HashMap::new();
@@ -67,18 +70,18 @@ fn group_by_namespace<'a>(pods: &[&'a PodRef]) -> Vec<Vec<&'a PodRef>> {
     groups
 }
 
-type Reads<'a> = Vec<(&'a PodRef, LiveRead)>;
+type NamespaceReads<'a> = Vec<(&'a PodRef, LiveRead)>;
 
 async fn read_namespace<'a>(
     inventory: &impl PodInventory,
-    phase: &Phase<'_>,
+    phase: &BudgetPhase<'_>,
     pods: &[&'a PodRef],
-) -> Reads<'a> {
+) -> NamespaceReads<'a> {
     let Some((first, rest)) = pods.split_first() else {
         return Vec::new();
     };
-    // The first pod is always looked up by name, so that a missing `get` permission shows however many
-    // pods there are.
+    // The first pod is always read with a `get`. A missing `get` permission is then reported even
+    // when there are so many pods that a list reads the rest.
     let Some((_, first_read)) = look_up(inventory, phase, first).await else {
         return Vec::new();
     };
@@ -111,7 +114,7 @@ async fn read_namespace<'a>(
 
 async fn look_up<'a>(
     inventory: &impl PodInventory,
-    phase: &Phase<'_>,
+    phase: &BudgetPhase<'_>,
     pod: &'a PodRef,
 ) -> Option<(&'a PodRef, LiveRead)> {
     let read = LiveRead {
@@ -135,7 +138,7 @@ fn holds_for_the_namespace(presence: &Result<Presence>) -> bool {
     }
 }
 
-fn same_for_all<'a>(pods: &[&'a PodRef], presence: &Result<Presence>) -> Reads<'a> {
+fn same_for_all<'a>(pods: &[&'a PodRef], presence: &Result<Presence>) -> NamespaceReads<'a> {
     let read = LiveRead {
         presence: presence.clone(),
         attempted: false,
@@ -143,7 +146,7 @@ fn same_for_all<'a>(pods: &[&'a PodRef], presence: &Result<Presence>) -> Reads<'
     pods.iter().map(|pod| (*pod, read.clone())).collect()
 }
 
-fn find_in_list<'a>(pods: &[&'a PodRef], listed: &[PodRef]) -> Reads<'a> {
+fn find_in_list<'a>(pods: &[&'a PodRef], listed: &[PodRef]) -> NamespaceReads<'a> {
     let by_name: HashMap<&str, &PodRef> = listed.iter().map(|pod| (pod.name(), pod)).collect();
     let mut reads = Vec::new();
     for &pod in pods {

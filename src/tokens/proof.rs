@@ -1,17 +1,18 @@
-//! Proves that a token is this cluster's, before it may be revoked.
+//! Proves that a token belongs to this cluster, which is required before the token is revoked.
 //!
-//! In another cluster every pod looks gone, and a live read confirms it. So each token whose owner
-//! is gone goes through these steps, together with the other tokens of its source. A source is an
-//! [`Issuer`], or the user's own store.
+//! The pods of another cluster all look gone from here, even to a live read. So each token whose
+//! owner is gone goes through the steps below, together with the other tokens of its *source*. A
+//! source is an [`Issuer`], or the user's own store. A UID was *seen here* if this cluster has or
+//! had an object with that UID.
 //!
-//! 1. A token that records this cluster, or names a UID that was seen here, is proven. This costs
-//!    no request, and covers most pods that leave while the reaper runs (`proof/sightings.rs`).
-//! 2. The source's configuration says which clusters it trusts (`trust.rs`). A user's store serves
-//!    one cluster by its contract, and `cluster_uid` says which. If the source trusts only this
-//!    cluster, all its tokens are proven.
-//! 3. The cache may have missed a UID, so those that the source's tokens name are looked for live.
-//! 4. If the source trusts one cluster, one token whose UID was seen here proves all its tokens.
-//!    Otherwise such a token proves only itself.
+//! 1. A token is proven if it records this cluster, or if its owner's UID was seen here. This costs
+//!    no request, and covers most pods that go while the reaper runs (`proof/sightings.rs`).
+//! 2. Read the source's configuration to learn which clusters it trusts (`trust.rs`). If the source
+//!    trusts only this cluster, all its tokens are proven. A user's store has no configuration: its
+//!    contract says that it serves one cluster, and `cluster_uid` says which.
+//! 3. The cache may have missed a UID, so look for the UIDs of the source's tokens with live reads.
+//! 4. If the source trusts exactly one cluster, one token whose UID was seen here proves all the
+//!    tokens of the source. Otherwise such a token proves only itself.
 
 mod sightings;
 
@@ -26,15 +27,15 @@ use self::sightings::Sightings;
 use super::{
     Issuer, Token, TokenList, Trusts,
     live_reads::LiveReads,
-    phase::{OUT_OF_TIME, Phase},
+    phase::{BudgetPhase, OUT_OF_TIME},
     plan::{Orphan, OwnedToken},
 };
 use crate::{Error, ErrorKind, Reason, Report, internal::deadline, pods::PodInventory};
 
 /// The ID of an issuer, or `None` for the user's own store.
-type Source = Option<u64>;
+type TokenSource = Option<u64>;
 
-fn source_of(token: &Token) -> Source {
+fn source_of(token: &Token) -> TokenSource {
     token.issuer.as_ref().map(|issuer| issuer.id)
 }
 
@@ -42,29 +43,31 @@ fn source_of(token: &Token) -> Source {
 pub(super) struct Proof {
     sightings: Sightings,
     /// The sources that have had a token whose UID was seen here. That token may be revoked by now.
-    seen_here: Mutex<HashSet<Source>>,
-    /// What each issuer trusts, and the number of the list after which that was read.
+    seen_here: Mutex<HashSet<TokenSource>>,
+    /// For each issuer: the number of the list after which its configuration was read, and the
+    /// clusters that it trusts.
     trusts: Mutex<HashMap<u64, (u64, Trusts)>>,
-    /// A pass holds this during steps 2 to 4, so that the passes that overlap with it wait for its
-    /// results and do not repeat its requests.
+    /// A pass holds this lock during steps 2 to 4, so that concurrent passes wait for its results
+    /// and do not repeat its requests.
     reading: tokio::sync::Mutex<()>,
 }
 
 /// What a pass gives the proof to work with.
-pub(super) struct Inputs<'p, 'a, P> {
+pub(super) struct ProofInputs<'p, 'a, P> {
     pub inventory: &'p P,
-    pub phase: &'p Phase<'p>,
+    pub phase: &'p BudgetPhase<'p>,
     pub list: &'a TokenList,
-    /// The live reads of the pass so far. The proof may add to them.
+    /// The live reads that the pass has made so far. The proof may add more.
     pub reads: &'p mut LiveReads<'a>,
 }
 
-/// What the proof says of the tokens of a source whose own UIDs were not seen here.
-enum Verdict {
+/// The result of steps 2 to 4 for one source. It applies to the tokens that step 1 did not prove.
+enum SourceVerdict {
     Ours,
-    /// A person has to act, or a read has failed.
+    /// The tokens are kept, and reported as failed: a person has to act, or a read has failed.
     Unproven(Error),
-    /// The source may serve other clusters too, so it is no fault that their tokens are there.
+    /// The source may serve other clusters too, so unproven tokens are expected. They are kept, and
+    /// the pass does not fail.
     Shared(String),
     OutOfTime,
 }
@@ -80,7 +83,8 @@ impl Proof {
         trusts.retain(|id, _| is_listed(*id));
     }
 
-    /// Notes tokens whose owners are in the cache.
+    /// Records the sources of `tokens`, whose owners are in the cache, as having a UID that was
+    /// seen here.
     pub(super) fn note_cached(&self, tokens: &[OwnedToken<'_>]) {
         let mut seen_here = self.seen_here.lock();
         for same_source in tokens.chunk_by(|a, b| source_of(a.token) == source_of(b.token)) {
@@ -89,10 +93,10 @@ impl Proof {
         }
     }
 
-    /// Returns the orphans that are this cluster's, and reports the others.
+    /// Returns the orphans that are proven to belong to this cluster, and reports the others.
     pub(super) async fn filter<'a, P: PodInventory>(
         &self,
-        mut inputs: Inputs<'_, 'a, P>,
+        mut inputs: ProofInputs<'_, 'a, P>,
         candidates: &[OwnedToken<'a>],
         mut orphans: Vec<Orphan<'a>>,
         report: &mut Report,
@@ -105,7 +109,7 @@ impl Proof {
             it.token.cluster_uid().is_some() || self.sightings.was_seen(inventory, it.owner)
         };
 
-        let mut by_source: BTreeMap<Source, Vec<OwnedToken<'a>>> = BTreeMap::new();
+        let mut by_source: BTreeMap<TokenSource, Vec<OwnedToken<'a>>> = BTreeMap::new();
         for orphan in orphans.iter().filter(|it| !is_proven_alone(it.token)) {
             let tokens = by_source.entry(source_of(orphan.token.token)).or_default();
             tokens.push(orphan.token);
@@ -117,10 +121,10 @@ impl Proof {
             tokens.retain(|it| !is_proven_alone(*it));
             let ids = tokens.iter().map(|it| it.id());
             match verdict {
-                Verdict::Ours => continue,
-                Verdict::Unproven(error) => ids.for_each(|id| report.fail(id, error.clone())),
-                Verdict::OutOfTime => ids.for_each(|id| report.defer(id, OUT_OF_TIME)),
-                Verdict::Shared(why) => {
+                SourceVerdict::Ours => continue,
+                SourceVerdict::Unproven(error) => ids.for_each(|id| report.fail(id, error.clone())),
+                SourceVerdict::OutOfTime => ids.for_each(|id| report.defer(id, OUT_OF_TIME)),
+                SourceVerdict::Shared(why) => {
                     super::summarize(report, Reason::CannotTell, tokens.len(), &why);
                 }
             }
@@ -133,32 +137,32 @@ impl Proof {
     /// Steps 2 to 4, for the `orphans` of one source.
     async fn judge_source<'a, P: PodInventory>(
         &self,
-        inputs: &mut Inputs<'_, 'a, P>,
+        inputs: &mut ProofInputs<'_, 'a, P>,
         issuer: Option<&Arc<Issuer>>,
         orphans: &[OwnedToken<'a>],
-    ) -> Verdict {
+    ) -> SourceVerdict {
         let Some(_reading) = deadline::before(inputs.phase.deadline, self.reading.lock()).await
         else {
-            return Verdict::OutOfTime;
+            return SourceVerdict::OutOfTime;
         };
         let trusts = match issuer {
             Some(issuer) => match self.read_configuration(inputs, issuer).await {
                 Some(Ok(trusts)) => trusts,
-                Some(Err(error)) => return Verdict::Unproven(error),
-                None => return Verdict::OutOfTime,
+                Some(Err(error)) => return SourceVerdict::Unproven(error),
+                None => return SourceVerdict::OutOfTime,
             },
             None => trust_of_a_users_store(inputs.inventory),
         };
         let name = issuer.map_or("this store", |issuer| &issuer.name);
         let verdict = match trusts {
-            Trusts::OnlyThisCluster => return Verdict::Ours,
+            Trusts::OnlyThisCluster => return SourceVerdict::Ours,
             Trusts::OneCluster(why) => {
                 let source = issuer.map(|issuer| issuer.id);
                 let unproven = no_proof(name, inputs.list, &why);
                 return self.find_witness(inputs, source, unproven).await;
             }
-            Trusts::SeveralClusters(why) => Verdict::Shared(shared(name, &why)),
-            Trusts::AnotherCluster(why) => Verdict::Unproven(another_cluster(name, &why)),
+            Trusts::SeveralClusters(why) => SourceVerdict::Shared(shared(name, &why)),
+            Trusts::AnotherCluster(why) => SourceVerdict::Unproven(another_cluster(name, &why)),
         };
         self.sightings
             .search(inputs, orphans)
@@ -166,11 +170,12 @@ impl Proof {
             .unwrap_or(verdict)
     }
 
-    /// What `issuer` trusts, by a read that began after the tokens were listed. An auth method can
-    /// be moved to another cluster, so an older answer says nothing about the listed tokens.
+    /// The clusters that `issuer` trusts, from a read that began after the tokens were listed. An
+    /// auth method can be moved to another cluster, so an older read says nothing about the listed
+    /// tokens.
     async fn read_configuration<P: PodInventory>(
         &self,
-        inputs: &Inputs<'_, '_, P>,
+        inputs: &ProofInputs<'_, '_, P>,
         issuer: &Issuer,
     ) -> Option<crate::Result<Trusts>> {
         let list = inputs.list.number;
@@ -183,7 +188,8 @@ impl Proof {
         let read = issuer.configuration.compare(cluster);
         let trusts = match (inputs.phase.run(&what, read).await?, earlier) {
             (Err(error), _) => return Some(Err(error)),
-            // A read that cannot tell must not undo what was known against the issuer.
+            // An inconclusive read must not override an earlier finding that the issuer trusts
+            // another cluster.
             (Ok(Trusts::OneCluster(_)), Some((_, known @ Trusts::AnotherCluster(_)))) => known,
             (Ok(trusts), _) => trusts,
         };
@@ -191,29 +197,30 @@ impl Proof {
         Some(Ok(trusts))
     }
 
-    /// Looks for one token of `source` whose UID was seen here: in memory, and then live.
+    /// Looks for a token of `source` whose UID was seen here: first in memory, and then with live
+    /// reads. One such token proves the whole source.
     async fn find_witness<'a, P: PodInventory>(
         &self,
-        inputs: &mut Inputs<'_, 'a, P>,
-        source: Source,
+        inputs: &mut ProofInputs<'_, 'a, P>,
+        source: TokenSource,
         unproven: Error,
-    ) -> Verdict {
+    ) -> SourceVerdict {
         let is_proven = || self.seen_here.lock().contains(&source);
         if is_proven() {
-            return Verdict::Ours;
+            return SourceVerdict::Ours;
         }
         let mut tokens: Vec<OwnedToken<'a>> = inputs.list.owned().collect();
         tokens.retain(|it| source_of(it.token) == source && can_prove_its_source(*it));
         self.note_seen(inputs.inventory, &tokens);
         if is_proven() {
-            return Verdict::Ours;
+            return SourceVerdict::Ours;
         }
         let interrupted = self.sightings.search(inputs, &tokens).await;
         self.note_seen(inputs.inventory, &tokens);
         if is_proven() {
-            return Verdict::Ours;
+            return SourceVerdict::Ours;
         }
-        interrupted.unwrap_or(Verdict::Unproven(unproven))
+        interrupted.unwrap_or(SourceVerdict::Unproven(unproven))
     }
 
     /// Notes the source of each token whose UID was seen here.
@@ -228,20 +235,22 @@ impl Proof {
     }
 }
 
-/// A name shows nothing. A token that records its cluster may be in a store that clusters share.
+/// Whether `token` can prove the other tokens of its source. A token with only a name cannot, since
+/// any cluster may use that name. Neither can a token that records its cluster, since several
+/// clusters may share its store.
 fn can_prove_its_source(token: OwnedToken<'_>) -> bool {
     token.owner.uid().is_some() && token.token.cluster_uid().is_none()
 }
 
 fn trust_of_a_users_store(inventory: &impl PodInventory) -> Trusts {
-    // Each live read has checked the pin.
+    // Each live read has already checked the cluster against `cluster_uid`.
     if inventory
         .cluster()
         .is_some_and(|it| it.identity.is_pinned())
     {
         return Trusts::OnlyThisCluster;
     }
-    let why = "the inventory has no cluster_uid, which would vouch for the store";
+    let why = "the inventory has no cluster_uid, which would say which cluster the store serves";
     Trusts::OneCluster(Error::new(ErrorKind::Halted, why))
 }
 
@@ -252,9 +261,9 @@ fn no_proof(source: &str, list: &TokenList, why: &Error) -> Error {
         why.kind()
     };
     let message = format!(
-        "nothing proves that the tokens of {source} are this cluster's, so they are kept. One token \
-         with the UID of a {} in this cluster would prove it. So would the configuration, but {}. \
-         If you are sure of the cluster, give the proof up with trust_cluster(true)",
+        "nothing proves that the tokens of {source} belong to this cluster, so they are kept. One \
+         token with the UID of a {} in this cluster would prove it. The configuration could also \
+         prove it, but {}. If you are sure of the cluster, skip the proof with trust_cluster(true)",
         list.kind,
         why.message(),
     );
@@ -264,14 +273,14 @@ fn no_proof(source: &str, list: &TokenList, why: &Error) -> Error {
 fn another_cluster(source: &str, why: &str) -> Error {
     let message = format!(
         "{source} trusts another cluster, so its tokens are kept: {why}. Check the kubeconfig, and \
-         give the reaper only what this cluster's pods log in with"
+         give the reaper only the auth methods that this cluster's pods log in with"
     );
     Error::new(ErrorKind::Halted, message)
 }
 
 fn shared(source: &str, why: &str) -> String {
     format!(
-        "{source} may serve several clusters, because {why}, and these tokens name no pod that was \
-         seen here. To have them revoked, let it trust this cluster alone"
+        "{source} may serve several clusters, because {why}, and the pods of these tokens were never \
+         seen in this cluster. To have the tokens revoked, make it trust this cluster alone"
     )
 }

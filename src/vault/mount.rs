@@ -11,7 +11,7 @@ use crate::{
     pods::Identity,
     tokens::{
         Configuration, Issuer, Trusts,
-        trust::{KeySource, compare_keys},
+        trust::{PublicKeySource, compare_keys},
     },
 };
 
@@ -41,8 +41,8 @@ impl Mount {
         Issuer::new(format!("Vault's auth mount {:?}", self.name), self.clone())
     }
 
-    /// Whether a token with this `path` came from a login here. Whoever may create a token can give
-    /// it any metadata, but cannot choose its path.
+    /// Whether a token with this `path` came from a login to this mount. Whoever may create a token
+    /// can give it any metadata, but cannot choose its path.
     pub(super) fn has_issued(&self, path: &str) -> bool {
         let mount = path
             .strip_prefix("auth/")
@@ -85,21 +85,22 @@ impl Configuration for Mount {
     async fn compare(&self, cluster: Option<&Identity>) -> Result<Trusts> {
         let config = self.read().await?;
         let pairs = config["jwks_pairs"].as_array().into_iter().flatten();
-        let key_set = |it: &Value| KeySource::key_set(&it["jwks_url"], &it["jwks_ca_pem"]);
-        let issuer = KeySource::issuer(
+        let key_set = |it: &Value| PublicKeySource::key_set(&it["jwks_url"], &it["jwks_ca_pem"]);
+        let issuer = PublicKeySource::issuer(
             &config["oidc_discovery_url"],
             &config["oidc_discovery_ca_pem"],
         );
-        let sources: Vec<KeySource> = KeySource::pems(&config["jwt_validation_pubkeys"])
-            .chain(pairs.chain([&config]).filter_map(key_set))
-            .chain(issuer)
-            .collect();
+        let sources: Vec<PublicKeySource> =
+            PublicKeySource::pems(&config["jwt_validation_pubkeys"])
+                .chain(pairs.chain([&config]).filter_map(key_set))
+                .chain(issuer)
+                .collect();
         compare_keys(&sources, cluster).await
     }
 }
 
-/// What to tell a user whose token lacks a capability. It has the whole policy, so that writing the
-/// policy once is enough.
+/// The advice for a user whose token lacks a capability. The advice contains the whole policy, so
+/// that the user has to write the policy only once.
 pub(super) fn advice<'a>(mounts: impl IntoIterator<Item = &'a String>) -> Arc<str> {
     let mut advice = String::from(
         r#"grant it with this policy:
@@ -116,7 +117,7 @@ path "auth/token/revoke-accessor" { capabilities = ["update"] }"#,
     advice.into()
 }
 
-/// Allows only what is plain text both in a URL and in a policy.
+/// Allows only the characters that need no escaping, either in a URL or in a policy.
 fn check_name(name: &str) -> Result<()> {
     let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.:@".contains(&byte);
     let is_segment = |it: &str| !matches!(it, "" | "." | "..") && it.bytes().all(is_allowed);

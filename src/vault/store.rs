@@ -2,10 +2,11 @@
 //!
 //! Vault lists only accessors, so a list takes these steps:
 //!
-//! 1. Check the mounts of which no token is known to name a pod (`mount.rs`).
+//! 1. Check the configuration of each mount, unless a token of that mount is known to name a pod
+//!    (`mount.rs`).
 //! 2. List every accessor, and forget those that have gone (`accessors.rs`).
-//! 3. If any is new, wait. Vault lists an accessor before the login has stored the token's lease, and
-//!    it revokes a token that a lookup finds with no lease.
+//! 3. If any accessor is new, wait. Vault lists an accessor before the login has stored the token's
+//!    lease, and Vault revokes a token if a lookup finds it with no lease.
 //! 4. Look up each new accessor, and remember the answer at once, so that a list which is cancelled
 //!    loses no work.
 
@@ -22,7 +23,7 @@ use tokio::sync::Mutex;
 
 use super::{
     Vault,
-    accessors::TokenInfo,
+    accessors::TokenLookup,
     mount::{self, Mount},
 };
 use crate::{
@@ -34,15 +35,14 @@ use crate::{
 /// How many lookups are in flight at once.
 const CONCURRENCY: usize = 16;
 
-/// If more lookups than this get a 500, the fault is with Vault and not with single tokens.
+/// If more lookups than this get a 500, Vault itself is failing, and not just single tokens.
 const MAX_DAMAGED: usize = 8;
 
 /// The tokens that some `jwt` auth mounts issued. Made by [`Vault::tokens`].
 ///
 /// Each accessor is looked up once, and remembered for as long as Vault lists it. Clones share that
-/// memory. A mount that does not exist or is of another type is an
-/// [`Invalid`](crate::ErrorKind::Invalid) error from `list`, and so is a Vault with more than
-/// 1,000,000 tokens.
+/// memory. `list` returns an [`Invalid`](crate::ErrorKind::Invalid) error if a mount does not exist
+/// or is of another type, or if Vault has more than 1,000,000 tokens.
 #[derive(Clone)]
 pub struct VaultTokens {
     vault: Vault,
@@ -51,8 +51,8 @@ pub struct VaultTokens {
     advice: Arc<str>,
     metadata: MetadataNames,
     lookup_delay: Duration,
-    /// A list holds this lock from start to end, so lists that overlap repeat no lookup.
-    memory: Arc<Mutex<Memory>>,
+    /// A list holds this lock from start to end, so concurrent lists do not repeat a lookup.
+    memory: Arc<Mutex<LookupCache>>,
 }
 
 #[derive(Clone, Debug)]
@@ -63,15 +63,16 @@ struct MetadataNames {
 }
 
 #[derive(Default)]
-struct Memory {
-    accessors: HashMap<Box<str>, Known>,
+struct LookupCache {
+    accessors: HashMap<Box<str>, AccessorState>,
     has_warned: bool,
-    /// For each mount that has ever worked, by its index, how many checks have failed since it last did.
+    /// The number of failed checks in a row, by the mount's index. A mount has an entry only once
+    /// it has passed a check.
     failures: HashMap<usize, usize>,
 }
 
 /// What a lookup has shown of an accessor.
-enum Known {
+enum AccessorState {
     /// The mount with this index issued the token.
     Ours {
         mount: usize,
@@ -134,15 +135,17 @@ impl VaultTokens {
         self
     }
 
-    /// Disabling a mount revokes its tokens, so a token that names a pod shows that its mount is fine. A mount that
-    /// is disabled after it has worked fails one list. After that it is left out with a warning, or no other mount would be swept.
-    async fn check_mounts(&self, memory: &mut Memory) -> Result<()> {
+    /// Checks that each mount exists and is a `jwt` mount. Disabling a mount revokes its tokens, so
+    /// a mount that has a token which names a pod needs no request.
+    ///
+    /// If one of several mounts is disabled after it has worked, one list fails. Later lists skip
+    /// that mount with a warning, so that the other mounts are still swept.
+    async fn check_mounts(&self, memory: &mut LookupCache) -> Result<()> {
         if self.mounts.is_empty() {
             return Err(Error::invalid("invalid auth mounts: none was given"));
         }
         for (index, (mount, _)) in self.mounts.iter().enumerate() {
-            let names_a_pod =
-                |it: &Known| matches!(it, Known::Ours { mount, pod: Some(_) } if *mount == index);
+            let names_a_pod = |it: &AccessorState| matches!(it, AccessorState::Ours { mount, pod: Some(_) } if *mount == index);
             let checked = if memory.accessors.values().any(names_a_pod) {
                 Ok(())
             } else {
@@ -165,9 +168,10 @@ impl VaultTokens {
         Ok(())
     }
 
-    /// One token that Vault cannot read fails one list. After that it is left out with a warning,
-    /// since it would otherwise keep every other token from being judged.
-    async fn look_up_all(&self, accessors: Vec<&str>, memory: &mut Memory) -> Result<()> {
+    /// Looks up `accessors`, and remembers the results. If Vault cannot read a token, one list
+    /// fails. Later lists skip that token with a warning, so that it does not keep the reaper from
+    /// all the other tokens.
+    async fn look_up_all(&self, accessors: Vec<&str>, memory: &mut LookupCache) -> Result<()> {
         let mut accessors = accessors.into_iter();
         let mut in_flight = stream::FuturesUnordered::new();
         let mut result = Ok(());
@@ -180,7 +184,7 @@ impl VaultTokens {
                 return result;
             };
             let known = match answer {
-                Ok(info) => info.map_or(Known::NotOurs, |info| self.identify(&info)),
+                Ok(info) => info.map_or(AccessorState::NotOurs, |info| self.identify(&info)),
                 Err(failure) if failure.code() == Some(500) && damaged < MAX_DAMAGED => {
                     damaged += 1;
                     if memory.accessors.contains_key(accessor) {
@@ -188,11 +192,11 @@ impl VaultTokens {
                     } else {
                         result = Err(failure.error);
                     }
-                    Known::Damaged
+                    AccessorState::Damaged
                 }
                 Err(failure) => return Err(failure.if_forbidden(&self.advice)),
             };
-            if let Known::Ours { mount, pod: None } = known
+            if let AccessorState::Ours { mount, pod: None } = known
                 && !std::mem::replace(&mut memory.has_warned, true)
             {
                 tracing::warn!(
@@ -206,10 +210,10 @@ impl VaultTokens {
         }
     }
 
-    fn identify(&self, info: &TokenInfo) -> Known {
+    fn identify(&self, info: &TokenLookup) -> AccessorState {
         let mut mounts = self.mounts.iter();
         let Some(mount) = mounts.position(|(mount, _)| mount.has_issued(&info.path)) else {
-            return Known::NotOurs;
+            return AccessorState::NotOurs;
         };
         let value = |name| {
             info.meta
@@ -220,7 +224,7 @@ impl VaultTokens {
         let names = &self.metadata;
         let pod = PodRef::new(value(&names.namespace), value(&names.pod_name)).ok();
         let pod = pod.map(|pod| Box::new(with_uid_if_uuid(pod, value(&names.pod_uid))));
-        Known::Ours { mount, pod }
+        AccessorState::Ours { mount, pod }
     }
 }
 
@@ -238,8 +242,12 @@ impl TokenStore for VaultTokens {
             .retain(|accessor, _| listed.contains(&**accessor));
         memory.accessors.shrink_to(2 * listed.len());
 
-        let is_unread =
-            |it: &&str| matches!(memory.accessors.get(*it), None | Some(Known::Damaged));
+        let is_unread = |it: &&str| {
+            matches!(
+                memory.accessors.get(*it),
+                None | Some(AccessorState::Damaged)
+            )
+        };
         let unread: Vec<&str> = listed.into_iter().filter(is_unread).collect();
         if unread.iter().any(|it| !memory.accessors.contains_key(*it)) {
             tokio::time::sleep(self.lookup_delay).await;
@@ -247,7 +255,7 @@ impl TokenStore for VaultTokens {
         self.look_up_all(unread, &mut memory).await?;
 
         let tokens = memory.accessors.iter().filter_map(|(accessor, known)| {
-            let Known::Ours { mount, pod } = known else {
+            let AccessorState::Ours { mount, pod } = known else {
                 return None;
             };
             let token = Token::new(&**accessor, pod.as_deref().cloned());

@@ -1,4 +1,20 @@
-//! One pass of the projector: first all that is safe on the word of a cache, then the removals.
+//! One pass of the projector. The input is one desired object.
+//!
+//! 1. Wait for the gates, and read the stored object (`run/requests.rs`).
+//! 2. If an earlier pass removed values and ended before step 6, make that check now.
+//! 3. Write every change that removes no key: metadata (`metadata.rs`), new and changed values,
+//!    fallbacks, and the starts of grace periods (`plan::converge`). The uses of the keys come from
+//!    a cache. If the cache is not ready, write the metadata and values first, and then wait for
+//!    it.
+//! 4. If a grace period has ended, confirm that the reconcile's inputs are unchanged, and read the
+//!    uses of the keys from the API server.
+//! 5. Remember the values of the keys that are still unused (`removal.rs`). Remove those keys, on
+//!    condition that the object is unchanged since before step 4 (`plan::remove`).
+//! 6. Read the uses again, and put back each value that has gained a user
+//!    (`run/check_after_removal.rs`).
+
+mod check_after_removal;
+mod requests;
 
 use std::collections::HashSet;
 
@@ -7,7 +23,7 @@ use kube_client::ResourceExt;
 
 use super::{
     Projector,
-    last_look::{Removal, RemovalGuard},
+    removal::{Removal, RemovalGuard},
 };
 use crate::{
     Entry, Error, Reason, Report, Result,
@@ -15,35 +31,34 @@ use crate::{
     internal::pass::SYNC_WAIT,
     projection::{
         KeyUsage, KeyUse, Projectable,
-        content::Content,
+        annotation::OWNER_LABEL,
+        content::KeyMap,
         desired::ValidDesired,
-        limits,
-        marks::OWNER_LABEL,
-        metadata, ownership,
-        plan::{self, Facts, Plan, State},
+        limits, metadata, ownership,
+        plan::{self, Facts, KeyPlan, ProjectedState},
     },
 };
 
-/// How often an update is tried again on an object that others keep changing.
+/// How many times an update is retried on an object that others keep changing.
 const CONFLICT_RETRIES: usize = 4;
 
-pub(super) struct Run<'r, K, U> {
-    pub projector: &'r Projector<K, U>,
-    pub desired: &'r ValidDesired<K>,
+pub(super) struct ProjectorPass<'r, K, U> {
+    projector: &'r Projector<K, U>,
+    desired: &'r ValidDesired<K>,
     /// The object as last read or written; in a dry run, as it would have been written.
-    pub stored: Option<K>,
-    pub removal_guard: RemovalGuard<'r>,
+    stored: Option<K>,
+    removal_guard: RemovalGuard<'r>,
     report: &'r mut Report,
 }
 
-/// The write that adds, updates and marks keys.
+/// The write that adds and updates keys, and begins grace periods.
 struct Update {
-    plan: Plan,
-    /// Why it falls short of what is desired, if it does.
+    plan: KeyPlan,
+    /// Why the write could not store all that is desired, if it could not.
     blocked: Option<Error>,
 }
 
-impl<'r, K: Projectable, U: KeyUsage> Run<'r, K, U> {
+impl<'r, K: Projectable, U: KeyUsage> ProjectorPass<'r, K, U> {
     pub(super) fn new(
         projector: &'r Projector<K, U>,
         desired: &'r ValidDesired<K>,
@@ -63,13 +78,15 @@ impl<'r, K: Projectable, U: KeyUsage> Run<'r, K, U> {
         let gate = &self.projector.controls.gate;
         settle(gate, namespace, SYNC_WAIT).await.check()?;
         self.read().await?;
-        // The look that an earlier pass left comes first. If it fails, updates go on all the same.
-        let earlier_look = self.last_look().await;
+        // A removal that an earlier pass left unchecked comes first. If the check fails, keys are
+        // still added and updated.
+        let earlier_check = self.check_after_removal().await;
 
         let uses = match self.cached_uses() {
             Ok(uses) => uses,
             Err(_) => {
-                // Adds and updates do not wait for usage, nor depend on it.
+                // Adding and updating keys does not depend on their uses, so it does not wait for
+                // the cache.
                 self.update(None).await?;
                 settle(&self.projector.usage, namespace, SYNC_WAIT)
                     .await
@@ -78,7 +95,7 @@ impl<'r, K: Projectable, U: KeyUsage> Run<'r, K, U> {
             }
         };
         let Update { plan, blocked } = self.update(Some(&uses)).await?;
-        earlier_look?;
+        earlier_check?;
         if !plan.candidates.is_empty() {
             self.remove(&plan.next, &plan.candidates).await?;
         }
@@ -101,19 +118,21 @@ impl<'r, K: Projectable, U: KeyUsage> Run<'r, K, U> {
         usage.cached(source)
     }
 
-    /// The stored object's keys and marks, if it is ours to touch.
-    pub(super) fn stored_state(&self) -> Result<State> {
+    /// The stored object's keys and annotation. It is an error if the projector may not change the
+    /// object.
+    fn stored_state(&self) -> Result<ProjectedState> {
         match &self.stored {
             Some(stored) => self.projector.ownership.state_of(stored, self.desired),
-            None => Ok(State::default()),
+            None => Ok(ProjectedState::default()),
         }
     }
 
-    /// Makes every change that takes no key away.
+    /// Makes every change that removes no key.
     async fn update(&mut self, uses: Option<&[KeyUse]>) -> Result<Update> {
         let mut retries = 0;
         loop {
-            // A conflict in here is an older generation, which no retry can help.
+            // A `Conflict` from this call means that the generation is out of date, so it is not
+            // retried.
             let (object, current) = self.with_desired_metadata()?;
             let metadata_note = self.describe_metadata_change(&object);
             let update = self.plan_update(&object, &current, uses);
@@ -136,23 +155,24 @@ impl<'r, K: Projectable, U: KeyUsage> Run<'r, K, U> {
     }
 
     /// The object and its state, with all that is desired except the keys.
-    fn with_desired_metadata(&self) -> Result<(K, State)> {
+    fn with_desired_metadata(&self) -> Result<(K, ProjectedState)> {
         let mut state = self.stored_state()?;
         let mut object = match &self.stored {
             Some(stored) => stored.clone(),
             None => metadata::new_object(self.desired),
         };
-        // The merge tells an orphaned object by its old marks, so it comes before they change.
-        metadata::merge(&mut object, self.desired, &state.marks);
-        ownership::record_generation(&mut state.marks, self.desired)?;
-        metadata::prune(&mut object, &self.desired.object, &mut state.marks);
+        // The merge uses the stored controller to recognize an orphaned object, so it comes before
+        // `record_generation` changes that controller.
+        metadata::merge(&mut object, self.desired, &state.annotation);
+        ownership::record_generation(&mut state.annotation, self.desired)?;
+        metadata::prune(&mut object, &self.desired.object, &mut state.annotation);
         Ok((object, state))
     }
 
     fn describe_metadata_change(&self, object: &K) -> Option<(Reason, &'static str)> {
         let stored = self.stored.as_ref()?;
         if !stored.labels().contains_key(OWNER_LABEL) {
-            Some((Reason::Adopted, "it had no projector's marks"))
+            Some((Reason::Adopted, "it had no projector's label"))
         } else if stored != object {
             Some((Reason::Updated, "its metadata, as desired"))
         } else {
@@ -160,7 +180,7 @@ impl<'r, K: Projectable, U: KeyUsage> Run<'r, K, U> {
         }
     }
 
-    fn plan_update(&self, object: &K, current: &State, uses: Option<&[KeyUse]>) -> Update {
+    fn plan_update(&self, object: &K, current: &ProjectedState, uses: Option<&[KeyUse]>) -> Update {
         let mut facts = Facts {
             desired: &self.desired.content,
             fallbacks: &self.desired.fallbacks,
@@ -172,15 +192,16 @@ impl<'r, K: Projectable, U: KeyUsage> Run<'r, K, U> {
         let mut plan = plan::converge(current, &facts);
         let mut blocked = self.check_limits(object, current, &plan.next).err();
         if blocked.is_some() {
-            // Retired keys are still marked and removed, since that may be what makes room.
+            // Keys that are no longer desired still begin their grace periods and are removed,
+            // since that may make room.
             facts.writable = false;
             plan = plan::converge(current, &facts);
         }
 
-        let room = limits::room_for_grace_marks(object, &plan.next.marks);
-        plan.limit_grace_marks(current, room);
+        let room = limits::room_for_grace_starts(object, &plan.next.annotation);
+        plan.limit_grace_starts(current, room);
         let is_stuck = plan.has(Reason::Deferred)
-            && plan.next.marks.unused.is_empty()
+            && plan.next.annotation.unused.is_empty()
             && plan.candidates.is_empty();
         if is_stuck && blocked.is_none() {
             blocked = Some(self.cannot_change(
@@ -191,14 +212,15 @@ impl<'r, K: Projectable, U: KeyUsage> Run<'r, K, U> {
         Update { plan, blocked }
     }
 
-    /// Takes away those of `candidates` that live reads agree on.
+    /// Removes the `candidates` that live reads show to be unused.
     ///
     /// The object was observed before these reads begin, so the write fails if it changes meanwhile.
-    async fn remove(&mut self, current: &State, candidates: &[String]) -> Result<()> {
+    async fn remove(&mut self, current: &ProjectedState, candidates: &[String]) -> Result<()> {
         let Some(stored) = self.stored.clone() else {
             return Ok(());
         };
-        // The inputs are a few small reads, and usage is many, so the inputs come first.
+        // Confirming the inputs takes a few small reads, and finding the uses takes many, so the
+        // inputs come first.
         match self.confirm_inputs(&stored).await {
             Err(error) if error.is_race() => {
                 self.defer(candidates, error.message());
@@ -217,13 +239,17 @@ impl<'r, K: Projectable, U: KeyUsage> Run<'r, K, U> {
         }
         let Err(error) = self.write(stored, &plan.next).await else {
             self.report_plan(&plan);
-            return self.last_look().await;
+            return self.check_after_removal().await;
         };
 
-        // No error proves that the write failed: a proxy or a retry may have answered in its place.
+        // Even after an error the write may have been applied, since the error may come from a
+        // proxy or from a retry. So the removal is checked anyway.
         match self.read().await {
-            Ok(()) => self.last_look().await?,
-            Err(_) => self.last_look_assuming(&plan.next.content).await?,
+            Ok(()) => self.check_after_removal().await?,
+            Err(_) => {
+                self.check_after_removal_assuming(&plan.next.content)
+                    .await?
+            }
         }
         if !error.is_race() {
             return Err(error);
@@ -232,7 +258,12 @@ impl<'r, K: Projectable, U: KeyUsage> Run<'r, K, U> {
         Ok(())
     }
 
-    fn check_limits(&self, object: &K, current: &State, next: &State) -> Result<()> {
+    fn check_limits(
+        &self,
+        object: &K,
+        current: &ProjectedState,
+        next: &ProjectedState,
+    ) -> Result<()> {
         let desired = &self.desired.content;
         limits::check_values(
             self.stored.as_ref(),
@@ -251,10 +282,11 @@ impl<'r, K: Projectable, U: KeyUsage> Run<'r, K, U> {
         ))
     }
 
-    pub(super) fn report_plan(&mut self, plan: &Plan) {
+    fn report_plan(&mut self, plan: &KeyPlan) {
         for note in &plan.notes {
             self.report.push(note.reason, &note.key, &note.detail);
-            // These depend on pods and workloads, whose changes may not trigger the caller.
+            // These reasons depend on pods and workloads, whose changes may not trigger the
+            // caller's reconcile.
             if matches!(
                 note.reason,
                 Reason::InUse | Reason::Missing | Reason::Restored
@@ -273,8 +305,8 @@ impl<'r, K: Projectable, U: KeyUsage> Run<'r, K, U> {
         }
     }
 
-    /// Counts the desired keys that were right already.
-    fn count_current_keys(&mut self, content: &Content) {
+    /// Counts the desired keys that already had their desired value.
+    fn count_current_keys(&mut self, content: &KeyMap) {
         let reported: HashSet<&str> = self.report.entries().iter().map(Entry::subject).collect();
         let desired = self.desired.content.iter();
         let current = desired
