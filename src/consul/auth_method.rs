@@ -8,19 +8,19 @@ use serde_json::Value;
 
 use super::{
     Consul,
-    request::{Call, Caller},
+    request::{Caller, ConsulRequest},
 };
 use crate::{
     Error, ErrorKind, Result,
     pods::Identity,
     tokens::{
         Configuration, Issuer, Trusts,
-        trust::{KeySource, compare_keys, compare_reviewer},
+        trust::{PublicKeySource, compare_keys, compare_reviewer},
     },
 };
 
-/// The part of an auth method that decides which tokens are its own, and whom it trusts. It has no
-/// `Debug`, because the configuration holds the reviewer's JWT.
+/// The part of an auth method that decides which tokens it issued, and which clusters it trusts.
+/// This type has no `Debug`, because the configuration holds the reviewer's JWT.
 pub(super) struct AuthMethod {
     /// Whether its tokens are replicated to every datacenter. Consul allows that only for a method
     /// of the primary datacenter.
@@ -37,7 +37,7 @@ impl AuthMethod {
         let what = format!("read auth method {name:?}");
         let error = |kind, why: &str| consul.error(kind, &what, why);
         let path = format!("/v1/acl/auth-method/{name}");
-        let call = Call::new(&what, Method::GET, &path, Caller::Configured)
+        let call = ConsulRequest::new(&what, Method::GET, &path, Caller::Configured)
             .in_namespace(consul.auth_method_namespace());
         let body = match consul.send(call).await {
             Ok(body) => body,
@@ -53,7 +53,7 @@ impl AuthMethod {
             let why = "the answer is not that auth method";
             return Err(error(ErrorKind::Unavailable, why));
         }
-        // Consul finds a method in any case of letters, but its tokens only in the right one.
+        // Consul ignores case when it looks up a method, but not when it lists the method's tokens.
         if found != name {
             return Err(error(ErrorKind::Invalid, &format!("it is spelt {found:?}")));
         }
@@ -68,7 +68,7 @@ impl AuthMethod {
     }
 }
 
-/// An auth method as the source of its tokens.
+/// The [`Issuer`] of the tokens of the auth method `name`.
 pub(super) fn issuer(consul: &Consul, name: &str) -> Arc<Issuer> {
     let method = NamedMethod {
         consul: consul.clone(),
@@ -92,12 +92,12 @@ impl Configuration for NamedMethod {
             return Ok(compare_reviewer(jwt, cluster).await);
         }
         // The types `jwt` and `oidc`, from Consul 1.8 on.
-        let sources: Vec<KeySource> = KeySource::pems(&config["JWTValidationPubKeys"])
-            .chain(KeySource::key_set(
+        let sources: Vec<PublicKeySource> = PublicKeySource::pems(&config["JWTValidationPubKeys"])
+            .chain(PublicKeySource::key_set(
                 &config["JWKSURL"],
                 &config["JWKSCACert"],
             ))
-            .chain(KeySource::issuer(
+            .chain(PublicKeySource::issuer(
                 &config["OIDCDiscoveryURL"],
                 &config["OIDCDiscoveryCACert"],
             ))
@@ -106,7 +106,8 @@ impl Configuration for NamedMethod {
     }
 }
 
-/// Applies Consul's own rule for the name, which also makes it safe in a path.
+/// Applies Consul's own rule for the name of an auth method. A valid name is also safe in a URL
+/// path.
 pub(super) fn check_name(name: &str) -> Result<()> {
     let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-_".contains(&byte);
     if (1..=128).contains(&name.len()) && name.bytes().all(is_allowed) {

@@ -19,11 +19,12 @@ use crate::{
 /// How many tokens one list may have, over all its auth methods.
 pub(super) const MAX_TOKENS: usize = 1_000_000;
 
-/// The limit on the two strings that are kept of each token. Real ones have at most 64 bytes.
+/// The limit on the length of the accessor ID and the namespace, the two strings that are kept of
+/// each token. Real values have at most 64 bytes.
 const MAX_NAME: usize = 256;
 
 /// One token in Consul's list, for [`ConsulTokens::map_pod`](super::ConsulTokens::map_pod). Newer
-/// versions list the secret too; it is never read.
+/// versions of Consul list the token's secret too, but this crate never reads it.
 #[derive(Debug, Deserialize)]
 pub struct TokenInfo<'a> {
     #[serde(borrow, rename = "AccessorID")]
@@ -75,13 +76,13 @@ pub(super) enum DecodeError {
     TooManyTokens,
     #[error("a token is larger than the limit of {MAX_OBJECT} bytes")]
     TokenTooLarge,
-    #[error("the answer is no token list: {0}")]
+    #[error("the answer is not a token list: {0}")]
     Malformed(String),
 }
 
 /// What may come next in the list.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Expect {
+enum ExpectedJson {
     Start,
     TokenOrEnd,
     Token,
@@ -92,10 +93,12 @@ enum Expect {
 /// Takes the bytes of one answer in pieces of any size, and calls `on_token` for each token.
 pub(super) struct ListDecoder<'a, F> {
     on_token: F,
-    /// How many tokens have been decoded. The decoders of one list's auth methods share it.
+    /// How many tokens have been decoded. The decoders for all the auth methods of one list share
+    /// this counter.
     count: &'a AtomicUsize,
-    expect: Expect,
-    /// The bytes that have not been decoded yet: between two pieces, the start of one token.
+    expect: ExpectedJson,
+    /// The bytes that have not been decoded yet. Between two calls of `push`, they are the start of
+    /// one token.
     buffer: Vec<u8>,
     /// The length of `buffer` at which decoding is worth another try.
     retry_at: usize,
@@ -106,7 +109,7 @@ impl<'a, F: FnMut(&TokenInfo<'_>)> ListDecoder<'a, F> {
         Self {
             on_token,
             count,
-            expect: Expect::Start,
+            expect: ExpectedJson::Start,
             buffer: Vec::new(),
             retry_at: 0,
         }
@@ -121,22 +124,23 @@ impl<'a, F: FnMut(&TokenInfo<'_>)> ListDecoder<'a, F> {
         if self.buffer.len() > MAX_OBJECT {
             return Err(DecodeError::TokenTooLarge);
         }
-        // Each try starts the unfinished token over. Waiting for twice the bytes keeps that linear.
+        // Each try decodes the unfinished token from its start. Waiting until the buffer has
+        // doubled keeps the total work linear.
         self.retry_at = (self.buffer.len() * 2).min(MAX_OBJECT + 1);
         Ok(())
     }
 
-    /// Checks that the list was whole. One that was cut off must not pass for a shorter one.
+    /// Checks that the list was complete. A truncated list must not be mistaken for a shorter list.
     pub(super) fn finish(mut self) -> Result<(), DecodeError> {
         self.decode_buffer()?;
-        if self.expect != Expect::Nothing || !self.buffer.trim_ascii().is_empty() {
+        if self.expect != ExpectedJson::Nothing || !self.buffer.trim_ascii().is_empty() {
             let why = "it is cut off, or has trailing bytes";
             return Err(DecodeError::Malformed(why.into()));
         }
         Ok(())
     }
 
-    /// Decodes as much as has arrived whole, and removes that from the buffer.
+    /// Decodes every token that has arrived completely, and removes those bytes from the buffer.
     fn decode_buffer(&mut self) -> Result<(), DecodeError> {
         let mut buffer = std::mem::take(&mut self.buffer);
         let mut cursor = Cursor::partial(&buffer);
@@ -159,23 +163,27 @@ impl<'a, F: FnMut(&TokenInfo<'_>)> ListDecoder<'a, F> {
     }
 
     /// Reads one token or one piece of punctuation, and says what may follow it.
-    fn step(&mut self, cursor: &mut Cursor<'_>) -> Result<Expect, Stop> {
+    fn step(&mut self, cursor: &mut Cursor<'_>) -> Result<ExpectedJson, Stop> {
         match self.expect {
             // Go writes an empty slice as `null`.
-            Expect::Start if cursor.peek()? == b'n' => cursor.value().map(|()| Expect::Nothing),
-            Expect::Start => cursor.expect(b'[').map(|()| Expect::TokenOrEnd),
-            Expect::TokenOrEnd | Expect::CommaOrEnd if cursor.eat(b']')? => Ok(Expect::Nothing),
-            Expect::CommaOrEnd => cursor.expect(b',').map(|()| Expect::Token),
-            Expect::TokenOrEnd | Expect::Token => {
+            ExpectedJson::Start if cursor.peek()? == b'n' => {
+                cursor.value().map(|()| ExpectedJson::Nothing)
+            }
+            ExpectedJson::Start => cursor.expect(b'[').map(|()| ExpectedJson::TokenOrEnd),
+            ExpectedJson::TokenOrEnd | ExpectedJson::CommaOrEnd if cursor.eat(b']')? => {
+                Ok(ExpectedJson::Nothing)
+            }
+            ExpectedJson::CommaOrEnd => cursor.expect(b',').map(|()| ExpectedJson::Token),
+            ExpectedJson::TokenOrEnd | ExpectedJson::Token => {
                 let token: TokenInfo<'_> = cursor.value()?;
                 if token.accessor_id.len() > MAX_NAME || token.namespace.len() > MAX_NAME {
                     return Err(Stop::Bad("an accessor ID or namespace is too long".into()));
                 }
                 self.count.fetch_add(1, Relaxed);
                 (self.on_token)(&token);
-                Ok(Expect::CommaOrEnd)
+                Ok(ExpectedJson::CommaOrEnd)
             }
-            Expect::Nothing => Err(Stop::Short),
+            ExpectedJson::Nothing => Err(Stop::Short),
         }
     }
 }

@@ -1,4 +1,12 @@
 //! Logs in and out, and leaves no token behind when a login gives up.
+//!
+//! A login takes these steps:
+//!
+//! 1. Send the login, and retry only after a failure that cannot have made a token
+//!    (`request_token`).
+//! 2. Wait until the agent accepts the new token (`barrier.rs`), and return the token.
+//! 3. If that wait fails, times out or is aborted, log the token out (`clean_up`). If the caller
+//!    drops the future instead, a spawned task logs the token out (`LogoutOnDrop`).
 
 use std::{collections::BTreeMap, fmt, time::Duration};
 
@@ -12,27 +20,27 @@ use tokio::time::{sleep, sleep_until};
 use super::{
     Consul, auth_method,
     barrier::{self, unless},
-    request::{Call, Caller},
+    request::{Caller, ConsulRequest},
 };
 use crate::{
     Error, ErrorKind, Result,
     internal::{
         backoff::Backoff,
         deadline,
-        http::{Effect, Failure, trim_secret},
+        http::{RequestEffect, RequestFailure, trim_secret},
     },
     pods::PodRef,
 };
 
-/// How long each step of giving up may take: to hear of a token that is on its way, and then to
-/// log it out.
+/// How long each of the two cleanup steps may take after a login gives up: waiting for the answer
+/// to a request that is in flight, and logging the token out.
 const CLEAN_UP: Duration = Duration::from_secs(2);
 
 /// The first pause before a login or a logout is sent again.
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 
-/// A future that completes when it is time to stop. Several steps wait for the same one.
-type Signal = Shared<BoxFuture<'static, ()>>;
+/// A future that completes when the login must stop. Several steps wait for the same future.
+type StopSignal = Shared<BoxFuture<'static, ()>>;
 
 /// What to log in with. Its `Debug` shows no secret.
 #[must_use]
@@ -41,7 +49,7 @@ pub struct Login {
     jwt: SecretString,
     meta: BTreeMap<String, String>,
     timeout: Duration,
-    abort: Signal,
+    abort: StopSignal,
 }
 
 impl Login {
@@ -56,7 +64,7 @@ impl Login {
         }
     }
 
-    /// Records whose token it is, so that a reaper can revoke it when that pod is gone.
+    /// Records the pod in the token, so that a reaper can revoke the token when that pod is gone.
     pub fn pod(self, pod: &PodRef) -> Self {
         let login = self.meta("pod", pod.to_string());
         match pod.uid() {
@@ -77,14 +85,14 @@ impl Login {
         self
     }
 
-    /// Also gives up, and cleans up, when `signal` completes: for a process that is told to end.
+    /// Also gives up, and cleans up, when `signal` completes. Use this to handle SIGTERM.
     pub fn abort_on(mut self, signal: impl Future<Output = ()> + Send + 'static) -> Self {
         self.abort = signal.boxed().shared();
         self
     }
 
     /// Starts the clock. The signal completes at the timeout or the abort, whichever is first.
-    fn give_up_signal(&self) -> Signal {
+    fn give_up_signal(&self) -> StopSignal {
         let abort = self.abort.clone();
         let timeout = sleep_until(deadline::after(self.timeout));
         let signal = async move {
@@ -102,7 +110,7 @@ pub struct AclToken {
 }
 
 impl AclToken {
-    /// The public half, which names the token in lists and logs.
+    /// The token's public ID, which names the token in lists and logs.
     pub fn accessor_id(&self) -> &str {
         &self.accessor_id
     }
@@ -123,10 +131,10 @@ impl Consul {
     ///
     /// # Errors
     ///
-    /// A fatal error at once if the login is refused; [`Timeout`](ErrorKind::Timeout) if the token
-    /// has not reached the agent by the deadline. A token that is not returned is logged out. If
-    /// that fails, or the answer to the login is lost, the message says so, and the token stays
-    /// until a reaper revokes it.
+    /// A fatal error at once if Consul rejects the login; [`Timeout`](ErrorKind::Timeout) if the
+    /// token has not reached the agent by the deadline. A token that is not returned is logged out.
+    /// If the logout fails, or the answer to the login is lost, the message says so, and the token
+    /// stays until a reaper revokes it.
     ///
     /// # Cancel safety
     ///
@@ -146,7 +154,7 @@ impl Consul {
             guard.disarm();
             return Ok(token);
         };
-        // The guard stays armed during the logout, since that can be cancelled too.
+        // The guard stays armed during the logout, since the logout can be cancelled too.
         let logged_out = self.clean_up(&token.secret).await;
         guard.disarm();
         match logged_out {
@@ -163,7 +171,8 @@ impl Consul {
     /// # Errors
     ///
     /// [`Unauthenticated`](ErrorKind::Unauthenticated) if the leader does not know the token
-    /// either; [`Timeout`](ErrorKind::Timeout) if it does, but the agent does not within `timeout`.
+    /// either. [`Timeout`](ErrorKind::Timeout) if the leader knows the token, but the agent does
+    /// not accept it within `timeout`.
     #[doc(alias = "barrier")]
     pub async fn wait_for_token(&self, secret: &str, timeout: Duration) -> Result<()> {
         let secret = parse_secret(secret)?;
@@ -171,7 +180,7 @@ impl Consul {
         barrier::wait(self, &secret, give_up).await
     }
 
-    /// Destroys a token that came from a login. One that is already gone is `Ok`.
+    /// Destroys a token that came from a login. If the token is already gone, the result is `Ok`.
     ///
     /// # Errors
     ///
@@ -179,7 +188,7 @@ impl Consul {
     pub async fn logout(&self, secret: &str) -> Result<()> {
         let secret = parse_secret(secret)?;
         let caller = Caller::Token(&secret);
-        let call = Call::new("log out", Method::POST, "/v1/acl/logout", caller);
+        let call = ConsulRequest::new("log out", Method::POST, "/v1/acl/logout", caller);
         match self.send(call).await {
             Ok(_) => Ok(()),
             Err(failure) if failure.is_acl_not_found() => Ok(()),
@@ -188,7 +197,7 @@ impl Consul {
     }
 
     /// Sends the login, and sends it again only after a failure that cannot have made a token.
-    async fn request_token(&self, login: &Login, give_up: &Signal) -> Result<AclToken> {
+    async fn request_token(&self, login: &Login, give_up: &StopSignal) -> Result<AclToken> {
         let what = format!("log in with auth method {:?}", login.auth_method);
         // The pods of a rollout start together, and the jitter spreads them under a rate limit.
         let mut backoff = Backoff::new(FIRST_PAUSE, Duration::from_secs(2)).with_jitter();
@@ -198,9 +207,10 @@ impl Consul {
                 "BearerToken": login.jwt.expose_secret(),
                 "Meta": login.meta,
             });
-            // Consul queues the logins of an auth method and serves five a second. A login cannot be
-            // sent again, so only its own deadline ends the wait.
-            let call = Call::new(&what, Method::POST, "/v1/acl/login", Caller::Nobody)
+            // Consul queues the logins of an auth method and serves five a second. Sending a login
+            // again could make a second token, so the request has no timeout but the login's
+            // deadline.
+            let call = ConsulRequest::new(&what, Method::POST, "/v1/acl/login", Caller::Nobody)
                 .timeout(Duration::MAX)
                 .body(body, &login.jwt);
             // A login that is under way gets time to answer, so that its token can be logged out.
@@ -213,19 +223,19 @@ impl Consul {
                 Some(Err(failure)) => failure,
                 None => {
                     let error = self.error(ErrorKind::Timeout, &what, "gave up with no answer");
-                    Failure::new(error, Effect::Unknown)
+                    RequestFailure::new(error, RequestEffect::Unknown)
                 }
             };
             if failure.error.is_fatal() {
                 return Err(failure.if_forbidden(&format!(
-                    "Consul answers so when no binding rule matches the service account, or when \
+                    "Consul denies a login when no binding rule matches the service account, or when \
                      a rule names a role that does not exist; see \
                      `consul acl binding-rule list -method {}`",
                     login.auth_method
                 )));
             }
-            let Failure { error, effect, .. } = failure;
-            if effect == Effect::Unknown {
+            let RequestFailure { error, effect, .. } = failure;
+            if effect == RequestEffect::Unknown {
                 let message = format!("{error}; a token may have been made");
                 return Err(Error::new(error.kind(), message));
             }
@@ -238,13 +248,13 @@ impl Consul {
 
     fn decode_token(&self, what: &str, body: &[u8]) -> Result<AclToken> {
         #[derive(Deserialize)]
-        struct Answer {
+        struct LoginResponse {
             #[serde(rename = "AccessorID")]
             accessor_id: String,
             #[serde(rename = "SecretID")]
             secret: String,
         }
-        match serde_json::from_slice::<Answer>(body) {
+        match serde_json::from_slice::<LoginResponse>(body) {
             Ok(answer) if !answer.secret.is_empty() => Ok(AclToken {
                 accessor_id: answer.accessor_id,
                 secret: answer.secret.into(),
@@ -270,7 +280,7 @@ impl Consul {
     }
 }
 
-/// Logs a token out if its login is cancelled before it has returned the token.
+/// Logs a token out if the login is cancelled before the token has been returned.
 struct LogoutOnDrop<'a> {
     consul: &'a Consul,
     secret: Option<SecretString>,

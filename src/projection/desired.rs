@@ -7,30 +7,31 @@ use kube_client::{Resource, ResourceExt};
 
 use super::{
     KeySource, Projectable,
-    content::Content,
+    annotation::{OWNER_LABEL, PROJECTION_ANNOTATION},
+    content::KeyMap,
     limits,
-    marks::{MARKS_ANNOTATION, OWNER_LABEL},
 };
 use crate::{
     Error, Result,
     internal::{client::Endpoint, names, owners},
 };
 
-/// What a ConfigMap or Secret should hold, and on whose behalf. A bare object converts into one.
+/// What a ConfigMap or Secret should hold, and which object owns it. A bare ConfigMap or Secret
+/// converts into a `Desired`.
 #[derive(Clone)]
 #[must_use]
 pub struct Desired<K> {
     object: K,
-    owner: Option<Owner>,
+    owner: Option<ObservedOwner>,
     generation: Option<i64>,
     fallbacks: BTreeMap<String, Vec<u8>>,
-    /// A setter's bad input, which the pass returns.
+    /// The error from a setter that was given bad input. The pass returns this error.
     invalid: Option<Error>,
 }
 
 /// The object that was given to [`Desired::owned_by`], as the caller saw it.
 #[derive(Clone)]
-pub(super) struct Owner {
+pub(super) struct ObservedOwner {
     pub reference: OwnerReference,
     pub endpoint: Endpoint,
     pub namespace: Option<String>,
@@ -41,16 +42,17 @@ pub(super) struct Owner {
 pub(super) struct ValidDesired<K> {
     pub object: K,
     pub source: KeySource,
-    pub content: Content,
-    pub fallbacks: Content,
+    pub content: KeyMap,
+    pub fallbacks: KeyMap,
     pub generation: Option<i64>,
-    pub owner: Option<Owner>,
+    pub owner: Option<ObservedOwner>,
 }
 
 impl<K: Projectable> Desired<K> {
-    /// The object, with its namespace and name. Its labels, annotations and owner references are
-    /// added to the stored object's. A label or annotation that was desired earlier, and no longer is, is
-    /// removed. Those of others always stay.
+    /// The desired object, which must have a namespace and a name. Its labels, annotations and
+    /// owner references are added to those of the stored object. A label or annotation that was
+    /// desired earlier, and no longer is, is removed. Labels and annotations that others have set
+    /// always stay.
     pub fn new(object: K) -> Self {
         Self {
             object,
@@ -61,15 +63,18 @@ impl<K: Projectable> Desired<K> {
         }
     }
 
-    /// Makes `owner` the object's controller, and takes its [`generation`](Self::generation). Pass
-    /// the owner as it was read from the cluster. A reference that someone has removed, as a delete
-    /// with `--cascade=orphan` does, is not put back.
+    /// Makes `owner` the object's controller, and uses the owner's generation as the
+    /// [`generation`](Self::generation). Pass the owner as it was read from the cluster. If someone
+    /// removes the owner reference, as a delete with `--cascade=orphan` does, the projector does
+    /// not put it back.
     ///
-    /// The owner is read live before each removal of keys, which needs the verb `list` on its kind. The
-    /// keys are [`Deferred`](crate::Reason::Deferred) unless the owner is still as you saw it.
+    /// Before each removal of keys, the projector reads the owner from the API server, which needs
+    /// the verb `list` on the owner's kind. If the owner has changed since you read it, the removal
+    /// is [`Deferred`](crate::Reason::Deferred).
     ///
     /// The owner must be cluster-scoped or in the object's namespace, or the garbage collector
-    /// would delete the object. With any other, the pass is [`Invalid`](crate::ErrorKind::Invalid).
+    /// would delete the object. With any other owner, the pass is
+    /// [`Invalid`](crate::ErrorKind::Invalid).
     #[doc(alias = "SetControllerReference")]
     #[doc(alias = "ownerReferences")]
     pub fn owned_by<O: Resource<DynamicType = ()>>(mut self, owner: &O) -> Self {
@@ -79,7 +84,7 @@ impl<K: Projectable> Desired<K> {
                 let references = self.object.owner_references_mut();
                 references.retain(|other| !owners::is_same_owner(other, &reference));
                 references.push(reference.clone());
-                self.owner = Some(Owner {
+                self.owner = Some(ObservedOwner {
                     reference,
                     endpoint: Endpoint::of::<O>(&()),
                     namespace: owner.namespace().filter(|it| !it.is_empty()),
@@ -91,17 +96,20 @@ impl<K: Projectable> Desired<K> {
         self
     }
 
-    /// The generation of whatever this was derived from. It is stored on the object, and a later
-    /// call with an older one changes nothing, so a stale reconcile cannot undo a newer one. The
-    /// count starts over only with a new [controller](Self::owned_by); without one it must never
-    /// go back.
+    /// The generation of the resource that the desired object was derived from. The generation is
+    /// stored on the object, and a later call with an older generation changes nothing. So a stale
+    /// reconcile cannot undo a newer reconcile.
+    ///
+    /// The stored generation is reset only when the object gets a new [controller](Self::owned_by).
+    /// Without a controller, your generation must never decrease.
     pub fn generation(mut self, generation: i64) -> Self {
         self.generation = Some(generation);
         self
     }
 
-    /// A value for a key that is not desired, to be put in only if pods require the key and the
-    /// object lacks it. That thaws their volumes. The key goes again after its last user.
+    /// A value for a key that is not desired. The projector adds the key only if pods require it
+    /// and the object lacks it, so that their volumes update again. The key is removed again once
+    /// nothing uses it.
     ///
     /// A Secret takes the bytes as they are. In a ConfigMap, valid UTF-8 goes into `data`. Any
     /// other bytes go into `binaryData`, which a volume shows and an environment variable does not.
@@ -151,11 +159,11 @@ impl<K: Projectable> Desired<K> {
             return Err(invalid("it is immutable, so its keys could never change"));
         }
         if object.labels().contains_key(OWNER_LABEL)
-            || object.annotations().contains_key(MARKS_ANNOTATION)
+            || object.annotations().contains_key(PROJECTION_ANNOTATION)
         {
             return Err(invalid(
-                "it carries the projector's own marks; build it anew rather than from the stored \
-                 object",
+                "it has the projector's own label or annotation; build the desired object from \
+                 scratch, not from the stored object",
             ));
         }
 

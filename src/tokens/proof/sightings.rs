@@ -4,24 +4,25 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 
 use parking_lot::Mutex;
 
-use super::{Inputs, Verdict};
+use super::{ProofInputs, SourceVerdict};
 use crate::{
     Error,
     pods::{PodInventory, PodRef, Presence, Sighting},
     tokens::{TokenList, live_reads::LiveReads, plan::OwnedToken},
 };
 
-/// What live reads have shown of owners that the cache lacks. Without this memory, a reaper with no
-/// proof would read every token's pod again for each pod that leaves.
+/// What live reads have shown about owners that are not in the cache. Without this memory, a reaper
+/// that has no proof would read every token's pod again each time a pod is deleted.
 ///
-/// It only serves the proof. A revoke always takes a live read in its own pass.
+/// Only the proof uses this memory. A revoke always needs a live read from its own pass.
 #[derive(Default)]
-pub(super) struct Sightings(Mutex<HashMap<PodRef, Found>>);
+pub(super) struct Sightings(Mutex<HashMap<PodRef, UidLocation>>);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Found {
+enum UidLocation {
     Here,
-    /// An object exists before its token does, so it will not turn up later either.
+    /// No object here has the UID. An owner exists before its token does, so the UID will not
+    /// appear later either.
     Nowhere,
 }
 
@@ -40,7 +41,7 @@ impl Sightings {
             && (matches!(
                 inventory.cached(owner),
                 Sighting::Present | Sighting::Departed
-            ) || self.0.lock().get(owner) == Some(&Found::Here))
+            ) || self.0.lock().get(owner) == Some(&UidLocation::Here))
     }
 
     /// Remembers the owners that `reads` have found with the UID that their token names.
@@ -49,18 +50,18 @@ impl Sightings {
             if let Some(Ok(Presence::Present(found))) = reads.presence(token.owner)
                 && found.uid() == token.owner.uid()
             {
-                self.0.lock().insert(token.owner.clone(), Found::Here);
+                self.0.lock().insert(token.owner.clone(), UidLocation::Here);
             }
         }
     }
 
-    /// Looks live for the UIDs of `tokens` that were not looked for before. If it could not look for
-    /// them all, it returns the verdict that says why.
+    /// Makes live reads for those UIDs of `tokens` that have not been searched for yet. Returns
+    /// `None` if the search was complete, and otherwise a verdict that says why it was not.
     pub(super) async fn search<'a, P: PodInventory>(
         &self,
-        inputs: &mut Inputs<'_, 'a, P>,
+        inputs: &mut ProofInputs<'_, 'a, P>,
         tokens: &[OwnedToken<'a>],
-    ) -> Option<Verdict> {
+    ) -> Option<SourceVerdict> {
         let inventory = inputs.inventory;
         let mut tokens = tokens.to_vec();
         tokens.retain(|it| it.owner.uid().is_some() && !self.0.lock().contains_key(it.owner));
@@ -85,14 +86,15 @@ impl Sightings {
                 Some(Ok(Presence::Absent)) => {
                     absent.entry(owner.namespace()).or_default().push(owner)
                 }
-                Some(Ok(Presence::Present(_))) => self.note(owner, Found::Nowhere),
+                Some(Ok(Presence::Present(_))) => self.note(owner, UidLocation::Nowhere),
                 Some(Ok(Presence::OutOfScope)) => {}
                 Some(Err(error)) => errors.push(error.clone()),
                 None => is_out_of_time = true,
             }
         }
 
-        // A pod that has finished counts as absent, but its UID is still there to be seen.
+        // A finished pod counts as absent, but its object is still in the cluster and shows its
+        // UID.
         for (namespace, owners) in absent {
             let finished = match inventory.cluster() {
                 Some(cluster) => {
@@ -109,20 +111,27 @@ impl Sightings {
                 None => is_out_of_time = true,
             }
         }
-        let failed = Error::worst(&errors).map(Verdict::Unproven);
-        failed.or(is_out_of_time.then_some(Verdict::OutOfTime))
+        let failed = Error::worst(&errors).map(SourceVerdict::Unproven);
+        failed.or(is_out_of_time.then_some(SourceVerdict::OutOfTime))
     }
 
     fn note_finished(&self, owners: &[&PodRef], finished: &[PodRef]) {
         let finished: HashSet<&PodRef> = finished.iter().collect();
         for owner in owners {
             let is_here = finished.contains(owner);
-            self.note(owner, if is_here { Found::Here } else { Found::Nowhere });
+            self.note(
+                owner,
+                if is_here {
+                    UidLocation::Here
+                } else {
+                    UidLocation::Nowhere
+                },
+            );
         }
     }
 
-    /// An owner that was once found here stays so after it has gone.
-    fn note(&self, owner: &PodRef, found: Found) {
+    /// Records where `owner` was found. The first finding stands, even after the owner is deleted.
+    fn note(&self, owner: &PodRef, found: UidLocation) {
         self.0.lock().entry(owner.clone()).or_insert(found);
     }
 }

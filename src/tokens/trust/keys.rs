@@ -13,7 +13,7 @@ use crate::{
     Error, ErrorKind, Result,
     internal::{
         client::DEFAULT_TIMEOUT,
-        http::{Address, Ca, Failure, Server, Tls, UseTls},
+        http::{Address, Ca, RemoteServer, RequestFailure, Tls, UseTls},
     },
     pods::{Identity, KeySet, PublicKey},
     tokens::Trusts,
@@ -24,11 +24,12 @@ const PRODUCT: &str = "the key server";
 /// The limit on a key set or a discovery document.
 const MAX_ANSWER: usize = 1 << 20;
 
-/// No real key is shorter, in bytes. A shorter one could be found inside another by chance.
+/// No real key is shorter than this many bytes. A shorter key could occur inside another key by
+/// chance.
 const SHORTEST_KEY: usize = 32;
 
 /// One place that an auth method gets keys from.
-pub(crate) enum KeySource {
+pub(crate) enum PublicKeySource {
     /// A public key or a certificate.
     Pem(String),
     /// The URL of a key set.
@@ -43,7 +44,7 @@ pub(crate) struct Url {
     ca: Option<String>,
 }
 
-impl KeySource {
+impl PublicKeySource {
     /// The keys in a JSON array of PEM texts.
     pub(crate) fn pems(list: &Value) -> impl Iterator<Item = Self> {
         let texts = list.as_array().into_iter().flatten();
@@ -67,7 +68,7 @@ impl KeySource {
         }
     }
 
-    /// Each key, as bytes that contain its numbers.
+    /// Each key, as bytes that contain the key's [`numbers`].
     async fn keys(&self) -> Result<Vec<Vec<u8>>> {
         #[derive(Deserialize)]
         struct Discovery {
@@ -87,9 +88,10 @@ impl KeySource {
     }
 }
 
-/// Several clusters can publish their keys under one URL, so the keys behind a URL are downloaded.
+/// Compares the public keys of an auth method with this cluster's. The keys behind a URL are
+/// downloaded, because several clusters can publish their keys under one URL.
 pub(crate) async fn compare_keys(
-    sources: &[KeySource],
+    sources: &[PublicKeySource],
     cluster: Option<&Identity>,
 ) -> Result<Trusts> {
     let only_url = match sources {
@@ -97,8 +99,8 @@ pub(crate) async fn compare_keys(
         _ => None,
     };
     if only_url.is_some_and(Url::is_in_cluster_api_server) {
-        let why = "the name of the API server that it takes its keys from is the same in every \
-                   cluster, so only the keys themselves in its configuration would show which it is";
+        let why = "it takes its keys from the in-cluster name of the API server, which is the same in \
+                   every cluster; put the keys themselves in its configuration to identify the cluster";
         return Ok(Trusts::OneCluster(Error::new(ErrorKind::Halted, why)));
     }
     let mut theirs = Vec::new();
@@ -123,7 +125,7 @@ pub(crate) async fn compare_keys(
 
     let is_ours = |key: &&Vec<u8>| ours.iter().any(|our| contains(key, our));
     let shared = theirs.iter().filter(is_ours).count();
-    let mut urls = sources.iter().filter_map(KeySource::url);
+    let mut urls = sources.iter().filter_map(PublicKeySource::url);
     Ok(if shared == 0 {
         Trusts::AnotherCluster("none of its keys is one of this cluster's".into())
     } else if shared < theirs.len() {
@@ -135,13 +137,13 @@ pub(crate) async fn compare_keys(
     } else if urls.all(Url::is_the_same_server_everywhere) {
         Trusts::OnlyThisCluster
     } else {
-        let why =
-            "the URL of its keys is not a public HTTPS one, so it may lead elsewhere from there";
+        let why = "the URL of its keys is not a public HTTPS URL, so the auth method may reach another \
+                   server there than this process does";
         Trusts::OneCluster(Error::new(ErrorKind::Halted, why))
     })
 }
 
-/// What is known when keys cannot be read.
+/// The result of the comparison when either side's keys cannot be read.
 fn undecided(is_one_cluster: bool, error: Error) -> Result<Trusts> {
     if is_one_cluster {
         Ok(Trusts::OneCluster(error))
@@ -181,7 +183,7 @@ impl Url {
             || format!("{host}.").starts_with("kubernetes.default.svc.")
     }
 
-    /// Whether the auth method, wherever it runs, gets the answer that this process gets.
+    /// Whether this URL leads to the same server from the auth method's host as from this process.
     fn is_the_same_server_everywhere(&self) -> bool {
         let host = self.host();
         let is_a_service = !host.contains('.') || format!("{host}.").contains(".svc.");
@@ -205,8 +207,8 @@ impl Url {
             ca: self.ca.clone().map(|pem| Ca::Text { pem, setting }),
             ..Tls::default()
         };
-        let server = Server::new(PRODUCT, address, &tls)?;
-        let failed = |kind, why: &str| Failure::not_sent(server.error(kind, WHAT, why));
+        let server = RemoteServer::new(PRODUCT, address, &tls)?;
+        let failed = |kind, why: &str| RequestFailure::not_sent(server.error(kind, WHAT, why));
         let exchange = async {
             let request = server.request(&Method::GET, path.as_str());
             let response = server.send(WHAT, request, None).await?;
@@ -236,8 +238,9 @@ fn der(pem: &str) -> Vec<u8> {
     STANDARD.decode(base64).unwrap_or_default()
 }
 
-/// The modulus of an RSA key, or the point of an elliptic one. DER has the same bytes in a row, in a
-/// public key and in a certificate alike, so finding them there takes no parser.
+/// The modulus of an RSA key, or the point of an elliptic-curve key. These bytes appear unbroken in
+/// the DER form of both a public key and a certificate, so a substring search finds them without a
+/// parser.
 fn numbers(key: &PublicKey) -> Vec<u8> {
     let decode = |number| URL_SAFE_NO_PAD.decode(number).unwrap_or_default();
     [&key.n, &key.x, &key.y].map(decode).concat()

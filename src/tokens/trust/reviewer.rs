@@ -1,5 +1,6 @@
-//! An auth method that asks one API server to review each JWT. The method calls with a JWT of its
-//! own, the reviewer's, which that same cluster has issued.
+//! An auth method that sends each JWT to one API server in a TokenReview. The method authenticates
+//! with its own JWT, the *reviewer's* JWT, which that same cluster has issued. So the reviewer's
+//! JWT identifies the cluster.
 
 use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
 use serde_json::Value;
@@ -11,21 +12,22 @@ use crate::{Error, ErrorKind, Result, internal::names, pods::Identity, tokens::T
 /// two clusters could share.
 const SHORTEST_KEY_ID: usize = 32;
 
-/// The parts of the reviewer's JWT that are no secret.
+/// The parts of the reviewer's JWT that are not secret.
 #[derive(Debug, Default, PartialEq, Eq)]
 struct Reviewer {
     key_id: Option<String>,
-    account: Option<Account>,
+    account: Option<ReviewerAccount>,
 }
 
 #[derive(Debug, PartialEq, Eq)]
-struct Account {
+struct ReviewerAccount {
     namespace: String,
     name: String,
     uid: String,
 }
 
-/// The keys come first, because reading them needs no permission that a pod lacks by default.
+/// Checks whether this cluster issued the reviewer's `jwt`. The signing key is checked before the
+/// service account, because by default every pod may read the cluster's keys.
 pub(crate) async fn compare_reviewer(jwt: &str, cluster: Option<&Identity>) -> Trusts {
     let reviewer = Reviewer::parse(jwt);
     let by_key = has_our_key(&reviewer, cluster).await;
@@ -77,7 +79,7 @@ fn names_no(what: &str) -> Error {
 }
 
 impl Reviewer {
-    /// The signature is not checked. Only someone who may also delete tokens can configure the JWT.
+    /// The signature is not checked. Whoever can configure this JWT can delete tokens anyway.
     fn parse(jwt: &str) -> Self {
         let mut parts = jwt.trim().split('.').map(|part| {
             let json = URL_SAFE_NO_PAD.decode(part).unwrap_or_default();
@@ -90,12 +92,12 @@ impl Reviewer {
             key_id: key_id
                 .filter(|id| id.len() >= SHORTEST_KEY_ID)
                 .map(str::to_owned),
-            account: Account::in_claims(&claims),
+            account: ReviewerAccount::in_claims(&claims),
         }
     }
 }
 
-impl Account {
+impl ReviewerAccount {
     /// A TokenRequest and a service account's Secret give these claims different names.
     fn in_claims(claims: &Value) -> Option<Self> {
         let claim = |requested: &str, in_secret: &str| {
@@ -132,7 +134,7 @@ mod tests {
             "kubernetes.io/serviceaccount/service-account.name": "reviewer",
             "kubernetes.io/serviceaccount/service-account.uid": "1",
         });
-        let account = Account {
+        let account = ReviewerAccount {
             namespace: "consul".into(),
             name: "reviewer".into(),
             uid: "1".into(),
