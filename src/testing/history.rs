@@ -188,11 +188,12 @@ impl History {
 }
 
 impl Recorder {
-    pub(super) fn record_failure(&self, request: &Request) {
+    pub(super) fn record_failure(&self, request: &Request, status: StatusCode) {
+        let is_no_op = request.verb() == "delete" && status == StatusCode::NOT_FOUND;
         self.history
             .0
             .lock()
-            .note_attempt(request, self.author, false);
+            .note_attempt(request, self.author, is_no_op);
     }
 
     /// Notes the answer to a write that succeeded. If the operator has removed something, this also

@@ -131,7 +131,7 @@ async fn serve(
         let response = send.await?;
         // The body of an upgraded connection, such as that of an exec, is no answer to wait for.
         if !response.status().is_success() {
-            recorder.record_failure(&request);
+            recorder.record_failure(&request, response.status());
             return Ok(response);
         }
         let (head, body) = response.into_parts();
