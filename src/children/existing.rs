@@ -43,6 +43,14 @@ pub(super) struct Existing {
     source: Source,
 }
 
+/// What has been worked out about one version of a child.
+#[derive(Clone)]
+pub(super) struct Findings {
+    version: String,
+    need: Option<(u64, Need)>,
+    health: OnceLock<Health>,
+}
+
 /// What an object that has a desired name needs.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Need {
@@ -148,6 +156,30 @@ impl Existing {
                 Ok(Cow::Owned(Content::new(json)))
             }
         }
+    }
+
+    pub(super) fn findings(&self) -> Findings {
+        Findings {
+            version: self.version.clone(),
+            need: self.need.lock().clone(),
+            health: self.health.clone(),
+        }
+    }
+
+    /// Takes over the findings about another copy of this very version, which saves parsing this copy.
+    pub(super) fn learn(&self, findings: Findings) {
+        if findings.version == self.version {
+            *self.need.lock() = findings.need;
+            findings.health.into_inner().map(|it| self.health.set(it));
+        }
+    }
+
+    /// Whether the child has been compared with the desired object that has this fingerprint.
+    pub(super) fn was_compared_with(&self, fingerprint: u64) -> bool {
+        self.need
+            .lock()
+            .as_ref()
+            .is_some_and(|it| it.0 == fingerprint)
     }
 
     pub(super) fn key(&self) -> Key {

@@ -10,7 +10,7 @@ use std::{
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::existing::Existing;
+use super::existing::{Existing, Findings};
 use crate::{
     internal::{key::Key, recent::Recent},
     write::recreate::{Immutable, REFUSAL_HOLDS, Restored},
@@ -27,6 +27,8 @@ pub(super) struct Memory {
     /// The children that did not look as desired even in the answer to our own apply, by UID, each with a digest
     /// of how they differed. Applying again would change nothing, or loop with a webhook.
     pub settled: Mutex<HashMap<String, u64>>,
+    /// What we have worked out about the answers to our writes, by UID. The cache soon gets the same versions.
+    pub written: Recent<String, Findings>,
     /// The children whose update the server has refused, by UID. A refusal can depend on more than the
     /// child, so it is not believed for ever.
     pub immutable: Recent<String, Refusal>,
@@ -66,6 +68,7 @@ impl Memory {
     pub(super) fn new() -> Self {
         Self {
             settled: Mutex::default(),
+            written: Recent::new(MINUTES),
             immutable: Recent::new(5 * MINUTES),
             taken: Recent::new(3 * MINUTES),
             replaced: Recent::new(60 * MINUTES),

@@ -136,18 +136,40 @@ impl<'a> Run<'a> {
             clock: AtomicU64::new(0),
             parent_read: tokio::sync::Mutex::default(),
         };
+        run.recall_written();
         run.check_members()?;
         Ok(run)
     }
 
+    fn recall_written(&self) {
+        for (cache, children) in self.shared.kinds.iter().zip(&self.related) {
+            for child in children
+                .iter()
+                .flatten()
+                .filter(|it| it.need.lock().is_none())
+            {
+                cache
+                    .memory
+                    .written
+                    .remove(&child.uid)
+                    .into_iter()
+                    .for_each(|it| child.learn(it));
+            }
+        }
+    }
+
     /// A mistake in the set stops the pass before its first write.
     fn check_members(&self) -> Result<()> {
-        for (member, child) in self.desired.iter().zip(&self.named) {
-            let checked = child
-                .as_ref()
-                .ok()
-                .and_then(|it| Some(it.as_ref()?.need.lock().as_ref()?.0));
-            if checked != Some(member.fingerprint) {
+        for (member, named) in self.desired.iter().zip(&self.named) {
+            let is_checked = |child: &Arc<Existing>| child.was_compared_with(member.fingerprint);
+            let was_checked = match member.count {
+                Some(_) => self.related[member.kind_at]
+                    .iter()
+                    .flatten()
+                    .any(is_checked),
+                None => named.iter().flatten().any(is_checked),
+            };
+            if !was_checked {
                 member.body(&self.parent)?;
             }
         }

@@ -399,6 +399,10 @@ impl<'r> Work<'r> {
                 .insert(child.uid.clone(), state);
             child.need.lock().take();
         }
+        self.cache
+            .memory
+            .written
+            .set(child.uid.clone(), child.findings());
         Ok(child)
     }
 

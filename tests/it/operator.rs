@@ -215,3 +215,45 @@ async fn it_raises_its_soft_limit_on_open_files_and_names_the_hard_one() {
     let running = many.soft_max_open_files(64).spawn();
     crate::production::probe_until(&running.probes().await, "/readyz", 200).await;
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_start_in_many_namespaces_makes_one_list_for_each_watch() {
+    use kube_steady::ReadinessGate;
+
+    let cluster = Cluster::shared().await;
+    // An administrator is exempt from the server's limits on concurrent requests, and a service account is not.
+    let account = cluster
+        .plane
+        .account([kube_steady::Access::new("*", "*", ["*"])])
+        .await
+        .unwrap();
+    let faults = kube_steady::testing::Faults::new();
+    let client = faults.client(account.client().unwrap());
+    let namespaces = (0..100).map(|n| format!("{}-{n}", cluster.ns));
+    let operator = Operator::builder(client, "test")
+        .namespaces(namespaces)
+        .lease(&cluster.ns, "test")
+        .build();
+    let (maps, secrets) = (
+        operator.cache::<ConfigMap>().start(),
+        operator.cache::<Secret>().start(),
+    );
+    let again = operator.cache::<Secret>().name("again").start();
+    let gates = kube_steady::gate::Gates::new()
+        .with(maps)
+        .with(secrets)
+        .with(again);
+    gates.ready(support::LONG).await.unwrap();
+    kube_steady::write::Barrier::new(&operator)
+        .caught_up()
+        .await
+        .unwrap();
+    assert_eq!(
+        faults
+            .requests()
+            .iter()
+            .filter(|it| it.verb() == "list")
+            .count(),
+        200
+    );
+}

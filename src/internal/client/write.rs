@@ -9,7 +9,7 @@ use kube_client::{
     core::request,
 };
 use serde::{Serialize, de::DeserializeOwned};
-use serde_json::{Value, value::RawValue};
+use serde_json::Value;
 
 use super::{
     Call, Outgoing, ResourceClient,
@@ -86,15 +86,18 @@ impl<'a> Write<'a> {
         match self.operation {
             Operation::Create(body) => requests.create(&post, body.to_string().into()),
             Operation::Replace(body) => requests.replace(name, &post, body.to_string().into()),
-            Operation::MergePatch(body) => self.build_patch(requests, &Patch::Merge(body)),
+            Operation::MergePatch(body) => {
+                self.build_patch(requests, &Patch::Merge(()), body.to_string())
+            }
             Operation::Apply(body) => self.build_patch(
                 requests,
-                &Patch::Apply(raw(escape_for_yaml(body.to_string()))?),
+                &Patch::Apply(()),
+                escape_for_yaml(body.to_string()),
             ),
             Operation::JsonPatch(body) => {
                 // kube's own JSON patch would choose the spelling of our strings.
-                let body = raw(escape_like_go(body.to_string()))?;
-                let mut request = self.build_patch(requests, &Patch::Merge(body))?;
+                let body = escape_like_go(body.to_string());
+                let mut request = self.build_patch(requests, &Patch::Merge(()), body)?;
                 let json_patch = header::HeaderValue::from_static("application/json-patch+json");
                 request
                     .headers_mut()
@@ -108,24 +111,22 @@ impl<'a> Write<'a> {
     fn build_patch(
         &self,
         requests: &request::Request,
-        patch: &Patch<impl Serialize>,
+        kind: &Patch<()>,
+        body: String,
     ) -> Result<Request<Vec<u8>>, request::Error> {
         let name = self.name.unwrap_or_default();
         let params = PatchParams {
             dry_run: self.server_dry_run,
-            force: matches!(patch, Patch::Apply(_)),
+            force: matches!(kind, Patch::Apply(())),
             field_manager: self.field_manager.map(str::to_owned),
             field_validation: None,
         };
-        match self.subresource {
-            Some(subresource) => requests.patch_subresource(subresource, name, &params, patch),
-            None => requests.patch(name, &params, patch),
-        }
+        let request = match self.subresource {
+            Some(subresource) => requests.patch_subresource(subresource, name, &params, kind),
+            None => requests.patch(name, &params, kind),
+        };
+        Ok(request?.map(|_| body.into_bytes()))
     }
-}
-
-fn raw(json: String) -> Result<Box<RawValue>, request::Error> {
-    RawValue::from_string(json).map_err(request::Error::SerializeBody)
 }
 
 impl ResourceClient {

@@ -1,6 +1,6 @@
-//! Bounds how often the reflectors of one informer try again after a fatal answer.
+//! Paces the reflectors of one informer: their lists, and their tries after a fatal answer.
 
-use std::time::Duration;
+use std::{pin::pin, time::Duration};
 
 use tokio::{
     sync::{Mutex, Semaphore},
@@ -15,7 +15,14 @@ const GAP: Duration = Duration::from_millis(200);
 /// How many tries may be let through at once after others have succeeded.
 const MAX_EXTRA_TRIES: usize = 16;
 
+/// The API server answers 429 to most of a burst of many hundred lists from one user.
+const LISTS_AT_ONCE: usize = 16;
+
+/// A list that takes longer than this no longer counts, so that a namespace which hangs holds up no other.
+const SLOW_LIST: Duration = Duration::from_millis(500);
+
 pub(super) struct RateLimit {
+    lists: Semaphore,
     /// When the next try is due. The lock is fair, so namespaces take turns.
     next_try: Mutex<Instant>,
     extra_tries: Semaphore,
@@ -26,7 +33,19 @@ impl RateLimit {
         Self {
             next_try: Mutex::new(Instant::now()),
             extra_tries: Semaphore::new(0),
+            lists: Semaphore::new(LISTS_AT_ONCE),
         }
+    }
+
+    /// Runs `list` once few enough other lists are under way.
+    pub(super) async fn list<T>(&self, list: impl Future<Output = T>) -> T {
+        let permit = self.lists.acquire().await;
+        let mut list = pin!(list);
+        if let Ok(outcome) = tokio::time::timeout(SLOW_LIST, &mut list).await {
+            return outcome;
+        }
+        drop(permit);
+        list.await
     }
 
     pub(super) async fn wait_for_turn(&self) {

@@ -253,7 +253,8 @@ what the manifest made, and stop watching the namespace"
             self.next = Next::List;
         }
         if self.next == Next::List {
-            self.list().await?;
+            let source = self.source.clone();
+            source.rate_limit.list(self.list()).await?;
             self.next = Next::Resume;
         }
 
