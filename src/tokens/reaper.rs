@@ -54,11 +54,12 @@ impl<S: TokenStore, P: PodInventory> TokenReaper<S, P> {
     /// the [`Context`](crate::Context) of `pods`, and so follows that operator's Lease and dry run.
     pub fn new(store: S, pods: P) -> Self {
         const CONCURRENCY: usize = 16;
+        let has_pods = pods.cluster().is_none_or(|cluster| cluster.kind.is_pod());
         Self {
             store,
             controls: Controls::of(pods.contexts()),
             pods,
-            grace: Duration::from_secs(30),
+            grace: Duration::from_secs(if has_pods { 30 } else { 3600 }),
             budget: Duration::from_secs(60),
             concurrency: CONCURRENCY,
             max_revokes: usize::MAX,
@@ -85,6 +86,7 @@ impl<S: TokenStore, P: PodInventory> TokenReaper<S, P> {
     }
 
     /// How long a token outlives its pod: 30 s by default, since a force-deleted pod may still run.
+    /// For an owner of another kind the default is an hour, since that owner may be restored from a backup.
     /// The period is measured on the monotonic clock from when the pod was first confirmed gone,
     /// and starts again if the process restarts.
     #[doc(alias = "grace_period")]

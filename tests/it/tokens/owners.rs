@@ -239,3 +239,19 @@ async fn an_owner_that_is_restored_within_the_grace_period_ends_that_period() {
     })
     .await;
 }
+
+#[tokio::test]
+async fn by_default_an_external_object_outlives_its_owner_for_long_enough_to_restore_that_owner() {
+    let (cluster, tokens) = (Cluster::shared().await, MemoryTokens::default());
+    issue(&tokens, &cluster, "gone").await;
+    cluster.delete::<ConfigMap>("gone").await;
+    let report = TokenReaper::new(&tokens, config_maps(&cluster).await)
+        .sweep()
+        .await
+        .unwrap();
+    assert_eq!(report.count(Reason::Grace), 1);
+    assert!(
+        report.requeue_after().unwrap() > Duration::from_secs(3000),
+        "{report}"
+    );
+}
