@@ -15,6 +15,6 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| match &**PARSER {
         .for_each(|code| check_refusal(code, bytes)),
     "page" => check_page(bytes, 1 + bytes.len() % 17),
     "watch" => check_watch(bytes, 1 + bytes.len() % 17),
-    "marks" => check_marks(bytes),
+    "annotations" => check_annotations(bytes),
     other => panic!("there is no parser {other}"),
 });

@@ -27,6 +27,7 @@
 //! is removed it is read again, and so is all that the reconcile [has read from caches](crate::scope). Once all
 //! is as desired, a pass sends no request.
 
+mod annotation;
 mod builder;
 mod cache;
 mod clash;
@@ -37,14 +38,13 @@ mod fields;
 mod former;
 mod holders;
 mod kind;
-mod marks;
 mod memory;
 mod merge;
+mod pass;
 mod plan;
 mod prune;
 mod ready;
 mod record;
-mod run;
 mod set;
 mod shared;
 mod stages;
@@ -126,13 +126,13 @@ impl<P: Object> Children<P> {
         let meta = parent.meta();
         let mut pass = Pass::begin("children", Key::of(meta), &self.shared.controls);
         // The run is boxed to keep the caller's future small.
-        let run = Box::pin(stages::reconcile(
+        let future = Box::pin(stages::reconcile(
             &self.shared,
             meta,
             desired,
             &mut pass.report,
         ));
-        let result = tracing::Instrument::instrument(run, pass.span.clone()).await;
+        let result = tracing::Instrument::instrument(future, pass.span.clone()).await;
         pass.end(result)
     }
 

@@ -63,11 +63,11 @@ pub(crate) struct Cause {
 pub struct Error(Arc<Inner>);
 
 #[derive(Clone, Debug, thiserror::Error)]
-#[error("{message}{}", self.fix_text())]
+#[error("{message}{}", self.manifest_text())]
 struct Inner {
     kind: ErrorKind,
     message: String,
-    source: Option<Source>,
+    source: Option<SharedSource>,
     user: Option<String>,
     missing: Vec<Access>,
     signal: Option<Signal>,
@@ -78,16 +78,16 @@ struct Inner {
 }
 
 impl Inner {
-    fn fix(&self) -> Option<Manifest> {
+    fn manifest(&self) -> Option<Manifest> {
         let user = self.user.as_ref()?;
         Some(Manifest::for_user(user, self.missing.clone()))
     }
 
-    fn fix_text(&self) -> String {
-        let Some(fix) = self.fix() else {
+    fn manifest_text(&self) -> String {
+        let Some(manifest) = self.manifest() else {
             return String::new();
         };
-        let manifest = fix.to_string();
+        let manifest = manifest.to_string();
         format!("\ngrant it with this manifest:\n{}", manifest.trim_end())
     }
 }
@@ -95,9 +95,9 @@ impl Inner {
 /// A shared cause. A bare `Arc` is an error itself, and `source()` would return it instead of the
 /// cause that callers downcast.
 #[derive(Clone, Debug)]
-struct Source(Arc<dyn StdError + Send + Sync>);
+struct SharedSource(Arc<dyn StdError + Send + Sync>);
 
-impl Deref for Source {
+impl Deref for SharedSource {
     type Target = dyn StdError + Send + Sync;
 
     fn deref(&self) -> &Self::Target {
@@ -137,7 +137,7 @@ impl Error {
         let root = root.map(ToString::to_string).unwrap_or_default();
         self.edit(|inner| {
             inner.message = format!("{}: {root}", inner.message);
-            inner.source = Some(Source(source));
+            inner.source = Some(SharedSource(source));
         })
     }
 
@@ -175,7 +175,7 @@ impl Error {
     /// The Roles and bindings that grant [`missing_access`](Self::missing_access) to the
     /// [`user`](Self::user).
     pub fn fix(&self) -> Option<Manifest> {
-        self.0.fix()
+        self.0.manifest()
     }
 
     /// What the pass had done when it failed. Every error from a reconciler has one.
@@ -362,7 +362,7 @@ impl fmt::Debug for Error {
 mod tests {
     use super::*;
 
-    fn refused(resource: &str) -> Error {
+    fn forbidden(resource: &str) -> Error {
         Error::new(ErrorKind::Forbidden, resource)
             .denied("u", [Access::new("", resource, ["list"])])
     }
@@ -371,8 +371,8 @@ mod tests {
     fn the_worst_error_is_fatal_and_has_every_missing_right() {
         let errors = [
             Error::new(ErrorKind::Timeout, "slow"),
-            refused("pods"),
-            refused("secrets"),
+            forbidden("pods"),
+            forbidden("secrets"),
         ];
         let worst = Error::worst(&errors).unwrap();
         assert_eq!(worst.message(), "pods");
@@ -382,7 +382,7 @@ mod tests {
 
     #[test]
     fn a_dead_task_is_never_hidden_by_another_failure() {
-        let errors = [refused("pods"), Error::new(ErrorKind::Stopped, "dead")];
+        let errors = [forbidden("pods"), Error::new(ErrorKind::Stopped, "dead")];
         assert_eq!(Error::worst(&errors).unwrap().kind(), ErrorKind::Stopped);
     }
 

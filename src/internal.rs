@@ -1,5 +1,6 @@
 //! The machinery that the public modules share. Nothing in here is reachable by its own path.
 
+pub(crate) mod annotations;
 pub(crate) mod backoff;
 pub(crate) mod barrier;
 pub(crate) mod client;
@@ -15,7 +16,6 @@ pub(crate) mod json;
 pub(crate) mod key;
 pub(crate) mod kinds;
 pub(crate) mod labels;
-pub(crate) mod marks;
 pub(crate) mod names;
 pub(crate) mod owners;
 pub(crate) mod pass;

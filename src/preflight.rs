@@ -62,8 +62,8 @@ pub(crate) async fn check_permissions(context: &Context, access: Vec<Access>) ->
 }
 
 /// A right that the authorizer does not grant, and the reason that it gave, if any.
-struct Refusal {
-    right: Access,
+struct DeniedPermission {
+    permission: Access,
     reason: String,
 }
 
@@ -85,16 +85,16 @@ async fn review_all(reviews: &ResourceClient, access: &[Access]) -> Result<()> {
     }
     let answers = stream::iter(by_namespace)
         .map(|(namespace, permissions)| review_namespace(reviews, namespace, permissions));
-    let refusals: Vec<Refusal> = answers.buffered(CONCURRENCY).try_concat().await?;
-    if refusals.is_empty() {
+    let denials: Vec<DeniedPermission> = answers.buffered(CONCURRENCY).try_concat().await?;
+    if denials.is_empty() {
         return Ok(());
     }
 
     let user = user_name(reviews).await?;
-    let missing = Access::merge(refusals.iter().map(|it| it.right.clone()));
+    let missing = Access::merge(denials.iter().map(|it| it.permission.clone()));
     let list: Vec<String> = missing.iter().map(Access::to_string).collect();
     let mut message = format!("{user} cannot {}", list.join("; "));
-    let reasons: BTreeSet<&str> = refusals.iter().map(|it| it.reason.as_str()).collect();
+    let reasons: BTreeSet<&str> = denials.iter().map(|it| it.reason.as_str()).collect();
     for reason in reasons.into_iter().filter(|it| !it.is_empty()) {
         message = format!("{message} ({reason})");
     }
@@ -105,16 +105,16 @@ async fn review_namespace(
     reviews: &ResourceClient,
     namespace: Option<String>,
     mut permissions: Vec<Access>,
-) -> Result<Vec<Refusal>> {
+) -> Result<Vec<DeniedPermission>> {
     if namespace.is_some() {
         let rules = Rules::of(reviews, namespace.as_deref()).await;
         permissions.retain(|it| !rules.grant(it));
         // Complete rules are believed once the review of one verb agrees with them.
         if let Some(first) = permissions.first().filter(|_| rules.are_complete)
-            && let Some(Refusal { reason, .. }) = review(reviews, first.clone()).await?
+            && let Some(DeniedPermission { reason, .. }) = review(reviews, first.clone()).await?
         {
-            let denied = |right| Refusal {
-                right,
+            let denied = |permission| DeniedPermission {
+                permission,
                 reason: reason.clone(),
             };
             return Ok(permissions.into_iter().map(denied).collect());
@@ -125,23 +125,23 @@ async fn review_namespace(
     Ok(answers.into_iter().flatten().collect())
 }
 
-async fn review(reviews: &ResourceClient, right: Access) -> Result<Option<Refusal>> {
-    let whole = (right.resource(), "");
-    let (resource, subresource) = right.resource().split_once('/').unwrap_or(whole);
+async fn review(reviews: &ResourceClient, permission: Access) -> Result<Option<DeniedPermission>> {
+    let whole = (permission.resource(), "");
+    let (resource, subresource) = permission.resource().split_once('/').unwrap_or(whole);
     let attributes = json!({
-        "verb": right.verbs().next(),
-        "group": right.group(),
+        "verb": permission.verbs().next(),
+        "group": permission.group(),
         "resource": resource,
         "subresource": subresource,
-        "namespace": right.namespace(),
-        "name": right.name(),
+        "namespace": permission.namespace(),
+        "name": permission.name(),
     });
     let question = json!({"spec": {"resourceAttributes": attributes}});
     let answer: Value = reviews.review(&question).await?;
     let status = &answer["status"];
     let words = |field: &str| excerpt(status[field].as_str().unwrap_or_default(), 300);
     let unanswered = |why: &str| {
-        let message = format!("the review of \"{right}\" has no verdict{why}");
+        let message = format!("the review of \"{permission}\" has no verdict{why}");
         Err(Error::new(ErrorKind::Unavailable, message))
     };
     let outage = words("evaluationError");
@@ -152,9 +152,9 @@ async fn review(reviews: &ResourceClient, right: Access) -> Result<Option<Refusa
         Some(false) if !outage.is_empty() && status["denied"] != true => {
             unanswered(&format!(": {outage}"))
         }
-        Some(false) => Ok(Some(Refusal {
+        Some(false) => Ok(Some(DeniedPermission {
             reason: words("reason"),
-            right,
+            permission,
         })),
     }
 }

@@ -35,7 +35,7 @@ use std::{
 use http::{HeaderValue, Method, Request, Response, StatusCode, header};
 use percent_encoding::percent_decode_str;
 
-use self::heartbeat::Heartbeat;
+use self::heartbeat::RuntimeHeartbeat;
 pub use self::listener::Listener;
 use crate::{ErrorKind, ReadinessGate, Result, gate::State};
 
@@ -46,7 +46,7 @@ use crate::{ErrorKind, ReadinessGate, Result, gate::State};
 #[doc(alias("healthz", "readyz", "livez", "health"))]
 pub struct Probes {
     gates: Vec<(String, Arc<dyn ReadinessGate>)>,
-    heartbeat: Heartbeat,
+    heartbeat: RuntimeHeartbeat,
     stuck_after: Duration,
 }
 
@@ -55,7 +55,7 @@ impl Probes {
     pub fn new() -> Self {
         Self {
             gates: Vec::new(),
-            heartbeat: Heartbeat::of_current_runtime(),
+            heartbeat: RuntimeHeartbeat::of_current_runtime(),
             stuck_after: Duration::from_secs(60),
         }
     }
@@ -139,7 +139,7 @@ impl Probes {
         }
     }
 
-    fn checks(&self, check: fn(&dyn ReadinessGate) -> Outcome) -> Vec<(&str, Outcome)> {
+    fn checks(&self, check: fn(&dyn ReadinessGate) -> CheckResult) -> Vec<(&str, CheckResult)> {
         self.gates
             .iter()
             .map(|(name, gate)| (&**name, check(&**gate)))
@@ -148,9 +148,9 @@ impl Probes {
 }
 
 /// A note on a check that passed, or why it failed.
-type Outcome = Result<String, String>;
+type CheckResult = Result<String, String>;
 
-fn readiness(gate: &dyn ReadinessGate) -> Outcome {
+fn readiness(gate: &dyn ReadinessGate) -> CheckResult {
     let readiness = gate.readiness();
     match readiness.state() {
         State::Ready => Ok(String::new()),
@@ -163,7 +163,7 @@ fn readiness(gate: &dyn ReadinessGate) -> Outcome {
     }
 }
 
-fn liveness(gate: &dyn ReadinessGate) -> Outcome {
+fn liveness(gate: &dyn ReadinessGate) -> CheckResult {
     match gate.readiness().cause() {
         Some(cause) if cause.kind() == ErrorKind::Stopped => Err(cause.to_string()),
         _ => Ok(String::new()),

@@ -8,10 +8,10 @@ use std::{
 use futures::{Stream, StreamExt, stream};
 
 use super::{
+    annotation::{OWNER_LABEL, PARENT_LABEL},
     existing::Existing,
     kind::Kind,
-    marks::{OWNER_LABEL, PARENT_LABEL},
-    memory::{Memory, Template},
+    memory::{KindMemory, ReplicaGroup},
 };
 use crate::{
     Access, Context, Error, ErrorKind, ReadinessGate, Result,
@@ -33,8 +33,8 @@ const MAX_RECORDED_LISTS: usize = 64;
 pub(super) struct KindCache {
     pub kind: Kind,
     pub api: ResourceClient,
-    pub memory: Arc<Memory>,
-    informer: Informer<Index>,
+    pub memory: Arc<KindMemory>,
+    informer: Informer<ParentIndex>,
 }
 
 #[derive(Clone)]
@@ -44,12 +44,12 @@ struct Cached {
     parents: Arc<[IndexKey]>,
 }
 
-struct Index {
+struct ParentIndex {
     by_parent: HashMap<Arc<str>, BTreeMap<Key, Arc<Existing>>>,
-    memory: Arc<Memory>,
+    memory: Arc<KindMemory>,
 }
 
-impl EventHandler for Index {
+impl EventHandler for ParentIndex {
     type Value = Cached;
 
     fn index_keys(value: &Cached) -> &[IndexKey] {
@@ -92,10 +92,10 @@ impl EventHandler for Index {
     }
 }
 
-impl Index {
+impl ParentIndex {
     fn note_kinds(&self, child: &Existing) {
         let mut recorded = self.memory.recorded_kinds.lock();
-        if let Some(kinds) = child.marks().and_then(|it| it.kinds.as_ref())
+        if let Some(kinds) = child.annotation().and_then(|it| it.kinds.as_ref())
             && recorded.len() < MAX_RECORDED_LISTS
             && !recorded.contains(kinds)
         {
@@ -135,8 +135,8 @@ impl KindCache {
         // Every API server serves the core group, so a 404 for it comes from something else.
         settings.is_optional = !kind.endpoint.group.is_empty();
         let api = settings.client(context, kind.endpoint.clone(), VERBS);
-        let memory = Arc::new(Memory::new());
-        let index = Index {
+        let memory = Arc::new(KindMemory::new());
+        let index = ParentIndex {
             by_parent: HashMap::new(),
             memory: memory.clone(),
         };
@@ -280,7 +280,7 @@ pub(crate) struct ChildChange {
     pub is_initial: bool,
 }
 
-fn template_of(replica: &Existing) -> Option<Template> {
+fn template_of(replica: &Existing) -> Option<ReplicaGroup> {
     let prefix = Key::new(
         replica.namespace.as_deref().unwrap_or_default(),
         replica.generate_name.as_ref()?,
@@ -288,7 +288,7 @@ fn template_of(replica: &Existing) -> Option<Template> {
     Some((replica.controller.as_ref()?.uid.clone(), prefix))
 }
 
-fn get(table: &Table<Index>, key: &Key) -> Result<Option<Arc<Existing>>> {
+fn get(table: &Table<ParentIndex>, key: &Key) -> Result<Option<Arc<Existing>>> {
     let cached = table.get(&key.namespace, &key.name).cloned().transpose()?;
     Ok(cached.map(|it| it.child))
 }

@@ -8,18 +8,19 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{
+    annotation::{CHILD_ANNOTATION, OWNER_LABEL, PARENT_LABEL, RUNS_ANNOTATION},
     kind::{Kind, undeclared},
-    marks::{MARKS_ANNOTATION, OWNER_LABEL, PARENT_LABEL, RUNS_ANNOTATION},
-    set::{Child, Member},
+    set::{Child, SetMember},
 };
 use crate::{
     Error, Result,
     internal::{
+        annotations,
         digest::digest,
         json::without_nulls,
         key::Key,
         kinds::NEVER_COPIED,
-        marks, names, owners,
+        names, owners,
         yielded::{EmptyParents, YieldedFields},
     },
     write::step::fold_string_data,
@@ -34,7 +35,7 @@ pub(super) struct Parent<'a> {
 }
 
 /// One child that should exist, or several that are alike.
-pub(super) struct Desired<'a> {
+pub(super) struct DesiredChild<'a> {
     /// The position of its kind among those declared.
     pub kind_at: usize,
     pub kind: &'a Kind,
@@ -78,14 +79,14 @@ impl Parent<'_> {
 
 /// Finds the kind and the place of each member.
 pub(super) fn prepare<'a>(
-    members: Vec<Member>,
+    members: Vec<SetMember>,
     kinds: &[&'a Kind],
     parent: &Parent<'_>,
     hasher: &RandomState,
-) -> Result<Vec<Desired<'a>>> {
-    let all: Vec<Desired<'_>> = members
+) -> Result<Vec<DesiredChild<'a>>> {
+    let all: Vec<DesiredChild<'_>> = members
         .into_iter()
-        .map(|member| Desired::new(member, kinds, parent, hasher))
+        .map(|member| DesiredChild::new(member, kinds, parent, hasher))
         .collect::<Result<_>>()?;
     let mut seen = HashSet::with_capacity(all.len());
     match all
@@ -108,24 +109,24 @@ fn invalid(child: &Child, why: &str) -> Error {
     Error::invalid(format!("invalid child {kind} {name:?}: {why}"))
 }
 
-impl<'a> Desired<'a> {
+impl<'a> DesiredChild<'a> {
     fn new(
-        Member {
+        SetMember {
             child,
             count,
             stage,
-        }: Member,
+        }: SetMember,
         kinds: &[&'a Kind],
         parent: &Parent<'_>,
         hasher: &RandomState,
     ) -> Result<Self> {
-        let refuse = |why: String| invalid(&child, &why);
-        let kind_at = kind_of(&child, kinds).map_err(refuse)?;
+        let reject = |why: String| invalid(&child, &why);
+        let kind_at = kind_of(&child, kinds).map_err(reject)?;
         let kind = kinds[kind_at];
-        let name = name_of(&child, count.is_some()).map_err(refuse)?;
-        let namespace = namespace_of(&child, kind, parent).map_err(refuse)?;
+        let name = name_of(&child, count.is_some()).map_err(reject)?;
+        let namespace = namespace_of(&child, kind, parent).map_err(reject)?;
         if child.run_input.is_some() && (count.is_some() || !kind.endpoint.is("batch", "Job")) {
-            return Err(refuse("only a Job with a name can run once".into()));
+            return Err(reject("only a Job with a name can run once".into()));
         }
         // The ID leaves out the parent's UID, so that a parent which is restored from a backup keeps its runs.
         let run = child.run_input.as_ref().map(|input| {
@@ -133,7 +134,7 @@ impl<'a> Desired<'a> {
             format!("{:016x}", digest(identity.to_string().as_bytes()))
         });
         if count.is_some_and(|count| i32::try_from(count).is_err()) {
-            return Err(refuse(
+            return Err(reject(
                 "the number of replicas is too large; was a negative number cast to usize?".into(),
             ));
         }
@@ -187,8 +188,8 @@ impl<'a> Desired<'a> {
 }
 
 impl Body {
-    fn new(desired: &Desired<'_>, parent: &Parent<'_>) -> Result<Self, String> {
-        let Desired { kind, child, .. } = desired;
+    fn new(desired: &DesiredChild<'_>, parent: &Parent<'_>) -> Result<Self, String> {
+        let DesiredChild { kind, child, .. } = desired;
         let mut json = without_nulls(serde_json::from_slice(&child.json).unwrap_or_default());
         let Some(Ok(meta)) = json.get("metadata").map(ObjectMeta::deserialize) else {
             return Err("it does not serialize as an object with metadata".into());
@@ -223,7 +224,7 @@ impl Body {
         // Another crate may have made serde_json keep the order in which keys were inserted.
         json.sort_all_objects();
         let digest = (!desired.is_create_only()).then(|| digest_of(&json, kind));
-        json["metadata"]["annotations"][MARKS_ANNOTATION] = "".into();
+        json["metadata"]["annotations"][CHILD_ANNOTATION] = "".into();
         if kind.endpoint.is("networking.k8s.io", "NetworkPolicy")
             && !yielded
                 .paths()
@@ -322,7 +323,7 @@ fn metadata(
     // The caller may have copied the annotations of another object.
     let mut annotations = given.annotations.unwrap_or_default();
     annotations.retain(|name, _| {
-        ![MARKS_ANNOTATION, RUNS_ANNOTATION].contains(&name.as_str())
+        ![CHILD_ANNOTATION, RUNS_ANNOTATION].contains(&name.as_str())
             && !NEVER_COPIED.contains(&name.as_str())
     });
     let mut labels = given.labels.unwrap_or_default();
@@ -349,7 +350,7 @@ fn yielded_fields(pointers: &[String]) -> Result<YieldedFields, String> {
     }
     for (pointer, path) in pointers.iter().zip(yielded.paths()) {
         let is_ours = match &Vec::from_iter(path.iter().map(String::as_str))[..] {
-            ["metadata", "labels" | "annotations", name] => name.starts_with(marks::PREFIX),
+            ["metadata", "labels" | "annotations", name] => name.starts_with(annotations::PREFIX),
             ["apiVersion" | "kind" | "metadata", ..] => true,
             _ => false,
         };

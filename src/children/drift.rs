@@ -15,7 +15,7 @@ pub(super) struct Difference {
 }
 
 /// What the comparison of one child needs to know.
-pub(super) struct Comparison<'a> {
+pub(super) struct DriftCheck<'a> {
     /// The field sets of the other managers.
     pub others: Vec<&'a Value>,
     /// An apply records every field that it sends, and a create only those that the server stores.
@@ -25,19 +25,19 @@ pub(super) struct Comparison<'a> {
 }
 
 #[derive(Clone, Copy)]
-enum Step<'a> {
+enum PathSegment<'a> {
     Field(&'a str),
     /// The name of the item's entry in a field set.
     Item(&'a str),
 }
 
-struct Walk<'a> {
-    comparison: &'a Comparison<'a>,
-    path: Vec<Step<'a>>,
+struct DriftWalk<'a> {
+    comparison: &'a DriftCheck<'a>,
+    path: Vec<PathSegment<'a>>,
     found: Vec<Difference>,
 }
 
-impl Comparison<'_> {
+impl DriftCheck<'_> {
     /// `ours` is the set of the fields that we hold.
     pub(super) fn differences(
         &self,
@@ -45,7 +45,7 @@ impl Comparison<'_> {
         desired: &Value,
         live: &Value,
     ) -> Vec<Difference> {
-        let mut walk = Walk {
+        let mut walk = DriftWalk {
             comparison: self,
             path: Vec::new(),
             found: Vec::new(),
@@ -58,7 +58,7 @@ impl Comparison<'_> {
     }
 }
 
-impl<'a> Walk<'a> {
+impl<'a> DriftWalk<'a> {
     fn compare(&mut self, ours: &'a Value, desired: &'a Value, live: &Value) {
         match desired {
             Value::Object(desired) if !is_leaf(ours) => self.compare_fields(ours, desired, live),
@@ -79,7 +79,7 @@ impl<'a> Walk<'a> {
         live: &Value,
     ) {
         for (name, desired) in desired {
-            self.path.push(Step::Field(name));
+            self.path.push(PathSegment::Field(name));
             match fields::field(ours, name) {
                 Some(ours) => self.compare(ours, desired, &live[name]),
                 None if self.needs_no_holder(desired, &live[name]) => {}
@@ -105,7 +105,7 @@ impl<'a> Walk<'a> {
             self.note(live);
         }
         for ((desired, entry), at) in desired.iter().zip(entries).zip(positions) {
-            self.path.push(Step::Item(entry.name));
+            self.path.push(PathSegment::Item(entry.name));
             self.compare(
                 entry.set,
                 desired,
@@ -119,8 +119,11 @@ impl<'a> Walk<'a> {
     fn needs_no_holder(&mut self, desired: &'a Value, live: &Value) -> bool {
         if matches!(
             self.path[..],
-            [Step::Field("apiVersion" | "kind")]
-                | [Step::Field("metadata"), Step::Field("name" | "namespace")]
+            [PathSegment::Field("apiVersion" | "kind")]
+                | [
+                    PathSegment::Field("metadata"),
+                    PathSegment::Field("name" | "namespace")
+                ]
         ) {
             return true;
         }
@@ -134,7 +137,7 @@ impl<'a> Walk<'a> {
                 is_omitted || live == desired || self.others_hold_parts()
             }
             Value::Object(fields) => fields.iter().all(|(name, desired)| {
-                self.path.push(Step::Field(name));
+                self.path.push(PathSegment::Field(name));
                 let needs_none = self.needs_no_holder(desired, &live[name]);
                 self.path.pop();
                 needs_none
@@ -147,8 +150,8 @@ impl<'a> Walk<'a> {
     fn others_hold_parts(&self) -> bool {
         self.comparison.others.iter().any(|set| {
             let here = self.path.iter().try_fold(*set, |set, step| match step {
-                Step::Field(name) => fields::field(set, name),
-                Step::Item(entry) => set.get(entry),
+                PathSegment::Field(name) => fields::field(set, name),
+                PathSegment::Item(entry) => set.get(entry),
             });
             here.is_some_and(|it| !is_leaf(it))
         })
@@ -156,8 +159,8 @@ impl<'a> Walk<'a> {
 
     fn note(&mut self, live: &Value) {
         let steps = self.path.iter().map(|step| match step {
-            Step::Field(name) => format!(".{name}"),
-            Step::Item(entry) => format!("[{}]", &entry[2..]),
+            PathSegment::Field(name) => format!(".{name}"),
+            PathSegment::Item(entry) => format!("[{}]", &entry[2..]),
         });
         self.found.push(Difference {
             path: steps.collect(),
@@ -197,7 +200,7 @@ mod tests {
     use super::*;
 
     fn paths(ours: Value, other: Value, desired: Value, live: Value) -> Vec<String> {
-        let comparison = Comparison {
+        let comparison = DriftCheck {
             others: vec![&other],
             was_applied: true,
             drops_zeros: true,

@@ -11,8 +11,8 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::{
-    marks::{Marked, Marks},
-    ready::Health,
+    annotation::{ChildAnnotation, ParsedAnnotation},
+    ready::ChildHealth,
 };
 use crate::{
     Error, ErrorKind, Result,
@@ -34,39 +34,39 @@ pub(super) struct Existing {
     pub owner: Option<String>,
     /// The UID that its label gives for its parent.
     pub parent_uid: Option<String>,
-    pub marked: Marked,
+    pub parsed_annotation: ParsedAnnotation,
     /// The value of the annotation that forbids its deletion.
     pub keep: Option<String>,
     /// What it needs for the desired child with this fingerprint, as it was last worked out.
-    pub need: Mutex<Option<(u64, Need)>>,
-    pub health: OnceLock<Health>,
-    source: Source,
+    pub need: Mutex<Option<(u64, ChildNeed)>>,
+    pub health: OnceLock<ChildHealth>,
+    source: StoredJson,
 }
 
 /// What has been worked out about one version of a child.
 #[derive(Clone)]
 pub(super) struct Findings {
     version: String,
-    need: Option<(u64, Need)>,
-    health: OnceLock<Health>,
+    need: Option<(u64, ChildNeed)>,
+    health: OnceLock<ChildHealth>,
 }
 
 /// What an object that has a desired name needs.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) enum Need {
+pub(super) enum ChildNeed {
     Nothing,
     Apply,
     /// It is as desired, but for keys of ours that are no longer desired.
     DropKeys,
     /// Our marks and an up-to-date owner reference, and nothing else.
-    Marks,
+    Metadata,
     /// Its name is not free until it has gone.
     Gone,
     /// A person, because it is in the way for this reason.
-    Person(String),
+    Blocked(String),
 }
 
-enum Source {
+enum StoredJson {
     Bytes(Box<[u8]>),
     Parsed(Content),
 }
@@ -82,7 +82,7 @@ pub(super) struct Content {
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Head {
+struct ChildMetadata {
     name: String,
     namespace: Option<String>,
     uid: String,
@@ -106,24 +106,25 @@ struct OurLabels {
 #[derive(Default, Deserialize)]
 struct OurAnnotations {
     #[serde(rename = "kube-steady/child")]
-    marks: Option<String>,
+    child: Option<String>,
     #[serde(rename = "kube-steady/keep")]
     keep: Option<String>,
 }
 
 impl Existing {
     pub(super) fn new(json: Value) -> Result<Arc<Self>> {
-        let head = Head::deserialize(&json["metadata"])
-            .map_err(|error| nonsense(&decode_failure(&error)))?;
-        Ok(Self::of(head, Source::Parsed(Content::new(json))))
+        let head = ChildMetadata::deserialize(&json["metadata"])
+            .map_err(|error| invalid_response(&decode_failure(&error)))?;
+        Ok(Self::of(head, StoredJson::Parsed(Content::new(json))))
     }
 
     pub(super) fn parse(bytes: &[u8]) -> Result<Arc<Self>> {
-        let head = decode_metadata(bytes).map_err(|stop| nonsense(&stop.why("it is cut off")))?;
-        Ok(Self::of(head, Source::Bytes(bytes.into())))
+        let head =
+            decode_metadata(bytes).map_err(|stop| invalid_response(&stop.why("it is cut off")))?;
+        Ok(Self::of(head, StoredJson::Bytes(bytes.into())))
     }
 
-    fn of(head: Head, source: Source) -> Arc<Self> {
+    fn of(head: ChildMetadata, source: StoredJson) -> Arc<Self> {
         let labels = head.labels.unwrap_or_default();
         let annotations = head.annotations.unwrap_or_default();
         let mut references = head.owner_references.into_iter().flatten();
@@ -138,7 +139,7 @@ impl Existing {
             controller: references.find(|it| it.controller == Some(true)),
             owner: labels.owner,
             parent_uid: labels.parent_uid,
-            marked: Marked::parse(annotations.marks.as_deref()),
+            parsed_annotation: ParsedAnnotation::parse(annotations.child.as_deref()),
             keep: annotations.keep,
             need: Mutex::default(),
             health: OnceLock::new(),
@@ -149,10 +150,10 @@ impl Existing {
     /// Parses the object. The result is not kept, because it is several times as large as the bytes.
     pub(super) fn content(&self) -> Result<Cow<'_, Content>> {
         match &self.source {
-            Source::Parsed(content) => Ok(Cow::Borrowed(content)),
-            Source::Bytes(bytes) => {
+            StoredJson::Parsed(content) => Ok(Cow::Borrowed(content)),
+            StoredJson::Bytes(bytes) => {
                 let json = serde_json::from_slice(bytes)
-                    .map_err(|error| nonsense(&decode_failure(&error)))?;
+                    .map_err(|error| invalid_response(&decode_failure(&error)))?;
                 Ok(Cow::Owned(Content::new(json)))
             }
         }
@@ -197,8 +198,8 @@ impl Existing {
         }
     }
 
-    pub(super) fn marks(&self) -> Option<&Marks> {
-        self.marked.valid()
+    pub(super) fn annotation(&self) -> Option<&ChildAnnotation> {
+        self.parsed_annotation.valid()
     }
 
     pub(super) fn is_controlled_by(&self, uid: &str) -> bool {
@@ -217,7 +218,7 @@ impl Content {
     }
 }
 
-fn nonsense(why: &str) -> Error {
+fn invalid_response(why: &str) -> Error {
     Error::new(
         ErrorKind::Unavailable,
         format!("the server sent an object that has no valid metadata: {why}"),

@@ -18,7 +18,7 @@ pub(super) fn field<'a>(set: &'a Value, name: &str) -> Option<&'a Value> {
 }
 
 /// The entry of a set for one item of a list.
-pub(super) struct Item<'a> {
+pub(super) struct ItemEntry<'a> {
     /// The entry's name.
     pub name: &'a str,
     /// The item's key fields, or the plain value.
@@ -27,11 +27,11 @@ pub(super) struct Item<'a> {
 }
 
 /// The entries of the set of a list.
-pub(super) fn items(set: &Value) -> Vec<Item<'_>> {
+pub(super) fn items(set: &Value) -> Vec<ItemEntry<'_>> {
     let entries = set.as_object().into_iter().flatten();
     let items = entries.filter_map(|(name, set)| {
         let key = name.strip_prefix("k:").or(name.strip_prefix("v:"))?;
-        Some(Item {
+        Some(ItemEntry {
             name,
             key: serde_json::from_str(key).ok()?,
             set,
@@ -41,7 +41,7 @@ pub(super) fn items(set: &Value) -> Vec<Item<'_>> {
 }
 
 /// The names of a list's key fields. There are none in a list of plain values.
-pub(super) fn key_names<'a>(items: &'a [Item<'_>]) -> Vec<&'a str> {
+pub(super) fn key_names<'a>(items: &'a [ItemEntry<'_>]) -> Vec<&'a str> {
     let key = items.first().and_then(|it| it.key.as_object());
     key.into_iter()
         .flatten()
@@ -51,9 +51,9 @@ pub(super) fn key_names<'a>(items: &'a [Item<'_>]) -> Vec<&'a str> {
 
 /// The entry of `items` for each of `values`.
 pub(super) fn entries_for<'i, 'a>(
-    items: &'i [Item<'a>],
+    items: &'i [ItemEntry<'a>],
     values: &[Value],
-) -> Vec<Option<&'i Item<'a>>> {
+) -> Vec<Option<&'i ItemEntry<'a>>> {
     let keys: Vec<&Value> = items.iter().map(|it| &it.key).collect();
     let pairs = pair(&key_names(items), &Vec::from_iter(values), &keys);
     pairs.into_iter().map(|at| Some(&items[at?])).collect()

@@ -11,7 +11,7 @@ use std::{
 
 use parking_lot::Mutex;
 
-use super::{existing::Existing, kind::Kind, marks::OWNER_LABEL};
+use super::{annotation::OWNER_LABEL, existing::Existing, kind::Kind};
 use crate::{
     ErrorKind, Result,
     internal::{
@@ -21,30 +21,30 @@ use crate::{
 };
 
 /// After this long, a list that was refused is tried again.
-const REFUSAL_HOLDS: Duration = Duration::from_secs(600);
+const RETRY_FAILED_LIST_AFTER: Duration = Duration::from_secs(600);
 
 /// The kinds that each `Children` in this process declares. A kind may have moved from one to another.
-static DECLARED: Mutex<Vec<Weak<Declared>>> = Mutex::new(Vec::new());
+static DECLARED: Mutex<Vec<Weak<DeclaredKinds>>> = Mutex::new(Vec::new());
 
-struct Declared {
+struct DeclaredKinds {
     owner: String,
     parents: String,
     resources: BTreeSet<String>,
 }
 
 /// A resource, and a namespace or the whole cluster.
-type Place = (String, Option<String>);
+type ListScope = (String, Option<String>);
 /// Children by the UID of their parent.
 type Leftovers = HashMap<String, Vec<Arc<Existing>>>;
 
 pub(super) struct FormerKinds {
-    declared: Arc<Declared>,
+    declared: Arc<DeclaredKinds>,
     /// The record of the declared kinds.
     pub record: String,
     /// `None` stands for the whole cluster.
     namespaces: Option<Vec<String>>,
-    found: Mutex<HashMap<Place, Leftovers>>,
-    refusals: Recent<Place, crate::Error>,
+    found: Mutex<HashMap<ListScope, Leftovers>>,
+    failures: Recent<ListScope, crate::Error>,
     /// It keeps many parents from making the same list at once.
     listing: tokio::sync::Mutex<()>,
 }
@@ -94,7 +94,7 @@ impl FormerKinds {
         namespaces: Option<Vec<String>>,
     ) -> Self {
         let resources = kinds.iter().map(|it| it.endpoint.to_string()).collect();
-        let declared = Arc::new(Declared {
+        let declared = Arc::new(DeclaredKinds {
             owner: owner.into(),
             parents: parents.to_string(),
             resources,
@@ -108,7 +108,7 @@ impl FormerKinds {
             record: Vec::from_iter(entries).join(","),
             namespaces,
             found: Mutex::default(),
-            refusals: Recent::new(REFUSAL_HOLDS),
+            failures: Recent::new(RETRY_FAILED_LIST_AFTER),
             listing: tokio::sync::Mutex::default(),
         }
     }
@@ -150,16 +150,16 @@ impl FormerKinds {
         };
         let mut children = Vec::new();
         for namespace in namespaces {
-            let place = (kind.endpoint.to_string(), namespace);
+            let scope = (kind.endpoint.to_string(), namespace);
             let _one_at_a_time = self.listing.lock().await;
-            if !self.found.lock().contains_key(&place) {
-                let found = self.list(api, &place).await?;
-                self.found.lock().insert(place.clone(), found);
+            if !self.found.lock().contains_key(&scope) {
+                let found = self.list(api, &scope).await?;
+                self.found.lock().insert(scope.clone(), found);
             }
             children.extend(
                 self.found
                     .lock()
-                    .get(&place)
+                    .get(&scope)
                     .and_then(|it| it.get(uid))
                     .into_iter()
                     .flatten()
@@ -172,8 +172,8 @@ impl FormerKinds {
     /// Notes the outcome of deleting a child. After a failure the kind is listed again.
     pub(super) fn note_delete(&self, kind: &Kind, child: &Existing, outcome: &Result<()>) {
         let resource = kind.endpoint.to_string();
-        self.found.lock().retain(|place, leftovers| {
-            if place.0 != resource || (place.1.is_some() && place.1 != child.namespace) {
+        self.found.lock().retain(|scope, leftovers| {
+            if scope.0 != resource || (scope.1.is_some() && scope.1 != child.namespace) {
                 return true;
             }
             if let Some(siblings) = child
@@ -186,26 +186,26 @@ impl FormerKinds {
             if let Err(error) = outcome
                 && error.kind() == ErrorKind::Forbidden
             {
-                self.refusals.set(place.clone(), error.clone());
+                self.failures.set(scope.clone(), error.clone());
             }
             outcome.is_ok()
         });
     }
 
-    async fn list(&self, api: &ResourceClient, place: &Place) -> Result<Leftovers> {
-        if let Some(refusal) = self.refusals.get(place) {
-            return Err(refusal);
+    async fn list(&self, api: &ResourceClient, scope: &ListScope) -> Result<Leftovers> {
+        if let Some(error) = self.failures.get(scope) {
+            return Err(error);
         }
         let query = Query {
             labels: format!("{OWNER_LABEL}={}", self.declared.owner),
             shape: Shape::Metadata,
             ..Query::default()
         };
-        let listed = match api.list_json(place.1.as_deref(), &query).await {
+        let listed = match api.list_json(scope.1.as_deref(), &query).await {
             Err(error) if error.kind() == ErrorKind::NotServed => Vec::new(),
             Err(error) if error.is_fatal() => {
                 tracing::warn!(%error, "the children of a kind that is no longer declared cannot be pruned");
-                self.refusals.set(place.clone(), error.clone());
+                self.failures.set(scope.clone(), error.clone());
                 return Err(error);
             }
             listed => listed?,
@@ -225,7 +225,8 @@ impl FormerKinds {
 
     fn is_declared(&self, kind: &Kind) -> bool {
         let (ours, resource) = (&self.declared, kind.endpoint.to_string());
-        let is_sibling = |it: &Arc<Declared>| it.owner == ours.owner && it.parents == ours.parents;
+        let is_sibling =
+            |it: &Arc<DeclaredKinds>| it.owner == ours.owner && it.parents == ours.parents;
         ours.resources.contains(&resource)
             || DECLARED
                 .lock()

@@ -13,7 +13,7 @@ use tokio::time::Instant;
 use super::existing::{Existing, Findings};
 use crate::{
     internal::{key::Key, recent::Recent},
-    write::recreate::{Immutable, REFUSAL_HOLDS, Restored},
+    write::recreate::{Immutable, RETRY_RECREATE_AFTER, Restored},
 };
 
 const MINUTES: Duration = Duration::from_secs(60);
@@ -21,9 +21,9 @@ const MINUTES: Duration = Duration::from_secs(60);
 const BRAKE_WINDOW: Duration = Duration::from_secs(60);
 
 /// A parent's UID, and the namespace and the `generateName` of its replicas.
-pub(super) type Template = (String, Key);
+pub(super) type ReplicaGroup = (String, Key);
 
-pub(super) struct Memory {
+pub(super) struct KindMemory {
     /// The children that did not look as desired even in the answer to our own apply, by UID, each with a digest
     /// of how they differed. Applying again would change nothing, or loop with a webhook.
     pub settled: Mutex<HashMap<String, u64>>,
@@ -31,7 +31,7 @@ pub(super) struct Memory {
     pub written: Recent<String, Findings>,
     /// The children whose update the server has refused, by UID. A refusal can depend on more than the
     /// child, so it is not believed for ever.
-    pub immutable: Recent<String, Refusal>,
+    pub immutable: Recent<String, RejectedUpdate>,
     /// The names that another object had, each with when that was first seen.
     pub taken: Recent<Key, Instant>,
     /// The children that are being recreated, for the values of their yielded fields.
@@ -39,9 +39,9 @@ pub(super) struct Memory {
     /// The children that had to be put back.
     pub restored: Recent<Key, Restored<u64>>,
     /// The templates for which the objects without our label have been searched.
-    pub searched: Recent<Template, ()>,
+    pub searched: Recent<ReplicaGroup, ()>,
     /// The names of replicas that may still exist although they are not in the cache.
-    pub unlabelled: Recent<Template, Arc<BTreeSet<String>>>,
+    pub unlabelled: Recent<ReplicaGroup, Arc<BTreeSet<String>>>,
     /// The UIDs that we have deleted.
     pub deleted: Recent<String, ()>,
     /// The parents for which a child has lately been deleted to make room for its successor.
@@ -55,7 +55,7 @@ pub(super) struct Memory {
 
 /// The server's verdict on one update of one child.
 #[derive(Clone)]
-pub(super) struct Refusal {
+pub(super) struct RejectedUpdate {
     /// A digest of the desired object.
     pub desired: u64,
     pub version: String,
@@ -64,7 +64,7 @@ pub(super) struct Refusal {
     pub immutable: Immutable,
 }
 
-impl Memory {
+impl KindMemory {
     pub(super) fn new() -> Self {
         Self {
             settled: Mutex::default(),
@@ -72,7 +72,7 @@ impl Memory {
             immutable: Recent::new(5 * MINUTES),
             taken: Recent::new(3 * MINUTES),
             replaced: Recent::new(60 * MINUTES),
-            restored: Recent::new(REFUSAL_HOLDS),
+            restored: Recent::new(RETRY_RECREATE_AFTER),
             searched: Recent::new(24 * 60 * MINUTES),
             unlabelled: Recent::new(60 * MINUTES),
             deleted: Recent::new(MINUTES),
@@ -84,7 +84,7 @@ impl Memory {
     }
 
     /// Notes a replica that the cache does not have.
-    pub(super) fn note_unlabelled(&self, template: Template, name: &str) {
+    pub(super) fn note_unlabelled(&self, template: ReplicaGroup, name: &str) {
         self.unlabelled.update(template, |names| {
             let mut names = names.unwrap_or_default();
             Arc::make_mut(&mut names).insert(name.into());
@@ -93,7 +93,7 @@ impl Memory {
     }
 
     /// Notes that a replica is in the cache again.
-    pub(super) fn forget_unlabelled(&self, template: Template, name: &str) {
+    pub(super) fn forget_unlabelled(&self, template: ReplicaGroup, name: &str) {
         let Some(mut names) = self.unlabelled.remove(&template) else {
             return;
         };

@@ -18,7 +18,7 @@ pub(super) struct Merged {
 }
 
 /// Who holds one value, and the values within it.
-struct Held<'a> {
+struct FieldSets<'a> {
     ours: Option<&'a Value>,
     others: Vec<&'a Value>,
 }
@@ -34,7 +34,7 @@ pub(super) fn merge(
     let json = merge_value(
         live,
         desired,
-        &Held { ours, others },
+        &FieldSets { ours, others },
         &mut Vec::new(),
         &mut foreign,
     );
@@ -117,7 +117,7 @@ pub(super) fn patch_between(before: &Value, after: &Value) -> Value {
     Value::Object(removed.chain(changed).collect())
 }
 
-impl<'a> Held<'a> {
+impl<'a> FieldSets<'a> {
     fn field(&self, name: &str) -> Self {
         Self {
             ours: self.ours.and_then(|it| fields::field(it, name)),
@@ -159,7 +159,7 @@ impl<'a> Held<'a> {
 fn merge_value(
     live: &Value,
     desired: &Value,
-    held: &Held<'_>,
+    held: &FieldSets<'_>,
     path: &mut Path,
     foreign: &mut Vec<Path>,
 ) -> Value {
@@ -178,7 +178,7 @@ fn merge_value(
 fn merge_fields(
     live: &Map<String, Value>,
     desired: &Map<String, Value>,
-    held: &Held<'_>,
+    held: &FieldSets<'_>,
     path: &mut Path,
     foreign: &mut Vec<Path>,
 ) -> Map<String, Value> {
@@ -215,7 +215,7 @@ fn merge_items(
     live: &[Value],
     desired: &[Value],
     set: &Value,
-    held: &Held<'_>,
+    held: &FieldSets<'_>,
     path: &mut Path,
     foreign: &mut Vec<Path>,
 ) -> Vec<Value> {
@@ -285,7 +285,7 @@ fn add_foreign(path: Path, value: &Value, foreign: &mut Vec<Path>) {
 }
 
 /// What stays of a value that is not desired.
-fn remainder(name: &str, live: &Value, held: &Held<'_>) -> Option<Value> {
+fn remainder(name: &str, live: &Value, held: &FieldSets<'_>) -> Option<Value> {
     if held.ours.is_none() {
         return Some(live.clone());
     }

@@ -5,19 +5,19 @@ use std::{borrow::Cow, cmp::Reverse, sync::Arc};
 use serde_json::{Value, json};
 
 use super::{
-    desired::{Body, Desired, Parent},
-    drift::{self, Comparison, Difference},
-    existing::{Content, Existing, Need},
+    annotation::{CHILD_ANNOTATION, ParsedAnnotation},
+    desired::{Body, DesiredChild, Parent},
+    drift::{self, Difference, DriftCheck},
+    existing::{ChildNeed, Content, Existing},
     fields,
     holders::Holders,
     kind::Kind,
-    marks::{MARKS_ANNOTATION, Marked},
-    ready::{self, Health, Verdict},
+    ready::{self, ChildHealth, ChildReadiness},
     record,
 };
 use crate::{
     Result,
-    internal::{barrier::Version, kinds, marks, yielded::carry_over},
+    internal::{annotations, barrier::Version, kinds, yielded::carry_over},
 };
 
 /// Whose an object is.
@@ -26,7 +26,7 @@ pub(super) enum Ownership {
     /// The parent controls it, and it has our label.
     Ours,
     /// The parent controls it, and no operator has labelled it.
-    Unmarked,
+    Unlabelled,
     /// It has our label and annotation, and no controller.
     Orphaned,
     /// It has no controller, and lacks our label or annotation.
@@ -38,22 +38,32 @@ pub(super) enum Ownership {
 pub(super) fn ownership(child: &Existing, parent: &Parent<'_>) -> Ownership {
     let ours = &parent.reference;
     if let Some(controller) = child.controller.as_ref().filter(|it| it.uid != ours.uid) {
-        let is_namesake = controller.kind == ours.kind && controller.name == ours.name;
-        let former = if is_namesake { ", of a former UID" } else { "" };
+        let has_same_name = controller.kind == ours.kind && controller.name == ours.name;
+        let former = if has_same_name {
+            ", of a former UID"
+        } else {
+            ""
+        };
         return Ownership::Foreign(format!(
             "it is controlled by {} {:?}{former}",
             controller.kind, controller.name
         ));
     }
-    match (&child.controller, child.owner.as_deref(), &child.marked) {
-        (_, _, Marked::OfAnotherFormat) => {
-            Ownership::Foreign(format!("its {MARKS_ANNOTATION} is of a later format"))
+    match (
+        &child.controller,
+        child.owner.as_deref(),
+        &child.parsed_annotation,
+    ) {
+        (_, _, ParsedAnnotation::OfAnotherFormat) => {
+            Ownership::Foreign(format!("its {CHILD_ANNOTATION} is of a later format"))
         }
-        (None, Some(owner), Marked::Valid(_)) if owner == parent.owner => Ownership::Orphaned,
+        (None, Some(owner), ParsedAnnotation::Valid(_)) if owner == parent.owner => {
+            Ownership::Orphaned
+        }
         (None, _, _) => Ownership::Ownerless,
         (Some(_), Some(owner), _) if owner == parent.owner => Ownership::Ours,
         (Some(_), Some(other), _) => Ownership::Foreign(format!("{other:?} manages it")),
-        (Some(_), None, _) => Ownership::Unmarked,
+        (Some(_), None, _) => Ownership::Unlabelled,
     }
 }
 
@@ -61,50 +71,50 @@ pub(super) fn ownership(child: &Existing, parent: &Parent<'_>) -> Ownership {
 pub(super) fn protection(kind: &Kind, child: &Existing) -> Option<String> {
     let is_irreplaceable = kind.is_secret()
         && kind.prune.is_none()
-        && child.marks().is_some_and(|it| it.digest.is_none());
+        && child.annotation().is_some_and(|it| it.digest.is_none());
     let irreplaceable = || {
         is_irreplaceable
             .then(|| "it was create-only, so its content could not be made again".into())
     };
-    marks::protection(child.keep.as_deref(), kind.may_prune()).or_else(irreplaceable)
+    annotations::protection(child.keep.as_deref(), kind.may_prune()).or_else(irreplaceable)
 }
 
 /// What the child's metadata alone shows it to need. It is `None` if its content must be compared.
 pub(super) fn need_by_metadata(
-    desired: &Desired<'_>,
+    desired: &DesiredChild<'_>,
     child: &Existing,
     parent: &Parent<'_>,
-) -> Option<Need> {
+) -> Option<ChildNeed> {
     // Anyone who can create an object can give it our labels, and an apply would not replace forged content here.
     let needs_consent = || desired.is_create_only() || protection(desired.kind, child).is_some();
-    let is_marked = match ownership(child, parent) {
-        Ownership::Foreign(why) => return Some(Need::Person(why)),
+    let is_labelled = match ownership(child, parent) {
+        Ownership::Foreign(why) => return Some(ChildNeed::Blocked(why)),
         Ownership::Ownerless if !desired.kind.may_adopt => return Some(no_controller()),
         Ownership::Orphaned if !desired.kind.may_adopt && needs_consent() => {
             return Some(no_controller());
         }
-        _ if child.is_terminating => return Some(Need::Gone),
+        _ if child.is_terminating => return Some(ChildNeed::Gone),
         Ownership::Ours => child.parent_uid.as_deref() == Some(parent.uid()),
-        Ownership::Orphaned if !desired.is_create_only() => return Some(Need::Apply),
-        Ownership::Orphaned | Ownership::Ownerless | Ownership::Unmarked => false,
+        Ownership::Orphaned if !desired.is_create_only() => return Some(ChildNeed::Apply),
+        Ownership::Orphaned | Ownership::Ownerless | Ownership::Unlabelled => false,
     };
-    match (is_marked, desired.is_create_only()) {
+    match (is_labelled, desired.is_create_only()) {
         (true, true) => {
-            let has_marks = child.marks().is_some_and(|it| {
+            let has_annotation = child.annotation().is_some_and(|it| {
                 it.digest.is_none() && (it.run.is_some() || desired.run.is_none())
             });
-            (!has_marks).then_some(Need::Marks)
+            (!has_annotation).then_some(ChildNeed::Metadata)
         }
         (true, false) => None,
-        (false, true) => Some(Need::Marks),
+        (false, true) => Some(ChildNeed::Metadata),
         // Little of a pod can change, so a replica that is taken over is taken as it is.
-        (false, false) if desired.count.is_some() => Some(Need::Marks),
-        (false, false) => Some(Need::Apply),
+        (false, false) if desired.count.is_some() => Some(ChildNeed::Metadata),
+        (false, false) => Some(ChildNeed::Apply),
     }
 }
 
-fn no_controller() -> Need {
-    Need::Person("it has no controller, and adoption is off for its kind".into())
+fn no_controller() -> ChildNeed {
+    ChildNeed::Blocked("it has no controller, and adoption is off for its kind".into())
 }
 
 /// The merge patch that moves the child's owner reference, and our entry in its `managedFields`, to the API
@@ -145,7 +155,7 @@ pub(super) fn version_patch(
 
 /// A desired child beside the object that has its name.
 pub(super) struct Pair<'a> {
-    pub desired: &'a Desired<'a>,
+    pub desired: &'a DesiredChild<'a>,
     pub body: &'a Body,
     pub child: &'a Existing,
     pub content: Cow<'a, Content>,
@@ -154,7 +164,7 @@ pub(super) struct Pair<'a> {
 
 impl<'a> Pair<'a> {
     pub(super) fn new(
-        desired: &'a Desired<'a>,
+        desired: &'a DesiredChild<'a>,
         child: &'a Existing,
         parent: &'a Parent<'a>,
     ) -> Result<Self> {
@@ -182,8 +192,12 @@ impl<'a> Pair<'a> {
 
     /// The set of the fields that we last wrote. After a restore only our record has it.
     pub(super) fn our_fields(&self) -> Option<Cow<'_, Value>> {
-        let recorded =
-            || record::fields_of(self.child.marks()?.fields.as_ref()?, &self.content.json);
+        let recorded = || {
+            record::fields_of(
+                self.child.annotation()?.fields.as_ref()?,
+                &self.content.json,
+            )
+        };
         self.holders()
             .ours()
             .map(Cow::Borrowed)
@@ -192,14 +206,14 @@ impl<'a> Pair<'a> {
 
     /// Whether the desired object is another than the one that we last wrote.
     pub(super) fn is_outdated(&self) -> bool {
-        self.child.marks().map(|it| &it.digest) != Some(&self.body.digest)
+        self.child.annotation().map(|it| &it.digest) != Some(&self.body.digest)
     }
 
     pub(super) fn differences(&self) -> Vec<Difference> {
         let (desired, live) = (&self.body.managed, &self.content.json);
         let holders = self.holders();
         let drops_zeros = kinds::is_built_in(&self.desired.kind.endpoint.group);
-        let comparison = Comparison {
+        let comparison = DriftCheck {
             others: holders.others(),
             was_applied: holders.applied().is_some(),
             drops_zeros,
@@ -212,7 +226,7 @@ impl<'a> Pair<'a> {
         if self.is_outdated() {
             found.push(Difference {
                 path: ".metadata.annotations".into(),
-                live: live["metadata"]["annotations"][MARKS_ANNOTATION].clone(),
+                live: live["metadata"]["annotations"][CHILD_ANNOTATION].clone(),
             });
         }
         // The digest has only the keys of a Secret.
@@ -346,7 +360,7 @@ impl<'a> Pair<'a> {
 
 const KEY_MAPS: [&str; 2] = ["data", "binaryData"];
 
-pub(super) fn health<'a>(kind: &Kind, child: &'a Existing) -> Result<&'a Health> {
+pub(super) fn health<'a>(kind: &Kind, child: &'a Existing) -> Result<&'a ChildHealth> {
     if let Some(health) = child.health.get() {
         return Ok(health);
     }
@@ -357,7 +371,7 @@ pub(super) fn health<'a>(kind: &Kind, child: &'a Existing) -> Result<&'a Health>
 }
 
 /// The default verdict, unless the caller has a rule of their own.
-pub(super) fn verdict(desired: &Desired<'_>, child: &Existing) -> Result<Verdict> {
+pub(super) fn verdict(desired: &DesiredChild<'_>, child: &Existing) -> Result<ChildReadiness> {
     let by_default = health(desired.kind, child)?.verdict.clone();
     let Some(is_ready) = desired
         .child
@@ -369,31 +383,35 @@ pub(super) fn verdict(desired: &Desired<'_>, child: &Existing) -> Result<Verdict
     };
     let content = child.content()?;
     Ok(match by_default {
-        Verdict::Waiting(why) if why == ready::UNSEEN => Verdict::Waiting(why),
-        _ if is_ready(&content.json) => Verdict::Ready,
-        Verdict::Failed(why) => Verdict::Failed(why),
-        _ => Verdict::Waiting("its ready_when rule does not hold".into()),
+        ChildReadiness::Waiting(why) if why == ready::UNSEEN => ChildReadiness::Waiting(why),
+        _ if is_ready(&content.json) => ChildReadiness::Ready,
+        ChildReadiness::Failed(why) => ChildReadiness::Failed(why),
+        _ => ChildReadiness::Waiting("its ready_when rule does not hold".into()),
     })
 }
 
 /// Whether `child` is of the template `desired`, and is or may become the parent's.
-pub(super) fn is_replica_of(desired: &Desired<'_>, child: &Existing, parent: &Parent<'_>) -> bool {
+pub(super) fn is_replica_of(
+    desired: &DesiredChild<'_>,
+    child: &Existing,
+    parent: &Parent<'_>,
+) -> bool {
     child.generate_name.as_ref() == Some(&desired.name)
         && child.namespace == desired.namespace
         && matches!(
             ownership(child, parent),
-            Ownership::Ours | Ownership::Unmarked | Ownership::Orphaned
+            Ownership::Ours | Ownership::Unlabelled | Ownership::Orphaned
         )
 }
 
 /// Puts first the replicas that should go first.
-pub(super) fn sort_for_removal(desired: &Desired<'_>, replicas: &mut [Arc<Existing>]) {
+pub(super) fn sort_for_removal(desired: &DesiredChild<'_>, replicas: &mut [Arc<Existing>]) {
     replicas.sort_by_cached_key(|child| {
         // A creation time has only seconds, and the version is the best guess within one.
         let age = Reverse((child.created.clone(), Version::parse(&child.version)));
         let state = match verdict(desired, child) {
-            Ok(Verdict::Ready) => 2,
-            Ok(Verdict::Failed(_)) => 0,
+            Ok(ChildReadiness::Ready) => 2,
+            Ok(ChildReadiness::Failed(_)) => 0,
             _ => 1,
         };
         let progress = health(desired.kind, child).map(|it| it.progress).ok();

@@ -16,11 +16,11 @@ use futures::{StreamExt, stream};
 use super::{
     existing::Existing,
     kind::Kind,
+    pass::ChildrenPass,
     plan::{self, Ownership},
-    ready::Verdict,
-    run::Run,
-    users::{Hold, Usable, recheck},
-    work::{CONCURRENCY, Done, Earlier},
+    ready::ChildReadiness,
+    users::{Hold, Removable, recheck},
+    work::{CONCURRENCY, EarlierStages, MemberResult},
 };
 use crate::{
     ErrorKind, Reason, Report, Result,
@@ -41,7 +41,7 @@ struct Candidate<'r> {
 }
 
 struct Prune<'r> {
-    run: &'r Run<'r>,
+    pass: &'r ChildrenPass<'r>,
     report: &'r mut Report,
     /// The UIDs that this pass has deleted.
     deleted: HashSet<String>,
@@ -49,13 +49,13 @@ struct Prune<'r> {
 
 /// `earlier` has the members that must be ready before anything is pruned.
 pub(super) async fn prune<'r>(
-    run: &'r Run<'r>,
-    mut all: Vec<Done>,
-    earlier: &Earlier,
+    pass: &'r ChildrenPass<'r>,
+    mut all: Vec<MemberResult>,
+    earlier: &EarlierStages,
     report: &'r mut Report,
 ) -> Result<()> {
     let mut prune = Prune {
-        run,
+        pass,
         report,
         deleted: HashSet::new(),
     };
@@ -63,7 +63,7 @@ pub(super) async fn prune<'r>(
     prune.keep_protected(&mut unwanted).await;
     let in_the_way = Box::pin(prune.take_one_in_the_way(&mut unwanted, &all)).await;
     if !unwanted.is_empty()
-        && let Some(awaited) = earlier.awaited_live(run).await?
+        && let Some(awaited) = earlier.awaited_live(pass).await?
     {
         for candidate in unwanted.drain(..) {
             prune.note(
@@ -78,7 +78,7 @@ pub(super) async fn prune<'r>(
     candidates.splice(0..0, in_the_way);
     let mut surplus = Vec::new();
     for done in &mut all {
-        let member = &run.desired[done.member];
+        let member = &pass.desired[done.member];
         surplus.extend(done.surplus.drain(..).map(|(child, why)| Candidate {
             kind: member.kind,
             kind_at: Some(member.kind_at),
@@ -98,8 +98,8 @@ pub(super) async fn prune<'r>(
 }
 
 impl Candidate<'_> {
-    fn as_usable(&self) -> Usable {
-        Usable {
+    fn as_removable(&self) -> Removable {
+        Removable {
             kind: self.kind.endpoint.kind.clone(),
             name: self.child.name.clone(),
             key: None,
@@ -114,9 +114,9 @@ impl Candidate<'_> {
 
 impl<'r> Prune<'r> {
     /// Our own children that no member of the set stands for.
-    fn unwanted(&mut self, all: &[Done]) -> Vec<Candidate<'r>> {
-        let run = self.run;
-        let named: HashSet<_> = run
+    fn unwanted(&mut self, all: &[MemberResult]) -> Vec<Candidate<'r>> {
+        let pass = self.pass;
+        let named: HashSet<_> = pass
             .desired
             .iter()
             .filter(|it| it.count.is_none())
@@ -126,14 +126,14 @@ impl<'r> Prune<'r> {
             .iter()
             .flat_map(|it| it.replicas.iter().map(String::as_str))
             .collect();
-        let declared = run
+        let declared = pass
             .shared
             .kinds
             .iter()
-            .zip(&run.related)
+            .zip(&pass.related)
             .enumerate()
             .map(|(at, (cache, children))| (&cache.kind, Some(at), children));
-        let former = run
+        let former = pass
             .former
             .iter()
             .map(|(kind, children)| (kind, None, children));
@@ -147,7 +147,7 @@ impl<'r> Prune<'r> {
                 );
                 self.report.push(
                     Reason::CannotTell,
-                    kind.subject(run.parent.namespace, "*"),
+                    kind.subject(pass.parent.namespace, "*"),
                     why,
                 );
                 self.report.resync();
@@ -172,7 +172,7 @@ impl<'r> Prune<'r> {
                     child: child.clone(),
                     why,
                 };
-                match plan::ownership(child, &run.parent) {
+                match plan::ownership(child, &pass.parent) {
                     Ownership::Ours => unwanted.push(candidate),
                     Ownership::Foreign(why) => self.note(Reason::CannotTell, &candidate, why),
                     _ => self.note(
@@ -205,12 +205,12 @@ impl<'r> Prune<'r> {
     }
 
     async fn follow_versions(&self, Candidate { kind, child, .. }: &Candidate<'_>) -> Result<()> {
-        let Some(patch) = plan::version_patch(kind, child, &*child.content()?, &self.run.parent)
+        let Some(patch) = plan::version_patch(kind, child, &*child.content()?, &self.pass.parent)
         else {
             return Ok(());
         };
-        let api = self.run.shared.parents.sibling(kind.endpoint.clone());
-        let step = self.run.step(&api);
+        let api = self.pass.shared.parents.sibling(kind.endpoint.clone());
+        let step = self.pass.step(&api);
         step.merge_patch(step.target(&child.meta())?, patch)
             .await?
             .into_result()
@@ -221,13 +221,13 @@ impl<'r> Prune<'r> {
     fn without_predecessors(
         &mut self,
         unwanted: Vec<Candidate<'r>>,
-        all: &[Done],
+        all: &[MemberResult],
     ) -> Vec<Candidate<'r>> {
-        let run = self.run;
-        let missing: Vec<&Done> = all.iter().filter(|it| it.is_missing).collect();
+        let pass = self.pass;
+        let missing: Vec<&MemberResult> = all.iter().filter(|it| it.is_missing).collect();
         let mut free = Vec::new();
         for candidate in unwanted {
-            let mut successors = missing.iter().map(|it| &run.desired[it.member]);
+            let mut successors = missing.iter().map(|it| &pass.desired[it.member]);
             match successors
                 .find(|it| it.namespace.is_none() || it.namespace == candidate.child.namespace)
             {
@@ -249,7 +249,7 @@ impl<'r> Prune<'r> {
     async fn take_one_in_the_way(
         &mut self,
         unwanted: &mut Vec<Candidate<'r>>,
-        all: &[Done],
+        all: &[MemberResult],
     ) -> Option<Candidate<'r>> {
         for missing in all.iter().filter(|it| it.is_missing) {
             if let Some(at) = self.in_the_way_of(missing, unwanted).await {
@@ -264,21 +264,25 @@ impl<'r> Prune<'r> {
     }
 
     /// Any error here means that nothing makes room. The report has the refusal of the member already.
-    async fn in_the_way_of(&mut self, missing: &Done, unwanted: &[Candidate<'_>]) -> Option<usize> {
-        let (run, refusal) = (self.run, missing.shortage.clone()?);
-        let member = &run.desired[missing.member];
+    async fn in_the_way_of(
+        &mut self,
+        missing: &MemberResult,
+        unwanted: &[Candidate<'_>],
+    ) -> Option<usize> {
+        let (pass, rejection) = (self.pass, missing.shortage.clone()?);
+        let member = &pass.desired[missing.member];
         // A quota belongs to one namespace, and ports and addresses to the whole cluster.
         let is_sibling = |it: &Candidate<'_>| {
             it.kind_at == Some(member.kind_at)
-                && (it.child.namespace == member.namespace || lacks_address(&refusal))
+                && (it.child.namespace == member.namespace || lacks_address(&rejection))
         };
         let mut siblings: Vec<usize> = (0..unwanted.len())
             .filter(|at| is_sibling(&unwanted[*at]))
             .collect();
         if member.kind.is_used_by_pods() {
-            let things: Vec<Usable> = siblings
+            let things: Vec<Removable> = siblings
                 .iter()
-                .map(|at| unwanted[*at].as_usable())
+                .map(|at| unwanted[*at].as_removable())
                 .collect();
             let mut holds = self
                 .holds(member.namespace(), &things)
@@ -289,7 +293,7 @@ impl<'r> Prune<'r> {
         }
         siblings.sort_by_cached_key(|at| {
             plan::health(member.kind, &unwanted[*at].child)
-                .is_ok_and(|it| it.verdict == Verdict::Ready)
+                .is_ok_and(|it| it.verdict == ChildReadiness::Ready)
         });
         let objects: Vec<_> = siblings
             .iter()
@@ -297,19 +301,19 @@ impl<'r> Prune<'r> {
             .collect::<Result<_>>()
             .ok()?;
         let (cache, new) = (
-            run.cache(member),
-            member.body(&run.parent).ok()?.initial().clone(),
+            pass.cache(member),
+            member.body(&pass.parent).ok()?.initial().clone(),
         );
-        let holder = siblings[run
+        let holder = siblings[pass
             .step(&cache.api)
-            .find_holder(refusal, new, &objects)
+            .find_holder(rejection, new, &objects)
             .await
             .ok()?];
 
         // The last one to go may not have released its share yet.
         self.report.due_soon();
-        let (made_room, uid) = (&cache.memory.made_room, &run.parent.reference.uid);
-        let is_one_going = run.related[member.kind_at]
+        let (made_room, uid) = (&cache.memory.made_room, &pass.parent.reference.uid);
+        let is_one_going = pass.related[member.kind_at]
             .iter()
             .flatten()
             .any(|it| it.is_terminating);
@@ -320,9 +324,13 @@ impl<'r> Prune<'r> {
         Some(holder)
     }
 
-    async fn holds(&self, namespace: Option<&str>, things: &[Usable]) -> Result<Vec<Option<Hold>>> {
-        let templates = self.run.templates(namespace, &self.deleted)?;
-        self.run
+    async fn holds(
+        &self,
+        namespace: Option<&str>,
+        things: &[Removable],
+    ) -> Result<Vec<Option<Hold>>> {
+        let templates = self.pass.templates(namespace, &self.deleted)?;
+        self.pass
             .shared
             .users
             .holds(namespace.unwrap_or_default(), things, &templates)
@@ -340,7 +348,7 @@ impl<'r> Prune<'r> {
         }
         let mut unused = Vec::new();
         for (namespace, candidates) in by_namespace {
-            let things: Vec<Usable> = candidates.iter().map(Candidate::as_usable).collect();
+            let things: Vec<Removable> = candidates.iter().map(Candidate::as_removable).collect();
             let holds = self.holds(namespace.as_deref(), &things).await;
             for (at, candidate) in candidates.into_iter().enumerate() {
                 match holds.as_ref().map(|it| &it[at]) {
@@ -373,17 +381,17 @@ impl<'r> Prune<'r> {
                 .defer(candidate.subject(), "it is left for the next pass");
         }
         for batch in candidates.chunks(MIN_BATCH) {
-            let inputs = Box::pin(self.run.confirm_inputs()).await?;
+            let inputs = Box::pin(self.pass.confirm_inputs()).await?;
             let deletes: Vec<_> = batch
                 .iter()
-                .map(|it| delete(self.run, it, &inputs))
+                .map(|it| delete(self.pass, it, &inputs))
                 .collect();
             let mut outcomes = stream::iter(deletes)
                 .buffered(CONCURRENCY)
                 .zip(stream::iter(batch));
             while let Some((outcome, candidate)) = outcomes.next().await {
-                if candidate.kind_at.is_none() && !self.run.is_dry_run() {
-                    self.run.shared.former.note_delete(
+                if candidate.kind_at.is_none() && !self.pass.is_dry_run() {
+                    self.pass.shared.former.note_delete(
                         candidate.kind,
                         &candidate.child,
                         &outcome.clone().map(drop),
@@ -418,7 +426,11 @@ impl<'r> Prune<'r> {
 }
 
 /// It is false if the child had gone already.
-async fn delete(run: &Run<'_>, candidate: &Candidate<'_>, inputs: &Inputs) -> Result<bool> {
+async fn delete(
+    pass: &ChildrenPass<'_>,
+    candidate: &Candidate<'_>,
+    inputs: &Inputs,
+) -> Result<bool> {
     let Candidate {
         kind,
         kind_at,
@@ -427,12 +439,12 @@ async fn delete(run: &Run<'_>, candidate: &Candidate<'_>, inputs: &Inputs) -> Re
     } = candidate;
     let meta = child.meta();
     inputs.allow(&meta)?;
-    let cache = kind_at.map(|at| &run.shared.kinds[at]);
+    let cache = kind_at.map(|at| &pass.shared.kinds[at]);
     let api = cache.map_or_else(
-        || run.shared.parents.sibling(kind.endpoint.clone()),
+        || pass.shared.parents.sibling(kind.endpoint.clone()),
         |it| it.api.clone(),
     );
-    let step = run.step(&api);
+    let step = pass.step(&api);
     let target = step.target(&meta)?;
     cache.inspect(|it| it.memory.deleted.set(child.uid.clone(), ()));
     match step.delete(target).await? {

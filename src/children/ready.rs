@@ -23,7 +23,7 @@ pub(super) const NO_RULE: &str = "its status has no condition Ready, nor another
 
 /// The texts hold no counts, since they end up in the parent's status.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) enum Verdict {
+pub(super) enum ChildReadiness {
     Ready,
     Waiting(String),
     Failed(String),
@@ -33,8 +33,8 @@ pub(super) enum Verdict {
 
 /// All that a pass wants to know about one version's status.
 #[derive(Clone, Debug)]
-pub(super) struct Health {
-    pub verdict: Verdict,
+pub(super) struct ChildHealth {
+    pub verdict: ChildReadiness,
     /// Whether it is a pod that has ended, and should not have.
     pub is_dead: bool,
     /// Orders the pods that are not ready. A lower one has got less far.
@@ -46,7 +46,7 @@ struct Status<'a> {
     status: &'a Value,
 }
 
-pub(super) fn health(endpoint: &Endpoint, object: &Value) -> Health {
+pub(super) fn health(endpoint: &Endpoint, object: &Value) -> ChildHealth {
     let status = Status {
         object,
         status: &object["status"],
@@ -54,7 +54,7 @@ pub(super) fn health(endpoint: &Endpoint, object: &Value) -> Health {
     let phase = &status.status["phase"];
     let has_ended =
         phase == "Failed" || (phase == "Succeeded" && object["spec"]["restartPolicy"] == "Always");
-    Health {
+    ChildHealth {
         verdict: status.verdict(&endpoint.group, &endpoint.kind),
         is_dead: endpoint.is("", "Pod") && has_ended,
         progress: (object["spec"]["nodeName"].is_string(), phase == "Running"),
@@ -67,26 +67,26 @@ fn is_behind(object: &Value) -> bool {
     observed.is_some() && observed < object["metadata"]["generation"].as_i64()
 }
 
-fn ready_if(is_ready: bool, otherwise: &str) -> Verdict {
+fn ready_if(is_ready: bool, otherwise: &str) -> ChildReadiness {
     if is_ready {
-        Verdict::Ready
+        ChildReadiness::Ready
     } else {
-        Verdict::Waiting(otherwise.into())
+        ChildReadiness::Waiting(otherwise.into())
     }
 }
 
-fn failed(condition: &Value) -> Verdict {
+fn failed(condition: &Value) -> ChildReadiness {
     let reason = condition["reason"].as_str().or(condition["type"].as_str());
-    Verdict::Failed(crate::internal::text::excerpt(
+    ChildReadiness::Failed(crate::internal::text::excerpt(
         reason.unwrap_or_default(),
         200,
     ))
 }
 
 impl<'a> Status<'a> {
-    fn verdict(&self, group: &str, kind: &str) -> Verdict {
+    fn verdict(&self, group: &str, kind: &str) -> ChildReadiness {
         if self.object["metadata"]["deletionTimestamp"].is_string() {
-            return Verdict::Waiting("it is terminating".into());
+            return ChildReadiness::Waiting("it is terminating".into());
         }
         let reports_generation = group == "apps" && kind != "ControllerRevision"
             || matches!(
@@ -94,7 +94,7 @@ impl<'a> Status<'a> {
                 ("", "ReplicationController") | ("policy", "PodDisruptionBudget")
             );
         if is_behind(self.object) || (reports_generation && self.count("observedGeneration") == 0) {
-            return Verdict::Waiting(UNSEEN.into());
+            return ChildReadiness::Waiting(UNSEEN.into());
         }
         match (group, kind) {
             ("apps", "Deployment") => self.deployment(),
@@ -132,12 +132,12 @@ impl<'a> Status<'a> {
                 },
                 failed,
             ),
-            _ if is_built_in(group) => Verdict::Ready,
+            _ if is_built_in(group) => ChildReadiness::Ready,
             _ => self.custom(),
         }
     }
 
-    fn deployment(&self) -> Verdict {
+    fn deployment(&self) -> ChildReadiness {
         let stalled = self.condition("Progressing", "False");
         if let Some(stalled) = stalled.filter(|it| it["reason"] == "ProgressDeadlineExceeded") {
             return failed(stalled);
@@ -155,7 +155,7 @@ impl<'a> Status<'a> {
         )
     }
 
-    fn stateful_set(&self) -> Verdict {
+    fn stateful_set(&self) -> ChildReadiness {
         let strategy = &self.object["spec"]["updateStrategy"];
         let held_back = match strategy["rollingUpdate"]["partition"].as_i64() {
             _ if strategy["type"] == "OnDelete" => self.replicas(),
@@ -177,7 +177,7 @@ impl<'a> Status<'a> {
         )
     }
 
-    fn daemon_set(&self) -> Verdict {
+    fn daemon_set(&self) -> ChildReadiness {
         let wanted = self.count("desiredNumberScheduled");
         let is_updated = self.object["spec"]["updateStrategy"]["type"] == "OnDelete"
             || self.count("updatedNumberScheduled") == wanted;
@@ -188,17 +188,17 @@ impl<'a> Status<'a> {
         )
     }
 
-    fn pod(&self) -> Verdict {
+    fn pod(&self) -> ChildReadiness {
         let lists =
             ["initContainerStatuses", "containerStatuses"].map(|it| self.status[it].as_array());
         let mut containers = lists.into_iter().flatten().flatten();
         match self.status["phase"].as_str() {
-            Some("Succeeded") => Verdict::Ready,
+            Some("Succeeded") => ChildReadiness::Ready,
             Some("Failed") => {
-                Verdict::Failed(self.status["reason"].as_str().unwrap_or("PodFailed").into())
+                ChildReadiness::Failed(self.status["reason"].as_str().unwrap_or("PodFailed").into())
             }
             _ if containers.any(|it| it["state"]["waiting"]["reason"] == "CrashLoopBackOff") => {
-                Verdict::Failed("CrashLoopBackOff".into())
+                ChildReadiness::Failed("CrashLoopBackOff".into())
             }
             _ => ready_if(
                 self.condition("Ready", "True").is_some(),
@@ -207,9 +207,9 @@ impl<'a> Status<'a> {
         }
     }
 
-    fn custom(&self) -> Verdict {
+    fn custom(&self) -> ChildReadiness {
         if self.status.is_null() {
-            return Verdict::NoStatus;
+            return ChildReadiness::NoStatus;
         }
         let failures = [
             ("Stalled", "True"),
@@ -223,7 +223,7 @@ impl<'a> Status<'a> {
             return failed(failure);
         }
         if self.condition("Reconciling", "True").is_some() {
-            return Verdict::Waiting("its condition Reconciling is True".into());
+            return ChildReadiness::Waiting("its condition Reconciling is True".into());
         }
         let has_ready = self.conditions().any(|it| it["type"] == "Ready");
         let types = if has_ready {
@@ -236,19 +236,19 @@ impl<'a> Status<'a> {
             .filter(|it| types.iter().any(|type_| it["type"] == *type_))
             .peekable();
         if deciding.peek().is_none() {
-            return Verdict::Waiting(NO_RULE.into());
+            return ChildReadiness::Waiting(NO_RULE.into());
         }
         match deciding.find(|it| it["status"] != "True" || !self.is_current(it)) {
-            None => Verdict::Ready,
-            Some(stale) if stale["status"] == "True" => Verdict::Waiting(UNSEEN.into()),
-            Some(other) => Verdict::Waiting(format!(
+            None => ChildReadiness::Ready,
+            Some(stale) if stale["status"] == "True" => ChildReadiness::Waiting(UNSEEN.into()),
+            Some(other) => ChildReadiness::Waiting(format!(
                 "its condition {} is not True",
                 other["type"].as_str().unwrap_or_default()
             )),
         }
     }
 
-    fn rolled_out(&self, wanted: i64, counts: &[&str], is_healthy: bool) -> Verdict {
+    fn rolled_out(&self, wanted: i64, counts: &[&str], is_healthy: bool) -> ChildReadiness {
         ready_if(
             is_healthy && counts.iter().all(|it| self.count(it) == wanted),
             "not all its pods are up to date and available",

@@ -28,37 +28,37 @@ const ITEM_KEYS: [&[&str]; 8] = [
     &["type"],
 ];
 
-type Mark = [u8; 3];
+type PathHash = [u8; 3];
 
 /// The record of `object`.
 pub(super) fn of(object: &Value) -> Option<String> {
-    fn add(value: &Value, path: u64, marks: &mut Vec<Mark>) {
+    fn add(value: &Value, path: u64, hashes: &mut Vec<PathHash>) {
         for (name, value) in entries(value) {
             let path = extend(path, &name);
-            marks.push(mark(path));
-            add(value, path, marks);
+            hashes.push(short_hash(path));
+            add(value, path, hashes);
         }
     }
-    let mut marks = Vec::new();
-    add(object, 0, &mut marks);
-    marks.sort_unstable();
-    let text = (marks.len() <= MAX_FIELDS).then(|| json!(ByteString(marks.concat())))?;
+    let mut hashes = Vec::new();
+    add(object, 0, &mut hashes);
+    hashes.sort_unstable();
+    let text = (hashes.len() <= MAX_FIELDS).then(|| json!(ByteString(hashes.concat())))?;
     text.as_str().map(str::to_owned)
 }
 
 /// The set of those fields of `live` that `record` has.
 pub(super) fn fields_of(record: &str, live: &Value) -> Option<Value> {
-    fn set(value: &Value, path: u64, marks: &HashSet<&[u8]>) -> Value {
+    fn set(value: &Value, path: u64, hashes: &HashSet<&[u8]>) -> Value {
         let entries = entries(value).into_iter().filter_map(|(name, value)| {
             let path = extend(path, &name);
-            marks
-                .contains(&mark(path)[..])
-                .then(|| (name, set(value, path, marks)))
+            hashes
+                .contains(&short_hash(path)[..])
+                .then(|| (name, set(value, path, hashes)))
         });
         Value::Object(entries.collect())
     }
     let ByteString(bytes) = ByteString::deserialize(json!(record)).ok()?;
-    Some(set(live, 0, &bytes.chunks(size_of::<Mark>()).collect()))
+    Some(set(live, 0, &bytes.chunks(size_of::<PathHash>()).collect()))
 }
 
 /// What is within `value`, each under the name that a field set would give it.
@@ -92,7 +92,7 @@ fn extend(path: u64, name: &str) -> u64 {
     digest(&[name.as_bytes(), &path.to_be_bytes()].concat())
 }
 
-fn mark(path: u64) -> Mark {
+fn short_hash(path: u64) -> PathHash {
     let [a, b, c, ..] = path.to_be_bytes();
     [a, b, c]
 }

@@ -30,14 +30,14 @@ pub(super) type ReadyWhen = Arc<dyn Fn(&Value) -> bool + Send + Sync>;
 #[derive(Debug, Default)]
 #[must_use]
 pub struct ChildSet {
-    pub(super) members: Vec<Member>,
-    pub(super) inputs: Vec<Input>,
+    pub(super) members: Vec<SetMember>,
+    pub(super) inputs: Vec<ExplicitInput>,
     /// The number of the last stage.
     pub(super) stage: usize,
 }
 
 #[derive(Debug)]
-pub(super) struct Member {
+pub(super) struct SetMember {
     pub child: Child,
     /// How many there are to be, if they are interchangeable.
     pub count: Option<usize>,
@@ -46,7 +46,7 @@ pub(super) struct Member {
 
 /// An object that the desired set was computed from.
 #[derive(Debug)]
-pub(super) struct Input {
+pub(super) struct ExplicitInput {
     pub endpoint: Endpoint,
     pub key: Key,
     /// Its resource version, if it existed.
@@ -91,7 +91,7 @@ impl ChildSet {
     /// is `None` if the object was missing. Nothing is removed unless a live read shows it the same. That needs the
     /// verb `get` on it, which is not in [`required_access`](super::Children::required_access).
     pub fn confirm<K: Object>(mut self, reference: &ObjectRef<K>, seen: Option<&K>) -> Self {
-        self.inputs.push(Input {
+        self.inputs.push(ExplicitInput {
             endpoint: Endpoint::of::<K>(&reference.dyntype),
             key: Key::new(
                 reference.namespace.as_deref().unwrap_or_default(),
@@ -119,12 +119,12 @@ impl ChildSet {
     /// values of Secrets are left out.
     #[cfg(feature = "testing")]
     pub fn to_yaml(&self) -> String {
-        self.members.iter().map(Member::to_yaml).collect()
+        self.members.iter().map(SetMember::to_yaml).collect()
     }
 
     fn add(mut self, child: Child, count: Option<usize>) -> Self {
         let stage = self.stage;
-        self.members.push(Member {
+        self.members.push(SetMember {
             child,
             count,
             stage,
@@ -134,7 +134,7 @@ impl ChildSet {
 }
 
 #[cfg(feature = "testing")]
-impl Member {
+impl SetMember {
     fn to_yaml(&self) -> String {
         let Self {
             child,

@@ -12,11 +12,12 @@ use futures::{StreamExt, stream};
 use kube_client::core::ObjectMeta;
 
 use super::{
-    former, prune,
-    run::Run,
+    former,
+    pass::ChildrenPass,
+    prune,
     set::ChildSet,
     shared::Shared,
-    work::{CONCURRENCY, Done, Earlier, Work},
+    work::{CONCURRENCY, EarlierStages, MemberResult, MemberWork},
 };
 use crate::{Reason, Report, Result};
 
@@ -26,26 +27,29 @@ pub(super) async fn reconcile(
     set: ChildSet,
     report: &mut Report,
 ) -> Result<()> {
-    let mut run = Run::begin(shared, parent, set).await?;
+    let mut pass = ChildrenPass::begin(shared, parent, set).await?;
     if parent.deletion_timestamp.is_some() {
         report.push(
             Reason::Waiting,
-            run.parent_subject(),
+            pass.parent_subject(),
             "it is terminating, and its children are the garbage collector's",
         );
         return Ok(());
     }
-    run.find_former_children().await;
-    for (cache, related) in shared.kinds.iter().zip(&run.related) {
+    pass.find_former_children().await;
+    for (cache, related) in shared.kinds.iter().zip(&pass.related) {
         if let Err(error) = related {
-            report.fail(cache.kind.subject(run.parent.namespace, "*"), error.clone());
+            report.fail(
+                cache.kind.subject(pass.parent.namespace, "*"),
+                error.clone(),
+            );
         }
     }
 
-    let mut earlier = Earlier::default();
-    let mut all: Vec<Done> = Vec::new();
-    for stage in 0..=run.last_stage {
-        let mut done = run_stage(&run, stage, &earlier).await;
+    let mut earlier = EarlierStages::default();
+    let mut all: Vec<MemberResult> = Vec::new();
+    for stage in 0..=pass.last_stage {
+        let mut done = run_stage(&pass, stage, &earlier).await;
         let mut stop = None;
         for done in &mut done {
             report.merge(std::mem::take(&mut done.report));
@@ -54,31 +58,35 @@ pub(super) async fn reconcile(
         if let Some(error) = stop {
             return Err(error);
         }
-        if stage < run.last_stage {
+        if stage < pass.last_stage {
             earlier.extend(&done);
         }
         all.extend(done);
     }
-    record_new_kinds(&run, &all, &earlier).await;
-    prune::prune(&run, all, &earlier, report).await
+    record_new_kinds(&pass, &all, &earlier).await;
+    prune::prune(&pass, all, &earlier, report).await
 }
 
 /// The outcomes of one stage, in the order of the set.
-async fn run_stage(run: &Run<'_>, stage: usize, earlier: &Earlier) -> Vec<Done> {
-    let first = run.desired.partition_point(|it| it.stage < stage);
-    let members = first..run.desired.partition_point(|it| it.stage <= stage);
-    let ranks: BTreeSet<u8> = run.desired[members.clone()]
+async fn run_stage(
+    pass: &ChildrenPass<'_>,
+    stage: usize,
+    earlier: &EarlierStages,
+) -> Vec<MemberResult> {
+    let first = pass.desired.partition_point(|it| it.stage < stage);
+    let members = first..pass.desired.partition_point(|it| it.stage <= stage);
+    let ranks: BTreeSet<u8> = pass.desired[members.clone()]
         .iter()
         .map(|it| it.kind.rank())
         .collect();
-    let mut done: Vec<Done> = Vec::with_capacity(members.len());
+    let mut done: Vec<MemberResult> = Vec::with_capacity(members.len());
     for rank in ranks {
         let mut pending = Vec::new();
         for at in members
             .clone()
-            .filter(|at| run.desired[*at].kind.rank() == rank)
+            .filter(|at| pass.desired[*at].kind.rank() == rank)
         {
-            match Work::new(run, at, earlier).if_current() {
+            match MemberWork::new(pass, at, earlier).if_current() {
                 Ok(current) => done.push(current),
                 Err(work) => pending.push(Box::pin(work.run())),
             }
@@ -99,14 +107,14 @@ async fn run_stage(run: &Run<'_>, stage: usize, earlier: &Earlier) -> Vec<Done> 
 
 /// When the first child of a new kind has been created, makes sure that a child of another kind records that kind.
 /// It is one write for the whole operator, and without it a release that drops the kind could not find its children.
-async fn record_new_kinds(run: &Run<'_>, all: &[Done], earlier: &Earlier) {
+async fn record_new_kinds(pass: &ChildrenPass<'_>, all: &[MemberResult], earlier: &EarlierStages) {
     for created in all
         .iter()
         .filter(|it| it.has_created)
-        .map(|it| &run.desired[it.member])
+        .map(|it| &pass.desired[it.member])
     {
         let entry = former::entry_of(created.kind);
-        let others = run
+        let others = pass
             .shared
             .kinds
             .iter()
@@ -122,10 +130,11 @@ async fn record_new_kinds(run: &Run<'_>, all: &[Done], earlier: &Earlier) {
         }) {
             continue;
         }
-        let is_sibling =
-            |done: &&Done| done.is_untouched && run.desired[done.member].kind_at != created.kind_at;
+        let is_sibling = |done: &&MemberResult| {
+            done.is_untouched && pass.desired[done.member].kind_at != created.kind_at
+        };
         if let Some(sibling) = all.iter().find(is_sibling) {
-            Box::pin(Work::new(run, sibling.member, earlier).record_kinds()).await;
+            Box::pin(MemberWork::new(pass, sibling.member, earlier).record_kinds()).await;
         }
     }
 }

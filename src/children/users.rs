@@ -18,7 +18,7 @@ use crate::{
 
 /// An object or a key that is to go.
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub(super) struct Usable {
+pub(super) struct Removable {
     pub kind: String,
     pub name: String,
     pub key: Option<String>,
@@ -32,7 +32,7 @@ pub(super) struct Hold {
 }
 
 /// A pod spec that a child has, or is to have.
-pub(super) struct Template {
+pub(super) struct PodTemplate {
     holder: String,
     spec: Spec,
 }
@@ -42,7 +42,7 @@ pub(super) struct Users {
     /// It is there if Deployments are among the children. Until a rollout ends, an old ReplicaSet may make pods.
     replica_sets: Option<ResourceClient>,
     /// By namespace, since when each thing has been held, and by which pod.
-    holds: Recent<(String, Usable), (Instant, Option<String>)>,
+    holds: Recent<(String, Removable), (Instant, Option<String>)>,
 }
 
 /// The search for the holders of some things in one namespace.
@@ -53,7 +53,7 @@ struct Search<'a> {
     found: Vec<Option<(String, Option<String>)>>,
 }
 
-impl Template {
+impl PodTemplate {
     /// The spec of a custom resource may have the same field names with other meanings. Only its `template` counts then.
     pub(super) fn of(holder: String, object: &Value) -> Option<Self> {
         let spec = object.get("spec").unwrap_or(object);
@@ -80,11 +80,11 @@ impl Users {
     pub(super) async fn holds(
         &self,
         namespace: &str,
-        things: &[Usable],
-        templates: &[Template],
+        things: &[Removable],
+        templates: &[PodTemplate],
     ) -> Result<Vec<Option<Hold>>> {
         let mut search = Search::new(things);
-        for Template { holder, spec } in templates {
+        for PodTemplate { holder, spec } in templates {
             search.look_at(spec, || (holder.clone(), None));
         }
         let last_holders = things
@@ -142,7 +142,7 @@ pub(super) fn recheck(report: &mut Report, delay: Duration) {
 }
 
 impl<'a> Search<'a> {
-    fn new(things: &'a [Usable]) -> Self {
+    fn new(things: &'a [Removable]) -> Self {
         let mut open: HashMap<_, HashMap<_, _>> = HashMap::new();
         for (at, thing) in things.iter().enumerate() {
             open.entry((&*thing.kind, &*thing.name))

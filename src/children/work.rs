@@ -1,6 +1,6 @@
 //! Brings one member of the set to what is desired.
 //!
-//! [`Work::converge`] asks what the object needs, makes one write, and asks again about the answer. A conflict
+//! [`MemberWork::converge`] asks what the object needs, makes one write, and asks again about the answer. A conflict
 //! is followed by a live read.
 
 mod create;
@@ -17,20 +17,20 @@ use serde_json::Value;
 use tokio::time::Instant;
 
 use super::{
+    annotation::{CHILD_ANNOTATION, ChildAnnotation},
     cache::KindCache,
-    desired::Desired,
-    existing::{Existing, Need},
-    marks::{MARKS_ANNOTATION, Marks},
+    desired::DesiredChild,
+    existing::{ChildNeed, Existing},
+    pass::{ChildrenPass, Moment},
     plan::{self, Pair},
-    ready::Verdict,
+    ready::ChildReadiness,
     record,
-    run::{Moment, Run},
     users::{recheck, recheck_in},
 };
 use crate::{
     Error, ErrorKind, Reason, Report, Result,
-    internal::marks::{self, Format},
-    write::{Outcome, step::Step},
+    internal::annotations::{self, Format},
+    write::{Outcome, step::WriteStep},
 };
 
 /// How many children are written at once.
@@ -39,11 +39,11 @@ pub(super) const CONCURRENCY: usize = 16;
 const MAX_STEPS: usize = 9;
 
 /// The work of one pass on one member.
-pub(super) struct Work<'r> {
-    run: &'r Run<'r>,
-    member: &'r Desired<'r>,
+pub(super) struct MemberWork<'r> {
+    pass: &'r ChildrenPass<'r>,
+    member: &'r DesiredChild<'r>,
     cache: &'r KindCache,
-    earlier: &'r Earlier,
+    earlier: &'r EarlierStages,
     /// When the object that is being worked on was last read.
     observed: Moment,
     /// Whether this pass has reported a change of that object.
@@ -52,15 +52,15 @@ pub(super) struct Work<'r> {
     has_checked_keys: bool,
     /// Whether one of the replicas may be deleted, so that a new one takes its place.
     may_replace: bool,
-    done: Done,
+    done: MemberResult,
 }
 
 /// What came of the work on one member.
-pub(super) struct Done {
+pub(super) struct MemberResult {
     /// The member's position in the set.
     pub member: usize,
     pub report: Report,
-    pub progress: Progress,
+    pub progress: MemberProgress,
     /// Whether the member, or one of its replicas, does not exist as the parent's child.
     pub is_missing: bool,
     pub has_created: bool,
@@ -78,7 +78,7 @@ pub(super) struct Done {
 
 /// How far a member has got. The worst comes first.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Progress {
+pub(super) enum MemberProgress {
     /// It is not ready, for this reason.
     Unready(String),
     /// It is ready, says a cache.
@@ -88,7 +88,7 @@ pub(super) enum Progress {
 }
 
 /// Why the work on one member has ended early.
-enum Stop {
+enum EarlyExit {
     /// It failed. The others go on.
     Failed(Error),
     /// A member of an earlier stage is not ready, as this says.
@@ -102,49 +102,49 @@ enum Written {
     /// The object has changed, gone or appeared since we looked.
     Conflict,
     /// There is nothing more to do in this pass, and the report says why.
-    Refused,
+    Stopped,
 }
 
 /// The members of the earlier stages, with their progress.
 #[derive(Default)]
-pub(super) struct Earlier {
-    members: Vec<(usize, Progress)>,
+pub(super) struct EarlierStages {
+    members: Vec<(usize, MemberProgress)>,
     /// How many of them live reads have shown to be ready, or why the next one is not.
     confirmed: tokio::sync::Mutex<(usize, Option<String>)>,
 }
 
-impl From<Error> for Stop {
+impl From<Error> for EarlyExit {
     fn from(error: Error) -> Self {
         Self::Failed(error)
     }
 }
 
-impl Earlier {
-    pub(super) fn extend(&mut self, stage: &[Done]) {
+impl EarlierStages {
+    pub(super) fn extend(&mut self, stage: &[MemberResult]) {
         self.members
             .extend(stage.iter().map(|it| (it.member, it.progress.clone())));
     }
 
     /// What is awaited, as far as is known without a request.
-    pub(super) fn awaited(&self, run: &Run<'_>) -> Option<String> {
+    pub(super) fn awaited(&self, pass: &ChildrenPass<'_>) -> Option<String> {
         self.members
             .iter()
-            .find_map(|(at, progress)| progress.awaited(&run.desired[*at]))
+            .find_map(|(at, progress)| progress.awaited(&pass.desired[*at]))
     }
 
     /// What is awaited, by live reads. A cache may still show a child as ready from before we last changed it.
-    pub(super) async fn awaited_live(&self, run: &Run<'_>) -> Result<Option<String>> {
-        if let Some(awaited) = self.awaited(run) {
+    pub(super) async fn awaited_live(&self, pass: &ChildrenPass<'_>) -> Result<Option<String>> {
+        if let Some(awaited) = self.awaited(pass) {
             return Ok(Some(awaited));
         }
         let (confirmed, awaited) = &mut *self.confirmed.lock().await;
         while awaited.is_none()
             && let Some((at, progress)) = self.members.get(*confirmed)
         {
-            if *progress == Progress::SeemsReady {
-                *awaited = Box::pin(Work::new(run, *at, self).live_progress())
+            if *progress == MemberProgress::SeemsReady {
+                *awaited = Box::pin(MemberWork::new(pass, *at, self).live_progress())
                     .await?
-                    .awaited(&run.desired[*at]);
+                    .awaited(&pass.desired[*at]);
             }
             *confirmed += 1;
         }
@@ -152,12 +152,12 @@ impl Earlier {
     }
 }
 
-impl Progress {
+impl MemberProgress {
     fn unmet() -> Self {
         Self::Unready("it is not as desired yet".into())
     }
 
-    fn awaited(&self, member: &Desired<'_>) -> Option<String> {
+    fn awaited(&self, member: &DesiredChild<'_>) -> Option<String> {
         let Self::Unready(why) = self else {
             return None;
         };
@@ -165,13 +165,13 @@ impl Progress {
     }
 }
 
-impl<'r> Work<'r> {
-    pub(super) fn new(run: &'r Run<'r>, at: usize, earlier: &'r Earlier) -> Self {
-        let member = &run.desired[at];
-        let done = Done {
+impl<'r> MemberWork<'r> {
+    pub(super) fn new(pass: &'r ChildrenPass<'r>, at: usize, earlier: &'r EarlierStages) -> Self {
+        let member = &pass.desired[at];
+        let done = MemberResult {
             member: at,
-            report: Report::new(run.is_dry_run()),
-            progress: Progress::SeemsReady,
+            report: Report::new(pass.is_dry_run()),
+            progress: MemberProgress::SeemsReady,
             is_missing: true,
             has_created: false,
             is_untouched: false,
@@ -181,9 +181,9 @@ impl<'r> Work<'r> {
             stop: None,
         };
         Self {
-            run,
+            pass,
             member,
-            cache: run.cache(member),
+            cache: pass.cache(member),
             earlier,
             observed: 0,
             has_reported: false,
@@ -195,18 +195,18 @@ impl<'r> Work<'r> {
 
     /// Ends the work at once if the cached child is as desired, as it is in most passes.
     #[allow(clippy::result_large_err, reason = "both sides are moved once")]
-    pub(super) fn if_current(mut self) -> Result<Done, Self> {
-        let Ok(Some(child)) = &self.run.named[self.done.member] else {
+    pub(super) fn if_current(mut self) -> Result<MemberResult, Self> {
+        let Ok(Some(child)) = &self.pass.named[self.done.member] else {
             return Err(self);
         };
         if self.member.count.is_some()
             || self.member.run.is_some()
-            || !matches!(self.need(child), Ok(Need::Nothing))
+            || !matches!(self.need(child), Ok(ChildNeed::Nothing))
         {
             return Err(self);
         }
         match plan::verdict(self.member, child) {
-            Ok(Verdict::NoStatus) if self.is_awaited() => Err(self),
+            Ok(ChildReadiness::NoStatus) if self.is_awaited() => Err(self),
             Ok(verdict) => {
                 self.done.report.tally(Reason::Current, 1);
                 self.done.progress = self.report_verdict(&child.name, verdict, false);
@@ -218,19 +218,19 @@ impl<'r> Work<'r> {
         }
     }
 
-    pub(super) async fn run(mut self) -> Done {
-        let outcome = match (self.member.count, &self.run.related[self.member.kind_at]) {
+    pub(super) async fn run(mut self) -> MemberResult {
+        let outcome = match (self.member.count, &self.pass.related[self.member.kind_at]) {
             // The report has the error of that cache already.
-            (_, Err(_)) => Ok(Progress::unmet()),
+            (_, Err(_)) => Ok(MemberProgress::unmet()),
             (Some(count), Ok(related)) => Box::pin(self.replicas(count, related)).await,
             (None, Ok(_)) => self.named().await,
         };
-        self.done.progress = Progress::unmet();
+        self.done.progress = MemberProgress::unmet();
         match outcome {
             Ok(progress) => self.done.progress = progress,
-            Err(Stop::Pass(error)) => self.done.stop = Some(error),
-            Err(Stop::Waiting(awaited)) => self.note(Reason::Waiting, awaited),
-            Err(Stop::Failed(error)) => {
+            Err(EarlyExit::Pass(error)) => self.done.stop = Some(error),
+            Err(EarlyExit::Waiting(awaited)) => self.note(Reason::Waiting, awaited),
+            Err(EarlyExit::Failed(error)) => {
                 let error = Box::pin(self.explain(error)).await;
                 self.done.report.fail(self.member.subject(), error);
             }
@@ -238,11 +238,11 @@ impl<'r> Work<'r> {
         self.done
     }
 
-    async fn named(&mut self) -> Result<Progress, Stop> {
-        let mut child = self.run.named[self.done.member].clone()?;
+    async fn named(&mut self) -> Result<MemberProgress, EarlyExit> {
+        let mut child = self.pass.named[self.done.member].clone()?;
         // The cache has only what has our label. A create finds any other object, but a dry run sends none.
         let may_be_taken =
-            self.run.is_dry_run() || self.cache.memory.taken.get(&self.member.key()).is_some();
+            self.pass.is_dry_run() || self.cache.memory.taken.get(&self.member.key()).is_some();
         let is_live = child.is_none() && may_be_taken;
         if is_live {
             child = self.read(&self.member.name).await?;
@@ -258,7 +258,7 @@ impl<'r> Work<'r> {
         &mut self,
         mut child: Option<Arc<Existing>>,
         mut is_live: bool,
-    ) -> Result<(Progress, Option<Arc<Existing>>), Stop> {
+    ) -> Result<(MemberProgress, Option<Arc<Existing>>), EarlyExit> {
         let is_named = self.member.count.is_none();
         let name = child
             .as_ref()
@@ -268,31 +268,32 @@ impl<'r> Work<'r> {
         for _ in 0..MAX_STEPS {
             let need = child.as_ref().map(|it| self.need(it)).transpose()?;
             if is_named {
-                self.done.is_missing = matches!(need, None | Some(Need::Gone | Need::Person(_)));
+                self.done.is_missing =
+                    matches!(need, None | Some(ChildNeed::Gone | ChildNeed::Blocked(_)));
             }
             let written = match child.as_ref().zip(need) {
                 None if is_named => self.create().await?,
-                None => Written::Refused,
+                None => Written::Stopped,
                 Some((current, need))
-                    if need == Need::Nothing
-                        || (need == Need::DropKeys && self.has_checked_keys) =>
+                    if need == ChildNeed::Nothing
+                        || (need == ChildNeed::DropKeys && self.has_checked_keys) =>
                 {
                     self.done
                         .report
                         .tally(Reason::Current, usize::from(!self.has_reported));
                     return Ok((self.progress(current, is_live).await?, child));
                 }
-                Some((_, Need::Gone)) => {
+                Some((_, ChildNeed::Gone)) => {
                     self.blocked(Reason::Waiting, "an object of this name is terminating")
                 }
-                Some((_, Need::Person(why))) => self.blocked(Reason::NameTaken, &why),
-                Some((child, Need::Marks)) => Box::pin(self.mark(child)).await?,
+                Some((_, ChildNeed::Blocked(why))) => self.blocked(Reason::NameTaken, &why),
+                Some((child, ChildNeed::Metadata)) => Box::pin(self.patch_metadata(child)).await?,
                 Some((child, need)) => Box::pin(self.update(child, &need)).await?,
             };
             child = match written {
-                Written::Refused => return Ok((Progress::unmet(), None)),
+                Written::Stopped => return Ok((MemberProgress::unmet(), None)),
                 Written::Conflict => self.read(&name).await?,
-                Written::Stored(child) if self.run.is_dry_run() => {
+                Written::Stored(child) if self.pass.is_dry_run() => {
                     self.done.is_missing &= !is_named;
                     return Ok((self.progress(&child, true).await?, None));
                 }
@@ -312,7 +313,7 @@ impl<'r> Work<'r> {
     }
 
     /// What `child` needs. The answer is kept with that version, so that a later pass need not parse it again.
-    fn need(&self, child: &Existing) -> Result<Need> {
+    fn need(&self, child: &Existing) -> Result<ChildNeed> {
         if let Some((_, need)) = child
             .need
             .lock()
@@ -321,12 +322,12 @@ impl<'r> Work<'r> {
         {
             return Ok(need.clone());
         }
-        let need = match plan::need_by_metadata(self.member, child, &self.run.parent) {
+        let need = match plan::need_by_metadata(self.member, child, &self.pass.parent) {
             Some(need) => need,
             None => self.need_by_content(&self.pair(child)?),
         };
-        let need = if need == Need::Marks && self.is_settled(child, 0) {
-            Need::Nothing
+        let need = if need == ChildNeed::Metadata && self.is_settled(child, 0) {
+            ChildNeed::Nothing
         } else {
             need
         };
@@ -334,20 +335,20 @@ impl<'r> Work<'r> {
         Ok(need)
     }
 
-    fn need_by_content(&self, pair: &Pair<'_>) -> Need {
+    fn need_by_content(&self, pair: &Pair<'_>) -> ChildNeed {
         if self.member.is_create_only() {
             return plan::version_patch(self.member.kind, pair.child, &pair.content, pair.parent)
-                .map_or(Need::Nothing, |_| Need::Marks);
+                .map_or(ChildNeed::Nothing, |_| ChildNeed::Metadata);
         }
         let differences = pair.differences();
         if !differences.is_empty()
             && !self.is_settled(pair.child, self.hash((&pair.body.managed, differences)))
         {
-            Need::Apply
+            ChildNeed::Apply
         } else if pair.dropped_keys().is_empty() {
-            Need::Nothing
+            ChildNeed::Nothing
         } else {
-            Need::DropKeys
+            ChildNeed::DropKeys
         }
     }
 
@@ -357,25 +358,27 @@ impl<'r> Work<'r> {
 
     /// Takes in the answer to a write that should have met `need`. If it has not, a webhook or the server has a mind
     /// of its own, and writing again would only loop.
-    fn stored(&self, json: Value, met: Option<Need>) -> Result<Arc<Existing>> {
+    fn stored(&self, json: Value, met: Option<ChildNeed>) -> Result<Arc<Existing>> {
         let child = Existing::new(json)?;
         self.refresh(&child);
-        if self.run.is_dry_run() {
+        if self.pass.is_dry_run() {
             return Ok(child);
         }
         if let Some(kinds) = child
-            .marks()
+            .annotation()
             .and_then(|it| it.kinds.clone())
-            .filter(|it| *it == self.run.record_of_kinds())
+            .filter(|it| *it == self.pass.record_of_kinds())
         {
             self.cache.memory.recorded_kinds.lock().insert(kinds);
         }
         let Some(met) = met else { return Ok(child) };
-        let lost = match plan::ownership(&child, &self.run.parent) {
-            plan::Ownership::Ours if child.parent_uid.as_deref() == Some(self.run.parent.uid()) => {
+        let lost = match plan::ownership(&child, &self.pass.parent) {
+            plan::Ownership::Ours
+                if child.parent_uid.as_deref() == Some(self.pass.parent.uid()) =>
+            {
                 None
             }
-            _ if child.is_controlled_by(self.run.parent.uid()) => Some("labels"),
+            _ if child.is_controlled_by(self.pass.parent.uid()) => Some("labels"),
             _ => Some("owner reference"),
         };
         if let Some(lost) = lost {
@@ -387,7 +390,7 @@ impl<'r> Work<'r> {
         }
         if self.need(&child)? == met {
             let state = match met {
-                Need::Marks => 0,
+                ChildNeed::Metadata => 0,
                 _ => self
                     .pair(&child)
                     .map(|pair| self.hash((&pair.body.managed, pair.differences())))?,
@@ -406,7 +409,7 @@ impl<'r> Work<'r> {
         Ok(child)
     }
 
-    fn written(&self, outcome: Outcome<Value>, met: Option<Need>) -> Result<Written> {
+    fn written(&self, outcome: Outcome<Value>, met: Option<ChildNeed>) -> Result<Written> {
         match outcome {
             Outcome::Conflict(_) => Ok(Written::Conflict),
             outcome => self
@@ -416,34 +419,35 @@ impl<'r> Work<'r> {
     }
 
     /// Puts our annotation on an object that is about to be written.
-    fn with_marks(&self, mut object: Value) -> Result<Value> {
-        let digest = self.member.body(&self.run.parent)?.digest.clone();
-        let marks = Marks {
+    fn with_annotation(&self, mut object: Value) -> Result<Value> {
+        let digest = self.member.body(&self.pass.parent)?.digest.clone();
+        let annotation = ChildAnnotation {
             format: Format,
             fields: digest.as_ref().and_then(|_| record::of(&object)),
             digest,
-            kinds: Some(self.run.record_of_kinds()),
+            kinds: Some(self.pass.record_of_kinds()),
             run: self.member.run.clone(),
         };
-        object["metadata"]["annotations"][MARKS_ANNOTATION] = marks::print(&marks).into();
+        object["metadata"]["annotations"][CHILD_ANNOTATION] =
+            annotations::print(&annotation).into();
         Ok(object)
     }
 
     /// Call it before each write.
-    async fn confirm_write(&self) -> Result<(), Stop> {
+    async fn confirm_write(&self) -> Result<(), EarlyExit> {
         self.confirm_stages().await?;
-        self.run
+        self.pass
             .confirm_parent(self.observed)
             .await
             .map(drop)
-            .map_err(Stop::Pass)
+            .map_err(EarlyExit::Pass)
     }
 
-    async fn confirm_stages(&self) -> Result<(), Stop> {
+    async fn confirm_stages(&self) -> Result<(), EarlyExit> {
         self.earlier
-            .awaited_live(self.run)
+            .awaited_live(self.pass)
             .await?
-            .map_or(Ok(()), |awaited| Err(Stop::Waiting(awaited)))
+            .map_or(Ok(()), |awaited| Err(EarlyExit::Waiting(awaited)))
     }
 
     /// Fails if the same write has been undone too often.
@@ -466,7 +470,7 @@ impl<'r> Work<'r> {
 
     async fn read(&mut self, name: &str) -> Result<Option<Arc<Existing>>> {
         let found = self.step().read(self.member.namespace(), name).await?;
-        self.observed = self.run.now();
+        self.observed = self.pass.now();
         Ok(found
             .map(Existing::new)
             .transpose()?
@@ -474,63 +478,70 @@ impl<'r> Work<'r> {
     }
 
     fn refresh(&self, child: &Arc<Existing>) {
-        if self.member.count.is_none() && child.is_controlled_by(self.run.parent.uid()) {
-            self.run
+        if self.member.count.is_none() && child.is_controlled_by(self.pass.parent.uid()) {
+            self.pass
                 .refreshed
                 .lock()
                 .push((self.member.kind_at, child.clone()));
         }
     }
 
-    async fn live_progress(mut self) -> Result<Progress> {
+    async fn live_progress(mut self) -> Result<MemberProgress> {
         let children = match self.member.count {
             Some(_) => self.list_replicas(&[]).await?,
             None => Vec::from_iter(self.read(&self.member.name).await?),
         };
         let mut ready = 0;
-        let mut worst = Progress::unmet();
+        let mut worst = MemberProgress::unmet();
         for child in children {
-            if matches!(self.need(&child)?, Need::Nothing | Need::DropKeys) {
+            if matches!(self.need(&child)?, ChildNeed::Nothing | ChildNeed::DropKeys) {
                 match self.progress(&child, true).await? {
-                    Progress::Ready => ready += 1,
+                    MemberProgress::Ready => ready += 1,
                     unready => worst = unready,
                 }
             }
         }
         Ok(if ready >= self.member.count.unwrap_or(1) {
-            Progress::Ready
+            MemberProgress::Ready
         } else {
             worst
         })
     }
 
     /// The progress of a child that is as desired.
-    async fn progress(&mut self, child: &Existing, is_live: bool) -> Result<Progress> {
+    async fn progress(&mut self, child: &Existing, is_live: bool) -> Result<MemberProgress> {
         let verdict = match plan::verdict(self.member, child)? {
-            Verdict::NoStatus if self.is_awaited() && !Box::pin(self.kind_has_status()).await? => {
-                Verdict::Ready
+            ChildReadiness::NoStatus
+                if self.is_awaited() && !Box::pin(self.kind_has_status()).await? =>
+            {
+                ChildReadiness::Ready
             }
             verdict => verdict,
         };
         Ok(self.report_verdict(&child.name, verdict, is_live))
     }
 
-    fn report_verdict(&mut self, name: &str, verdict: Verdict, is_live: bool) -> Progress {
+    fn report_verdict(
+        &mut self,
+        name: &str,
+        verdict: ChildReadiness,
+        is_live: bool,
+    ) -> MemberProgress {
         match verdict {
-Verdict::Ready if is_live => Progress::Ready,
-Verdict::Ready => Progress::SeemsReady,
-Verdict::Waiting(why) => Progress::Unready(why),
-Verdict::NoStatus => Progress::Unready("it has no status yet; if it never gets one, say when it is ready with Child::ready_when".into()),
-Verdict::Failed(why) => {
+ChildReadiness::Ready if is_live => MemberProgress::Ready,
+ChildReadiness::Ready => MemberProgress::SeemsReady,
+ChildReadiness::Waiting(why) => MemberProgress::Unready(why),
+ChildReadiness::NoStatus => MemberProgress::Unready("it has no status yet; if it never gets one, say when it is ready with Child::ready_when".into()),
+ChildReadiness::Failed(why) => {
 self.done.report.push(Reason::ChildFailed, self.member.kind.subject(self.member.namespace(), name), &why);
-Progress::Unready(format!("it has failed: {why}"))
+MemberProgress::Unready(format!("it has failed: {why}"))
 }
 }
     }
 
     /// Whether anything depends on the member's readiness.
     fn is_awaited(&self) -> bool {
-        self.member.stage < self.run.last_stage || self.member.count.is_some()
+        self.member.stage < self.pass.last_stage || self.member.count.is_some()
     }
 
     async fn kind_has_status(&self) -> Result<bool> {
@@ -559,7 +570,7 @@ Progress::Unready(format!("it has failed: {why}"))
             since.unwrap_or_else(Instant::now)
         });
         recheck(&mut self.done.report, recheck_in(since));
-        Written::Refused
+        Written::Stopped
     }
 
     /// Says which permission is behind a refusal that does not name one.
@@ -567,15 +578,15 @@ Progress::Unready(format!("it has failed: {why}"))
         if !error.message().contains("cannot set blockOwnerDeletion") {
             return error;
         }
-        let parents = &self.run.shared.parents;
+        let parents = &self.pass.shared.parents;
         let why = format!(
             "the owner reference needs the verb \"update\" on {}/finalizers",
             parents.endpoint.resource
         );
         let error = error.recast(ErrorKind::Forbidden, &why);
         match crate::preflight::user_name(parents).await {
-            Ok(user) => error.denied(&user, self.run.shared.parent_access.clone()),
-            Err(_) => error.lacking(self.run.shared.parent_access.clone()),
+            Ok(user) => error.denied(&user, self.pass.shared.parent_access.clone()),
+            Err(_) => error.lacking(self.pass.shared.parent_access.clone()),
         }
     }
 
@@ -583,15 +594,15 @@ Progress::Unready(format!("it has failed: {why}"))
     where
         'r: 'p,
     {
-        Pair::new(self.member, child, &self.run.parent)
+        Pair::new(self.member, child, &self.pass.parent)
     }
 
-    fn step(&self) -> Step<'r> {
-        self.run.step(&self.cache.api)
+    fn step(&self) -> WriteStep<'r> {
+        self.pass.step(&self.cache.api)
     }
 
     fn hash(&self, value: impl std::hash::Hash) -> u64 {
-        self.run.shared.hasher.hash_one(value)
+        self.pass.shared.hasher.hash_one(value)
     }
 
     fn note(&mut self, reason: Reason, detail: impl Into<String>) {

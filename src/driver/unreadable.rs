@@ -18,7 +18,7 @@ use crate::{
     },
     write::{
         events::{Notice, Publisher},
-        step::Step,
+        step::WriteStep,
     },
 };
 
@@ -109,7 +109,7 @@ impl Sender {
         };
         self.publisher
             .publish(
-                &Step::new(&self.api, &self.controls),
+                &WriteStep::new(&self.api, &self.controls),
                 &object.metadata,
                 notice,
             )

@@ -216,8 +216,8 @@ pub fn check_watch(bytes: &[u8], chunk: usize) {
 }
 
 /// Marks are accepted only in format 1 and as they are written, and they survive being stored again.
-pub fn check_marks(bytes: &[u8]) {
-    use crate::{internal::marks::print, projection, propagation};
+pub fn check_annotations(bytes: &[u8]) {
+    use crate::{internal::annotations::print, projection, propagation};
     let Ok(text) = str::from_utf8(bytes) else {
         return;
     };

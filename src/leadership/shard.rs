@@ -8,8 +8,8 @@ use kube_client::ResourceExt;
 use serde::{Deserialize, Serialize};
 
 use crate::internal::{
+    annotations::{self, Format},
     digest::digest,
-    marks::{self, Format},
 };
 
 const ANNOTATION: &str = "kube-steady/shard";
@@ -42,12 +42,12 @@ impl Shard {
     pub(super) fn write_to(&self, lease: &mut Lease) {
         lease
             .annotations_mut()
-            .insert(ANNOTATION.into(), marks::print(self));
+            .insert(ANNOTATION.into(), annotations::print(self));
     }
 
     /// The holder of `lease`, if it has said that it works in other namespaces than this shard.
     pub(super) fn other_leader(&self, lease: &Lease) -> Option<String> {
-        let theirs: Self = marks::parse(lease.annotations().get(ANNOTATION)?).ok()?;
+        let theirs: Self = annotations::parse(lease.annotations().get(ANNOTATION)?).ok()?;
         let holder = lease.spec.as_ref()?.holder_identity.as_ref()?;
         (theirs.holder == *holder && theirs.namespaces != self.namespaces).then_some(theirs.holder)
     }

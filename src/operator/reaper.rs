@@ -36,14 +36,14 @@ const AFTER_THE_BUDGET: Duration = Duration::from_secs(30);
 
 /// A key of the driver's work queue.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-enum Work {
+enum ReaperKey {
     Sweep,
     Owner(PodRef),
 }
 
 struct Reaping<S, P> {
     reaper: TokenReaper<S, P>,
-    queue: mpsc::UnboundedSender<Work>,
+    queue: mpsc::UnboundedSender<ReaperKey>,
     /// Whether a sweep is already queued, or being tried again, because something failed.
     sweep_is_retrying: AtomicBool,
     /// The reasons for keeping tokens that the last sweep gave.
@@ -100,7 +100,7 @@ impl Operator {
         let departures = stream::iter(departures)
             .flatten()
             .filter(move |_| future::ready(lease.readiness().check().is_ok()))
-            .map(Work::Owner);
+            .map(ReaperKey::Owner);
         let name = match reaper.kind() {
             kind if kind.is_pod() => "tokens".to_owned(),
             kind => format!("tokens-of-{kind}"),
@@ -114,7 +114,7 @@ impl Operator {
             sweep_is_retrying: AtomicBool::new(false),
             logged: Mutex::default(),
         });
-        let driver = Driver::for_keys(stream::iter([Work::Sweep]))
+        let driver = Driver::for_keys(stream::iter([ReaperKey::Sweep]))
             .name(name)
             .trigger(departures)
             .trigger(queued)
@@ -128,7 +128,7 @@ impl Operator {
 }
 
 async fn reconcile<S: TokenStore, P: PodInventory>(
-    work: Work,
+    key: ReaperKey,
     reaping: Arc<Reaping<S, P>>,
 ) -> Result<Action> {
     let Reaping {
@@ -137,7 +137,7 @@ async fn reconcile<S: TokenStore, P: PodInventory>(
         sweep_is_retrying,
         ..
     } = &*reaping;
-    let Work::Owner(owner) = work else {
+    let ReaperKey::Owner(owner) = key else {
         let result = reaper.sweep().await;
         sweep_is_retrying.store(result.is_err(), Relaxed);
         if let Some(report) = result.as_ref().map_or_else(Error::report, Some) {
@@ -151,7 +151,7 @@ async fn reconcile<S: TokenStore, P: PodInventory>(
             tracing::debug!(%owner, "left to the sweep: {error}");
             if !sweep_is_retrying.swap(true, Relaxed) {
                 // This fails only if the driver has been dropped, and then no sweep is needed.
-                let _ = queue.unbounded_send(Work::Sweep);
+                let _ = queue.unbounded_send(ReaperKey::Sweep);
             }
             // A token of this name from another source may be in its grace period.
             let due = error.report().and_then(Report::requeue_after);

@@ -72,13 +72,13 @@ impl Operator {
 
     /// A dry run needs only the verbs that read.
     fn in_use(&self, access: Vec<Access>) -> Vec<Access> {
-        let reads = |right: &Access| {
-            right
+        let reads = |permission: &Access| {
+            permission
                 .verbs()
                 .all(|it| matches!(it, "get" | "list" | "watch"))
         };
-        let rights = access.iter().flat_map(Access::each_verb);
-        rights
+        let permissions = access.iter().flat_map(Access::each_verb);
+        permissions
             .filter(|it| !self.is_dry_run() || reads(it))
             .collect()
     }

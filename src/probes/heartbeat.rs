@@ -8,16 +8,16 @@ use std::{
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 
-use super::Outcome;
+use super::CheckResult;
 
 #[derive(Clone)]
-pub(super) struct Heartbeat {
+pub(super) struct RuntimeHeartbeat {
     runtime: Option<Handle>,
     /// When the task that has not run yet was spawned.
     pending: Arc<Mutex<Option<Instant>>>,
 }
 
-impl Heartbeat {
+impl RuntimeHeartbeat {
     pub(super) fn of_current_runtime() -> Self {
         Self {
             runtime: Handle::try_current().ok(),
@@ -25,7 +25,7 @@ impl Heartbeat {
         }
     }
 
-    pub(super) fn check(&self, limit: Duration) -> Outcome {
+    pub(super) fn check(&self, limit: Duration) -> CheckResult {
         let mut pending = self.pending.lock();
         match (*pending, &self.runtime) {
             (Some(since), _) if since.elapsed() > limit => {

@@ -55,7 +55,7 @@ impl Listener {
         let (stop, stopped) = oneshot::channel();
         let (report, started) = mpsc::channel();
         // The runtime is made on its thread, since one must not be dropped inside another.
-        let serve = move || match Server::new(socket, probes) {
+        let serve = move || match ProbeServer::new(socket, probes) {
             Ok((runtime, server)) => {
                 let _ = report.send(Ok(()));
                 let serving = Box::pin(server.run());
@@ -81,7 +81,7 @@ impl Listener {
     }
 }
 
-struct Server {
+struct ProbeServer {
     socket: TcpListener,
     probes: Arc<Probes>,
     spares: Arc<Spares>,
@@ -89,7 +89,7 @@ struct Server {
     connections: VecDeque<AbortHandle>,
 }
 
-impl Server {
+impl ProbeServer {
     fn new(socket: std::net::TcpListener, probes: Probes) -> io::Result<(Runtime, Self)> {
         let spares = Arc::new(Spares {
             original: socket.try_clone()?,

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use k8s_openapi::jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::internal::marks::{self, Format};
+use crate::internal::annotations::{self, Format};
 
 /// The label that names the operator whose projector manages the object.
 pub(crate) const OWNER_LABEL: &str = "kube-steady/projector";
@@ -39,7 +39,7 @@ pub(crate) struct ProjectionAnnotation {
 
 impl ProjectionAnnotation {
     pub(crate) fn parse(text: &str) -> Result<Self, String> {
-        marks::parse(text)
+        annotations::parse(text)
     }
 }
 

@@ -10,7 +10,7 @@ use super::{
     content::{KeyMap, KeyValue},
     plan::{ProjectedState, name_a_few},
 };
-use crate::internal::marks;
+use crate::internal::annotations;
 
 /// The server's limit on the values of one object, taken together.
 const MAX_VALUES: usize = 1024 * 1024;
@@ -113,7 +113,7 @@ fn annotations_size(object: &impl Resource, annotation: &ProjectionAnnotation) -
         .sum();
     let mut annotation = annotation.clone();
     annotation.unused = BTreeMap::new();
-    others + PROJECTION_ANNOTATION.len() + marks::print(&annotation).len()
+    others + PROJECTION_ANNOTATION.len() + annotations::print(&annotation).len()
 }
 
 fn undesired_keys(content: &KeyMap, desired: &KeyMap) -> String {

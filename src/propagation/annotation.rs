@@ -6,7 +6,7 @@ use kube_client::{Resource, ResourceExt};
 use serde::{Deserialize, Serialize};
 
 use crate::internal::{
-    marks::{self, Format},
+    annotations::{self, Format},
     names,
 };
 
@@ -38,7 +38,7 @@ pub(crate) struct PropagationAnnotation {
 
 impl PropagationAnnotation {
     pub(crate) fn parse(text: &str) -> Result<Self, String> {
-        let annotation: Self = marks::parse(text)?;
+        let annotation: Self = annotations::parse(text)?;
         names::namespace(&annotation.origin).map_err(|error| error.message().to_owned())?;
         Ok(annotation)
     }

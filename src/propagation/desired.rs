@@ -14,11 +14,11 @@ use super::annotation::{OWNER_LABEL, PROPAGATION_ANNOTATION, PropagationAnnotati
 use crate::{
     Error, Result,
     internal::{
+        annotations,
         client::Endpoint,
         digest::digest,
         informer::Key,
         kinds::{self, NEVER_COPIED},
-        marks,
         text::decode_failure,
         yielded::{EmptyParents, YieldedFields},
     },
@@ -68,7 +68,7 @@ impl DesiredCopy {
         let copied = |map: &str, all: &BTreeMap<String, String>| {
             let mut copied = all.clone();
             copied.retain(|name, _| {
-                !name.starts_with(marks::PREFIX)
+                !name.starts_with(annotations::PREFIX)
                     && !NEVER_COPIED.contains(&name.as_str())
                     && !yielded.has_metadata(map, name)
             });
@@ -162,7 +162,10 @@ impl DesiredCopy {
             !old.annotations.contains(name) || yielded.has_metadata("annotations", name)
         });
         annotations.extend(self.annotations.clone());
-        annotations.insert(PROPAGATION_ANNOTATION.into(), marks::print(&annotation));
+        annotations.insert(
+            PROPAGATION_ANNOTATION.into(),
+            annotations::print(&annotation),
+        );
         meta
     }
 

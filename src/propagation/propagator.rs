@@ -29,7 +29,7 @@ use crate::{
         client::Endpoint, informer::Key, kinds, names, pass::Extent, recent::Recent,
         yielded::YieldedFields,
     },
-    write::recreate::{REFUSAL_HOLDS, Restored},
+    write::recreate::{RETRY_RECREATE_AFTER, Restored},
 };
 
 const VERBS: &[&str] = &["get", "list", "watch", "create", "update", "delete"];
@@ -116,7 +116,7 @@ impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Propagator<K, R> 
             invalid: None,
             last_writes: Mutex::default(),
             unchecked_deletes: UncheckedDeletes::default(),
-            restored: Recent::new(REFUSAL_HOLDS),
+            restored: Recent::new(RETRY_RECREATE_AFTER),
         };
         if let Some(context) = propagator.cache.informer().context() {
             // A user that holds every permission that it copies can do without `escalate` and `bind`.

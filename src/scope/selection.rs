@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 use kube_client::core::ObjectMeta;
 use parking_lot::Mutex;
 
-use crate::internal::{digest::digest, labels, marks::PREFIX};
+use crate::internal::{annotations::PREFIX, digest::digest, labels};
 
 pub(crate) struct Selection {
     /// The resource, as in `deployments.apps`.

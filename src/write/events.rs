@@ -7,7 +7,7 @@ use std::{fmt, marker::PhantomData};
 use kube_runtime::events::{EventType, Reporter};
 
 pub(crate) use self::publisher::{Notice, Publisher};
-use super::settings::Settings;
+use super::settings::WriteSettings;
 use crate::{
     Access, Context, ReadinessGate,
     cache::{Object, is_cluster_scoped},
@@ -29,7 +29,7 @@ use crate::{
 #[derive(Clone)]
 #[doc(alias = "Recorder")]
 pub struct Events<K> {
-    settings: Settings,
+    settings: WriteSettings,
     publisher: Publisher,
     kind: PhantomData<fn() -> K>,
 }
@@ -49,7 +49,7 @@ impl<K: Object> Events<K> {
         reporter: impl Into<Reporter>,
         dyntype: K::DynamicType,
     ) -> Self {
-        let mut settings = Settings::new::<K>(context.into(), &dyntype);
+        let mut settings = WriteSettings::new::<K>(context.into(), &dyntype);
         let access = Publisher::access(settings.namespaces.as_deref(), is_cluster_scoped::<K>());
         settings.declare(&[], access);
         Self {

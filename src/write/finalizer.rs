@@ -7,8 +7,8 @@ use serde_json::{Value, json};
 
 use super::{
     Observed, Outcome,
-    settings::Settings,
-    step::{Target, test},
+    settings::WriteSettings,
+    step::{WriteTarget, test},
 };
 use crate::{
     Access, Context, Error, ReadinessGate, Reason, Report, Result,
@@ -50,7 +50,7 @@ pub enum Cleanup {
 /// ```
 #[derive(Clone)]
 pub struct Finalizer<K> {
-    settings: Settings,
+    settings: WriteSettings,
     name: String,
     /// The UIDs of the objects that another driver's selector matched too, and on which this finalizer has
     /// already recorded its own selector once.
@@ -74,7 +74,7 @@ impl<K: Object> Finalizer<K> {
         name: impl Into<String>,
         dyntype: K::DynamicType,
     ) -> Self {
-        let mut settings = Settings::new::<K>(context.into(), &dyntype);
+        let mut settings = WriteSettings::new::<K>(context.into(), &dyntype);
         settings.ask_together(vec![settings.api.endpoint.access(VERBS)]);
         let name = name.into();
         settings
@@ -152,7 +152,7 @@ impl<K: Object> Finalizer<K> {
         cleanup: impl AsyncFnOnce(Arc<K>) -> Result<Cleanup, E>,
     ) -> Result<Report, E> {
         names::finalizer(&self.name)?;
-        let target = Target::of(object.meta())?;
+        let target = WriteTarget::of(object.meta())?;
         let gate = &self.settings.controls.gate;
         settle(gate, target.namespace, SYNC_WAIT).await.check()?;
         let mut report = Report::new(self.settings.controls.is_dry_run());
@@ -337,7 +337,7 @@ impl<K: Object> Finalizer<K> {
         operations.push(json!({"op": "add", "path": PATH, "value": finalizers}));
         operations.extend(further);
         let step = self.settings.step();
-        let target = Target::of(object.meta())?;
+        let target = WriteTarget::of(object.meta())?;
         if Scope::is_entered() && !is_terminating(object) {
             // Only a test of the version proves to the scope that nobody else has changed the object.
             let version = test("/metadata/resourceVersion", target.resource_version);
@@ -357,7 +357,7 @@ impl<K: Object> Finalizer<K> {
     }
 
     async fn read_again(&self, object: &K) -> Result<Option<Arc<K>>> {
-        let target = Target::of(object.meta())?;
+        let target = WriteTarget::of(object.meta())?;
         let found = self.settings.step().read_again(target).await?;
         found.map(|json| self.decode(json)).transpose()
     }

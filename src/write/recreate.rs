@@ -1,9 +1,9 @@
 //! Replaces an object that differs from the desired one in an immutable field.
 //!
-//! 1. [`Step::find_immutable`] reads the server's refusal of the update, and checks with a dry run that
+//! 1. [`WriteStep::find_immutable`] reads the server's refusal of the update, and checks with a dry run that
 //!    the new object is valid.
 //! 2. The caller confirms live that the object may go.
-//! 3. [`Step::recreate`] deletes the object, and creates the new one. The pods and the claims of a
+//! 3. [`WriteStep::recreate`] deletes the object, and creates the new one. The pods and the claims of a
 //!    StatefulSet are orphaned, and the new StatefulSet adopts them.
 //! 4. If the server refuses the new object after all, the old one is put back.
 
@@ -12,7 +12,7 @@ use std::time::Duration;
 use kube_client::{api::PropagationPolicy, core::ObjectMeta};
 use serde_json::Value;
 
-use super::{Outcome, room::is_over_quota, step::Step};
+use super::{Outcome, room::is_over_quota, step::WriteStep};
 use crate::{
     Error, ErrorKind, Result,
     error::Cause,
@@ -42,7 +42,7 @@ const RELEASE_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// After an object has been put back, the same replacement is not tried again for this long, unless its
 /// dry run has begun to pass.
-pub(crate) const REFUSAL_HOLDS: Duration = Duration::from_secs(86_400);
+pub(crate) const RETRY_RECREATE_AFTER: Duration = Duration::from_secs(86_400);
 
 /// A difference that only a new object can have.
 #[derive(Clone)]
@@ -96,7 +96,7 @@ pub(crate) enum Recreation {
     },
 }
 
-impl Step<'_> {
+impl WriteStep<'_> {
     /// The immutable field over which the server has refused an update. It is `None` if the refusal had
     /// another reason.
     ///
@@ -105,12 +105,12 @@ impl Step<'_> {
     /// The server's refusal, if it would not create `new` in place of `old` either.
     pub(crate) async fn find_immutable(
         &self,
-        refusal: &Error,
+        rejection: &Error,
         old: &Value,
         new: Value,
     ) -> Result<Option<Immutable>> {
         let is_built_in = kinds::is_built_in(&self.api.endpoint.group);
-        match refusal
+        match rejection
             .causes()
             .iter()
             .find(|it| says_immutable(&it.message, is_built_in))
@@ -127,10 +127,10 @@ impl Step<'_> {
         old: &Value,
         new: Value,
     ) -> Result<Immutable> {
-        let refusal = self.check_create(new.clone()).await.err();
-        let is_proven_valid = refusal.is_none();
-        if let Some(refusal) = refusal {
-            self.find_holder(refusal, new, std::slice::from_ref(old))
+        let rejection = self.check_create(new.clone()).await.err();
+        let is_proven_valid = rejection.is_none();
+        if let Some(rejection) = rejection {
+            self.find_holder(rejection, new, std::slice::from_ref(old))
                 .await?;
         }
         Ok(Immutable {

@@ -2,10 +2,10 @@
 
 use serde_json::Value;
 
-use super::step::Step;
+use super::step::WriteStep;
 use crate::{Error, ErrorKind, Result, internal::client::Endpoint};
 
-impl Step<'_> {
+impl WriteStep<'_> {
     /// The position of the one among `old` that should go first, so that `new` can be created. `refusal` is the
     /// server's answer to a create of `new`.
     ///
@@ -14,18 +14,18 @@ impl Step<'_> {
     /// The reason why `new` would be refused even if all of `old` were gone.
     pub(crate) async fn find_holder(
         &self,
-        refusal: Error,
+        rejection: Error,
         mut new: Value,
         old: &[Value],
     ) -> Result<usize> {
         let kind = &self.api.endpoint;
-        if !lacks_address(&refusal) {
+        if !lacks_address(&rejection) {
             // The server checks quotas last, so such a refusal shows that the object is valid.
-            return holder_of_quota(&refusal, kind, old).ok_or(refusal);
+            return holder_of_quota(&rejection, kind, old).ok_or(rejection);
         }
         let needed = addresses(&new);
         let holds_one = |it: &Value| addresses(it).iter().any(|it| needed.contains(it));
-        let holder = old.iter().position(holds_one).ok_or(refusal)?;
+        let holder = old.iter().position(holds_one).ok_or(rejection)?;
         // The server allocates before it validates, so it is asked again without what `old` holds.
         drop_addresses(
             &mut new,
@@ -39,31 +39,38 @@ impl Step<'_> {
 }
 
 /// Whether a create was refused for a port or an address that another Service holds.
-pub(crate) fn lacks_address(refusal: &Error) -> bool {
-    let causes = refusal.causes();
+pub(crate) fn lacks_address(rejection: &Error) -> bool {
+    let causes = rejection.causes();
     !causes.is_empty()
         && causes
             .iter()
             .all(|it| it.message.contains("already allocated"))
 }
 
-pub(crate) fn is_over_quota(refusal: &Error) -> bool {
-    refusal.kind() == ErrorKind::Rejected
-        && refusal.message().contains("is forbidden: exceeded quota: ")
+pub(crate) fn is_over_quota(rejection: &Error) -> bool {
+    rejection.kind() == ErrorKind::Rejected
+        && rejection
+            .message()
+            .contains("is forbidden: exceeded quota: ")
 }
 
 /// It is `None` unless deleting some of `old` would free enough of the quota that `refusal` names.
-fn holder_of_quota(refusal: &Error, kind: &Endpoint, old: &[Value]) -> Option<usize> {
+fn holder_of_quota(rejection: &Error, kind: &Endpoint, old: &[Value]) -> Option<usize> {
     // The message ends as in "requested: pods=1, used: pods=3, limited: pods=3".
     let amounts = |label: &str| {
-        let list = refusal.message().split_once(label)?.1.split(", ").next()?;
+        let list = rejection
+            .message()
+            .split_once(label)?
+            .1
+            .split(", ")
+            .next()?;
         let amounts = list.split(',').map(|it| {
             it.split_once('=')
                 .and_then(|(name, amount)| Some((name, quantity(amount)?)))
         });
         amounts
             .collect::<Option<Vec<_>>>()
-            .filter(|_| is_over_quota(refusal))
+            .filter(|_| is_over_quota(rejection))
     };
     let (requested, used, limited) = (
         amounts("requested: ")?,
@@ -193,8 +200,8 @@ mod tests {
             let message = format!(
                 r#"pods "a" is forbidden: exceeded quota: q, requested: requests.cpu={requested}, used: requests.cpu=1, limited: requests.cpu=1"#
             );
-            let refusal = Error::new(ErrorKind::Rejected, message);
-            assert_eq!(holder_of_quota(&refusal, &pods, &unwanted), expected);
+            let rejection = Error::new(ErrorKind::Rejected, message);
+            assert_eq!(holder_of_quota(&rejection, &pods, &unwanted), expected);
         }
     }
 }

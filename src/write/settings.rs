@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::step::Step;
+use super::step::WriteStep;
 use crate::{
     Access, Context,
     cache::{Object, is_cluster_scoped},
@@ -12,7 +12,7 @@ use crate::{
 };
 
 #[derive(Clone)]
-pub(super) struct Settings {
+pub(super) struct WriteSettings {
     pub api: ResourceClient,
     pub controls: Controls,
     /// `None` stands for the whole cluster.
@@ -21,7 +21,7 @@ pub(super) struct Settings {
     declared: Arc<Permissions>,
 }
 
-impl Settings {
+impl WriteSettings {
     pub(super) fn new<K: Object>(context: Context, dyntype: &K::DynamicType) -> Self {
         let namespaces = context.namespaces().filter(|_| !is_cluster_scoped::<K>());
         Self {
@@ -32,8 +32,8 @@ impl Settings {
         }
     }
 
-    pub(super) fn step(&self) -> Step<'_> {
-        Step::new(&self.api, &self.controls)
+    pub(super) fn step(&self) -> WriteStep<'_> {
+        WriteStep::new(&self.api, &self.controls)
     }
 
     pub(super) fn set_namespaces(

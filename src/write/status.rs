@@ -16,10 +16,10 @@ use serde_json::Value;
 
 pub use self::update::StatusUpdate;
 use self::{
-    memory::{Memory, Snapshot},
-    run::Run,
+    memory::{StatusMemory, StatusSnapshot},
+    run::StatusPass,
 };
-use super::{events::Publisher, settings::Settings, step::Target};
+use super::{events::Publisher, settings::WriteSettings, step::WriteTarget};
 use crate::{
     Access, Context, Error, ReadinessGate, Report, Result,
     cache::{Object, is_cluster_scoped},
@@ -45,8 +45,8 @@ use crate::{
 /// which lags cannot make a status look unchanged. Clones share that memory.
 #[derive(Clone)]
 pub struct StatusWriter<K> {
-    settings: Settings,
-    memory: Arc<Mutex<Memory>>,
+    settings: WriteSettings,
+    memory: Arc<Mutex<StatusMemory>>,
     publisher: Option<Publisher>,
     observed_generation: bool,
     kind: PhantomData<fn() -> K>,
@@ -64,7 +64,7 @@ impl<K: Object + Serialize> StatusWriter<K> {
 
     /// A status writer for a kind that is known only at run time, such as a `DynamicObject`.
     pub fn new_with(context: impl Into<Context>, dyntype: K::DynamicType) -> Self {
-        let mut settings = Settings::new::<K>(context.into(), &dyntype);
+        let mut settings = WriteSettings::new::<K>(context.into(), &dyntype);
         settings.ask_together(own_access(&settings));
         let writer = Self {
             publisher: settings
@@ -73,7 +73,7 @@ impl<K: Object + Serialize> StatusWriter<K> {
                 .name()
                 .map(|name| Publisher::new(name.into())),
             settings,
-            memory: Arc::new(Mutex::new(Memory::new())),
+            memory: Arc::new(Mutex::new(StatusMemory::new())),
             observed_generation: false,
             kind: PhantomData,
         };
@@ -167,7 +167,7 @@ impl<K: Object + Serialize> StatusWriter<K> {
         if let Some(why) = &update.invalid {
             return Err(Error::invalid(format!("invalid status: {why}")));
         }
-        let target = Target::of(object.meta())?;
+        let target = WriteTarget::of(object.meta())?;
         self.memory
             .lock()
             .leave_out_brief_conflicts(target.uid, &mut update);
@@ -178,9 +178,9 @@ impl<K: Object + Serialize> StatusWriter<K> {
         if self.observed_generation && generation.is_some() {
             update = update.field("observedGeneration", generation);
         }
-        let mut copy = Snapshot::of(self.settings.api.typed(object)?);
+        let mut copy = StatusSnapshot::of(self.settings.api.typed(object)?);
         copy.status = as_likely_stored(copy.status, &update);
-        let run = Run {
+        let run = StatusPass {
             step: self.settings.step(),
             memory: &self.memory,
             publisher: self.publisher.as_ref(),
@@ -211,7 +211,7 @@ impl<K: Object + Serialize> StatusWriter<K> {
     }
 }
 
-fn own_access(settings: &Settings) -> Vec<Access> {
+fn own_access(settings: &WriteSettings) -> Vec<Access> {
     let endpoint = &settings.api.endpoint;
     let status = format!("{}/status", endpoint.resource);
     vec![

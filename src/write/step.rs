@@ -29,14 +29,14 @@ const UNSERVED_VERSION: &str = "invalid group/version";
 
 /// The one version of one object that a write may change.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Target<'a> {
+pub(crate) struct WriteTarget<'a> {
     pub namespace: Option<&'a str>,
     pub name: &'a str,
     pub uid: &'a str,
     pub resource_version: &'a str,
 }
 
-impl<'a> Target<'a> {
+impl<'a> WriteTarget<'a> {
     pub(crate) fn of(meta: &'a ObjectMeta) -> Result<Self> {
         let (uid, resource_version) = uid_and_version(meta)?;
         Ok(Self {
@@ -76,7 +76,7 @@ impl<'a> Target<'a> {
 /// A namesake is a [`Conflict`](Outcome::Conflict). So an `Err` of kind `Invalid` is about the
 /// content, and [`find_immutable`](Self::find_immutable) tells whether a field is merely immutable.
 #[derive(Clone)]
-pub(crate) struct Step<'a> {
+pub(crate) struct WriteStep<'a> {
     pub api: &'a ResourceClient,
     pub controls: &'a Controls,
     pub field_manager: Option<&'a str>,
@@ -85,7 +85,7 @@ pub(crate) struct Step<'a> {
     pub server_dry_run: bool,
 }
 
-impl<'a> Step<'a> {
+impl<'a> WriteStep<'a> {
     pub(crate) fn new(api: &'a ResourceClient, controls: &'a Controls) -> Self {
         Self {
             api,
@@ -97,13 +97,13 @@ impl<'a> Step<'a> {
     }
 
     /// The version of an object that `meta` shows.
-    pub(crate) fn target<'m>(&self, meta: &'m ObjectMeta) -> Result<Target<'m>> {
+    pub(crate) fn target<'m>(&self, meta: &'m ObjectMeta) -> Result<WriteTarget<'m>> {
         if !self.controls.is_dry_run() {
-            return Target::of(meta);
+            return WriteTarget::of(meta);
         }
         // What a dry run has created lacks all that the server would have given it.
         let name = meta.name.as_deref().or(meta.generate_name.as_deref());
-        Ok(Target {
+        Ok(WriteTarget {
             namespace: meta.namespace.as_deref(),
             name: name.unwrap_or_default(),
             uid: meta.uid.as_deref().unwrap_or_default(),
@@ -148,7 +148,7 @@ impl<'a> Step<'a> {
 
     pub(crate) async fn replace(
         &self,
-        target: Target<'_>,
+        target: WriteTarget<'_>,
         mut object: Value,
     ) -> Result<Outcome<Value>> {
         self.set_type(&mut object)?;
@@ -172,7 +172,7 @@ impl<'a> Step<'a> {
 
     pub(crate) async fn merge_patch(
         &self,
-        target: Target<'_>,
+        target: WriteTarget<'_>,
         mut patch: Value,
     ) -> Result<Outcome<Value>> {
         target.pin(&mut patch)?;
@@ -184,7 +184,7 @@ impl<'a> Step<'a> {
     /// So a change of some other field is no conflict.
     pub(crate) async fn json_patch(
         &self,
-        target: Target<'_>,
+        target: WriteTarget<'_>,
         subresource: Option<&str>,
         operations: Vec<Value>,
     ) -> Result<Outcome<Value>> {
@@ -199,7 +199,7 @@ impl<'a> Step<'a> {
     }
 
     /// Notes that the current reconcile alone has taken `target` from the version `before` to `stored`.
-    pub(super) fn note_own_step(&self, target: Target<'_>, before: &str, stored: &Value) {
+    pub(super) fn note_own_step(&self, target: WriteTarget<'_>, before: &str, stored: &Value) {
         if let Some(after) = stored["metadata"]["resourceVersion"].as_str() {
             let key = Key::new(target.namespace.unwrap_or_default(), target.name);
             Scope::note_own_step(
@@ -212,7 +212,7 @@ impl<'a> Step<'a> {
     }
 
     /// Reads `target` again. It is `None` if that object is gone, whether or not it has a namesake.
-    pub(super) async fn read_again(&self, target: Target<'_>) -> Result<Option<Value>> {
+    pub(super) async fn read_again(&self, target: WriteTarget<'_>) -> Result<Option<Value>> {
         let found = self.read(target.namespace, target.name).await?;
         Ok(found.filter(|object| object["metadata"]["uid"] == target.uid))
     }
@@ -220,7 +220,7 @@ impl<'a> Step<'a> {
     /// A forced server-side apply. With no `target` it only creates.
     pub(crate) async fn apply(
         &self,
-        target: Option<Target<'_>>,
+        target: Option<WriteTarget<'_>>,
         mut object: Value,
     ) -> Result<Outcome<Value>> {
         if self.field_manager.is_none_or(str::is_empty) {
@@ -265,7 +265,7 @@ impl<'a> Step<'a> {
     /// Moves our entry in `managedFields` to the API version that we use now, and applies again.
     async fn apply_at_served_version(
         &self,
-        target: Target<'_>,
+        target: WriteTarget<'_>,
         mut object: Value,
     ) -> Result<Outcome<Value>> {
         let stored = self.read_again(target).await?.unwrap_or_default();
@@ -291,7 +291,7 @@ impl<'a> Step<'a> {
     }
 
     /// An object that is gone already is a conflict, whose error has the kind `NotFound`.
-    pub(crate) async fn delete(&self, target: Target<'_>) -> Result<Outcome<()>> {
+    pub(crate) async fn delete(&self, target: WriteTarget<'_>) -> Result<Outcome<()>> {
         let params = DeleteParams {
             dry_run: self.server_dry_run,
             // With no policy, the pods of a Job would be orphaned.
@@ -335,7 +335,7 @@ impl<'a> Step<'a> {
         match answer {
             Ok(answer) => Ok(Outcome::Done(Some(answer))),
             Err(error) if error.is_race() => Ok(Outcome::Conflict(error)),
-            Err(error) if is_refusal(&error) => Err(error),
+            Err(error) if is_rejection(&error) => Err(error),
             Err(error) => Ok(Outcome::Unknown(error)),
         }
     }
@@ -365,7 +365,7 @@ pub(crate) fn test(path: &str, value: impl Into<Value>) -> Value {
 }
 
 /// Whether the error of a write proves that the server did nothing.
-fn is_refusal(error: &Error) -> bool {
+fn is_rejection(error: &Error) -> bool {
     error.is_fatal() || error.signal() == Some(Signal::Throttled)
 }
 

@@ -14,8 +14,8 @@ use self::manager::FieldManager;
 use super::{
     Observed, Outcome, managers,
     overlay::overlay,
-    settings::Settings,
-    step::{Step, Target},
+    settings::WriteSettings,
+    step::{WriteStep, WriteTarget},
 };
 use crate::{
     Access, Context, Error, ReadinessGate, Result,
@@ -42,7 +42,7 @@ const ALL_VERBS: [&str; 5] = ["get", "create", "update", "patch", "delete"];
 /// A write that is cancelled is as good as [`Unknown`](Outcome::Unknown).
 #[derive(Clone)]
 pub struct Writer<K> {
-    settings: Settings,
+    settings: WriteSettings,
     verbs: Vec<String>,
     manager: FieldManager,
     propagation: PropagationPolicy,
@@ -62,7 +62,7 @@ impl<K: Object + Serialize> Writer<K> {
     /// A writer of a kind that is known only at run time, such as a `DynamicObject`.
     #[track_caller]
     pub fn new_with(context: impl Into<Context>, dyntype: K::DynamicType) -> Self {
-        let settings = Settings::new::<K>(context.into(), &dyntype);
+        let settings = WriteSettings::new::<K>(context.into(), &dyntype);
         let writer = Self {
             manager: FieldManager::of(
                 &settings.api.context,
@@ -327,8 +327,8 @@ impl<K: Object + Serialize> Writer<K> {
         self.observed(self.step(&manager).create(body).await)
     }
 
-    fn step<'a>(&'a self, field_manager: &'a Option<String>) -> Step<'a> {
-        Step {
+    fn step<'a>(&'a self, field_manager: &'a Option<String>) -> WriteStep<'a> {
+        WriteStep {
             field_manager: field_manager.as_deref(),
             propagation: self.propagation.clone(),
             ..self.settings.step()
@@ -350,7 +350,7 @@ impl<K: Object + Serialize> Writer<K> {
         Ok(body)
     }
 
-    fn target<'a>(&self, observed: &'a Observed<K>) -> Result<Target<'a>> {
+    fn target<'a>(&self, observed: &'a Observed<K>) -> Result<WriteTarget<'a>> {
         if observed.is_planned && !self.settings.controls.is_dry_run() {
             let message = "will not write an object that only a dry run has observed";
             return Err(Error::invalid(message));

@@ -2,7 +2,7 @@ use serde_json::json;
 
 use super::*;
 
-fn verdict(object: &Value) -> Verdict {
+fn verdict(object: &Value) -> ChildReadiness {
     let api_version = object["apiVersion"].as_str().unwrap();
     let group = api_version.split_once('/').map_or("", |(group, _)| group);
     health(
@@ -12,12 +12,12 @@ fn verdict(object: &Value) -> Verdict {
     .verdict
 }
 
-fn word(verdict: &Verdict) -> &'static str {
+fn word(verdict: &ChildReadiness) -> &'static str {
     match verdict {
-        Verdict::Ready => "ready",
-        Verdict::Waiting(_) => "waiting",
-        Verdict::Failed(_) => "failed",
-        Verdict::NoStatus => "no status",
+        ChildReadiness::Ready => "ready",
+        ChildReadiness::Waiting(_) => "waiting",
+        ChildReadiness::Failed(_) => "failed",
+        ChildReadiness::NoStatus => "no status",
     }
 }
 

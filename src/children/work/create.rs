@@ -2,18 +2,18 @@
 
 use serde_json::Value;
 
-use super::{Stop, Work, Written};
+use super::{EarlyExit, MemberWork, Written};
 use crate::{
     Error, Reason, Result,
-    children::existing::Need,
+    children::existing::ChildNeed,
     write::room::{is_over_quota, lacks_address},
 };
 
 /// How often the same child may be created within a minute, while nothing about it is desired differently.
 pub(super) const CREATES_A_MINUTE: usize = 20;
 
-impl Work<'_> {
-    pub(super) async fn create(&mut self) -> Result<Written, Stop> {
+impl MemberWork<'_> {
+    pub(super) async fn create(&mut self) -> Result<Written, EarlyExit> {
         self.confirm_create().await?;
         let write = self.check_create_brake()?;
         let object = self.new_object()?;
@@ -23,7 +23,7 @@ impl Work<'_> {
             .apply(None, object)
             .await
             .inspect_err(|error| self.note_shortage(error))?;
-        let written = self.written(outcome, Some(Need::Apply))?;
+        let written = self.written(outcome, Some(ChildNeed::Apply))?;
         if matches!(written, Written::Stored(_)) {
             self.cache.memory.charge(write, CREATES_A_MINUTE);
             self.note_created(Reason::Created, "it is desired");
@@ -35,21 +35,21 @@ impl Work<'_> {
         let (memory, key) = (&self.cache.memory, self.member.key());
         memory.taken.remove(&key);
         memory.replaced.remove(&key);
-        memory.made_room.remove(&self.run.parent.reference.uid);
+        memory.made_room.remove(&self.pass.parent.reference.uid);
         (self.has_reported, self.done.has_created) = (true, true);
         self.note(reason, why);
     }
 
     /// What a create sends. A child that is being recreated keeps the values of its yielded fields.
     pub(super) fn new_object(&self) -> Result<Value> {
-        let body = self.member.body(&self.run.parent)?;
+        let body = self.member.body(&self.pass.parent)?;
         let mut object = body.initial().clone();
         if let Some(replaced) = self
             .cache
             .memory
             .replaced
             .get(&self.member.key())
-            .filter(|it| it.is_controlled_by(self.run.parent.uid()))
+            .filter(|it| it.is_controlled_by(self.pass.parent.uid()))
         {
             body.yielded
                 .carry_over(&replaced.content()?.json, &mut object);
@@ -60,11 +60,11 @@ impl Work<'_> {
             // The Job must stay until its outcome has been recorded.
             spec.remove(super::once::TTL);
         }
-        self.with_marks(object)
+        self.with_annotation(object)
     }
 
-    pub(super) async fn confirm_create(&self) -> Result<(), Stop> {
-        if self.run.has_just_stored_parent() {
+    pub(super) async fn confirm_create(&self) -> Result<(), EarlyExit> {
+        if self.pass.has_just_stored_parent() {
             return self.confirm_stages().await;
         }
         self.confirm_write().await
@@ -72,12 +72,12 @@ impl Work<'_> {
 
     /// The digest under which the brake counts the creates of this member.
     pub(super) fn check_create_brake(&mut self) -> Result<u64> {
-        let parent = self.run.seen;
+        let parent = self.pass.seen;
         let version = parent
             .generation
             .is_none()
             .then_some(&parent.resource_version);
-        let digest = &self.member.body(&self.run.parent)?.digest;
+        let digest = &self.member.body(&self.pass.parent)?.digest;
         let write = self.hash((
             &parent.uid,
             parent.generation,
@@ -94,8 +94,8 @@ impl Work<'_> {
         Ok(write)
     }
 
-    pub(super) fn note_shortage(&mut self, refusal: &Error) {
+    pub(super) fn note_shortage(&mut self, rejection: &Error) {
         self.done.shortage =
-            (lacks_address(refusal) || is_over_quota(refusal)).then(|| refusal.clone());
+            (lacks_address(rejection) || is_over_quota(rejection)).then(|| rejection.clone());
     }
 }

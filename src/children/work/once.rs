@@ -8,41 +8,41 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 
-use super::{Progress, Stop, Work};
+use super::{EarlyExit, MemberProgress, MemberWork};
 use crate::{
     Reason, Result,
     children::{
+        annotation::RUNS_ANNOTATION,
         existing::Existing,
-        marks::RUNS_ANNOTATION,
         plan::{self, Ownership},
-        ready::Verdict,
+        ready::ChildReadiness,
     },
-    internal::marks,
+    internal::annotations,
     write::{Outcome, step::test},
 };
 
 pub(super) const TTL: &str = "ttlSecondsAfterFinished";
 
-impl Work<'_> {
+impl MemberWork<'_> {
     pub(super) async fn run_once(
         &mut self,
         mut job: Option<Arc<Existing>>,
         is_live: bool,
-    ) -> Result<Progress, Stop> {
+    ) -> Result<MemberProgress, EarlyExit> {
         let earlier_job = job.clone().filter(|it| {
-            self.is_of_another_run(it) && plan::ownership(it, &self.run.parent) == Ownership::Ours
+            self.is_of_another_run(it) && plan::ownership(it, &self.pass.parent) == Ownership::Ours
         });
-        let mut outcome = self.run.run_outcome(self.member, self.run.seen)?;
+        let mut outcome = self.pass.run_outcome(self.member, self.pass.seen)?;
         if outcome.is_none()
             && (earlier_job.is_some() || job.as_ref().is_none_or(|it| it.is_terminating))
         {
             self.confirm_stages().await?;
             let live = self
-                .run
+                .pass
                 .confirm_parent(self.observed)
                 .await
-                .map_err(Stop::Pass)?;
-            outcome = self.run.run_outcome(self.member, &live)?;
+                .map_err(EarlyExit::Pass)?;
+            outcome = self.pass.run_outcome(self.member, &live)?;
         }
         if let Some(has_succeeded) = outcome {
             return self
@@ -61,7 +61,7 @@ impl Work<'_> {
                 );
                 // The earlier Job holds the name, so this member is the successor of nothing else.
                 self.done.is_missing = false;
-                return Ok(Progress::unmet());
+                return Ok(MemberProgress::unmet());
             }
             job = None;
         }
@@ -70,39 +70,39 @@ impl Work<'_> {
             if let Some(has_succeeded) = self.has_succeeded(&job)? {
                 self.record_run(has_succeeded).await?;
                 self.start_ttl(&job).await?;
-                return Ok(if progress == Progress::SeemsReady {
-                    Progress::Ready
+                return Ok(if progress == MemberProgress::SeemsReady {
+                    MemberProgress::Ready
                 } else {
                     progress
                 });
             }
             return Ok(progress);
         }
-        Ok(progress.min(Progress::unmet()))
+        Ok(progress.min(MemberProgress::unmet()))
     }
 
     async fn after_run(
         &mut self,
         job: Option<Arc<Existing>>,
         has_succeeded: bool,
-    ) -> Result<Progress, Stop> {
+    ) -> Result<MemberProgress, EarlyExit> {
         self.done.is_missing = false;
         self.done.report.tally(Reason::Current, 1);
         if let Some(job) =
-            job.filter(|it| !it.is_terminating && it.is_controlled_by(self.run.parent.uid()))
+            job.filter(|it| !it.is_terminating && it.is_controlled_by(self.pass.parent.uid()))
         {
             self.start_ttl(&job).await?;
         }
         let verdict = if has_succeeded {
-            Verdict::Ready
+            ChildReadiness::Ready
         } else {
-            Verdict::Failed("its run has failed; it runs again for another input".into())
+            ChildReadiness::Failed("its run has failed; it runs again for another input".into())
         };
         Ok(self.report_verdict(&self.member.name, verdict, true))
     }
 
     /// Deletes the Job of an earlier input. It is false if the Job has changed.
-    async fn replace_earlier(&mut self, job: &Existing) -> Result<bool, Stop> {
+    async fn replace_earlier(&mut self, job: &Existing) -> Result<bool, EarlyExit> {
         if let Some(why) = plan::protection(self.member.kind, job) {
             self.note(Reason::Protected, why);
             return Ok(false);
@@ -115,42 +115,42 @@ impl Work<'_> {
     }
 
     fn is_of_another_run(&self, job: &Existing) -> bool {
-        job.marks()
+        job.annotation()
             .is_some_and(|it| it.run.is_some() && it.run != self.member.run)
     }
 
     /// It is `None` while the Job has not finished.
     fn has_succeeded(&self, job: &Existing) -> Result<Option<bool>> {
         Ok(match plan::health(self.member.kind, job)?.verdict {
-            Verdict::Ready => Some(true),
-            Verdict::Failed(_) => Some(false),
-            Verdict::Waiting(_) | Verdict::NoStatus => None,
+            ChildReadiness::Ready => Some(true),
+            ChildReadiness::Failed(_) => Some(false),
+            ChildReadiness::Waiting(_) | ChildReadiness::NoStatus => None,
         })
     }
 
-    async fn record_run(&self, has_succeeded: bool) -> Result<(), Stop> {
+    async fn record_run(&self, has_succeeded: bool) -> Result<(), EarlyExit> {
         let id = self.member.run.as_deref().unwrap_or_default();
         // Several Jobs of one parent may finish in one pass, and each adds to the same annotation.
-        let _one_at_a_time = self.run.recording.lock().await;
-        let parent = self.run.read_parent().await.map_err(Stop::Pass)?;
-        let mut runs = self.run.runs_of(&parent)?;
+        let _one_at_a_time = self.pass.recording.lock().await;
+        let parent = self.pass.read_parent().await.map_err(EarlyExit::Pass)?;
+        let mut runs = self.pass.runs_of(&parent)?;
         if runs.outcome(id).is_some() {
             return Ok(());
         }
         let desired: Vec<&str> = self
-            .run
+            .pass
             .desired
             .iter()
             .filter_map(|it| it.run.as_deref())
             .collect();
         runs.add(id, has_succeeded, &desired);
         let mut annotations = parent.annotations.clone().unwrap_or_default();
-        annotations.insert(RUNS_ANNOTATION.into(), marks::print(&runs));
+        annotations.insert(RUNS_ANNOTATION.into(), annotations::print(&runs));
         let patch = vec![
             test("/metadata/annotations", json!(parent.annotations)),
             json!({"op": "add", "path": "/metadata/annotations", "value": annotations}),
         ];
-        let step = self.run.step(&self.run.shared.parents);
+        let step = self.pass.step(&self.pass.shared.parents);
         step.json_patch(step.target(&parent)?, None, patch)
             .await?
             .into_result()?;
@@ -158,7 +158,7 @@ impl Work<'_> {
     }
 
     async fn start_ttl(&self, job: &Existing) -> Result<()> {
-        let ttl = &self.member.body(&self.run.parent)?.initial()["spec"][TTL];
+        let ttl = &self.member.body(&self.pass.parent)?.initial()["spec"][TTL];
         if *ttl == Value::Null || !job.content()?.json["spec"][TTL].is_null() {
             return Ok(());
         }

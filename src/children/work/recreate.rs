@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use super::{Stop, Work, Written};
+use super::{EarlyExit, MemberWork, Written};
 use crate::{
     Error, Reason, Result,
     children::{
-        existing::{Existing, Need},
-        memory::Refusal,
+        existing::{ChildNeed, Existing},
+        memory::RejectedUpdate,
         plan::{self, Ownership, Pair},
     },
     write::{
@@ -16,16 +16,16 @@ use crate::{
     },
 };
 
-impl Work<'_> {
+impl MemberWork<'_> {
     /// Asks the server whether `refusal` was over an immutable field, and remembers if so.
     pub(super) async fn find_immutable(
         &self,
         child: &Existing,
-        refusal: &Error,
+        rejection: &Error,
     ) -> Result<Option<Immutable>> {
         let found = self
             .step()
-            .find_immutable(refusal, &child.content()?.json, self.new_object()?)
+            .find_immutable(rejection, &child.content()?.json, self.new_object()?)
             .await?;
         found
             .map(|it| self.remember_immutable(child, it))
@@ -48,13 +48,16 @@ impl Work<'_> {
     }
 
     fn remember_immutable(&self, child: &Existing, immutable: Immutable) -> Result<Immutable> {
-        let refusal = Refusal {
+        let rejection = RejectedUpdate {
             desired: self.desired_digest()?,
             version: child.version.clone(),
             live: self.live_digest(child)?,
             immutable: immutable.clone(),
         };
-        self.cache.memory.immutable.set(child.uid.clone(), refusal);
+        self.cache
+            .memory
+            .immutable
+            .set(child.uid.clone(), rejection);
         Ok(immutable)
     }
 
@@ -73,10 +76,10 @@ impl Work<'_> {
         &mut self,
         child: &Arc<Existing>,
         immutable: Immutable,
-    ) -> Result<Written, Stop> {
+    ) -> Result<Written, EarlyExit> {
         let kind = self.member.kind;
         let why = format!("{} differs, and cannot be changed", immutable.field);
-        let is_ours = plan::ownership(child, &self.run.parent) == Ownership::Ours;
+        let is_ours = plan::ownership(child, &self.pass.parent) == Ownership::Ours;
         if !kind.may_recreate || !is_ours || plan::protection(kind, child).is_some() {
             return self.leave(child, why).await;
         }
@@ -89,7 +92,7 @@ impl Work<'_> {
                 self.subject_of(child),
                 "it is replaced once the new replicas are ready",
             );
-            return Ok(Written::Refused);
+            return Ok(Written::Stopped);
         }
         if !self.delete(child).await? {
             return Ok(Written::Conflict);
@@ -98,11 +101,11 @@ impl Work<'_> {
             .report
             .push(Reason::Removed, self.subject_of(child), why);
         self.done.report.due_soon();
-        Ok(Written::Refused)
+        Ok(Written::Stopped)
     }
 
     /// Confirms the inputs, and deletes `child`. It is false if the child has changed.
-    pub(super) async fn delete(&mut self, child: &Existing) -> Result<bool, Stop> {
+    pub(super) async fn delete(&mut self, child: &Existing) -> Result<bool, EarlyExit> {
         self.confirm_removal(child).await?;
         let step = self.step();
         self.cache.memory.deleted.set(child.uid.clone(), ());
@@ -112,18 +115,18 @@ impl Work<'_> {
         }
     }
 
-    async fn confirm_removal(&self, child: &Existing) -> Result<(), Stop> {
+    async fn confirm_removal(&self, child: &Existing) -> Result<(), EarlyExit> {
         self.confirm_stages().await?;
-        Ok(self.run.confirm_inputs().await?.allow(&child.meta())?)
+        Ok(self.pass.confirm_inputs().await?.allow(&child.meta())?)
     }
 
     /// Reports a child that stays as it is. Its owner reference still follows the parent's API version.
-    async fn leave(&mut self, child: &Existing, why: String) -> Result<Written, Stop> {
+    async fn leave(&mut self, child: &Existing, why: String) -> Result<Written, EarlyExit> {
         self.done
             .report
             .push(Reason::Immutable, self.subject_of(child), why);
         self.done.report.resync();
-        let parent = &self.run.parent;
+        let parent = &self.pass.parent;
         let is_behind = child
             .controller
             .as_ref()
@@ -137,7 +140,7 @@ impl Work<'_> {
                 .await?
                 .into_result()?;
         }
-        Ok(Written::Refused)
+        Ok(Written::Stopped)
     }
 
     async fn recreate(
@@ -145,7 +148,7 @@ impl Work<'_> {
         child: &Arc<Existing>,
         immutable: Immutable,
         why: String,
-    ) -> Result<Written, Stop> {
+    ) -> Result<Written, EarlyExit> {
         let (memory, key, step) = (&self.cache.memory, self.member.key(), self.step());
         let desired = self.desired_digest()?;
         if let Some(restored) = memory.restored.get(&key) {
@@ -153,7 +156,7 @@ impl Work<'_> {
         }
         let content = child.content()?;
         let mut new = self.new_object()?;
-        let body = self.member.body(&self.run.parent)?;
+        let body = self.member.body(&self.pass.parent)?;
         body.yielded.carry_over(&content.json, &mut new);
         if let Some(harm) = step.harm_of_recreating(&content.json, &new) {
             return self.leave(child, format!("{why}; {harm}")).await;
@@ -175,7 +178,9 @@ impl Work<'_> {
             }
             Recreation::Done(created) => {
                 self.note_created(Reason::Recreated, &why);
-                Ok(Written::Stored(self.stored(created, Some(Need::Apply))?))
+                Ok(Written::Stored(
+                    self.stored(created, Some(ChildNeed::Apply))?,
+                ))
             }
             Recreation::Terminating => {
                 self.note(Reason::Removed, why);
@@ -206,7 +211,7 @@ impl Work<'_> {
     }
 
     pub(super) fn desired_digest(&self) -> Result<u64> {
-        let body = self.member.body(&self.run.parent)?;
+        let body = self.member.body(&self.pass.parent)?;
         Ok(if self.member.kind.is_secret() {
             self.hash(&body.managed)
         } else {

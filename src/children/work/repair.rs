@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
-use super::{Stop, Work, Written};
+use super::{EarlyExit, MemberWork, Written};
 use crate::{
     Error, ErrorKind, Result,
     children::{
@@ -14,7 +14,7 @@ use crate::{
         merge::{self, Merged},
         plan::Pair,
     },
-    write::{Outcome, step::Step},
+    write::{Outcome, step::WriteStep},
 };
 
 /// The search for clashing fields gives up beyond this many.
@@ -24,25 +24,25 @@ const MAX_SUSPECTS: usize = 32;
 enum Trial {
     Passed,
     Conflict,
-    Refused(Error),
+    Rejected(Error),
 }
 
-impl Work<'_> {
+impl MemberWork<'_> {
     /// Follows an apply that the server has refused as invalid.
-    pub(super) async fn after_refusal(
+    pub(super) async fn after_rejection(
         &mut self,
         child: &Arc<Existing>,
         pair: &Pair<'_>,
         body: Value,
-        refusal: Error,
-    ) -> Result<Written, Stop> {
-        if let Some(immutable) = self.find_immutable(child, &refusal).await? {
+        rejection: Error,
+    ) -> Result<Written, EarlyExit> {
+        if let Some(immutable) = self.find_immutable(child, &rejection).await? {
             return self.immutable(child, immutable).await;
         }
-        if refusal.causes().is_empty() {
-            return Err(refusal.into());
+        if rejection.causes().is_empty() {
+            return Err(rejection.into());
         }
-        self.remove_clashing(child, pair, &merged(pair, &body), refusal)
+        self.remove_clashing(child, pair, &merged(pair, &body), rejection)
             .await
     }
 
@@ -53,10 +53,10 @@ impl Work<'_> {
         child: &Arc<Existing>,
         pair: &Pair<'_>,
         body: Value,
-    ) -> Result<Written, Stop> {
+    ) -> Result<Written, EarlyExit> {
         match self.patch(pair, &merged(pair, &body).json, false).await {
-            Err(refusal) if refusal.kind() == ErrorKind::Invalid => {
-                self.after_refusal(child, pair, body, refusal).await
+            Err(rejection) if rejection.kind() == ErrorKind::Invalid => {
+                self.after_rejection(child, pair, body, rejection).await
             }
             outcome => {
                 self.repaired(child, outcome?, "it differed from what is desired")
@@ -71,8 +71,8 @@ impl Work<'_> {
         child: &Arc<Existing>,
         pair: &Pair<'_>,
         merged: &Merged,
-        refusal: Error,
-    ) -> Result<Written, Stop> {
+        rejection: Error,
+    ) -> Result<Written, EarlyExit> {
         let is_yielded = |path: &[String]| {
             pair.body
                 .yielded
@@ -84,7 +84,7 @@ impl Work<'_> {
             let error = match self.try_without(pair, merged, &removed).await? {
                 Trial::Passed => break,
                 Trial::Conflict => return Ok(Written::Conflict),
-                Trial::Refused(error) => error,
+                Trial::Rejected(error) => error,
             };
             let (remaining, positions) = merged.remaining(&removed);
             let mut suspects: Vec<usize> = error
@@ -97,7 +97,7 @@ impl Work<'_> {
             suspects.sort_unstable();
             suspects.dedup();
             if suspects.is_empty() || removed.len() + suspects.len() > MAX_SUSPECTS {
-                return Err(refusal.into());
+                return Err(rejection.into());
             }
             removed.extend(suspects);
         }
@@ -136,7 +136,7 @@ impl Work<'_> {
             Ok(outcome) => outcome.into_result().map(|_| Trial::Passed),
             // A webhook's refusal has no causes, so nothing is removed on its word.
             Err(error) if matches!(error.kind(), ErrorKind::Invalid | ErrorKind::Rejected) => {
-                Ok(Trial::Refused(error))
+                Ok(Trial::Rejected(error))
             }
             Err(error) => Err(error),
         }
@@ -148,8 +148,8 @@ impl Work<'_> {
         target: &Value,
         is_trial: bool,
     ) -> Result<Outcome<Value>> {
-        let manager = repair_manager(self.run.parent.owner);
-        let step = Step {
+        let manager = repair_manager(self.pass.parent.owner);
+        let step = WriteStep {
             field_manager: Some(&manager),
             server_dry_run: is_trial,
             ..self.step()
@@ -166,7 +166,7 @@ impl Work<'_> {
         before: &Existing,
         outcome: Outcome<Value>,
         why: &str,
-    ) -> Result<Written, Stop> {
+    ) -> Result<Written, EarlyExit> {
         let written = self.written(outcome, None)?;
         if matches!(written, Written::Stored(_)) {
             self.report_update(before, why).await;

@@ -10,15 +10,15 @@ use std::{
 
 use futures::future::join_all;
 
-use super::{CONCURRENCY, Progress, Stop, Work, create::CREATES_A_MINUTE};
+use super::{CONCURRENCY, EarlyExit, MemberProgress, MemberWork, create::CREATES_A_MINUTE};
 use crate::{
     Error, ErrorKind, Reason, Result,
     children::{
-        existing::{Existing, Need},
-        marks::{OWNER_LABEL, PARENT_LABEL},
-        memory::Template,
+        annotation::{OWNER_LABEL, PARENT_LABEL},
+        existing::{ChildNeed, Existing},
+        memory::ReplicaGroup,
         plan,
-        ready::Verdict,
+        ready::ChildReadiness,
     },
     internal::{
         barrier::Stamp,
@@ -31,17 +31,17 @@ const MIN_BATCH: usize = 100;
 
 type Replicas = Vec<Arc<Existing>>;
 
-impl Work<'_> {
+impl MemberWork<'_> {
     pub(super) async fn replicas(
         &mut self,
         count: usize,
         related: &[Arc<Existing>],
-    ) -> Result<Progress, Stop> {
+    ) -> Result<MemberProgress, EarlyExit> {
         let cached = self.those_that_count(related.iter().cloned());
         self.done.replicas = cached.iter().map(|it| it.uid.clone()).collect();
         if count > 0 {
             // This fails if the kind is not served.
-            self.run.named[self.done.member].clone()?;
+            self.pass.named[self.done.member].clone()?;
         }
         let (mut replicas, mut dead) = self.split_off_dead(cached.clone())?;
         let has_unlabelled = self.cache.memory.unlabelled.get(&self.template()).is_some();
@@ -52,8 +52,8 @@ impl Work<'_> {
         self.done.is_missing = replicas.len() < count;
         if is_live {
             // A list would be wasted on replicas that may not change yet.
-            if let Some(awaited) = self.earlier.awaited(self.run) {
-                return Err(Stop::Waiting(awaited));
+            if let Some(awaited) = self.earlier.awaited(self.pass) {
+                return Err(EarlyExit::Waiting(awaited));
             }
             let live = self.count_live(&cached, count).await?;
             (replicas, dead) = self.split_off_dead(live)?;
@@ -84,9 +84,9 @@ impl Work<'_> {
         self.may_replace = is_live && missing == 0 && self.may_replace_one(&replicas)?;
 
         let mut progress = if is_live {
-            Progress::Ready
+            MemberProgress::Ready
         } else {
-            Progress::SeemsReady
+            MemberProgress::SeemsReady
         };
         let observed = self.observed;
         for child in &replicas {
@@ -95,7 +95,7 @@ impl Work<'_> {
         }
         if missing > 0 {
             self.check_prefix(related)?;
-            let are_ready = !matches!(progress, Progress::Unready(_));
+            let are_ready = !matches!(progress, MemberProgress::Unready(_));
             let created = self.create_replicas(missing, replicas.len(), count).await;
             // An old child makes room only for as long as the new ones turn out to work.
             self.done
@@ -109,11 +109,11 @@ impl Work<'_> {
     /// The replicas that have our labels, as the server has them now. Only metadata is listed if `cached` is up to date.
     pub(super) async fn list_replicas(&mut self, cached: &[Arc<Existing>]) -> Result<Replicas> {
         let query =
-            Query::default().with_labels(&format!("{PARENT_LABEL}={}", self.run.parent.uid()));
+            Query::default().with_labels(&format!("{PARENT_LABEL}={}", self.pass.parent.uid()));
         let (api, namespace) = (&self.cache.api, self.member.namespace());
         let mut replicas = None;
         if !cached.is_empty() {
-            let related = self.run.related[self.member.kind_at].iter().flatten();
+            let related = self.pass.related[self.member.kind_at].iter().flatten();
             let known: HashMap<_, _> = related
                 .map(|it| ((it.key(), Stamp::of(&it.version)), it))
                 .collect();
@@ -136,7 +136,7 @@ impl Work<'_> {
                 .map(|json| Existing::parse(json))
                 .collect::<Result<Replicas>>()?,
         };
-        self.observed = self.run.now();
+        self.observed = self.pass.now();
         Ok(self.those_that_count(replicas))
     }
 
@@ -183,7 +183,7 @@ impl Work<'_> {
             };
             let note = |json: &[u8]| {
                 if let Ok(child) = Existing::parse(json)
-                    && plan::is_replica_of(self.member, &child, &self.run.parent)
+                    && plan::is_replica_of(self.member, &child, &self.pass.parent)
                 {
                     memory.note_unlabelled(template.clone(), &child.name);
                 }
@@ -203,13 +203,13 @@ impl Work<'_> {
         missing: usize,
         present: usize,
         count: usize,
-    ) -> Result<Progress, Stop> {
+    ) -> Result<MemberProgress, EarlyExit> {
         let allowed = missing.min(MIN_BATCH.max(present));
-        let mut progress = Progress::Ready;
+        let mut progress = MemberProgress::Ready;
         let mut created = 0;
         while created < allowed {
             if created % MIN_BATCH < CONCURRENCY && created >= MIN_BATCH {
-                self.observed = self.run.now();
+                self.observed = self.pass.now();
             }
             match created < MIN_BATCH {
                 true => self.confirm_create().await?,
@@ -239,7 +239,7 @@ impl Work<'_> {
         if self.done.is_missing {
             self.note(Reason::Waiting, "the rest are left for the next pass");
             self.done.report.due_soon();
-            return Ok(Progress::unmet());
+            return Ok(MemberProgress::unmet());
         }
         Ok(progress)
     }
@@ -252,7 +252,7 @@ impl Work<'_> {
     ) -> Result<Arc<Existing>> {
         let memory = &self.cache.memory;
         memory.charge(write, CREATES_A_MINUTE + 2 * count);
-        memory.made_room.remove(&self.run.parent.reference.uid);
+        memory.made_room.remove(&self.pass.parent.reference.uid);
         self.done.has_created = true;
         let meta = &json["metadata"];
         let name = meta["name"].as_str();
@@ -266,7 +266,7 @@ impl Work<'_> {
         if let Some(name) = name.filter(|_| meta["labels"][OWNER_LABEL].is_null()) {
             memory.note_unlabelled(self.template(), name);
         }
-        let child = self.stored(json, Some(Need::Apply))?;
+        let child = self.stored(json, Some(ChildNeed::Apply))?;
         self.check_prefix(std::slice::from_ref(&child))?;
         Ok(child)
     }
@@ -274,11 +274,11 @@ impl Work<'_> {
     /// Fails if a child that was made from this very template has another `generateName`. It would be pruned as unwanted,
     /// and made again for ever.
     fn check_prefix(&self, children: &[Arc<Existing>]) -> Result<()> {
-        let digest = &self.member.body(&self.run.parent)?.digest;
+        let digest = &self.member.body(&self.pass.parent)?.digest;
         let is_of_template = |it: &&Arc<Existing>| {
             digest.is_some()
                 && !it.is_terminating
-                && it.marks().is_some_and(|it| it.digest == *digest)
+                && it.annotation().is_some_and(|it| it.digest == *digest)
         };
         let Some(renamed) = children
             .iter()
@@ -302,11 +302,11 @@ impl Work<'_> {
     fn may_replace_one(&self, replicas: &[Arc<Existing>]) -> Result<bool> {
         let mut is_any_outdated = false;
         for child in replicas.iter().filter(|_| self.member.kind.may_recreate) {
-            if self.need(child)? != Need::Nothing {
+            if self.need(child)? != ChildNeed::Nothing {
                 is_any_outdated = true;
             } else if matches!(
                 plan::verdict(self.member, child)?,
-                Verdict::Waiting(_) | Verdict::Failed(_)
+                ChildReadiness::Waiting(_) | ChildReadiness::Failed(_)
             ) {
                 return Ok(false);
             }
@@ -332,21 +332,21 @@ impl Work<'_> {
     }
 
     fn those_that_count(&self, children: impl IntoIterator<Item = Arc<Existing>>) -> Replicas {
-        let named = self.run.desired.iter().filter(|it| {
+        let named = self.pass.desired.iter().filter(|it| {
             it.count.is_none()
                 && it.kind_at == self.member.kind_at
                 && it.namespace == self.member.namespace
         });
         let named: HashSet<&str> = named.map(|it| &*it.name).collect();
         let counts = |it: &Arc<Existing>| {
-            plan::is_replica_of(self.member, it, &self.run.parent)
+            plan::is_replica_of(self.member, it, &self.pass.parent)
                 && !it.is_terminating
                 && !named.contains(&*it.name)
         };
         children.into_iter().filter(counts).collect()
     }
 
-    fn template(&self) -> Template {
-        (self.run.parent.uid().into(), self.member.key())
+    fn template(&self) -> ReplicaGroup {
+        (self.pass.parent.uid().into(), self.member.key())
     }
 }

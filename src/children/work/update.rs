@@ -5,14 +5,14 @@ use std::{collections::HashSet, sync::Arc};
 use kube_runtime::events::EventType;
 use serde_json::json;
 
-use super::{Stop, Work, Written};
+use super::{EarlyExit, MemberWork, Written};
 use crate::{
     ErrorKind, Reason, Result,
     children::{
-        existing::{Existing, Need},
-        marks::{MARKS_ANNOTATION, OWNER_LABEL, PARENT_LABEL},
+        annotation::{CHILD_ANNOTATION, OWNER_LABEL, PARENT_LABEL},
+        existing::{ChildNeed, Existing},
         plan::{self, Ownership, Pair},
-        users::{Usable, recheck},
+        users::{Removable, recheck},
     },
     internal::inputs::Inputs,
     write::events::Notice,
@@ -21,18 +21,18 @@ use crate::{
 /// How often the same fields of one child may be restored within a minute.
 const REPAIRS_A_MINUTE: usize = 20;
 
-impl Work<'_> {
+impl MemberWork<'_> {
     /// Takes the next step towards the desired object.
     pub(super) async fn update(
         &mut self,
         child: &Arc<Existing>,
-        need: &Need,
-    ) -> Result<Written, Stop> {
+        need: &ChildNeed,
+    ) -> Result<Written, EarlyExit> {
         if let Some(immutable) = self.known_immutable(child)? {
             return self.immutable(child, immutable).await;
         }
         let pair = self.pair(child)?;
-        if *need == Need::Apply {
+        if *need == ChildNeed::Apply {
             self.confirm_write().await?;
         }
         if let Some(immutable) = self.find_unwanted_headless(&pair).await? {
@@ -48,7 +48,7 @@ impl Work<'_> {
         if let Some(entries) = pair
             .holders()
             .for_apply()
-            .filter(|_| !is_restored && !self.run.is_dry_run())
+            .filter(|_| !is_restored && !self.pass.is_dry_run())
         {
             self.confirm_write().await?;
             let outcome = step
@@ -61,21 +61,21 @@ impl Work<'_> {
         }
 
         let kept = self.keys_to_keep(&pair, &dropped).await?;
-        self.has_checked_keys = *need == Need::DropKeys && kept.len() == dropped.len();
+        self.has_checked_keys = *need == ChildNeed::DropKeys && kept.len() == dropped.len();
         if self.has_checked_keys {
             return Ok(Written::Stored(child.clone()));
         }
-        let body = self.with_marks(pair.update(&kept))?;
-        if is_restored && !self.run.is_dry_run() {
+        let body = self.with_annotation(pair.update(&kept))?;
+        if is_restored && !self.pass.is_dry_run() {
             return self.rewrite(child, &pair, body).await;
         }
         let outcome = match step.apply(Some(step.target(&meta)?), body.clone()).await {
-            Err(refusal) if refusal.kind() == ErrorKind::Invalid => {
-                return self.after_refusal(child, &pair, body, refusal).await;
+            Err(rejection) if rejection.kind() == ErrorKind::Invalid => {
+                return self.after_rejection(child, &pair, body, rejection).await;
             }
             outcome => outcome?,
         };
-        let written = self.written(outcome, Some(Need::Apply))?;
+        let written = self.written(outcome, Some(ChildNeed::Apply))?;
         if let Written::Stored(stored) = &written {
             if !kept.is_empty() {
                 Inputs::keep_waiting(&meta, &stored.version);
@@ -89,27 +89,30 @@ impl Work<'_> {
     }
 
     /// Makes the object ours, and changes nothing else.
-    pub(super) async fn mark(&mut self, child: &Arc<Existing>) -> Result<Written, Stop> {
+    pub(super) async fn patch_metadata(
+        &mut self,
+        child: &Arc<Existing>,
+    ) -> Result<Written, EarlyExit> {
         self.confirm_write().await?;
-        let parent = &self.run.parent;
+        let parent = &self.pass.parent;
         let pair = self.pair(child)?;
-        let marked = self.with_marks(pair.body.managed.clone())?;
+        let annotated = self.with_annotation(pair.body.managed.clone())?;
         let mut patch =
             plan::version_patch(self.member.kind, child, &pair.content, parent).unwrap_or_default();
         patch["metadata"]["labels"] =
             json!({OWNER_LABEL: parent.owner, PARENT_LABEL: parent.uid()});
         // A Job keeps the ID of the run that it was made for.
         if child
-            .marks()
+            .annotation()
             .is_none_or(|it| it.run.is_none() || self.member.run.is_none())
         {
-            patch["metadata"]["annotations"][MARKS_ANNOTATION] =
-                marked["metadata"]["annotations"][MARKS_ANNOTATION].clone();
+            patch["metadata"]["annotations"][CHILD_ANNOTATION] =
+                annotated["metadata"]["annotations"][CHILD_ANNOTATION].clone();
         }
         let step = self.step();
         let written = self.written(
             step.merge_patch(step.target(&child.meta())?, patch).await?,
-            Some(Need::Marks),
+            Some(ChildNeed::Metadata),
         )?;
         if matches!(written, Written::Stored(_)) {
             self.report_update(
@@ -123,11 +126,11 @@ impl Work<'_> {
 
     /// Applies a child that is as desired, only to renew its record of the declared kinds.
     pub(in crate::children) async fn record_kinds(mut self) {
-        if let Ok(Some(child)) = &self.run.named[self.done.member]
-            && !self.run.is_dry_run()
+        if let Ok(Some(child)) = &self.pass.named[self.done.member]
+            && !self.pass.is_dry_run()
         {
             // A failure loses nothing, and the next create of that kind tries again.
-            self.update(child, &Need::Apply).await.ok();
+            self.update(child, &ChildNeed::Apply).await.ok();
         }
     }
 
@@ -136,24 +139,24 @@ impl Work<'_> {
         &mut self,
         pair: &Pair<'_>,
         dropped: &[&'k str],
-    ) -> Result<Vec<&'k str>, Stop> {
+    ) -> Result<Vec<&'k str>, EarlyExit> {
         // An apply cannot remove a key from an immutable object, and a recreate is not held.
         if dropped.is_empty() || pair.content.json["immutable"] == true {
             return Ok(Vec::new());
         }
         self.confirm_stages().await?;
-        let (run, child) = (self.run, pair.child);
-        let things: Vec<Usable> = dropped
+        let (pass, child) = (self.pass, pair.child);
+        let things: Vec<Removable> = dropped
             .iter()
-            .map(|key| Usable {
+            .map(|key| Removable {
                 kind: self.member.kind.endpoint.kind.clone(),
                 name: child.name.clone(),
                 key: Some(key.to_string()),
             })
             .collect();
         let holds = async {
-            let templates = run.templates(child.namespace.as_deref(), &HashSet::new())?;
-            let holds = run
+            let templates = pass.templates(child.namespace.as_deref(), &HashSet::new())?;
+            let holds = pass
                 .shared
                 .users
                 .holds(
@@ -163,7 +166,7 @@ impl Work<'_> {
                 )
                 .await?;
             if holds.iter().any(Option::is_none) {
-                run.confirm_inputs().await?.allow(&child.meta())?;
+                pass.confirm_inputs().await?.allow(&child.meta())?;
             }
             Ok(holds)
         };
@@ -207,7 +210,7 @@ impl Work<'_> {
             return;
         }
         let subject = self.subject_of(before);
-        let (reason, why) = match plan::ownership(before, &self.run.parent) {
+        let (reason, why) = match plan::ownership(before, &self.pass.parent) {
             Ownership::Ours => (Reason::Updated, why),
             Ownership::Orphaned | Ownership::Ownerless => {
                 let note = format!("{subject} had no controller, and has been adopted");
@@ -217,10 +220,10 @@ impl Work<'_> {
                     reason: "Adopted",
                     note: &note,
                 };
-                let shared = self.run.shared;
+                let shared = self.pass.shared;
                 shared
                     .events
-                    .publish(&self.run.step(&shared.parents), self.run.seen, notice)
+                    .publish(&self.pass.step(&shared.parents), self.pass.seen, notice)
                     .await;
                 (Reason::Adopted, "it had no controller")
             }

@@ -27,7 +27,7 @@ use crate::{
     Error, ErrorKind, Reason, Report, Result,
     cache::Object,
     error::Signal,
-    internal::{informer::Key, marks},
+    internal::{annotations, informer::Key},
     propagation::{
         Rule, Verdict,
         annotation::{PROPAGATION_ANNOTATION, PropagationAnnotation},
@@ -38,7 +38,7 @@ use crate::{
     write::{
         Outcome,
         recreate::{Creation, Recreation, Restored},
-        step::Step,
+        step::WriteStep,
     },
 };
 
@@ -274,7 +274,7 @@ impl<'a, K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> CopyRun<'a, K
             return Ok(());
         }
         let propagator = self.propagator;
-        let step = Step::new(propagator.cache.api()?, &propagator.controls);
+        let step = WriteStep::new(propagator.cache.api()?, &propagator.controls);
         let old = step.api.typed(copy)?;
         let new = step.api.typed(&desired.replacement::<K>(
             self.key,
@@ -373,8 +373,10 @@ impl<'a, K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> CopyRun<'a, K
         let defaults = desired.drift(&copy)?.digest();
         if defaults != annotation.defaults {
             annotation.defaults = defaults;
-            copy.annotations_mut()
-                .insert(PROPAGATION_ANNOTATION.into(), marks::print(&annotation));
+            copy.annotations_mut().insert(
+                PROPAGATION_ANNOTATION.into(),
+                annotations::print(&annotation),
+            );
             copy = self.step()?.replace_object(&copy).await?;
         }
         if !desired.matches(&copy, &annotation)? {

@@ -11,7 +11,7 @@ use super::Propagator;
 use crate::{
     Result,
     cache::Object,
-    internal::{informer::Key, kinds, marks, names},
+    internal::{annotations, informer::Key, kinds, names},
     propagation::{
         Rule,
         annotation::{PropagationAnnotation, has_propagator_metadata},
@@ -80,9 +80,9 @@ impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> Propagator<K, R> 
 
     /// Why `copy` is protected from deletion, or `None` if it may be deleted.
     pub(super) fn protection(&self, copy: &K) -> Option<String> {
-        marks::protection(
+        annotations::protection(
             copy.annotations()
-                .get(marks::KEEP_ANNOTATION)
+                .get(annotations::KEEP_ANNOTATION)
                 .map(String::as_str),
             self.may_prune,
         )

@@ -9,7 +9,7 @@ use crate::{
     cache::Object,
     internal::{client::Shape, inputs::Inputs},
     propagation::Rule,
-    write::step::Step,
+    write::step::WriteStep,
 };
 
 impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> CopyRun<'_, K, R> {
@@ -22,8 +22,8 @@ impl<K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> CopyRun<'_, K, R>
             .await
     }
 
-    pub(super) fn step(&self) -> Result<Step<'_>> {
-        Ok(Step::new(
+    pub(super) fn step(&self) -> Result<WriteStep<'_>> {
+        Ok(WriteStep::new(
             self.propagator.cache.api()?,
             &self.propagator.controls,
         ))

@@ -22,7 +22,7 @@ use crate::{
         digest::digest,
         recent::Recent,
     },
-    write::step::Step,
+    write::step::WriteStep,
 };
 
 /// An Event is not worth holding a reconcile up for longer.
@@ -78,7 +78,12 @@ impl Publisher {
     }
 
     /// Publishes an Event about an object of the kind that `step` writes. A failure is only logged.
-    pub(crate) async fn publish(&self, step: &Step<'_>, object: &ObjectMeta, notice: Notice<'_>) {
+    pub(crate) async fn publish(
+        &self,
+        step: &WriteStep<'_>,
+        object: &ObjectMeta,
+        notice: Notice<'_>,
+    ) {
         let namespace = object.namespace.as_deref();
         let name = object.name.as_deref();
         let sent = step
@@ -103,7 +108,12 @@ impl Publisher {
         }
     }
 
-    async fn send(&self, step: &Step<'_>, object: &ObjectMeta, notice: Notice<'_>) -> Result<()> {
+    async fn send(
+        &self,
+        step: &WriteStep<'_>,
+        object: &ObjectMeta,
+        notice: Notice<'_>,
+    ) -> Result<()> {
         let api = step
             .api
             .sibling(endpoint())

@@ -14,10 +14,11 @@ use crate::{
     internal::{json::without_nulls, text::decode_failure},
 };
 
-type Fields = Map<String, Value>;
+type StatusFields = Map<String, Value>;
 
 /// Gives a status as its type has it before the edit, and after it.
-type OnJson = dyn Fn(Fields) -> serde_json::Result<(Fields, Fields)> + Send + Sync;
+type OnJson =
+    dyn Fn(StatusFields) -> serde_json::Result<(StatusFields, StatusFields)> + Send + Sync;
 
 #[derive(Clone)]
 pub(super) struct Edit(Arc<OnJson>);
@@ -88,7 +89,7 @@ fn with_changes(
     Some(merged.into())
 }
 
-fn fields_of(status: &impl Serialize) -> serde_json::Result<Fields> {
+fn fields_of(status: &impl Serialize) -> serde_json::Result<StatusFields> {
     serde_json::from_value(without_nulls(serde_json::to_value(status)?))
 }
 

@@ -21,14 +21,14 @@ const LASTING_CONFLICT_TIME: Duration = Duration::from_secs(10);
 
 /// A status, and the version of the object that has it.
 #[derive(Clone)]
-pub(super) struct Snapshot {
+pub(super) struct StatusSnapshot {
     pub resource_version: String,
     /// The newest generation that the status may be about.
     pub generation: Option<i64>,
     pub status: Value,
 }
 
-impl Snapshot {
+impl StatusSnapshot {
     pub(super) fn of(mut object: Value) -> Self {
         let meta = &object["metadata"];
         Self {
@@ -65,14 +65,14 @@ pub(super) enum Basis {
     /// The caller's copy is the newest that we know of.
     Copy,
     /// What we remember is at least as new, and our last write, if that gave it.
-    Remembered(Arc<Snapshot>, Option<Arc<LastWrite>>),
+    Remembered(Arc<StatusSnapshot>, Option<Arc<LastWrite>>),
     /// Only a live read can tell.
     Unknown,
 }
 
-struct Entry {
+struct RememberedStatus {
     /// `None` while a write is under way, or after one whose outcome is unknown.
-    snapshot: Option<Arc<Snapshot>>,
+    snapshot: Option<Arc<StatusSnapshot>>,
     last_write: Option<Arc<LastWrite>>,
     touched: Instant,
 }
@@ -84,15 +84,15 @@ struct Conflicts {
 }
 
 /// The entries are by UID.
-pub(super) struct Memory {
-    entries: HashMap<String, Entry>,
+pub(super) struct StatusMemory {
+    entries: HashMap<String, RememberedStatus>,
     /// The conflicts in a row, by UID and type of condition.
     conflicts: HashMap<(String, String), Conflicts>,
     swept: Instant,
     no_subresource: Option<(Error, Instant)>,
 }
 
-impl Memory {
+impl StatusMemory {
     pub(super) fn new() -> Self {
         Self {
             entries: HashMap::new(),
@@ -147,14 +147,14 @@ impl Memory {
     }
 
     /// Call it before a write, which may be cancelled or lose its answer.
-    pub(super) fn doubt(&mut self, uid: &str) {
+    pub(super) fn mark_unknown(&mut self, uid: &str) {
         self.insert(uid, None, None);
     }
 
     pub(super) fn remember(
         &mut self,
         uid: &str,
-        snapshot: Arc<Snapshot>,
+        snapshot: Arc<StatusSnapshot>,
         write: Option<LastWrite>,
     ) {
         // Concurrent calls for one object may end in any order.
@@ -184,10 +184,10 @@ impl Memory {
     fn insert(
         &mut self,
         uid: &str,
-        snapshot: Option<Arc<Snapshot>>,
+        snapshot: Option<Arc<StatusSnapshot>>,
         write: Option<Arc<LastWrite>>,
     ) {
-        let entry = Entry {
+        let entry = RememberedStatus {
             snapshot,
             last_write: write,
             touched: Instant::now(),
@@ -221,13 +221,13 @@ mod tests {
 
     use super::*;
 
-    fn at_version(version: &str) -> Arc<Snapshot> {
-        Snapshot::of(json!({"metadata": {"resourceVersion": version}})).into()
+    fn at_version(version: &str) -> Arc<StatusSnapshot> {
+        StatusSnapshot::of(json!({"metadata": {"resourceVersion": version}})).into()
     }
 
     #[tokio::test]
     async fn only_a_newer_copy_is_believed() {
-        let mut memory = Memory::new();
+        let mut memory = StatusMemory::new();
         memory.remember("uid", at_version("10"), None);
         memory.remember("uid", at_version("8"), None);
         assert!(matches!(memory.basis("uid", "9"), Basis::Remembered(..)));
@@ -237,7 +237,7 @@ mod tests {
 
     #[tokio::test]
     async fn a_version_with_no_order_is_still_recognized() {
-        let mut memory = Memory::new();
+        let mut memory = StatusMemory::new();
         memory.remember("uid", at_version("opaque"), None);
         let basis = memory.basis("uid", "opaque");
         assert!(matches!(basis, Basis::Remembered(..)));
@@ -245,7 +245,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn objects_that_come_and_go_do_not_pile_up() {
-        let mut memory = Memory::new();
+        let mut memory = StatusMemory::new();
         for minute in 0..1000 {
             let uid = minute.to_string();
             memory.basis(&uid, "1");

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use k8s_openapi::jiff::Timestamp;
 use serde_json::{Map, Value, json};
 
-use super::update::{Source, StatusUpdate, WantedCondition};
+use super::update::{ConditionSource, StatusUpdate, WantedCondition};
 use crate::internal::json::without_nulls;
 use crate::write::step::test;
 
@@ -59,7 +59,7 @@ impl<'a> Plan<'a> {
             }
             any_condition_differs = true;
             only_rewords_an_error &=
-                !is_transition && has_generation && wanted.source == Source::Error;
+                !is_transition && has_generation && wanted.source == ConditionSource::Error;
             if is_transition {
                 transitions.push(wanted);
             }

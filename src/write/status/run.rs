@@ -10,9 +10,9 @@ use serde_json::{Value, json};
 use tokio::time::Instant;
 
 use super::{
-    memory::{Basis, LastWrite, Memory, Snapshot},
+    memory::{Basis, LastWrite, StatusMemory, StatusSnapshot},
     plan::Plan,
-    update::{Source, StatusUpdate, WantedCondition},
+    update::{ConditionSource, StatusUpdate, WantedCondition},
 };
 use crate::{
     Error, ErrorKind, Result,
@@ -20,7 +20,7 @@ use crate::{
     write::{
         Outcome,
         events::{Notice, Publisher},
-        step::{Step, Target, test},
+        step::{WriteStep, WriteTarget, test},
     },
 };
 
@@ -32,22 +32,22 @@ const CONFLICT_RETRIES: usize = 3;
 const FREE_REWORDINGS: usize = 2;
 const REWORDING_PAUSE: Duration = Duration::from_secs(30);
 
-pub(super) struct Run<'a> {
-    pub step: Step<'a>,
-    pub memory: &'a Mutex<Memory>,
+pub(super) struct StatusPass<'a> {
+    pub step: WriteStep<'a>,
+    pub memory: &'a Mutex<StatusMemory>,
     pub publisher: Option<&'a Publisher>,
     /// The caller's copy of the object.
     pub object: &'a ObjectMeta,
-    pub target: Target<'a>,
+    pub target: WriteTarget<'a>,
     pub generation: Option<i64>,
     pub update: StatusUpdate,
 }
 
-impl Run<'_> {
+impl StatusPass<'_> {
     /// `copy` is the status of the caller's copy.
-    pub(super) async fn run(mut self, copy: Snapshot) -> Result<()> {
+    pub(super) async fn run(mut self, copy: StatusSnapshot) -> Result<()> {
         let wanted = std::mem::take(&mut self.update);
-        let Target {
+        let WriteTarget {
             uid,
             resource_version,
             ..
@@ -116,7 +116,7 @@ impl Run<'_> {
 
     /// Whether `answer` differs from the object before the write only by `plan`. The write had no
     /// precondition on the version, so someone else's may have come in between.
-    fn is_only_change(&self, before: &Snapshot, plan: &Plan<'_>, answer: &Value) -> bool {
+    fn is_only_change(&self, before: &StatusSnapshot, plan: &Plan<'_>, answer: &Value) -> bool {
         let Ok(after) = ObjectMeta::deserialize(&answer["metadata"]) else {
             return false;
         };
@@ -135,9 +135,9 @@ impl Run<'_> {
     }
 
     /// `None` if the object is gone.
-    async fn read(&self) -> Result<Option<Arc<Snapshot>>> {
+    async fn read(&self) -> Result<Option<Arc<StatusSnapshot>>> {
         let found = self.step.read_again(self.target).await?;
-        let snapshot = found.map(Snapshot::of).map(Arc::new);
+        let snapshot = found.map(StatusSnapshot::of).map(Arc::new);
         let mut memory = self.memory.lock();
         match &snapshot {
             Some(snapshot) => memory.remember(self.target.uid, snapshot.clone(), None),
@@ -152,7 +152,7 @@ impl Run<'_> {
         if !self.step.controls.is_dry_run()
             && self.step.controls.check(self.target.namespace).is_ok()
         {
-            self.memory.lock().doubt(self.target.uid);
+            self.memory.lock().mark_unknown(self.target.uid);
         }
         patch.extend(plan.operations());
         self.step
@@ -181,16 +181,16 @@ impl Run<'_> {
         plan: &Plan<'_>,
         earlier: Option<&LastWrite>,
     ) -> Result<()> {
-        let Target {
+        let WriteTarget {
             namespace, name, ..
         } = self.target;
         if self.step.controls.is_dry_run() {
             tracing::info!(namespace, name, dry_run = true, "the status would change");
             return Ok(());
         }
-        let snapshot = Arc::new(Snapshot {
+        let snapshot = Arc::new(StatusSnapshot {
             generation: self.generation,
-            ..Snapshot::of(answer)
+            ..StatusSnapshot::of(answer)
         });
         let result = self.check_pruned(plan, &snapshot.status);
         let rewordings = match earlier {
@@ -227,7 +227,7 @@ impl Run<'_> {
             note = format!("{note}: {}", condition.message);
         }
         // For a condition of the caller's own, such as `Degraded`, `False` may be the good news.
-        let is_bad = condition.source != Source::Caller && condition.status == "False";
+        let is_bad = condition.source != ConditionSource::Caller && condition.status == "False";
         let notice = Notice {
             type_: if is_bad {
                 EventType::Warning

@@ -52,13 +52,13 @@ pub(super) struct WantedCondition {
     pub status: String,
     pub reason: String,
     pub message: String,
-    pub source: Source,
+    pub source: ConditionSource,
     /// Whether it reports a pass that lost a race with another writer, or with a cache's first sync.
     pub is_conflict: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Source {
+pub(super) enum ConditionSource {
     Caller,
     Report,
     Error,
@@ -91,7 +91,7 @@ impl StatusUpdate {
             status: status.into(),
             reason: reason.into(),
             message: message.into(),
-            source: Source::Caller,
+            source: ConditionSource::Caller,
             is_conflict: false,
         })
     }
@@ -113,7 +113,7 @@ impl StatusUpdate {
             Ok(report) => {
                 return self.with(WantedCondition::of(
                     report.condition(&type_, None, &[]),
-                    Source::Report,
+                    ConditionSource::Report,
                 ));
             }
             Err(error) => error,
@@ -141,7 +141,7 @@ impl StatusUpdate {
         };
         self.with(WantedCondition {
             is_conflict: ours.is_some_and(|it| it.is_race() || it.kind() == ErrorKind::NotReady),
-            ..WantedCondition::of(condition, Source::Error)
+            ..WantedCondition::of(condition, ConditionSource::Error)
         })
     }
 
@@ -214,7 +214,7 @@ impl StatusUpdate {
 }
 
 impl WantedCondition {
-    fn of(condition: Condition, source: Source) -> Self {
+    fn of(condition: Condition, source: ConditionSource) -> Self {
         Self {
             type_: condition.type_,
             status: condition.status,

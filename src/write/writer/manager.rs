@@ -13,7 +13,7 @@ use serde_json::Value;
 use crate::{
     Context, Error, Result,
     context::WriterSite,
-    internal::{client::Endpoint, marks::CHILDREN_LABEL},
+    internal::{annotations::CHILDREN_LABEL, client::Endpoint},
 };
 
 #[derive(Clone)]

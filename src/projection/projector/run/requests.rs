@@ -6,18 +6,18 @@ use super::ProjectorPass;
 use crate::{
     Result,
     internal::{
+        annotations,
         barrier::Stamp,
         client::Shape,
         inputs::{Inputs, Live, Named},
         key::Key,
-        marks,
     },
     projection::{
         KeyUsage, Projectable,
         annotation::{OWNER_LABEL, PROJECTION_ANNOTATION},
         plan::ProjectedState,
     },
-    write::step::Step,
+    write::step::WriteStep,
 };
 
 impl<K: Projectable, U: KeyUsage> ProjectorPass<'_, K, U> {
@@ -56,10 +56,10 @@ impl<K: Projectable, U: KeyUsage> ProjectorPass<'_, K, U> {
         object.labels_mut().insert(OWNER_LABEL.into(), operator);
         object.annotations_mut().insert(
             PROJECTION_ANNOTATION.into(),
-            marks::print(&state.annotation),
+            annotations::print(&state.annotation),
         );
         if self.stored.as_ref() != Some(&object) {
-            let step = Step::new(&self.projector.api, &self.projector.controls);
+            let step = WriteStep::new(&self.projector.api, &self.projector.controls);
             let written = match self.stored {
                 Some(_) => step.replace_object(&object).await,
                 None => step.create_object(&object).await,

@@ -55,15 +55,15 @@ pub(crate) fn parse<T: DeserializeOwned>(text: &str) -> Result<T, String> {
 }
 
 /// Our marks are plain structs with string keys, which always serialize.
-pub(crate) fn print(marks: &impl Serialize) -> String {
-    serde_json::to_string(marks).unwrap_or_default()
+pub(crate) fn print(annotation: &impl Serialize) -> String {
+    serde_json::to_string(annotation).unwrap_or_default()
 }
 
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
 
-    use crate::internal::properties::{check_marks, seeded};
+    use crate::internal::properties::{check_annotations, seeded};
 
     proptest! {
         #![proptest_config(seeded(2000))]
@@ -77,7 +77,7 @@ mod tests {
             cut in prop::option::weighted(0.1, 0usize..40),
         ) {
             let text = format!("{{{format}{keys}{unused}{origin}}}");
-            check_marks(&text.as_bytes()[..cut.unwrap_or(usize::MAX).min(text.len())]);
+            check_annotations(&text.as_bytes()[..cut.unwrap_or(usize::MAX).min(text.len())]);
         }
     }
 

@@ -13,17 +13,17 @@ use kube_client::core::DynamicObject;
 use parking_lot::Mutex;
 
 use super::{
+    annotation::{RUNS_ANNOTATION, Runs},
     cache::KindCache,
-    desired::{self, Desired, Parent},
+    desired::{self, DesiredChild, Parent},
     existing::Existing,
     former,
     kind::Kind,
-    marks::{RUNS_ANNOTATION, Runs},
     plan,
-    ready::Verdict,
+    ready::ChildReadiness,
     set::ChildSet,
     shared::Shared,
-    users::Template,
+    users::PodTemplate,
 };
 use crate::{
     Error, ErrorKind, Result,
@@ -37,7 +37,7 @@ use crate::{
         pass::SYNC_WAIT,
     },
     scope::{Answer, Scope},
-    write::step::Step,
+    write::step::WriteStep,
 };
 
 pub(super) const NO_SCOPE: &str = "nothing is removed, because this program reads a Cache outside any reconcile's scope, and \
@@ -46,12 +46,12 @@ those reads cannot be confirmed; wrap the body of reconcile in Barrier::scope, o
 /// A moment within a pass. The caches are observed at 0.
 pub(super) type Moment = u64;
 
-pub(super) struct Run<'a> {
+pub(super) struct ChildrenPass<'a> {
     pub shared: &'a Shared,
     /// The parent as the caller saw it.
     pub seen: &'a ObjectMeta,
     pub parent: Parent<'a>,
-    pub desired: Vec<Desired<'a>>,
+    pub desired: Vec<DesiredChild<'a>>,
     /// The number of the last stage, which has no members if the set ends with `then()`.
     pub last_stage: usize,
     /// The cached children of each kind.
@@ -70,7 +70,7 @@ pub(super) struct Run<'a> {
     parent_read: tokio::sync::Mutex<Option<(Moment, Result<Arc<ObjectMeta>>)>>,
 }
 
-impl<'a> Run<'a> {
+impl<'a> ChildrenPass<'a> {
     /// Checks the set, and observes the children.
     pub(super) async fn begin(
         shared: &'a Shared,
@@ -295,13 +295,13 @@ impl<'a> Run<'a> {
         &self,
         namespace: Option<&str>,
         deleted: &HashSet<String>,
-    ) -> Result<Vec<Template>> {
+    ) -> Result<Vec<PodTemplate>> {
         let mut templates = Vec::new();
         for member in self.desired.iter().filter(|it| {
             it.kind.may_have_pod_spec() && it.namespace() == namespace && it.count != Some(0)
         }) {
             if member.run.is_none() || self.run_outcome(member, self.seen)?.is_none() {
-                templates.extend(Template::of(
+                templates.extend(PodTemplate::of(
                     member.subject(),
                     member.body(&self.parent)?.initial(),
                 ));
@@ -339,9 +339,12 @@ impl<'a> Run<'a> {
                 continue;
             }
             let has_finished = kind.endpoint.is("batch", "Job")
-                && !matches!(plan::health(kind, &child)?.verdict, Verdict::Waiting(_));
+                && !matches!(
+                    plan::health(kind, &child)?.verdict,
+                    ChildReadiness::Waiting(_)
+                );
             if !has_finished {
-                templates.extend(Template::of(
+                templates.extend(PodTemplate::of(
                     kind.subject(namespace, &child.name),
                     &child.content()?.json,
                 ));
@@ -353,7 +356,7 @@ impl<'a> Run<'a> {
     /// Whether the Job `member` has succeeded, or `None` if `parent` has no record of its run.
     pub(super) fn run_outcome(
         &self,
-        member: &Desired<'_>,
+        member: &DesiredChild<'_>,
         parent: &ObjectMeta,
     ) -> Result<Option<bool>> {
         Ok(self
@@ -374,14 +377,14 @@ impl<'a> Run<'a> {
         })
     }
 
-    pub(super) fn cache(&self, member: &Desired<'_>) -> &'a KindCache {
+    pub(super) fn cache(&self, member: &DesiredChild<'_>) -> &'a KindCache {
         &self.shared.kinds[member.kind_at]
     }
 
-    pub(super) fn step<'s>(&'s self, api: &'s ResourceClient) -> Step<'s> {
-        Step {
+    pub(super) fn step<'s>(&'s self, api: &'s ResourceClient) -> WriteStep<'s> {
+        WriteStep {
             field_manager: Some(&self.shared.owner),
-            ..Step::new(api, &self.shared.controls)
+            ..WriteStep::new(api, &self.shared.controls)
         }
     }
 

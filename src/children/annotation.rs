@@ -3,14 +3,14 @@
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::internal::marks::{self, Format};
+use crate::internal::annotations::{self, Format};
 
 /// The label that names the operator which made the child.
-pub(super) const OWNER_LABEL: &str = marks::CHILDREN_LABEL;
+pub(super) const OWNER_LABEL: &str = annotations::CHILDREN_LABEL;
 /// The label that has the parent's UID.
 pub(super) const PARENT_LABEL: &str = "kube-steady/parent";
-/// The annotation that holds [`Marks`].
-pub(super) const MARKS_ANNOTATION: &str = "kube-steady/child";
+/// The annotation that holds [`ChildAnnotation`].
+pub(super) const CHILD_ANNOTATION: &str = "kube-steady/child";
 /// The annotation of a parent that holds its [`Runs`].
 pub(super) const RUNS_ANNOTATION: &str = "kube-steady/runs";
 
@@ -18,7 +18,7 @@ pub(super) const RUNS_ANNOTATION: &str = "kube-steady/runs";
 const MAX_RUNS: usize = 64;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Marks {
+pub(super) struct ChildAnnotation {
     pub format: Format,
     /// A digest of the desired object that was last written. A create-only child has none.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -36,21 +36,21 @@ pub(super) struct Marks {
 
 /// What a child's annotation holds.
 #[derive(Clone, Debug)]
-pub(super) enum Marked {
-    Valid(Marks),
+pub(super) enum ParsedAnnotation {
+    Valid(ChildAnnotation),
     /// The annotation is missing or garbled, which the next write mends.
     Invalid,
     /// A later release has written it, so it is not ours to act on.
     OfAnotherFormat,
 }
 
-impl Marked {
+impl ParsedAnnotation {
     pub(super) fn parse(annotation: Option<&str>) -> Self {
         let text = annotation.unwrap_or_default();
-        if let Ok(marks) = marks::parse(text) {
-            return Self::Valid(marks);
+        if let Ok(annotation) = annotations::parse(text) {
+            return Self::Valid(annotation);
         }
-        let format = marks::parse::<Value>(text)
+        let format = annotations::parse::<Value>(text)
             .ok()
             .and_then(|it| it["format"].as_u64());
         match format {
@@ -59,9 +59,9 @@ impl Marked {
         }
     }
 
-    pub(super) fn valid(&self) -> Option<&Marks> {
+    pub(super) fn valid(&self) -> Option<&ChildAnnotation> {
         match self {
-            Self::Valid(marks) => Some(marks),
+            Self::Valid(annotation) => Some(annotation),
             Self::Invalid | Self::OfAnotherFormat => None,
         }
     }
@@ -82,7 +82,7 @@ struct FinishedRun {
 
 impl Runs {
     pub(super) fn parse(annotation: Option<&str>) -> Result<Self, String> {
-        annotation.map_or_else(|| Ok(Self::default()), marks::parse)
+        annotation.map_or_else(|| Ok(Self::default()), annotations::parse)
     }
 
     /// Whether the run has succeeded, or `None` if it has not finished.
