@@ -1,4 +1,4 @@
-//! Makes a parent own exactly the objects that you say, and prunes the rest safely.
+//! Creates and updates the objects that a parent should own, and safely deletes those that it no longer needs.
 //!
 //! ```no_run
 //! use std::sync::Arc;
@@ -23,9 +23,10 @@
 //! }
 //! ```
 //!
-//! The parent may come from a stale cache. It is read live before the first write of a pass. Before anything
-//! is removed it is read again, and so is all that the reconcile [has read from caches](crate::scope). Once all
-//! is as desired, a pass sends no request.
+//! One call of [`Children::reconcile`] is called a *pass*. The parent may come from a stale cache, so a pass reads the
+//! parent *live*, from the API server, before its first write. Before a pass removes anything, it reads the parent
+//! again, along with everything that the reconcile [has read from caches](crate::scope). Once every child is as
+//! desired, a pass sends no request.
 
 mod annotation;
 mod builder;
@@ -80,7 +81,7 @@ use crate::{
 
 /// Keeps the children of parents of the kind `P`. See the [module](self) for an example.
 ///
-/// It is a [`ReadinessGate`] over its caches, which hold only the objects that have its label. Clones share them.
+/// It is a [`ReadinessGate`] over its caches, which hold only the objects that have its label. Clones share the caches.
 ///
 /// # Cancel safety
 ///
@@ -92,10 +93,10 @@ pub struct Children<P: Object> {
 }
 
 impl<P: Object> Children<P> {
-    /// Begins the children of a static kind of parent.
+    /// Returns a builder for the children of a parent kind that is known at compile time.
     ///
-    /// `owner` labels the children, and is their field manager. Use your operator's name, and never
-    /// change it. If it is no valid label value, each pass is [`Invalid`](crate::ErrorKind::Invalid).
+    /// `owner` labels the children, and is their field manager. Use your operator's name, and never change it. If
+    /// `owner` is not a valid label value, each pass is [`Invalid`](crate::ErrorKind::Invalid).
     pub fn builder(context: impl Into<Context>, owner: impl Into<String>) -> ChildrenBuilder<P>
     where
         P::DynamicType: Default,
@@ -103,7 +104,7 @@ impl<P: Object> Children<P> {
         Self::builder_with(context, owner, P::DynamicType::default())
     }
 
-    /// Begins the children of a kind of parent that is known only at run time.
+    /// Returns a builder for the children of a parent kind that is known only at run time.
     pub fn builder_with(
         context: impl Into<Context>,
         owner: impl Into<String>,
@@ -117,15 +118,16 @@ impl<P: Object> Children<P> {
     ///
     /// # Errors
     ///
-    /// - [`Invalid`](crate::ErrorKind::Invalid), with nothing written, if a child cannot be owned
-    ///   by this parent, is there twice, or is of a kind that was not declared.
+    /// - [`Invalid`](crate::ErrorKind::Invalid), with nothing written, if a child cannot be owned by this parent, is in
+    ///   the set twice, or is of a kind that was not declared.
     /// - [`Conflict`](crate::ErrorKind::Conflict) if the parent or another input has changed since it was read.
-    /// - The worst failure of any child. The others go on. While a desired child cannot be created, the unwanted
-    ///   ones in its namespace stay, since it may be their successor.
+    /// - The worst failure of any child. The other children are still reconciled. While a desired child cannot be
+    ///   created, the unwanted children in its namespace are kept, because the missing child may be meant to replace
+    ///   them.
     pub async fn reconcile(&self, parent: &P, desired: ChildSet) -> Result<Report> {
         let meta = parent.meta();
         let mut pass = Pass::begin("children", Key::of(meta), &self.shared.controls);
-        // The run is boxed to keep the caller's future small.
+        // The pass is boxed to keep the caller's future small.
         let future = Box::pin(stages::reconcile(
             &self.shared,
             meta,
@@ -198,8 +200,8 @@ impl<P: Object> Children<P> {
             .is_served(parent.meta().namespace.as_deref())
     }
 
-    /// The parent of each child that changes. A [`Driver`](crate::Driver::children) needs none of this; give it to
-    /// a stock `Controller`.
+    /// A stream that yields the parent of each child that changes. Give the stream to a stock `Controller`. A
+    /// [`Driver`](crate::Driver::children) does not need it.
     pub fn changes(&self) -> impl Stream<Item = ObjectRef<P>> + Send + Sync + Unpin + use<P> {
         self.triggers().map(|(parent, _)| parent)
     }
@@ -208,8 +210,8 @@ impl<P: Object> Children<P> {
     ///
     /// | On | Verbs | For |
     /// |---|---|---|
-    /// | Each kind | All but `update` | |
-    /// | The parents | `get`, and `update` on `finalizers` | Some clusters ask the latter of whoever sets an owner reference |
+    /// | Each kind | All but `update` | Caching, writing and pruning the children |
+    /// | The parents | `get`, and `update` on `finalizers` | Reading the parent live. Some clusters require `update` to set an owner reference |
     /// | Pods, and ReplicaSets if Deployments are declared | `list` | Finding the users of a ConfigMap, Secret or ServiceAccount, if such a kind is declared |
     /// | The parents | `patch` | [`Child::run_once`], if Jobs are declared |
     /// | Roles | `escalate`, `bind` | Granting more than the operator holds, if roles or bindings are declared |
@@ -223,7 +225,7 @@ impl<P: Object> Children<P> {
         Access::merge(of_kinds.chain(self.shared.other_access.clone()))
     }
 
-    /// Each parent to reconcile, with the change that asks for that.
+    /// Each parent to reconcile, with the change of a child that triggers the reconcile.
     pub(crate) fn triggers(
         &self,
     ) -> impl Stream<Item = (ObjectRef<P>, ChildChange)> + Send + Sync + Unpin + use<P> {

@@ -19,13 +19,13 @@ pub(crate) enum Signal {
     /// An object has gone or appeared since one of our writes was decided on. Like a conflict, this
     /// says nothing about the object that is being reconciled.
     Race,
-    /// The resource version is of no more use: list again.
+    /// The resource version has expired, so the caller must list again.
     Expired,
     /// The server asks for less traffic.
     Throttled,
     /// The namespace is missing or terminating.
     NamespaceClosed,
-    /// A refusal that `/readyz` did not confirm, so it may be that of a starting server.
+    /// A rejection that `/readyz` did not confirm, so it may come from an API server that is still starting.
     Unconfirmed,
     /// A watched namespace is being deleted, so a manifest with a Role in it could not be applied.
     NamespaceDeleted,
@@ -48,7 +48,8 @@ pub(crate) struct Cause {
 
 /// The error of every call in this crate. It is cheap to clone, and holds no secret.
 ///
-/// `Display` gives the [`message`](Self::message), followed by the [`fix`](Self::fix) if there is one.
+/// `Display` gives the [`message`](Self::message), followed by the [RBAC manifest](Self::fix) if a permission is
+/// missing.
 ///
 /// ```
 /// use kube_steady::{Error, ErrorKind};
@@ -161,13 +162,13 @@ impl Error {
         &self.0.message
     }
 
-    /// The rights to grant: the refused one, and those that the same component would be refused
-    /// next. Empty unless the Kubernetes authorizer said no.
+    /// The permissions to grant: the permission that was denied, and the others that the same component needs next. The
+    /// list is empty unless the Kubernetes authorizer denied the request.
     pub fn missing_access(&self) -> &[Access] {
         &self.0.missing
     }
 
-    /// The user that the Kubernetes authorizer refused.
+    /// The user that the Kubernetes authorizer denied.
     pub fn user(&self) -> Option<&str> {
         self.0.user.as_deref()
     }
@@ -198,7 +199,8 @@ impl Error {
         Action::requeue(delay.max(self.retry_after().unwrap_or_default()))
     }
 
-    /// A `False` status condition of this type, whose reason is the kind, or the one given to [`blocked`](Self::blocked).
+    /// A `False` status condition of this type, whose reason is the kind, or the reason given to
+    /// [`blocked`](Self::blocked).
     ///
     /// Pass the object's current conditions: `lastTransitionTime` moves only when the status does,
     /// so that writing the result does not trigger another reconcile.
@@ -230,7 +232,7 @@ impl Error {
         named.lacking(missing)
     }
 
-    /// A refusal by the authorizer, which need not say whom it refused.
+    /// Adds missing permissions, for a 403 that may not name the user.
     pub(crate) fn lacking(self, missing: impl IntoIterator<Item = Access>) -> Self {
         self.edit(|inner| inner.missing = Access::merge(inner.missing.drain(..).chain(missing)))
     }
@@ -239,7 +241,7 @@ impl Error {
         self.user().is_some() || !self.missing_access().is_empty()
     }
 
-    /// Widens the fix of a refusal, so that applying it once is enough.
+    /// If this is a 403, adds `more` to its RBAC manifest, so that applying the manifest once is enough.
     pub(crate) fn also_missing(self, more: impl IntoIterator<Item = Access>) -> Self {
         if !self.is_denial() {
             return self;
@@ -247,7 +249,8 @@ impl Error {
         self.lacking(more)
     }
 
-    /// Replaces the fix of a refusal, for a component that needs less than the whole resource.
+    /// If this is a 403, replaces the permissions in its RBAC manifest. This is for a component that needs less than
+    /// the whole resource.
     pub(crate) fn only_missing(self, exact: Vec<Access>) -> Self {
         if !self.is_denial() {
             return self;
@@ -263,8 +266,8 @@ impl Error {
         self.edit(|inner| inner.signal = Some(signal))
     }
 
-    /// It is empty unless the API server's own validation has refused a write. A webhook or an
-    /// admission policy gives none.
+    /// The fields that the API server's own validation has rejected. A rejection by a webhook or an admission policy
+    /// has no causes.
     pub(crate) fn causes(&self) -> &[Cause] {
         &self.0.causes
     }
@@ -305,7 +308,8 @@ impl Error {
             .edit(|inner| inner.message = format!("{prefix}: {}", inner.message))
     }
 
-    /// Adds to a denial within a namespace that its Role may have gone with that namespace.
+    /// If a permission is missing within a namespace, adds the advice that the Role may have been deleted with that
+    /// namespace.
     pub(crate) fn with_namespace_advice(self) -> Self {
         const ADVICE: &str = "If the namespace is being deleted, no Role can be created in it: grant the same \
             verbs with a ClusterRole until the namespace has gone";
@@ -319,7 +323,7 @@ impl Error {
         self.edit(|inner| inner.message = format!("{}. {ADVICE}", inner.message))
     }
 
-    /// The one of `errors` that a person should see first, with the missing rights of them all.
+    /// The error that a person should see first, with the missing permissions of all the `errors`.
     pub(crate) fn worst<'a>(errors: impl IntoIterator<Item = &'a Self>) -> Option<Self> {
         let errors: Vec<&Self> = errors.into_iter().collect();
         // A dead task comes first, since only a restart cures it.
@@ -351,7 +355,7 @@ impl Error {
     }
 }
 
-/// It reads as a message, because `main` and `unwrap` print it.
+/// Prints the kind and the message, because `main` and `unwrap` show an error through `Debug`.
 impl fmt::Debug for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:?}: {self}", self.kind())

@@ -1,4 +1,4 @@
-//! Optional wiring: one place for the client, the namespaces, the Lease, the probes and the rights.
+//! Optional wiring: one place for the client, the namespaces, the Lease, the probes and the permissions.
 //!
 //! It needs the feature `operator`.
 //!
@@ -17,7 +17,7 @@
 //!     .namespaces(["shop"])
 //!     .probes("0.0.0.0:8081")
 //!     .build();
-//! let maps = operator.cache::<ConfigMap>().start(); // its rights and its probe come with it
+//! let maps = operator.cache::<ConfigMap>().start(); // its permissions and its probe come with it
 //! let children = operator.children().kind::<Secret>().start();
 //! operator.drive(Driver::new(&maps).children(&children), reconcile, Arc::new(children));
 //!
@@ -54,14 +54,15 @@ use crate::{
     scope::Scope,
 };
 
-/// A reconcile that is still there this long after its timeout is blocking its thread.
+/// A reconcile that is still running this long after its timeout is blocking its thread.
 const STUCK_AFTER_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// The process around an operator's drivers. See the [module](self) for an example.
 ///
-/// Every piece that is made from the operator gets its [`Context`]: the client, the barrier, the
-/// namespaces, the Lease and the dry run. The piece also adds its permissions and its probe to the
-/// operator's. Use the methods below, or pass `&operator` to the piece's own constructor.
+/// Every *piece* that is made from the operator, such as a cache or a writer, gets the operator's [`Context`]: the
+/// client, the [barrier](crate::write::Barrier), the namespaces, the Lease and the dry run. The piece also adds its
+/// permissions to the operator's RBAC manifest, and its check to the probes. Use the methods below, or pass `&operator`
+/// to the piece's own constructor.
 #[doc(alias("Manager", "Runtime"))]
 pub struct Operator {
     name: String,
@@ -73,14 +74,14 @@ pub struct Operator {
     probes: Option<String>,
     inventory: Arc<Inventory>,
     drivers: Mutex<Vec<BoxFuture<'static, ()>>>,
-    /// It turns true when the drivers are to drain.
+    /// Becomes true when the drivers must finish their running reconciles and stop.
     shutdown: watch::Sender<bool>,
     invalid: Option<Error>,
 }
 
 impl Operator {
-    /// Begins an operator. `name` is its field manager, labels its children and reports its Events, so
-    /// never change it. To print a [`manifest`](Self::manifest) with no cluster, pass
+    /// Returns a builder. `name` is the operator's field manager, the label on its children and the reporter of its
+    /// Events, so never change it. To print a [`manifest`](Self::manifest) with no cluster, pass
     /// [`offline_client`](crate::offline_client).
     pub fn builder(client: Client, name: impl Into<String>) -> OperatorBuilder {
         OperatorBuilder::new(client, name.into())
@@ -92,8 +93,8 @@ impl Operator {
         self.client.clone()
     }
 
-    /// The gate for whatever else writes. It is open while this replica holds the Lease, and it carries
-    /// the dry run.
+    /// A gate for writers that were not made from this operator. The gate is open while this replica holds the Lease,
+    /// and it passes on the dry run.
     pub fn gate(&self) -> Gates {
         Gates::new().with(self.context.clone())
     }
@@ -109,12 +110,13 @@ impl Operator {
         self.inventory.check(name, gate);
     }
 
-    /// Adds rights to the manifest. While one is missing, `/readyz` fails and gives the fix.
+    /// Adds permissions to the RBAC manifest. While one is missing, `/readyz` fails and shows the manifest that grants
+    /// it.
     pub fn require(&self, access: impl IntoIterator<Item = Access>) {
         self.context.require(access.into_iter().collect());
     }
 
-    /// Adds rights to the manifest that the operator can do without. A missing one only warns.
+    /// Adds optional permissions to the RBAC manifest. If one is missing, the operator only logs a warning.
     pub fn recommend(&self, access: impl IntoIterator<Item = Access>) {
         let permissions = Permissions {
             required: Vec::new(),
@@ -123,8 +125,8 @@ impl Operator {
         self.context.declare(&mut Arc::default(), permissions);
     }
 
-    /// Has [`run`](Self::run) call [`Driver::drive`], behind the Lease and with a liveness probe.
-    /// Each failure is logged.
+    /// Adds a driver, which [`run`](Self::run) starts with [`Driver::drive`]. The driver reconciles only while this
+    /// replica holds the Lease, and gets a liveness probe. Each failure is logged.
     pub fn drive<Key, T, Fut, Ctx>(
         &self,
         driver: Driver<Key, T>,
@@ -152,7 +154,7 @@ impl Operator {
             .push(driver.drive(logged, context).count().map(drop).boxed());
     }
 
-    /// The Roles and bindings that give a ServiceAccount every right that has been added so far.
+    /// The Roles and bindings that give a ServiceAccount every permission that has been added so far.
     ///
     /// # Errors
     ///
@@ -173,11 +175,11 @@ impl Operator {
         Ok(manifest.named(format!("{namespace}-{service_account}")))
     }
 
-    /// Serves the probes, checks the rights and runs the drivers, until SIGTERM or SIGINT. It then
-    /// drains the drivers, and releases the Lease.
+    /// Serves the probes, checks the permissions and runs the drivers, until SIGTERM or SIGINT. It then drains the
+    /// drivers, and releases the Lease.
     ///
-    /// A missing right or a server that is down does not end it: it logs the cause, fails `/readyz`,
-    /// and heals by itself.
+    /// A missing permission or an API server that is down does not end the call. The operator logs the cause, fails
+    /// `/readyz`, and recovers by itself.
     ///
     /// # Errors
     ///
@@ -193,7 +195,7 @@ impl Operator {
         if let Some(leadership) = &self.leadership
             && let Err(error) = leadership.release().await
         {
-            tracing::warn!(%error, "the Lease will run out instead");
+            tracing::warn!(%error, "the Lease was not released, and will expire instead");
         }
         result
     }
@@ -227,7 +229,7 @@ impl From<&Operator> for Context {
 fn log_failure<E: fmt::Debug + fmt::Display + 'static>(error: &E) {
     let text = redact::text(&format!("{error:#}"));
     match Scope::recognize(error) {
-        // Someone else was quicker, and the retry will see what they did.
+        // After a conflict, the retry will see the other writer's change. A blocked reconcile is only waiting.
         Some(ours) if ours.is_race() || ours.kind() == ErrorKind::Blocked => {
             tracing::info!("{text}")
         }

@@ -1,4 +1,4 @@
-//! Checks all rights at once, before they are needed.
+//! Checks all permissions at once, before they are needed.
 
 mod rules;
 
@@ -22,9 +22,9 @@ const CONCURRENCY: usize = 8;
 
 /// Asks the API server whether the client's user has all of `access`.
 ///
-/// A cache or reconciler finds one missing permission at a time, when it needs that permission. This
-/// finds them all at start-up. It makes one `SelfSubjectRulesReview` for each namespace, and a
-/// `SelfSubjectAccessReview` for each verb that those rules leave open. Every user may create both.
+/// A cache or reconciler finds one missing permission at a time, when it needs that permission. This finds them all at
+/// start-up. It makes one `SelfSubjectRulesReview` for each namespace, and a `SelfSubjectAccessReview` for each verb
+/// that those rules do not settle. Every user may create both kinds of review.
 ///
 /// ```no_run
 /// # use kube_steady::{Cache, preflight};
@@ -38,8 +38,8 @@ const CONCURRENCY: usize = 8;
 ///
 /// # Errors
 ///
-/// One [`Forbidden`](ErrorKind::Forbidden) error with every missing right, whose
-/// [`fix`](Error::fix) grants them all. A server that is still starting is asked again.
+/// One [`Forbidden`](ErrorKind::Forbidden) error that lists every missing permission. Its [RBAC manifest](Error::fix)
+/// grants them all. A server that is still starting is asked again.
 #[doc(alias("SelfSubjectAccessReview", "can-i"))]
 pub async fn preflight(client: &Client, access: impl IntoIterator<Item = Access>) -> Result<()> {
     check_permissions(&client.clone().into(), access.into_iter().collect()).await
@@ -61,7 +61,7 @@ pub(crate) async fn check_permissions(context: &Context, access: Vec<Access>) ->
     refusal::believe(&reviews, &refusal::ignore, || review_all(&reviews, &access)).await
 }
 
-/// A right that the authorizer does not grant, and the reason that it gave, if any.
+/// A permission that the authorizer does not grant, and the reason that it gave, if any.
 struct DeniedPermission {
     permission: Access,
     reason: String,
@@ -109,7 +109,7 @@ async fn review_namespace(
     if namespace.is_some() {
         let rules = Rules::of(reviews, namespace.as_deref()).await;
         permissions.retain(|it| !rules.grant(it));
-        // Complete rules are believed once the review of one verb agrees with them.
+        // If the rules are complete and the review of one verb agrees with them, the other verbs need no review.
         if let Some(first) = permissions.first().filter(|_| rules.are_complete)
             && let Some(DeniedPermission { reason, .. }) = review(reviews, first.clone()).await?
         {
@@ -148,7 +148,7 @@ async fn review(reviews: &ResourceClient, permission: Access) -> Result<Option<D
     match status["allowed"].as_bool() {
         None => unanswered(""),
         Some(true) => Ok(None),
-        // An authorizer that cannot be reached does not allow anything, and has not refused either.
+        // An authorizer that cannot be reached does not allow anything, and has not denied anything either.
         Some(false) if !outage.is_empty() && status["denied"] != true => {
             unanswered(&format!(": {outage}"))
         }

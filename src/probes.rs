@@ -66,8 +66,8 @@ impl Probes {
         self
     }
 
-    /// How long the runtime may fail to run a task before liveness fails: a minute by default. It
-    /// is counted from the first liveness probe that finds it so.
+    /// How long the runtime may fail to run a task before liveness fails: a minute by default. The time is counted from
+    /// the first liveness probe that finds the runtime stuck.
     pub fn stuck_after(mut self, limit: Duration) -> Self {
         self.stuck_after = limit;
         self
@@ -147,7 +147,7 @@ impl Probes {
     }
 }
 
-/// A note on a check that passed, or why it failed.
+/// `Ok` with a note if a check passed, or `Err` with the reason why it failed.
 type CheckResult = Result<String, String>;
 
 fn readiness(gate: &dyn ReadinessGate) -> CheckResult {

@@ -1,4 +1,5 @@
-//! The rule, for your own writes: observe, check live, and write only if nothing has changed.
+//! Safe writes for your own code: read the object, check your reasons against the API server, and write only if the
+//! object has not changed.
 //!
 //! ```no_run
 //! use k8s_openapi::api::{coordination::v1::Lease, core::v1::Pod};

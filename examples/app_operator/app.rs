@@ -1,4 +1,4 @@
-//! The custom resource, and the children that one asks for.
+//! The custom resource, and the children that it asks for.
 
 use std::collections::BTreeMap;
 
@@ -36,7 +36,7 @@ pub struct AppSpec {
     /// How many bare pods run beside the Deployment.
     #[serde(default)]
     pub workers: u16,
-    /// A Secret of yours, which the pods get as their environment. A change of it restarts them.
+    /// A Secret of yours, which the pods get as their environment. A change of the Secret restarts the pods.
     #[schemars(length(min = 1))]
     pub secret: Option<String>,
 }

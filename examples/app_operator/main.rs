@@ -39,7 +39,7 @@ struct Flags {
     /// Print the Roles and bindings that these flags need, and exit. It needs no cluster
     #[arg(long)]
     print_rbac: bool,
-    /// Whom --print-rbac grants them to
+    /// The ServiceAccount that --print-rbac grants the Roles to
     #[arg(long, value_name = "NS/NAME", value_parser = namespaced)]
     #[arg(default_value = "default/app-operator")]
     service_account: (String, String),
@@ -60,7 +60,7 @@ async fn main() -> anyhow::Result<()> {
             serde_json::json!(app::App::crd())
         )?);
     }
-    // kube logs every failed request. A gate logs each change of state, which is what a person needs.
+    // kube logs every failed request. kube-steady logs each change of state, which is what a person needs.
     let quiet = |_| "info,kube_client::client::builder=off".into();
     let logs = tracing_subscriber::fmt()
         .with_writer(stderr)

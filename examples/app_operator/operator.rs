@@ -91,7 +91,7 @@ async fn list(app: &App, context: &Context) -> Result<()> {
         .map_err(|error| Error::from_kube("update the directory", error))
 }
 
-/// Removes the App's key. A removal starts from a live read.
+/// Removes the App's key. The directory is read from the API server first, since the cache may be stale.
 async fn unlist(app: &App, context: &Context) -> Result<()> {
     let writer = &context.config_maps;
     if let Some(directory) = writer.observe(&directory_of(app)).await? {

@@ -141,7 +141,7 @@ impl Pieces {
         Ok(report)
     }
 
-    /// It fails if a claim is larger than the spec says, because a volume cannot shrink.
+    /// The claims that are smaller than the spec says. Fails if a claim is larger, because a volume cannot shrink.
     fn claims_to_grow(&self, database: &Database) -> Result<Vec<ObjectRef<PersistentVolumeClaim>>> {
         let mut too_small = Vec::new();
         for ordinal in 0..database.spec.replicas {

@@ -88,8 +88,8 @@ impl FoundationDBCluster {
         format!("{}-config", self.name_any())
     }
 
-    /// The contents of `ca-file`. A blank one counts as none, since with it FoundationDB could
-    /// verify no peer.
+    /// The contents of `ca-file`. A blank CA counts as no CA, since with an empty file FoundationDB could verify no
+    /// peer.
     pub fn ca(&self) -> Option<String> {
         let ca = self.spec.trusted_cas.join("\n");
         if ca.trim().is_empty() { None } else { Some(ca) }

@@ -12,8 +12,8 @@ use crate::{
     stage::Stage,
 };
 
-/// The stage that the cluster is in, or the next on the way to its target once every pod is up to
-/// date and Ready.
+/// The stage that the cluster is in. Once every pod is up to date and Ready, it is the next stage on the way to the
+/// target.
 pub fn choose_stage(
     cluster: &FoundationDBCluster,
     config: Option<&ConfigMap>,

@@ -19,14 +19,14 @@ pub const CLUSTER_NAME: &str = "foundationdb.org/fdb-cluster-name";
 const PROCESS_CLASS: &str = "foundationdb.org/fdb-process-class";
 const PROCESS_GROUP_ID: &str = "foundationdb.org/fdb-process-group-id";
 
-/// The real operator's objects have the same owner and labels as ours, but for this one.
+/// The real operator's objects have the same owner and labels as ours, except for this label.
 const MANAGED_BY: &str = "app.kubernetes.io/managed-by";
 pub const MANAGER: &str = "fdb-config";
 
 /// The stage that a pod was made for.
 const STAGE: &str = "fdb-config/stage";
 
-/// Whatever else of the spec a pod was made from.
+/// The other parts of the spec that a pod was made from.
 const INPUTS: &str = "fdb-config/inputs";
 
 pub fn labels(cluster: &FoundationDBCluster) -> BTreeMap<String, String> {
@@ -111,7 +111,7 @@ fn build(
     }))
 }
 
-/// The keys that a pod requires. If one of them goes missing, its whole volume freezes.
+/// The keys that a pod requires. If one of them goes missing, the kubelet stops updating the whole volume.
 fn items(process: &Process, mounts_ca: bool) -> Vec<Value> {
     let mut items = vec![
         json!({"key": CLUSTER_FILE, "path": "fdb.cluster"}),

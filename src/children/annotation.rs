@@ -1,4 +1,5 @@
-//! What is stored on a child, and on the parent of a Job that runs once: format 1.
+//! The labels and annotations that are stored on a child, and on the parent of a Job that runs once. They are in format
+//! 1.
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -23,10 +24,10 @@ pub(super) struct ChildAnnotation {
     /// A digest of the desired object that was last written. A create-only child has none.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub digest: Option<String>,
-    /// Which fields that object had. See `record.rs`.
+    /// The record of which fields the last written object had. See `record.rs`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub fields: Option<String>,
-    /// The kinds that were declared then. See `former.rs`.
+    /// The kinds that the operator declared at the last write. See `former.rs`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub kinds: Option<String>,
     /// The ID of the run, on a Job that runs once.
@@ -40,7 +41,7 @@ pub(super) enum ParsedAnnotation {
     Valid(ChildAnnotation),
     /// The annotation is missing or garbled, which the next write mends.
     Invalid,
-    /// A later release has written it, so it is not ours to act on.
+    /// A later release has written the annotation, so this release leaves the child alone.
     OfAnotherFormat,
 }
 

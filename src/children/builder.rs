@@ -43,8 +43,8 @@ impl<P: Object> ChildrenBuilder<P> {
 
     /// Declares a kind of child. The server need not serve the kind while no parent wants a child of it.
     ///
-    /// When a later release of your operator drops a kind, its children are pruned if the operator may
-    /// still list and delete them, and are reported otherwise.
+    /// When a later release of your operator drops a kind, the children of that kind are pruned if the operator may
+    /// still list and delete them. Otherwise they are only reported.
     pub fn kind<K: Object<DynamicType = ()>>(self) -> Self {
         self.kind_with(Kind::of::<K>())
     }
@@ -171,7 +171,8 @@ impl<P: Object> ChildrenBuilder<P> {
     fn check(&self) -> Result<()> {
         names::owner(&self.owner)?;
         for (position, kind) in self.kinds.iter().enumerate() {
-            // Two versions of one kind are the same objects, and each would prune the other's.
+            // Two API versions of one kind serve the same objects, so each declaration would prune the other's
+            // children.
             let Endpoint { group, kind, .. } = &kind.endpoint;
             let mut earlier = self.kinds[..position].iter().map(|it| &it.endpoint);
             let parent = Endpoint::of::<P>(&self.dyntype);

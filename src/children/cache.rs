@@ -27,7 +27,8 @@ use crate::{
 const VERBS: &[&str] = &["get", "list", "watch", "create", "patch", "delete"];
 /// The index key of the children that have no controller.
 const ORPHANS: &str = "";
-/// Each release of an operator records one list of kinds, so more than this can only be forged.
+/// Each release of an operator records one list of kinds, so more lists than this can only come from forged
+/// annotations.
 const MAX_RECORDED_LISTS: usize = 64;
 
 pub(super) struct KindCache {
@@ -40,7 +41,7 @@ pub(super) struct KindCache {
 #[derive(Clone)]
 struct Cached {
     child: Arc<Existing>,
-    /// The UIDs that its controller reference and its label give.
+    /// The parent UIDs from the child's controller reference and from its parent label.
     parents: Arc<[IndexKey]>,
 }
 
@@ -103,8 +104,8 @@ impl ParentIndex {
         }
     }
 
-    /// A watch reports a lost label as it reports a delete. A child with a name is found again by that name,
-    /// and a replica must be remembered.
+    /// A watch with a label selector reports a child that loses our label as deleted. A named child is found again by
+    /// its name. A replica has a generated name, so that name must be remembered.
     fn note_departure(&self, child: &Existing) {
         self.memory.settled.lock().remove(&child.uid);
         let may_exist = self.memory.deleted.remove(&child.uid).is_none() && !child.is_terminating;
@@ -183,7 +184,7 @@ impl KindCache {
             .is_served(namespace.filter(|_| self.kind.is_namespaced))
     }
 
-    /// The child of this name, which need not be any given parent's.
+    /// The cached child of this name, whichever parent it belongs to.
     pub(super) fn find(&self, key: &Key) -> Result<Option<Arc<Existing>>> {
         if !self.informer.peek_served(key.namespace()) && !self.is_served(key.namespace())? {
             let message = format!(
@@ -195,7 +196,7 @@ impl KindCache {
         get(&*self.informer.read(key.namespace())?, key)
     }
 
-    /// As [`find`](Self::find), as an input of the current reconcile.
+    /// Like [`find`](Self::find), and records the read as an input of the current reconcile.
     pub(super) fn get(&self, key: &Key) -> Result<Option<Arc<Existing>>> {
         self.informer.tracked(
             Question::Object(key.clone()),
@@ -241,8 +242,7 @@ impl KindCache {
             .children_of(ORPHANS, namespace))
     }
 
-    /// For each change, the parents of the kind `parents` that it concerns, and whether it is only a first
-    /// list's find.
+    /// For each change of a child, yields its controllers of the kind `parents`, from before and after the change.
     pub(super) fn parents_of_changes(
         &self,
         parents: Endpoint,
@@ -274,9 +274,9 @@ impl KindCache {
 /// A change of a child.
 pub(crate) struct ChildChange {
     pub parent: Key,
-    /// How the child reads in a span.
+    /// The child's resource and key, for a tracing span.
     pub child: Arc<str>,
-    /// Whether a first list has only found the child.
+    /// Whether the child has not changed, and was only found by the cache's first list.
     pub is_initial: bool,
 }
 

@@ -1,4 +1,5 @@
-//! Tells from the server's validation which fields that we do not hold may clash with ours.
+//! Reads the server's validation errors to find the fields that conflict with the desired object. For example, a
+//! defaulted `rollingUpdate` conflicts with the strategy `Recreate`. Only fields that we do not manage are suspects.
 
 use super::merge::{Merged, Path};
 use crate::error::Cause;
@@ -51,7 +52,7 @@ pub(super) fn suspects(merged: &Merged, cause: &Cause) -> Vec<usize> {
         .collect()
 }
 
-/// How `path` reads in a report.
+/// Formats `path` for a report, such as `spec.ports[1].name`.
 pub(super) fn describe(path: &Path) -> String {
     let steps = path.iter().map(|step| {
         if step.parse::<usize>().is_ok() {

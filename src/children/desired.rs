@@ -26,7 +26,7 @@ use crate::{
     write::step::fold_string_data,
 };
 
-/// The parent, as its children name it.
+/// The parent's identity, as it appears in the labels and owner references of its children.
 pub(super) struct Parent<'a> {
     /// The name of the operator.
     pub owner: &'a str,
@@ -34,33 +34,33 @@ pub(super) struct Parent<'a> {
     pub reference: OwnerReference,
 }
 
-/// One child that should exist, or several that are alike.
+/// One child that should exist, or a group of replicas.
 pub(super) struct DesiredChild<'a> {
     /// The position of its kind among those declared.
     pub kind_at: usize,
     pub kind: &'a Kind,
     pub namespace: Option<String>,
-    /// For replicas, their `generateName`.
+    /// The child's name, or the `generateName` of replicas.
     pub name: String,
     pub count: Option<usize>,
     pub stage: usize,
-    /// The ID of its run, if it is a Job that runs once.
+    /// The ID of the run, if the child is a Job that runs once.
     pub run: Option<String>,
-    /// It changes whenever the caller's object, its options or the parent do. It is for this process alone.
+    /// A hash of the caller's object, its options and the parent's UID. The hash is valid only within this process.
     pub fingerprint: u64,
     pub child: Child,
-    /// It is made only if the child has not been found to match this very fingerprint before.
+    /// Built on demand. A child that has already been compared with this fingerprint does not need the body.
     body: OnceLock<Result<Body>>,
 }
 
-/// A desired object as it is written. Our annotation is empty in it, and is filled in for each write.
+/// A desired object as it is written. Our annotation is left empty here, and is filled in for each write.
 pub(super) struct Body {
-    /// The fields that stay ours.
+    /// The fields that we manage: the desired object without its yielded fields.
     pub managed: Value,
     /// What a create sends, if some fields are yielded.
     with_yielded: Option<Value>,
     pub yielded: YieldedFields,
-    /// A create-only child has none.
+    /// The digest of `managed`. A create-only child has no digest.
     pub digest: Option<String>,
 }
 
@@ -77,7 +77,7 @@ impl Parent<'_> {
     }
 }
 
-/// Finds the kind and the place of each member.
+/// Finds the kind, namespace and name of each member, and rejects a member that is in the set twice.
 pub(super) fn prepare<'a>(
     members: Vec<SetMember>,
     kinds: &[&'a Kind],
@@ -179,7 +179,7 @@ impl<'a> DesiredChild<'a> {
         Key::new(self.namespace().unwrap_or_default(), &self.name)
     }
 
-    /// How it reads in a report.
+    /// The name of the member in a report, such as `Pod shop/worker-*`.
     pub(super) fn subject(&self) -> String {
         let wildcard = if self.count.is_some() { "*" } else { "" };
         self.kind
@@ -249,7 +249,7 @@ impl Body {
     }
 }
 
-/// The server works out `policyTypes` only once, so egress rules that come later would never be enforced.
+/// The server defaults `policyTypes` only on create, so egress rules that are added later would never be enforced.
 fn default_policy_types(policy: &mut Value) {
     let has_items = |list: &Value| list.as_array().is_some_and(|it| !it.is_empty());
     if let Some(spec) = policy
@@ -355,13 +355,15 @@ fn yielded_fields(pointers: &[String]) -> Result<YieldedFields, String> {
             _ => false,
         };
         if is_ours {
-            return Err(format!("cannot yield {pointer:?}: a child is known by it"));
+            return Err(format!(
+                "cannot yield {pointer:?}: that field identifies the child"
+            ));
         }
     }
     Ok(yielded)
 }
 
-/// The values of a Secret stay out of the digest, since a digest of a weak password gives that away.
+/// The values of a Secret stay out of the digest, since a digest of a weak password would reveal the password.
 fn digest_of(sorted: &Value, kind: &Kind) -> String {
     let mut without_values = kind.is_secret().then(|| sorted.clone());
     let data = without_values

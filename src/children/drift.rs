@@ -1,7 +1,9 @@
 //! Finds the desired fields that someone else has changed or removed.
 //!
-//! Comparing values would take defaults, canonical quantities and webhooks for drift. But whoever edits or
-//! removes a field takes it from our entry in `managedFields`, so that entry shows real drift and nothing else.
+//! A comparison of values would mistake defaults, canonical quantities and the changes of webhooks for drift. So the
+//! check uses `managedFields`. When someone edits or removes a field, the server takes that field out of our entry, so
+//! a desired field that is missing from the entry has really drifted. We say that a manager *holds* the fields in its
+//! entry.
 
 use serde_json::Value;
 
@@ -62,7 +64,8 @@ impl<'a> DriftWalk<'a> {
     fn compare(&mut self, ours: &'a Value, desired: &'a Value, live: &Value) {
         match desired {
             Value::Object(desired) if !is_leaf(ours) => self.compare_fields(ours, desired, live),
-            // A map that is held as a whole looks the same as one whose every entry has been taken.
+            // In a field set, an atomic map looks the same as a map whose entries other managers have all taken over.
+            // So compare the values.
             Value::Object(_) if !contains(live, desired, self.comparison.drops_zeros) => {
                 self.note(live)
             }
@@ -100,7 +103,8 @@ impl<'a> DriftWalk<'a> {
         let live_items: Vec<&Value> = live.as_array().into_iter().flatten().collect();
         let keys: Vec<&Value> = entries.iter().map(|it| &it.key).collect();
         let positions = fields::pair(&names, &keys, &live_items);
-        // The order of variables and of init containers has a meaning, and changing it takes no field from us.
+        // The order of variables and of init containers has a meaning, and a change of order does not show in
+        // `managedFields`.
         if !names.is_empty() && !positions.iter().flatten().is_sorted() {
             self.note(live);
         }
@@ -146,7 +150,7 @@ impl<'a> DriftWalk<'a> {
         }
     }
 
-    /// Whether someone holds a part of the field at the present path, which is then not held as a whole.
+    /// Whether another manager holds a part of the field at the present path, which shows that the field is not atomic.
     fn others_hold_parts(&self) -> bool {
         self.comparison.others.iter().any(|set| {
             let here = self.path.iter().try_fold(*set, |set, step| match step {
@@ -169,7 +173,7 @@ impl<'a> DriftWalk<'a> {
     }
 }
 
-/// Whether `live` has all of `desired`. Its maps may have more entries.
+/// Whether `live` contains everything in `desired`. The maps in `live` may have more entries.
 pub(super) fn contains(live: &Value, desired: &Value, drops_zeros: bool) -> bool {
     match (live, desired) {
         (Value::Null, _) if !drops_zeros => false,

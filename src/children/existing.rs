@@ -1,4 +1,4 @@
-//! An object as a cache or the server has it.
+//! A child that exists, as it was read from a cache or from the API server.
 
 use std::{
     borrow::Cow,
@@ -19,25 +19,26 @@ use crate::{
     internal::{json::cursor::decode_metadata, key::Key, text::decode_failure},
 };
 
-/// One version of a child. Only its head is decoded, since most passes need no more.
+/// One version of a child. Only its metadata is decoded, since most passes need no more.
 pub(super) struct Existing {
     pub name: String,
     pub namespace: Option<String>,
     pub uid: String,
     pub version: String,
     pub generate_name: Option<String>,
-    /// It is in RFC 3339, and so sorts by time.
+    /// The creation time in RFC 3339, which sorts by time as a string.
     pub created: Option<String>,
     pub is_terminating: bool,
     pub controller: Option<OwnerReference>,
-    /// The operator that its label names.
+    /// The operator that the child's owner label names.
     pub owner: Option<String>,
-    /// The UID that its label gives for its parent.
+    /// The UID in the child's parent label.
     pub parent_uid: Option<String>,
     pub parsed_annotation: ParsedAnnotation,
     /// The value of the annotation that forbids its deletion.
     pub keep: Option<String>,
-    /// What it needs for the desired child with this fingerprint, as it was last worked out.
+    /// The result of the last comparison: the fingerprint of the desired child, and what this version needs to match
+    /// it.
     pub need: Mutex<Option<(u64, ChildNeed)>>,
     pub health: OnceLock<ChildHealth>,
     source: StoredJson,
@@ -51,18 +52,18 @@ pub(super) struct Findings {
     health: OnceLock<ChildHealth>,
 }
 
-/// What an object that has a desired name needs.
+/// What must happen to an existing object so that it matches the desired child of the same name.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum ChildNeed {
     Nothing,
     Apply,
-    /// It is as desired, but for keys of ours that are no longer desired.
+    /// The object is as desired, except that it still has ConfigMap or Secret keys of ours that are no longer desired.
     DropKeys,
-    /// Our marks and an up-to-date owner reference, and nothing else.
+    /// The object needs only our labels, our annotation and an up-to-date owner reference.
     Metadata,
-    /// Its name is not free until it has gone.
+    /// The object is terminating, and its name is not free until it has gone.
     Gone,
-    /// A person, because it is in the way for this reason.
+    /// The object is not ours to change, for this reason. A person must free the name.
     Blocked(String),
 }
 
@@ -74,7 +75,7 @@ enum StoredJson {
 /// The whole of an object.
 #[derive(Clone)]
 pub(super) struct Content {
-    /// It lacks `managedFields`.
+    /// The object without `managedFields`.
     pub json: Value,
     /// The entries of `managedFields`.
     pub managers: Vec<Value>,
@@ -167,7 +168,7 @@ impl Existing {
         }
     }
 
-    /// Takes over the findings about another copy of this very version, which saves parsing this copy.
+    /// Reuses the findings about another copy of the same resource version, which saves parsing this copy.
     pub(super) fn learn(&self, findings: Findings) {
         if findings.version == self.version {
             *self.need.lock() = findings.need;

@@ -59,7 +59,7 @@ pub(super) fn entries_for<'i, 'a>(
     pairs.into_iter().map(|at| Some(&items[at?])).collect()
 }
 
-/// For each of `wanted`, the position of the candidate that has the same key fields.
+/// For each item of `wanted`, the position of the candidate that has the same key fields.
 ///
 /// An item may lack a key field that the server defaults. So the items with the most key fields choose
 /// first, and no candidate is chosen twice.
@@ -113,8 +113,8 @@ pub(super) fn key_field<'a>(item: &'a Value, name: &str) -> &'a Value {
     }
 }
 
-/// Whether an apply must send the live value of a yielded field. Leaving out a field that we hold would reset
-/// it, and sending one that someone else holds would make it partly ours.
+/// Whether an apply must send the live value of a yielded field. If we hold the field, leaving it out would reset it.
+/// If another manager holds the field, sending it would make us a co-owner.
 pub(super) fn must_send(path: &[String], mut set: &Value, mut desired: &Value) -> bool {
     let mut is_someone_elses = false;
     for step in path {

@@ -1,4 +1,4 @@
-//! Finds the children of kinds that an earlier release of the operator declared, and this one does not.
+//! Finds the children of kinds that an earlier release of the operator declared, and the running release does not.
 //!
 //! Each write of a child records the declared kinds in its annotation, so the remaining children tell a later
 //! release what to look for. Such a kind is not watched. It is listed once in each namespace.
@@ -20,10 +20,11 @@ use crate::{
     },
 };
 
-/// After this long, a list that was refused is tried again.
+/// After a fatal error such as a 403, the kind is not listed again for this long.
 const RETRY_FAILED_LIST_AFTER: Duration = Duration::from_secs(600);
 
-/// The kinds that each `Children` in this process declares. A kind may have moved from one to another.
+/// The kinds that each `Children` in this process declares. A kind that has moved from one `Children` to another is
+/// still declared.
 static DECLARED: Mutex<Vec<Weak<DeclaredKinds>>> = Mutex::new(Vec::new());
 
 struct DeclaredKinds {
@@ -45,11 +46,11 @@ pub(super) struct FormerKinds {
     namespaces: Option<Vec<String>>,
     found: Mutex<HashMap<ListScope, Leftovers>>,
     failures: Recent<ListScope, crate::Error>,
-    /// It keeps many parents from making the same list at once.
+    /// This lock keeps the passes of many parents from sending the same list request at once.
     listing: tokio::sync::Mutex<()>,
 }
 
-/// A kind as a record has it, such as `apps/v1 deployments Deployment`.
+/// Formats a kind as an entry of the record, such as `apps/v1 deployments Deployment`.
 pub(super) fn entry_of(kind: &Kind) -> String {
     let Endpoint {
         resource,
@@ -66,7 +67,7 @@ pub(super) fn entry_of(kind: &Kind) -> String {
     )
 }
 
-/// The kinds that a record has.
+/// Parses a record into its kinds.
 pub(super) fn kinds_in(record: &str) -> impl Iterator<Item = Kind> {
     record.split(',').filter_map(|entry| {
         let words: Vec<&str> = entry.split(' ').collect();
@@ -113,7 +114,8 @@ impl FormerKinds {
         }
     }
 
-    /// The kinds in `records` that are no longer declared. If the records disagree on pruning, the kind is kept.
+    /// The kinds in `records` that are no longer declared. If the records disagree on pruning, the children of the kind
+    /// are kept.
     pub(super) fn among(&self, records: &[String]) -> Vec<Kind> {
         let mut kinds: Vec<Kind> = records
             .iter()

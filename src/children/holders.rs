@@ -4,14 +4,14 @@ use serde_json::{Value, json};
 
 use crate::write::managers::{counted_as_applied, is_apply_of};
 
-/// The entries of one child's `managedFields`, as one operator sees them.
+/// The entries of one child's `managedFields`, with what is needed to tell our entries from those of other managers.
 #[derive(Clone, Copy)]
 pub(super) struct Holders<'a> {
     pub entries: &'a [Value],
     /// Our field manager.
     pub manager: &'a str,
     pub parent_uid: &'a str,
-    /// Replicas have generated names, so a create has made them and not an apply.
+    /// Whether the child is a replica. A replica has a generated name, so it was made by a create and not by an apply.
     pub is_replica: bool,
 }
 
@@ -42,7 +42,7 @@ impl<'a> Holders<'a> {
         })
     }
 
-    /// The fields of each other manager, without those who made the object for this parent before us.
+    /// The field set of each other manager. A manager that created the object for this parent before us is left out.
     pub(super) fn others(&self) -> Vec<&'a Value> {
         let others = self
             .entries
@@ -51,11 +51,11 @@ impl<'a> Holders<'a> {
         others.map(|entry| &entry["fieldsV1"]).collect()
     }
 
-    /// The entries that must be stored before we apply, if they are not these.
+    /// The entries that must be stored before we apply, or `None` if the present entries will do.
     ///
-    /// An apply removes a field only if the same manager applied it, and nobody shares it. So what we have
-    /// created or repaired must count as applied, and whoever made the object for this parent before us must
-    /// let go.
+    /// An apply removes a field only if the same manager applied the field, and no other manager shares it. So the
+    /// fields that we have created or repaired must be recorded as applied. And if another manager created the object
+    /// for this parent before us, its entry must be dropped.
     pub(super) fn for_apply(&self) -> Option<Vec<Value>> {
         let repairer = repair_manager(self.manager);
         let is_ours = |entry: &Value| self.is_our_create(entry) || entry["manager"] == repairer;
@@ -84,7 +84,7 @@ impl<'a> Holders<'a> {
         Some(kept)
     }
 
-    /// The entries with ours at `api_version`, if one of ours is at another.
+    /// The entries, with ours moved to `api_version`. Returns `None` if our entries are at that version already.
     pub(super) fn at_version(&self, api_version: &str) -> Option<Vec<Value>> {
         let is_behind =
             |entry: &Value| entry["manager"] == self.manager && entry["apiVersion"] != api_version;
@@ -99,7 +99,8 @@ impl<'a> Holders<'a> {
         Some(entries)
     }
 
-    /// Whether someone else made the object for this parent. A restore that clears the entries hides that.
+    /// Whether another manager created the object for this parent. This cannot be seen once a restore from a backup has
+    /// cleared the entries.
     pub(super) fn has_other_creator(&self) -> bool {
         self.entries
             .iter()

@@ -22,17 +22,17 @@ const WORKLOAD_RANK: u8 = 3;
 #[must_use]
 pub struct Kind {
     pub(super) endpoint: Endpoint,
-    /// It recognizes a child whose type does not serialize its kind.
+    /// The Rust type, which identifies a child whose JSON has no `kind`.
     pub(super) type_id: Option<TypeId>,
     pub(super) is_namespaced: bool,
-    /// It is `None` unless the user has set it.
+    /// `None` unless the user has called [`prune`](Self::prune).
     pub(super) prune: Option<bool>,
     pub(super) may_recreate: bool,
     pub(super) may_adopt: bool,
 }
 
 impl Kind {
-    /// A static kind.
+    /// A kind that is known at compile time.
     pub fn of<K: Object<DynamicType = ()>>() -> Self {
         let is_namespaced = !is_cluster_scoped::<K>();
         Self {
@@ -73,20 +73,24 @@ impl Kind {
         self
     }
 
-    /// Deletes a child and makes it again when it differs in an immutable field, once a dry run has
-    /// shown that the new one is valid. In between there is none. By default, and for a child that
-    /// may not be [pruned](Self::prune), it is only reported as [`Immutable`](crate::Reason::Immutable).
+    /// Deletes a child and creates it again when it differs in an immutable field. A dry run must first show that the
+    /// new object is valid. Between the delete and the create, the child does not exist. By default, and for a child
+    /// that may not be [pruned](Self::prune), the difference is only reported as
+    /// [`Immutable`](crate::Reason::Immutable).
     ///
-    /// Yielded fields keep their values. A StatefulSet's pods and claims survive, and the new one adopts
-    /// them. Replicas are replaced one at a time, broken ones first, each once all the new ones are ready.
+    /// Yielded fields keep their values. A StatefulSet's pods and claims survive, and the new StatefulSet adopts them.
+    /// Replicas are replaced one at a time, starting with the broken ones. An old replica is deleted only when all the
+    /// new replicas are ready.
     pub fn recreate(mut self, recreate: bool) -> Self {
         self.may_recreate = recreate;
         self
     }
 
-    /// Takes over an object that has a desired name and no controller. It is then pruned like any
-    /// other child. By default it is left alone, as [`NameTaken`](crate::Reason::NameTaken), unless it
-    /// has our label and annotation, as after a restore, and is neither create-only nor protected.
+    /// Takes over an object that has a desired name and no controller. The object is then pruned like any other child.
+    ///
+    /// By default such an object is left alone, and reported as [`NameTaken`](crate::Reason::NameTaken). There is one
+    /// exception: an object that has our label and annotation, as after a restore from a backup, is adopted unless it
+    /// is create-only or protected.
     pub fn adopt(mut self, adopt: bool) -> Self {
         self.may_adopt = adopt;
         self
@@ -126,7 +130,8 @@ impl Kind {
         self.rank() == WORKLOAD_RANK
     }
 
-    /// Within a stage, a lower rank is written first, and the children of one rank side by side.
+    /// The order of writes within a stage. A lower rank is written first, and the children of one rank are written
+    /// concurrently.
     pub(super) fn rank(&self) -> u8 {
         let Endpoint { group, kind, .. } = &self.endpoint;
         match &**kind {
@@ -135,13 +140,13 @@ impl Kind {
             "RoleBinding" | "ClusterRoleBinding" => 2,
             "Pod" | "APIService" => WORKLOAD_RANK,
             _ if kinds::pod_template(group, kind).is_some() => WORKLOAD_RANK,
-            // These can refuse or change every later write.
+            // Admission webhooks and policies can reject or change every later write.
             _ if group == "admissionregistration.k8s.io" => 4,
             _ => 1,
         }
     }
 
-    /// How one of its objects reads in a report.
+    /// The name of an object of this kind in a report, such as `Pod shop/web`.
     pub(super) fn subject(&self, namespace: Option<&str>, name: &str) -> String {
         let kind = &self.endpoint.kind;
         match namespace {

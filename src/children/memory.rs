@@ -1,5 +1,5 @@
-//! What the passes over one kind of child remember between them. All of it only saves requests or ends loops,
-//! so a restart may lose it.
+//! What is remembered about one kind of child from one pass to the next. This state only saves requests and stops write
+//! loops, so it is safe to lose at a restart.
 
 use std::{
     collections::{BTreeSet, HashMap},
@@ -17,7 +17,7 @@ use crate::{
 };
 
 const MINUTES: Duration = Duration::from_secs(60);
-/// The brake allows its budget of writes within this time.
+/// The *brake* limits how often the same write is repeated. Its budget of writes applies to a window of this length.
 const BRAKE_WINDOW: Duration = Duration::from_secs(60);
 
 /// A parent's UID, and the namespace and the `generateName` of its replicas.
@@ -29,16 +29,17 @@ pub(super) struct KindMemory {
     pub settled: Mutex<HashMap<String, u64>>,
     /// What we have worked out about the answers to our writes, by UID. The cache soon gets the same versions.
     pub written: Recent<String, Findings>,
-    /// The children whose update the server has refused, by UID. A refusal can depend on more than the
-    /// child, so it is not believed for ever.
+    /// The children whose update the server has rejected over an immutable field, by UID. A rejection can depend on
+    /// more than the child, so each entry expires.
     pub immutable: Recent<String, RejectedUpdate>,
-    /// The names that another object had, each with when that was first seen.
+    /// The desired names that another object occupies, each with the time when that was first seen.
     pub taken: Recent<Key, Instant>,
-    /// The children that are being recreated, for the values of their yielded fields.
+    /// The old versions of the children that are being recreated. The new child takes the values of its yielded fields
+    /// from here.
     pub replaced: Recent<Key, Arc<Existing>>,
-    /// The children that had to be put back.
+    /// The children that were put back because the server rejected their replacement.
     pub restored: Recent<Key, Restored<u64>>,
-    /// The templates for which the objects without our label have been searched.
+    /// The groups of replicas for which we have already searched the objects that lack our label.
     pub searched: Recent<ReplicaGroup, ()>,
     /// The names of replicas that may still exist although they are not in the cache.
     pub unlabelled: Recent<ReplicaGroup, Arc<BTreeSet<String>>>,
@@ -53,7 +54,7 @@ pub(super) struct KindMemory {
     brakes: Recent<u64, Instant>,
 }
 
-/// The server's verdict on one update of one child.
+/// An update of a child that the server rejected because a field is immutable.
 #[derive(Clone)]
 pub(super) struct RejectedUpdate {
     /// A digest of the desired object.
@@ -103,7 +104,7 @@ impl KindMemory {
         }
     }
 
-    /// How long the write with this digest must wait, because it has used up its budget.
+    /// How long the write with this digest must wait, or `None` if the write has not used up its budget.
     pub(super) fn brake(&self, write: u64) -> Option<Duration> {
         let pause = self
             .brakes
@@ -112,7 +113,7 @@ impl KindMemory {
         Some(pause)
     }
 
-    /// Counts one of the `budget` times that a write may be repeated within a minute.
+    /// Counts one repetition of a write that may be sent `budget` times a minute.
     pub(super) fn charge(&self, write: u64, budget: usize) {
         let cost = BRAKE_WINDOW.div_f64(budget as f64);
         self.brakes.update(write, |paid_until| {

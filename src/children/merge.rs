@@ -1,11 +1,12 @@
-//! Works out here what an apply would store, for the changes that an apply cannot make: removing a field
+//! Computes locally what an apply would store. This is for the one change that an apply cannot make: removing a field
 //! that we do not hold. The result is sent as a merge patch, which the server validates like any update.
 
 use serde_json::{Map, Value};
 
 use super::fields::{self, is_leaf};
 
-/// The maps in which an entry that nobody holds is no default, and so is someone's.
+/// The maps that the server never adds defaults to. An entry that no manager holds was still put there by someone, and
+/// must stay.
 const OPEN_MAPS: [&str; 4] = ["labels", "annotations", "data", "binaryData"];
 
 /// The field names and list indexes that lead to a value.
@@ -17,13 +18,13 @@ pub(super) struct Merged {
     pub foreign: Vec<Path>,
 }
 
-/// Who holds one value, and the values within it.
+/// The parts of our field set, and of the other managers' sets, that describe one value.
 struct FieldSets<'a> {
     ours: Option<&'a Value>,
     others: Vec<&'a Value>,
 }
 
-/// `desired` laid over `live`, without what the set `ours` has and `desired` lacks.
+/// Merges `desired` into `live`, and removes the fields that are in the set `ours` but no longer in `desired`.
 pub(super) fn merge(
     live: &Value,
     desired: &Value,
@@ -54,7 +55,8 @@ impl Merged {
         json
     }
 
-    /// What is left [without](Self::without) some foreign values, and the position that each of its own had here.
+    /// The object [without](Self::without) the `removed` foreign values. Also returns, for each foreign value that
+    /// remains, its position in `self`.
     pub(super) fn remaining(&self, removed: &[usize]) -> (Self, Vec<usize>) {
         let has_gone = |at: &usize| {
             removed
@@ -150,7 +152,7 @@ impl<'a> FieldSets<'a> {
         self.ours.into_iter().chain(self.others.iter().copied())
     }
 
-    /// A set that holds some parts of the value, if the value has parts that can be held apart.
+    /// A field set that holds individual parts of the value. There is none if the value is atomic.
     fn with_parts(&self) -> Option<&'a Value> {
         self.sets().find(|it| !is_leaf(it))
     }
@@ -260,7 +262,8 @@ fn merge_items(
     merged
 }
 
-/// An item within a foreign value can go alone, as one mount of someone's sidecar can.
+/// Adds `path` to `foreign`, and each list item within `value` too. Such an item can be removed alone, such as one
+/// volume mount of an injected sidecar.
 fn add_foreign(path: Path, value: &Value, foreign: &mut Vec<Path>) {
     fn add_items(path: &Path, value: &Value, foreign: &mut Vec<Path>) {
         for (name, field) in value.as_object().into_iter().flatten() {

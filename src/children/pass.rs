@@ -43,7 +43,7 @@ use crate::{
 pub(super) const NO_SCOPE: &str = "nothing is removed, because this program reads a Cache outside any reconcile's scope, and \
 those reads cannot be confirmed; wrap the body of reconcile in Barrier::scope, or run it from a Driver";
 
-/// A moment within a pass. The caches are observed at 0.
+/// A reading of the pass's logical clock, which orders its reads. The caches are read at moment 0.
 pub(super) type Moment = u64;
 
 pub(super) struct ChildrenPass<'a> {
@@ -62,7 +62,7 @@ pub(super) struct ChildrenPass<'a> {
     pub former: Vec<(Kind, Result<Vec<Arc<Existing>>>)>,
     /// The newest version that this pass has seen of each child that it has read or written live.
     pub refreshed: Mutex<Vec<(usize, Arc<Existing>)>>,
-    /// It is held while a run is being recorded on the parent.
+    /// This lock is held while the outcome of a Job is being recorded on the parent.
     pub recording: tokio::sync::Mutex<()>,
     inputs: Vec<Named>,
     clock: AtomicU64,
@@ -103,8 +103,8 @@ impl<'a> ChildrenPass<'a> {
         }
         wait_for_caches(shared, parent.namespace).await?;
 
-        // This is the observation of every child that may be pruned. It comes before any live read of the
-        // parent, and each delete is conditional on it.
+        // Every child that may be pruned is read here, before any live read of the parent. Each delete is conditional
+        // on the version that is read here.
         let answer = (!shared.is_followed.load(Relaxed)).then_some(Answer::OnlyTrigger);
         let related = shared
             .kinds
@@ -214,13 +214,13 @@ impl<'a> ChildrenPass<'a> {
         .join(",")
     }
 
-    /// The moment of an observation that has just been made.
+    /// Advances the clock, and returns the moment for a read that has just been made.
     pub(super) fn now(&self) -> Moment {
         self.clock.fetch_add(1, Relaxed) + 1
     }
 
-    /// Reads the parent live before a write, unless a read has begun since the child was `observed`. Whoever last
-    /// changed the child may have seen a newer parent than we have.
+    /// Reads the parent live before a write. An earlier read is reused if it began after the child was `observed`. The
+    /// order matters, because whoever last changed the child may have seen a newer parent than we have.
     pub(super) async fn confirm_parent(&self, observed: Moment) -> Result<Arc<ObjectMeta>> {
         let mut last = self.parent_read.lock().await;
         if let Some((_, live)) = last
@@ -233,7 +233,8 @@ impl<'a> ChildrenPass<'a> {
         let live = async {
             let live = self.read_parent().await?;
             if live.generation.is_none() {
-                // Only the version can tell whether such a parent asks for the same, and its status changes that too.
+                // A parent with no generation can be compared only by its resource version, which a write of its status
+                // changes too.
                 let writes = ObjectMeta {
                     uid: Some(format!("{}/writes", self.parent.uid())),
                     resource_version: Some(String::new()),
@@ -260,7 +261,8 @@ impl<'a> ChildrenPass<'a> {
         )
     }
 
-    /// Reads live all that the desired set came from. Call it after the objects that are to go have been observed.
+    /// Reads live every object that the desired set was computed from. Call this after reading the objects that are to
+    /// be deleted.
     pub(super) async fn confirm_inputs(&self) -> Result<Inputs> {
         if Scope::may_miss_reads() {
             return Err(Error::invalid(NO_SCOPE));
@@ -415,7 +417,8 @@ async fn wait_for_caches(shared: &Shared, namespace: Option<&str>) -> Result<()>
     let end = deadline::after(SYNC_WAIT);
     let gate = &shared.controls.gate;
     settle(gate, namespace, SYNC_WAIT).await.check()?;
-    // Each is waited for alone, since one that has failed hides that another still syncs.
+    // Wait for each cache separately. The combined state shows only the worst cache, so a cache that has failed would
+    // hide that another is still syncing.
     for cache in shared.caches.members() {
         settle(cache, namespace, deadline::left(end)).await;
     }

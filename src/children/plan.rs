@@ -20,18 +20,18 @@ use crate::{
     internal::{annotations, barrier::Version, kinds, yielded::carry_over},
 };
 
-/// Whose an object is.
+/// Who owns an object that exists.
 #[derive(Debug, PartialEq, Eq)]
 pub(super) enum Ownership {
-    /// The parent controls it, and it has our label.
+    /// The parent controls the object, and the object has our label.
     Ours,
-    /// The parent controls it, and no operator has labelled it.
+    /// The parent controls the object, and no operator has labelled it.
     Unlabelled,
-    /// It has our label and annotation, and no controller.
+    /// The object has our label and annotation, and no controller.
     Orphaned,
-    /// It has no controller, and lacks our label or annotation.
+    /// The object has no controller, and lacks our label or annotation.
     Ownerless,
-    /// We may not touch it, for this reason.
+    /// We may not change the object, for this reason.
     Foreign(String),
 }
 
@@ -67,7 +67,7 @@ pub(super) fn ownership(child: &Existing, parent: &Parent<'_>) -> Ownership {
     }
 }
 
-/// Why `child` may not be deleted, if it may not.
+/// The reason why `child` may not be deleted, or `None` if it may be deleted.
 pub(super) fn protection(kind: &Kind, child: &Existing) -> Option<String> {
     let is_irreplaceable = kind.is_secret()
         && kind.prune.is_none()
@@ -79,13 +79,14 @@ pub(super) fn protection(kind: &Kind, child: &Existing) -> Option<String> {
     annotations::protection(child.keep.as_deref(), kind.may_prune()).or_else(irreplaceable)
 }
 
-/// What the child's metadata alone shows it to need. It is `None` if its content must be compared.
+/// What the child needs, if its metadata alone can tell. Returns `None` if its content must be compared.
 pub(super) fn need_by_metadata(
     desired: &DesiredChild<'_>,
     child: &Existing,
     parent: &Parent<'_>,
 ) -> Option<ChildNeed> {
-    // Anyone who can create an object can give it our labels, and an apply would not replace forged content here.
+    // Anyone who can create an object can give it our labels. Forged content could survive in a create-only or
+    // protected child, so adopting such a child needs `Kind::adopt`.
     let needs_consent = || desired.is_create_only() || protection(desired.kind, child).is_some();
     let is_labelled = match ownership(child, parent) {
         Ownership::Foreign(why) => return Some(ChildNeed::Blocked(why)),
@@ -117,8 +118,8 @@ fn no_controller() -> ChildNeed {
     ChildNeed::Blocked("it has no controller, and adoption is off for its kind".into())
 }
 
-/// The merge patch that moves the child's owner reference, and our entry in its `managedFields`, to the API
-/// versions that we use now. An apply does both by itself, so this is for the children that get none.
+/// The merge patch that moves the child's owner reference, and our entry in its `managedFields`, to the API versions
+/// that we use now. An apply does both by itself, so this patch is for the children that are not applied.
 pub(super) fn version_patch(
     kind: &Kind,
     child: &Existing,
@@ -153,7 +154,7 @@ pub(super) fn version_patch(
     (!meta.is_empty()).then(|| json!({"metadata": meta}))
 }
 
-/// A desired child beside the object that has its name.
+/// A desired child, and the existing object that it is compared with.
 pub(super) struct Pair<'a> {
     pub desired: &'a DesiredChild<'a>,
     pub body: &'a Body,
@@ -190,7 +191,8 @@ impl<'a> Pair<'a> {
         }
     }
 
-    /// The set of the fields that we last wrote. After a restore only our record has it.
+    /// The set of the fields that we last wrote. After a restore from a backup has cleared `managedFields`, the set
+    /// comes from the record in our annotation.
     pub(super) fn our_fields(&self) -> Option<Cow<'_, Value>> {
         let recorded = || {
             record::fields_of(
@@ -204,7 +206,7 @@ impl<'a> Pair<'a> {
             .or_else(|| recorded().map(Cow::Owned))
     }
 
-    /// Whether the desired object is another than the one that we last wrote.
+    /// Whether the desired object differs from the object that we last wrote.
     pub(super) fn is_outdated(&self) -> bool {
         self.child.annotation().map(|it| &it.digest) != Some(&self.body.digest)
     }
@@ -243,7 +245,7 @@ impl<'a> Pair<'a> {
         found
     }
 
-    /// Whether `clusterIP: None` has left the desired object of a Service that still has it.
+    /// Whether the live Service is headless although `clusterIP: None` has been removed from the desired object.
     pub(super) fn is_no_longer_headless(&self) -> bool {
         let was_ours = || {
             self.our_fields().is_some_and(|ours| {
@@ -315,7 +317,7 @@ impl<'a> Pair<'a> {
         if !kept.is_empty()
             && let Some(fields) = body.as_object_mut()
         {
-            // Once it is immutable, the kept keys could never go.
+            // If the object became immutable now, the kept keys could never be removed.
             fields.remove("immutable");
         }
         self.clear_service_account(&ours, &mut body);
@@ -346,7 +348,7 @@ impl<'a> Pair<'a> {
         let desired: Vec<&Value> = NAMES.iter().filter_map(|name| spec.get(*name)).collect();
         match desired[..] {
             [] if !was_ours => {}
-            // The newer field wins over the deprecated one, so a name that is given only there would not land.
+            // The newer field wins over the deprecated one, so a name that is given only there would have no effect.
             [name] if !spec.contains_key(NAMES[0]) && *name != "" => {
                 drop(spec.insert(NAMES[0].into(), name.clone()))
             }
@@ -370,7 +372,7 @@ pub(super) fn health<'a>(kind: &Kind, child: &'a Existing) -> Result<&'a ChildHe
         .get_or_init(|| ready::health(&kind.endpoint, &content.json)))
 }
 
-/// The default verdict, unless the caller has a rule of their own.
+/// Whether the child is ready, by the caller's `ready_when` rule or else by the default rule for its kind.
 pub(super) fn verdict(desired: &DesiredChild<'_>, child: &Existing) -> Result<ChildReadiness> {
     let by_default = health(desired.kind, child)?.verdict.clone();
     let Some(is_ready) = desired
@@ -390,7 +392,7 @@ pub(super) fn verdict(desired: &DesiredChild<'_>, child: &Existing) -> Result<Ch
     })
 }
 
-/// Whether `child` is of the template `desired`, and is or may become the parent's.
+/// Whether `child` is a replica of the template `desired` that the parent owns or may adopt.
 pub(super) fn is_replica_of(
     desired: &DesiredChild<'_>,
     child: &Existing,
@@ -404,7 +406,7 @@ pub(super) fn is_replica_of(
         )
 }
 
-/// Puts first the replicas that should go first.
+/// Sorts the replicas so that those to delete first come first.
 pub(super) fn sort_for_removal(desired: &DesiredChild<'_>, replicas: &mut [Arc<Existing>]) {
     replicas.sort_by_cached_key(|child| {
         // A creation time has only seconds, and the version is the best guess within one.

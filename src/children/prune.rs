@@ -1,10 +1,11 @@
 //! Deletes the children that are no longer desired.
 //!
-//! 1. Nominate our children that no member stands for, and the replicas that are too many.
-//! 2. Keep those that are protected, those that wait for a stage, and those whose successor may be missing. One
-//!    of the latter goes all the same if it holds the port or the quota that the successor needs.
-//! 3. Confirm the parent and every other input live.
-//! 4. Delete the workloads and all else, and then each ConfigMap, Secret and ServiceAccount that nothing needs.
+//! 1. Collect the candidates: our children that are not in the desired set, and the surplus replicas.
+//! 2. Keep a candidate that is protected, that waits for a stage, or that a missing desired child may be meant to
+//!    replace. The last kind is deleted anyway if it holds the port or the quota that the missing child needs.
+//! 3. Read the parent and every other input from the API server, and stop if any has changed (`pass.rs`).
+//! 4. Delete the workloads and the other kinds first. Then delete each ConfigMap, Secret and ServiceAccount that no pod
+//!    or pod template needs (`users.rs`).
 
 use std::{
     collections::{BTreeMap, HashSet},
@@ -28,13 +29,13 @@ use crate::{
     write::{Outcome, room::lacks_address},
 };
 
-/// A pass may delete this many children, or half of those that are to go.
+/// A pass may delete this many children, or half of the candidates if that is more.
 const MIN_BATCH: usize = 100;
 
-/// A child that is to go.
+/// A child that the pass intends to delete.
 struct Candidate<'r> {
     kind: &'r Kind,
-    /// The position of its kind. It is `None` if the kind is no longer declared.
+    /// The position of the child's kind among the declared kinds, or `None` if the kind is no longer declared.
     kind_at: Option<usize>,
     child: Arc<Existing>,
     why: &'static str,
@@ -113,7 +114,7 @@ impl Candidate<'_> {
 }
 
 impl<'r> Prune<'r> {
-    /// Our own children that no member of the set stands for.
+    /// Our own children that are not in the desired set.
     fn unwanted(&mut self, all: &[MemberResult]) -> Vec<Candidate<'r>> {
         let pass = self.pass;
         let named: HashSet<_> = pass
@@ -186,7 +187,8 @@ impl<'r> Prune<'r> {
         unwanted
     }
 
-    /// Takes the protected children out of `candidates`. Their owner references still follow the parent's API version.
+    /// Takes the protected children out of `candidates`. Their owner references are still updated to the parent's API
+    /// version.
     async fn keep_protected(&mut self, candidates: &mut Vec<Candidate<'r>>) {
         let mut remaining = Vec::with_capacity(candidates.len());
         for candidate in candidates.drain(..) {
@@ -217,7 +219,7 @@ impl<'r> Prune<'r> {
             .map(drop)
     }
 
-    /// `unwanted` without the children that a missing member may be the successor of.
+    /// Removes from `unwanted` each child that a missing desired child may be meant to replace.
     fn without_predecessors(
         &mut self,
         unwanted: Vec<Candidate<'r>>,
@@ -263,7 +265,8 @@ impl<'r> Prune<'r> {
         None
     }
 
-    /// Any error here means that nothing makes room. The report has the refusal of the member already.
+    /// The position in `unwanted` of a child that holds the port, address or quota that `missing` needs. Any error here
+    /// gives `None`, so that nothing is deleted. The report already has the error of the failed create.
     async fn in_the_way_of(
         &mut self,
         missing: &MemberResult,
@@ -310,7 +313,7 @@ impl<'r> Prune<'r> {
             .await
             .ok()?];
 
-        // The last one to go may not have released its share yet.
+        // The child that was deleted last may not have released its port or quota yet.
         self.report.due_soon();
         let (made_room, uid) = (&cache.memory.made_room, &pass.parent.reference.uid);
         let is_one_going = pass.related[member.kind_at]
@@ -371,7 +374,7 @@ impl<'r> Prune<'r> {
         unused
     }
 
-    /// Deletes as many as one pass may. The inputs are confirmed again for each hundred children, so that no
+    /// Deletes as many candidates as one pass may. The inputs are confirmed again for each hundred children, so that no
     /// delete comes long after its check.
     async fn delete_some(&mut self, mut candidates: Vec<Candidate<'_>>) -> Result<()> {
         for candidate in
@@ -425,7 +428,7 @@ impl<'r> Prune<'r> {
     }
 }
 
-/// It is false if the child had gone already.
+/// Deletes one child. Returns false if the child was already gone.
 async fn delete(
     pass: &ChildrenPass<'_>,
     candidate: &Candidate<'_>,
@@ -450,7 +453,7 @@ async fn delete(
     match step.delete(target).await? {
         Outcome::Conflict(error) if error.kind() == ErrorKind::NotFound => Ok(false),
         Outcome::Conflict(error) => {
-            // The cache may only be behind a delete of our own.
+            // The conflict may only mean that the cache has not yet seen an earlier delete of ours.
             let live = step
                 .read(target.namespace, target.name)
                 .await?

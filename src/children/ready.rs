@@ -21,7 +21,8 @@ const CONVENTIONAL: [&str; 10] = [
 pub(super) const UNSEEN: &str = "its controller has not seen its latest generation";
 pub(super) const NO_RULE: &str = "its status has no condition Ready, nor another conventional one; say when it is ready with Child::ready_when";
 
-/// The texts hold no counts, since they end up in the parent's status.
+/// Whether a child is ready. The messages contain no counts, because they end up in the parent's status, where each
+/// change costs a write.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum ChildReadiness {
     Ready,
@@ -35,9 +36,9 @@ pub(super) enum ChildReadiness {
 #[derive(Clone, Debug)]
 pub(super) struct ChildHealth {
     pub verdict: ChildReadiness,
-    /// Whether it is a pod that has ended, and should not have.
+    /// Whether the child is a pod that has failed, or that has exited although it should always run.
     pub is_dead: bool,
-    /// Orders the pods that are not ready. A lower one has got less far.
+    /// Whether the pod is scheduled, and whether it is running. This orders the pods that are not ready.
     pub progress: (bool, bool),
 }
 

@@ -1,5 +1,5 @@
-//! The record of which fields we last wrote to a child. It stands in for our entry in `managedFields` after a
-//! restore has cleared that.
+//! The record of which fields we last wrote to a child. The record replaces our entry in `managedFields` when a restore
+//! from a backup has cleared that entry.
 //!
 //! The record is part of the stored format. It is the base64 of three bytes for each field, map and item: the
 //! top bytes of a digest of its path. It holds no value, apart from the digests of the keys of items.
@@ -16,7 +16,8 @@ use crate::internal::digest::digest;
 /// An object with more fields than this gets no record, since annotations may take only 256 KiB.
 const MAX_FIELDS: usize = 8192;
 
-/// The fields by which Kubernetes tells the items of a list apart. The first that an item has counts.
+/// The fields by which Kubernetes tells the items of a list apart. An item is identified by the first of these that it
+/// has.
 const ITEM_KEYS: [&[&str]; 8] = [
     &["mountPath"],
     &["devicePath"],
@@ -46,7 +47,7 @@ pub(super) fn of(object: &Value) -> Option<String> {
     text.as_str().map(str::to_owned)
 }
 
-/// The set of those fields of `live` that `record` has.
+/// The fields of `live` that are in `record`, as a field set.
 pub(super) fn fields_of(record: &str, live: &Value) -> Option<Value> {
     fn set(value: &Value, path: u64, hashes: &HashSet<&[u8]>) -> Value {
         let entries = entries(value).into_iter().filter_map(|(name, value)| {

@@ -14,7 +14,7 @@ use crate::{
 
 pub(super) type ReadyWhen = Arc<dyn Fn(&Value) -> bool + Send + Sync>;
 
-/// Everything that one parent should own. What is not in it is pruned.
+/// Everything that one parent should own. A child that is not in the set is pruned.
 ///
 /// ```
 /// # use k8s_openapi::api::{apps::v1::Deployment, batch::v1::Job, core::v1::Secret};
@@ -39,7 +39,7 @@ pub struct ChildSet {
 #[derive(Debug)]
 pub(super) struct SetMember {
     pub child: Child,
-    /// How many there are to be, if they are interchangeable.
+    /// The number of replicas, or `None` for a single named child.
     pub count: Option<usize>,
     pub stage: usize,
 }
@@ -49,7 +49,7 @@ pub(super) struct SetMember {
 pub(super) struct ExplicitInput {
     pub endpoint: Endpoint,
     pub key: Key,
-    /// Its resource version, if it existed.
+    /// The resource version that the caller saw, or `None` if the object did not exist.
     pub version: Option<Stamp>,
 }
 
@@ -59,8 +59,8 @@ impl ChildSet {
         Self::default()
     }
 
-    /// Adds a child: any object, or a [`Child`] with options. With no namespace it is in its
-    /// parent's. Its owner reference is added for you, and its status is ignored.
+    /// Adds a child: any object, or a [`Child`] with options. A child with no namespace goes into its parent's
+    /// namespace. Its owner reference is added for you, and its status is ignored.
     pub fn with(self, child: impl Into<Child>) -> Self {
         self.add(child.into(), None)
     }
@@ -73,23 +73,23 @@ impl ChildSet {
     /// Adds `count` interchangeable children. `template` has no name, and a `generateName` that no
     /// other template of its kind in the set has.
     ///
-    /// One that is terminating does not count, and a pod that has failed or been evicted is replaced. A surplus
-    /// goes least ready and newest first. One pass at most doubles or halves a large number of replicas, and
-    /// the report then falls due again.
+    /// A replica that is terminating does not count, and a pod that has failed or been evicted is replaced. When there
+    /// are too many replicas, the least ready and the newest are deleted first. One pass at most doubles or halves a
+    /// large number of replicas, and its report then asks for another pass.
     pub fn replicas(self, template: impl Into<Child>, count: usize) -> Self {
         self.add(template.into(), Some(count))
     }
 
-    /// Begins a stage. What is added from here on is not created or changed until all that was
-    /// added before is [ready](Child::ready_when), and nothing is pruned meanwhile.
+    /// Begins a new stage. The children that are added after this call are not created or changed until all earlier
+    /// children are [ready](Child::ready_when). Nothing is pruned meanwhile.
     pub fn then(mut self) -> Self {
         self.stage += 1;
         self
     }
 
-    /// Names an object that this set depends on, and that did not come from a [`Cache`](crate::Cache). `seen`
-    /// is `None` if the object was missing. Nothing is removed unless a live read shows it the same. That needs the
-    /// verb `get` on it, which is not in [`required_access`](super::Children::required_access).
+    /// Names an object that this set depends on, and that did not come from a [`Cache`](crate::Cache). `seen` is `None`
+    /// if the object was missing. Nothing is removed unless a live read shows that the object is unchanged. That needs
+    /// the verb `get` on it, which is not in [`required_access`](super::Children::required_access).
     pub fn confirm<K: Object>(mut self, reference: &ObjectRef<K>, seen: Option<&K>) -> Self {
         self.inputs.push(ExplicitInput {
             endpoint: Endpoint::of::<K>(&reference.dyntype),
@@ -103,7 +103,7 @@ impl ChildSet {
         self
     }
 
-    /// The children that were added as a `K`, in their order. A template of replicas is there once.
+    /// The children that were added as a `K`, in their order. A template of replicas is listed once.
     pub fn list<K: DeserializeOwned + 'static>(&self) -> Vec<K> {
         let children = self
             .members
@@ -177,7 +177,7 @@ impl SetMember {
 /// A desired object with its options. It is made [from](From) any object.
 #[must_use]
 pub struct Child {
-    /// It is empty if the object does not serialize.
+    /// The object as JSON. This is empty if the object does not serialize.
     pub(super) json: Vec<u8>,
     pub(super) namespace: Option<String>,
     pub(super) name: Option<String>,
@@ -206,9 +206,9 @@ impl<K: Resource + Serialize + 'static> From<K> for Child {
 }
 
 impl Child {
-    /// Creates it if it is missing, and never changes it afterwards. It may differ from pass to pass,
-    /// as a generated password does. A Secret that leaves the set is then
-    /// [protected](super::Kind::prune), since its content could never be made again.
+    /// Creates the child if it is missing, and never changes it afterwards. The desired content may differ from pass to
+    /// pass, as a generated password does. A create-only Secret that leaves the set is [protected](super::Kind::prune),
+    /// since its content could never be made again.
     pub fn create_only(mut self) -> Self {
         self.is_create_only = true;
         self
@@ -216,9 +216,9 @@ impl Child {
 
     /// Runs a Job once for this parent and this `input`, such as the version that it migrates to.
     ///
-    /// When the Job finishes, its outcome is recorded in the parent's annotation `kube-steady/runs`, which
-    /// needs the verb `patch` on the parent. Only then does its `ttlSecondsAfterFinished` take effect. It is not
-    /// created again, whoever removes it. A new input replaces the Job once the last run has finished.
+    /// When the Job finishes, its outcome is recorded in the parent's annotation `kube-steady/runs`, which needs the
+    /// verb `patch` on the parent. Only then does its `ttlSecondsAfterFinished` take effect. The Job is not created
+    /// again, even if someone deletes it. A new input replaces the Job once the last run has finished.
     pub fn run_once(mut self, input: impl fmt::Display) -> Self {
         self.run_input = Some(input.to_string());
         self
@@ -227,16 +227,16 @@ impl Child {
     /// Leaves these fields to others, such as `/spec/replicas` to an autoscaler. A new child starts
     /// with your value, if you give one. An existing child keeps the value that it has.
     ///
-    /// Each is a JSON pointer, in which `~1` stands for a `/` in a key. It may lead through a list
-    /// by an index, and may not end at an item of one.
+    /// Each field is a JSON pointer, in which `~1` stands for a `/` in a key. A pointer may lead through a list by an
+    /// index, but may not end at a list item.
     pub fn yield_fields(mut self, pointers: impl IntoIterator<Item = impl Into<String>>) -> Self {
         self.yielded.extend(pointers.into_iter().map(Into::into));
         self
     }
 
-    /// Says when it is ready, for later [stages](ChildSet::then) and for the order of a surplus. It
-    /// is never ready while it is terminating, does not decode as a `K`, or its
-    /// controller has not seen its latest generation. The default is:
+    /// Sets the rule for when the child is ready. Later [stages](ChildSet::then) wait for that, and surplus replicas
+    /// that are not ready are deleted first. A child is never ready while it is terminating, does not decode as a `K`,
+    /// or has a generation that its controller has not seen. The default rules are:
     ///
     /// | Kind | Ready when | Failed when |
     /// |---|---|---|
@@ -244,7 +244,7 @@ impl Child {
     /// | Job | It is complete | It has failed |
     /// | Pod | It is ready, or has succeeded | It has failed, or is in `CrashLoopBackOff` |
     /// | PersistentVolumeClaim | It is bound | |
-    /// | CustomResourceDefinition | It is established | Its names are refused |
+    /// | CustomResourceDefinition | It is established | Its names are not accepted |
     /// | Any other built-in kind | It exists | |
     /// | A custom kind | Its condition `Ready` is true. Without one, its conventional conditions such as `Available` or `Accepted` are. A kind with no status subresource is ready once it exists | `Stalled` or `Failed` is true, or `Succeeded` is false |
     ///

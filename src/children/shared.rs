@@ -18,7 +18,7 @@ pub(super) struct Shared {
     pub parents: ResourceClient,
     /// The permissions on the parents: `get`, and `update` on their finalizers.
     pub parent_access: Vec<Access>,
-    /// Every permission but those of the caches.
+    /// The permissions that are needed besides those of the caches.
     pub other_access: Vec<Access>,
     pub kinds: Vec<KindCache>,
     pub former: FormerKinds,

@@ -1,10 +1,15 @@
-//! One pass over the children of one parent.
+//! One pass over the children of one parent. The inputs are the parent, which may come from a stale cache, and the
+//! desired [`ChildSet`]. A *member* is one entry of that set: a named child, or a group of replicas.
 //!
-//! 1. Check the set, and observe the children in the caches (`run.rs`).
-//! 2. Stage by stage, bring each member to what is desired (`work.rs`). The members of one
-//!    [rank](super::Kind::rank) go side by side. The first write of a stage waits until live reads show every
-//!    earlier member ready.
-//! 3. Delete the children that are no longer desired, where that is current and harmless (`prune.rs`).
+//! 1. Validate the set (`desired.rs`), wait for the caches, and read the children from them (`pass.rs`). Stop here if
+//!    the parent is terminating.
+//! 2. Look for children of kinds that the operator no longer declares (`former.rs`).
+//! 3. Stage by stage, create or update each member (`work.rs`). The members of one [rank](super::Kind::rank) are
+//!    written concurrently. The first write of a stage is sent only if live reads show that every earlier member is
+//!    ready.
+//! 4. If a child of a new kind was created, record that kind on a child of another kind ([`record_new_kinds`]).
+//! 5. Delete the children that are no longer desired, once live reads show that this is still correct and harmless
+//!    (`prune.rs`).
 
 use std::collections::BTreeSet;
 
@@ -32,7 +37,7 @@ pub(super) async fn reconcile(
         report.push(
             Reason::Waiting,
             pass.parent_subject(),
-            "it is terminating, and its children are the garbage collector's",
+            "it is terminating, so its children are left to the garbage collector",
         );
         return Ok(());
     }
@@ -105,8 +110,9 @@ async fn run_stage(
     done
 }
 
-/// When the first child of a new kind has been created, makes sure that a child of another kind records that kind.
-/// It is one write for the whole operator, and without it a release that drops the kind could not find its children.
+/// When the first child of a new kind has been created, makes sure that a child of another kind records that kind. This
+/// costs one write for the whole operator. Without the record, a release that drops the kind could not find its
+/// children.
 async fn record_new_kinds(pass: &ChildrenPass<'_>, all: &[MemberResult], earlier: &EarlierStages) {
     for created in all
         .iter()

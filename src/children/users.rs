@@ -16,7 +16,7 @@ use crate::{
     scope::Scope,
 };
 
-/// An object or a key that is to go.
+/// A ConfigMap, Secret or ServiceAccount that a pass intends to delete, or a key that it intends to remove.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(super) struct Removable {
     pub kind: String,
@@ -24,7 +24,7 @@ pub(super) struct Removable {
     pub key: Option<String>,
 }
 
-/// Why something stays, and when to look again.
+/// The pod or template that still needs an object or key, and when to check again.
 #[derive(Clone)]
 pub(super) struct Hold {
     pub holder: String,
@@ -39,13 +39,13 @@ pub(super) struct PodTemplate {
 
 pub(super) struct Users {
     pods: ResourceClient,
-    /// It is there if Deployments are among the children. Until a rollout ends, an old ReplicaSet may make pods.
+    /// Set only if Deployments are among the children. Until a rollout ends, an old ReplicaSet may still create pods.
     replica_sets: Option<ResourceClient>,
-    /// By namespace, since when each thing has been held, and by which pod.
+    /// For each namespace and object or key: since when it has been in use, and by which pod.
     holds: Recent<(String, Removable), (Instant, Option<String>)>,
 }
 
-/// The search for the holders of some things in one namespace.
+/// A search in one namespace for the *holders* of some objects or keys: the pods and templates that need them.
 struct Search<'a> {
     /// The positions of the things that have no holder yet, by kind and name.
     open: HashMap<(&'a str, &'a str), HashMap<Option<&'a str>, usize>>,
@@ -54,7 +54,8 @@ struct Search<'a> {
 }
 
 impl PodTemplate {
-    /// The spec of a custom resource may have the same field names with other meanings. Only its `template` counts then.
+    /// Reads the pod spec of `object`. The spec of a custom resource may use a pod's field names with other meanings.
+    /// If it does not decode as a pod spec, only its `template` is read.
     pub(super) fn of(holder: String, object: &Value) -> Option<Self> {
         let spec = object.get("spec").unwrap_or(object);
         Some(Self {
@@ -75,8 +76,8 @@ impl Users {
         }
     }
 
-    /// What holds each of `things`. Pods are listed only for a thing that no template holds, and that the pod
-    /// which held it last time no longer does.
+    /// The holder of each of `things`, if it has one. The cheap checks come first: the templates, and then the pods
+    /// that were holders last time. All pods are listed only if something still has no holder.
     pub(super) async fn holds(
         &self,
         namespace: &str,
@@ -130,12 +131,14 @@ impl Users {
     }
 }
 
-/// When to look again at something that sends no event, and has been in the way since `since`.
+/// How long to wait before polling an obstacle that no watch of ours covers. The delay grows with the time since
+/// `since`.
 pub(super) fn recheck_in(since: Instant) -> Duration {
     (since.elapsed() / 4).clamp(Duration::from_secs(1), Duration::from_secs(30))
 }
 
-/// Makes the report fall due. A driver then comes back even if the reconcile does not return the report's action.
+/// Asks for another pass after `delay`. A driver then requeues the parent even if the reconcile does not return the
+/// report's action.
 pub(super) fn recheck(report: &mut Report, delay: Duration) {
     report.due_in(delay);
     Scope::note_recheck(delay);

@@ -1,7 +1,15 @@
-//! Brings one member of the set to what is desired.
+//! Creates or updates one member of the desired set: a named child, or a group of replicas.
 //!
-//! [`MemberWork::converge`] asks what the object needs, makes one write, and asks again about the answer. A conflict
-//! is followed by a live read.
+//! 1. If the cached child is already as desired, [`MemberWork::if_current`] ends the work with no request.
+//! 2. Otherwise [`MemberWork::converge`] works out what the child needs (`plan.rs`).
+//! 3. Before a write, live reads confirm that the earlier stages are ready and that the parent is unchanged.
+//! 4. One write is sent: a create (`work/create.rs`) or an update (`work/update.rs`). If the server rejects the update
+//!    as invalid, the child is recreated (`work/recreate.rs`) or loses a conflicting field (`work/repair.rs`).
+//! 5. The server's answer goes back to step 2, until the child needs nothing. After a conflict the child is read live
+//!    first.
+//! 6. The child's readiness is reported (`ready.rs`).
+//!
+//! Replicas (`work/replicas.rs`) and Jobs that run once (`work/once.rs`) add their own steps around this loop.
 
 mod create;
 mod once;
@@ -35,7 +43,7 @@ use crate::{
 
 /// How many children are written at once.
 pub(super) const CONCURRENCY: usize = 16;
-/// A child takes at most five writes. The rest are for others who write to it meanwhile.
+/// A child takes at most five writes. The other steps allow for conflicts with other writers.
 const MAX_STEPS: usize = 9;
 
 /// The work of one pass on one member.
@@ -66,32 +74,32 @@ pub(super) struct MemberResult {
     pub has_created: bool,
     /// Whether the member has a name, is not create-only, and was as desired already.
     pub is_untouched: bool,
-    /// The refusal of a create for which a port, an address or a quota was not free.
+    /// The error of a create that failed because a port, an address or a quota was not free.
     pub shortage: Option<Error>,
-    /// The UIDs of the cached replicas that the member stands for.
+    /// The UIDs of the cached replicas that belong to the member.
     pub replicas: Vec<String>,
-    /// The replicas that are to go, each with the reason.
+    /// The replicas to delete, each with the reason.
     pub surplus: Vec<(Arc<Existing>, &'static str)>,
     /// The error that ends the whole pass: the parent has changed, or cannot be read.
     pub stop: Option<Error>,
 }
 
-/// How far a member has got. The worst comes first.
+/// Whether a member is ready. The variants are ordered from worst to best.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum MemberProgress {
-    /// It is not ready, for this reason.
+    /// The member is not ready, for this reason.
     Unready(String),
-    /// It is ready, says a cache.
+    /// The member is ready according to a cache, which may be stale.
     SeemsReady,
-    /// It is ready, says an answer that this pass has got.
+    /// The member is ready according to an answer that the API server gave in this pass.
     Ready,
 }
 
 /// Why the work on one member has ended early.
 enum EarlyExit {
-    /// It failed. The others go on.
+    /// This member failed. The other members are still reconciled.
     Failed(Error),
-    /// A member of an earlier stage is not ready, as this says.
+    /// A member of an earlier stage is not ready. The text names that member.
     Waiting(String),
     Pass(Error),
 }
@@ -109,7 +117,7 @@ enum Written {
 #[derive(Default)]
 pub(super) struct EarlierStages {
     members: Vec<(usize, MemberProgress)>,
-    /// How many of them live reads have shown to be ready, or why the next one is not.
+    /// How many of the members live reads have shown to be ready, and why the next member is not ready.
     confirmed: tokio::sync::Mutex<(usize, Option<String>)>,
 }
 
@@ -125,14 +133,15 @@ impl EarlierStages {
             .extend(stage.iter().map(|it| (it.member, it.progress.clone())));
     }
 
-    /// What is awaited, as far as is known without a request.
+    /// Describes the first member that is not ready, as far as is known without a request.
     pub(super) fn awaited(&self, pass: &ChildrenPass<'_>) -> Option<String> {
         self.members
             .iter()
             .find_map(|(at, progress)| progress.awaited(&pass.desired[*at]))
     }
 
-    /// What is awaited, by live reads. A cache may still show a child as ready from before we last changed it.
+    /// Like [`awaited`](Self::awaited), but confirms readiness with live reads. A cache may still show a child as ready
+    /// from before our last change to it.
     pub(super) async fn awaited_live(&self, pass: &ChildrenPass<'_>) -> Result<Option<String>> {
         if let Some(awaited) = self.awaited(pass) {
             return Ok(Some(awaited));
@@ -240,7 +249,8 @@ impl<'r> MemberWork<'r> {
 
     async fn named(&mut self) -> Result<MemberProgress, EarlyExit> {
         let mut child = self.pass.named[self.done.member].clone()?;
-        // The cache has only what has our label. A create finds any other object, but a dry run sends none.
+        // The cache has only the objects with our label. A create would run into any other object of this name, but a
+        // dry run sends no create.
         let may_be_taken =
             self.pass.is_dry_run() || self.cache.memory.taken.get(&self.member.key()).is_some();
         let is_live = child.is_none() && may_be_taken;
@@ -356,8 +366,9 @@ impl<'r> MemberWork<'r> {
         self.cache.memory.settled.lock().get(&child.uid) == Some(&state)
     }
 
-    /// Takes in the answer to a write that should have met `need`. If it has not, a webhook or the server has a mind
-    /// of its own, and writing again would only loop.
+    /// Processes the answer to a write that should have satisfied the need `met`. If the child still has that need, a
+    /// webhook or the server has changed what we sent. The child is then noted as settled, because writing again would
+    /// only loop.
     fn stored(&self, json: Value, met: Option<ChildNeed>) -> Result<Arc<Existing>> {
         let child = Existing::new(json)?;
         self.refresh(&child);
@@ -433,7 +444,7 @@ impl<'r> MemberWork<'r> {
         Ok(object)
     }
 
-    /// Call it before each write.
+    /// Checks that the earlier stages are ready and that the parent is unchanged. Call this before each write.
     async fn confirm_write(&self) -> Result<(), EarlyExit> {
         self.confirm_stages().await?;
         self.pass
@@ -508,7 +519,7 @@ impl<'r> MemberWork<'r> {
         })
     }
 
-    /// The progress of a child that is as desired.
+    /// The readiness of a child that is as desired.
     async fn progress(&mut self, child: &Existing, is_live: bool) -> Result<MemberProgress> {
         let verdict = match plan::verdict(self.member, child)? {
             ChildReadiness::NoStatus
@@ -573,7 +584,7 @@ MemberProgress::Unready(format!("it has failed: {why}"))
         Written::Stopped
     }
 
-    /// Says which permission is behind a refusal that does not name one.
+    /// Adds the missing permission to the error "cannot set blockOwnerDeletion", in which the server does not name it.
     async fn explain(&self, error: Error) -> Error {
         if !error.message().contains("cannot set blockOwnerDeletion") {
             return error;

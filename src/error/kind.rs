@@ -4,18 +4,17 @@
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ErrorKind {
-    /// Fatal: the authorizer said no. See [`Error::fix`](crate::Error::fix).
+    /// Fatal: a permission is missing. [`Error::fix`](crate::Error::fix) gives the RBAC manifest that grants it.
     Forbidden,
     /// Fatal: the server does not accept the credentials.
     Unauthenticated,
-    /// Fatal: refused by something other than the authorizer, such as a quota, an admission policy
-    /// or a proxy.
+    /// Fatal: rejected by something other than the authorizer, such as a quota, an admission policy or a proxy.
     Rejected,
     /// Fatal: the server does not serve this API, for instance because a CRD is not installed.
     NotServed,
     /// Fatal: bad input, or an object that does not decode.
     Invalid,
-    /// Fatal: the question is about a namespace outside the configured scope.
+    /// Fatal: the call is about a namespace outside the configured scope.
     OutOfScope,
     /// Fatal: the object belongs to someone else, and was left alone.
     NotOwned,
@@ -35,14 +34,15 @@ pub enum ErrorKind {
     NotFound,
     /// Transient: a create found that the name is taken.
     AlreadyExists,
-    /// Transient: the server is down, overloaded, or answered nonsense.
+    /// Transient: the server is down, overloaded, or sent an answer that cannot be read.
     Unavailable,
     /// Transient: your own code waits for something. See [`Error::blocked`](crate::Error::blocked).
     Blocked,
 }
 
 impl ErrorKind {
-    /// Whether a person must act. Trying again is still right, at a slow pace: nothing is sticky.
+    /// Whether a person must act. Keep retrying at a slow pace even so: the error goes away once its cause has been
+    /// removed.
     pub fn is_fatal(self) -> bool {
         !matches!(
             self,

@@ -1,4 +1,4 @@
-//! The JSON annotations that reconcilers store in clusters.
+//! What the reconcilers share about the labels and JSON annotations that they store in clusters.
 
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
@@ -11,8 +11,8 @@ pub(crate) const CHILDREN_LABEL: &str = "kube-steady/children";
 /// A user's annotation. Unless its value is `false`, we never delete the object.
 pub(crate) const KEEP_ANNOTATION: &str = "kube-steady/keep";
 
-/// Why an object may not be deleted, if it may not. `keep` is the value of its [`KEEP_ANNOTATION`], and
-/// `may_prune` is the setting for its kind.
+/// The reason why an object may not be deleted, or `None` if it may be deleted. `keep` is the value of its
+/// [`KEEP_ANNOTATION`], and `may_prune` is the setting for its kind.
 pub(crate) fn protection(keep: Option<&str>, may_prune: bool) -> Option<String> {
     if keep.is_some_and(|value| value != "false") {
         return Some(format!("it has the annotation {KEEP_ANNOTATION}"));
@@ -20,7 +20,8 @@ pub(crate) fn protection(keep: Option<&str>, may_prune: bool) -> Option<String> 
     (!may_prune).then(|| "pruning is off for its kind".into())
 }
 
-/// The format's number. It reads only as 1: marks from a later release are not ours to act on.
+/// The `format` field of an annotation. Only 1 deserializes, so that this release never acts on an annotation in a
+/// later format.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "u32", into = "u32")]
 pub(crate) struct Format;
@@ -54,7 +55,7 @@ pub(crate) fn parse<T: DeserializeOwned>(text: &str) -> Result<T, String> {
         .map_err(|error| crate::internal::text::excerpt(&error.to_string(), 200))
 }
 
-/// Our marks are plain structs with string keys, which always serialize.
+/// Serializes an annotation. Our annotations are plain structs with string keys, so this cannot fail.
 pub(crate) fn print(annotation: &impl Serialize) -> String {
     serde_json::to_string(annotation).unwrap_or_default()
 }

@@ -66,8 +66,8 @@ impl OperatorBuilder {
         self
     }
 
-    /// Takes no Lease. Two replicas then work at once, as they do during every rolling update, and if
-    /// their versions want different children, each deletes the other's.
+    /// Takes no Lease. Two replicas then work at once, as they do during every rolling update, and if their versions
+    /// want different children, each replica deletes the other's children.
     pub fn without_lease(mut self) -> Self {
         self.lease = LeaseChoice::None;
         self
@@ -82,10 +82,10 @@ impl OperatorBuilder {
         self
     }
 
-    /// Changes nothing, and reports what would change. The operator's pieces send no write, and so need
-    /// only the permissions to read. Your own writes on its [`client`](Operator::client) become
-    /// server-side dry runs, and what cannot be one, such as an exec, is refused. A finalizer's cleanup
-    /// does not run, and no Lease is taken, since that would keep a real replica from its work.
+    /// Changes nothing, and reports what would change. The operator's pieces send no write, and so need only the
+    /// permissions to read. Your own writes on its [`client`](Operator::client) become server-side dry runs, and a
+    /// request that has no dry run, such as an exec, is rejected. A finalizer's cleanup does not run, and no Lease is
+    /// taken, since that would keep a real replica from its work.
     pub fn dry_run(mut self, dry_run: bool) -> Self {
         self.dry_run = dry_run;
         self
@@ -164,7 +164,7 @@ impl OperatorBuilder {
     }
 }
 
-/// The gate of an operator that was built from bad input. It takes no Lease, so nothing may write.
+/// The gate of an operator that was built from bad input. Such an operator takes no Lease, so nothing may write.
 struct Closed(Error);
 
 impl ReadinessGate for Closed {

@@ -1,5 +1,5 @@
-//! Checks an operator's rights at the start, since one that only a rare write needs would
-//! otherwise show as missing months from now.
+//! Checks an operator's permissions at startup. A permission that only a rare write needs would otherwise show as
+//! missing months later.
 
 use std::time::Duration;
 
@@ -13,7 +13,7 @@ use crate::{
     preflight::check_permissions,
 };
 
-/// A gate that has failed while a required right is known to be missing.
+/// A gate that has failed while a required permission is known to be missing.
 #[derive(Clone)]
 pub(super) struct PermissionCheck(watch::Sender<Readiness>);
 
@@ -22,7 +22,7 @@ impl PermissionCheck {
         Self(watch::Sender::new(Readiness::ready()))
     }
 
-    /// Ends once every required right has been granted.
+    /// Ends once every required permission has been granted.
     pub(super) async fn run(
         self,
         context: Context,
@@ -39,8 +39,8 @@ impl PermissionCheck {
         let mut backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(10));
         let mut missing = required.clone();
         while let Err(error) = check_permissions(&context, missing.clone()).await {
-            // A review that cannot be made says nothing about the rights, and the caches report
-            // a server that is down.
+            // A review that cannot be made says nothing about the permissions, and the caches report a server that is
+            // down.
             if error.kind() == ErrorKind::Forbidden && !error.missing_access().is_empty() {
                 missing = error.missing_access().to_vec();
                 let failed = Readiness::failed(error.clone());
@@ -51,7 +51,7 @@ impl PermissionCheck {
             tokio::time::sleep(backoff.next_pause()).await;
         }
         if self.0.send_replace(Readiness::ready()).cause().is_some() {
-            tracing::info!("the missing rights have been granted");
+            tracing::info!("the missing permissions have been granted");
         }
 
         let required: Vec<Access> = required.iter().flat_map(Access::each_verb).collect();

@@ -16,13 +16,13 @@ use crate::{
 };
 
 impl Operator {
-    /// Begins a cache.
+    /// Returns a builder for a cache.
     pub fn cache<K: Object<DynamicType: Default>>(&self) -> CacheBuilder<K> {
         Cache::builder(self)
     }
 
-    /// Begins the children of the kind `P`. Two that share a kind of parent and a kind of child would
-    /// prune each other's objects, so that is [`Invalid`](crate::ErrorKind::Invalid).
+    /// Returns a builder for the children of parents of the kind `P`. Two `Children` that share a kind of parent and a
+    /// kind of child would prune each other's objects, so that is [`Invalid`](crate::ErrorKind::Invalid).
     pub fn children<P: Object<DynamicType: Default>>(&self) -> ChildrenBuilder<P> {
         Children::builder(self, &self.name)
     }

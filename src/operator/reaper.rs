@@ -1,8 +1,9 @@
 //! Runs a token reaper on an operator.
 //!
-//! 1. The first key is a sweep. It requeues itself, and is the only work that is tried again.
-//! 2. Each owner that leaves the cache is a key of its own, and is requeued when its grace period
-//!    ends. A standby drops these, or they would pile up. Its next sweep as leader covers them.
+//! 1. The driver's first key is a *sweep*, which checks every token. The sweep requeues itself, and is the only key
+//!    that is retried after an error.
+//! 2. Each owner that leaves the cache is a key of its own, and is requeued when its grace period ends. A standby
+//!    replica drops these keys, or they would pile up. Its first sweep as leader covers those owners.
 //! 3. While the store is down, the pass fails for every owner that leaves. One sweep covers them all,
 //!    so such a failure only queues a sweep, and only the sweep's error is logged.
 
@@ -28,7 +29,7 @@ use crate::{
     tokens::{TokenReaper, TokenStore},
 };
 
-/// A pass is safe to cancel, so a shutdown waits only to spare a revoke that is on its way.
+/// A pass is safe to cancel, so a shutdown waits only long enough for a revoke that has been sent to finish.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// A pass ends by itself when its budget runs out. The driver allows it this much more.
@@ -51,7 +52,8 @@ struct Reaping<S, P> {
 }
 
 impl<S, P> Reaping<S, P> {
-    /// Nobody else sees the report. Each reason is logged once, and not at every sweep.
+    /// Logs why tokens were kept, since no user code sees the report. Each reason is logged once, and not at every
+    /// sweep.
     fn log_what_was_kept(&self, report: &Report) {
         let is_notable =
             |it: &&Entry| matches!(it.reason(), Reason::CannotTell | Reason::OutOfScope);
@@ -76,10 +78,10 @@ impl Operator {
         TokenReaper::new(store, Owners::builder(self).start())
     }
 
-    /// Has [`run`](Self::run) drive `reaper`, while this replica holds the Lease.
+    /// Makes [`run`](Self::run) drive `reaper`, while this replica holds the Lease.
     ///
-    /// It sweeps at the start and then every minute. In between, it judges the tokens of each pod or
-    /// other owner that leaves, and again when their grace period ends. A sweep that fails is logged
+    /// The reaper checks every token (a *sweep*) at the start and then every minute. In between, it checks the tokens
+    /// of each pod or other owner that goes away, and again when their grace period ends. A sweep that fails is logged
     /// and tried again with a backoff. Tokens that are kept for lack of proof are logged too.
     ///
     /// ```no_run

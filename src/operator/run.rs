@@ -1,4 +1,10 @@
-//! The life of an operator, from its probes' first answer to its drivers' last reconcile.
+//! Runs an operator from startup to shutdown.
+//!
+//! 1. Fail at once if anything was built from bad input.
+//! 2. Start serving the probes, and start checking the permissions in the background (`permissions.rs`).
+//! 3. Wait a short time for the caches to sync.
+//! 4. Run the drivers, until the shutdown signal comes or one driver ends.
+//! 5. Tell every driver to drain, and wait for them all. `Operator::run_until` then releases the Lease.
 
 use std::time::Duration;
 
@@ -36,7 +42,7 @@ impl Operator {
         }
         let drivers = std::mem::take(&mut *self.drivers.lock());
         let mut drivers = JoinSet::from_iter(drivers);
-        // One driver that has ended stops the rest, so that a whole replica takes over.
+        // If one driver ends, stop the others too, so that a replica with all its drivers can take over.
         let mut result = tokio::select! {
             () = shutdown => Ok(()),
             Some(ended) = drivers.join_next() => ended,
@@ -49,7 +55,7 @@ impl Operator {
             .map_err(|error| Error::new(ErrorKind::Stopped, "a driver has died").with_source(error))
     }
 
-    /// A reconcile may read any cache, also one that its driver was not told of.
+    /// Waits for every cache, because a reconcile may read a cache that its driver does not know about.
     async fn wait_for_first_syncs(&self) {
         let end = deadline::after(FIRST_SYNC_WAIT);
         for cache in self.inventory.caches() {

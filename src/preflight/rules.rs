@@ -11,8 +11,8 @@ use crate::{
 /// No namespace can have this name, so only what is granted for the whole cluster applies in it.
 const NO_NAMESPACE: &str = "-";
 
-/// What the authorizers say that the user may do. A webhook says nothing, so a permission that is
-/// missing here may still be granted.
+/// What the authorizers say that the user may do. A webhook authorizer lists no rules, so a permission that is missing
+/// here may still be granted.
 #[derive(Default)]
 pub(super) struct Rules {
     rules: Vec<ResourceRule>,

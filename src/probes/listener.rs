@@ -28,7 +28,7 @@ const TIME_LIMIT: Duration = Duration::from_secs(2);
 
 const HEAD_LIMIT: usize = 16 << 10;
 
-/// Past this the oldest connection is closed, so that idle ones cannot keep the kubelet out.
+/// Beyond this many connections the oldest is closed, so that idle connections cannot lock the kubelet out.
 const MAX_CONNECTIONS: usize = 128;
 
 const SPARE_DESCRIPTORS: usize = 8;
@@ -54,7 +54,7 @@ impl Listener {
         let address = socket.local_addr()?;
         let (stop, stopped) = oneshot::channel();
         let (report, started) = mpsc::channel();
-        // The runtime is made on its thread, since one must not be dropped inside another.
+        // The runtime is made on its thread, since a runtime must not be dropped inside another runtime.
         let serve = move || match ProbeServer::new(socket, probes) {
             Ok((runtime, server)) => {
                 let _ = report.send(Ok(()));
@@ -123,7 +123,7 @@ impl ProbeServer {
                 }
                 None => {}
             }
-            // What has arrived is served before a flood of new connections can push it out.
+            // Serve the requests that have arrived, before a flood of new connections can get theirs closed.
             tokio::task::yield_now().await;
         }
     }
@@ -132,8 +132,8 @@ impl ProbeServer {
         if let Ok((stream, _)) = self.socket.accept().await {
             return Some(Ok(stream));
         }
-        // The process is most likely out of descriptors. A spare one is given up only for the moment
-        // that it takes to accept, or another thread would take it.
+        // The process is most likely out of descriptors. A spare descriptor is released only for the moment that it
+        // takes to accept, or another thread would take it.
         self.spares.held.lock().pop();
         let accepted = self.socket.accept().now_or_never();
         self.spares.refill();

@@ -80,7 +80,7 @@ const HISTOGRAMS: [(&str, &str); 4] = [
     ("reconcile_duration_seconds", "Duration of a reconcile"),
 ];
 
-/// It holds `None` if the user had installed a recorder.
+/// The handle of our recorder, or `None` if the user had already installed a recorder.
 static HANDLE: OnceLock<Option<PrometheusHandle>> = OnceLock::new();
 
 /// Installs the process's recorder, unless it has one, and gives each metric its help line.

@@ -6,7 +6,7 @@ use kube_client::Client;
 
 use crate::{Context, Error, ReadinessGate, Result, internal::barrier::Mark, scope::Scope};
 
-/// Keeps a reconcile from starting on caches that have not seen the last one's writes.
+/// Keeps a reconcile from starting on caches that have not seen the previous reconcile's writes.
 ///
 /// A cache lags its server. An operator that counts pods in a cache and creates the missing ones
 /// will, with a slow watch, create them again and again. Make the caches from a barrier *and* send the
@@ -27,9 +27,9 @@ use crate::{Context, Error, ReadinessGate, Result, internal::barrier::Mark, scop
 /// # Ok(()) }
 /// ```
 ///
-/// With a healthy watch this costs no request. Where no event can show a write, as after a lost
-/// reply or outside a cache's selector, the cache lists that name or namespace. The barrier covers
-/// this crate's caches, not the store of a `Controller`.
+/// With a healthy watch this costs no request. Sometimes no watch event can confirm a write, such as after a lost reply
+/// or outside a cache's selector. The cache then lists that name or namespace. The barrier covers this crate's caches,
+/// not the store of a `Controller`.
 ///
 /// One race remains: a write that the server commits after its client gave up on it, and after the
 /// list that looked for it.
@@ -55,16 +55,17 @@ impl Barrier {
         }
     }
 
-    /// How long a watch has to deliver a write: 10 s by default. Its cache then lists again, and
-    /// after as long again a wait ends with an error. The setting holds for the clients and the pieces
-    /// that are made from the result.
+    /// How long a watch has to deliver a write: 10 s by default. After that time the cache lists again. After twice
+    /// that time, a wait ends with an error. The setting holds for the clients and the pieces that are made from the
+    /// result.
     #[must_use]
     pub fn timeout(self, timeout: Duration) -> Self {
         Self::new(self.context.with_patience(timeout))
     }
 
-    /// Makes [`caught_up`](Self::caught_up) fail while `gate` is closed, and cover the last leader's
-    /// writes in each new term. The pieces that are made from the result write only while `gate` is open.
+    /// Makes [`caught_up`](Self::caught_up) fail while `gate` is closed. Each time this replica becomes the leader,
+    /// `caught_up` also waits for the previous leader's writes. The pieces that are made from the result write only
+    /// while `gate` is open.
     #[must_use]
     pub fn gate(self, gate: impl ReadinessGate + 'static) -> Self {
         Self::new(self.context.with_gate(gate))
@@ -115,9 +116,9 @@ impl Barrier {
     ///
     /// # Errors
     ///
-    /// [`Timeout`](crate::ErrorKind::Timeout) if a cache is still behind at twice the
-    /// [`timeout`](Self::timeout). Do not go on: return the error, and be called again. The gate's
-    /// cause, if it is closed.
+    /// [`Timeout`](crate::ErrorKind::Timeout) if a cache is still behind at twice the [`timeout`](Self::timeout).
+    /// Return that error from your reconcile, so that it is retried. If the gate is closed, the error is the gate's
+    /// cause.
     ///
     /// # Cancel safety
     ///

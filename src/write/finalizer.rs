@@ -1,4 +1,14 @@
 //! A finalizer that cleans up only after a live read.
+//!
+//! [`Finalizer::reconcile`] gets an object that may come from a stale cache:
+//!
+//! 1. Wait for the gates.
+//! 2. If the object is not terminating, add the finalizer and record the driver's selector where needed. Then run
+//!    `apply`, and return.
+//! 3. If the object is terminating, read it from the API server. Return if it is gone or no longer has the finalizer.
+//! 4. Return if the recorded selector shows that another shard is responsible for the cleanup.
+//! 5. Check the gates again, and run `cleanup`.
+//! 6. After [`Cleanup::Done`], remove the finalizer.
 
 use std::{fmt, marker::PhantomData, sync::Arc, time::Duration};
 
@@ -29,7 +39,7 @@ const CONFLICT_RETRIES: usize = 3;
 pub enum Cleanup {
     /// Nothing is left. The finalizer is removed.
     Done,
-    /// Something is left. The finalizer stays, and the report falls due after this long.
+    /// Something is left. The finalizer stays, and the report asks for another reconcile after this long.
     RetryAfter(Duration),
 }
 
@@ -59,8 +69,9 @@ pub struct Finalizer<K> {
 }
 
 impl<K: Object> Finalizer<K> {
-    /// A finalizer for a static kind. `name` has a domain, as in `example.com/cleanup`, or each call
-    /// is [`Invalid`](crate::ErrorKind::Invalid). Never change it: objects would wait for the old one.
+    /// A finalizer for a static kind. `name` has a domain, as in `example.com/cleanup`, or each call is
+    /// [`Invalid`](crate::ErrorKind::Invalid). Never change the name: objects would wait for the old finalizer for
+    /// ever.
     pub fn new(context: impl Into<Context>, name: impl Into<String>) -> Self
     where
         K::DynamicType: Default,
@@ -130,7 +141,7 @@ impl<K: Object> Finalizer<K> {
     /// | Has the finalizer | `apply` runs, with no request before it |
     /// | Lacks it | One write adds it, and `apply` gets the object as stored |
     /// | Is terminating | It is read live, and `cleanup` gets that. After [`Cleanup::Done`] this finalizer is removed |
-    /// | Turns out to be gone, replaced by a namesake, or finalized | Neither runs |
+    /// | Turns out to be gone, replaced by another object with the same name, or finalized | Neither runs |
     ///
     /// Neither runs while a gate is closed. In a dry run `cleanup` does not run. `apply` does, so
     /// that its report can say what would change; see [`scope::is_dry_run`].
@@ -140,7 +151,7 @@ impl<K: Object> Finalizer<K> {
     ///
     /// # Errors
     ///
-    /// That of the closure, or of a request. The finalizer is never removed after a failed cleanup.
+    /// The error of the closure, or of a request. The finalizer is never removed after a failed cleanup.
     ///
     /// # Cancel safety
     ///
@@ -165,7 +176,7 @@ impl<K: Object> Finalizer<K> {
             return Ok(report);
         }
 
-        // Nobody can add a finalizer to a terminating object, so even an old copy can rule ours out.
+        // Nobody can add a finalizer to a terminating object, so even a cached copy proves that ours is absent.
         if !self.is_on(object) {
             return Ok(report);
         }
@@ -205,12 +216,12 @@ impl<K: Object> Finalizer<K> {
         Ok(report)
     }
 
-    /// The rights that the finalizer needs: `get` and `patch` in its [`namespaces`](Self::namespaces).
+    /// The permissions that the finalizer needs: `get` and `patch` in its [`namespaces`](Self::namespaces).
     pub fn required_access(&self) -> Vec<Access> {
         self.settings.required_access()
     }
 
-    /// The object with our finalizer, unless it is gone or terminating.
+    /// Adds our finalizer, and returns the object as stored. Returns `None` if the object is gone or terminating.
     async fn add(&self, mut object: Arc<K>, report: &mut Report) -> Result<Option<Arc<K>>> {
         let mut retries = 0;
         loop {
@@ -242,8 +253,8 @@ impl<K: Object> Finalizer<K> {
             }
             match self.read_again(&object).await? {
                 Some(live) if !is_terminating(&*live) => object = live,
-                // The cleanup waits until the cache knows too. Otherwise a copy that the cache has
-                // yet to deliver could run `apply` after it.
+                // Leave the cleanup until the cache shows the object as terminating too. Otherwise an older version
+                // that the cache has yet to deliver could run `apply` after the cleanup.
                 _ => return Ok(None),
             }
         }

@@ -10,8 +10,8 @@ pub(crate) fn is_apply_of(entry: &Value, manager: &str) -> bool {
     entry["manager"] == manager && entry["operation"] == "Apply" && is_of_object
 }
 
-/// `entries`, with the fields of those that `is_ours` picks counted as applied by `manager`. It is
-/// `None` if it picks no entry.
+/// Merges the entries that `is_ours` picks into one entry that records an apply by `manager`, and returns all the
+/// entries. Returns `None` if `is_ours` picks no entry.
 pub(crate) fn counted_as_applied(
     entries: &[Value],
     manager: &str,

@@ -13,8 +13,8 @@ use crate::{
 
 /// An object as a live read or a write's own answer showed it. It derefs to the object.
 ///
-/// A write takes one, and is conditional on its UID and resource version. It cannot be made from a
-/// cached object, nor cloned, nor used twice:
+/// A write consumes an `Observed`, and is conditional on its UID and resource version. An `Observed` cannot be made
+/// from a cached object, cloned, or used twice:
 ///
 /// ```compile_fail,E0382
 /// # use k8s_openapi::api::core::v1::Pod;
@@ -28,12 +28,12 @@ pub struct Observed<K> {
     pub(super) object: K,
     /// The same object, with the fields that `K` does not know.
     pub(super) json: Value,
-    /// Whether a dry run has made this up.
+    /// Whether the object is the predicted result of a dry run, and was never stored.
     pub(super) is_planned: bool,
 }
 
 impl<K> Observed<K> {
-    /// The object, with no more right to a write.
+    /// Returns the plain object, which can no longer be passed to a conditional write.
     pub fn into_inner(self) -> K {
         self.object
     }

@@ -4,25 +4,26 @@ use std::fmt;
 
 use crate::{Error, Result, scope::Scope};
 
-/// What became of a write that was not refused. A refusal, after which nothing has been written
-/// and trying again at once will not help, is an `Err` instead.
+/// What became of a write that was not rejected. A rejected write is an `Err` instead: nothing has been written, and an
+/// immediate retry will not help.
 ///
 /// Most callers need only [`into_result`](Self::into_result), and leave the rest to the next reconcile.
 #[must_use = "the write may not have been made: match on this, or call into_result()"]
 #[non_exhaustive]
 pub enum Outcome<T> {
-    /// It was made; in a dry run, it would have been sent.
+    /// The write was made. In a dry run, the write would have been sent.
     Done(T),
     /// Nothing was sent, because nothing would change or the check said no.
     Kept(T),
-    /// The object was deleted, and then created again by the [last look](super::Writer::delete_with_last_look).
+    /// The object was deleted, and then created again because of the [check after the
+    /// delete](super::Writer::delete_with_last_look).
     Restored(T),
     /// Nothing was written, because the object has changed, gone or appeared since it was observed.
     /// The error's kind is [`Conflict`](crate::ErrorKind::Conflict), [`NotFound`](crate::ErrorKind::NotFound) or
     /// [`AlreadyExists`](crate::ErrorKind::AlreadyExists), in that order.
     Conflict(Error),
-    /// It was sent, and no answer says what the server did: the reply was lost, late, unreadable or
-    /// a 5xx. It may have been made, and may still be.
+    /// The write was sent, but the reply was lost, late, unreadable or a 5xx. The server may have made the write, or
+    /// may still make it.
     Unknown(Error),
 }
 
@@ -42,8 +43,8 @@ impl<T> Outcome<T> {
         }
     }
 
-    /// Reads the answer of a write. One that cannot be read leaves the outcome unknown: it must not
-    /// look like a refusal.
+    /// Decodes the answer to a write. An answer that does not decode gives `Unknown` and not an `Err`, because an `Err`
+    /// would say that nothing was written.
     pub(crate) fn read<U>(self, read: impl FnOnce(T) -> Result<U>) -> Outcome<U> {
         let outcome = match self {
             Self::Done(value) => read(value).map(Outcome::Done),

@@ -8,7 +8,8 @@ use serde_json::{Map, Value};
 /// The fields by which Kubernetes tells the items of a list apart, the most telling first.
 const ITEM_KEYS: [&str; 3] = ["uid", "name", "type"];
 
-/// Changes `stored` as an edit has changed `before` into `after`. `before` is the type's view of `stored`.
+/// Makes the same changes to `stored` that an edit made from `before` to `after`. `before` is `stored` as the Rust type
+/// serializes it.
 pub(super) fn overlay(stored: &mut Value, before: &Value, after: Value) {
     if *before == after {
         return;
@@ -99,7 +100,7 @@ impl<'a> ItemKey<'a> {
     }
 }
 
-/// Whether the type has kept each item of a list in its place. A set, for one, does not.
+/// Whether the type has kept each item of a list in its place. A set, for example, does not.
 fn is_view_of(view: &[Value], stored: &[Value]) -> bool {
     let agrees = |(view, stored): (&Value, &Value)| match (view, stored) {
         (Value::Object(view), Value::Object(stored)) => view.iter().all(|(name, field)| {

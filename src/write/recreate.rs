@@ -1,11 +1,11 @@
 //! Replaces an object that differs from the desired one in an immutable field.
 //!
-//! 1. [`WriteStep::find_immutable`] reads the server's refusal of the update, and checks with a dry run that
-//!    the new object is valid.
+//! 1. [`WriteStep::find_immutable`] reads the server's rejection of the update, and checks with a dry run that the new
+//!    object is valid.
 //! 2. The caller confirms live that the object may go.
 //! 3. [`WriteStep::recreate`] deletes the object, and creates the new one. The pods and the claims of a
 //!    StatefulSet are orphaned, and the new StatefulSet adopts them.
-//! 4. If the server refuses the new object after all, the old one is put back.
+//! 4. If the server rejects the new object after all, the old object is put back.
 
 use std::time::Duration;
 
@@ -44,12 +44,12 @@ const RELEASE_TIMEOUT: Duration = Duration::from_secs(10);
 /// dry run has begun to pass.
 pub(crate) const RETRY_RECREATE_AFTER: Duration = Duration::from_secs(86_400);
 
-/// A difference that only a new object can have.
+/// An immutable field in which the desired object differs from the stored object.
 #[derive(Clone)]
 pub(crate) struct Immutable {
     pub field: String,
-    /// Whether the dry run of the new object got as far as finding the name taken. A full quota or a port
-    /// that the old object holds ends it sooner.
+    /// Whether the dry run of the new object got as far as finding the name taken. A full quota or a port that the old
+    /// object holds ends the dry run sooner.
     pub is_proven_valid: bool,
 }
 
@@ -58,12 +58,12 @@ pub(crate) struct Immutable {
 pub(crate) struct Restored<D> {
     pub desired: D,
     pub was_proven_valid: bool,
-    /// The refusal of the new object.
+    /// The error with which the server rejected the new object.
     pub error: Error,
 }
 
 impl<D: PartialEq> Restored<D> {
-    /// Fails with the old refusal, unless another try may end differently.
+    /// Returns the earlier error again, unless a new attempt may end differently.
     pub(crate) fn check(self, desired: D, immutable: &Immutable) -> Result<()> {
         let has_new_chance =
             desired != self.desired || (immutable.is_proven_valid && !self.was_proven_valid);
@@ -97,12 +97,11 @@ pub(crate) enum Recreation {
 }
 
 impl WriteStep<'_> {
-    /// The immutable field over which the server has refused an update. It is `None` if the refusal had
-    /// another reason.
+    /// The immutable field that made the server reject an update, or `None` if the rejection had another reason.
     ///
     /// # Errors
     ///
-    /// The server's refusal, if it would not create `new` in place of `old` either.
+    /// The server's error, if the server would not create `new` in place of `old` either.
     pub(crate) async fn find_immutable(
         &self,
         rejection: &Error,
@@ -139,7 +138,7 @@ impl WriteStep<'_> {
         })
     }
 
-    /// Why `old` cannot be replaced by `new` without a loss of data, if it cannot.
+    /// The reason why replacing `old` with `new` would lose data, or `None` if it is safe.
     pub(crate) fn harm_of_recreating(&self, old: &Value, new: &Value) -> Option<&'static str> {
         let deletes_claims =
             old["spec"]["persistentVolumeClaimRetentionPolicy"]["whenDeleted"] == "Delete";
@@ -151,7 +150,7 @@ impl WriteStep<'_> {
     ///
     /// # Errors
     ///
-    /// That of the delete.
+    /// The error of the delete.
     pub(crate) async fn recreate(
         &self,
         meta: &ObjectMeta,
@@ -199,8 +198,9 @@ impl WriteStep<'_> {
         Ok(Recreation::Failed { error, is_restored })
     }
 
-    /// The garbage collector frees the name of an object whose dependents are orphaned, and a controller frees
-    /// its quota. Both take a moment.
+    /// Creates `object`, and retries while its name or quota is still taken. The garbage collector needs a moment to
+    /// free the name of an object whose dependents are orphaned, and the quota controller needs a moment to free its
+    /// quota.
     async fn create_when_free(
         &self,
         object: Value,

@@ -1,4 +1,4 @@
-//! Tells whether an object that may go holds the very port, address or quota that its successor needs.
+//! Finds out whether an object that may be deleted holds the port, address or quota that its replacement needs.
 
 use serde_json::Value;
 
@@ -6,12 +6,12 @@ use super::step::WriteStep;
 use crate::{Error, ErrorKind, Result, internal::client::Endpoint};
 
 impl WriteStep<'_> {
-    /// The position of the one among `old` that should go first, so that `new` can be created. `refusal` is the
-    /// server's answer to a create of `new`.
+    /// The position of the object in `old` to delete first, so that `new` can be created. `rejection` is the server's
+    /// answer to a create of `new`.
     ///
     /// # Errors
     ///
-    /// The reason why `new` would be refused even if all of `old` were gone.
+    /// The reason why `new` would be rejected even if all of `old` were gone.
     pub(crate) async fn find_holder(
         &self,
         rejection: Error,
@@ -20,7 +20,7 @@ impl WriteStep<'_> {
     ) -> Result<usize> {
         let kind = &self.api.endpoint;
         if !lacks_address(&rejection) {
-            // The server checks quotas last, so such a refusal shows that the object is valid.
+            // The server checks quotas last, so a rejection over a quota shows that the object is valid.
             return holder_of_quota(&rejection, kind, old).ok_or(rejection);
         }
         let needed = addresses(&new);
@@ -38,7 +38,7 @@ impl WriteStep<'_> {
     }
 }
 
-/// Whether a create was refused for a port or an address that another Service holds.
+/// Whether a create was rejected because it asks for a port or an address that another Service holds.
 pub(crate) fn lacks_address(rejection: &Error) -> bool {
     let causes = rejection.causes();
     !causes.is_empty()
@@ -54,7 +54,8 @@ pub(crate) fn is_over_quota(rejection: &Error) -> bool {
             .contains("is forbidden: exceeded quota: ")
 }
 
-/// It is `None` unless deleting some of `old` would free enough of the quota that `refusal` names.
+/// The position of an object in `old` that uses the quota which `rejection` names. Returns `None` if deleting all of
+/// `old` would not free enough of that quota.
 fn holder_of_quota(rejection: &Error, kind: &Endpoint, old: &[Value]) -> Option<usize> {
     // The message ends as in "requested: pods=1, used: pods=3, limited: pods=3".
     let amounts = |label: &str| {

@@ -52,7 +52,7 @@ impl WriteSettings {
         self.api.context.declare(&mut self.declared, permissions);
     }
 
-    /// Makes a request that is denied ask for all of `access`.
+    /// Makes the RBAC manifest in the error of a 403 grant all of `access`.
     pub(super) fn ask_together(&mut self, access: Vec<Access>) {
         self.api = self.api.clone().needing(access, false);
     }

@@ -123,7 +123,7 @@ impl<K: Object + Serialize> StatusWriter<K> {
     /// Publishes an Event when a condition appears, or its status or reason changes. `reporter` is
     /// your operator's name. An outcome that is `False` gives a `Warning`, and all else is `Normal`.
     ///
-    /// An Event that cannot be published, for lack of a right or any other reason, is only logged.
+    /// An Event that cannot be published, for lack of a permission or any other reason, is only logged.
     #[must_use]
     pub fn events(mut self, reporter: impl Into<Reporter>) -> Self {
         self.publisher = Some(Publisher::new(reporter.into()));
@@ -145,20 +145,21 @@ impl<K: Object + Serialize> StatusWriter<K> {
         self.set(object, StatusUpdate::new().outcome(type_, outcome))
     }
 
-    /// Makes the status say `update`, about the generation of `object`: the copy that was reconciled.
+    /// Writes `update` to the status. `object` is the copy that was reconciled, and its generation is recorded as the
+    /// observed generation.
     ///
-    /// If it says so already, there is no request. Otherwise there is one write, which a change to
-    /// the object's spec or metadata does not disturb. If someone else has written the status
-    /// meanwhile, it is read live and tried again.
+    /// If the status already matches, there is no request. Otherwise there is one write, which a change to the object's
+    /// spec or metadata does not disturb. If someone else has written the status meanwhile, it is read live and tried
+    /// again.
     ///
-    /// It is `Ok`, with nothing written, if the object is gone, has been replaced by a namesake, or
-    /// may have the status of a newer generation.
+    /// Returns `Ok` and writes nothing if the object is gone, has been replaced by another object with the same name,
+    /// or may have the status of a newer generation.
     ///
     /// # Errors
     ///
-    /// That of a gate or a request; [`NotServed`](crate::ErrorKind::NotServed) if the CRD has no
-    /// status subresource; [`Invalid`](crate::ErrorKind::Invalid) if its schema prunes a field. For
-    /// a minute, those two come again with no request.
+    /// The error of a gate or a request; [`NotServed`](crate::ErrorKind::NotServed) if the CRD has no status
+    /// subresource; [`Invalid`](crate::ErrorKind::Invalid) if its schema prunes a field. For the next minute, the last
+    /// two errors are returned again without a request.
     ///
     /// # Cancel safety
     ///
@@ -189,12 +190,12 @@ impl<K: Object + Serialize> StatusWriter<K> {
             generation,
             update,
         };
-        // The run is boxed to keep the caller's future small.
+        // The pass is boxed to keep the caller's future small.
         Box::pin(run.run(copy)).await
     }
 
-    /// The rights that the writer needs in its [`namespaces`](Self::namespaces): `get` on the kind,
-    /// `patch` on its status, and with [`events`](Self::events), `create` and `patch` on Events.
+    /// The permissions that the writer needs in its [`namespaces`](Self::namespaces): `get` on the kind, `patch` on its
+    /// status, and with [`events`](Self::events), `create` and `patch` on Events.
     pub fn required_access(&self) -> Vec<Access> {
         self.settings.required_access()
     }
@@ -220,8 +221,8 @@ fn own_access(settings: &WriteSettings) -> Vec<Access> {
     ]
 }
 
-/// The status of a Rust value, without what its type has probably filled in. A wrong guess fails
-/// the tests of the write, and so costs a read.
+/// Guesses the stored status from a Rust value, by dropping the nulls and empty lists that its type has probably filled
+/// in. A wrong guess fails the `test` operations of the JSON patch, and so costs a read.
 fn as_likely_stored(status: Value, update: &StatusUpdate) -> Value {
     let mut status = without_nulls(status);
     if let Some(fields) = status.as_object_mut() {

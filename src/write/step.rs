@@ -1,4 +1,9 @@
-//! The write step, on JSON: the gate, the dry run, the preconditions, and what an answer means.
+//! Sends one conditional write. Every write of the reconcilers and of the module `write` goes through these steps:
+//!
+//! 1. Add the preconditions, usually the UID and resource version of the [`WriteTarget`].
+//! 2. Check the gates. In a dry run, stop here.
+//! 3. Send the request.
+//! 4. Turn the answer into an [`Outcome`], or into an `Err` if the server has rejected the write.
 
 use bytes::Bytes;
 use k8s_openapi::{ByteString, apimachinery::pkg::apis::meta::v1::ObjectMeta};
@@ -47,7 +52,8 @@ impl<'a> WriteTarget<'a> {
         })
     }
 
-    /// Makes `body` an object, or a patch, that the server takes only for this target.
+    /// Puts the target's name, UID and resource version into `body`, so that the server accepts the object or patch
+    /// only for this target.
     pub(super) fn pin(&self, body: &mut Value) -> Result<()> {
         let meta = metadata(body)?;
         for (field, observed) in [("namespace", self.namespace), ("name", Some(self.name))] {
@@ -70,10 +76,10 @@ impl<'a> WriteTarget<'a> {
     }
 }
 
-/// Sends conditional writes to one resource. Each checks the gates first, and gives the object
-/// as stored; in a dry run, the body that would have been sent.
+/// Sends conditional writes to one resource. Each write checks the gates first, and returns the object as stored. A dry
+/// run returns the body that would have been sent.
 ///
-/// A namesake is a [`Conflict`](Outcome::Conflict). So an `Err` of kind `Invalid` is about the
+/// Another object with the same name is a [`Conflict`](Outcome::Conflict). So an `Err` of kind `Invalid` is about the
 /// content, and [`find_immutable`](Self::find_immutable) tells whether a field is merely immutable.
 #[derive(Clone)]
 pub(crate) struct WriteStep<'a> {
@@ -211,7 +217,7 @@ impl<'a> WriteStep<'a> {
         }
     }
 
-    /// Reads `target` again. It is `None` if that object is gone, whether or not it has a namesake.
+    /// Reads `target` again. It is `None` if that object is gone, even if another object now has the same name.
     pub(super) async fn read_again(&self, target: WriteTarget<'_>) -> Result<Option<Value>> {
         let found = self.read(target.namespace, target.name).await?;
         Ok(found.filter(|object| object["metadata"]["uid"] == target.uid))
@@ -347,7 +353,7 @@ impl<'a> WriteStep<'a> {
 
     fn set_type(&self, object: &mut Value) -> Result<()> {
         let Some(fields) = object.as_object_mut() else {
-            return Err(self.invalid("it is no JSON object"));
+            return Err(self.invalid("it is not a JSON object"));
         };
         fields.insert("apiVersion".into(), self.api.endpoint.api_version().into());
         fields.insert("kind".into(), self.api.endpoint.kind.clone().into());
@@ -380,8 +386,9 @@ fn metadata(body: &mut Value) -> Result<&mut Map<String, Value>> {
     let meta = body
         .as_object_mut()
         .map(|fields| fields.entry("metadata").or_insert_with(|| json!({})));
-    meta.and_then(Value::as_object_mut)
-        .ok_or_else(|| Error::invalid("invalid write: it and its metadata must be JSON objects"))
+    meta.and_then(Value::as_object_mut).ok_or_else(|| {
+        Error::invalid("invalid write: the body and its metadata must be JSON objects")
+    })
 }
 
 /// Moves a Secret's `stringData` into its `data`. The server would do the same, but then forget who
@@ -390,7 +397,7 @@ pub(crate) fn fold_string_data(secret: &mut Value) {
     let Some(fields) = secret.as_object_mut() else {
         return;
     };
-    // What is malformed stays as it is, for the server to refuse.
+    // What is malformed stays as it is, for the server to reject.
     let texts = fields.get("stringData").and_then(Value::as_object);
     let Some(texts) = texts.filter(|texts| texts.values().all(Value::is_string)) else {
         return;

@@ -33,13 +33,13 @@ const ALL_VERBS: [&str; 5] = ["get", "create", "update", "patch", "delete"];
 ///
 /// # Errors
 ///
-/// A write returns `Err` only when it has written nothing: a gate is closed, the input is bad, or
-/// the server refused. All else is an [`Outcome`]. A write is repeated only after an answer that
-/// proves that the server did nothing, whatever retries the client has.
+/// A write returns `Err` only when it has written nothing: a gate is closed, the input is bad, or the server rejected
+/// the write. Everything else is an [`Outcome`]. A write is repeated only after an answer that proves that the server
+/// did nothing, whatever retries the client has.
 ///
 /// # Cancel safety
 ///
-/// A write that is cancelled is as good as [`Unknown`](Outcome::Unknown).
+/// Treat a write that was cancelled as [`Unknown`](Outcome::Unknown): the server may have made it.
 #[derive(Clone)]
 pub struct Writer<K> {
     settings: WriteSettings,
@@ -110,8 +110,8 @@ impl<K: Object + Serialize> Writer<K> {
         self.declared()
     }
 
-    /// The verbs that [`required_access`](Self::required_access) names, and that the
-    /// [fix](Error::fix) of a refusal then grants together. By default it names all five.
+    /// The verbs that [`required_access`](Self::required_access) names. After a 403, the error's [RBAC
+    /// manifest](Error::fix) grants them all together. The default is `get`, `create`, `update`, `patch` and `delete`.
     #[must_use]
     pub fn verbs(mut self, verbs: impl IntoIterator<Item = impl Into<String>>) -> Self {
         self.verbs = verbs.into_iter().map(Into::into).collect();
@@ -142,8 +142,8 @@ impl<K: Object + Serialize> Writer<K> {
     ///
     /// # Errors
     ///
-    /// Whatever keeps it from knowing. It is `None` only when the API server itself says that this
-    /// object does not exist.
+    /// Any failure of the read. The result is `None` only when the API server itself says that this object does not
+    /// exist.
     pub async fn observe(&self, reference: &ObjectRef<K>) -> Result<Option<Observed<K>>> {
         let namespace = namespace_of(reference)?;
         let found = self
@@ -216,15 +216,14 @@ impl<K: Object + Serialize> Writer<K> {
         self.observed_or_planned(outcome, patched)
     }
 
-    /// Applies `object` on the server, by force: its fields become this writer's, those that this
-    /// writer created or applied before and now leaves out go, and all others stay.
+    /// Sends `object` as a forced server-side apply. This writer becomes the manager of the fields in `object`. A field
+    /// that this writer created or applied before, and now leaves out, is removed. All other fields stay.
     ///
-    /// It is always sent, and needs a
-    /// [`field_manager`](Self::field_manager) and the verb `patch`.
+    /// The apply is always sent, and needs a [`field_manager`](Self::field_manager) and the verb `patch`.
     ///
-    /// It never adopts. With no observation it only creates, which needs the verb `create` too, and
-    /// an object of that name is a [`Conflict`](Outcome::Conflict). With one, check first that the
-    /// object is yours.
+    /// An apply never takes over an object by accident. If `observed` is `None`, the apply only creates, which needs
+    /// the verb `create` too, and an existing object of that name is a [`Conflict`](Outcome::Conflict). If you pass an
+    /// observed object, check first that it is yours.
     ///
     /// A dry run cannot tell what the server would merge or remove, and gives `object` laid over the
     /// observed one.
@@ -240,7 +239,7 @@ impl<K: Object + Serialize> Writer<K> {
             return self.observed(self.step(&manager).apply(None, body).await);
         };
         let body = self.settings.api.typed(object)?;
-        // The server would refuse this only after the fields of a create had been taken over.
+        // Check the name and namespace now, before the fields of a create are taken over.
         self.target(&observed)?.pin(&mut body.clone())?;
         let observed = match self.take_over_created_fields(observed).await? {
             Outcome::Done(observed) | Outcome::Kept(observed) => observed,
@@ -276,7 +275,8 @@ impl<K: Object + Serialize> Writer<K> {
         self.settings.required_access()
     }
 
-    /// The server never lets an apply remove a field that a create has set, even under the same manager.
+    /// Records the fields that this writer's create has set as applied. Otherwise the server would never let an apply
+    /// remove them, even under the same manager.
     async fn take_over_created_fields(
         &self,
         observed: Observed<K>,

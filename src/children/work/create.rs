@@ -9,7 +9,7 @@ use crate::{
     write::room::{is_over_quota, lacks_address},
 };
 
-/// How often the same child may be created within a minute, while nothing about it is desired differently.
+/// How often the same child may be created within a minute, as long as the desired object stays the same.
 pub(super) const CREATES_A_MINUTE: usize = 20;
 
 impl MemberWork<'_> {
@@ -17,7 +17,7 @@ impl MemberWork<'_> {
         self.confirm_create().await?;
         let write = self.check_create_brake()?;
         let object = self.new_object()?;
-        // This apply only creates. If the cache has missed the object, it is a conflict.
+        // This apply only creates. If the cache has missed the object, the apply ends in a conflict.
         let outcome = self
             .step()
             .apply(None, object)
@@ -70,7 +70,8 @@ impl MemberWork<'_> {
         self.confirm_write().await
     }
 
-    /// The digest under which the brake counts the creates of this member.
+    /// Fails if this member has been created too often lately. Otherwise returns the digest under which its creates are
+    /// counted.
     pub(super) fn check_create_brake(&mut self) -> Result<u64> {
         let parent = self.pass.seen;
         let version = parent

@@ -2,7 +2,8 @@
 //!
 //! 1. The Job is created without its `ttlSecondsAfterFinished`, unless the live parent has a record of the run.
 //! 2. When the Job has finished, its outcome is added to an annotation of the parent.
-//! 3. The Job then gets its `ttlSecondsAfterFinished`. From now on the record stands for it.
+//! 3. The Job then gets its `ttlSecondsAfterFinished`. From now on the record on the parent keeps the Job from being
+//!    created again.
 
 use std::sync::Arc;
 
@@ -57,9 +58,10 @@ impl MemberWork<'_> {
             {
                 self.note(
                     Reason::Waiting,
-                    "the Job of an earlier input has yet to finish or to go",
+                    "the Job of an earlier input has not finished, or has not been deleted yet",
                 );
-                // The earlier Job holds the name, so this member is the successor of nothing else.
+                // The earlier Job holds the name, so this member does not replace any other child, and need not delay
+                // pruning.
                 self.done.is_missing = false;
                 return Ok(MemberProgress::unmet());
             }
@@ -101,7 +103,7 @@ impl MemberWork<'_> {
         Ok(self.report_verdict(&self.member.name, verdict, true))
     }
 
-    /// Deletes the Job of an earlier input. It is false if the Job has changed.
+    /// Deletes the Job of an earlier input. Returns false if the Job is protected or has changed.
     async fn replace_earlier(&mut self, job: &Existing) -> Result<bool, EarlyExit> {
         if let Some(why) = plan::protection(self.member.kind, job) {
             self.note(Reason::Protected, why);
@@ -119,7 +121,7 @@ impl MemberWork<'_> {
             .is_some_and(|it| it.run.is_some() && it.run != self.member.run)
     }
 
-    /// It is `None` while the Job has not finished.
+    /// Whether the Job has succeeded, or `None` while it has not finished.
     fn has_succeeded(&self, job: &Existing) -> Result<Option<bool>> {
         Ok(match plan::health(self.member.kind, job)?.verdict {
             ChildReadiness::Ready => Some(true),

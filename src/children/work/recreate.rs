@@ -1,4 +1,4 @@
-//! A child that differs in a field that cannot change.
+//! Reports or recreates a child that differs from the desired object in an immutable field.
 
 use std::sync::Arc;
 
@@ -17,7 +17,7 @@ use crate::{
 };
 
 impl MemberWork<'_> {
-    /// Asks the server whether `refusal` was over an immutable field, and remembers if so.
+    /// Checks whether `rejection` was about an immutable field, and remembers the result if it was.
     pub(super) async fn find_immutable(
         &self,
         child: &Existing,
@@ -61,7 +61,8 @@ impl MemberWork<'_> {
         Ok(immutable)
     }
 
-    /// Every event of any child begins a pass, and each would otherwise ask the server again.
+    /// The remembered rejection of this update, if it still applies. Every event of any child begins a pass, and each
+    /// pass would otherwise send the same update again.
     pub(super) fn known_immutable(&self, child: &Existing) -> Result<Option<Immutable>> {
         let Some(known) = self.cache.memory.immutable.get(&child.uid) else {
             return Ok(None);
@@ -104,7 +105,7 @@ impl MemberWork<'_> {
         Ok(Written::Stopped)
     }
 
-    /// Confirms the inputs, and deletes `child`. It is false if the child has changed.
+    /// Confirms the inputs, and deletes `child`. Returns false if the child has changed.
     pub(super) async fn delete(&mut self, child: &Existing) -> Result<bool, EarlyExit> {
         self.confirm_removal(child).await?;
         let step = self.step();
@@ -120,7 +121,7 @@ impl MemberWork<'_> {
         Ok(self.pass.confirm_inputs().await?.allow(&child.meta())?)
     }
 
-    /// Reports a child that stays as it is. Its owner reference still follows the parent's API version.
+    /// Reports a child that stays as it is. Its owner reference is still updated to the parent's API version.
     async fn leave(&mut self, child: &Existing, why: String) -> Result<Written, EarlyExit> {
         self.done
             .report
@@ -193,7 +194,7 @@ impl MemberWork<'_> {
                 if is_restored {
                     self.note(
                         Reason::Restored,
-                        "its replacement was refused, so it has been put back",
+                        "its replacement was rejected, so it has been put back",
                     );
                     memory.replaced.remove(&key);
                     memory.restored.set(
@@ -219,7 +220,7 @@ impl MemberWork<'_> {
         })
     }
 
-    /// A digest of the child without what changes by itself.
+    /// A digest of the child without its status and resource version.
     fn live_digest(&self, child: &Existing) -> Result<u64> {
         let mut json = child.content()?.json.clone();
         json["status"].take();

@@ -20,7 +20,7 @@ use crate::{
 /// The search for clashing fields gives up beyond this many.
 const MAX_SUSPECTS: usize = 32;
 
-/// What the server says to a dry run.
+/// The result of a server-side dry run.
 enum Trial {
     Passed,
     Conflict,
@@ -28,7 +28,7 @@ enum Trial {
 }
 
 impl MemberWork<'_> {
-    /// Follows an apply that the server has refused as invalid.
+    /// Handles an apply that the server has rejected as invalid.
     pub(super) async fn after_rejection(
         &mut self,
         child: &Arc<Existing>,
@@ -134,7 +134,7 @@ impl MemberWork<'_> {
         match self.patch(pair, &merged.without(removed), true).await {
             Ok(Outcome::Conflict(_)) => Ok(Trial::Conflict),
             Ok(outcome) => outcome.into_result().map(|_| Trial::Passed),
-            // A webhook's refusal has no causes, so nothing is removed on its word.
+            // A rejection by a webhook has no causes, so it never leads to the removal of a field.
             Err(error) if matches!(error.kind(), ErrorKind::Invalid | ErrorKind::Rejected) => {
                 Ok(Trial::Rejected(error))
             }

@@ -1,7 +1,13 @@
 //! Keeps the number of interchangeable children.
 //!
-//! Their names are generated, so no conflict would stop a second create. A cache may therefore say that the
-//! number is right, but only a live list may say that it is wrong.
+//! The names of replicas are generated, so no conflict would stop a duplicate create. The cache is therefore trusted
+//! when it shows the desired number, but only a live list can lead to a create or a delete.
+//!
+//! 1. Count the replicas in the cache.
+//! 2. If the number is wrong, or a replica has ended, lost its label or needs replacing, count again with a live list.
+//! 3. Hand the surplus replicas and the pods that have ended to `prune.rs`, which deletes them.
+//! 4. Update each remaining replica (`work.rs`).
+//! 5. Create the missing replicas, in batches that double in size.
 
 use std::{
     collections::{BTreeSet, HashMap, HashSet},
@@ -26,7 +32,7 @@ use crate::{
     },
 };
 
-/// A pass may create this many replicas of a template, or as many as there are already.
+/// A pass may create this many replicas of a template, or as many as there are already if that is more.
 const MIN_BATCH: usize = 100;
 
 type Replicas = Vec<Arc<Existing>>;
@@ -97,7 +103,7 @@ impl MemberWork<'_> {
             self.check_prefix(related)?;
             let are_ready = !matches!(progress, MemberProgress::Unready(_));
             let created = self.create_replicas(missing, replicas.len(), count).await;
-            // An old child makes room only for as long as the new ones turn out to work.
+            // An old child is deleted to make room only if the new replicas are ready, and this pass has created none.
             self.done
                 .shortage
                 .take_if(|_| !are_ready || self.done.has_created);
@@ -197,7 +203,7 @@ impl MemberWork<'_> {
         Ok(())
     }
 
-    /// The batches double, so that a template which the server refuses costs one request.
+    /// The batches double, so that a template that the server rejects costs one request.
     async fn create_replicas(
         &mut self,
         missing: usize,
@@ -298,7 +304,8 @@ impl MemberWork<'_> {
         ))
     }
 
-    /// Replicas are recreated one at a time, each once all that are up to date are ready.
+    /// Whether an outdated replica may be replaced now. Replicas are recreated one at a time, and only while every
+    /// up-to-date replica is ready.
     fn may_replace_one(&self, replicas: &[Arc<Existing>]) -> Result<bool> {
         let mut is_any_outdated = false;
         for child in replicas.iter().filter(|_| self.member.kind.may_recreate) {

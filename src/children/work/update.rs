@@ -1,4 +1,11 @@
-//! Updates a child that exists.
+//! Updates a child that exists. Each call sends at most one change:
+//!
+//! 1. If the update is known to touch an immutable field, hand the child to `recreate.rs`.
+//! 2. Fail if the same fields have been restored too often lately.
+//! 3. If `managedFields` must be rewritten before an apply (`holders.rs`), patch it and return.
+//! 4. Keep each ConfigMap or Secret key that is no longer desired but still in use (`users.rs`).
+//! 5. Apply the desired object. If a restore has cleared `managedFields`, or the server rejects the apply as invalid,
+//!    go on in `repair.rs`.
 
 use std::{collections::HashSet, sync::Arc};
 
@@ -88,7 +95,7 @@ impl MemberWork<'_> {
         Ok(written)
     }
 
-    /// Makes the object ours, and changes nothing else.
+    /// Sets our labels, our annotation and the owner reference, and changes nothing else.
     pub(super) async fn patch_metadata(
         &mut self,
         child: &Arc<Existing>,
@@ -140,7 +147,7 @@ impl MemberWork<'_> {
         pair: &Pair<'_>,
         dropped: &[&'k str],
     ) -> Result<Vec<&'k str>, EarlyExit> {
-        // An apply cannot remove a key from an immutable object, and a recreate is not held.
+        // An apply cannot remove a key from an immutable object, and keys that are in use do not delay a recreate.
         if dropped.is_empty() || pair.content.json["immutable"] == true {
             return Ok(Vec::new());
         }
@@ -191,7 +198,8 @@ impl MemberWork<'_> {
         Ok(kept)
     }
 
-    /// The digest under which the brake counts this write, if it only undoes someone's edit.
+    /// If this write only undoes someone's edit, returns the digest under which such writes are counted. Fails if there
+    /// have been too many.
     fn check_repair_brake(&mut self, pair: &Pair<'_>) -> Result<Option<u64>> {
         if pair.is_outdated() {
             return Ok(None);
@@ -227,7 +235,10 @@ impl MemberWork<'_> {
                     .await;
                 (Reason::Adopted, "it had no controller")
             }
-            _ => (Reason::Adopted, "it had this controller, and no marks"),
+            _ => (
+                Reason::Adopted,
+                "it had this controller, but not our labels",
+            ),
         };
         self.done.report.push(reason, subject, why);
     }

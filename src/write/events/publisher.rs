@@ -1,7 +1,7 @@
 //! Creates an Event, or raises the count of one that repeats.
 //!
-//! kube's `Recorder` puts the object's name into the Event's name. The server refuses that for a
-//! name with a `:`, as RBAC objects have, and for a very long name.
+//! kube's `Recorder` puts the object's name into the Event's name. The server rejects such an Event for a name with a
+//! `:`, as RBAC objects have, and for a very long name.
 
 use std::{sync::Arc, time::Duration};
 
@@ -25,7 +25,7 @@ use crate::{
     write::step::WriteStep,
 };
 
-/// An Event is not worth holding a reconcile up for longer.
+/// The timeout is short, because an Event is not worth delaying a reconcile for.
 const TIMEOUT: Duration = Duration::from_secs(3);
 /// An Event that comes again within this time continues a series, as in client-go.
 const SERIES: Duration = Duration::from_secs(6 * 60);
@@ -49,7 +49,7 @@ pub(crate) struct Notice<'a> {
 #[derive(Clone)]
 pub(crate) struct Publisher {
     reporter: Arc<Reporter>,
-    /// The recent Events, by a digest of their object and their words.
+    /// The recent Events, by a digest of their object and their text.
     series: Arc<Recent<u64, Series>>,
 }
 

@@ -16,7 +16,7 @@ use crate::{
 
 type StatusFields = Map<String, Value>;
 
-/// Gives a status as its type has it before the edit, and after it.
+/// Takes a stored status, and returns it as its Rust type serializes it before the edit and after the edit.
 type OnJson =
     dyn Fn(StatusFields) -> serde_json::Result<(StatusFields, StatusFields)> + Send + Sync;
 
@@ -38,7 +38,8 @@ impl Edit {
         }))
     }
 
-    /// Adds to `wanted` what the edit changes in `stored`, as `wanted` has changed it so far. `null` removes a field.
+    /// Runs the edit on `stored` with the fields in `wanted` already applied, and adds the fields that it changes to
+    /// `wanted`. `null` removes a field.
     pub(super) fn apply(&self, stored: &Value, wanted: &mut BTreeMap<String, Value>) -> Result<()> {
         let mut current = stored.as_object().cloned().unwrap_or_default();
         current.extend(wanted.clone());

@@ -12,10 +12,11 @@ use crate::{Error, Result, internal::barrier::Version};
 /// without contact, and kube's replace a silent watch after five.
 const RETENTION: Duration = Duration::from_secs(15 * 60);
 
-/// How long a fault of the CRD is answered from memory, before a write tries whether it is mended.
+/// How long an error about the CRD is returned from memory, before another write checks whether the CRD has been
+/// corrected.
 const FAULT_PAUSE: Duration = Duration::from_secs(60);
 
-/// A conflict is shown in a condition once it has ended this many passes in a row, over this time.
+/// A conflict is shown in a condition once it has ended this many passes in a row, and has lasted this long.
 const LASTING_CONFLICTS: u32 = 3;
 const LASTING_CONFLICT_TIME: Duration = Duration::from_secs(10);
 
@@ -53,18 +54,19 @@ pub(super) struct LastWrite {
 }
 
 impl LastWrite {
-    /// The result that writing `update` would have, if this was that very write.
+    /// The result of this write, if `update` is the same update and need not be sent again.
     pub(super) fn result_of(&self, update: &StatusUpdate) -> Option<Result<()>> {
         let is_due = self.result.is_err() && self.at.elapsed() >= FAULT_PAUSE;
         (self.update == *update && !is_due).then(|| self.result.clone())
     }
 }
 
-/// What to judge a status against.
+/// Which stored status to compare the wanted status with.
 pub(super) enum Basis {
     /// The caller's copy is the newest that we know of.
     Copy,
-    /// What we remember is at least as new, and our last write, if that gave it.
+    /// The remembered status is at least as new as the caller's copy. Our last write comes with it, if that write
+    /// produced the status.
     Remembered(Arc<StatusSnapshot>, Option<Arc<LastWrite>>),
     /// Only a live read can tell.
     Unknown,
@@ -83,7 +85,7 @@ struct Conflicts {
     last: Instant,
 }
 
-/// The entries are by UID.
+/// What one status writer remembers about each object, by UID.
 pub(super) struct StatusMemory {
     entries: HashMap<String, RememberedStatus>,
     /// The conflicts in a row, by UID and type of condition.
@@ -126,7 +128,7 @@ impl StatusMemory {
         });
     }
 
-    /// `version` is that of the caller's copy.
+    /// Chooses the status to compare with. `version` is the resource version of the caller's copy.
     pub(super) fn basis(&mut self, uid: &str, version: &str) -> Basis {
         self.sweep();
         let Some(entry) = self.entries.get(uid) else {
@@ -146,7 +148,8 @@ impl StatusMemory {
         self.entries.get(uid)?.last_write.clone()
     }
 
-    /// Call it before a write, which may be cancelled or lose its answer.
+    /// Marks the stored status as unknown. Call this before a write, because the write may be cancelled or its answer
+    /// lost.
     pub(super) fn mark_unknown(&mut self, uid: &str) {
         self.insert(uid, None, None);
     }
@@ -207,7 +210,7 @@ impl StatusMemory {
     }
 }
 
-/// The order of two resource versions. Those of an extension server may have none.
+/// The order of two resource versions. The versions of an extension API server may have no order.
 fn compare(a: &str, b: &str) -> Option<Ordering> {
     if a == b {
         return Some(Ordering::Equal);

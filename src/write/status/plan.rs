@@ -85,7 +85,8 @@ impl<'a> Plan<'a> {
         self.changes.is_empty()
     }
 
-    /// The tests that fail if anyone has changed what we set, or what tells a newer status.
+    /// The `test` operations of the patch. They fail if anyone has changed a field that we set, the conditions or
+    /// `observedGeneration`.
     pub(super) fn tests(&self) -> Vec<Value> {
         if !self.stored.is_object() {
             return vec![test("/status", Value::Null)];

@@ -1,4 +1,12 @@
-//! One call of a status writer: judge, write, and read again after a conflict.
+//! One call of `StatusWriter::set`. The inputs are the caller's copy of the object and the wanted update.
+//!
+//! 1. Choose the newest status that is known: the caller's copy, the remembered answer to our last write, or a live
+//!    read (`memory.rs`).
+//! 2. Stop if the object is gone, or if its status may be about a newer generation.
+//! 3. Run the caller's edits (`edit.rs`), and work out what differs (`plan.rs`). Stop if nothing does.
+//! 4. Send one conditional JSON patch. After a conflict, read the object live and go back to step 2.
+//! 5. Remember the answer, and check that the server has pruned no field.
+//! 6. Publish an Event for each condition that is new, or whose status or reason has changed.
 
 use std::{sync::Arc, time::Duration};
 
@@ -27,8 +35,8 @@ use crate::{
 /// How often a write is tried again while others keep changing the object.
 const CONFLICT_RETRIES: usize = 3;
 
-/// An error may read differently each time, as one that quotes a generated name does. Each write
-/// of it would start another reconcile at once, so after this many the next must wait.
+/// The message of an error may differ each time, for example if it quotes a generated name. Each write of that message
+/// would start another reconcile at once, so after this many such writes the next must wait.
 const FREE_REWORDINGS: usize = 2;
 const REWORDING_PAUSE: Duration = Duration::from_secs(30);
 
@@ -91,7 +99,8 @@ impl StatusPass<'_> {
             if plan.is_empty() || must_wait(&plan, last_write.as_deref()) {
                 return Ok(());
             }
-            // Our copy of a value may never match the server's spelling, but a version does.
+            // The server may store a value in another form than we send, so a test of values could fail for ever. After
+            // a live read, test the resource version instead.
             let tests = if is_live {
                 vec![test("/metadata/resourceVersion", &*stored.resource_version)]
             } else {
@@ -148,7 +157,7 @@ impl StatusPass<'_> {
 
     async fn write(&self, mut patch: Vec<Value>, plan: &Plan<'_>) -> Result<Outcome<Value>> {
         self.memory.lock().check_subresource()?;
-        // A write that will not be sent leaves nothing in doubt.
+        // The stored status stays known if the write will not be sent.
         if !self.step.controls.is_dry_run()
             && self.step.controls.check(self.target.namespace).is_ok()
         {

@@ -37,7 +37,7 @@ pub struct StatusUpdate {
     pub(super) conditions: Vec<WantedCondition>,
     pub(super) fields: BTreeMap<String, Value>,
     pub(super) edits: Vec<Edit>,
-    /// The types of the conditions that are to go.
+    /// The types of the conditions to remove.
     pub(super) removed: BTreeSet<String>,
     /// The types of the conditions that get no Event.
     pub(super) quiet: BTreeSet<String>,
@@ -100,9 +100,10 @@ impl StatusUpdate {
     /// [`Error::condition`] make it. An error of another type gives the reason `Failed`, with its
     /// text as the message.
     ///
-    /// [`NotLeader`](ErrorKind::NotLeader) says nothing about the object, and leaves the condition as
-    /// it is. So do a [`Conflict`](ErrorKind::Conflict) and a cache that is [`NotReady`](ErrorKind::NotReady),
-    /// until they have kept coming back for 10 s. All are recognized inside your own error type too, within a reconcile's [scope](crate::scope).
+    /// [`NotLeader`](ErrorKind::NotLeader) says nothing about the object, and leaves the condition as it is. So do a
+    /// [`Conflict`](ErrorKind::Conflict) and a cache that is [`NotReady`](ErrorKind::NotReady), until they have kept
+    /// coming back for 10 s. These three kinds are recognized inside your own error type too, within a reconcile's
+    /// [scope](crate::scope).
     pub fn outcome<E: fmt::Debug + fmt::Display + 'static>(
         self,
         type_: impl Into<String>,

@@ -14,8 +14,8 @@ use crate::{
 };
 
 impl<K: Object + Serialize> Writer<K> {
-    /// Deletes the object, and gives it back as it was observed. [`Done`](Outcome::Done) means that the
-    /// object is gone or terminating, even if someone else was quicker.
+    /// Deletes the object, and gives it back as it was observed. [`Done`](Outcome::Done) means that the object is gone
+    /// or terminating, even if someone else deleted it first.
     pub async fn delete(&self, observed: Observed<K>) -> Result<Outcome<K>> {
         let outcome = self.send_delete(&observed).await?;
         Ok(deleted(outcome, observed))
@@ -49,7 +49,8 @@ impl<K: Object + Serialize> Writer<K> {
     ///
     /// # Errors
     ///
-    /// One error follows a write, and says so: the object is needed again, and cannot be put back.
+    /// One error can come after the delete has been made, and its message says so: the object is needed again, and
+    /// could not be put back.
     ///
     /// # Cancel safety
     ///

@@ -248,7 +248,10 @@ async fn a_bad_set_is_invalid_and_nothing_is_written() {
         ),
         (good().with(map("a/b", json!({}))), "object name"),
         (good().with(yielding("spec")), "must be a JSON pointer"),
-        (good().with(yielding("/metadata/labels")), "known by it"),
+        (
+            good().with(yielding("/metadata/labels")),
+            "identifies the child",
+        ),
         (
             good().with(yielding("/spec/template/spec/containers/0")),
             "item of a list",
