@@ -47,7 +47,7 @@ impl Merged {
     pub(super) fn without(&self, positions: &[usize]) -> Value {
         let mut json = self.json.clone();
         let mut positions = positions.to_vec();
-        // A later item goes first, so that the indexes of the earlier ones stay right.
+        // A later item goes first, so that the indexes of the earlier items stay valid.
         positions.sort_unstable();
         for at in positions.into_iter().rev() {
             json_patch::jsonptr::PointerBuf::from_tokens(&self.foreign[at]).delete(&mut json);

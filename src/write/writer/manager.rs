@@ -65,7 +65,7 @@ impl FieldManager {
         self.for_object(object).map(|name| format!("{name}-create"))
     }
 
-    /// Refuses an apply that could remove the fields of another writer with the same manager.
+    /// Rejects an apply that could remove the fields of another writer with the same manager.
     pub(super) fn check_unshared(&self, context: &Context) -> Result<()> {
         let (Self::Inherited(name, site), Some(inventory)) = (self, context.inventory()) else {
             return Ok(());
