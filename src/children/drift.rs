@@ -1,7 +1,9 @@
 //! Finds the desired fields that someone else has changed or removed.
 //!
-//! Comparing values would take defaults, canonical quantities and webhooks for drift. But whoever edits or
-//! removes a field takes it from our entry in `managedFields`, so that entry shows real drift and nothing else.
+//! A comparison of values would mistake defaults, canonical quantities and the changes of webhooks for drift. So the
+//! check uses `managedFields`. When someone edits or removes a field, the server takes that field out of our entry, so
+//! a desired field that is missing from the entry has really drifted. We say that a manager *holds* the fields in its
+//! entry.
 
 use serde_json::Value;
 
@@ -15,7 +17,7 @@ pub(super) struct Difference {
 }
 
 /// What the comparison of one child needs to know.
-pub(super) struct Comparison<'a> {
+pub(super) struct DriftCheck<'a> {
     /// The field sets of the other managers.
     pub others: Vec<&'a Value>,
     /// An apply records every field that it sends, and a create only those that the server stores.
@@ -25,19 +27,19 @@ pub(super) struct Comparison<'a> {
 }
 
 #[derive(Clone, Copy)]
-enum Step<'a> {
+enum PathSegment<'a> {
     Field(&'a str),
     /// The name of the item's entry in a field set.
     Item(&'a str),
 }
 
-struct Walk<'a> {
-    comparison: &'a Comparison<'a>,
-    path: Vec<Step<'a>>,
+struct DriftWalk<'a> {
+    comparison: &'a DriftCheck<'a>,
+    path: Vec<PathSegment<'a>>,
     found: Vec<Difference>,
 }
 
-impl Comparison<'_> {
+impl DriftCheck<'_> {
     /// `ours` is the set of the fields that we hold.
     pub(super) fn differences(
         &self,
@@ -45,7 +47,7 @@ impl Comparison<'_> {
         desired: &Value,
         live: &Value,
     ) -> Vec<Difference> {
-        let mut walk = Walk {
+        let mut walk = DriftWalk {
             comparison: self,
             path: Vec::new(),
             found: Vec::new(),
@@ -58,11 +60,12 @@ impl Comparison<'_> {
     }
 }
 
-impl<'a> Walk<'a> {
+impl<'a> DriftWalk<'a> {
     fn compare(&mut self, ours: &'a Value, desired: &'a Value, live: &Value) {
         match desired {
             Value::Object(desired) if !is_leaf(ours) => self.compare_fields(ours, desired, live),
-            // A map that is held as a whole looks the same as one whose every entry has been taken.
+            // In a field set, an atomic map looks the same as a map whose entries other managers have all taken over.
+            // So compare the values.
             Value::Object(_) if !contains(live, desired, self.comparison.drops_zeros) => {
                 self.note(live)
             }
@@ -79,7 +82,7 @@ impl<'a> Walk<'a> {
         live: &Value,
     ) {
         for (name, desired) in desired {
-            self.path.push(Step::Field(name));
+            self.path.push(PathSegment::Field(name));
             match fields::field(ours, name) {
                 Some(ours) => self.compare(ours, desired, &live[name]),
                 None if self.needs_no_holder(desired, &live[name]) => {}
@@ -100,12 +103,13 @@ impl<'a> Walk<'a> {
         let live_items: Vec<&Value> = live.as_array().into_iter().flatten().collect();
         let keys: Vec<&Value> = entries.iter().map(|it| &it.key).collect();
         let positions = fields::pair(&names, &keys, &live_items);
-        // The order of variables and of init containers has a meaning, and changing it takes no field from us.
+        // The order of variables and of init containers has a meaning, and a change of order does not show in
+        // `managedFields`.
         if !names.is_empty() && !positions.iter().flatten().is_sorted() {
             self.note(live);
         }
         for ((desired, entry), at) in desired.iter().zip(entries).zip(positions) {
-            self.path.push(Step::Item(entry.name));
+            self.path.push(PathSegment::Item(entry.name));
             self.compare(
                 entry.set,
                 desired,
@@ -119,8 +123,11 @@ impl<'a> Walk<'a> {
     fn needs_no_holder(&mut self, desired: &'a Value, live: &Value) -> bool {
         if matches!(
             self.path[..],
-            [Step::Field("apiVersion" | "kind")]
-                | [Step::Field("metadata"), Step::Field("name" | "namespace")]
+            [PathSegment::Field("apiVersion" | "kind")]
+                | [
+                    PathSegment::Field("metadata"),
+                    PathSegment::Field("name" | "namespace")
+                ]
         ) {
             return true;
         }
@@ -134,7 +141,7 @@ impl<'a> Walk<'a> {
                 is_omitted || live == desired || self.others_hold_parts()
             }
             Value::Object(fields) => fields.iter().all(|(name, desired)| {
-                self.path.push(Step::Field(name));
+                self.path.push(PathSegment::Field(name));
                 let needs_none = self.needs_no_holder(desired, &live[name]);
                 self.path.pop();
                 needs_none
@@ -143,12 +150,12 @@ impl<'a> Walk<'a> {
         }
     }
 
-    /// Whether someone holds a part of the field at the present path, which is then not held as a whole.
+    /// Whether another manager holds a part of the field at the present path, which shows that the field is not atomic.
     fn others_hold_parts(&self) -> bool {
         self.comparison.others.iter().any(|set| {
             let here = self.path.iter().try_fold(*set, |set, step| match step {
-                Step::Field(name) => fields::field(set, name),
-                Step::Item(entry) => set.get(entry),
+                PathSegment::Field(name) => fields::field(set, name),
+                PathSegment::Item(entry) => set.get(entry),
             });
             here.is_some_and(|it| !is_leaf(it))
         })
@@ -156,8 +163,8 @@ impl<'a> Walk<'a> {
 
     fn note(&mut self, live: &Value) {
         let steps = self.path.iter().map(|step| match step {
-            Step::Field(name) => format!(".{name}"),
-            Step::Item(entry) => format!("[{}]", &entry[2..]),
+            PathSegment::Field(name) => format!(".{name}"),
+            PathSegment::Item(entry) => format!("[{}]", &entry[2..]),
         });
         self.found.push(Difference {
             path: steps.collect(),
@@ -166,7 +173,7 @@ impl<'a> Walk<'a> {
     }
 }
 
-/// Whether `live` has all of `desired`. Its maps may have more entries.
+/// Whether `live` contains everything in `desired`. The maps in `live` may have more entries.
 pub(super) fn contains(live: &Value, desired: &Value, drops_zeros: bool) -> bool {
     match (live, desired) {
         (Value::Null, _) if !drops_zeros => false,
@@ -197,7 +204,7 @@ mod tests {
     use super::*;
 
     fn paths(ours: Value, other: Value, desired: Value, live: Value) -> Vec<String> {
-        let comparison = Comparison {
+        let comparison = DriftCheck {
             others: vec![&other],
             was_applied: true,
             drops_zeros: true,

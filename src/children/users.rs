@@ -16,15 +16,15 @@ use crate::{
     scope::Scope,
 };
 
-/// An object or a key that is to go.
+/// A ConfigMap, Secret or ServiceAccount that a pass intends to delete, or a key that it intends to remove.
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub(super) struct Usable {
+pub(super) struct Removable {
     pub kind: String,
     pub name: String,
     pub key: Option<String>,
 }
 
-/// Why something stays, and when to look again.
+/// The pod or template that still needs an object or key, and when to check again.
 #[derive(Clone)]
 pub(super) struct Hold {
     pub holder: String,
@@ -32,20 +32,20 @@ pub(super) struct Hold {
 }
 
 /// A pod spec that a child has, or is to have.
-pub(super) struct Template {
+pub(super) struct PodTemplate {
     holder: String,
     spec: Spec,
 }
 
 pub(super) struct Users {
     pods: ResourceClient,
-    /// It is there if Deployments are among the children. Until a rollout ends, an old ReplicaSet may make pods.
+    /// Set only if Deployments are among the children. Until a rollout ends, an old ReplicaSet may still create pods.
     replica_sets: Option<ResourceClient>,
-    /// By namespace, since when each thing has been held, and by which pod.
-    holds: Recent<(String, Usable), (Instant, Option<String>)>,
+    /// For each namespace and object or key: since when it has been in use, and by which pod.
+    holds: Recent<(String, Removable), (Instant, Option<String>)>,
 }
 
-/// The search for the holders of some things in one namespace.
+/// A search in one namespace for the *holders* of some objects or keys: the pods and templates that need them.
 struct Search<'a> {
     /// The positions of the things that have no holder yet, by kind and name.
     open: HashMap<(&'a str, &'a str), HashMap<Option<&'a str>, usize>>,
@@ -53,8 +53,9 @@ struct Search<'a> {
     found: Vec<Option<(String, Option<String>)>>,
 }
 
-impl Template {
-    /// The spec of a custom resource may have the same field names with other meanings. Only its `template` counts then.
+impl PodTemplate {
+    /// Reads the pod spec of `object`. The spec of a custom resource may use a pod's field names with other meanings.
+    /// If it does not decode as a pod spec, only its `template` is read.
     pub(super) fn of(holder: String, object: &Value) -> Option<Self> {
         let spec = object.get("spec").unwrap_or(object);
         Some(Self {
@@ -75,16 +76,16 @@ impl Users {
         }
     }
 
-    /// What holds each of `things`. Pods are listed only for a thing that no template holds, and that the pod
-    /// which held it last time no longer does.
+    /// The holder of each of `things`, if it has one. The cheap checks come first: the templates, and then the pods
+    /// that were holders last time. All pods are listed only if something still has no holder.
     pub(super) async fn holds(
         &self,
         namespace: &str,
-        things: &[Usable],
-        templates: &[Template],
+        things: &[Removable],
+        templates: &[PodTemplate],
     ) -> Result<Vec<Option<Hold>>> {
         let mut search = Search::new(things);
-        for Template { holder, spec } in templates {
+        for PodTemplate { holder, spec } in templates {
             search.look_at(spec, || (holder.clone(), None));
         }
         let last_holders = things
@@ -130,19 +131,21 @@ impl Users {
     }
 }
 
-/// When to look again at something that sends no event, and has been in the way since `since`.
+/// How long to wait before polling an obstacle that no watch of ours covers. The delay grows with the time since
+/// `since`.
 pub(super) fn recheck_in(since: Instant) -> Duration {
     (since.elapsed() / 4).clamp(Duration::from_secs(1), Duration::from_secs(30))
 }
 
-/// Makes the report fall due. A driver then comes back even if the reconcile does not return the report's action.
+/// Asks for another pass after `delay`. A driver then requeues the parent even if the reconcile does not return the
+/// report's action.
 pub(super) fn recheck(report: &mut Report, delay: Duration) {
     report.due_in(delay);
     Scope::note_recheck(delay);
 }
 
 impl<'a> Search<'a> {
-    fn new(things: &'a [Usable]) -> Self {
+    fn new(things: &'a [Removable]) -> Self {
         let mut open: HashMap<_, HashMap<_, _>> = HashMap::new();
         for (at, thing) in things.iter().enumerate() {
             open.entry((&*thing.kind, &*thing.name))

@@ -1,18 +1,18 @@
 //! Replaces an object that differs from the desired one in an immutable field.
 //!
-//! 1. [`Step::find_immutable`] reads the server's refusal of the update, and checks with a dry run that
-//!    the new object is valid.
+//! 1. [`WriteStep::find_immutable`] reads the server's rejection of the update, and checks with a dry run that the new
+//!    object is valid.
 //! 2. The caller confirms live that the object may go.
-//! 3. [`Step::recreate`] deletes the object, and creates the new one. The pods and the claims of a
+//! 3. [`WriteStep::recreate`] deletes the object, and creates the new one. The pods and the claims of a
 //!    StatefulSet are orphaned, and the new StatefulSet adopts them.
-//! 4. If the server refuses the new object after all, the old one is put back.
+//! 4. If the server rejects the new object after all, the old object is put back.
 
 use std::time::Duration;
 
 use kube_client::{api::PropagationPolicy, core::ObjectMeta};
 use serde_json::Value;
 
-use super::{Outcome, room::is_over_quota, step::Step};
+use super::{Outcome, room::is_over_quota, step::WriteStep};
 use crate::{
     Error, ErrorKind, Result,
     error::Cause,
@@ -42,14 +42,14 @@ const RELEASE_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// After an object has been put back, the same replacement is not tried again for this long, unless its
 /// dry run has begun to pass.
-pub(crate) const REFUSAL_HOLDS: Duration = Duration::from_secs(86_400);
+pub(crate) const RETRY_RECREATE_AFTER: Duration = Duration::from_secs(86_400);
 
-/// A difference that only a new object can have.
+/// An immutable field in which the desired object differs from the stored object.
 #[derive(Clone)]
 pub(crate) struct Immutable {
     pub field: String,
-    /// Whether the dry run of the new object got as far as finding the name taken. A full quota or a port
-    /// that the old object holds ends it sooner.
+    /// Whether the dry run of the new object got as far as finding the name taken. A full quota or a port that the old
+    /// object holds ends the dry run sooner.
     pub is_proven_valid: bool,
 }
 
@@ -58,12 +58,12 @@ pub(crate) struct Immutable {
 pub(crate) struct Restored<D> {
     pub desired: D,
     pub was_proven_valid: bool,
-    /// The refusal of the new object.
+    /// The error with which the server rejected the new object.
     pub error: Error,
 }
 
 impl<D: PartialEq> Restored<D> {
-    /// Fails with the old refusal, unless another try may end differently.
+    /// Returns the earlier error again, unless a new attempt may end differently.
     pub(crate) fn check(self, desired: D, immutable: &Immutable) -> Result<()> {
         let has_new_chance =
             desired != self.desired || (immutable.is_proven_valid && !self.was_proven_valid);
@@ -96,21 +96,20 @@ pub(crate) enum Recreation {
     },
 }
 
-impl Step<'_> {
-    /// The immutable field over which the server has refused an update. It is `None` if the refusal had
-    /// another reason.
+impl WriteStep<'_> {
+    /// The immutable field that made the server reject an update, or `None` if the rejection had another reason.
     ///
     /// # Errors
     ///
-    /// The server's refusal, if it would not create `new` in place of `old` either.
+    /// The server's error, if the server would not create `new` in place of `old` either.
     pub(crate) async fn find_immutable(
         &self,
-        refusal: &Error,
+        rejection: &Error,
         old: &Value,
         new: Value,
     ) -> Result<Option<Immutable>> {
         let is_built_in = kinds::is_built_in(&self.api.endpoint.group);
-        match refusal
+        match rejection
             .causes()
             .iter()
             .find(|it| says_immutable(&it.message, is_built_in))
@@ -127,10 +126,10 @@ impl Step<'_> {
         old: &Value,
         new: Value,
     ) -> Result<Immutable> {
-        let refusal = self.check_create(new.clone()).await.err();
-        let is_proven_valid = refusal.is_none();
-        if let Some(refusal) = refusal {
-            self.find_holder(refusal, new, std::slice::from_ref(old))
+        let rejection = self.check_create(new.clone()).await.err();
+        let is_proven_valid = rejection.is_none();
+        if let Some(rejection) = rejection {
+            self.find_holder(rejection, new, std::slice::from_ref(old))
                 .await?;
         }
         Ok(Immutable {
@@ -139,7 +138,7 @@ impl Step<'_> {
         })
     }
 
-    /// Why `old` cannot be replaced by `new` without a loss of data, if it cannot.
+    /// The reason why replacing `old` with `new` would lose data, or `None` if it is safe.
     pub(crate) fn harm_of_recreating(&self, old: &Value, new: &Value) -> Option<&'static str> {
         let deletes_claims =
             old["spec"]["persistentVolumeClaimRetentionPolicy"]["whenDeleted"] == "Delete";
@@ -151,7 +150,7 @@ impl Step<'_> {
     ///
     /// # Errors
     ///
-    /// That of the delete.
+    /// The error of the delete.
     pub(crate) async fn recreate(
         &self,
         meta: &ObjectMeta,
@@ -199,8 +198,9 @@ impl Step<'_> {
         Ok(Recreation::Failed { error, is_restored })
     }
 
-    /// The garbage collector frees the name of an object whose dependents are orphaned, and a controller frees
-    /// its quota. Both take a moment.
+    /// Creates `object`, and retries while its name or quota is still taken. The garbage collector needs a moment to
+    /// free the name of an object whose dependents are orphaned, and the quota controller needs a moment to free its
+    /// quota.
     async fn create_when_free(
         &self,
         object: Value,

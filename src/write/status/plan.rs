@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use k8s_openapi::jiff::Timestamp;
 use serde_json::{Map, Value, json};
 
-use super::update::{Source, StatusUpdate, WantedCondition};
+use super::update::{ConditionSource, StatusUpdate, WantedCondition};
 use crate::internal::json::without_nulls;
 use crate::write::step::test;
 
@@ -59,7 +59,7 @@ impl<'a> Plan<'a> {
             }
             any_condition_differs = true;
             only_rewords_an_error &=
-                !is_transition && has_generation && wanted.source == Source::Error;
+                !is_transition && has_generation && wanted.source == ConditionSource::Error;
             if is_transition {
                 transitions.push(wanted);
             }
@@ -85,7 +85,8 @@ impl<'a> Plan<'a> {
         self.changes.is_empty()
     }
 
-    /// The tests that fail if anyone has changed what we set, or what tells a newer status.
+    /// The `test` operations of the patch. They fail if anyone has changed a field that we set, the conditions or
+    /// `observedGeneration`.
     pub(super) fn tests(&self) -> Vec<Value> {
         if !self.stored.is_object() {
             return vec![test("/status", Value::Null)];

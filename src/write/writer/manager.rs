@@ -13,7 +13,7 @@ use serde_json::Value;
 use crate::{
     Context, Error, Result,
     context::WriterSite,
-    internal::{client::Endpoint, marks::CHILDREN_LABEL},
+    internal::{annotations::CHILDREN_LABEL, client::Endpoint},
 };
 
 #[derive(Clone)]
@@ -65,7 +65,7 @@ impl FieldManager {
         self.for_object(object).map(|name| format!("{name}-create"))
     }
 
-    /// Refuses an apply that could remove the fields of another writer with the same manager.
+    /// Rejects an apply that could remove the fields of another writer with the same manager.
     pub(super) fn check_unshared(&self, context: &Context) -> Result<()> {
         let (Self::Inherited(name, site), Some(inventory)) = (self, context.inventory()) else {
             return Ok(());

@@ -13,17 +13,17 @@ use kube_client::core::DynamicObject;
 use parking_lot::Mutex;
 
 use super::{
+    annotation::{RUNS_ANNOTATION, Runs},
     cache::KindCache,
-    desired::{self, Desired, Parent},
+    desired::{self, DesiredChild, Parent},
     existing::Existing,
     former,
     kind::Kind,
-    marks::{RUNS_ANNOTATION, Runs},
     plan,
-    ready::Verdict,
+    ready::ChildReadiness,
     set::ChildSet,
     shared::Shared,
-    users::Template,
+    users::PodTemplate,
 };
 use crate::{
     Error, ErrorKind, Result,
@@ -37,21 +37,21 @@ use crate::{
         pass::SYNC_WAIT,
     },
     scope::{Answer, Scope},
-    write::step::Step,
+    write::step::WriteStep,
 };
 
 pub(super) const NO_SCOPE: &str = "nothing is removed, because this program reads a Cache outside any reconcile's scope, and \
 those reads cannot be confirmed; wrap the body of reconcile in Barrier::scope, or run it from a Driver";
 
-/// A moment within a pass. The caches are observed at 0.
+/// A reading of the pass's logical clock, which orders its reads. The caches are read at moment 0.
 pub(super) type Moment = u64;
 
-pub(super) struct Run<'a> {
+pub(super) struct ChildrenPass<'a> {
     pub shared: &'a Shared,
     /// The parent as the caller saw it.
     pub seen: &'a ObjectMeta,
     pub parent: Parent<'a>,
-    pub desired: Vec<Desired<'a>>,
+    pub desired: Vec<DesiredChild<'a>>,
     /// The number of the last stage, which has no members if the set ends with `then()`.
     pub last_stage: usize,
     /// The cached children of each kind.
@@ -62,7 +62,7 @@ pub(super) struct Run<'a> {
     pub former: Vec<(Kind, Result<Vec<Arc<Existing>>>)>,
     /// The newest version that this pass has seen of each child that it has read or written live.
     pub refreshed: Mutex<Vec<(usize, Arc<Existing>)>>,
-    /// It is held while a run is being recorded on the parent.
+    /// This lock is held while the outcome of a Job is being recorded on the parent.
     pub recording: tokio::sync::Mutex<()>,
     inputs: Vec<Named>,
     clock: AtomicU64,
@@ -70,7 +70,7 @@ pub(super) struct Run<'a> {
     parent_read: tokio::sync::Mutex<Option<(Moment, Result<Arc<ObjectMeta>>)>>,
 }
 
-impl<'a> Run<'a> {
+impl<'a> ChildrenPass<'a> {
     /// Checks the set, and observes the children.
     pub(super) async fn begin(
         shared: &'a Shared,
@@ -103,8 +103,8 @@ impl<'a> Run<'a> {
         }
         wait_for_caches(shared, parent.namespace).await?;
 
-        // This is the observation of every child that may be pruned. It comes before any live read of the
-        // parent, and each delete is conditional on it.
+        // Every child that may be pruned is read here, before any live read of the parent. Each delete is conditional
+        // on the version that is read here.
         let answer = (!shared.is_followed.load(Relaxed)).then_some(Answer::OnlyTrigger);
         let related = shared
             .kinds
@@ -214,13 +214,13 @@ impl<'a> Run<'a> {
         .join(",")
     }
 
-    /// The moment of an observation that has just been made.
+    /// Advances the clock, and returns the moment for a read that has just been made.
     pub(super) fn now(&self) -> Moment {
         self.clock.fetch_add(1, Relaxed) + 1
     }
 
-    /// Reads the parent live before a write, unless a read has begun since the child was `observed`. Whoever last
-    /// changed the child may have seen a newer parent than we have.
+    /// Reads the parent live before a write. An earlier read is reused if it began after the child was `observed`. The
+    /// order matters, because whoever last changed the child may have seen a newer parent than we have.
     pub(super) async fn confirm_parent(&self, observed: Moment) -> Result<Arc<ObjectMeta>> {
         let mut last = self.parent_read.lock().await;
         if let Some((_, live)) = last
@@ -233,7 +233,8 @@ impl<'a> Run<'a> {
         let live = async {
             let live = self.read_parent().await?;
             if live.generation.is_none() {
-                // Only the version can tell whether such a parent asks for the same, and its status changes that too.
+                // A parent with no generation can be compared only by its resource version, which a write of its status
+                // changes too.
                 let writes = ObjectMeta {
                     uid: Some(format!("{}/writes", self.parent.uid())),
                     resource_version: Some(String::new()),
@@ -260,7 +261,8 @@ impl<'a> Run<'a> {
         )
     }
 
-    /// Reads live all that the desired set came from. Call it after the objects that are to go have been observed.
+    /// Reads live every object that the desired set was computed from. Call this after reading the objects that are to
+    /// be deleted.
     pub(super) async fn confirm_inputs(&self) -> Result<Inputs> {
         if Scope::may_miss_reads() {
             return Err(Error::invalid(NO_SCOPE));
@@ -295,13 +297,13 @@ impl<'a> Run<'a> {
         &self,
         namespace: Option<&str>,
         deleted: &HashSet<String>,
-    ) -> Result<Vec<Template>> {
+    ) -> Result<Vec<PodTemplate>> {
         let mut templates = Vec::new();
         for member in self.desired.iter().filter(|it| {
             it.kind.may_have_pod_spec() && it.namespace() == namespace && it.count != Some(0)
         }) {
             if member.run.is_none() || self.run_outcome(member, self.seen)?.is_none() {
-                templates.extend(Template::of(
+                templates.extend(PodTemplate::of(
                     member.subject(),
                     member.body(&self.parent)?.initial(),
                 ));
@@ -339,9 +341,12 @@ impl<'a> Run<'a> {
                 continue;
             }
             let has_finished = kind.endpoint.is("batch", "Job")
-                && !matches!(plan::health(kind, &child)?.verdict, Verdict::Waiting(_));
+                && !matches!(
+                    plan::health(kind, &child)?.verdict,
+                    ChildReadiness::Waiting(_)
+                );
             if !has_finished {
-                templates.extend(Template::of(
+                templates.extend(PodTemplate::of(
                     kind.subject(namespace, &child.name),
                     &child.content()?.json,
                 ));
@@ -353,7 +358,7 @@ impl<'a> Run<'a> {
     /// Whether the Job `member` has succeeded, or `None` if `parent` has no record of its run.
     pub(super) fn run_outcome(
         &self,
-        member: &Desired<'_>,
+        member: &DesiredChild<'_>,
         parent: &ObjectMeta,
     ) -> Result<Option<bool>> {
         Ok(self
@@ -374,14 +379,14 @@ impl<'a> Run<'a> {
         })
     }
 
-    pub(super) fn cache(&self, member: &Desired<'_>) -> &'a KindCache {
+    pub(super) fn cache(&self, member: &DesiredChild<'_>) -> &'a KindCache {
         &self.shared.kinds[member.kind_at]
     }
 
-    pub(super) fn step<'s>(&'s self, api: &'s ResourceClient) -> Step<'s> {
-        Step {
+    pub(super) fn step<'s>(&'s self, api: &'s ResourceClient) -> WriteStep<'s> {
+        WriteStep {
             field_manager: Some(&self.shared.owner),
-            ..Step::new(api, &self.shared.controls)
+            ..WriteStep::new(api, &self.shared.controls)
         }
     }
 
@@ -412,7 +417,8 @@ async fn wait_for_caches(shared: &Shared, namespace: Option<&str>) -> Result<()>
     let end = deadline::after(SYNC_WAIT);
     let gate = &shared.controls.gate;
     settle(gate, namespace, SYNC_WAIT).await.check()?;
-    // Each is waited for alone, since one that has failed hides that another still syncs.
+    // Wait for each cache separately. The combined state shows only the worst cache, so a cache that has failed would
+    // hide that another is still syncing.
     for cache in shared.caches.members() {
         settle(cache, namespace, deadline::left(end)).await;
     }
