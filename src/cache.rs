@@ -20,8 +20,8 @@
 //! A cache lags its server. So what a reconcile reads from it is [recorded](crate::scope), and is
 //! read again on the API server before anything is removed.
 //!
-//! Objects are held as compressed JSON. A read decodes an object, and the decoded copy stays for as
-//! long as the object is read again and again. Secrets are always held decoded.
+//! Objects are held as compressed JSON. A read decodes an object, and the decoded copy stays for as long as the
+//! object keeps being read. Secrets are always held decoded.
 
 mod builder;
 mod change;
@@ -52,7 +52,7 @@ pub(crate) use self::{
 };
 pub use crate::internal::informer::Timeouts;
 use crate::{
-    Access, Context, ReadinessGate, Result,
+    Access, ReadinessGate, Result,
     gate::{Readiness, delegate_gate},
     internal::{
         client::{Query, ResourceClient},
@@ -71,10 +71,10 @@ use crate::{
 /// | `Err`, kind [`OutOfScope`](crate::ErrorKind::OutOfScope) | The namespace is not watched |
 /// | Any other `Err` | Cannot know: not synced, forbidden, too stale, or the object does not decode |
 ///
-/// Each namespace of the scope has its own state. A forbidden one fails its own reads and the gate,
-/// the others keep answering, and it heals when the right is granted.
+/// Each watched namespace has its own state. If a namespace is forbidden, its reads fail and so does the cache's
+/// gate, but the other namespaces keep answering. The namespace recovers when the permission is granted.
 ///
-/// Clones share the watches, which stop when the last is dropped.
+/// Clones share the watches, which stop when the last clone is dropped.
 #[doc(alias("Informer", "Reflector", "Store", "Lister", "watcher"))]
 pub struct Cache<K: Object> {
     informer: Informer<Objects<K>>,
@@ -86,26 +86,12 @@ pub struct Cache<K: Object> {
 }
 
 impl<K: Object> Cache<K> {
-    /// Begins a cache of a static kind. It watches the namespaces of its [`Context`], which for a
-    /// plain `Client` is the whole cluster.
-    pub fn builder(context: impl Into<Context>) -> CacheBuilder<K>
-    where
-        K::DynamicType: Default,
-    {
-        Self::builder_with(context, K::DynamicType::default())
-    }
-
-    /// Begins a cache of a kind that is known only at run time, such as a `DynamicObject`.
-    pub fn builder_with(context: impl Into<Context>, dyntype: K::DynamicType) -> CacheBuilder<K> {
-        CacheBuilder::new(Some(context.into()), dyntype)
-    }
-
-    /// Every object that is there now, and then each change, after the cache has applied it.
+    /// A stream of every object that is in the cache now, and then of each change after the cache has applied it.
     ///
-    /// A relist gives changes only for what differs, deletes included. For a slow reader the changes
-    /// of one object are merged, so at most one waits for each object that exists or that the reader
-    /// was told of, and 1,024 for objects that came and went unread. The stream does not keep the
-    /// cache alive, and ends when the cache stops.
+    /// A relist gives changes only for the objects that differ, deletes included. If the reader is slow, the
+    /// changes of one object are merged. So at most one change is queued for each object that exists or that the
+    /// reader has been told of, plus 1,024 changes for objects that were created and deleted unread. The stream
+    /// does not keep the cache alive, and ends when the cache stops.
     pub fn changes(&self) -> impl Stream<Item = Change<K>> + Send + Unpin + use<K> {
         let dyntype = self.dyntype.clone();
         self.informer
@@ -113,21 +99,22 @@ impl<K: Object> Cache<K> {
             .map(move |delta| Change::new(delta, dyntype.clone()))
     }
 
-    /// The gate's state now, and then each change of state or of fatal cause. When the cache stops,
-    /// the last item says why. A slow reader sees only the latest.
+    /// A stream of the cache's readiness: the present state, and then each change of state or of fatal cause. When
+    /// the cache stops, the last item says why. A slow reader sees only the latest state.
     pub fn states(&self) -> impl Stream<Item = Readiness> + Send + Unpin + use<K> {
         self.informer.states()
     }
 
     /// The objects as kube's own `Store`, for code that already takes one.
     ///
-    /// This is the unchecked way in: its reads are not recorded, its `None` proves nothing, it goes on answering after the gate
-    /// has failed, and it omits objects that do not decode. It is empty, and not ready, until the
-    /// whole scope has synced once, so wait on [`ready`](ReadinessGate::ready), which reports a 403.
+    /// The store has none of the cache's checks. Its reads are not recorded, its `None` does not prove that an
+    /// object is absent, it goes on answering after the cache has failed, and it omits objects that do not decode.
+    /// The store is empty, and not ready, until every namespace has synced once. So wait on
+    /// [`ready`](ReadinessGate::ready), which reports a 403.
     ///
-    /// The store shares the cache's objects. Filling it moves each of them once, and reads of the
-    /// cache wait for that: call this before the first sync ends, when they cannot be answered yet.
-    /// From then on the cache holds every object decoded, which takes about ten times the memory.
+    /// The store shares the cache's objects. Filling the store moves each object once, and blocks reads of the
+    /// cache meanwhile. So call this before the first sync ends, while reads cannot be answered anyway. From then
+    /// on the cache holds every object decoded, which takes about ten times the memory.
     pub fn store(&self) -> Store<K> {
         self.informer.edit(|table| {
             let complete = table.is_complete();
@@ -135,9 +122,9 @@ impl<K: Object> Cache<K> {
         })
     }
 
-    /// Changes the scope. Namespaces that stay are not listed again. The objects of those that
-    /// leave are dropped at once, as deletes in [`changes`](Self::changes), and the gate is syncing
-    /// until those that join are watched.
+    /// Changes which namespaces are watched. Namespaces that stay are not listed again. The objects of a removed
+    /// namespace are dropped at once, and appear as deletes in [`changes`](Self::changes). The gate is syncing
+    /// until the added namespaces are watched.
     ///
     /// # Errors
     ///

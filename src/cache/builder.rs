@@ -25,6 +25,22 @@ use crate::{
     },
 };
 
+impl<K: Object> Cache<K> {
+    /// Begins a cache of a static kind. The cache watches the namespaces of its [`Context`], which for a plain
+    /// `Client` is the whole cluster.
+    pub fn builder(context: impl Into<Context>) -> CacheBuilder<K>
+    where
+        K::DynamicType: Default,
+    {
+        Self::builder_with(context, K::DynamicType::default())
+    }
+
+    /// Begins a cache of a kind that is known only at run time, such as a `DynamicObject`.
+    pub fn builder_with(context: impl Into<Context>, dyntype: K::DynamicType) -> CacheBuilder<K> {
+        CacheBuilder::new(Some(context.into()), dyntype)
+    }
+}
+
 /// Sets up a [`Cache`].
 #[must_use = "nothing is watched until start()"]
 pub struct CacheBuilder<K: Object> {
@@ -32,7 +48,7 @@ pub struct CacheBuilder<K: Object> {
     pub(crate) context: Option<Context>,
     dyntype: K::DynamicType,
     pub(crate) settings: Settings,
-    /// The verbs that the piece around the cache needs on its resource.
+    /// The verbs that the component which owns this cache needs on the resource.
     pub(crate) verbs: &'static [&'static str],
     decoder: Decoder<K>,
     keep_managed_fields: bool,
@@ -64,8 +80,8 @@ impl<K: Object> CacheBuilder<K> {
         K::metadata_api() || !self.decoder.transforms.is_empty()
     }
 
-    /// Watches only these namespaces, each with a watch of its own, so that Roles are enough. An empty
-    /// set or a bad name fails the gate with [`Invalid`](crate::ErrorKind::Invalid).
+    /// Watches only these namespaces. Each has its own watch, so Roles are enough and no ClusterRole is needed. An
+    /// empty set or a bad name fails the gate with [`Invalid`](crate::ErrorKind::Invalid).
     pub fn namespaces(mut self, namespaces: impl IntoIterator<Item = impl Into<String>>) -> Self
     where
         K::Scope: NamespaceScope,
@@ -74,8 +90,8 @@ impl<K: Object> CacheBuilder<K> {
         self
     }
 
-    /// Watches the whole cluster, even if the operator works only in some namespaces. A
-    /// cluster-scoped `DynamicObject` needs this there.
+    /// Watches the whole cluster, even if the operator works only in some namespaces. Such an operator must call
+    /// this for a `DynamicObject` of a cluster-scoped kind.
     pub fn cluster_wide(mut self) -> Self {
         self.settings.namespaces = None;
         self

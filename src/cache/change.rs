@@ -8,7 +8,7 @@ use std::{
 use kube_runtime::reflector::ObjectRef;
 
 use super::{
-    held::{Held, Reader},
+    held::{HeldObject, Reader},
     lifecycle::Lifecycle,
     object::{Object, reference},
     objects::Stored,
@@ -21,10 +21,10 @@ use crate::internal::informer::Delta;
 #[derive(Clone)]
 pub struct Change<K: Object> {
     reference: ObjectRef<K>,
-    before: Option<Version<K>>,
-    after: Option<Version<K>>,
+    before: Option<ObjectVersion<K>>,
+    after: Option<ObjectVersion<K>>,
     deleted: bool,
-    steps: Vec<Version<K>>,
+    steps: Vec<ObjectVersion<K>>,
     has_gap: bool,
     is_initial: bool,
 }
@@ -33,10 +33,10 @@ impl<K: Object> Change<K> {
     pub(super) fn new(delta: Delta<Stored<K>>, dyntype: K::DynamicType) -> Self {
         Self {
             reference: reference(&delta.key, dyntype),
-            before: delta.before.map(Version::new),
-            after: delta.after.map(Version::new),
+            before: delta.before.map(ObjectVersion::new),
+            after: delta.after.map(ObjectVersion::new),
             deleted: delta.deleted,
-            steps: delta.steps.into_iter().map(Version::new).collect(),
+            steps: delta.steps.into_iter().map(ObjectVersion::new).collect(),
             has_gap: delta.has_gap,
             is_initial: delta.is_initial,
         }
@@ -47,7 +47,8 @@ impl<K: Object> Change<K> {
         &self.reference
     }
 
-    /// The oldest version that this change replaces, if there was one that decoded.
+    /// The oldest version that this change replaces. It is `None` if the object is new or that version did not
+    /// decode.
     pub fn before(&self) -> Option<&Arc<K>> {
         self.before.as_ref()?.object()
     }
@@ -67,24 +68,24 @@ impl<K: Object> Change<K> {
         self.reference
     }
 
-    /// Whether the object was only found at the start.
+    /// Whether the first list found the object, or the object was in the cache before the stream began.
     pub(crate) fn is_initial(&self) -> bool {
         self.is_initial
     }
 
     /// Every version that is known, oldest first.
     pub(crate) fn versions(&self) -> impl Iterator<Item = &Arc<K>> + Clone {
-        self.all().filter_map(Version::object)
+        self.all().filter_map(ObjectVersion::object)
     }
 
-    /// What [`before`](Self::before) and [`after`](Self::after) would say of the object's life.
+    /// The lifecycles of [`before`](Self::before) and [`after`](Self::after), read without decoding either version.
     pub(crate) fn lifecycles(&self) -> Option<(Lifecycle, Lifecycle)> {
         let old = self.before.as_ref()?.held.lifecycle();
         let new = self.after.as_ref()?.held.lifecycle();
         Some((old, new))
     }
 
-    /// Lets go of what has been decoded, for a reader who will keep many changes.
+    /// Drops the decoded copies, to save memory for a caller that keeps many changes.
     pub(crate) fn shrink(&mut self) {
         let versions = self.before.iter_mut().chain(&mut self.steps);
         for version in versions.chain(&mut self.after) {
@@ -92,26 +93,26 @@ impl<K: Object> Change<K> {
         }
     }
 
-    /// Whether [`versions`](Self::versions) is the whole story of an object that was there before,
-    /// and still is.
+    /// Whether the object existed both before and after, and [`versions`](Self::versions) has every version
+    /// between.
     pub(crate) fn is_update(&self) -> bool {
         let has_both_ends = self.before.is_some() && self.after.is_some();
         !self.has_gap && has_both_ends && self.all().all(|it| it.object().is_some())
     }
 
-    fn all(&self) -> impl Iterator<Item = &Version<K>> + Clone {
+    fn all(&self) -> impl Iterator<Item = &ObjectVersion<K>> + Clone {
         self.before.iter().chain(&self.steps).chain(&self.after)
     }
 }
 
 #[derive(Clone)]
-struct Version<K> {
-    held: Held<K>,
-    /// It is filled only for a packed object, and with `None` if that does not decode.
+struct ObjectVersion<K> {
+    held: HeldObject<K>,
+    /// Set only for a packed object. It holds `None` if the object does not decode.
     decoded: OnceLock<Option<Arc<K>>>,
 }
 
-impl<K: Object> Version<K> {
+impl<K: Object> ObjectVersion<K> {
     fn new(stored: Stored<K>) -> Self {
         Self {
             held: stored.object,
@@ -121,7 +122,7 @@ impl<K: Object> Version<K> {
 
     fn object(&self) -> Option<&Arc<K>> {
         match &self.held {
-            Held::Decoded(object) => Some(object),
+            HeldObject::Decoded(object) => Some(object),
             held => self
                 .decoded
                 .get_or_init(|| held.clone().decode(Reader::Passing).ok())

@@ -1,11 +1,11 @@
 //! An object as a cache holds it: compressed, and also decoded for as long as it is being read.
 //!
 //! 1. An object arrives compressed, and a read decodes it.
-//! 2. The copy joins a short queue of recent ones, and is dropped when it leaves that queue. So a
-//!    pass that reads every object once never has many of them decoded.
-//! 3. An object that has to be decoded a second time within a minute or so, or that a list has
-//!    decoded, is hot. Its copy stays.
-//! 4. A sweep every 30 s drops the copies that have not been read since the sweep before.
+//! 2. The decoded copy joins a short queue of recent copies, and is dropped when it leaves that queue. So a scan
+//!    that reads every object once never has many objects decoded.
+//! 3. An object is "hot" if it has to be decoded a second time within about a minute, or if a list has decoded it.
+//!    The copy of a hot object stays.
+//! 4. Every 30 s, a sweep drops the hot copies that have not been read since the previous sweep.
 
 use std::{
     collections::VecDeque,
@@ -33,14 +33,14 @@ const FIRST_SWEEP: u32 = 2;
 
 /// One version of an object.
 #[derive(Clone)]
-pub(crate) enum Held<K> {
+pub(crate) enum HeldObject<K> {
     Decoded(Arc<K>),
     Packed(Arc<Slot<K>>),
 }
 
 pub(crate) struct Slot<K> {
     copy: Mutex<Option<Arc<K>>>,
-    /// The number of the last sweep before the last read.
+    /// The value of the pool's sweep counter when the object was last read.
     read_in: AtomicU32,
     has_warned: AtomicBool,
     lifecycle: Lifecycle,
@@ -53,7 +53,7 @@ pub(crate) struct Slot<K> {
 pub(super) enum Reader {
     /// A read of this one object.
     Get,
-    /// A list, which has all its objects decoded at once anyway.
+    /// A list, which needs all its objects decoded at once anyway.
     List,
     /// A stream of changes, or a scan. Neither shows that the object will be wanted again.
     Passing,
@@ -73,13 +73,13 @@ struct Copies<K> {
     last_sweep: Instant,
 }
 
-impl<K: Object> Held<K> {
+impl<K: Object> HeldObject<K> {
     /// Decoding leaves spare room in every vector, and a clone has none.
     pub(super) fn decoded(object: &K) -> Self {
         Self::Decoded(Arc::new(object.clone()))
     }
 
-    /// The decoded copy if there is one, and otherwise what to [decode](Self::decode).
+    /// The decoded copy if one exists. Otherwise the packed object, which the caller must [decode](Self::decode).
     pub(super) fn read(&self) -> Self {
         match self {
             Self::Packed(slot) => slot.copy().map_or_else(|| self.clone(), Self::Decoded),
@@ -95,7 +95,8 @@ impl<K: Object> Held<K> {
         }
     }
 
-    /// Decodes the object for good. One that does not decode stays packed, so reading it still fails.
+    /// Replaces the packed object by its decoded form. An object that does not decode stays packed, so reads still
+    /// fail.
     pub(super) fn unpack(&mut self) -> Option<&mut Arc<K>> {
         *self = Self::Decoded(self.clone().decode(Reader::Passing).ok()?);
         match self {
@@ -162,13 +163,13 @@ impl<K: Object> Pool<K> {
         }
     }
 
-    /// Holds an object that has arrived. `object` is there if it had to be decoded on arrival.
+    /// Holds an object that has arrived. `object` is its decoded form, if an index or a transform needed that.
     pub(super) fn hold(
         self: &Arc<Self>,
         packed: Arc<Packed>,
         lifecycle: Lifecycle,
         object: Option<K>,
-    ) -> Held<K> {
+    ) -> HeldObject<K> {
         let slot = Arc::new(Slot {
             copy: Mutex::new(None),
             read_in: AtomicU32::new(0),
@@ -180,7 +181,7 @@ impl<K: Object> Pool<K> {
         if let Some(object) = object {
             self.keep(&slot, Arc::new(object), false);
         }
-        Held::Packed(slot)
+        HeldObject::Packed(slot)
     }
 
     /// Drops the copies that nobody has read for a while, if a sweep is due.

@@ -11,7 +11,7 @@ use std::{
 use serde::{Deserialize, de::IgnoredAny};
 
 use super::{
-    held::{Held, Pool},
+    held::{HeldObject, Pool},
     lifecycle::Lifecycle,
     object::Object,
     objects::Stored,
@@ -19,8 +19,8 @@ use super::{
 };
 use crate::internal::json::cursor::{Meta, decode_metadata};
 
-/// A transformed object is held decoded if its JSON compresses to more than this. The JSON is from
-/// before the transform, which may be there to drop a large field.
+/// A transformed object is held decoded if its JSON compresses to more bytes than this. The JSON is from before the
+/// transform, and the purpose of the transform may be to drop a large field.
 const MAX_PACKED_BEFORE_TRANSFORM: usize = 2048;
 
 pub(super) type IndexFn<K> = Box<dyn Fn(&K) -> Vec<String> + Send + Sync>;
@@ -30,15 +30,15 @@ pub(super) struct Intake<K> {
     pub indexes: Vec<IndexFn<K>>,
     pub pool: Arc<Pool<K>>,
     pub packer: Packer,
-    /// It is set for Secrets, and once kube's `Store` has been asked for. A Secret's random bytes do
-    /// not shrink, and a deleted Secret must not linger as another's dictionary.
+    /// Set for a cache of Secrets, and once kube's `Store` has been asked for. A Secret's random bytes do not
+    /// compress, and a deleted Secret must not stay in memory as the compression dictionary of another Secret.
     pub holds_decoded: Arc<AtomicBool>,
 }
 
 /// The fields of an object's metadata that are read as it is packed.
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct Head {
+struct PackingMeta {
     generate_name: Option<String>,
     generation: Option<i64>,
     deletion_timestamp: Option<IgnoredAny>,
@@ -67,7 +67,7 @@ impl<K: Object> Intake<K> {
             );
         }
         let held = match object {
-            Some(object) if holds_decoded => Held::decoded(&object),
+            Some(object) if holds_decoded => HeldObject::decoded(&object),
             object => self.pack(meta, &json, object, has_transform),
         };
         Ok(Stored::new(held, keys))
@@ -79,16 +79,16 @@ impl<K: Object> Intake<K> {
         json: &[u8],
         object: Option<K>,
         has_transform: bool,
-    ) -> Held<K> {
+    ) -> HeldObject<K> {
         // If this fails, so will every read of the object, with the reason.
-        let head: Head = decode_metadata(json).unwrap_or_default();
+        let head: PackingMeta = decode_metadata(json).unwrap_or_default();
         // The objects of a namespace that have no generated name count as one workload.
         let packed = self
             .packer
             .pack((&meta.namespace, &head.generate_name), json);
         match object {
             Some(object) if has_transform && packed.len() > MAX_PACKED_BEFORE_TRANSFORM => {
-                Held::decoded(&object)
+                HeldObject::decoded(&object)
             }
             object => {
                 let lifecycle = Lifecycle::new(

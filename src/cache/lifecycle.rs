@@ -1,10 +1,11 @@
-//! What tells an edit of an object from any other change. A cache knows it without decoding.
+//! The metadata that tells an edit of an object from any other change. A cache knows it without decoding the
+//! object.
 
 use kube_client::Resource;
 
 use crate::internal::digest::digest;
 
-/// Where one version of an object stands in its life.
+/// The identity, generation and deletion state of one version of an object.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Lifecycle {
     /// A digest of the UID.

@@ -3,7 +3,7 @@
 use std::{fmt, ops::Deref, sync::Arc};
 
 use super::{
-    held::{Held, Reader},
+    held::{HeldObject, Reader},
     object::Object,
 };
 use crate::{Error, Result};
@@ -62,22 +62,22 @@ impl<K> fmt::Debug for Readable<K> {
     }
 }
 
-/// What a list has taken from the table under its lock.
-pub(super) struct Found<K> {
+/// The objects that a list has taken from the table under its lock. They are decoded after the lock is released.
+pub(super) struct ListSnapshot<K> {
     readable: Readable<K>,
-    packed: Vec<Held<K>>,
+    packed: Vec<HeldObject<K>>,
 }
 
-impl<K: Object> Found<K> {
+impl<K: Object> ListSnapshot<K> {
     pub(super) fn new<'a>(
-        held: impl Iterator<Item = &'a Held<K>>,
+        held: impl Iterator<Item = &'a HeldObject<K>>,
         count: usize,
         unreadable: Vec<Error>,
     ) -> Self {
         let mut objects = Vec::with_capacity(count);
         let mut packed = Vec::new();
         held.for_each(|held| match held.read() {
-            Held::Decoded(object) => objects.push(object),
+            HeldObject::Decoded(object) => objects.push(object),
             held => packed.push(held),
         });
         Self {
@@ -104,7 +104,7 @@ impl<K: Object> Found<K> {
         readable
     }
 
-    /// The objects that decode. Each is decoded only when its turn comes.
+    /// The objects that decode. Each object is decoded only when the iterator reaches it.
     pub(super) fn one_by_one(self) -> impl Iterator<Item = Arc<K>> {
         let packed = self
             .packed

@@ -1,29 +1,29 @@
-//! Reads from the API server, past the cache.
+//! Live reads, which ask the API server and bypass the cache.
 
 use std::sync::Arc;
 
 use kube_runtime::reflector::ObjectRef;
 
-use super::{Cache, Object, reads::namespace_of};
+use super::{Cache, object::Object, reads::namespace_of};
 use crate::{
     Error, ErrorKind, Result,
     internal::{
-        client::{Items, ResourceClient, Shape, refusal},
+        client::{Items, ResourceClient, Shape, access_retry},
         names,
         text::decode_failure,
     },
 };
 
 impl<K: Object> Cache<K> {
-    /// Reads the object from the API server, past the cache: the read that can justify a delete.
+    /// Reads the object from the API server, bypassing the cache. Use this read to justify a delete.
     ///
-    /// It is consistent, has a deadline, and is `None` only when the API server itself says that this
-    /// object does not exist; `Api::get_opt` also says so for a proxy's 404 or a missing CRD. It ignores
-    /// the cache's state, scope, selectors and transforms.
+    /// The read is consistent and has a deadline. The result is `None` only when the API server itself says that
+    /// this object does not exist, whereas `Api::get_opt` also returns `None` for a proxy's 404 or a missing CRD.
+    /// The read ignores the cache's state, namespaces, selectors and transforms.
     ///
     /// # Errors
     ///
-    /// Whatever keeps it from knowing.
+    /// Any failure that leaves it unknown whether the object exists.
     pub async fn get_live(&self, reference: &ObjectRef<K>) -> Result<Option<Arc<K>>> {
         let Some(api) = &self.api else {
             return self.get(reference);
@@ -34,14 +34,14 @@ impl<K: Object> Cache<K> {
         Ok(found.map(Arc::new))
     }
 
-    /// Lists from the API server, past the cache: the list that can justify a delete.
+    /// Lists from the API server, bypassing the cache. Use this list to justify a delete.
     ///
-    /// It covers the cache's namespaces and selectors, so it needs no further right, and ignores the
-    /// cache's state and transforms. Each namespace is as of a moment after the call began.
+    /// The list covers the cache's namespaces and selectors, so it needs no further permission. It ignores the
+    /// cache's state and transforms. Each namespace is listed as of a moment after the call began.
     ///
     /// # Errors
     ///
-    /// Whatever keeps the list from being whole, such as one object that does not decode.
+    /// Any failure that would leave the list incomplete, such as one object that does not decode.
     pub async fn list_live(&self) -> Result<Vec<Arc<K>>> {
         let Some(api) = &self.api else {
             return self.list();
@@ -99,7 +99,7 @@ impl<K: Object> Cache<K> {
                 objects.push(object.map(Arc::new));
                 Ok(())
             },
-            doubt: &refusal::ignore,
+            on_retry: &access_retry::ignore,
             own_backoff: false,
         };
         api.list(namespace, &self.query, items).await?;

@@ -14,8 +14,8 @@ use kube_runtime::{
 };
 
 use super::{
-    held::{Held, Pool},
-    listing::Found,
+    held::{HeldObject, Pool},
+    listing::ListSnapshot,
     object::{Object, reference},
 };
 use crate::{
@@ -26,31 +26,32 @@ use crate::{
 
 #[derive(Clone)]
 pub(crate) struct Stored<K> {
-    pub(super) object: Held<K>,
+    pub(super) object: HeldObject<K>,
     /// The box keeps the table's entries small, since most caches have no index.
     filing: Option<Box<Filing>>,
 }
 
-/// Each index that files an object, and under which key.
+/// The indexes that contain an object, each with the object's key in that index.
 #[derive(Clone)]
 struct Filing(Box<[IndexKey]>);
 
 impl<K> Stored<K> {
-    pub(super) fn new(object: Held<K>, keys: Vec<IndexKey>) -> Self {
+    pub(super) fn new(object: HeldObject<K>, keys: Vec<IndexKey>) -> Self {
         let filing = (!keys.is_empty()).then(|| Box::new(Filing(keys.into())));
         Self { object, filing }
     }
 }
 
-struct Index<K> {
-    /// It holds the objects themselves: looking each up in the table would take ten times as long.
-    buckets: HashMap<Arc<str>, BTreeMap<Key, Held<K>>>,
+struct CacheIndex<K> {
+    /// A bucket holds the objects themselves, because looking each one up in the table would take ten times as
+    /// long.
+    buckets: HashMap<Arc<str>, BTreeMap<Key, HeldObject<K>>>,
 }
 
 pub(crate) struct Objects<K: Object> {
     dyntype: K::DynamicType,
-    indexes: Vec<Index<K>>,
-    /// Made when it is first asked for: a `Writer` clones each object that it is given.
+    indexes: Vec<CacheIndex<K>>,
+    /// Created only when the user asks for it, because kube's `Writer` clones each object that it is given.
     store: Option<Store<K>>,
     writer: Option<Writer<K>>,
     /// Whether the store is filled, and follows the table.
@@ -69,7 +70,7 @@ impl<K: Object> Objects<K> {
         holds_decoded: Arc<AtomicBool>,
     ) -> Self {
         let indexes = (0..indexes)
-            .map(|_| Index {
+            .map(|_| CacheIndex {
                 buckets: HashMap::new(),
             })
             .collect();
@@ -90,20 +91,21 @@ impl<K: Object> Objects<K> {
         (position, key): &IndexKey,
         namespace: Option<&str>,
         unreadable: Vec<Error>,
-    ) -> Found<K> {
+    ) -> ListSnapshot<K> {
         match (self.indexes[*position].buckets.get(key), namespace) {
-            (None, _) => Found::new(std::iter::empty(), 0, unreadable),
-            (Some(bucket), None) => Found::new(bucket.values(), bucket.len(), unreadable),
+            (None, _) => ListSnapshot::new(std::iter::empty(), 0, unreadable),
+            (Some(bucket), None) => ListSnapshot::new(bucket.values(), bucket.len(), unreadable),
             (Some(bucket), Some(namespace)) => {
                 let within = bucket
                     .range(Key::new(namespace, "")..)
                     .take_while(|(key, _)| *key.namespace == *namespace);
-                Found::new(within.map(|(_, object)| object), 0, unreadable)
+                ListSnapshot::new(within.map(|(_, object)| object), 0, unreadable)
             }
         }
     }
 
-    /// The store, filled from `complete` if the first sync is over.
+    /// Returns the store, and creates it on the first call. `complete` is the table's content if the first sync is
+    /// over.
     pub(super) fn store(&mut self, complete: Option<&mut Spaces<Stored<K>>>) -> Store<K> {
         if let Some(store) = &self.store {
             return store.clone();
@@ -153,16 +155,16 @@ impl<K: Object> Objects<K> {
     fn update_store(
         &mut self,
         key: &Key,
-        before: Option<&Held<K>>,
-        mut after: Option<&mut Held<K>>,
+        before: Option<&HeldObject<K>>,
+        mut after: Option<&mut HeldObject<K>>,
     ) {
         let Some(writer) = self.writer.as_mut().filter(|_| self.filled) else {
             return;
         };
         // An object is packed here only if the store was asked for while it was arriving.
-        match (before, after.as_deref_mut().and_then(Held::unpack)) {
+        match (before, after.as_deref_mut().and_then(HeldObject::unpack)) {
             (_, Some(after)) => writer.apply_watcher_event(&Event::Apply(K::clone(after))),
-            (Some(Held::Decoded(before)), None) => {
+            (Some(HeldObject::Decoded(before)), None) => {
                 writer.apply_watcher_event(&Event::Delete(K::clone(before)))
             }
             _ => {}
@@ -172,14 +174,14 @@ impl<K: Object> Objects<K> {
         }
     }
 
-    /// Swaps our copy of an object for the store's, so that there is only one.
-    fn share(&self, key: &Key, object: &mut Held<K>) {
+    /// Replaces our copy of an object by the store's copy, so that the object is in memory only once.
+    fn share(&self, key: &Key, object: &mut HeldObject<K>) {
         if let Some(shared) = self
             .store
             .as_ref()
             .and_then(|store| store.get(&reference(key, self.dyntype.clone())))
         {
-            *object = Held::Decoded(shared);
+            *object = HeldObject::Decoded(shared);
         }
     }
 }
@@ -226,8 +228,8 @@ impl<K: Object> EventHandler for Objects<K> {
             .flat_map(HashMap::values_mut)
             .filter_map(|entry| entry.value.as_mut().ok()?.object.unpack())
         {
-            // Each object is let go as soon as the writer has cloned it, so memory does not double.
-            // No reader sees the stand-in: the table is locked.
+            // Each object is dropped as soon as the writer has cloned it, so memory does not double. No reader sees
+            // the stand-in, because the table is locked.
             let stand_in = stand_in.get_or_insert_with(|| object.clone()).clone();
             let object = std::mem::replace(object, stand_in);
             writer.apply_watcher_event(&Event::InitApply(Arc::unwrap_or_clone(object)));

@@ -1,4 +1,4 @@
-//! Compresses the JSON of objects, each against a similar one.
+//! Compresses the JSON of each object, with a similar object as the dictionary.
 
 use std::{
     hash::Hash,
@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 /// LZ4 looks back no further than this, so a longer dictionary would only slow each read.
 const MAX_DICTIONARY: usize = 64 << 10;
 
-/// Workloads that are gone are not swept out of a map that is smaller than this.
+/// The entries of workloads that are gone are not removed while the map is smaller than this.
 const MIN_SWEEP: usize = 64;
 
 /// The JSON of one version of one object.
@@ -19,7 +19,7 @@ pub(super) struct Packed {
     compressed: Box<[u8]>,
     /// The length of the JSON.
     length: usize,
-    /// A similar object, which this one was compressed against. It has no dictionary itself.
+    /// The similar object that served as the compression dictionary. That object has no dictionary itself.
     dictionary: Option<Arc<Packed>>,
 }
 
@@ -41,13 +41,14 @@ impl Packed {
         json.expect("we compressed these bytes ourselves")
     }
 
-    /// `json`, compressed against this object, unless that gains too little to keep this alive for.
+    /// Compresses `json` with this object as the dictionary. Returns `None` if the gain is too small to justify
+    /// keeping this object in memory.
     fn compress_similar(&self, json: &[u8]) -> Option<Vec<u8>> {
         if self.length > 2 * json.len() {
             return None;
         }
         let compressed = lz4_flex::block::compress_with_dict(json, &self.json());
-        // Alone, it would shrink about as much as this object did.
+        // Without a dictionary, `json` would shrink by about the same ratio as this object did.
         let alone = json.len() as f64 * self.compressed.len() as f64 / self.length as f64;
         (compressed.len() as f64 <= alone / 2.0).then_some(compressed)
     }
@@ -55,8 +56,8 @@ impl Packed {
 
 /// Packs the objects of one cache.
 ///
-/// The pods of a workload differ in little but their IDs, so one of them serves as the dictionary
-/// of the others. Only those others keep it alive, so there are never more dictionaries than objects.
+/// The pods of a workload differ in little but their IDs, so one pod serves as the dictionary of the others. A
+/// dictionary lives only as long as an object uses it, so there are never more dictionaries than objects.
 #[derive(Default)]
 pub(super) struct Packer {
     dictionaries: Mutex<Dictionaries>,
@@ -92,7 +93,7 @@ impl Packer {
     }
 }
 
-/// The dictionary of each workload. Two workloads with one hash only compress less well.
+/// The dictionary of each workload, by the workload's hash. A hash collision only makes compression worse.
 #[derive(Default)]
 struct Dictionaries {
     by_workload: AHashMap<u64, Weak<Packed>>,

@@ -1,5 +1,5 @@
-//! Looks into a cache whatever its gate says. A peek is not recorded, so it may nominate a candidate
-//! and never justifies a removal.
+//! Reads a cache whatever its readiness. A peek is not recorded in the reconcile's scope, so it may be used to find
+//! candidates for removal, but never to justify a removal.
 
 use std::sync::Arc;
 
@@ -13,7 +13,7 @@ use super::{
 use crate::{Error, Result, internal::key::Key, scope::Question};
 
 impl<K: Object> Cache<K> {
-    /// The objects, and the errors of those that do not decode.
+    /// The objects that decode, and an error for each object that does not.
     pub(crate) fn peek(&self, namespace: Option<&str>) -> (Vec<Arc<K>>, Vec<Error>) {
         let found = found(
             &self.informer.peek(),
@@ -65,7 +65,7 @@ impl<K: Object> Cache<K> {
             .collect()
     }
 
-    /// Whether the kind is known to be namespaced. A dynamic one shows that only in its objects.
+    /// Whether the kind is known to be namespaced. For a dynamic kind, only its cached objects can show that.
     pub(crate) fn is_namespaced(&self) -> bool {
         is_namespaced::<K>() || self.informer.peek().spaces.keys().any(|it| !it.is_empty())
     }

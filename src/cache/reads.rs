@@ -5,9 +5,9 @@ use std::sync::Arc;
 use kube_runtime::reflector::ObjectRef;
 
 use super::{
-    Cache, Readable,
-    held::{Held, Reader},
-    listing::Found,
+    Cache,
+    held::{HeldObject, Reader},
+    listing::{ListSnapshot, Readable},
     object::{Object, is_cluster_scoped, is_namespaced},
     objects::Objects,
 };
@@ -105,8 +105,8 @@ impl<K: Object> Cache<K> {
         }
     }
 
-    /// Whether the server serves this [optional](super::CacheBuilder::optional) kind. A CRD that arrives
-    /// is noticed within about 10 s, and the reconciles that asked then run again.
+    /// Whether the server serves this [optional](super::CacheBuilder::optional) kind. A newly installed CRD is
+    /// noticed within about 10 s, and the reconciles that called this method then run again.
     ///
     /// # Errors
     ///
@@ -164,23 +164,26 @@ pub(crate) fn namespace_of<K: Object>(reference: &ObjectRef<K>) -> Result<Option
     }
 }
 
-pub(super) fn find_one<K: Object>(table: &Table<Objects<K>>, key: &Key) -> Result<Option<Held<K>>> {
+pub(super) fn find_one<K: Object>(
+    table: &Table<Objects<K>>,
+    key: &Key,
+) -> Result<Option<HeldObject<K>>> {
     let found = table.get(&key.namespace, &key.name);
     found
         .map(|it| it.as_ref().map(|it| it.object.read()).map_err(Error::clone))
         .transpose()
 }
 
-pub(super) fn decode_one<K: Object>(held: Option<Held<K>>) -> Result<Option<Arc<K>>> {
+pub(super) fn decode_one<K: Object>(held: Option<HeldObject<K>>) -> Result<Option<Arc<K>>> {
     held.map(|it| it.decode(Reader::Get)).transpose()
 }
 
-pub(super) fn found<K: Object>(table: &Table<Objects<K>>, question: &Question) -> Found<K> {
+pub(super) fn found<K: Object>(table: &Table<Objects<K>>, question: &Question) -> ListSnapshot<K> {
     let namespace = question.namespace();
     let unreadable = table.unreadable(namespace);
     match question {
         Question::Index(_, index_key) => table.handler.lookup(index_key, namespace, unreadable),
-        _ => Found::new(
+        _ => ListSnapshot::new(
             table.values(namespace).flatten().map(|it| &it.object),
             table.len(namespace),
             unreadable,
@@ -188,7 +191,7 @@ pub(super) fn found<K: Object>(table: &Table<Objects<K>>, question: &Question) -
     }
 }
 
-fn find_many<K: Object>(table: &Table<Objects<K>>, question: &Question) -> Result<Found<K>> {
+fn find_many<K: Object>(table: &Table<Objects<K>>, question: &Question) -> Result<ListSnapshot<K>> {
     Ok(found(table, question))
 }
 
