@@ -74,7 +74,7 @@ use crate::{
     Access, Context, Error, ReadinessGate, Report, Result,
     cache::{Object, is_cluster_scoped, reference},
     gate::delegate_gate,
-    internal::{barrier::Mark, key::Key, pass::Pass, text::decode_failure},
+    internal::{barrier::Moment, key::Key, pass::Pass, text::decode_failure},
     scope::{Answer, Scope},
 };
 
@@ -151,7 +151,7 @@ impl<P: Object> Children<P> {
         let writes = Scope::current().and_then(|it| it.write_log());
         writes
             .unwrap_or_else(|| cache.api.context.barrier().all.clone())
-            .applied_before(Mark::now())
+            .applied_before(Moment::now())
             .await?;
         let uid = parent.uid().unwrap_or_default();
         let child = match (parent.namespace(), cache.kind.is_namespaced) {

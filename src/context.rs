@@ -1,4 +1,4 @@
-//! What all the pieces of one operator share.
+//! What all the pieces of one operator (its caches, writers, reconcilers and drivers) share.
 
 mod dry_run;
 mod inventory;
@@ -25,8 +25,9 @@ use crate::{
     internal::barrier::{PATIENCE, Registry},
 };
 
-/// What the pieces of one operator share: the client, the watches, the [barrier](crate::write::Barrier), the
-/// operator's name, its namespaces, its Lease, the dry run, its probes and its list of permissions.
+/// What the pieces of one operator (its caches, writers, reconcilers and drivers) share: the client, the watches,
+/// the [barrier](crate::write::Barrier), the operator's name, its namespaces, its Lease, the dry run, its probes
+/// and its list of permissions.
 ///
 /// Every constructor in this crate takes an `impl Into<Context>`, so you rarely name this type:
 ///
@@ -53,7 +54,7 @@ struct Shared {
     /// The context whose [`client`](Context::client) this context was made from, if any. A
     /// `kube::Client` cannot be inspected, so this is known only after the first request.
     outer: OnceLock<Context>,
-    /// See [`send`].
+    /// A client that echoes a request's body. See `send_once` in [`send`].
     echo: OnceLock<Client>,
     /// The resource and the name of each finalizer that was made from this context.
     finalizers: Mutex<BTreeSet<(String, String)>>,
@@ -87,9 +88,9 @@ impl Context {
         }
     }
 
-    /// A client for your own `Api` calls. The barrier covers its writes, a dry run applies to them,
-    /// and the server's refusals of them are cleared of Secret values. Keep the client and clone
-    /// it, because each call of this method starts a task.
+    /// A client for your own `Api` calls. The barrier covers the client's writes, a dry run applies to them, and
+    /// Secret values are removed from the server's error responses to them. Keep the client and clone it, because
+    /// each call of this method starts a task.
     ///
     /// # Panics
     ///
@@ -132,7 +133,8 @@ impl Context {
             .map_or(&self.shared.barrier, Self::barrier)
     }
 
-    /// It is the same for all clones of a context, and differs from that of any other context that exists.
+    /// An ID that is the same for all clones of a context, and differs from the ID of any other context that
+    /// exists.
     pub(crate) fn id(&self) -> usize {
         Arc::as_ptr(&self.shared).addr()
     }

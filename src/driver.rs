@@ -1,7 +1,8 @@
 //! Runs a `reconcile` function from this crate's caches.
 //!
-//! A [`Driver`] reads like kube's `Controller`, but its sources are [`Cache`]s. A fault in one is
-//! an item of the stream at once, with its fix, and holds back only the keys that it concerns.
+//! A [`Driver`] is used like kube's `Controller`, but its sources are [`Cache`]s. A fault in a cache appears in the
+//! stream at once, with the RBAC manifest if a permission is missing. The fault holds back only the keys that it
+//! concerns.
 //!
 //! ```no_run
 //! use std::sync::Arc;
@@ -63,9 +64,9 @@ use kube_runtime::{controller::Action, reflector::ObjectRef};
 
 use self::{
     dispatcher::{Dispatcher, Reconcile},
-    liveness::Heartbeat,
+    liveness::DriverHeartbeat,
     primary::{BareKeys, CachedObjects, Primary},
-    sources::{Keys, Parents, Predicate, References, Secondary, Source},
+    sources::{KeyStream, Parents, Predicate, References, Secondary, TriggerSource},
 };
 pub use self::{
     failure::{Failure, Reconciled},
@@ -85,26 +86,26 @@ const DRAIN_TIMEOUT: Duration = Duration::from_secs(20);
 ///
 /// A key waits, without taking a concurrency slot:
 /// - while the primary cache or a [`gate`](Self::gate) is closed for its namespace;
-/// - while a secondary cache is syncing. One that has *failed* holds nothing back: its reads return
-///   the cause, and what failed is tried again when it recovers;
-/// - until the caches have applied its writes. That covers the pieces that share a
-///   [`Context`](crate::Context), such as an operator's or a [`Barrier`](crate::write::Barrier)'s.
+/// - while a secondary cache is syncing. A secondary cache that has *failed* holds nothing back: its reads return
+///   the cause, and the failed reconciles are tried again when the cache recovers;
+/// - until the caches have applied the writes of the key's last reconcile. That covers the caches and writers that
+///   share a [`Context`](crate::Context), such as an operator's or a [`Barrier`](crate::write::Barrier)'s.
 ///
 /// Dropping the stream cancels the reconciles that are running.
 #[must_use = "nothing is reconciled until the stream from drive() is polled"]
 #[doc(alias("Controller", "workqueue", "applier"))]
 pub struct Driver<Key, T> {
-    settings: Settings,
+    settings: DriverSettings,
     primary: Box<dyn Primary<Key, T>>,
     filters: Vec<Predicate<T>>,
-    sources: Vec<Box<dyn Source<Key>>>,
+    sources: Vec<Box<dyn TriggerSource<Key>>>,
     gates: Gates,
     secondaries: Gates,
     shutdown: BoxFuture<'static, ()>,
-    heartbeat: Heartbeat,
+    heartbeat: DriverHeartbeat,
 }
 
-struct Settings {
+struct DriverSettings {
     name: Arc<str>,
     /// 0 is no limit.
     concurrency: usize,
@@ -155,8 +156,8 @@ impl<K: Object> Driver<ObjectRef<K>, Arc<K>> {
         self.owning(K::DynamicType::default(), cache, Some(on_arcs(predicate)))
     }
 
-    /// Also reconciles an object when one that it names in `cache` changes, appears or goes. A
-    /// reference with no namespace is to the object's own.
+    /// Also reconciles an object when an object in `cache` that it refers to is changed, created or deleted.
+    /// `names` returns those references. A reference with no namespace means the namespace of the referring object.
     ///
     /// ```no_run
     /// # use k8s_openapi::api::{core::v1::Secret, networking::v1::Ingress};
@@ -198,7 +199,8 @@ impl<K: Object> Driver<ObjectRef<K>, Arc<K>> {
             let references = child.owner_references().iter();
             let ours = references
                 .filter(|it| owners::is_of_kind(it, &K::group(&dyntype), &K::kind(&dyntype)));
-            // A reference has no namespace. If our kind has none either, the driver drops this one.
+            // An owner reference has no namespace. If the owner's kind is cluster-scoped, the driver drops this
+            // namespace.
             let keys = ours.map(|owner| {
                 let mut key = ObjectRef::new_with(&owner.name, dyntype.clone());
                 key.namespace = child.namespace();
@@ -212,8 +214,8 @@ impl<K: Object> Driver<ObjectRef<K>, Arc<K>> {
 }
 
 impl<Key: Clone + Eq + Hash + fmt::Debug + Send + Sync + 'static> Driver<Key, Key> {
-    /// Reconciles each key that `keys` yields, with no object behind it. This is for work on things
-    /// that are gone, such as a pod's tokens, and for sweeps, which are one more key.
+    /// Reconciles each key that `keys` yields, with no object behind the key. Use this for work on things that are
+    /// gone, such as the tokens of a deleted pod, and for a periodic sweep, which can be one more key.
     pub fn for_keys(keys: impl Stream<Item = Key> + Send + 'static) -> Self {
         Self::build("Key", BareKeys).trigger(keys)
     }
@@ -225,7 +227,7 @@ where
     T: Clone + Send + 'static,
 {
     fn build(name: &str, primary: impl Primary<Key, T> + 'static) -> Self {
-        let settings = Settings {
+        let settings = DriverSettings {
             name: name.into(),
             concurrency: CONCURRENCY,
             timeout: TIMEOUT,
@@ -242,15 +244,15 @@ where
             gates: Gates::new(),
             secondaries: Gates::new(),
             shutdown: future::pending().boxed(),
-            heartbeat: Heartbeat::new(),
+            heartbeat: DriverHeartbeat::new(),
         }
     }
 
-    /// Also reconciles the keys that `keys` gives for an object in `cache` that changes. It is
-    /// asked about the old version and the new, so whoever loses an object hears of it too.
+    /// Also reconciles the keys that `keys` returns for an object in `cache` that changes. `keys` is called with
+    /// the old version and with the new, so a key that the object no longer maps to is reconciled too.
     ///
-    /// `keys` may read from the driver's other caches. If one of them is out at the time, it is
-    /// asked again when that recovers.
+    /// `keys` may read from the driver's other caches. If one of those caches cannot be read at the time, `keys` is
+    /// called again when that cache recovers.
     pub fn watches<Other: Object, I: IntoIterator<Item = Key>>(
         self,
         cache: &Cache<Other>,
@@ -273,12 +275,12 @@ where
 
     /// Also reconciles each key that `keys` yields.
     pub fn trigger(mut self, keys: impl Stream<Item = Key> + Send + 'static) -> Self {
-        self.sources.push(Box::new(Keys::new(keys)));
+        self.sources.push(Box::new(KeyStream::new(keys)));
         self
     }
 
-    /// Treats `gate` as a secondary cache that triggers nothing: reconciles wait for its first
-    /// sync, its failures are items of the stream, and when it heals, what failed is tried again.
+    /// Treats `gate` as a secondary cache that triggers nothing. Reconciles wait for its first sync, and its
+    /// failures are items of the stream. When the gate recovers, the failed reconciles are tried again.
     pub fn depends_on(mut self, gate: impl ReadinessGate + 'static) -> Self {
         self.secondaries = self.secondaries.with(gate);
         self
@@ -288,8 +290,8 @@ where
     /// If the gate names a [term](crate::gate::Readiness::in_term), as `Leadership` does, a
     /// reconcile is also cancelled when the term in which it began ends.
     ///
-    /// With [`for_keys`](Driver::for_keys) every distinct key waits, so on a standby drop those that a
-    /// sweep makes up for.
+    /// With [`for_keys`](Driver::for_keys), every distinct key stays in memory while it waits. So on a standby
+    /// replica, filter out the keys that a later sweep would cover anyway.
     pub fn gate(mut self, gate: impl ReadinessGate + 'static) -> Self {
         self.gates = self.gates.with(gate);
         self
@@ -304,9 +306,9 @@ where
 
     /// Runs at most this many reconciles at once: 16 by default. 0 is no limit.
     ///
-    /// Keys then wait in order of priority: edits, other events, timers, and last the backlog of
-    /// the start. Edits and events each give up one turn in four to what is below them, and timers
-    /// take turns with the backlog.
+    /// Keys then wait in order of priority: edits, other events, timers, and last the backlog from startup. So that
+    /// nothing starves, edits and events each leave one start in four to the lower priorities, and timers alternate
+    /// with the backlog.
     pub fn concurrency(mut self, limit: usize) -> Self {
         self.settings.concurrency = limit;
         self
@@ -368,11 +370,11 @@ where
     /// The stream that does the work. It yields the outcome of each reconcile, and each new failure
     /// of a cache or gate.
     ///
-    /// Each reconcile runs on a task of its own. A key that fails is tried again after a pause that
-    /// doubles from 200 ms to [`max_backoff`](Self::max_backoff), less up to half for jitter. A
-    /// success or a new UID resets it. An event runs the key at once, and does not lengthen the
-    /// pause. If a server has answered the failed reconcile with a `Retry-After`, only an
-    /// edit runs the key before that has passed.
+    /// Each reconcile runs on its own task. A key that fails is tried again after a pause that doubles from 200 ms
+    /// to [`max_backoff`](Self::max_backoff). Jitter shortens each pause by up to half. A success or a new UID
+    /// resets the pause. An event runs the key at once, and does not lengthen the pause. But if a server has
+    /// answered the failed reconcile with a `Retry-After`, only an edit of the object runs the key before that time
+    /// has passed.
     pub fn drive<Fut, Ctx>(
         self,
         reconcile: impl FnMut(T, Arc<Ctx>) -> Fut + Send + 'static,
@@ -417,7 +419,7 @@ where
     fn with_secondary<Other: Object>(
         mut self,
         cache: &Cache<Other>,
-        source: impl Source<Key> + 'static,
+        source: impl TriggerSource<Key> + 'static,
     ) -> Self {
         self.sources.push(Box::new(source));
         self.depends_on(cache.clone())

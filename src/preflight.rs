@@ -12,7 +12,7 @@ use self::rules::Rules;
 use crate::{
     Access, Context, Error, ErrorKind, Result,
     internal::{
-        client::{Endpoint, ResourceClient, refusal},
+        client::{Endpoint, ResourceClient, access_retry},
         names,
         text::excerpt,
     },
@@ -58,7 +58,10 @@ pub(crate) async fn check_permissions(context: &Context, access: Vec<Access>) ->
         "SelfSubjectAccessReview",
     );
     let reviews = ResourceClient::new(context, endpoint);
-    refusal::believe(&reviews, &refusal::ignore, || review_all(&reviews, &access)).await
+    access_retry::retry_before_reporting(&reviews, &access_retry::ignore, || {
+        review_all(&reviews, &access)
+    })
+    .await
 }
 
 /// A right that the authorizer does not grant, and the reason that it gave, if any.

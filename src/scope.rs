@@ -5,7 +5,7 @@
 //!
 //! - **Before anything is removed,** each read is repeated on the API server. If an answer differs,
 //!   nothing is removed, and the error is a [`Conflict`](crate::ErrorKind::Conflict) that names the
-//!   object. The reconcile's own writes are no difference.
+//!   object. The reconcile's own writes do not count as a difference.
 //! - **After the reconcile,** a driver runs it again when anything that it read changes.
 //!
 //! A scope belongs to the reconcile's own task. Use [`carry`] for a task that you spawn.
@@ -26,9 +26,10 @@ use std::{
 use parking_lot::Mutex;
 
 pub(crate) use self::{
-    own_writes::{Expected, OwnWrites},
+    own_writes::{ExpectedVersion, OwnWrites},
     reads::{
-        Answer, Changed, Comparison, IndexKey, Question, Read, Reads, Source, SourceId, SourceReads,
+        Answer, Changed, IndexKey, LiveComparison, Question, Read, Reads, Source, SourceId,
+        SourceReads,
     },
     selection::Selection,
 };
@@ -48,7 +49,7 @@ pub(crate) const MAX_RETRY_AFTER: Duration = Duration::from_secs(300);
 
 tokio::task_local! {
     static CURRENT: Arc<Scope>;
-/// It is true within the closure of a piece that is in a dry run of its own.
+/// True within the closure of a piece that has its own dry run.
 static IS_DRY_RUN: bool;
 }
 
@@ -138,11 +139,11 @@ struct Shared {
     /// Which objects the driver reconciles. It is `None` without a driver, and for a driver of bare keys.
     selection: Option<Arc<Selection>>,
     has_ended: AtomicBool,
-    state: Mutex<State>,
+    state: Mutex<ScopeState>,
 }
 
 #[derive(Default)]
-struct State {
+struct ScopeState {
     own_writes: OwnWrites,
     /// The latest errors that this crate has returned to the reconcile.
     errors: Vec<Error>,
@@ -177,7 +178,8 @@ impl Scope {
         })
     }
 
-    /// A scope that starts with the reads of the current one, and keeps its further reads to itself.
+    /// A scope that starts with the reads of the current scope. Its further reads are not added to the current
+    /// scope.
     pub(crate) fn branch() -> Arc<Self> {
         let Some(current) = Self::current() else {
             let scope = Self::new(false, None);
@@ -209,7 +211,7 @@ impl Scope {
         }
     }
 
-    /// Whether the caller may have decided from a cache without our knowing.
+    /// Whether the caller may have based a decision on a read of a cache that was not recorded.
     pub(crate) fn may_miss_reads() -> bool {
         HAS_UNRECORDED_READ.load(Relaxed) && !Self::is_entered()
     }
@@ -218,7 +220,7 @@ impl Scope {
         self.reads.lock().clone()
     }
 
-    /// The reads, for the one caller that ends the scope. A task that outlives it still needs them.
+    /// The reads, for the caller that ends the scope. They are cloned if a spawned task still shares the scope.
     pub(crate) fn into_reads(self: Arc<Self>) -> Reads {
         Arc::try_unwrap(self).map_or_else(|shared| shared.reads(), |scope| scope.reads.into_inner())
     }
@@ -250,15 +252,16 @@ impl Scope {
             .unwrap_or_default()
     }
 
-    /// Has a driver run the current reconcile again within `delay`, whatever it returns.
+    /// Makes a driver run the current reconcile again within `delay`, whatever the reconcile returns.
     pub(crate) fn note_recheck(delay: Duration) {
         Self::edit(|state| {
             state.recheck_in = Some(state.recheck_in.map_or(delay, |it| it.min(delay)))
         });
     }
 
-    /// Why the reconcile that has failed with `error` is blocked, if it is. A user's error type cannot be looked
-    /// into. But if a blocked error that the reconcile made still exists, then `error` is what holds it.
+    /// Why the reconcile that has failed with `error` is blocked, if it is. A user's error type cannot be
+    /// inspected. But if an [`Error::blocked`] that the reconcile made still exists, then `error` must be what
+    /// holds it.
     pub(crate) fn blocked<E: 'static>(&self, error: &E) -> Option<Arc<Blocked>> {
         match (error as &dyn std::any::Any).downcast_ref::<Error>() {
             Some(ours) => ours.blocked_by(),
@@ -313,7 +316,7 @@ impl Scope {
         self.shared.state.lock().retry_after
     }
 
-    /// Notes that a server has asked the current reconcile to stay away for this long.
+    /// Notes a `Retry-After` that a server has sent to the current reconcile.
     pub(crate) fn note_retry_after(pause: Option<Duration>) {
         if let Some(pause) = pause {
             Self::edit(|state| {
@@ -349,7 +352,7 @@ impl Scope {
         known.into_iter().rfind(|it| text.contains(it.message()))
     }
 
-    fn edit(edit: impl FnOnce(&mut State)) {
+    fn edit(edit: impl FnOnce(&mut ScopeState)) {
         CURRENT
             .try_with(|scope| edit(&mut scope.shared.state.lock()))
             .unwrap_or_default();

@@ -9,7 +9,7 @@ use tokio::time::Instant;
 use crate::{
     Report, Result,
     internal::{
-        client::{Items, Query, ResourceClient, UNFINISHED, refusal},
+        client::{Items, Query, ResourceClient, UNFINISHED, access_retry},
         pod_spec::{ANY_KEY, Spec},
         recent::Recent,
     },
@@ -178,7 +178,7 @@ impl<'a> Search<'a> {
                 }
                 Ok(())
             },
-            doubt: &refusal::ignore,
+            on_retry: &access_retry::ignore,
             own_backoff: false,
         };
         api.list(Some(namespace), query, items).await.map(drop)

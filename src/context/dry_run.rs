@@ -1,4 +1,4 @@
-//! Turns the user's own requests into dry runs, and refuses those that cannot be one.
+//! Turns the user's own requests into dry runs, and rejects the requests for which the server has no dry run.
 
 use bytes::Bytes;
 use http::{Method, Request, Response, StatusCode, header, request::Parts};
@@ -7,8 +7,8 @@ use serde_json::{Map, Value, json};
 
 use crate::internal::barrier::{ResourcePath, WriteRequest};
 
-/// The answer to a request that could change something, and that the server has no dry run of.
-pub(super) fn refusal(head: &Parts) -> Option<Response<Body>> {
+/// A 400 response if the request could change something and the server has no dry run of it, as with an exec.
+pub(super) fn rejection(head: &Parts) -> Option<Response<Body>> {
     let path = ResourcePath::parse(head.uri.path());
     let subresource = path.as_ref().and_then(|it| it.subresource);
     // A GET can start a command too, by asking for a WebSocket.
@@ -37,7 +37,7 @@ pub(super) fn refusal(head: &Parts) -> Option<Response<Body>> {
 }
 
 /// Asks the server to validate a write and to store nothing.
-pub(super) fn mark(request: &mut Request<Bytes>) -> kube_client::Result<()> {
+pub(super) fn add_dry_run(request: &mut Request<Bytes>) -> kube_client::Result<()> {
     // If a DELETE has a body, the server takes its options from there and ignores the query.
     if request.method() == Method::DELETE && !request.body().is_empty() {
         let options = serde_json::from_slice(request.body());

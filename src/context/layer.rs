@@ -6,7 +6,7 @@ use kube_client::{Client, client::Body};
 
 use super::{
     Context, Retry, dry_run,
-    send::{Sender, read_whole},
+    send::{SendingContext, read_whole},
 };
 use crate::{
     internal::{barrier::WriteRequest, json::escape_for_yaml, redact, text::retry_after},
@@ -17,31 +17,31 @@ pub(super) fn client(context: Context) -> Client {
     let inner = &context.shared.client;
     let namespace = inner.default_namespace().to_owned();
     let valid_until = *inner.valid_until();
-    // kube calls a service on a task of its own, but the sender of the request polls the future. So
-    // nothing may happen before the first poll, or a write could not be tied to its reconcile.
+    // kube calls a service on a separate task, but the task that sent the request polls the returned future. So
+    // nothing may happen before the first poll, or a write could not be attributed to its reconcile.
     let service = tower::service_fn(move |request| forward(context.clone(), request));
     Client::new(service, namespace).with_valid_until(valid_until)
 }
 
 async fn forward(context: Context, request: Request<Body>) -> kube_client::Result<Response<Body>> {
     let (mut head, body) = request.into_parts();
-    if let Some(Sender(sender)) = head.extensions.remove() {
+    if let Some(SendingContext(sender)) = head.extensions.remove() {
         sender.join(&context);
     }
     let is_dry_run = context.is_dry_run() || scope::is_dry_run();
-    if is_dry_run && let Some(refusal) = dry_run::refusal(&head) {
-        return Ok(refusal);
+    if is_dry_run && let Some(rejection) = dry_run::rejection(&head) {
+        return Ok(rejection);
     }
     if !WriteRequest::is_write(&head.method, &head.uri) {
         // The body of an exec or of a proxied request may be a stream, so it is passed on as it is.
-        head.extensions.insert(Sender(context.clone()));
+        head.extensions.insert(SendingContext(context.clone()));
         return context.send_as_it_is(Request::from_parts(head, body)).await;
     }
 
     let is_repeatable = body.try_clone().is_some();
     let mut request = Request::from_parts(head, body.collect_bytes().await?);
     if is_dry_run {
-        dry_run::mark(&mut request)?;
+        dry_run::add_dry_run(&mut request)?;
     }
     escape_apply(&mut request);
     let write = WriteRequest::of(&request);

@@ -32,14 +32,14 @@ pub(crate) enum Retry {
     /// The caller does. kube would sleep where we cannot see it, and our deadline would cut a long
     /// `Retry-After` short.
     Caller,
-    /// We do, and only after a 429, since no other answer proves that the server did nothing.
+    /// This module does, and only after a 429, because no other response proves that the server did nothing.
     Throttled,
 }
 
 /// An HTTP extension that names the context of a request. If the request passes through the
 /// client of another context, the two contexts are [joined](Context::join).
 #[derive(Clone)]
-pub(super) struct Sender(pub Context);
+pub(super) struct SendingContext(pub Context);
 
 impl Context {
     /// Sends `request`. If it is a write, the barrier and the current reconcile learn its outcome.
@@ -52,7 +52,9 @@ impl Context {
         if self.shared.outer.get().is_some() {
             return self.send_with(&request, retry).await;
         }
-        request.extensions_mut().insert(Sender(self.clone()));
+        request
+            .extensions_mut()
+            .insert(SendingContext(self.clone()));
         let Some(write) = WriteRequest::of(&request).filter(|it| !it.is_dry_run) else {
             return self.send_with(&request, retry).await;
         };

@@ -5,14 +5,14 @@ use std::{collections::BTreeMap, hash::Hash, sync::Arc};
 use ahash::AHashMap;
 use tokio::time::Instant;
 
-use super::queue::Cause;
+use super::queue::RunCause;
 
 /// When a key falls due. The number tells keys of one instant apart.
-type Due = (Instant, u64);
+type DueAt = (Instant, u64);
 
 pub(super) struct Debounce<Key> {
-    by_key: AHashMap<Arc<Key>, Due>,
-    by_time: BTreeMap<Due, (Arc<Key>, Cause)>,
+    by_key: AHashMap<Arc<Key>, DueAt>,
+    by_time: BTreeMap<DueAt, (Arc<Key>, RunCause)>,
     counter: u64,
 }
 
@@ -25,8 +25,8 @@ impl<Key: Eq + Hash> Debounce<Key> {
         }
     }
 
-    /// Makes `key` fall due `at` this time, instead of at any earlier time.
-    pub(super) fn delay(&mut self, key: Arc<Key>, cause: Cause, at: Instant) {
+    /// Makes `key` fall due at `at`, and cancels any earlier due time.
+    pub(super) fn delay(&mut self, key: Arc<Key>, cause: RunCause, at: Instant) {
         let cause = self
             .cancel(&key)
             .map_or(cause, |earlier| earlier.most_urgent(cause));
@@ -35,7 +35,7 @@ impl<Key: Eq + Hash> Debounce<Key> {
         self.by_time.insert((at, self.counter), (key, cause));
     }
 
-    pub(super) fn cancel(&mut self, key: &Key) -> Option<Cause> {
+    pub(super) fn cancel(&mut self, key: &Key) -> Option<RunCause> {
         let due = self.by_key.remove(key)?;
         self.by_time.remove(&due).map(|(_, cause)| cause)
     }
@@ -44,7 +44,7 @@ impl<Key: Eq + Hash> Debounce<Key> {
         self.by_time.keys().next().map(|(at, _)| *at)
     }
 
-    pub(super) fn pop_due(&mut self, now: Instant) -> Option<(Arc<Key>, Cause)> {
+    pub(super) fn pop_due(&mut self, now: Instant) -> Option<(Arc<Key>, RunCause)> {
         self.next_due().filter(|at| *at <= now)?;
         let (_, (key, cause)) = self.by_time.pop_first()?;
         self.by_key.remove(&key);

@@ -1,13 +1,25 @@
-//! The stream of a driver. Each poll takes these steps, in `advance`:
+//! The event loop behind a driver's stream.
 //!
-//! 1. Collect the reconciles that have ended (`workers.rs`). Each yields an item, and its key gets a
-//!    timer or a backoff (`dispatcher/finish.rs`, `retries.rs`) and follows what it has read (`inputs.rs`).
-//! 2. Release the keys whose writes the caches have now applied (`own_writes.rs`).
-//! 3. Turn the changes of the caches into triggers (`sources.rs`), and look at the gates (`gates.rs`).
-//! 4. Add the triggered keys, and those whose timers have run out, to the queue (`queue.rs`).
-//! 5. While a slot is free, take the next key. Park it if a gate is closed, hold it if a cache is
-//!    behind a write, and otherwise spawn its reconcile.
-//! 6. Set an alarm for the next timer.
+//! Changes of caches, keys from streams, timers and changes of gates come in. Reconciles are started, and their
+//! results go out as the items of the stream. Each poll takes these steps, in `advance`:
+//!
+//! 1. Check the shutdown signal. After the signal, only steps 2 and 7 run, until the running reconciles have ended
+//!    or the drain timeout cancels them.
+//! 2. Collect the reconciles that have ended (`workers.rs`). Each yields an item, and its key gets a timer or a
+//!    backoff (`dispatcher/finish.rs`, `retries.rs`). The key is subscribed to what its reconcile has read
+//!    (`inputs.rs`), and is held until the caches have applied that reconcile's writes.
+//! 3. Release the held keys whose writes the caches have now applied (`own_writes.rs`).
+//! 4. Turn the changes of the caches into triggers (`inputs.rs`, `sources.rs`), and read the gates (`gates.rs`). If
+//!    a gate has opened, its parked keys go back to the queue. If a cache has recovered, the failed keys are
+//!    triggered.
+//! 5. Add the triggered keys, and the keys whose timers have run out, to the queue (`debounce.rs`, `queue.rs`).
+//! 6. While a concurrency slot is free, take the next key from the queue. Park the key if a gate is closed for its
+//!    namespace. Hold the key if a cache has yet to apply a write that was made outside any reconcile. Otherwise
+//!    read the key's object (`primary.rs`) and spawn its reconcile (`workers.rs`).
+//! 7. Update the heartbeat (`liveness.rs`), and set an alarm for the next timer.
+//!
+//! A key that is parked, held or running stays "taken" in the queue. A new trigger for that key is remembered, and
+//! runs after the key has been put back.
 
 mod finish;
 
@@ -27,20 +39,20 @@ use kube_runtime::controller::Action;
 use tokio::time::{Instant, Sleep};
 
 use super::{
-    Driver, Failure, Reconciled, Settings,
+    Driver, DriverSettings, Failure, Reconciled,
     action::Delays,
     debounce::Debounce,
     failure::catch,
-    gates::{GateSet, Parked, Term},
+    gates::{GateSet, LeaderTerm, Parked},
     hot_loops::{HotLoops, RUNS, WINDOW},
-    inputs::Inputs,
-    liveness::{HEARTBEAT, Heartbeat},
-    own_writes::OwnWrites,
-    primary::{Named, Primary},
-    queue::{Cause, Queue},
+    inputs::FollowedReads,
+    liveness::{DriverHeartbeat, HEARTBEAT},
+    own_writes::WriteWaits,
+    primary::{DisplayKey, Primary},
+    queue::{Queue, RunCause},
     retries::Retries,
-    sources::{Event, Source},
-    workers::{Ending, Limits, Run, Workers},
+    sources::{SourceEvent, TriggerSource},
+    workers::{Ending, ReconcileRun, RunLimits, Workers},
 };
 use crate::{
     gate::State,
@@ -52,17 +64,17 @@ use crate::{
     scope::{Scope, SourceId},
 };
 
-/// Other tasks get a turn after this many items have been yielded.
+/// The driver yields to other tasks after it has returned this many items.
 const BUDGET: usize = 256;
 
-/// This many keys are started in one turn. tokio may poll us again after only 61 other tasks, and
-/// with more starts than that the runs that have not begun would pile up.
+/// The driver yields to other tasks after it has started this many keys. tokio may poll the driver again after only
+/// 61 other tasks, so with a larger batch, spawned reconciles that have not begun would pile up.
 const STARTS: usize = 60;
 
-/// While items wait, the driver moves on no more often than this.
+/// While items wait to be read, `advance` runs at most once in this interval.
 const PACE: Duration = Duration::from_millis(1);
 
-/// Nothing tells us when a bare key is gone, so only the latest ones follow what they have read.
+/// Nothing tells us when a key of `for_keys` is gone, so only this many recent keys stay subscribed to their reads.
 const MAX_FOLLOWING_KEYS: usize = 16_384;
 
 pub(super) type Reconcile<T, E> = Box<dyn FnMut(T) -> BoxFuture<'static, Result<Action, E>> + Send>;
@@ -70,21 +82,21 @@ pub(super) type Reconcile<T, E> = Box<dyn FnMut(T) -> BoxFuture<'static, Result<
 pub(super) type ErrorPolicy<T, E> = Box<dyn Fn(T, &E) -> Action + Send>;
 
 enum Phase {
-    /// It runs until this completes.
+    /// The driver runs until this shutdown signal completes.
     Running(BoxFuture<'static, ()>),
-    /// It starts nothing new, and cancels what still runs at this time.
+    /// The driver starts nothing new, and at this time cancels the reconciles that are still running.
     Draining(Instant),
     Ended,
 }
 
 pub(super) struct Dispatcher<Key, T, E> {
-    settings: Settings,
+    settings: DriverSettings,
     primary: Box<dyn Primary<Key, T>>,
     reconcile: Reconcile<T, E>,
     error_policy: Option<ErrorPolicy<T, E>>,
     phase: Phase,
 
-    sources: Vec<Box<dyn Source<Key>>>,
+    sources: Vec<Box<dyn TriggerSource<Key>>>,
     gates: GateSet,
     /// How many of the gates' recoveries have been acted on.
     recoveries: u64,
@@ -92,29 +104,29 @@ pub(super) struct Dispatcher<Key, T, E> {
     delays: Delays,
     retries: Retries<Key>,
     parked: Parked<Key>,
-    own_writes: OwnWrites<Key>,
+    own_writes: WriteWaits<Key>,
     workers: Workers<Key, T, E>,
 
     debounce: Debounce<Key>,
-    inputs: Inputs<Key>,
+    inputs: FollowedReads<Key>,
     /// For each key that a changed input has triggered, the first such input. The reconcile's span names it.
     changed_inputs: AHashMap<Arc<Key>, Arc<str>>,
 
-    /// It is made at the first poll, since only then is there sure to be a runtime.
+    /// Created at the first poll, because a tokio runtime may not exist before then.
     alarm: Option<Pin<Box<Sleep>>>,
     next_heartbeat: Instant,
-    heartbeat: Heartbeat,
+    heartbeat: DriverHeartbeat,
     hot_loops: HotLoops,
     metrics: DriverMetrics,
 
     items: VecDeque<Reconciled<Key, E>>,
-    items_since_turn: usize,
-    /// Whether [`STARTS`] keys have been started since other tasks last had a turn.
+    items_since_yield: usize,
+    /// Whether [`STARTS`] keys have been started since the driver last yielded to other tasks.
     has_started_batch: bool,
     last_advance: Instant,
 }
 
-/// Nothing in it is pinned in place.
+/// No field of the dispatcher is pinned in place.
 impl<Key, T, E> Unpin for Dispatcher<Key, T, E> {}
 
 impl<Key, T, E> Stream for Dispatcher<Key, T, E>
@@ -127,23 +139,24 @@ where
 
     fn poll_next(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
         let this = self.get_mut();
-        if this.items_since_turn >= BUDGET || (this.has_started_batch && this.items.is_empty()) {
+        if this.items_since_yield >= BUDGET || (this.has_started_batch && this.items.is_empty()) {
             cx.waker().wake_by_ref();
-            return this.end_turn();
+            return this.yield_to_runtime();
         }
-        // A quick reader gets the items that wait first. Otherwise a backlog would start faster
-        // than it ends, and all be in memory at once. A slow reader still leaves no slot empty.
+        // If the reader is quick, it gets the waiting items before more keys start. Otherwise a backlog would start
+        // faster than it ends, and would all be in memory at once. If the reader is slow, `PACE` keeps the slots
+        // filled.
         if this.items.is_empty() || this.last_advance.elapsed() >= PACE {
             this.advance(cx);
             this.last_advance = Instant::now();
         }
         match this.items.pop_front() {
             Some(item) => {
-                this.items_since_turn += 1;
+                this.items_since_yield += 1;
                 Poll::Ready(Some(item))
             }
             None if matches!(this.phase, Phase::Ended) => Poll::Ready(None),
-            None => this.end_turn(),
+            None => this.yield_to_runtime(),
         }
     }
 }
@@ -172,9 +185,9 @@ where
         sources.splice(0..0, primary.sources(filters));
         primary.set_gates(&settings.name, &gates);
         let gates = GateSet::new(&gates, &secondaries);
-        let own_writes = OwnWrites::new(gates.contexts());
+        let own_writes = WriteWaits::new(gates.contexts());
         Self {
-            inputs: Inputs::new((!primary.has_objects()).then_some(MAX_FOLLOWING_KEYS)),
+            inputs: FollowedReads::new((!primary.has_objects()).then_some(MAX_FOLLOWING_KEYS)),
             changed_inputs: AHashMap::new(),
             primary,
             reconcile,
@@ -196,15 +209,15 @@ where
             hot_loops: HotLoops::new(),
             metrics: DriverMetrics::new(settings.name.clone()),
             items: VecDeque::new(),
-            items_since_turn: 0,
+            items_since_yield: 0,
             has_started_batch: false,
             last_advance: Instant::now(),
             settings,
         }
     }
 
-    fn end_turn(&mut self) -> Poll<Option<Reconciled<Key, E>>> {
-        self.items_since_turn = 0;
+    fn yield_to_runtime(&mut self) -> Poll<Option<Reconciled<Key, E>>> {
+        self.items_since_yield = 0;
         self.has_started_batch = false;
         Poll::Pending
     }
@@ -215,9 +228,10 @@ where
         {
             self.phase = Phase::Draining(deadline::after(self.settings.drain_timeout));
         }
-        // This comes first, so that a key does not hear of a change which its last read has seen.
+        // This comes first, so that a key is not triggered by a change which its last reconcile has already read.
         self.poll_inputs(cx);
-        // Ended runs are taken only as fast as their items are read, which bounds those that wait.
+        // Ended reconciles are collected only as fast as their items are read, which bounds the number of waiting
+        // items.
         while self.items.len() < BUDGET
             && let Some((run, ending)) = self.workers.poll_ended(cx)
         {
@@ -283,7 +297,7 @@ where
             |cache, object: &_| filtered_keys(&self.sources, &*self.primary, cache, object);
         self.inputs.poll(cx, &declared, now, &mut due);
         for (key, input) in due {
-            self.trigger_by(key, Cause::Related, input, now);
+            self.trigger_by(key, RunCause::Related, input, now);
         }
     }
 
@@ -297,10 +311,11 @@ where
         if have_changed || self.sources.iter().any(|source| source.has_mapped()) {
             let before = self.gates.state();
             self.look_at_gates();
-            // A recovery shows that something was closed a moment ago, even if both looks miss it.
+            // A recovery shows that some gate was closed a moment ago, even if it was open both before and after.
             let between = (self.gates.recoveries() != self.recoveries).then_some(State::Syncing);
             let worst = State::worst([before, self.gates.state()].into_iter().chain(between));
-            // Objects all run after a first sync. Bare keys run only if a mapper names them.
+            // After a first sync, every object is reconciled anyway. A key of `for_keys` runs only if a mapper
+            // returns it, so for such keys a sync counts as an outage.
             let worst = match worst {
                 State::Syncing if !self.primary.has_objects() => State::Failed,
                 worst => worst,
@@ -315,7 +330,7 @@ where
                 source.recovered(!self.gates.has_outage(), &mut events);
             }
             for key in self.retries.keys() {
-                self.trigger(key, Cause::Recovery, now);
+                self.trigger(key, RunCause::Recovery, now);
             }
         }
         if have_changed {
@@ -332,44 +347,44 @@ where
     }
 
     fn unpark(&mut self) {
-        let is_tenant = |namespace: &str| self.primary.names(namespace);
-        let is_open = |namespace: Option<&str>| self.gates.admit(namespace, is_tenant).is_some();
+        let has_own_keys = |namespace: &str| self.primary.names(namespace);
+        let is_open = |namespace: Option<&str>| self.gates.admit(namespace, has_own_keys).is_some();
         for key in self.parked.take_where(is_open) {
             self.queue.put_back_last(key);
         }
     }
 
-    fn handle(&mut self, event: Event<Key>, now: Instant) {
+    fn handle(&mut self, event: SourceEvent<Key>, now: Instant) {
         match event {
-            Event::Trigger(key, cause) => {
+            SourceEvent::Trigger(key, cause) => {
                 if let Some(key) = self.primary.admit(key) {
                     self.trigger(Arc::new(key), cause, now);
                 }
             }
-            Event::Related(key, cause, input) => {
+            SourceEvent::Related(key, cause, input) => {
                 if let Some(key) = self.primary.admit(key) {
                     self.trigger_by(Arc::new(key), cause, input, now);
                 }
             }
-            Event::Changed(key, cause) => self.trigger(Arc::new(key), cause, now),
-            Event::Replaced(key) => self.retries.reset(&key),
-            // The key may still have an object to clean up after, if that has only left the selector.
-            Event::Gone(key) if self.primary.is_stray(&key) => {}
-            Event::Gone(key) => self.forget(Arc::new(key)),
-            Event::Everything => {
+            SourceEvent::Changed(key, cause) => self.trigger(Arc::new(key), cause, now),
+            SourceEvent::Replaced(key) => self.retries.reset(&key),
+            // The object has only left the label selector, and still waits for our finalizer.
+            SourceEvent::Gone(key) if self.primary.is_stray(&key) => {}
+            SourceEvent::Gone(key) => self.forget(Arc::new(key)),
+            SourceEvent::Everything => {
                 for key in self.primary.keys() {
-                    self.trigger(Arc::new(key), Cause::Recovery, now);
+                    self.trigger(Arc::new(key), RunCause::Recovery, now);
                 }
             }
-            Event::Panic(error) => {
+            SourceEvent::Panic(error) => {
                 tracing::error!(driver = &*self.settings.name, "{error}");
                 self.items.push_back(Err(Failure::Source(error)));
             }
         }
     }
 
-    fn trigger(&mut self, key: Arc<Key>, cause: Cause, now: Instant) {
-        if cause != Cause::Edit && self.retries.is_throttled(&key, now) {
+    fn trigger(&mut self, key: Arc<Key>, cause: RunCause, now: Instant) {
+        if cause != RunCause::Edit && self.retries.is_throttled(&key, now) {
             return;
         }
         if self.settings.debounce.is_zero() {
@@ -380,20 +395,21 @@ where
         }
     }
 
-    fn trigger_by(&mut self, key: Arc<Key>, cause: Cause, input: Arc<str>, now: Instant) {
-        if cause == Cause::Related {
+    fn trigger_by(&mut self, key: Arc<Key>, cause: RunCause, input: Arc<str>, now: Instant) {
+        if cause == RunCause::Related {
             self.changed_inputs.entry(key.clone()).or_insert(input);
         }
         self.trigger(key, cause, now);
     }
 
-    fn enqueue(&mut self, key: Arc<Key>, cause: Cause, now: Instant) {
+    fn enqueue(&mut self, key: Arc<Key>, cause: RunCause, now: Instant) {
         if self.queue.add(key, cause, now) {
             self.metrics.queued();
         }
     }
 
-    /// A standby may wait for months, and must not remember every object that came and went.
+    /// Drops all state of a key whose object is gone. A standby replica may wait for months, and must not remember
+    /// every object that was created and deleted meanwhile.
     fn forget(&mut self, key: Arc<Key>) {
         self.retries.reset(&key);
         self.debounce.cancel(&key);
@@ -441,16 +457,16 @@ where
             return self.parked.insert(namespace, key.clone());
         };
         self.own_writes.enter(&terms);
-        if let Some(turn) = self.queue.turn(&key)
+        if let Some(first_taken) = self.queue.first_taken(&key)
             && !self
                 .own_writes
-                .hold_if_behind(&key, namespace, turn, |it| self.primary.names(it))
+                .hold_if_behind(&key, namespace, first_taken, |it| self.primary.names(it))
         {
             self.start(key, terms, now);
         }
     }
 
-    fn start(&mut self, key: Arc<Key>, terms: Vec<Term>, now: Instant) {
+    fn start(&mut self, key: Arc<Key>, terms: Vec<LeaderTerm>, now: Instant) {
         self.retries.note_start(&key);
         self.inputs.forget(&key);
         let changed_input = (!self.changed_inputs.is_empty())
@@ -469,12 +485,13 @@ where
         self.metrics.started(now - request.since);
 
         let cause = request.cause;
-        // A requeue has been counted when it was asked for, if its delay was short enough to matter.
-        if cause != Cause::Requeue {
+        // A requeue with a short delay was already counted in `set_timer`. One with a long delay cannot be a hot
+        // loop.
+        if cause != RunCause::Requeue {
             self.count_run(&key);
         }
         let driver = &*self.settings.name;
-        let named = Named(key.clone(), self.primary.describe());
+        let named = DisplayKey(key.clone(), self.primary.describe());
         let span = tracing::info_span!("reconcile", driver, key = %named, cause = cause.as_str(), input = changed_input.as_deref());
         // A closure may do some of its work before it returns its future.
         let work = span.in_scope(|| {
@@ -483,11 +500,11 @@ where
                 .enter_now(|| catch(|| (self.reconcile)(input.clone())))
         });
 
-        let limits = Limits {
+        let limits = RunLimits {
             timeout: self.settings.timeout,
             terms,
         };
-        let run = Run {
+        let run = ReconcileRun {
             key,
             input,
             cause,
@@ -507,17 +524,17 @@ where
         if self.hot_loops.count(key) {
             tracing::warn!(
                 driver = &*self.settings.name,
-                key = %Named(key.clone(), self.primary.describe()),
+                key = %DisplayKey(key.clone(), self.primary.describe()),
                 "reconciled {RUNS} times within {WINDOW:?}; if each reconcile writes something new, \
                  such as a time in its status, stop that, filter the change or set min_interval",
             );
         }
     }
 
-    /// Shows that the driver is alive, and once a second tidies up and reports its levels.
+    /// Shows that the driver is alive. Once a second, it also frees spare memory and updates the gauges.
     fn beat(&mut self, now: Instant) {
         let oldest = self.workers.runs().next();
-        let named = |key: &Arc<Key>| Named(key.clone(), self.primary.describe());
+        let named = |key: &Arc<Key>| DisplayKey(key.clone(), self.primary.describe());
         let stuck = oldest.map(|run| (run.began, Box::new(named(&run.key)) as _));
         self.heartbeat.beat(now, stuck);
         if now < self.next_heartbeat {
@@ -563,9 +580,9 @@ where
     }
 }
 
-/// The keys for which a trigger with a predicate covers an object of a cache.
+/// The keys that the triggers with a predicate, such as `watches_if`, map an object of a cache to.
 fn filtered_keys<Key, T>(
-    sources: &[Box<dyn Source<Key>>],
+    sources: &[Box<dyn TriggerSource<Key>>],
     primary: &dyn Primary<Key, T>,
     cache: SourceId,
     object: &ObjectKey,

@@ -57,7 +57,7 @@ impl<Key, E: fmt::Display> fmt::Display for Failure<Key, E> {
     }
 }
 
-/// A failure reads as its error, so the source is that error's own.
+/// A failure displays as the error that it holds, so its source is the source of that error.
 impl<Key: fmt::Debug, E: StdError> StdError for Failure<Key, E> {
     fn source(&self) -> Option<&(dyn StdError + 'static)> {
         match self {

@@ -11,35 +11,35 @@ use crate::{
 };
 
 /// A term of leadership, and the gate that named it.
-pub(super) struct Term {
+pub(super) struct LeaderTerm {
     pub gate: Arc<dyn ReadinessGate>,
     pub number: u64,
-    /// The namespace, if the gate as a whole is in another term, as it is when it leads only a shard.
+    /// Set if the term covers only this namespace, as it does when the process leads only a shard.
     pub namespace: Option<String>,
 }
 
-struct Member {
+struct DriverGate {
     gate: Arc<dyn ReadinessGate>,
     /// A secondary cache holds keys back only while it syncs.
     is_secondary: bool,
-    /// Its state at the last look.
+    /// The gate's readiness at the last call of `look`.
     seen: Readiness,
 }
 
 pub(super) struct GateSet {
-    members: Vec<Member>,
+    members: Vec<DriverGate>,
     all: Gates,
     changed: BoxFuture<'static, ()>,
-    /// The failure that was last reported, while it lasts.
+    /// The failure that was last reported, for as long as that failure lasts.
     reported: Option<Readiness>,
-    /// How many looks have found a recovery.
+    /// How many calls of `look` have found a recovery.
     recoveries: u64,
 }
 
 impl GateSet {
     pub(super) fn new(gates: &Gates, secondaries: &Gates) -> Self {
         let member = |is_secondary| {
-            move |gate: &Arc<dyn ReadinessGate>| Member {
+            move |gate: &Arc<dyn ReadinessGate>| DriverGate {
                 gate: gate.clone(),
                 is_secondary,
                 seen: gate.readiness(),
@@ -56,7 +56,7 @@ impl GateSet {
         }
     }
 
-    /// Whether any state may have changed. If so, look.
+    /// Whether any gate may have changed. If so, the caller must call `look`.
     pub(super) fn poll_changed(&mut self, cx: &mut Context<'_>) -> bool {
         if self.changed.poll_unpin(cx).is_pending() {
             return false;
@@ -88,12 +88,12 @@ impl GateSet {
         cause
     }
 
-    /// The worst state at the last look.
+    /// The worst state at the last call of `look`.
     pub(super) fn state(&self) -> State {
         State::worst(self.members.iter().map(|it| it.seen.state()))
     }
 
-    /// Whether some cache could not be read at the last look.
+    /// Whether some cache could not be read at the last call of `look`.
     pub(super) fn has_outage(&self) -> bool {
         matches!(self.state(), State::Syncing | State::Failed)
     }
@@ -108,21 +108,22 @@ impl GateSet {
 
     /// The terms in which a key of `namespace` would run, or `None` if it must wait.
     ///
-    /// `is_tenant` says whether a namespace has reconciled objects of its own. A secondary cache
-    /// that is slow in such a namespace holds back only that one.
+    /// `has_own_keys` says whether a namespace has reconciled objects of its own. A secondary cache that is still
+    /// syncing in such a namespace holds back only the keys of that namespace.
     pub(super) fn admit(
         &self,
         namespace: Option<&str>,
-        is_tenant: impl Fn(&str) -> bool,
-    ) -> Option<Vec<Term>> {
+        has_own_keys: impl Fn(&str) -> bool,
+    ) -> Option<Vec<LeaderTerm>> {
         let mut terms = Vec::new();
         for member in &self.members {
             let here = readiness_of(&member.gate, namespace);
             if member.is_secondary {
                 let matters = |other: Option<&str>| {
-                    namespace.is_none() || here.is_unwatched() || !other.is_some_and(&is_tenant)
+                    namespace.is_none() || here.is_unwatched() || !other.is_some_and(&has_own_keys)
                 };
-                // A part that has failed hides from the state that another still syncs.
+                // The combined state shows only the worst part. If one part has failed, that hides that another
+                // part is still syncing, so each part is checked separately.
                 let syncs_here = here.syncing_parts().next().is_some();
                 let syncs_elsewhere = member.seen.syncing_parts().any(matters);
                 if here.state() == State::Syncing || syncs_here || syncs_elsewhere {
@@ -132,7 +133,7 @@ impl GateSet {
             }
             here.check().ok()?;
             terms.extend(here.term().map(|number| {
-                Term {
+                LeaderTerm {
                     gate: member.gate.clone(),
                     number,
                     namespace: namespace
@@ -145,18 +146,21 @@ impl GateSet {
     }
 }
 
-/// A fix names the rights that have not been tried yet, and shrinks as they are. That is no news.
+/// Whether a failure differs from the one that was last reported. An RBAC manifest includes the permissions that
+/// have not been tested yet, and shrinks as they are tested. That alone is not a new failure.
 fn is_news(last: &Readiness, now: &Readiness) -> bool {
     let Some((old, new)) = last.cause().zip(now.cause()) else {
         return true;
     };
-    let rights = |error: &Error| -> Vec<Access> {
+    let permissions = |error: &Error| -> Vec<Access> {
         let missing = error.missing_access().iter();
         missing.flat_map(Access::each_verb).collect()
     };
     let only_shrinks = || {
-        let old = rights(old);
-        rights(new).iter().all(|right| old.contains(right))
+        let old = permissions(old);
+        permissions(new)
+            .iter()
+            .all(|permission| old.contains(permission))
     };
     !(now.same_as(last) || (old.message() == new.message() && only_shrinks()))
 }
@@ -174,7 +178,7 @@ impl<Key: Eq + Hash> Parked<Key> {
         keys.insert(key);
     }
 
-    /// It is true if the key was parked.
+    /// Returns true if the key was parked.
     pub(super) fn remove(&mut self, namespace: Option<&str>, key: &Key) -> bool {
         let namespace = namespace.map(str::to_owned);
         let Some(keys) = self.0.get_mut(&namespace) else {

@@ -9,10 +9,10 @@ use tokio::time::Instant;
 pub(super) const RUNS: u32 = 50;
 pub(super) const WINDOW: Duration = Duration::from_secs(10);
 
-/// After warnings about this many keys, another would tell nobody anything.
+/// The limit on the number of keys that are warned about. Further warnings would add nothing.
 const MAX_WARNINGS: usize = 1024;
 
-/// It keeps hashes, so that it holds on to no key.
+/// Counts reconciles by the hash of their key, so that no key is kept alive.
 pub(super) struct HotLoops {
     hasher: RandomState,
     window_began: Instant,
@@ -30,7 +30,7 @@ impl HotLoops {
         }
     }
 
-    /// Counts a run. It is true the first time that this key is found in a hot loop.
+    /// Counts a run. Returns true the first time that this key is found in a hot loop.
     pub(super) fn count(&mut self, key: &impl Hash) -> bool {
         let key = self.hasher.hash_one(key);
         let runs = self.runs.entry(key).or_default();

@@ -1,12 +1,13 @@
 //! Runs a key again when anything changes that its last reconcile has read from a cache.
 //!
-//! 1. When a reconcile starts, its key stops following its earlier reads.
-//! 2. When it ends, the key follows the reads that its scope has recorded. The caches' journals show
-//!    whether any of them has changed in between.
+//! 1. When a reconcile starts, its key stops following the reads of its previous reconcile.
+//! 2. When the reconcile ends, the key follows the reads that its scope has recorded. The caches' journals show
+//!    whether any answer has changed between the read and the end.
 //! 3. A change of an object runs the keys that read that object, at once.
-//! 4. A change within a list or an index runs its readers when the changes have paused.
+//! 4. A change within a list or an index runs the keys that read it, once the changes have paused.
 //!
-//! A trigger that the user has declared with a predicate replaces all this for the objects that it covers.
+//! If the user has declared a trigger with a predicate, such as `watches_if`, that predicate decides instead for
+//! the objects and keys that the trigger covers.
 
 use std::{
     collections::BTreeMap,
@@ -23,7 +24,7 @@ use futures::{
 };
 use tokio::time::Instant;
 
-use super::{debounce::Debounce, queue::Cause, sources::drain};
+use super::{debounce::Debounce, queue::RunCause, sources::drain};
 use crate::{
     internal::key::Key as ObjectKey,
     scope::{Changed, Question, Source, SourceId, SourceReads},
@@ -31,25 +32,25 @@ use crate::{
 
 /// The readers of a list run when its changes have paused for this long.
 const QUIET: Duration = Duration::from_millis(100);
-/// They wait no longer than this for such a pause.
+/// The readers of a list wait no longer than this for such a pause.
 const LONGEST_BURST: Duration = Duration::from_secs(1);
-/// The number of a reader whose answer changed before its reconcile had ended.
+/// The sequence number of a reader whose answer changed before its reconcile had ended.
 const ALREADY_STALE: u64 = 0;
 
 type Topic = (SourceId, Question);
 /// The keys for which the user has declared a trigger of their own on an object.
-pub(super) type Declared<'a, Key> = &'a dyn Fn(SourceId, &ObjectKey) -> Vec<Key>;
+pub(super) type DeclaredKeys<'a, Key> = &'a dyn Fn(SourceId, &ObjectKey) -> Vec<Key>;
 /// A key that is to run, and the input that has changed.
-pub(super) type Due<Key> = (Arc<Key>, Arc<str>);
+pub(super) type TriggeredKey<Key> = (Arc<Key>, Arc<str>);
 
-pub(super) struct Inputs<Key> {
+pub(super) struct FollowedReads<Key> {
     caches: AHashMap<SourceId, Followed<Key>>,
     by_key: AHashMap<Arc<Key>, (u64, Vec<Topic>)>,
     bursts: AHashMap<Topic, Burst<Key>>,
     burst_ends: Debounce<Topic>,
-    /// Orders the ends of reconciles and the changes of lists.
+    /// The source of sequence numbers, which order the ends of reconciles and the changes of lists.
     counter: u64,
-    /// The keys, oldest first. It is kept only if their number is limited.
+    /// The keys, oldest first. This map is filled only if there is a `limit`.
     order: BTreeMap<u64, Arc<Key>>,
     limit: Option<usize>,
 }
@@ -58,7 +59,7 @@ pub(super) struct Inputs<Key> {
 struct Followed<Key> {
     source: Arc<dyn Source>,
     changes: Fuse<BoxStream<'static, Changed>>,
-    /// Each reader has the number of the end of its reconcile.
+    /// For each question, the keys that asked it, each with the sequence number at which its reconcile ended.
     readers: AHashMap<Question, AHashMap<Arc<Key>, u64>>,
 }
 
@@ -66,13 +67,14 @@ struct Followed<Key> {
 struct Burst<Key> {
     began: Instant,
     last_change: u64,
-    /// The keys whose own triggers have covered every change so far. It is `None` before the first change.
+    /// The keys whose declared triggers have covered every change so far. It is `None` before the first change.
     declared: Option<AHashSet<Key>>,
     input: Arc<str>,
 }
 
-impl<Key: Clone + Eq + Hash> Inputs<Key> {
-    /// With a `limit`, only that many keys follow their reads. It is for keys whose end we never learn of.
+impl<Key: Clone + Eq + Hash> FollowedReads<Key> {
+    /// With a `limit`, only that many keys follow their reads. The limit is for `for_keys`, where no event says
+    /// that a key is gone.
     pub(super) fn new(limit: Option<usize>) -> Self {
         Self {
             caches: AHashMap::new(),
@@ -111,13 +113,13 @@ impl<Key: Clone + Eq + Hash> Inputs<Key> {
         }
     }
 
-    /// Makes `key` follow the reads of its reconcile. If an object that it read has changed since, that
-    /// object is returned.
+    /// Makes `key` follow the reads of its reconcile. If an object that the reconcile read has changed since,
+    /// returns a description of that object.
     pub(super) fn follow(
         &mut self,
         key: &Arc<Key>,
         reads: Vec<SourceReads>,
-        declared: Declared<'_, Key>,
+        declared: DeclaredKeys<'_, Key>,
         now: Instant,
     ) -> Option<Arc<str>> {
         self.counter += 1;
@@ -170,9 +172,9 @@ impl<Key: Clone + Eq + Hash> Inputs<Key> {
     pub(super) fn poll(
         &mut self,
         cx: &mut Context<'_>,
-        declared: Declared<'_, Key>,
+        declared: DeclaredKeys<'_, Key>,
         now: Instant,
-        due: &mut Vec<Due<Key>>,
+        due: &mut Vec<TriggeredKey<Key>>,
     ) {
         for (id, cache) in &mut self.caches {
             drain(&mut cache.changes, cx, |change| {
@@ -216,7 +218,7 @@ impl<Key: Clone + Eq + Hash> Inputs<Key> {
         self.burst_ends.next_due()
     }
 
-    /// Lets go of the caches that no key follows, and of the room that a backlog took.
+    /// Drops the caches that no key follows, and frees the capacity that a backlog took.
     pub(super) fn shrink(&mut self) {
         self.caches.retain(|_, cache| {
             let room = cache.readers.len() * 2;
@@ -227,7 +229,7 @@ impl<Key: Clone + Eq + Hash> Inputs<Key> {
         self.by_key.shrink_to(room);
     }
 
-    fn end_burst(&mut self, topic: &Topic, due: &mut Vec<Due<Key>>) {
+    fn end_burst(&mut self, topic: &Topic, due: &mut Vec<TriggeredKey<Key>>) {
         let Some(burst) = self.bursts.remove(topic) else {
             return;
         };
@@ -280,7 +282,7 @@ fn extend_burst<'a, Key>(
     });
     ends.delay(
         Arc::new(topic),
-        Cause::Related,
+        RunCause::Related,
         (now + QUIET).min(burst.began + LONGEST_BURST),
     );
     burst

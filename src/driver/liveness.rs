@@ -26,10 +26,10 @@ struct Vitals {
     has_ended: bool,
 }
 
-/// The driver's end. Dropping it fails every [`Liveness`].
-pub(super) struct Heartbeat(Arc<Mutex<Vitals>>);
+/// The driver's side of a [`Liveness`]. Dropping the heartbeat fails every [`Liveness`].
+pub(super) struct DriverHeartbeat(Arc<Mutex<Vitals>>);
 
-impl Heartbeat {
+impl DriverHeartbeat {
     pub(super) fn new() -> Self {
         Self(Arc::new(Mutex::new(Vitals {
             polled: Instant::now(),
@@ -62,7 +62,7 @@ impl Heartbeat {
     }
 }
 
-impl Drop for Heartbeat {
+impl Drop for DriverHeartbeat {
     fn drop(&mut self) {
         self.stop();
     }

@@ -1,4 +1,4 @@
-//! The keys that wait for the caches to apply this process's writes. They hold no slot meanwhile.
+//! The keys that wait for the caches to apply this process's writes. A waiting key takes no concurrency slot.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -9,38 +9,38 @@ use std::{
 use futures::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered};
 use tokio::time::Instant;
 
-use super::gates::Term;
+use super::gates::LeaderTerm;
 use crate::{
     Result,
-    internal::barrier::{Mark, WriteLog},
+    internal::barrier::{Moment, WriteLog},
 };
 
 /// A key, and since when it has waited.
-type Held<Key> = (Arc<Key>, Instant);
-type Waited<Key> = (Held<Key>, Arc<WriteLog>, Result<()>);
+type HeldKey<Key> = (Arc<Key>, Instant);
+type Waited<Key> = (HeldKey<Key>, Arc<WriteLog>, Result<()>);
 
-pub(super) struct OwnWrites<Key> {
+pub(super) struct WriteWaits<Key> {
     /// The contexts whose barriers the driver waits for.
     contexts: Vec<crate::Context>,
     /// Each key that waits for the writes of its own last reconcile.
     scoped: FuturesUnordered<BoxFuture<'static, Waited<Key>>>,
-    /// The keys that wait for writes which belong to no reconcile, by their namespace.
+    /// The keys that wait for writes which were made outside any reconcile, by the namespace of the key.
     unscoped: HashMap<Option<String>, Line<Key>>,
     /// The latest term of leadership of each gate that names one, by the gate's position and by the
     /// namespace that the term is for.
     terms: HashMap<(usize, Option<String>), u64>,
     /// When the latest of those terms was entered.
-    terms_began: Option<Mark>,
+    terms_began: Option<Moment>,
 }
 
-/// The keys of one namespace, by the mark that each waits for.
+/// The waiting keys of one namespace. Each key waits for the writes from before its moment.
 struct Line<Key> {
-    keys: BTreeMap<Mark, Held<Key>>,
-    /// The wait of the first key. The others cannot end sooner.
+    keys: BTreeMap<Moment, HeldKey<Key>>,
+    /// The wait of the first key. The waits of the other keys cannot end sooner.
     first: Option<BoxFuture<'static, Result<()>>>,
 }
 
-impl<Key: Send + Sync + 'static> OwnWrites<Key> {
+impl<Key: Send + Sync + 'static> WriteWaits<Key> {
     pub(super) fn new(contexts: Vec<crate::Context>) -> Self {
         let mut own_writes = Self {
             contexts: Vec::new(),
@@ -74,13 +74,13 @@ impl<Key: Send + Sync + 'static> OwnWrites<Key> {
         self.hold_since((key, not_before), log);
     }
 
-    fn hold_since(&mut self, key: Held<Key>, log: Arc<WriteLog>) {
+    fn hold_since(&mut self, key: HeldKey<Key>, log: Arc<WriteLog>) {
         let not_before = key.1;
         let wait = async move {
             if Instant::now() < not_before {
                 tokio::time::sleep_until(not_before).await;
             }
-            let result = log.applied_before(Mark::now()).await;
+            let result = log.applied_before(Moment::now()).await;
             (key, log, result)
         };
         self.scoped.push(wait.boxed());
@@ -88,7 +88,7 @@ impl<Key: Send + Sync + 'static> OwnWrites<Key> {
 
     /// Notes the terms in which a reconcile is about to start. In a new term, the caches may not have
     /// the last leader's writes yet.
-    pub(super) fn enter(&mut self, terms: &[Term]) {
+    pub(super) fn enter(&mut self, terms: &[LeaderTerm]) {
         for (position, term) in terms.iter().enumerate() {
             if self
                 .terms
@@ -102,12 +102,12 @@ impl<Key: Send + Sync + 'static> OwnWrites<Key> {
                     .barrier()
                     .enter_term(term.namespace.as_deref(), term.number);
             }
-            self.terms_began = Some(Mark::now());
+            self.terms_began = Some(Moment::now());
         }
     }
 
-    /// Holds a key if a write from before `mark` that belongs to no reconcile has not been applied.
-    /// Later writes do not count, or a steady stream of them would starve the key.
+    /// Holds a key if the caches have yet to apply a write that was made before `moment` and outside any reconcile.
+    /// Later writes do not count, or a steady stream of writes would starve the key.
     ///
     /// `has_own_keys` says whether a namespace has reconciled objects of its own. A write in such a
     /// namespace does not hold back the keys of the others.
@@ -115,11 +115,11 @@ impl<Key: Send + Sync + 'static> OwnWrites<Key> {
         &mut self,
         key: &Arc<Key>,
         namespace: Option<&str>,
-        mark: Mark,
+        moment: Moment,
         has_own_keys: impl Fn(&str) -> bool,
     ) -> bool {
-        let mark = self.terms_began.map_or(mark, |began| began.max(mark));
-        if log_behind(&self.contexts, namespace, mark, has_own_keys).is_none() {
+        let moment = self.terms_began.map_or(moment, |began| began.max(moment));
+        if log_behind(&self.contexts, namespace, moment, has_own_keys).is_none() {
             return false;
         }
         let line = self.unscoped.entry(namespace.map(str::to_owned));
@@ -127,17 +127,18 @@ impl<Key: Send + Sync + 'static> OwnWrites<Key> {
             keys: BTreeMap::new(),
             first: None,
         });
-        line.keys.insert(Mark::now(), (key.clone(), Instant::now()));
+        line.keys
+            .insert(Moment::now(), (key.clone(), Instant::now()));
         true
     }
 
-    /// Adds the keys that may go on to `released`. It returns the error of a wait that has taken too
-    /// long, and that carries on.
+    /// Adds the keys whose wait is over to `released`. If a wait has taken too long, returns its error, and the key
+    /// keeps waiting.
     pub(super) fn poll_released(
         &mut self,
         cx: &mut Context<'_>,
         has_own_keys: impl Fn(&str) -> bool,
-        released: &mut Vec<Held<Key>>,
+        released: &mut Vec<HeldKey<Key>>,
     ) -> Result<()> {
         while let Poll::Ready(Some((key, log, result))) = self.scoped.poll_next_unpin(cx) {
             if result.is_err() {
@@ -149,7 +150,7 @@ impl<Key: Send + Sync + 'static> OwnWrites<Key> {
         let mut result = Ok(());
         self.unscoped.retain(|namespace, line| {
             let behind =
-                |mark| log_behind(&self.contexts, namespace.as_deref(), mark, &has_own_keys);
+                |moment| log_behind(&self.contexts, namespace.as_deref(), moment, &has_own_keys);
             if let Err(error) = line.poll(cx, behind, released) {
                 result = Err(error);
             }
@@ -172,8 +173,8 @@ impl<Key> Line<Key> {
     fn poll(
         &mut self,
         cx: &mut Context<'_>,
-        log_behind: impl Fn(Mark) -> Option<Arc<WriteLog>>,
-        released: &mut Vec<Held<Key>>,
+        log_behind: impl Fn(Moment) -> Option<Arc<WriteLog>>,
+        released: &mut Vec<HeldKey<Key>>,
     ) -> Result<()> {
         while let Some(first) = self.keys.first_entry() {
             if let Some(wait) = &mut self.first {
@@ -183,10 +184,10 @@ impl<Key> Line<Key> {
                 self.first = None;
                 result?;
             }
-            let mark = *first.key();
-            match log_behind(mark) {
+            let moment = *first.key();
+            match log_behind(moment) {
                 Some(log) => {
-                    self.first = Some(async move { log.applied_before(mark).await }.boxed())
+                    self.first = Some(async move { log.applied_before(moment).await }.boxed())
                 }
                 None => released.push(first.remove()),
             }
@@ -195,15 +196,15 @@ impl<Key> Line<Key> {
     }
 }
 
-/// A log with a write from before `mark` that the keys of `namespace` must wait for.
+/// A log with an unapplied write from before `moment` that the keys of `namespace` must wait for.
 fn log_behind(
     contexts: &[crate::Context],
     namespace: Option<&str>,
-    mark: Mark,
+    moment: Moment,
     has_own_keys: impl Fn(&str) -> bool,
 ) -> Option<Arc<WriteLog>> {
     let matters = |other: &str| namespace.is_none_or(|it| it == other) || !has_own_keys(other);
     contexts
         .iter()
-        .find_map(|context| context.barrier().unscoped_log_behind(mark, matters))
+        .find_map(|context| context.barrier().unscoped_log_behind(moment, matters))
 }

@@ -6,7 +6,7 @@ use futures::{StreamExt, stream::BoxStream};
 use kube_runtime::reflector::ObjectRef;
 
 use super::{
-    sources::{Predicate, PrimaryChanges, Source},
+    sources::{Predicate, PrimaryChanges, TriggerSource},
     strays::Strays,
     unreadable::Notices,
 };
@@ -22,8 +22,8 @@ pub(super) trait Primary<Key, T>: Send {
     /// `None` if there is nothing to reconcile.
     fn get(&self, key: &Key) -> Result<Option<T>>;
 
-    /// The key that a trigger for `key` is to run, or `None` if it has no object. An object that
-    /// appears later is a trigger of its own, so nothing is lost.
+    /// The key to run for a trigger that names `key`, or `None` if the key has no object. If the object appears
+    /// later, that is a trigger too, so nothing is lost.
     fn admit(&self, key: Key) -> Option<Key> {
         Some(key)
     }
@@ -45,7 +45,7 @@ pub(super) trait Primary<Key, T>: Send {
     }
 
     /// The triggers that the objects themselves give.
-    fn sources(&self, _filters: Vec<Predicate<T>>) -> Vec<Box<dyn Source<Key>>> {
+    fn sources(&self, _filters: Vec<Predicate<T>>) -> Vec<Box<dyn TriggerSource<Key>>> {
         Vec::new()
     }
 
@@ -73,7 +73,7 @@ pub(super) trait Primary<Key, T>: Send {
     /// Each key with its object, and then with each new version. `None` is an object that is gone.
     fn versions(&self) -> BoxStream<'static, (Key, Option<T>)>;
 
-    /// Whether `namespace` is one of several that were asked for by name.
+    /// Whether `namespace` has its own watch, because the cache was built with a list of namespaces.
     fn names(&self, _namespace: &str) -> bool {
         false
     }
@@ -82,22 +82,22 @@ pub(super) trait Primary<Key, T>: Send {
         None
     }
 
-    /// How a key reads in spans and warnings.
+    /// How a key is printed in spans and warnings.
     fn describe(&self) -> Describe<Key>;
 }
 
 pub(super) type Describe<Key> = fn(&Key, &mut fmt::Formatter<'_>) -> fmt::Result;
 
 /// A key, as a person would write it.
-pub(super) struct Named<Key>(pub Arc<Key>, pub Describe<Key>);
+pub(super) struct DisplayKey<Key>(pub Arc<Key>, pub Describe<Key>);
 
-impl<Key> fmt::Display for Named<Key> {
+impl<Key> fmt::Display for DisplayKey<Key> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         (self.1)(&self.0, f)
     }
 }
 
-/// Keys that are their own input.
+/// The keys of `Driver::for_keys`. No object stands behind them, and `reconcile` gets the key itself.
 pub(super) struct BareKeys;
 
 impl<Key: Clone + fmt::Debug + Send + 'static> Primary<Key, Key> for BareKeys {
@@ -122,7 +122,7 @@ impl<Key: Clone + fmt::Debug + Send + 'static> Primary<Key, Key> for BareKeys {
     }
 }
 
-/// The objects of a cache, and those that have left its selector and still need our cleanup.
+/// The objects of a cache, and the objects that have left its selector but still need our cleanup.
 pub(super) struct CachedObjects<K: Object> {
     cache: Cache<K>,
     strays: Strays<K>,
@@ -219,8 +219,11 @@ impl<K: Object> Primary<ObjectRef<K>, Arc<K>> for CachedObjects<K> {
         self.cache.peek_references()
     }
 
-    fn sources(&self, filters: Vec<Predicate<Arc<K>>>) -> Vec<Box<dyn Source<ObjectRef<K>>>> {
-        let changes: Box<dyn Source<ObjectRef<K>>> =
+    fn sources(
+        &self,
+        filters: Vec<Predicate<Arc<K>>>,
+    ) -> Vec<Box<dyn TriggerSource<ObjectRef<K>>>> {
+        let changes: Box<dyn TriggerSource<ObjectRef<K>>> =
             Box::new(PrimaryChanges::new(&self.cache, filters));
         [changes].into_iter().chain(self.strays.source()).collect()
     }

@@ -1,7 +1,7 @@
 //! The work queue: which keys want to run, in which order, and which of them later.
 //!
-//! It has no clock and no tasks. A key is *taken* from the moment that it is popped until it is put
-//! back, and is not popped again meanwhile, so it never runs twice at once.
+//! The queue has no clock and no tasks. A key is *taken* from the moment that it is popped until it is put back. A
+//! taken key is not popped again, so it never runs twice at once.
 
 use std::{
     collections::{BTreeMap, hash_map},
@@ -12,15 +12,15 @@ use std::{
 use ahash::AHashMap;
 use tokio::time::Instant;
 
-use crate::internal::barrier::Mark;
+use crate::internal::barrier::Moment;
 
-/// Timers that have run out stay where they are while this many keys wait in their lane. They are
-/// in order already, and moving them early would fetch each key from memory twice.
+/// Expired timers are not moved to the timer lane while this many keys wait there. The timers are in order already,
+/// and moving them early would fetch each key from memory twice.
 const TIMERS_AHEAD: usize = 128;
 
 /// Why a key is to run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Cause {
+pub(super) enum RunCause {
     /// Its object is new, has a new spec, or is being deleted.
     Edit,
     /// Its object changed in another way.
@@ -33,13 +33,13 @@ pub(super) enum Cause {
     Requeue,
     /// Its last reconcile failed.
     Retry,
-    /// A source has recovered since it failed, or since a trigger for it may have been missed.
+    /// A cache or gate has recovered, and the key had failed or may have missed a trigger meanwhile.
     Recovery,
-    /// It was there at the start.
+    /// The key existed when the driver started.
     Start,
 }
 
-impl Cause {
+impl RunCause {
     pub(super) fn as_str(self) -> &'static str {
         match self {
             Self::Edit => "edit",
@@ -80,23 +80,24 @@ enum Priority {
 struct Lane<Key> {
     name: &'static str,
     keys: BTreeMap<u64, Arc<Key>>,
-    /// How many turns in a row this lane may take while a less urgent one waits.
+    /// How many keys in a row may be popped from this lane while a less urgent lane has keys.
     share: u8,
     streak: u8,
 }
 
-/// A run that is owed to a key.
+/// A request to reconcile a key, which has not started yet.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Request {
-    pub cause: Cause,
+pub(super) struct RunRequest {
+    pub cause: RunCause,
     pub since: Instant,
     priority: Priority,
-    /// When the key's turn first came. It waits only for the untied writes before that.
-    turn: Option<Mark>,
+    /// When the key was first taken for this request. Of the writes that were made outside any reconcile, the key
+    /// waits only for those from before this moment.
+    first_taken: Option<Moment>,
 }
 
 #[derive(Clone, Copy, Default)]
-enum Place {
+enum QueuePlace {
     #[default]
     Idle,
     Queued(Priority, u64),
@@ -104,18 +105,18 @@ enum Place {
 }
 
 #[derive(Default)]
-struct Entry {
-    request: Option<Request>,
-    place: Place,
+struct KeyState {
+    request: Option<RunRequest>,
+    place: QueuePlace,
     timer: Option<(Instant, u64)>,
 }
 
 pub(super) struct Queue<Key> {
-    /// A key has an entry only while it is owed a run, has a timer, or is taken.
-    entries: AHashMap<Arc<Key>, Entry>,
+    /// A key has an entry only while it has a pending request, has a timer, or is taken.
+    entries: AHashMap<Arc<Key>, KeyState>,
     lanes: [Lane<Key>; 4],
-    timers: BTreeMap<(Instant, u64), (Arc<Key>, Cause)>,
-    /// It orders the keys of a lane, and tells timers of one instant apart.
+    timers: BTreeMap<(Instant, u64), (Arc<Key>, RunCause)>,
+    /// Orders the keys of a lane, and distinguishes timers that have the same instant.
     counter: u64,
 }
 
@@ -140,8 +141,8 @@ impl<Key: Eq + Hash> Queue<Key> {
         }
     }
 
-    /// Owes `key` a run that starts after this call. It is true unless one was owed already.
-    pub(super) fn add(&mut self, key: Arc<Key>, cause: Cause, now: Instant) -> bool {
+    /// Requests a run of `key` that starts after this call. Returns false if a request was pending already.
+    pub(super) fn add(&mut self, key: Arc<Key>, cause: RunCause, now: Instant) -> bool {
         let priority = cause.priority();
         self.edit(key, |entry| match &mut entry.request {
             Some(request) => {
@@ -152,25 +153,25 @@ impl<Key: Eq + Hash> Queue<Key> {
                 false
             }
             None => {
-                entry.request = Some(Request {
+                entry.request = Some(RunRequest {
                     cause,
                     since: now,
                     priority,
-                    turn: None,
+                    first_taken: None,
                 });
                 true
             }
         })
     }
 
-    /// Takes the key whose turn it is.
+    /// Takes the next key, by priority and by each lane's share.
     pub(super) fn pop(&mut self) -> Option<Arc<Key>> {
         let last = self.lanes.iter().rposition(|it| !it.keys.is_empty())?;
         for (position, lane) in self.lanes.iter_mut().enumerate() {
             let may_go = position == last || lane.streak < lane.share;
             if may_go && let Some((_, key)) = lane.keys.pop_first() {
                 lane.streak = if position == last { 0 } else { lane.streak + 1 };
-                self.entries.get_mut(&key)?.place = Place::Taken;
+                self.entries.get_mut(&key)?.place = QueuePlace::Taken;
                 return Some(key);
             }
             lane.streak = 0;
@@ -178,14 +179,15 @@ impl<Key: Eq + Hash> Queue<Key> {
         None
     }
 
-    /// When the turn of a taken key first came.
-    pub(super) fn turn(&mut self, key: &Key) -> Option<Mark> {
+    /// When a taken key was first taken for its pending request.
+    pub(super) fn first_taken(&mut self, key: &Key) -> Option<Moment> {
         let request = self.entries.get_mut(key)?.request.as_mut()?;
-        Some(*request.turn.get_or_insert_with(Mark::now))
+        Some(*request.first_taken.get_or_insert_with(Moment::now))
     }
 
-    /// Begins the run that a taken key is owed. That run decides anew about the key's timer.
-    pub(super) fn start(&mut self, key: &Key) -> Option<Request> {
+    /// Removes and returns the pending request of a taken key. It also cancels the key's timer, because the run
+    /// that begins will set a new timer.
+    pub(super) fn start(&mut self, key: &Key) -> Option<RunRequest> {
         let entry = self.entries.get_mut(key)?;
         if let Some(timer) = entry.timer.take() {
             self.timers.remove(&timer);
@@ -195,25 +197,25 @@ impl<Key: Eq + Hash> Queue<Key> {
 
     /// Lets a taken key be popped again.
     pub(super) fn put_back(&mut self, key: Arc<Key>) {
-        self.edit(key, |entry| entry.place = Place::Idle);
+        self.edit(key, |entry| entry.place = QueuePlace::Idle);
     }
 
-    /// Puts back a key that a gate has held. What piled up behind a gate is a backlog, and must not
-    /// delay the edits that come after it has opened.
+    /// Puts back, with the lowest priority, a key that waited for a gate. The keys that piled up behind the gate
+    /// must not delay the edits that come after the gate has opened.
     pub(super) fn put_back_last(&mut self, key: Arc<Key>) {
         self.edit(key, |entry| {
-            entry.place = Place::Idle;
+            entry.place = QueuePlace::Idle;
             if let Some(request) = &mut entry.request {
                 request.priority = Priority::Backlog;
-                request.turn = None;
+                request.first_taken = None;
             }
         });
     }
 
-    /// Drops the run that `key` is owed, unless an edit asked for it.
+    /// Drops the pending request of `key`, unless an edit caused it.
     pub(super) fn keep_only_edit(&mut self, key: Arc<Key>) {
         self.edit(key, |entry| {
-            entry.request.take_if(|it| it.cause != Cause::Edit);
+            entry.request.take_if(|it| it.cause != RunCause::Edit);
         });
     }
 
@@ -224,7 +226,7 @@ impl<Key: Eq + Hash> Queue<Key> {
     }
 
     /// Sets the timer of a key that has just run.
-    pub(super) fn set_timer(&mut self, key: Arc<Key>, at: Instant, cause: Cause) {
+    pub(super) fn set_timer(&mut self, key: Arc<Key>, at: Instant, cause: RunCause) {
         self.counter += 1;
         let timer = (at, self.counter);
         self.timers.insert(timer, (key.clone(), cause));
@@ -234,14 +236,14 @@ impl<Key: Eq + Hash> Queue<Key> {
     }
 
     /// As [`set_timer`](Self::set_timer), unless the key has an earlier timer.
-    pub(super) fn hasten_timer(&mut self, key: Arc<Key>, at: Instant, cause: Cause) {
+    pub(super) fn hasten_timer(&mut self, key: Arc<Key>, at: Instant, cause: RunCause) {
         let timer = self.entries.get(&key).and_then(|entry| entry.timer);
         if timer.is_none_or(|(earlier, _)| at < earlier) {
             self.set_timer(key, at, cause);
         }
     }
 
-    /// When there will be a timer to pop, unless keys must be popped first.
+    /// When the next timer runs out. It is `None` if there is no timer, or if the timer lane is full.
     pub(super) fn next_timer(&self) -> Option<Instant> {
         let has_room = self.lanes[Priority::Timer as usize].keys.len() < TIMERS_AHEAD;
         let (at, _) = self.timers.keys().next().filter(|_| has_room)?;
@@ -249,7 +251,7 @@ impl<Key: Eq + Hash> Queue<Key> {
     }
 
     /// Removes a timer that has run out, and says when it did. The caller adds its key.
-    pub(super) fn pop_timer(&mut self, now: Instant) -> Option<(Arc<Key>, Cause, Instant)> {
+    pub(super) fn pop_timer(&mut self, now: Instant) -> Option<(Arc<Key>, RunCause, Instant)> {
         let at = self.next_timer().filter(|at| *at <= now)?;
         let (_, (key, cause)) = self.timers.pop_first()?;
         self.edit(key.clone(), |entry| entry.timer = None);
@@ -267,35 +269,35 @@ impl<Key: Eq + Hash> Queue<Key> {
         depths
     }
 
-    /// Gives back the room that a backlog took.
+    /// Frees the capacity that a backlog took.
     pub(super) fn shrink(&mut self) {
         let room = self.entries.len() * 2;
         self.entries.shrink_to(room);
     }
 
     /// Changes an entry, and then moves its key to the lane that it belongs in, or forgets it.
-    fn edit<T>(&mut self, key: Arc<Key>, edit: impl FnOnce(&mut Entry) -> T) -> T {
+    fn edit<T>(&mut self, key: Arc<Key>, edit: impl FnOnce(&mut KeyState) -> T) -> T {
         let mut slot = match self.entries.entry(key) {
             hash_map::Entry::Occupied(slot) => slot,
-            hash_map::Entry::Vacant(slot) => slot.insert_entry(Entry::default()),
+            hash_map::Entry::Vacant(slot) => slot.insert_entry(KeyState::default()),
         };
         let result = edit(slot.get_mut());
         let wanted = slot.get().request.map(|request| request.priority);
         match slot.get().place {
-            Place::Taken => return result,
-            Place::Queued(priority, _) if Some(priority) == wanted => return result,
-            Place::Queued(priority, position) => {
+            QueuePlace::Taken => return result,
+            QueuePlace::Queued(priority, _) if Some(priority) == wanted => return result,
+            QueuePlace::Queued(priority, position) => {
                 self.lanes[priority as usize].keys.remove(&position);
             }
-            Place::Idle => {}
+            QueuePlace::Idle => {}
         }
         if let Some(priority) = wanted {
             self.counter += 1;
             let lane = &mut self.lanes[priority as usize];
             lane.keys.insert(self.counter, slot.key().clone());
-            slot.get_mut().place = Place::Queued(priority, self.counter);
+            slot.get_mut().place = QueuePlace::Queued(priority, self.counter);
         } else if slot.get().timer.is_some() {
-            slot.get_mut().place = Place::Idle;
+            slot.get_mut().place = QueuePlace::Idle;
         } else {
             slot.remove();
         }

@@ -5,19 +5,19 @@ use std::{collections::BTreeMap, hash::Hash, sync::Arc, time::Duration};
 use ahash::AHashMap;
 use tokio::time::Instant;
 
-use super::queue::Cause;
+use super::queue::RunCause;
 use crate::internal::{backoff::Backoff, deadline};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(200);
 
-/// Of the failed keys that may be gone for all we know, only this many are remembered.
-const MAX_DOUBTFUL: usize = 1024;
+/// The limit on remembered failed keys that may no longer exist. See `note_failure`.
+const MAX_MAYBE_GONE: usize = 1024;
 
 pub(super) struct Retries<Key> {
     longest: Duration,
     failed: AHashMap<Arc<Key>, Failed>,
-    /// The doubtful keys, oldest first.
-    doubtful: BTreeMap<u64, Arc<Key>>,
+    /// The failed keys that may no longer exist, oldest first.
+    maybe_gone: BTreeMap<u64, Arc<Key>>,
     counter: u64,
 }
 
@@ -27,8 +27,8 @@ struct Failed {
     backoff: Option<(Box<Backoff>, Duration)>,
     /// The end of a pause that the server asked for.
     throttled_until: Option<Instant>,
-    /// Its place among the doubtful keys.
-    doubtful: Option<u64>,
+    /// The key's position in `Retries::maybe_gone`.
+    maybe_gone: Option<u64>,
 }
 
 impl<Key: Eq + Hash> Retries<Key> {
@@ -36,25 +36,25 @@ impl<Key: Eq + Hash> Retries<Key> {
         Self {
             longest,
             failed: AHashMap::new(),
-            doubtful: BTreeMap::new(),
+            maybe_gone: BTreeMap::new(),
             counter: 0,
         }
     }
 
-    /// Notes a failure. A key is doubtful if nothing will tell us when it is gone, no timer will
-    /// run it again, and no outage explains the failure.
-    pub(super) fn note_failure(&mut self, key: &Arc<Key>, is_doubtful: bool) {
+    /// Notes a failure. `may_be_gone` is true if nothing will tell us when the key is gone, no timer will run it
+    /// again, and no outage explains the failure. Such keys could pile up for ever, so their number is limited.
+    pub(super) fn note_failure(&mut self, key: &Arc<Key>, may_be_gone: bool) {
         let failed = self.failed.entry(key.clone()).or_default();
-        if let Some(place) = failed.doubtful.take() {
-            self.doubtful.remove(&place);
+        if let Some(place) = failed.maybe_gone.take() {
+            self.maybe_gone.remove(&place);
         }
-        if is_doubtful {
+        if may_be_gone {
             self.counter += 1;
-            failed.doubtful = Some(self.counter);
-            self.doubtful.insert(self.counter, key.clone());
+            failed.maybe_gone = Some(self.counter);
+            self.maybe_gone.insert(self.counter, key.clone());
         }
-        if self.doubtful.len() > MAX_DOUBTFUL
-            && let Some((_, oldest)) = self.doubtful.pop_first()
+        if self.maybe_gone.len() > MAX_MAYBE_GONE
+            && let Some((_, oldest)) = self.maybe_gone.pop_first()
         {
             self.failed.remove(&oldest);
         }
@@ -64,7 +64,7 @@ impl<Key: Eq + Hash> Retries<Key> {
     pub(super) fn next_pause(
         &mut self,
         key: &Arc<Key>,
-        cause: Cause,
+        cause: RunCause,
         retry_after: Option<Duration>,
     ) -> Duration {
         let failed = self.failed.entry(key.clone()).or_default();
@@ -76,20 +76,20 @@ impl<Key: Eq + Hash> Retries<Key> {
         });
         // Only a retry lengthens the pause. A burst of events in a short outage would otherwise
         // leave the key at the longest one.
-        if is_first || cause == Cause::Retry {
+        if is_first || cause == RunCause::Retry {
             *pause = backoff.next_pause();
         }
         failed.throttled_until = retry_after.map(deadline::after);
         retry_after.unwrap_or_default().max(*pause)
     }
 
-    /// Whether the server has asked this key to stay away. Its retry is then already set.
+    /// Whether a `Retry-After` for this key has yet to pass. If so, the key's retry timer is already set.
     pub(super) fn is_throttled(&self, key: &Key, now: Instant) -> bool {
         let until = self.failed.get(key).and_then(|it| it.throttled_until);
         until.is_some_and(|until| now < until)
     }
 
-    /// A run has begun, and has taken the place of the retry. So events count again.
+    /// Notes that a run has begun in place of the retry, so events trigger the key again.
     pub(super) fn note_start(&mut self, key: &Key) {
         if let Some(failed) = self.failed.get_mut(key) {
             failed.throttled_until = None;
@@ -98,9 +98,9 @@ impl<Key: Eq + Hash> Retries<Key> {
 
     pub(super) fn reset(&mut self, key: &Key) {
         if !self.failed.is_empty()
-            && let Some(place) = self.failed.remove(key).and_then(|it| it.doubtful)
+            && let Some(place) = self.failed.remove(key).and_then(|it| it.maybe_gone)
         {
-            self.doubtful.remove(&place);
+            self.maybe_gone.remove(&place);
         }
     }
 
@@ -108,7 +108,7 @@ impl<Key: Eq + Hash> Retries<Key> {
         self.failed.keys().cloned().collect()
     }
 
-    /// Gives back the room that an outage took.
+    /// Frees the capacity that an outage took.
     pub(super) fn shrink(&mut self) {
         let room = self.failed.len() * 2;
         self.failed.shrink_to(room);

@@ -16,7 +16,7 @@ use kube_client::Resource;
 use kube_runtime::reflector::ObjectRef;
 
 pub(super) use self::{references::References, secondary::Secondary};
-use super::{failure::catch, queue::Cause};
+use super::{failure::catch, queue::RunCause};
 use crate::{
     Cache, Error,
     cache::{Change, Lifecycle, Object, reference},
@@ -25,20 +25,20 @@ use crate::{
     scope::SourceId,
 };
 
-/// A source gives way after this many items, so that one which never runs dry starves nothing.
+/// One poll takes at most this many items from a source, so that a source which is always ready starves no other.
 const BATCH: usize = 4096;
 
 /// Gets the old and the new version of an object.
 pub(super) type Predicate<T> = Box<dyn Fn(&T, &T) -> bool + Send>;
 
-pub(super) enum Event<Key> {
+pub(super) enum SourceEvent<Key> {
     /// The key is to run, if it has an object.
-    Trigger(Key, Cause),
+    Trigger(Key, RunCause),
     /// The key is to run, if it has an object, because this other object has changed.
-    Related(Key, Cause, Arc<str>),
+    Related(Key, RunCause, Arc<str>),
     /// The key's own object has changed.
-    Changed(Key, Cause),
-    /// The key now names another object.
+    Changed(Key, RunCause),
+    /// The key's object has been replaced by another object with the same name.
     Replaced(Key),
     /// The key's object is gone.
     Gone(Key),
@@ -48,9 +48,9 @@ pub(super) enum Event<Key> {
     Panic(Error),
 }
 
-pub(super) trait Source<Key>: Send {
+pub(super) trait TriggerSource<Key>: Send {
     /// Adds the events that are ready, or a batch of them.
-    fn poll(&mut self, cx: &mut Context<'_>, events: &mut Vec<Event<Key>>);
+    fn poll(&mut self, cx: &mut Context<'_>, events: &mut Vec<SourceEvent<Key>>);
 
     /// The keys that this source triggers for an object of a cache, if it has a predicate. The predicate
     /// then decides for those keys, whatever their reconciles have read.
@@ -63,14 +63,14 @@ pub(super) trait Source<Key>: Send {
         false
     }
 
-    /// Says how bad the driver's caches and gates were at worst, during the last poll.
+    /// Tells the source the worst state of the driver's caches and gates during the last poll.
     fn mapped_while(&mut self, _state: State) {}
 
-    /// A cache or gate has recovered, and `is_over` if all have.
-    fn recovered(&mut self, _is_over: bool, _events: &mut Vec<Event<Key>>) {}
+    /// A cache or gate has recovered. `is_over` is true if all of them have.
+    fn recovered(&mut self, _is_over: bool, _events: &mut Vec<SourceEvent<Key>>) {}
 }
 
-/// Passes a batch of ready items to `on_item`. It is true if the stream has no more for now.
+/// Passes a batch of ready items to `on_item`. Returns true if the stream has no more items for now.
 pub(super) fn drain<S: Stream + Unpin>(
     stream: &mut Fuse<S>,
     cx: &mut Context<'_>,
@@ -86,7 +86,7 @@ pub(super) fn drain<S: Stream + Unpin>(
     false
 }
 
-/// The changes of a cache, with every step if a predicate is to see them.
+/// The changes of a cache. With a predicate they include every intermediate version.
 fn changes_of<K: Object>(
     cache: &Cache<K>,
     has_predicate: bool,
@@ -98,11 +98,11 @@ fn changes_of<K: Object>(
     }
 }
 
-/// Whether some step of a change passes all of `filters`. One that panics lets it pass.
+/// Whether some pair of consecutive versions passes all of `filters`. If a filter panics, the change passes.
 fn passes<K: Object, Key>(
     change: &Change<K>,
     filters: &[Predicate<Arc<K>>],
-    events: &mut Vec<Event<Key>>,
+    events: &mut Vec<SourceEvent<Key>>,
 ) -> bool {
     if filters.is_empty() || !change.is_update() {
         return true;
@@ -125,18 +125,18 @@ fn is_lifecycle<K: Resource>(old: &K, new: &K) -> bool {
     old.meta().uid != new.meta().uid || is_terminating(old) != is_terminating(new)
 }
 
-fn panicked<K: Object, Key>(what: &str, object: &ObjectRef<K>, message: &str) -> Event<Key> {
-    Event::Panic(Error::invalid(format!(
+fn panicked<K: Object, Key>(what: &str, object: &ObjectRef<K>, message: &str) -> SourceEvent<Key> {
+    SourceEvent::Panic(Error::invalid(format!(
         "a {what} panicked on {object}: {message}"
     )))
 }
 
 /// The cause of a run that a change of another object asks for.
-fn related(is_initial: bool) -> Cause {
+fn related(is_initial: bool) -> RunCause {
     if is_initial {
-        Cause::Start
+        RunCause::Start
     } else {
-        Cause::Related
+        RunCause::Related
     }
 }
 
@@ -166,30 +166,30 @@ impl<K: Object> PrimaryChanges<K> {
     }
 }
 
-impl<K: Object> Source<ObjectRef<K>> for PrimaryChanges<K> {
+impl<K: Object> TriggerSource<ObjectRef<K>> for PrimaryChanges<K> {
     fn filtered_keys(&self, cache: SourceId, object: &ObjectKey) -> Vec<ObjectRef<K>> {
         let is_ours = cache == self.cache.informer().id() && !self.filters.is_empty();
         Vec::from_iter(is_ours.then(|| reference(object, self.cache.dyntype().clone())))
     }
 
-    fn poll(&mut self, cx: &mut Context<'_>, events: &mut Vec<Event<ObjectRef<K>>>) {
+    fn poll(&mut self, cx: &mut Context<'_>, events: &mut Vec<SourceEvent<ObjectRef<K>>>) {
         drain(&mut self.changes, cx, |change| {
             if change.is_deleted() {
-                return events.push(Event::Gone(change.into_reference()));
+                return events.push(SourceEvent::Gone(change.into_reference()));
             }
             if !passes(&change, &self.filters, events) {
                 return;
             }
             let cause = match change.lifecycles() {
-                _ if change.is_initial() => Cause::Start,
+                _ if change.is_initial() => RunCause::Start,
                 Some((old, new)) if old.uid != new.uid => {
-                    events.push(Event::Replaced(change.reference().clone()));
-                    Cause::Edit
+                    events.push(SourceEvent::Replaced(change.reference().clone()));
+                    RunCause::Edit
                 }
-                Some((old, new)) if !is_edit(old, new) => Cause::Change,
-                _ => Cause::Edit,
+                Some((old, new)) if !is_edit(old, new) => RunCause::Change,
+                _ => RunCause::Edit,
             };
-            events.push(Event::Changed(change.into_reference(), cause));
+            events.push(SourceEvent::Changed(change.into_reference(), cause));
         });
     }
 }
@@ -200,31 +200,32 @@ fn is_edit(old: Lifecycle, new: Lifecycle) -> bool {
 }
 
 /// A user's stream of keys.
-pub(super) struct Keys<Key> {
+pub(super) struct KeyStream<Key> {
     keys: Fuse<BoxStream<'static, Key>>,
     /// What a stream has ready at the start is a backlog, as a cache's first list is.
-    cause: Cause,
+    cause: RunCause,
 }
 
-impl<Key> Keys<Key> {
+impl<Key> KeyStream<Key> {
     pub(super) fn new(keys: impl Stream<Item = Key> + Send + 'static) -> Self {
         Self {
             keys: keys.boxed().fuse(),
-            cause: Cause::Start,
+            cause: RunCause::Start,
         }
     }
 }
 
-impl<Key> Source<Key> for Keys<Key> {
-    fn poll(&mut self, cx: &mut Context<'_>, events: &mut Vec<Event<Key>>) {
-        let trigger = |key| events.push(Event::Trigger(key, self.cause));
+impl<Key> TriggerSource<Key> for KeyStream<Key> {
+    fn poll(&mut self, cx: &mut Context<'_>, events: &mut Vec<SourceEvent<Key>>) {
+        let trigger = |key| events.push(SourceEvent::Trigger(key, self.cause));
         if drain(&mut self.keys, cx, trigger) {
-            self.cause = Cause::Trigger;
+            self.cause = RunCause::Trigger;
         }
     }
 }
 
-/// The parents of children that change, each with the child and with whether a first list has only found it.
+/// The parents of children that change. Each item is the parent, the child, and whether the first list found the
+/// child.
 pub(super) struct Parents<Key>(Fuse<BoxStream<'static, (Key, Arc<str>, bool)>>);
 
 impl<Key> Parents<Key> {
@@ -233,10 +234,10 @@ impl<Key> Parents<Key> {
     }
 }
 
-impl<Key> Source<Key> for Parents<Key> {
-    fn poll(&mut self, cx: &mut Context<'_>, events: &mut Vec<Event<Key>>) {
+impl<Key> TriggerSource<Key> for Parents<Key> {
+    fn poll(&mut self, cx: &mut Context<'_>, events: &mut Vec<SourceEvent<Key>>) {
         drain(&mut self.0, cx, |(key, child, is_initial)| {
-            events.push(Event::Related(key, related(is_initial), child))
+            events.push(SourceEvent::Related(key, related(is_initial), child))
         });
     }
 }

@@ -18,8 +18,8 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::{
-    queue::Cause,
-    sources::{Event, Source, drain},
+    queue::RunCause,
+    sources::{SourceEvent, TriggerSource, drain},
 };
 use crate::{
     Cache, ErrorKind, Result,
@@ -38,22 +38,22 @@ use crate::{
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 /// A stray that does not decode is held as that error.
-type Found<K> = Arc<Mutex<AHashMap<ObjectRef<K>, Result<Arc<K>>>>>;
+type StrayObjects<K> = Arc<Mutex<AHashMap<ObjectRef<K>, Result<Arc<K>>>>>;
 
-/// An object that has become a stray or has changed as one, or `None` for one that is no stray any more.
-type Change<K> = (ObjectRef<K>, Option<Result<Arc<K>>>);
+/// A new or changed stray, or `None` for an object that is no longer a stray.
+type StrayChange<K> = (ObjectRef<K>, Option<Result<Arc<K>>>);
 
 pub(super) struct Strays<K: Object> {
     cache: Cache<K>,
     pub selection: Arc<Selection>,
-    found: Found<K>,
+    found: StrayObjects<K>,
 }
 
-struct Watch<K: Object> {
+struct StrayWatch<K: Object> {
     strays: Strays<K>,
     /// The finalizers and the namespaces that `changes` is for.
     watched: (BTreeSet<String>, Vec<Option<String>>),
-    changes: Fuse<BoxStream<'static, Change<K>>>,
+    changes: Fuse<BoxStream<'static, StrayChange<K>>>,
     next_check: Instant,
 }
 
@@ -74,7 +74,7 @@ impl<K: Object> Strays<K> {
         Self {
             cache: cache.clone(),
             selection: Arc::new(selection),
-            found: Found::default(),
+            found: StrayObjects::default(),
         }
     }
 
@@ -82,8 +82,8 @@ impl<K: Object> Strays<K> {
         self.found.lock().get(key).cloned()
     }
 
-    /// It is `None` if no object can leave the cache while it exists.
-    pub(super) fn source(&self) -> Option<Box<dyn Source<ObjectRef<K>>>> {
+    /// Returns `None` if the cache has no label selector, because then no object can become a stray.
+    pub(super) fn source(&self) -> Option<Box<dyn TriggerSource<ObjectRef<K>>>> {
         if self.selection.labels.is_empty() {
             return None;
         }
@@ -92,7 +92,7 @@ impl<K: Object> Strays<K> {
             selection: self.selection.clone(),
             found: self.found.clone(),
         };
-        Some(Box::new(Watch {
+        Some(Box::new(StrayWatch {
             strays,
             watched: Default::default(),
             changes: stream::empty().boxed().fuse(),
@@ -101,7 +101,7 @@ impl<K: Object> Strays<K> {
     }
 }
 
-impl<K: Object> Watch<K> {
+impl<K: Object> StrayWatch<K> {
     /// Begins the watch, or begins it again, if the finalizers or the namespaces have changed.
     fn check(&mut self) {
         let Strays {
@@ -164,8 +164,8 @@ impl<K: Object> Watch<K> {
     }
 }
 
-impl<K: Object> Source<ObjectRef<K>> for Watch<K> {
-    fn poll(&mut self, cx: &mut Context<'_>, events: &mut Vec<Event<ObjectRef<K>>>) {
+impl<K: Object> TriggerSource<ObjectRef<K>> for StrayWatch<K> {
+    fn poll(&mut self, cx: &mut Context<'_>, events: &mut Vec<SourceEvent<ObjectRef<K>>>) {
         if self.next_check <= Instant::now() {
             self.next_check = Instant::now() + CHECK_INTERVAL;
             self.check();
@@ -174,11 +174,11 @@ impl<K: Object> Source<ObjectRef<K>> for Watch<K> {
         drain(&mut self.changes, cx, |(key, object)| match object {
             Some(object) => {
                 found.lock().insert(key.clone(), object);
-                events.push(Event::Changed(key, Cause::Edit));
+                events.push(SourceEvent::Changed(key, RunCause::Edit));
             }
             None => {
                 found.lock().remove(&key);
-                events.extend((!cache.peek_has(&key)).then_some(Event::Gone(key)));
+                events.extend((!cache.peek_has(&key)).then_some(SourceEvent::Gone(key)));
             }
         });
     }
@@ -194,7 +194,8 @@ fn is_stray(meta: &ObjectMeta, selection: &Selection, finalizers: &BTreeSet<Stri
             != Some(true)
 }
 
-/// Reads a stray until the server answers. One that does not decode is read again when it changes.
+/// Reads a stray live, and retries until the server answers. A stray that does not decode is read again when it
+/// changes.
 async fn read<K: Object>(cache: &Cache<K>, key: &ObjectRef<K>) -> Option<Result<Arc<K>>> {
     let mut backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(30));
     loop {

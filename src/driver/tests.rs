@@ -6,7 +6,7 @@ use futures::channel::mpsc;
 use parking_lot::Mutex;
 use proptest::prelude::*;
 
-use super::{queue::Cause, sources::Event, *};
+use super::{queue::RunCause, sources::SourceEvent, *};
 use crate::{Result, gate::Readiness, internal::properties::seeded, testing::MemoryGate};
 
 const KEYS: usize = 5;
@@ -45,7 +45,7 @@ struct Setup {
 struct Model {
     alive: HashSet<usize>,
     /// The keys that have been triggered since they last started.
-    owed: HashSet<usize>,
+    triggered: HashSet<usize>,
     running: HashSet<usize>,
     is_closed: bool,
     /// The driver turns a panic into an item, so broken rules are collected instead.
@@ -78,8 +78,8 @@ impl Primary<Key, Key> for Objects {
     }
 }
 
-impl Source<Key> for mpsc::UnboundedReceiver<Event<Key>> {
-    fn poll(&mut self, cx: &mut Context<'_>, events: &mut Vec<Event<Key>>) {
+impl TriggerSource<Key> for mpsc::UnboundedReceiver<SourceEvent<Key>> {
+    fn poll(&mut self, cx: &mut Context<'_>, events: &mut Vec<SourceEvent<Key>>) {
         while let std::task::Poll::Ready(Some(event)) = self.poll_next_unpin(cx) {
             events.push(event);
         }
@@ -110,7 +110,7 @@ fn reconcile(
     if model.is_closed {
         model.broken.push(format!("{key} passed a closed gate"));
     }
-    model.owed.remove(&key);
+    model.triggered.remove(&key);
     model.starts += 1;
     let (millis, behaviour) = model.script[model.starts % model.script.len()];
     drop(model);
@@ -162,19 +162,19 @@ async fn check(setup: Setup, script: Vec<(u64, Behaviour)>, steps: Vec<Step>) {
         match step {
             Step::Edit(key) => {
                 model.alive.insert(key);
-                model.owed.insert(key);
-                send(Event::Changed(keys[key].clone(), Cause::Edit));
+                model.triggered.insert(key);
+                send(SourceEvent::Changed(keys[key].clone(), RunCause::Edit));
             }
             Step::Trigger(key) => {
                 if model.alive.contains(&key) {
-                    model.owed.insert(key);
+                    model.triggered.insert(key);
                 }
-                send(Event::Trigger(keys[key].clone(), Cause::Related));
+                send(SourceEvent::Trigger(keys[key].clone(), RunCause::Related));
             }
             Step::Delete(key) => {
                 model.alive.remove(&key);
-                model.owed.remove(&key);
-                send(Event::Gone(keys[key].clone()));
+                model.triggered.remove(&key);
+                send(SourceEvent::Gone(keys[key].clone()));
             }
             Step::Gate(is_open) => {
                 model.is_closed = !is_open;
@@ -193,11 +193,15 @@ async fn check(setup: Setup, script: Vec<(u64, Behaviour)>, steps: Vec<Step>) {
     for step in steps {
         play(step).await;
     }
-    // Keys that requeue at once, or keep failing, compete with those that are owed a run.
+    // Keys that requeue at once, or keep failing, compete with the keys that have been triggered.
     play(Step::Gate(true)).await;
     play(Step::Wait(30_000)).await;
     assert_eq!(model.lock().broken, [""; 0]);
-    assert_eq!(model.lock().owed, HashSet::new(), "these were never run");
+    assert_eq!(
+        model.lock().triggered,
+        HashSet::new(),
+        "these were never run"
+    );
 
     play(Step::Gate(setup.has_policy)).await;
     for key in 0..KEYS {
@@ -262,17 +266,17 @@ proptest! {
 
     #[test]
     fn no_priority_starves_under_any_mix_of_the_others(busy in prop::array::uniform4(any::<bool>())) {
-        let causes = [Cause::Edit, Cause::Related, Cause::Retry, Cause::Start];
+        let causes = [RunCause::Edit, RunCause::Related, RunCause::Retry, RunCause::Start];
         let mut queue = queue::Queue::new();
         let now = tokio::time::Instant::now();
-        let mut last_turn = [0; 4];
-        for turn in 1..500 {
+        let mut last_round = [0; 4];
+        for round in 1..500 {
             for key in (0..4).filter(|key| busy[*key]) {
-                prop_assert!(turn - last_turn[key] <= 32, "{key} starves");
+                prop_assert!(round - last_round[key] <= 32, "{key} starves");
                 queue.add(Arc::new(key), causes[key], now);
             }
             if let Some(key) = queue.pop() {
-                last_turn[*key] = turn;
+                last_round[*key] = round;
                 queue.start(&key);
                 queue.put_back(key);
             }

@@ -27,13 +27,13 @@ const REPEAT_AFTER: Duration = Duration::from_secs(30 * 60);
 const CONCURRENCY: usize = 4;
 
 pub(super) struct Notices {
-    sender: Arc<Sender>,
+    sender: Arc<NoticeSender>,
     /// For each object, the version that the last Event was about.
     published: Recent<Key, Option<Stamp>>,
     tasks: JoinSet<()>,
 }
 
-struct Sender {
+struct NoticeSender {
     api: ResourceClient,
     controls: Controls,
     publisher: Publisher,
@@ -45,7 +45,7 @@ impl Notices {
         let mut controls = Controls::default();
         controls.add_gate(gates.clone());
         let publisher = Publisher::new(api.context.name().unwrap_or(driver).into());
-        let sender = Sender {
+        let sender = NoticeSender {
             api: api.clone(),
             controls,
             publisher,
@@ -75,7 +75,7 @@ impl Notices {
     }
 }
 
-impl Sender {
+impl NoticeSender {
     async fn send(self: Arc<Self>, key: Key, error: Error, finalizers: BTreeSet<String>) {
         let _slot = self.slots.acquire().await;
         // The cache has logged the error, so nothing is lost if this read fails.

@@ -13,14 +13,14 @@ use kube_runtime::controller::Action;
 use tokio::{task::JoinSet, time::Instant};
 use tracing::{Instrument, Span};
 
-use super::{failure::panic_message, gates::Term, queue::Cause};
+use super::{failure::panic_message, gates::LeaderTerm, queue::RunCause};
 use crate::{gate::within_term, internal::deadline, scope::Scope};
 
 /// One call of `reconcile`.
-pub(super) struct Run<Key, T> {
+pub(super) struct ReconcileRun<Key, T> {
     pub key: Arc<Key>,
     pub input: T,
-    pub cause: Cause,
+    pub cause: RunCause,
     pub began: Instant,
     pub span: Span,
     pub scope: Arc<Scope>,
@@ -38,16 +38,16 @@ pub(super) enum Ending<E> {
     Cancelled,
 }
 
-/// What limits a reconcile from the outside.
-pub(super) struct Limits {
+/// The conditions that cancel a reconcile: its timeout, and the end of a term of leadership.
+pub(super) struct RunLimits {
     pub timeout: Duration,
-    pub terms: Vec<Term>,
+    pub terms: Vec<LeaderTerm>,
 }
 
-/// Dropping it cancels every reconcile.
+/// The running reconciles. Dropping this value cancels them all.
 pub(super) struct Workers<Key, T, E> {
     /// The oldest comes first.
-    runs: BTreeMap<u64, Box<Run<Key, T>>>,
+    runs: BTreeMap<u64, Box<ReconcileRun<Key, T>>>,
     next_id: u64,
     tasks: JoinSet<(u64, Ending<E>)>,
 }
@@ -63,9 +63,9 @@ impl<Key, T, E: Send + 'static> Workers<Key, T, E> {
 
     pub(super) fn start(
         &mut self,
-        run: Run<Key, T>,
+        run: ReconcileRun<Key, T>,
         work: BoxFuture<'static, Result<Action, E>>,
-        limits: Limits,
+        limits: RunLimits,
     ) {
         self.next_id += 1;
         let id = self.next_id;
@@ -80,7 +80,10 @@ impl<Key, T, E: Send + 'static> Workers<Key, T, E> {
         self.tasks.spawn(work);
     }
 
-    pub(super) fn poll_ended(&mut self, cx: &mut Context<'_>) -> Option<(Run<Key, T>, Ending<E>)> {
+    pub(super) fn poll_ended(
+        &mut self,
+        cx: &mut Context<'_>,
+    ) -> Option<(ReconcileRun<Key, T>, Ending<E>)> {
         // A task fails to join only if the runtime is shutting down.
         let Poll::Ready(Some(Ok((id, ending)))) = self.tasks.poll_join_next(cx) else {
             return None;
@@ -88,19 +91,19 @@ impl<Key, T, E: Send + 'static> Workers<Key, T, E> {
         Some((*self.runs.remove(&id)?, ending))
     }
 
-    pub(super) fn cancel_all(&mut self) -> Vec<Run<Key, T>> {
+    pub(super) fn cancel_all(&mut self) -> Vec<ReconcileRun<Key, T>> {
         self.tasks = JoinSet::new();
         let runs = std::mem::take(&mut self.runs).into_values();
         runs.map(|run| *run).collect()
     }
 
     /// The oldest comes first.
-    pub(super) fn runs(&self) -> impl ExactSizeIterator<Item = &Run<Key, T>> {
+    pub(super) fn runs(&self) -> impl ExactSizeIterator<Item = &ReconcileRun<Key, T>> {
         self.runs.values().map(Box::as_ref)
     }
 }
 
-impl Limits {
+impl RunLimits {
     async fn apply<E: Send + 'static>(
         self,
         work: BoxFuture<'static, Result<Action, E>>,
@@ -111,7 +114,7 @@ impl Limits {
             return work.await;
         }
         let mut work = work.boxed();
-        for Term {
+        for LeaderTerm {
             gate,
             number,
             namespace,

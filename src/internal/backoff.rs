@@ -1,4 +1,4 @@
-//! The pauses between the tries of something that may pass by itself.
+//! The pauses between the attempts at something whose failure may be transient.
 
 use std::time::Duration;
 
@@ -26,7 +26,7 @@ impl Backoff {
         }
     }
 
-    /// Lengthens each pause by up to as much again, so that clients do not return together.
+    /// Lengthens each pause by a random amount of up to 100%, so that clients do not all retry together.
     pub(crate) fn with_jitter(mut self) -> Self {
         self.schedule = self.schedule.with_jitter();
         self.reset();

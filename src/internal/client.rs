@@ -3,6 +3,7 @@
 //! kube builds the requests. They are sent and read here, because `Api` takes any 404 for "absent",
 //! sets no deadline, holds a whole list in memory, and logs a body that does not decode.
 
+pub(crate) mod access_retry;
 mod answer;
 mod call;
 pub(crate) mod classify;
@@ -11,7 +12,6 @@ mod from_kube;
 mod list;
 mod offline;
 mod query;
-pub(crate) mod refusal;
 mod transport;
 mod versions;
 mod watch;
@@ -25,6 +25,7 @@ use kube_client::{api::GetParams, client::Body};
 use serde::de::DeserializeOwned;
 
 pub use self::offline::offline_client;
+use self::{access_retry::OnRetry, transport::Outgoing};
 pub(crate) use self::{
     call::Call,
     endpoint::Endpoint,
@@ -33,7 +34,6 @@ pub(crate) use self::{
     versions::LiveVersions,
     watch::{Watch, WatchEnd, WatchTimes},
 };
-use self::{refusal::Doubt, transport::Outgoing};
 use crate::{
     Access, Context, Error, ErrorKind, Result,
     internal::{deadline, json::MAX_OBJECT, names},
@@ -51,10 +51,10 @@ pub(crate) struct ResourceClient {
     needs: Option<Arc<Needs>>,
 }
 
-/// The permissions that a piece needs beside the one that a request was denied.
+/// All the permissions that the client's owner needs. They are added to the RBAC manifest of a `Forbidden` error.
 struct Needs {
     access: Vec<Access>,
-    /// If this is false, they are needed in the namespace of the request.
+    /// If this is false, the permissions are needed in the namespace of the request.
     is_cluster_wide: bool,
 }
 
@@ -122,25 +122,28 @@ impl ResourceClient {
     /// Sends a request and reads the whole answer, within the timeout.
     async fn exchange(&self, call: &Call<'_>, request: &Outgoing) -> Result<Bytes> {
         let exchange = async {
-            let response = self.send(call, request, &refusal::ignore).await?;
+            let response = self.send(call, request, &access_retry::ignore).await?;
             answer::read(call, response, MAX_OBJECT).await
         };
         // This and `send` are boxed. Inlined at every call, they would make our users' futures huge.
         Box::pin(in_time(call, self.timeout, exchange)).await
     }
 
-    /// Sends a request, and returns a refusal only once it can be believed.
+    /// Sends a request. A 401, a 403 or a "not served" is retried before it is returned (`access_retry.rs`).
     async fn send(
         &self,
         call: &Call<'_>,
         request: &Outgoing,
-        doubt: Doubt<'_>,
+        on_retry: OnRetry<'_>,
     ) -> Result<Response<Body>> {
         let attempt = || async {
             let response = request.send(&self.context, call).await?;
             answer::success(call, response).await
         };
-        let response = Box::pin(refusal::believe(self, doubt, attempt)).await;
+        let response = Box::pin(access_retry::retry_before_reporting(
+            self, on_retry, attempt,
+        ))
+        .await;
         response.map_err(|error| {
             let Some(needs) = &self.needs else {
                 return error;

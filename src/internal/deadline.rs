@@ -15,8 +15,8 @@ pub(crate) fn left(deadline: Instant) -> Duration {
     deadline.saturating_duration_since(Instant::now())
 }
 
-/// Runs `work` until `deadline`. Unlike `timeout_at` it never polls `work` late: after a pause,
-/// that one poll could send a retry.
+/// Runs `work` until `deadline`. Unlike `timeout_at`, this never polls `work` after the deadline. If the process
+/// had been paused, that one late poll could send a retry.
 pub(crate) async fn before<T>(deadline: Instant, work: impl Future<Output = T>) -> Option<T> {
     let mut work = pin!(work);
     let mut alarm = pin!(tokio::time::sleep_until(deadline));

@@ -1,13 +1,14 @@
 //! The list/watch machinery behind every cache.
 //!
-//! 1. An [`Informer`] has a [`Table`] of objects, and a health for each of its namespaces (`health.rs`).
-//! 2. For each namespace it joins a reflector (`supervisor.rs`). The informers of one context that
-//!    need the same kind, namespace and selectors share that reflector (`watches.rs`, `members.rs`).
+//! 1. An [`Informer`] has a [`Table`] of objects (`table.rs`), and a readiness state for each of its namespaces
+//!    (`health.rs`).
+//! 2. For each namespace, the informer joins a reflector as a "member" (`supervisor.rs`). The informers of one
+//!    context that need the same kind, namespace and selectors share that reflector (`watches.rs`, `members.rs`).
 //! 3. The reflector lists and watches (`reflector.rs`), and gives each object's JSON to every member.
 //! 4. Each member decodes the object in its own way, and stores the result in its table (`store.rs`). An
-//!    [`EventHandler`] keeps whatever is derived from the table in step.
-//! 5. The change reaches the subscribers (`delta_queue.rs`), and the reconciles that have read the
-//!    object (`journal.rs`, `input.rs`).
+//!    [`EventHandler`] updates whatever is derived from the table, such as indexes.
+//! 5. The change reaches the subscribers (`delta_queue.rs`), and the reconciles that have read the object
+//!    (`journal.rs`, `input.rs`).
 
 mod delta_queue;
 mod discovery;
@@ -40,18 +41,17 @@ use tokio::task::AbortHandle;
 pub use self::settings::Timeouts;
 pub(crate) use self::{
     delta_queue::{Delta, DeltaQueue},
-    handle::ReflectorHandle,
     names::Names,
     settings::{Settings, namespace_set},
     store::Decode,
     table::{EventHandler, Spaces, Table},
 };
 use self::{
-    health::Health,
+    health::InformerHealth,
     rate_limit::RateLimit,
-    source::Source,
+    source::WatchSource,
     store::{Shared, Store, presence_key},
-    supervisor::Supervisor,
+    supervisor::InformerSupervisor,
 };
 #[cfg(feature = "testing")]
 use crate::internal::json::cursor::Meta;
@@ -63,7 +63,7 @@ use crate::{
     scope::{Answer, Question, Read, Scope, SourceId},
 };
 
-/// A handle to a running informer. Dropping the last one stops its tasks.
+/// A handle to a running informer. Dropping the last handle stops the informer's tasks.
 pub(crate) struct Informer<S: EventHandler> {
     shared: Arc<Shared<S>>,
     _stop: Arc<StopOnDrop<S>>,
@@ -104,7 +104,7 @@ impl<S: EventHandler> Informer<S> {
         let names = Names::new(api.as_ref(), &needs, &settings);
         let shared = Arc::new(Shared {
             table: RwLock::new(Table::new(handler)),
-            health: Health::new(names.gate.clone(), settings.query.narrow(needs)),
+            health: InformerHealth::new(names.gate.clone(), settings.query.narrow(needs)),
             decode,
             names,
             api: api.clone(),
@@ -142,18 +142,18 @@ impl<S: EventHandler> Informer<S> {
         };
         let runtime = tokio::runtime::Handle::try_current()
             .map_err(|_| Error::invalid("a cache must be started inside a tokio runtime"))?;
-        let source = Source {
+        let source = WatchSource {
             api,
             query: settings.query,
             timeouts: settings.timeouts,
             is_optional: settings.is_optional,
             rate_limit: RateLimit::new(),
         };
-        let task = runtime.spawn(Supervisor::new(source, shared.clone()).run());
+        let task = runtime.spawn(InformerSupervisor::new(source, shared.clone()).run());
         Ok(Some(task.abort_handle()))
     }
 
-    /// The table, if it can be trusted for `namespace`, or for the whole scope.
+    /// The table, if the informer is ready for `namespace`, or for all its namespaces if that is `None`.
     pub(crate) fn read(&self, namespace: Option<&str>) -> Result<RwLockReadGuard<'_, Table<S>>> {
         let table = self.shared.table.read();
         self.shared.health.check(namespace).map(|()| table)
@@ -161,8 +161,8 @@ impl<S: EventHandler> Informer<S> {
 
     /// Answers a question from the table, and records the read in the current scope.
     ///
-    /// `find` runs under the table's lock, and `finish` after the lock has been released. `answer` says
-    /// what a read that succeeds is good for.
+    /// `find` runs under the table's lock, and `finish` runs after the lock has been released. `answer` says how a
+    /// successful read counts before a removal.
     pub(crate) fn tracked<F, T>(
         &self,
         question: Question,
@@ -254,7 +254,7 @@ impl<S: EventHandler> Informer<S> {
         Ok(())
     }
 
-    /// `access`, in each namespace of the scope.
+    /// A copy of `access` for each watched namespace.
     pub(crate) fn scoped(&self, access: &Access) -> Vec<Access> {
         self.shared
             .health
@@ -264,7 +264,7 @@ impl<S: EventHandler> Informer<S> {
             .collect()
     }
 
-    /// The namespaces of the scope. It is one `None` for the whole cluster.
+    /// The watched namespaces. A cluster-wide informer gives a single `None`.
     pub(crate) fn namespaces(&self) -> Vec<Option<String>> {
         let reflectors = self.shared.health.reflectors();
         reflectors
@@ -282,7 +282,7 @@ impl<S: EventHandler> Informer<S> {
         self.scoped(self.shared.health.needs())
     }
 
-    /// Changes from now on, after all present objects if `replay`.
+    /// A stream of the changes from now on. With `replay`, it begins with every object that is in the table.
     pub(crate) fn subscribe(&self, replay: bool) -> DeltaQueue<S::Value> {
         self.shared.table.write().subscribe(replay)
     }
@@ -315,7 +315,7 @@ impl<S: EventHandler> Informer<S> {
         self.shared.health.name()
     }
 
-    /// Plays the server, for an informer that has none.
+    /// Applies a simulated watch event to a test double.
     #[cfg(feature = "testing")]
     pub(crate) fn inject(&self, meta: &Meta<'_>, json: &[u8], deleted: bool) {
         let reflectors = self.shared.health.reflectors();
@@ -331,7 +331,7 @@ impl<S: EventHandler> Informer<S> {
         }
     }
 
-    /// Plays the server's health, for an informer that has no server.
+    /// Sets the readiness of a test double.
     #[cfg(feature = "testing")]
     pub(crate) fn inject_readiness(&self, readiness: &Readiness) {
         for reflector in self.shared.health.reflectors() {

@@ -1,13 +1,13 @@
-//! Confirms live all that the decision to remove something came from.
+//! Before something is removed, confirms on the API server every input that the decision came from.
 //!
-//! 1. The caller observes the objects that are to go.
-//! 2. [`Inputs::read`] repeats on the API server every read of a cache that the reconcile's scope has
-//!    recorded, and reads each object that the caller [names](Named). The requests go side by side.
-//! 3. [`Inputs::allow`] says yes if no input has changed. The reconcile's own writes are no change.
-//! 4. Otherwise `waiting.rs` notes the live versions for that object, and the answer is a conflict. A
-//!    later reconcile may remove the object if its caches had reached those versions, because its
-//!    view is then no older than step 1. So an input that never stands still does not keep the
-//!    object for ever.
+//! 1. The caller observes the objects that are to be removed.
+//! 2. [`Inputs::read`] repeats on the API server every read of a cache that the reconcile's scope has recorded, and
+//!    reads each object that the caller [names](Named). The requests run concurrently.
+//! 3. [`Inputs::allow`] permits the removal if no input has changed. The reconcile's own writes do not count as
+//!    changes.
+//! 4. Otherwise the result is a conflict, and `waiting.rs` notes the live versions for the object to remove. A
+//!    later reconcile may remove the object if its caches had reached those versions, because its view is then no
+//!    older than step 1. So an input that changes all the time does not keep the object for ever.
 
 mod waiting;
 
@@ -27,16 +27,16 @@ use crate::{
         key::Key,
     },
     scope::{
-        Answer, Comparison, Confirmed, Expected, OwnWrites, Question, Read, Reads, Scope, Source,
-        SourceId,
+        Answer, Confirmed, ExpectedVersion, LiveComparison, OwnWrites, Question, Read, Reads,
+        Scope, Source, SourceId,
     },
 };
 
 /// How many inputs are read at once.
 const CONCURRENCY: usize = 16;
-/// A removal that an input has held up is tried again after this long at most.
+/// A removal that a changed input has held up is tried again after this long at most.
 const RECHECK: Duration = Duration::from_secs(1);
-/// For how long one confirmation serves further removals of objects that the caches had before it.
+/// For how long one confirmation also covers removals of other objects that the caches had before it began.
 const REUSED_FOR: Duration = Duration::from_secs(1);
 
 /// An input that did not come from one of our caches, or that may not have.
@@ -55,12 +55,12 @@ pub(crate) enum Live {
     Get,
     /// A list by name, for a caller that may lack the verb `get`.
     List,
-    /// The caller has just read it.
+    /// The caller has just read the object live.
     Known(Arc<ObjectMeta>),
 }
 
 /// One input of a decision.
-enum Input {
+enum DecisionInput {
     Read(Arc<dyn Source>, Read),
     Named(Named),
 }
@@ -73,14 +73,14 @@ enum InputId {
 }
 
 /// The inputs of a decision, each with what a live read has said about it.
-pub(crate) struct Inputs(Vec<(Input, Comparison)>);
+pub(crate) struct Inputs(Vec<(DecisionInput, LiveComparison)>);
 
 impl Inputs {
-    /// Reads the inputs live. Call it after the objects that are to go have been observed.
+    /// Reads the inputs live. Call this after the objects to remove have been observed.
     ///
     /// # Errors
     ///
-    /// That of a live read, or that of a read of a cache whose answer was incomplete.
+    /// The error of a live read, or the error of an earlier read of a cache that failed or was incomplete.
     pub(crate) async fn read(named: Vec<Named>) -> Result<Self> {
         let scope = Scope::current().unwrap_or_default();
         Self::compare(recorded(scope.reads())?, named, scope.own_writes()).await
@@ -96,9 +96,13 @@ impl Inputs {
         .await
     }
 
-    async fn compare(mut inputs: Vec<Input>, named: Vec<Named>, own: OwnWrites) -> Result<Self> {
+    async fn compare(
+        mut inputs: Vec<DecisionInput>,
+        named: Vec<Named>,
+        own: OwnWrites,
+    ) -> Result<Self> {
         inputs.retain(|input| !named.iter().any(|named| named.covers(input, &own)));
-        inputs.extend(named.into_iter().map(Input::Named));
+        inputs.extend(named.into_iter().map(DecisionInput::Named));
 
         let comparisons: Vec<_> = inputs.iter().map(|input| input.compare(&own)).collect();
         let comparisons: Vec<_> = stream::iter(comparisons)
@@ -127,14 +131,14 @@ impl Inputs {
         Err(Error::new(ErrorKind::Conflict, message))
     }
 
-    /// Notes that the reconcile which was not allowed a removal from `object` has written the rest of it. What the
-    /// reconcile knew is in that `version`, so the wait need not begin again.
+    /// Notes that a reconcile was not allowed to remove something from `object`, and has written its other changes
+    /// as `version`. That version holds only what the reconcile knew, so the wait need not begin again.
     pub(crate) fn keep_waiting(object: &ObjectMeta, version: &str) {
         waiting::move_on(object, version);
     }
 
-    /// Both steps, for one object of `resource`. A reconcile that removes many objects which it found
-    /// in a cache reads its inputs once, and not once for each.
+    /// [`read`](Self::read) and [`allow`](Self::allow), for one object of `resource`. A reconcile that removes many
+    /// objects which it found in a cache reads its inputs once, and not once for each object.
     pub(crate) async fn confirm(resource: &str, object: &ObjectMeta) -> Result<()> {
         let Some(scope) = Scope::current() else {
             return Ok(());
@@ -172,13 +176,13 @@ impl Inputs {
 }
 
 /// The reads that a decision may rest on.
-fn recorded(reads: Reads) -> Result<Vec<Input>> {
+fn recorded(reads: Reads) -> Result<Vec<DecisionInput>> {
     let mut inputs = Vec::new();
     for mut of_source in reads.by_source {
         of_source.deduplicate();
         for read in of_source.reads {
             match &read.answer {
-                Answer::Whole => inputs.push(Input::Read(of_source.source.clone(), read)),
+                Answer::Whole => inputs.push(DecisionInput::Read(of_source.source.clone(), read)),
                 Answer::Incomplete(error) => {
                     return Err(error.prefixed("nothing is removed after a read that failed"));
                 }
@@ -189,8 +193,8 @@ fn recorded(reads: Reads) -> Result<Vec<Input>> {
     Ok(inputs)
 }
 
-/// Whether a cache had this very version of `object` before an earlier confirmation began. That
-/// confirmation then came after an observation of the object.
+/// Whether an earlier confirmation also covers `object`. It does if a cache had this very version of the object
+/// before that confirmation began, because the confirmation then came after an observation of the object.
 fn serves(confirmed: &Confirmed, reads: &Reads, resource: &str, object: &ObjectMeta) -> bool {
     let version = object.resource_version.as_deref().map(Stamp::of);
     let mut sources = reads
@@ -207,7 +211,7 @@ fn serves(confirmed: &Confirmed, reads: &Reads, resource: &str, object: &ObjectM
         })
 }
 
-impl Input {
+impl DecisionInput {
     fn id(&self) -> InputId {
         match self {
             Self::Read(source, read) => InputId::Read(SourceId::of(source), read.question.clone()),
@@ -215,7 +219,7 @@ impl Input {
         }
     }
 
-    fn compare<'a>(&'a self, own: &'a OwnWrites) -> BoxFuture<'a, Result<Comparison>> {
+    fn compare<'a>(&'a self, own: &'a OwnWrites) -> BoxFuture<'a, Result<LiveComparison>> {
         match self {
             Self::Read(source, read) => source.compare(read, own),
             Self::Named(named) => named.compare(own).boxed(),
@@ -249,13 +253,13 @@ impl Named {
         self.api.endpoint.to_string()
     }
 
-    fn expected<'a>(&self, seen: Option<Stamp>, own: &'a OwnWrites) -> Expected<'a> {
+    fn expected<'a>(&self, seen: Option<Stamp>, own: &'a OwnWrites) -> ExpectedVersion<'a> {
         own.expected(&self.resource(), &self.key, seen)
     }
 
     /// Whether `input` is a read of this very object, so that one request serves both.
-    fn covers(&self, input: &Input, own: &OwnWrites) -> bool {
-        let Input::Read(source, read) = input else {
+    fn covers(&self, input: &DecisionInput, own: &OwnWrites) -> bool {
+        let DecisionInput::Read(source, read) = input else {
             return false;
         };
         matches!(&read.question, Question::Object(key) if *key == self.key)
@@ -265,7 +269,7 @@ impl Named {
                 == self.expected(self.seen, own)
     }
 
-    async fn compare(&self, own: &OwnWrites) -> Result<Comparison> {
+    async fn compare(&self, own: &OwnWrites) -> Result<LiveComparison> {
         let live = match &self.live {
             Live::Get => self.api.version_of(&self.key).await?,
             Live::List => {

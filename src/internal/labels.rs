@@ -2,19 +2,24 @@
 
 use std::{collections::BTreeMap, str::Split};
 
-/// It is `None` if the selector has a form that only the server understands, such as `size>3`.
+/// Whether `labels` match `selector`. Returns `None` for a form that only the server understands, such as `size>3`.
 pub(crate) fn matches(selector: &str, labels: &BTreeMap<String, String>) -> Option<bool> {
-    terms(selector).try_fold(true, |all, term| Some(all & term?.holds(labels)))
+    requirements(selector).try_fold(true, |all, requirement| {
+        Some(all & requirement?.holds(labels))
+    })
 }
 
 /// The fewest labels that match `selector`, with the first value that it names for each key.
 pub(crate) fn example(selector: &str) -> BTreeMap<String, String> {
-    let required = terms(selector).flatten().filter(|term| !term.is_negated);
+    let required = requirements(selector)
+        .flatten()
+        .filter(|requirement| !requirement.is_negated);
     required
-        .map(|term| {
+        .map(|requirement| {
             (
-                term.key.into(),
-                term.values
+                requirement.key.into(),
+                requirement
+                    .values
                     .and_then(|mut it| it.next())
                     .unwrap_or_default()
                     .trim()
@@ -25,14 +30,14 @@ pub(crate) fn example(selector: &str) -> BTreeMap<String, String> {
 }
 
 /// One requirement of a selector.
-struct Term<'a> {
+struct Requirement<'a> {
     key: &'a str,
     /// `None` if any value will do.
     values: Option<Split<'a, char>>,
     is_negated: bool,
 }
 
-impl<'a> Term<'a> {
+impl<'a> Requirement<'a> {
     fn parse(text: &'a str) -> Option<Self> {
         if let Some(key) = text.strip_prefix('!') {
             return Some(Self {
@@ -75,16 +80,16 @@ impl<'a> Term<'a> {
     }
 }
 
-fn terms(selector: &str) -> impl Iterator<Item = Option<Term<'_>>> {
+fn requirements(selector: &str) -> impl Iterator<Item = Option<Requirement<'_>>> {
     let mut depth = 0_usize;
-    let terms = selector.split(move |it| {
+    let requirements = selector.split(move |it| {
         depth = (depth + usize::from(it == '(')).saturating_sub(usize::from(it == ')'));
         it == ',' && depth == 0
     });
-    terms
+    requirements
         .map(str::trim)
         .filter(|it| !it.is_empty())
-        .map(Term::parse)
+        .map(Requirement::parse)
 }
 
 #[cfg(test)]

@@ -1,4 +1,5 @@
-//! What the passes of all reconcilers have in common: gates, a span, metrics, and one way to end.
+//! What the passes of all reconcilers have in common: gates, a span, metrics, and one way to end. A pass is one
+//! call of a reconciler.
 
 use std::{fmt, time::Duration};
 
@@ -73,7 +74,8 @@ impl<'a> Pass<'a> {
         }
     }
 
-    /// No failure is only listed in a report: the worst is returned, and carries the report.
+    /// Ends the pass. A failure is never only listed in the report: the worst one is returned as the error, which
+    /// carries the report.
     pub(crate) fn end(self, result: Result<()>) -> Result<Report> {
         let Self {
             controls,
@@ -96,7 +98,7 @@ impl<'a> Pass<'a> {
         }
         span.record("result", result);
         match &error {
-            // A loop that drops the result must not hide what needs a person.
+            // A fatal error is logged here, so that a caller which drops the result does not hide it.
             Some(error) if error.is_fatal() => {
                 tracing::warn!(parent: &span, error = error.message(), "pass ended");
             }

@@ -11,9 +11,9 @@ use crate::{
         client::{Call, classify::classify},
         json::{
             cursor::{Cursor, Meta},
-            event::Event,
+            event::WatchEvent,
             lines::Lines,
-            page::{Limits, ListMeta, Page},
+            page::{ListMeta, Page, PageLimits},
         },
     },
 };
@@ -76,7 +76,8 @@ pub fn check_description(bytes: &[u8]) {
     );
 }
 
-/// "Absent" takes a `Status` that names the object; a suggested Role takes the authorizer's words.
+/// An object counts as absent only if a `Status` names it. An RBAC manifest is offered only for the authorizer's
+/// own message.
 pub fn check_refusal(code: u16, body: &[u8]) {
     let call = Call {
         verb: "get",
@@ -103,7 +104,7 @@ pub fn check_refusal(code: u16, body: &[u8]) {
 pub(crate) fn read_page(
     bytes: &[u8],
     chunk: usize,
-    limits: Limits,
+    limits: PageLimits,
 ) -> Result<(ListMeta, Vec<Vec<u8>>), String> {
     let (mut page, mut items) = (Page::new(limits), Vec::new());
     let mut on_item =
@@ -115,16 +116,17 @@ pub(crate) fn read_page(
     Ok((meta, items))
 }
 
-/// A page reads the same however it is cut, and only if it is JSON with those very items.
+/// A page gives the same result however it is split into chunks, and is accepted only if it is JSON with those
+/// items.
 pub fn check_page(bytes: &[u8], chunk: usize) {
-    let whole = read_page(bytes, bytes.len(), Limits::DEFAULT).ok();
+    let whole = read_page(bytes, bytes.len(), PageLimits::DEFAULT).ok();
     assert_eq!(
         read_page(
             bytes,
             chunk,
-            Limits {
+            PageLimits {
                 batch: 1,
-                ..Limits::DEFAULT
+                ..PageLimits::DEFAULT
             }
         )
         .ok(),
@@ -132,9 +134,9 @@ pub fn check_page(bytes: &[u8], chunk: usize) {
     );
     let Some((_, items)) = whole else { return };
     let mut heads = Vec::new();
-    let mut page = Page::new(Limits {
+    let mut page = Page::new(PageLimits {
         batch: usize::MAX,
-        ..Limits::DEFAULT
+        ..PageLimits::DEFAULT
     });
     // Each item's place in the page follows from how much is left after it.
     let mut on_item = |cursor: &mut Cursor<'_>| {
@@ -199,9 +201,9 @@ pub fn check_watch(bytes: &[u8], chunk: usize) {
     );
     assert_eq!(got, expected);
     for line in expected {
-        let (kinds, meta): (&[&str], _) = match Event::parse(line) {
-            Ok(Event::Applied(meta, _)) => (&["ADDED", "MODIFIED"], meta),
-            Ok(Event::Deleted(meta)) => (&["DELETED"], meta),
+        let (kinds, meta): (&[&str], _) = match WatchEvent::parse(line) {
+            Ok(WatchEvent::Applied(meta, _)) => (&["ADDED", "MODIFIED"], meta),
+            Ok(WatchEvent::Deleted(meta)) => (&["DELETED"], meta),
             _ => continue,
         };
         let event = members(&meta.without_managed_fields(line));
@@ -215,7 +217,7 @@ pub fn check_watch(bytes: &[u8], chunk: usize) {
     }
 }
 
-/// Marks are accepted only in format 1 and as they are written, and they survive being stored again.
+/// Our annotations are accepted only in format 1 and exactly as written, and they survive being stored again.
 pub fn check_marks(bytes: &[u8]) {
     use crate::{internal::marks::print, projection, propagation};
     let Ok(text) = str::from_utf8(bytes) else {
@@ -255,13 +257,13 @@ pub fn check_marks(bytes: &[u8]) {
     }
 }
 
-type Members = std::collections::HashMap<String, Box<RawValue>>;
+type JsonMembers = std::collections::HashMap<String, Box<RawValue>>;
 
-/// The reference reading. It is as lenient as skipping is about what lies inside the values.
-fn members(json: &[u8]) -> Members {
+/// Parses an object with serde, as the reference to compare with. Like our parser, it does not decode the values.
+fn members(json: &[u8]) -> JsonMembers {
     serde_json::from_str(&String::from_utf8_lossy(json)).expect("a JSON object")
 }
 
-fn string(members: &Members, name: &str) -> Option<String> {
+fn string(members: &JsonMembers, name: &str) -> Option<String> {
     serde_json::from_str(members.get(name)?.get()).ok()
 }

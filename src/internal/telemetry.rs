@@ -1,7 +1,7 @@
 //! Every metric. Without the feature `metrics` these do nothing.
 //!
-//! Labels are bounded: a gate's name, and words from this crate's enums. A namespace or an object's
-//! name is never one.
+//! The values of labels are bounded: a gate's name, and words from this crate's enums. A namespace or an object's
+//! name is never a label value.
 #![cfg_attr(not(feature = "metrics"), allow(unused_variables))]
 
 mod driver;

@@ -34,7 +34,7 @@ use crate::{
     error::Signal,
     gate::{Readiness, State},
     internal::{
-        client::{ResourceClient, Shape, refusal::MAX_DOUBT},
+        client::{ResourceClient, Shape, access_retry::MAX_ACCESS_RETRY},
         deadline,
     },
     preflight::check_permissions,
@@ -147,7 +147,7 @@ impl Campaign {
         match outcome {
             Err(denial) if denial.signal() == Some(Signal::Unconfirmed) => {
                 let since = self.denied_since.get_or_insert_with(Instant::now);
-                if since.elapsed() >= MAX_DOUBT {
+                if since.elapsed() >= MAX_ACCESS_RETRY {
                     return Err(denial);
                 }
                 Err(denial.recast(ErrorKind::Unavailable, "the API server may be starting"))

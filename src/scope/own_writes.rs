@@ -27,14 +27,14 @@ enum OwnWrite {
 
 /// What an object should be like now, if nobody else has written to it.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Expected<'a> {
+pub(crate) enum ExpectedVersion<'a> {
     Absent,
     At(Stamp),
     /// We have deleted this UID. Until it is gone, finalizers and the kubelet go on changing it.
     Going(&'a str),
 }
 
-impl Expected<'_> {
+impl ExpectedVersion<'_> {
     /// `live` is the object's version and UID, if it exists.
     pub(crate) fn is_met_by(self, live: Option<(Stamp, &str)>) -> bool {
         match (self, live) {
@@ -47,7 +47,7 @@ impl Expected<'_> {
 }
 
 impl OwnWrites {
-    /// Notes a write. One with no precondition is left out, since it may have followed someone else's.
+    /// Notes a write. A write with no precondition is left out, because it may have followed someone else's write.
     pub(super) fn note(&mut self, request: &WriteRequest, reply: &Reply) {
         let (name, write) = match (reply, request.precondition.as_deref()) {
             (Reply::Deleted { uid }, _) => (
@@ -93,29 +93,34 @@ impl OwnWrites {
         );
     }
 
-    /// Follows our writes to an object from the version that was read.
-    pub(crate) fn expected(&self, resource: &str, key: &Key, seen: Option<Stamp>) -> Expected<'_> {
+    /// The state that an object should have now: the version `seen`, with this reconcile's writes applied.
+    pub(crate) fn expected(
+        &self,
+        resource: &str,
+        key: &Key,
+        seen: Option<Stamp>,
+    ) -> ExpectedVersion<'_> {
         let writes = self.0.get(resource).and_then(|it| it.get(key));
-        let start = seen.map_or(Expected::Absent, Expected::At);
+        let start = seen.map_or(ExpectedVersion::Absent, ExpectedVersion::At);
         writes
             .into_iter()
             .flatten()
             .fold(start, |state, write| match (write, state) {
-                (OwnWrite::Deleted { uid }, _) => Expected::Going(uid),
+                (OwnWrite::Deleted { uid }, _) => ExpectedVersion::Going(uid),
                 (
                     OwnWrite::Stored {
                         before: None,
                         after,
                     },
-                    Expected::Absent | Expected::Going(_),
-                ) => Expected::At(*after),
+                    ExpectedVersion::Absent | ExpectedVersion::Going(_),
+                ) => ExpectedVersion::At(*after),
                 (
                     OwnWrite::Stored {
                         before: Some(before),
                         after,
                     },
-                    Expected::At(version),
-                ) if *before == version => Expected::At(*after),
+                    ExpectedVersion::At(version),
+                ) if *before == version => ExpectedVersion::At(*after),
                 _ => state,
             })
     }

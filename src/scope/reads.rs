@@ -12,11 +12,10 @@ use crate::{
     internal::{barrier::Stamp, key::Key},
 };
 
-/// Repeated reads are dropped from a record that has grown to this length, or to twice as many
-/// reads as it had after the last time.
+/// Repeated reads are first dropped when a record reaches this length, and then each time that it has doubled.
 const FIRST_DEDUPLICATION: usize = 256;
 
-/// An index of a cache, by its position, and a key under which the index files objects.
+/// The position of an index among a cache's indexes, and one key of that index.
 pub(crate) type IndexKey = (usize, Arc<str>);
 
 /// What a read asked a cache for. `None` stands for all the cache's namespaces.
@@ -76,15 +75,15 @@ impl Changed {
 #[derive(Clone)]
 pub(crate) struct Read {
     pub question: Question,
-    /// How many changes the cache had applied. Its journal can tell what the answer was then.
+    /// How many changes the cache had applied at the time. The cache's journal can tell what the answer was then.
     pub position: u64,
     pub answer: Answer,
 }
 
-/// What the answer to a read is good for.
+/// How a read counts when the reconcile wants to remove something.
 #[derive(Clone)]
 pub(crate) enum Answer {
-    /// A decision may rest on it, so it is confirmed before a removal.
+    /// A decision may rest on the read, so the read is confirmed live before a removal.
     Whole,
     /// The read failed, or left something out. Nothing may be removed after it.
     Incomplete(Error),
@@ -94,7 +93,7 @@ pub(crate) enum Answer {
 }
 
 /// What a live read says about one input.
-pub(crate) struct Comparison {
+pub(crate) struct LiveComparison {
     /// The object that is not as it was read, if there is one.
     pub changed: Option<String>,
     /// A digest of the live versions.
@@ -120,7 +119,7 @@ pub(crate) trait Source: Send + Sync {
         &'a self,
         read: &'a Read,
         own: &'a OwnWrites,
-    ) -> BoxFuture<'a, Result<Comparison>>;
+    ) -> BoxFuture<'a, Result<LiveComparison>>;
     /// Whether the cache had reached `versions` when `read` was made.
     fn had_reached(&self, read: &Read, versions: &[(Option<String>, Stamp)]) -> bool;
 }
@@ -140,7 +139,7 @@ impl SourceId {
 pub(crate) struct SourceReads {
     pub source: Arc<dyn Source>,
     pub reads: Vec<Read>,
-    /// It keeps the cache's journal from forgetting the changes after the first read.
+    /// Keeps the cache's journal from forgetting the changes after the first read.
     _pin: Arc<()>,
     deduplicate_at: usize,
 }
@@ -180,7 +179,7 @@ impl Reads {
 }
 
 impl SourceReads {
-    /// Drops each read that had the same answer as an earlier one.
+    /// Drops each read that had the same answer as an earlier read.
     pub(crate) fn deduplicate(&mut self) {
         let positions = self.reads.iter().map(|it| it.position);
         let (first, last) = (positions.clone().min(), positions.max());

@@ -19,7 +19,8 @@ pub(crate) struct Selection {
 
 impl Selection {
     /// Whether this driver cleans up after the objects that were last reconciled under the selector `recorded`. A
-    /// release may have changed the selector, so one that takes in the old selector's objects counts too.
+    /// new release of the operator may have changed the selector, so a selector that also matches the objects of
+    /// `recorded` counts too.
     pub(crate) fn succeeds(&self, recorded: &str) -> bool {
         self.labels == recorded
             || labels::matches(&self.labels, &labels::example(recorded)) == Some(true)

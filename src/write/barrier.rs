@@ -4,7 +4,7 @@ use std::{fmt, time::Duration};
 
 use kube_client::Client;
 
-use crate::{Context, Error, ReadinessGate, Result, internal::barrier::Mark, scope::Scope};
+use crate::{Context, Error, ReadinessGate, Result, internal::barrier::Moment, scope::Scope};
 
 /// Keeps a reconcile from starting on caches that have not seen the last one's writes.
 ///
@@ -129,7 +129,7 @@ impl Barrier {
         if let Some(term) = readiness.term() {
             barrier.enter_term(None, term);
         }
-        barrier.all.applied_before(Mark::now()).await
+        barrier.all.applied_before(Moment::now()).await
     }
 }
 

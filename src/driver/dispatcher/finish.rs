@@ -12,22 +12,22 @@ use crate::{
         Failure,
         failure::catch,
         hot_loops::{RUNS, WINDOW},
-        queue::Cause,
-        workers::{Ending, Run},
+        queue::RunCause,
+        workers::{Ending, ReconcileRun},
     },
     internal::deadline,
     scope::{Reads, SourceId},
 };
 
-/// What an ending asks for.
-enum Next {
+/// When a key runs again, as decided by how its reconcile ended.
+enum NextRun {
     /// The reconcile succeeded, and returned this.
     Succeeded(Action),
     /// It failed, and `error_policy` returned this.
     Failed(Action),
-    /// It failed. The server may have asked for a pause.
+    /// The reconcile failed, and the backoff decides. The value is the server's `Retry-After`, if any.
     BackOff(Option<Duration>),
-    /// It was cancelled through no fault of its own.
+    /// The reconcile was cancelled by a shutdown or a loss of leadership, so the key is queued again at once.
     Again,
 }
 
@@ -37,7 +37,7 @@ where
     T: Clone + Send + 'static,
     E: Send + 'static,
 {
-    pub(super) fn finish(&mut self, run: Run<Key, T>, ending: Ending<E>) {
+    pub(super) fn finish(&mut self, run: ReconcileRun<Key, T>, ending: Ending<E>) {
         let now = Instant::now();
         run.scope.end();
         self.metrics.finished(result_of(&ending), now - run.began);
@@ -54,7 +54,7 @@ where
                 .filter(|_| run.scope.retry_after().is_none())
             {
                 self.queue
-                    .hasten_timer(key.clone(), now + delay, Cause::Requeue);
+                    .hasten_timer(key.clone(), now + delay, RunCause::Requeue);
             }
             self.follow(&key, run.scope.into_reads(), now);
         }
@@ -80,11 +80,11 @@ where
         let declared =
             |cache, object: &_| filtered_keys(&self.sources, &*self.primary, cache, object);
         if let Some(input) = self.inputs.follow(key, reads.by_source, &declared, now) {
-            self.trigger_by(key.clone(), Cause::Related, input, now);
+            self.trigger_by(key.clone(), RunCause::Related, input, now);
         }
     }
 
-    /// Ends the turn of a key whose object could not be read.
+    /// Reports that a key's object could not be read, so no reconcile ran, and puts the key back.
     pub(super) fn finish_unread(&mut self, key: Arc<Key>, error: Error) {
         // A reference that names no object would fail for ever.
         if self.primary.is_gone(&key) {
@@ -92,66 +92,66 @@ where
         } else {
             self.primary.report_unreadable(&key, &error);
             self.retries.note_failure(&key, false);
-            self.set_timer(&key, error.action(), Cause::Retry);
+            self.set_timer(&key, error.action(), RunCause::Retry);
         }
         self.items.push_back(Err(Failure::Source(error)));
         self.queue.put_back(key);
     }
 
     /// Adds the items of an ending to the stream.
-    fn report(&mut self, run: &Run<Key, T>, ending: Ending<E>) -> Next {
+    fn report(&mut self, run: &ReconcileRun<Key, T>, ending: Ending<E>) -> NextRun {
         let key = Key::clone(&run.key);
         let (item, next) = match ending {
-            Ending::Returned(Ok(action)) => (Ok((key, action.clone())), Next::Succeeded(action)),
+            Ending::Returned(Ok(action)) => (Ok((key, action.clone())), NextRun::Succeeded(action)),
             Ending::Returned(Err(error)) => {
                 let next = catch(|| match &self.error_policy {
-                    Some(policy) => Next::Failed(policy(run.input.clone(), &error)),
+                    Some(policy) => NextRun::Failed(policy(run.input.clone(), &error)),
                     None if let Some(blocked) = run.scope.blocked(&error) => {
-                        Next::Failed(Action::requeue(
+                        NextRun::Failed(Action::requeue(
                             blocked
                                 .retry_in
                                 .max(run.scope.retry_after().unwrap_or_default()),
                         ))
                     }
-                    None => Next::BackOff(run.scope.retry_after()),
+                    None => NextRun::BackOff(run.scope.retry_after()),
                 });
                 self.items.push_back(Err(Failure::Reconcile(key, error)));
                 return next.unwrap_or_else(|message| self.report(run, Ending::Panicked(message)));
             }
             Ending::Panicked(message) => {
                 tracing::error!(panic = message, "the reconcile panicked");
-                (Err(Failure::Panic(key, message)), Next::BackOff(None))
+                (Err(Failure::Panic(key, message)), NextRun::BackOff(None))
             }
             Ending::TimedOut => {
                 tracing::warn!("the reconcile ran past its timeout");
-                (Err(Failure::Timeout(key)), Next::BackOff(None))
+                (Err(Failure::Timeout(key)), NextRun::BackOff(None))
             }
-            Ending::Cancelled => (Err(Failure::Cancelled(key)), Next::Again),
+            Ending::Cancelled => (Err(Failure::Cancelled(key)), NextRun::Again),
         };
         self.items.push_back(item);
         next
     }
 
-    fn schedule(&mut self, run: &Run<Key, T>, next: Next, now: Instant) {
+    fn schedule(&mut self, run: &ReconcileRun<Key, T>, next: NextRun, now: Instant) {
         let key = &run.key;
         let has_timer = match next {
-            Next::Succeeded(action) => {
+            NextRun::Succeeded(action) => {
                 self.retries.reset(key);
-                return self.set_timer(key, action, Cause::Requeue);
+                return self.set_timer(key, action, RunCause::Requeue);
             }
-            Next::Again => return self.enqueue(key.clone(), Cause::Recovery, now),
-            Next::Failed(action) => {
+            NextRun::Again => return self.enqueue(key.clone(), RunCause::Recovery, now),
+            NextRun::Failed(action) => {
                 let has_timer = action != Action::await_change();
-                self.set_timer(key, action, Cause::Retry);
+                self.set_timer(key, action, RunCause::Retry);
                 has_timer
             }
-            Next::BackOff(retry_after) => {
+            NextRun::BackOff(retry_after) => {
                 let pause = self.retries.next_pause(key, run.cause, retry_after);
                 if retry_after.is_some() {
                     self.queue.keep_only_edit(key.clone());
                 }
                 let at = deadline::after(pause);
-                self.queue.set_timer(key.clone(), at, Cause::Retry);
+                self.queue.set_timer(key.clone(), at, RunCause::Retry);
                 true
             }
         };
@@ -163,16 +163,16 @@ where
         self.look_at_gates();
         let has_recovered = self.gates.recoveries() != run.recoveries;
         let saw_outage = run.began_in_outage || self.gates.has_outage();
-        let is_doubtful = !self.primary.has_objects() && !has_timer && !saw_outage;
-        self.retries.note_failure(key, is_doubtful);
+        let may_be_gone = !self.primary.has_objects() && !has_timer && !saw_outage;
+        self.retries.note_failure(key, may_be_gone);
         if has_recovered {
-            self.trigger(key.clone(), Cause::Recovery, now);
+            self.trigger(key.clone(), RunCause::Recovery, now);
         }
     }
 
-    fn set_timer(&mut self, key: &Arc<Key>, action: Action, cause: Cause) {
+    fn set_timer(&mut self, key: &Arc<Key>, action: Action, cause: RunCause) {
         if let Some(delay) = self.delays.of(&action) {
-            if cause == Cause::Requeue && delay < WINDOW / RUNS {
+            if cause == RunCause::Requeue && delay < WINDOW / RUNS {
                 self.count_run(key);
             }
             self.queue

@@ -1,4 +1,4 @@
-//! A secondary cache whose objects the reconciled ones name.
+//! The source behind `Driver::references`: a secondary cache whose objects the reconciled objects refer to.
 
 use std::{collections::BTreeMap, hash::Hash, sync::Arc, task::Context};
 
@@ -9,34 +9,34 @@ use futures::{
 };
 use kube_runtime::reflector::ObjectRef;
 
-use super::{Event, Source, changes_of, describe, drain, panicked, related};
+use super::{SourceEvent, TriggerSource, changes_of, describe, drain, panicked, related};
 use crate::{
     Cache,
     cache::{Change, Object},
     driver::failure::catch,
 };
 
-/// An object that is referred to. The name comes first, so that one of a cluster-scoped kind can
-/// be found under whatever namespace it was assumed to have.
+/// An object that is referred to. The name sorts first, so that a cluster-scoped object can be found under whatever
+/// namespace the reference was assumed to have.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 struct Referent {
     name: String,
     namespace: Option<String>,
 }
 
-type Names<K, Other> = Box<dyn Fn(&K) -> Vec<ObjectRef<Other>> + Send>;
+type ReferencesFn<K, Other> = Box<dyn Fn(&K) -> Vec<ObjectRef<Other>> + Send>;
 type Versions<K> = BoxStream<'static, (ObjectRef<K>, Option<Arc<K>>)>;
 
-/// It has an index of its own, which goes on answering while the primary cache has failed.
+/// This source has its own index of references, which goes on answering while the primary cache has failed.
 pub(in crate::driver) struct References<K: Object, Other: Object> {
     cache: Cache<Other>,
     referrers: Fuse<Versions<K>>,
     referents: Fuse<BoxStream<'static, Change<Other>>>,
-    names: Names<K, Other>,
-    index: Index<ObjectRef<K>>,
+    names: ReferencesFn<K, Other>,
+    index: ReferenceIndex<ObjectRef<K>>,
 }
 
-struct Index<Key> {
+struct ReferenceIndex<Key> {
     by_referent: BTreeMap<Referent, AHashSet<Arc<Key>>>,
     by_referrer: AHashMap<Arc<Key>, Vec<Referent>>,
 }
@@ -45,14 +45,14 @@ impl<K: Object, Other: Object> References<K, Other> {
     pub(in crate::driver) fn new(
         referrers: Versions<K>,
         cache: &Cache<Other>,
-        names: Names<K, Other>,
+        names: ReferencesFn<K, Other>,
     ) -> Self {
         Self {
             cache: cache.clone(),
             referrers: referrers.fuse(),
             referents: changes_of(cache, false),
             names,
-            index: Index {
+            index: ReferenceIndex {
                 by_referent: BTreeMap::new(),
                 by_referrer: AHashMap::new(),
             },
@@ -60,8 +60,8 @@ impl<K: Object, Other: Object> References<K, Other> {
     }
 }
 
-impl<K: Object, Other: Object> Source<ObjectRef<K>> for References<K, Other> {
-    fn poll(&mut self, cx: &mut Context<'_>, events: &mut Vec<Event<ObjectRef<K>>>) {
+impl<K: Object, Other: Object> TriggerSource<ObjectRef<K>> for References<K, Other> {
+    fn poll(&mut self, cx: &mut Context<'_>, events: &mut Vec<SourceEvent<ObjectRef<K>>>) {
         let mut changes = Vec::new();
         drain(&mut self.referents, cx, |change| changes.push(change));
 
@@ -86,7 +86,7 @@ impl<K: Object, Other: Object> Source<ObjectRef<K>> for References<K, Other> {
             let keys = self.index.referrers_of(change.reference());
             let cause = related(change.is_initial());
             events.extend(keys.map(|key| {
-                Event::Related(
+                SourceEvent::Related(
                     key.clone(),
                     cause,
                     describe(&self.cache, change.reference()),
@@ -96,7 +96,7 @@ impl<K: Object, Other: Object> Source<ObjectRef<K>> for References<K, Other> {
     }
 }
 
-impl<Key: Eq + Hash> Index<Key> {
+impl<Key: Eq + Hash> ReferenceIndex<Key> {
     fn set(&mut self, key: Key, referents: Vec<Referent>) {
         for old in self.by_referrer.remove(&key).unwrap_or_default() {
             let Some(keys) = self.by_referent.get_mut(&old) else {

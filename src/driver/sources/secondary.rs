@@ -5,23 +5,25 @@ use std::{sync::Arc, task::Context};
 use futures::stream::{BoxStream, Fuse};
 use kube_runtime::reflector::ObjectRef;
 
-use super::{Event, Predicate, Source, changes_of, describe, drain, panicked, passes, related};
+use super::{
+    Predicate, SourceEvent, TriggerSource, changes_of, describe, drain, panicked, passes, related,
+};
 use crate::{
     Cache,
     cache::{Change, Object},
-    driver::{failure::catch, queue::Cause},
+    driver::{failure::catch, queue::RunCause},
     gate::State,
     internal::key::Key as ObjectKey,
     scope::SourceId,
 };
 
-/// With more changes than this in one outage, everything is reconciled after it instead.
+/// If more changes than this come during one outage, every key is reconciled after the outage instead.
 const MAX_MISSED: usize = 1024;
 
 type Mapper<Other, Key> = Box<dyn Fn(&Other) -> Vec<Key> + Send>;
 
-/// A mapper may look keys up in a cache, and has no way to say that the cache failed it. So the
-/// changes that were mapped during an outage are kept, and mapped again when it ends.
+/// A mapper may look keys up in a cache, and has no way to report that the read failed. So the changes that were
+/// mapped during an outage are kept, and are mapped again when the outage ends.
 pub(in crate::driver) struct Secondary<Other: Object, Key> {
     mapping: Mapping<Other, Key>,
     changes: Fuse<BoxStream<'static, Change<Other>>>,
@@ -57,7 +59,7 @@ impl<Other: Object, Key> Secondary<Other, Key> {
         }
     }
 
-    /// The mapper is ours, and looks only at the object.
+    /// Declares that the mapper reads no cache, so no change needs to be mapped again after an outage.
     pub(in crate::driver) fn self_contained(self) -> Self {
         Self {
             may_read_caches: false,
@@ -71,8 +73,8 @@ impl<Other: Object, Key> Mapping<Other, Key> {
         &self,
         reference: &ObjectRef<Other>,
         object: &Other,
-        cause: Cause,
-        events: &mut Vec<Event<Key>>,
+        cause: RunCause,
+        events: &mut Vec<SourceEvent<Key>>,
     ) {
         match catch(|| (self.mapper)(object)) {
             Ok(keys) if keys.is_empty() => {}
@@ -80,7 +82,7 @@ impl<Other: Object, Key> Mapping<Other, Key> {
                 let input = describe(&self.cache, reference);
                 events.extend(
                     keys.into_iter()
-                        .map(|key| Event::Related(key, cause, input.clone())),
+                        .map(|key| SourceEvent::Related(key, cause, input.clone())),
                 );
             }
             Err(message) => events.push(panicked("mapper", reference, &message)),
@@ -88,7 +90,7 @@ impl<Other: Object, Key> Mapping<Other, Key> {
     }
 }
 
-impl<Other: Object, Key> Source<Key> for Secondary<Other, Key> {
+impl<Other: Object, Key> TriggerSource<Key> for Secondary<Other, Key> {
     fn filtered_keys(&self, id: SourceId, object: &ObjectKey) -> Vec<Key> {
         let Mapping { cache, mapper } = &self.mapping;
         if id != cache.informer().id() || self.filters.is_empty() {
@@ -100,7 +102,7 @@ impl<Other: Object, Key> Source<Key> for Secondary<Other, Key> {
             .unwrap_or_default()
     }
 
-    fn poll(&mut self, cx: &mut Context<'_>, events: &mut Vec<Event<Key>>) {
+    fn poll(&mut self, cx: &mut Context<'_>, events: &mut Vec<SourceEvent<Key>>) {
         drain(&mut self.changes, cx, |mut change| {
             if !passes(&change, &self.filters, events) {
                 return;
@@ -136,8 +138,8 @@ impl<Other: Object, Key> Source<Key> for Secondary<Other, Key> {
         }
     }
 
-    fn recovered(&mut self, is_over: bool, events: &mut Vec<Event<Key>>) {
-        let cause = Cause::Recovery;
+    fn recovered(&mut self, is_over: bool, events: &mut Vec<SourceEvent<Key>>) {
+        let cause = RunCause::Recovery;
         for change in &mut self.missed {
             for object in change.versions() {
                 self.mapping.map(change.reference(), object, cause, events);
@@ -145,8 +147,8 @@ impl<Other: Object, Key> Source<Key> for Secondary<Other, Key> {
             change.shrink();
         }
         if self.has_missed_more {
-            events.push(Event::Everything);
-            // Bare keys have no list of their own, so they come from the mapper.
+            events.push(SourceEvent::Everything);
+            // The keys of `for_keys` cannot be enumerated, so every object is mapped again.
             for object in self.mapping.cache.peek_each() {
                 let reference =
                     ObjectRef::from_obj_with(&*object, self.mapping.cache.dyntype().clone());

@@ -1,4 +1,4 @@
-//! The writes that some cache has yet to apply, for those who wait on them.
+//! The writes that some cache has yet to apply, and the tasks that wait for those writes.
 
 use std::{
     collections::BTreeMap,
@@ -17,15 +17,15 @@ use crate::{
     internal::{deadline, telemetry},
 };
 
-/// A point in the order of this process's writes, replies and lists.
+/// A point in the order of this process's writes, replies and lists. It is a counter, and not a time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Mark(u64);
+pub(crate) struct Moment(u64);
 
-impl Mark {
+impl Moment {
     pub(super) const FIRST: Self = Self(0);
     pub(super) const LAST: Self = Self(u64::MAX);
 
-    /// A mark that is later than every one before it.
+    /// A moment that is later than every moment before it.
     pub(crate) fn now() -> Self {
         static NEXT: AtomicU64 = AtomicU64::new(1);
         Self(NEXT.fetch_add(1, SeqCst))
@@ -34,13 +34,13 @@ impl Mark {
 
 /// A set of writes that have not been applied yet.
 #[derive(Default)]
-pub(crate) struct WriteLog(Mutex<State>);
+pub(crate) struct WriteLog(Mutex<LogState>);
 
 #[derive(Default)]
-struct State {
-    writes: BTreeMap<Mark, Arc<Description>>,
-    /// Dropping a sender wakes whoever waits for the writes before its mark.
-    waiters: BTreeMap<Mark, oneshot::Sender<()>>,
+struct LogState {
+    writes: BTreeMap<Moment, Arc<Description>>,
+    /// Dropping a sender wakes the task that waits for the writes before that moment.
+    waiters: BTreeMap<Moment, oneshot::Sender<()>>,
 }
 
 struct Description {
@@ -54,28 +54,28 @@ impl WriteLog {
         self.0.lock().writes.is_empty()
     }
 
-    pub(crate) fn has_any_before(&self, mark: Mark) -> bool {
-        self.0.lock().writes.range(..mark).next().is_some()
+    pub(crate) fn has_any_before(&self, moment: Moment) -> bool {
+        self.0.lock().writes.range(..moment).next().is_some()
     }
 
-    /// Waits until the writes that began before `mark` have been applied. No two calls may wait
-    /// for one mark at once.
-    pub(crate) async fn applied_before(&self, mark: Mark) -> Result<()> {
+    /// Waits until the writes that began before `moment` have been applied. No two calls may wait for the same
+    /// moment at once.
+    pub(crate) async fn applied_before(&self, moment: Moment) -> Result<()> {
         let (limit, done) = {
             let mut state = self.0.lock();
-            let Some((_, oldest)) = state.writes.range(..mark).next() else {
+            let Some((_, oldest)) = state.writes.range(..moment).next() else {
                 return Ok(());
             };
             let limit = oldest.limit;
             let (sender, done) = oneshot::channel();
-            state.waiters.insert(mark, sender);
+            state.waiters.insert(moment, sender);
             (limit, done)
         };
         deadline::before(deadline::after(limit), done).await;
 
         let mut state = self.0.lock();
-        state.waiters.remove(&mark);
-        let Some((_, oldest)) = state.writes.range(..mark).next() else {
+        state.waiters.remove(&moment);
+        let Some((_, oldest)) = state.writes.range(..moment).next() else {
             return Ok(());
         };
         telemetry::barrier_timeout();
@@ -84,10 +84,10 @@ impl WriteLog {
         Err(Error::new(ErrorKind::Timeout, message))
     }
 
-    fn remove(&self, write: Mark) {
+    fn remove(&self, write: Moment) {
         let mut state = self.0.lock();
         state.writes.remove(&write);
-        let oldest = state.writes.keys().next().copied().unwrap_or(Mark::LAST);
+        let oldest = state.writes.keys().next().copied().unwrap_or(Moment::LAST);
         while let Some(waiter) = state.waiters.first_entry()
             && *waiter.key() <= oldest
         {
@@ -96,15 +96,16 @@ impl WriteLog {
     }
 }
 
-/// Keeps a write in its logs. Each reflector that has yet to apply the write shares it.
-pub(super) struct Entry {
-    pub id: Mark,
+/// Keeps a write in its logs until this value is dropped. Each reflector that has yet to apply the write holds a
+/// reference to the value.
+pub(super) struct LoggedWrite {
+    pub id: Moment,
     logs: [Arc<WriteLog>; 2],
 }
 
-impl Entry {
+impl LoggedWrite {
     pub(super) fn new(logs: [Arc<WriteLog>; 2], what: String, limit: Duration) -> Self {
-        let id = Mark::now();
+        let id = Moment::now();
         let description = Arc::new(Description { what, limit });
         for log in &logs {
             log.0.lock().writes.insert(id, description.clone());
@@ -113,7 +114,7 @@ impl Entry {
     }
 }
 
-impl Drop for Entry {
+impl Drop for LoggedWrite {
     fn drop(&mut self) {
         for log in &self.logs {
             log.remove(self.id);

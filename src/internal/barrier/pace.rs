@@ -1,4 +1,4 @@
-//! Spaces out the lists of a whole namespace that writes ask for.
+//! Spaces out the lists of a whole namespace that pending writes cause.
 //!
 //! A server that answers every create with a 5xx would otherwise be listed back to back.
 

@@ -1,4 +1,32 @@
 //! The writes that one reflector has yet to apply.
+//!
+//! A write and its reply come in from the registry (`registry.rs`). Watch events and lists come in from the
+//! reflector (`informer/reflector.rs`). A write is pending until the cache is known to show its result:
+//!
+//! 1. `sent`: the write is recorded, with the version that the cache has of the object and the version that the
+//!    watch has reached.
+//! 2. `answered`: the reply (`reply.rs`) becomes an `Expectation`, as in the table below. A write that was
+//!    rejected, or that cannot change this cache, is removed at once.
+//! 3. `applied`: each watch event removes the writes whose expectation it meets. Most writes end here.
+//! 4. `due`: some writes cause no event, for example under a selector. After `EVENT_WAIT`, the reflector is asked
+//!    to list just those objects. For more than `MAX_NAMES` objects it lists their namespace, at a limited rate
+//!    (`pace.rs`). If a write is still pending when its patience runs out (10 s by default), the reflector is asked
+//!    to list everything.
+//! 5. `listed` and `relisted`: a list that began after the reply contains the write's result, so the write is
+//!    removed.
+//! 6. `close`: if the cache has failed, the answered writes are removed, because reads now return an error.
+//!
+//! Removing a write drops this reflector's reference to its `LoggedWrite` (`log.rs`). The last such drop wakes the
+//! reconciles that wait for the write.
+//!
+//! | Reply | The write is pending until |
+//! |---|---|
+//! | Stored | The watch reaches the stored resource version |
+//! | Deleted | The watch reports that UID as deleted |
+//! | Conflict, or a delete that found nothing | The cache has moved past the version that the writer acted on |
+//! | Unknown, such as a timeout or a 5xx | The object has been listed |
+//!
+//! A new term of leadership enters as a write that only a full list removes (`expect_relist`).
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -10,30 +38,33 @@ use parking_lot::Mutex;
 use tokio::{sync::Notify, time::Instant};
 
 use super::{
-    Collection, Mark, Stamp, Target, Version, log::Entry, pace::Pace, reply::Reply,
-    request::WriteRequest,
+    log::{LoggedWrite, Moment},
+    pace::Pace,
+    reply::Reply,
+    request::{ResourceCollection, WriteRequest, WriteTarget},
+    version::{Stamp, Version},
 };
 use crate::internal::{deadline, json::cursor::Meta, labels};
 
-/// How long we wait for an event that may never come, before we ask the server.
+/// How long to wait for an event that may never come, before the object is listed.
 const EVENT_WAIT: Duration = Duration::from_millis(500);
 
-/// How often the pending writes are looked through, while there are any.
+/// How often the pending writes are checked, while there are any.
 const CHECK_PERIOD: Duration = Duration::from_millis(50);
 
-/// More names than this in one namespace share a list of that namespace.
+/// If more objects than this need a list in one namespace, the namespace is listed instead.
 const MAX_NAMES: usize = 8;
 
 /// The version that a cache holds of the object with this namespace and name.
-type Held = Box<dyn Fn(&str, &str) -> Option<Stamp> + Send + Sync>;
+type CachedVersionFn = Box<dyn Fn(&str, &str) -> Option<Stamp> + Send + Sync>;
 
-/// The writes that one reflector has yet to apply. Dropping it releases them all.
+/// The writes that one reflector has yet to apply. Dropping this value releases them all.
 pub(crate) struct PendingWrites {
-    collection: Collection,
+    collection: ResourceCollection,
     selector: Selector,
-    held: Held,
+    held: CachedVersionFn,
     /// Where both are locked, this is locked before the cache's table.
-    state: Mutex<State>,
+    state: Mutex<PendingState>,
     answered: Notify,
 }
 
@@ -47,39 +78,40 @@ pub(crate) struct Selector {
     pub only_name: Option<String>,
 }
 
-/// What a reflector must read, because its watch has not settled some writes.
+/// What a reflector must list, because its watch has not delivered some writes.
 #[derive(Debug, PartialEq, Eq)]
-pub(crate) enum Due {
+pub(crate) enum NeededList {
     Relist,
-    Lists(BTreeSet<Target>),
+    Lists(BTreeSet<WriteTarget>),
 }
 
 #[derive(Default)]
-struct State {
+struct PendingState {
     /// The version up to which the reflector has applied its watch.
     progress: Option<Version>,
     /// When an event last came while a write was pending.
     last_event: Option<Instant>,
-    /// Whether reads fail until a list that has not begun yet. That list will have every write.
+    /// Whether the cache has failed. Reads then fail until a new list, which will contain every write.
     is_closed: bool,
     /// Since when a list for a new term of leadership has been due.
     takeover: Option<Instant>,
     wide_lists: Pace,
-    writes: BTreeMap<Mark, Write>,
-    by_target: BTreeSet<(Target, Mark)>,
-    by_version: BTreeSet<(Version, Mark)>,
+    writes: BTreeMap<Moment, PendingWrite>,
+    by_target: BTreeSet<(WriteTarget, Moment)>,
+    by_version: BTreeSet<(Version, Moment)>,
 }
 
-struct Write {
-    _entry: Arc<Entry>,
-    target: Target,
+struct PendingWrite {
+    _entry: Arc<LoggedWrite>,
+    target: WriteTarget,
     /// The reflector's progress when the write was sent.
     progress_before: Option<Version>,
     /// What the cache held when the write was sent.
     held_before: Option<Stamp>,
-    /// The UIDs of this name that the watch has reported deleted since.
+    /// The UIDs under this name that the watch has reported deleted since the write was sent.
     deleted: Vec<String>,
-    /// Whether a list has ended since. It may have taken the place of a delete event.
+    /// Whether a full list has ended since the write was sent. That list may have taken the place of a delete
+    /// event.
     saw_list: bool,
     /// `None` until the reply.
     wait: Option<Wait>,
@@ -87,12 +119,12 @@ struct Write {
 
 struct Wait {
     until: Expectation,
-    /// Any list of the target that begins after this has the write.
-    answered: Mark,
+    /// When the reply came. Any list of the target that begins after this moment contains the write's result.
+    answered: Moment,
     /// When to list the target. `None` if an event is sure to come.
     list_at: Option<Instant>,
     relist_at: Instant,
-    /// How long a watch gets to deliver it.
+    /// How long a watch has to deliver the write, before everything is listed again.
     patience: Duration,
 }
 
@@ -107,13 +139,13 @@ enum Expectation {
         stale: Option<Stamp>,
         sent: Option<Version>,
     },
-    /// Nothing that a watch can show.
+    /// No watch event can prove the outcome, so only a list will do.
     List,
 }
 
 impl PendingWrites {
     pub(crate) fn new(
-        collection: Collection,
+        collection: ResourceCollection,
         selector: Selector,
         held: impl Fn(&str, &str) -> Option<Stamp> + Send + Sync + 'static,
     ) -> Self {
@@ -134,7 +166,7 @@ impl PendingWrites {
             return;
         }
         state.last_event = Some(Instant::now());
-        let target = Target::object(&meta.namespace, &meta.name);
+        let target = WriteTarget::object(&meta.namespace, &meta.name);
         for id in state.writes_to(&target) {
             if let Some(write) = state.writes.get_mut(&id).filter(|_| is_delete) {
                 write.deleted.push(meta.uid.clone().into_owned());
@@ -148,22 +180,21 @@ impl PendingWrites {
         }
     }
 
-    /// The reflector is about to list. Pass the mark to [`relisted`](Self::relisted) or
-    /// [`listed`](Self::listed).
-    pub(crate) fn begin_list(&self) -> Mark {
+    /// The reflector is about to list. Pass the result to [`relisted`](Self::relisted) or [`listed`](Self::listed).
+    pub(crate) fn begin_list(&self) -> Moment {
         let mut state = self.state.lock();
         state.is_closed = false;
-        Mark::now()
+        Moment::now()
     }
 
     /// The reflector has applied a list of all that it watches.
-    pub(crate) fn relisted(&self, began: Mark, version: &str) {
+    pub(crate) fn relisted(&self, began: Moment, version: &str) {
         let mut state = self.state.lock();
         state.progress = Version::parse(version);
-        let ids: Vec<Mark> = state.writes.keys().copied().collect();
+        let ids: Vec<Moment> = state.writes.keys().copied().collect();
         for write in state.writes.values_mut() {
             write.saw_list = true;
-            // There was no watch during the list, however long that took. The next gets its full time.
+            // No watch was open during the list, however long the list took. So the next watch gets the full time.
             if let Some(wait) = &mut write.wait {
                 wait.relist_at = deadline::after(wait.patience);
             }
@@ -177,7 +208,7 @@ impl PendingWrites {
     }
 
     /// The reflector has applied a list of `target` alone.
-    pub(crate) fn listed(&self, began: Mark, target: &Target) {
+    pub(crate) fn listed(&self, began: Moment, target: &WriteTarget) {
         let mut state = self.state.lock();
         for id in state.writes_to(target) {
             state.remove_if_answered(id, began);
@@ -192,18 +223,18 @@ impl PendingWrites {
         self.state.lock().takeover.map(|since| since.elapsed())
     }
 
-    /// The cache has failed. Its reads return the cause, so it need hold nobody back.
+    /// The cache has failed. Its reads return the cause, so no reconcile needs to wait for it.
     pub(crate) fn close(&self) {
         let mut state = self.state.lock();
         state.is_closed = true;
-        let ids: Vec<Mark> = state.writes.keys().copied().collect();
+        let ids: Vec<Moment> = state.writes.keys().copied().collect();
         for id in ids {
-            state.remove_if_answered(id, Mark::LAST);
+            state.remove_if_answered(id, Moment::LAST);
         }
     }
 
-    /// Completes when the watch has had its chance with some write.
-    pub(crate) async fn due(&self) -> Due {
+    /// Completes when some write needs a list, because the watch has not delivered it in time.
+    pub(crate) async fn due(&self) -> NeededList {
         loop {
             if self.state.lock().writes.is_empty() {
                 self.answered.notified().await;
@@ -215,16 +246,16 @@ impl PendingWrites {
         }
     }
 
-    fn due_now(&self) -> Option<Due> {
+    fn due_now(&self) -> Option<NeededList> {
         let now = Instant::now();
         let state = &mut *self.state.lock();
-        // A watch that is working through a backlog will get there, and lists would only slow it.
+        // A watch that is working through a backlog will reach the version, and lists would only slow it down.
         let is_moving = state.last_event.is_some_and(|it| now < it + EVENT_WAIT);
-        let mut names: BTreeMap<&str, BTreeSet<&Target>> = BTreeMap::new();
+        let mut names: BTreeMap<&str, BTreeSet<&WriteTarget>> = BTreeMap::new();
         for write in state.writes.values() {
             let Some(wait) = &write.wait else { continue };
             if wait.relist_at <= now {
-                return Some(Due::Relist);
+                return Some(NeededList::Relist);
             }
             let needs_list = match wait.until {
                 Expectation::Version(_) if is_moving => false,
@@ -239,7 +270,7 @@ impl PendingWrites {
 
         let mut targets = BTreeSet::new();
         for (namespace, of_namespace) in names {
-            let whole = Target::namespace(namespace);
+            let whole = WriteTarget::namespace(namespace);
             let is_narrow = of_namespace.len() <= MAX_NAMES && !of_namespace.contains(&whole);
             let named = of_namespace
                 .into_iter()
@@ -250,15 +281,15 @@ impl PendingWrites {
             } else if !state.wide_lists.try_begin() {
                 targets.extend(named.take(MAX_NAMES));
             } else if namespace == self.collection.namespace {
-                return Some(Due::Relist);
+                return Some(NeededList::Relist);
             } else {
                 targets.insert(whole);
             }
         }
-        (!targets.is_empty()).then_some(Due::Lists(targets))
+        (!targets.is_empty()).then_some(NeededList::Lists(targets))
     }
 
-    pub(super) fn collection(&self) -> &Collection {
+    pub(super) fn collection(&self) -> &ResourceCollection {
         &self.collection
     }
 
@@ -268,28 +299,28 @@ impl PendingWrites {
         both.is_none_or(|(name, only)| name == only)
     }
 
-    pub(super) fn sent(&self, entry: &Arc<Entry>, target: &Target) {
+    pub(super) fn sent(&self, entry: &Arc<LoggedWrite>, target: &WriteTarget) {
         let mut state = self.state.lock();
-        let write = Write {
+        let write = PendingWrite {
             progress_before: state.progress,
             held_before: self.held_at(target),
-            ..Write::new(entry, target)
+            ..PendingWrite::new(entry, target)
         };
         state.insert(entry.id, write);
     }
 
     pub(super) fn answered(
         &self,
-        entry: &Arc<Entry>,
-        target: &Target,
+        entry: &Arc<LoggedWrite>,
+        target: &WriteTarget,
         request: &WriteRequest,
         reply: &Reply,
         patience: Duration,
     ) {
         let mut state = self.state.lock();
-        let mut write = state.remove(entry.id).unwrap_or_else(|| Write {
+        let mut write = state.remove(entry.id).unwrap_or_else(|| PendingWrite {
             saw_list: true,
-            ..Write::new(entry, target)
+            ..PendingWrite::new(entry, target)
         });
         // The server has only now told us the name that it generated.
         write.target = target.clone();
@@ -307,7 +338,7 @@ impl PendingWrites {
         };
         write.wait = Some(Wait {
             until,
-            answered: Mark::now(),
+            answered: Moment::now(),
             list_at: list_in.map(deadline::after),
             relist_at: deadline::after(patience),
             patience,
@@ -317,16 +348,17 @@ impl PendingWrites {
         self.answered.notify_one();
     }
 
-    pub(super) fn expect_relist(&self, entry: &Arc<Entry>) {
+    pub(super) fn expect_relist(&self, entry: &Arc<LoggedWrite>) {
         let mut state = self.state.lock();
         if state.is_closed {
             return;
         }
         state.takeover.get_or_insert_with(Instant::now);
-        let mut write = Write::new(entry, &Target::namespace(&self.collection.namespace));
+        let mut write =
+            PendingWrite::new(entry, &WriteTarget::namespace(&self.collection.namespace));
         write.wait = Some(Wait {
             until: Expectation::List,
-            answered: Mark::now(),
+            answered: Moment::now(),
             list_at: None,
             relist_at: Instant::now(),
             patience: Duration::ZERO,
@@ -338,13 +370,13 @@ impl PendingWrites {
     /// `None` if there is nothing to wait for.
     fn expectation(
         &self,
-        write: &Write,
+        write: &PendingWrite,
         request: &WriteRequest,
         reply: &Reply,
     ) -> Option<Expectation> {
         let held = self.held_at(&write.target);
         match reply {
-            Reply::Refused => None,
+            Reply::Rejected => None,
             Reply::Unknown => Some(Expectation::List),
             Reply::Deleted { uid } => Some(Expectation::Gone(uid.clone())),
             Reply::NotFound => held.map(|_| Expectation::Newer {
@@ -373,8 +405,9 @@ impl PendingWrites {
                 if is_unselected || held == stored || write.held_before == stored {
                     return None;
                 }
-                // A change has a version that the watch had not reached when it was sent. If this
-                // one is older, and is not what we held, versions may have gone backwards.
+                // A write that changed the object has a version which the watch had not reached when the write was
+                // sent. If this version is older, and is not the cached one, versions may have gone backwards (an
+                // etcd restore).
                 let version = Version::parse(version);
                 let ahead = version.filter(|_| version > write.progress_before);
                 Some(ahead.map_or(Expectation::List, Expectation::Version))
@@ -382,7 +415,7 @@ impl PendingWrites {
         }
     }
 
-    fn remove_if_applied(&self, state: &mut State, id: Mark) {
+    fn remove_if_applied(&self, state: &mut PendingState, id: Moment) {
         let Some(write) = state.writes.get(&id) else {
             return;
         };
@@ -400,13 +433,13 @@ impl PendingWrites {
         }
     }
 
-    fn held_at(&self, target: &Target) -> Option<Stamp> {
+    fn held_at(&self, target: &WriteTarget) -> Option<Stamp> {
         (self.held)(&target.namespace, target.name.as_deref()?)
     }
 }
 
-impl Write {
-    fn new(entry: &Arc<Entry>, target: &Target) -> Self {
+impl PendingWrite {
+    fn new(entry: &Arc<LoggedWrite>, target: &WriteTarget) -> Self {
         Self {
             _entry: entry.clone(),
             target: target.clone(),
@@ -426,14 +459,14 @@ impl Write {
     }
 }
 
-impl State {
-    fn insert(&mut self, id: Mark, write: Write) {
+impl PendingState {
+    fn insert(&mut self, id: Moment, write: PendingWrite) {
         self.by_target.insert((write.target.clone(), id));
         self.by_version.extend(write.version().map(|it| (it, id)));
         self.writes.insert(id, write);
     }
 
-    fn remove(&mut self, id: Mark) -> Option<Write> {
+    fn remove(&mut self, id: Moment) -> Option<PendingWrite> {
         let write = self.writes.remove(&id)?;
         self.by_target.remove(&(write.target.clone(), id));
         if let Some(version) = write.version() {
@@ -442,7 +475,7 @@ impl State {
         Some(write)
     }
 
-    fn remove_if_answered(&mut self, id: Mark, before: Mark) {
+    fn remove_if_answered(&mut self, id: Moment, before: Moment) {
         let wait = self.writes.get(&id).and_then(|write| write.wait.as_ref());
         if wait.is_some_and(|wait| wait.answered < before) {
             self.remove(id);
@@ -450,12 +483,12 @@ impl State {
     }
 
     /// The writes to an object, or to anything in a namespace.
-    fn writes_to(&self, target: &Target) -> Vec<Mark> {
-        let is_within = |other: &Target| match target.name {
+    fn writes_to(&self, target: &WriteTarget) -> Vec<Moment> {
+        let is_within = |other: &WriteTarget| match target.name {
             Some(_) => other == target,
             None => other.namespace == target.namespace,
         };
-        let from_here = self.by_target.range((target.clone(), Mark::FIRST)..);
+        let from_here = self.by_target.range((target.clone(), Moment::FIRST)..);
         let within = from_here.take_while(|(other, _)| is_within(other));
         within.map(|(_, id)| *id).collect()
     }

@@ -9,8 +9,10 @@ use std::{
 use parking_lot::Mutex;
 
 use super::{
-    Collection, Mark, PendingWrites, Target, WriteLog, log::Entry, reply::Reply,
-    request::WriteRequest,
+    log::{LoggedWrite, Moment, WriteLog},
+    pending::PendingWrites,
+    reply::Reply,
+    request::{ResourceCollection, WriteRequest, WriteTarget},
 };
 
 /// How long a watch has by default to deliver a write, before its cache lists again.
@@ -21,7 +23,7 @@ const REMEMBERED_TERMS: usize = 1024;
 /// The state of one barrier.
 #[derive(Default)]
 pub(crate) struct Registry {
-    reflectors: Mutex<HashMap<Collection, Vec<Weak<PendingWrites>>>>,
+    reflectors: Mutex<HashMap<ResourceCollection, Vec<Weak<PendingWrites>>>>,
     /// The registry that has taken over this registry's reflectors.
     successor: OnceLock<Arc<Registry>>,
     /// The latest terms for which the caches have been told to list again.
@@ -33,8 +35,8 @@ pub(crate) struct Registry {
 }
 
 impl Registry {
-    /// Has every cache list again if the term is new, since only a list shows a new leader the
-    /// writes of the last one. `namespace` is set if the term covers only that namespace.
+    /// Makes every cache list again if the term of leadership is new, because only a list is sure to show a new
+    /// leader the writes of the previous leader. `namespace` is set if the term covers only that namespace.
     pub(crate) fn enter_term(&self, namespace: Option<&str>, number: u64) {
         // The lock is held throughout, so that no second caller gets past before the lists are due.
         let mut terms = self.terms.lock();
@@ -63,17 +65,17 @@ impl Registry {
         }
     }
 
-    /// A log with an unapplied write from before `mark` that belongs to no reconcile, in one of the
-    /// namespaces that matter.
+    /// A log with an unapplied write that was made before `moment` and outside any reconcile, in a namespace for
+    /// which `matters` is true.
     pub(crate) fn unscoped_log_behind(
         &self,
-        mark: Mark,
+        moment: Moment,
         matters: impl Fn(&str) -> bool,
     ) -> Option<Arc<WriteLog>> {
         let mut logs = self.unscoped.lock();
         // A write holds its log from before it is entered until it has been applied.
         logs.retain(|_, log| Arc::strong_count(log) > 1);
-        let behind = logs.iter().filter(|(_, log)| log.has_any_before(mark));
+        let behind = logs.iter().filter(|(_, log)| log.has_any_before(moment));
         let behind: Vec<_> = behind
             .map(|(namespace, log)| (namespace.clone(), log.clone()))
             .collect();
@@ -112,7 +114,7 @@ impl Registry {
         if let Some(successor) = self.successor.get() {
             return successor.subscribe(reflector);
         }
-        // The reflectors that have stopped are swept out only when the map would otherwise grow.
+        // Stopped reflectors are removed from the map only when the map would otherwise grow.
         if by_collection.len() == by_collection.capacity() {
             by_collection.retain(|_, all| all.iter().any(|it| it.strong_count() > 0));
         }
@@ -122,7 +124,7 @@ impl Registry {
         all.push(new);
     }
 
-    /// Notes a write that is about to be sent. `log` is that of the reconcile that sends it, if any.
+    /// Notes a write that is about to be sent. `log` is the log of the reconcile that sends the write, if any.
     pub(crate) fn begin(
         self: &Arc<Self>,
         request: WriteRequest,
@@ -146,7 +148,7 @@ impl Registry {
 
     fn watching(&self, request: &WriteRequest) -> Vec<Arc<PendingWrites>> {
         let collection = &request.collection;
-        let cluster_wide = Collection {
+        let cluster_wide = ResourceCollection {
             namespace: String::new(),
             ..collection.clone()
         };
@@ -159,20 +161,20 @@ impl Registry {
         running.filter(|it| it.may_select(name)).collect()
     }
 
-    fn entry(&self, log: Arc<WriteLog>, what: String, patience: Duration) -> Arc<Entry> {
+    fn entry(&self, log: Arc<WriteLog>, what: String, patience: Duration) -> Arc<LoggedWrite> {
         // The relist gets as long as the watch had.
         let limit = patience.saturating_mul(2);
-        Arc::new(Entry::new([self.all.clone(), log], what, limit))
+        Arc::new(LoggedWrite::new([self.all.clone(), log], what, limit))
     }
 }
 
-/// A write that awaits its reply. If it is dropped without one, its outcome is unknown.
+/// A write that awaits its reply. If it is dropped with no reply, the outcome of the write counts as unknown.
 pub(crate) struct SentWrite {
     registry: Arc<Registry>,
     log: Arc<WriteLog>,
     pub request: WriteRequest,
     /// A write that no cache covers is in no log, so nobody waits for it.
-    entry: Option<Arc<Entry>>,
+    entry: Option<Arc<LoggedWrite>>,
     reply: Reply,
     patience: Duration,
 }
@@ -182,7 +184,7 @@ impl SentWrite {
         self.reply = reply;
     }
 
-    fn entry(&mut self) -> Arc<Entry> {
+    fn entry(&mut self) -> Arc<LoggedWrite> {
         let new = || {
             let what = self.request.to_string();
             self.registry.entry(self.log.clone(), what, self.patience)
@@ -193,11 +195,11 @@ impl SentWrite {
 
 impl Drop for SentWrite {
     fn drop(&mut self) {
-        let mut target: Target = self.request.target();
+        let mut target: WriteTarget = self.request.target();
         if let Reply::Stored { name, .. } = &self.reply {
             target.name.get_or_insert_with(|| name.clone());
         }
-        // We look again, because a cache may have begun its first list while the write was under way.
+        // The reflectors are looked up again, because a cache may have begun its first list during the write.
         for reflector in self.registry.watching(&self.request) {
             let entry = self.entry();
             reflector.answered(&entry, &target, &self.request, &self.reply, self.patience);

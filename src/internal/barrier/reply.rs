@@ -12,7 +12,7 @@ use crate::internal::json::cursor::decode_metadata;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Reply {
     /// Nothing was stored.
-    Refused,
+    Rejected,
     /// The object is at this resource version. The write may have changed nothing.
     Stored {
         name: String,
@@ -39,7 +39,7 @@ struct DeleteStatus {
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Meta {
+struct ReplyMeta {
     name: String,
     uid: String,
     resource_version: String,
@@ -63,15 +63,15 @@ impl Reply {
         match status.as_u16() {
             // A `deletecollection` can fail halfway, and its reply may be as large as a list.
             _ if is_delete && !has_name => Some(match status.as_u16() {
-                401 | 429 => Self::Refused,
+                401 | 429 => Self::Rejected,
                 _ => Self::Unknown,
             }),
             200..=299 => None,
             409 if has_name => Some(Self::Conflict),
-            // kube tries again after a 504, so the first try may be what removed it.
+            // kube retries after a 504, so the first attempt may have deleted the object.
             404 if is_delete => Some(Self::NotFound),
             408 => Some(Self::Unknown),
-            400..=499 => Some(Self::Refused),
+            400..=499 => Some(Self::Rejected),
             _ => Some(Self::Unknown),
         }
     }
@@ -79,7 +79,7 @@ impl Reply {
     /// What the body of a success says.
     pub(crate) fn from_body(request: &WriteRequest, body: &[u8]) -> Self {
         // Only the metadata is read, since the rest of an object may be long.
-        let meta: Meta = decode_metadata(body).unwrap_or_default();
+        let meta: ReplyMeta = decode_metadata(body).unwrap_or_default();
         let is_delete = request.method == Method::DELETE;
         if meta.name.is_empty() {
             // An eviction or a binding is also answered with a `Status`, which says nothing more.

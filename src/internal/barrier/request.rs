@@ -10,18 +10,18 @@ use serde::{Deserialize, Deserializer, de::IgnoredAny};
 /// Subresources that change no object. Some stream, so their bodies must not be touched.
 const NOT_STORED: [&str; 5] = ["attach", "exec", "portforward", "proxy", "token"];
 
-/// No stored object has this version. An apply that carries it creates, or meets a conflict.
+/// No stored object has this resource version. So an apply that carries it either creates the object or gets a 409.
 pub(crate) const NEVER_STORED: &str = "1";
 
 /// A resource in one namespace. The empty namespace stands for the whole cluster.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Collection {
+pub(crate) struct ResourceCollection {
     pub group: String,
     pub resource: String,
     pub namespace: String,
 }
 
-impl Collection {
+impl ResourceCollection {
     /// The resource and its group, as in `deployments.apps`.
     pub(crate) fn resource_name(&self) -> String {
         match &*self.group {
@@ -97,15 +97,15 @@ impl<'a> ResourcePath<'a> {
     }
 }
 
-/// One object of a resource, or all of those in a namespace.
+/// One object of a resource, or all its objects in a namespace.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) struct Target {
+pub(crate) struct WriteTarget {
     /// It is empty for a cluster-scoped object, and for the whole cluster.
     pub namespace: String,
     pub name: Option<String>,
 }
 
-impl Target {
+impl WriteTarget {
     pub(crate) fn object(namespace: &str, name: &str) -> Self {
         Self {
             namespace: namespace.to_owned(),
@@ -125,11 +125,11 @@ impl Target {
 #[derive(Clone, Debug)]
 pub(crate) struct WriteRequest {
     pub method: Method,
-    pub collection: Collection,
+    pub collection: ResourceCollection,
     /// `None` for `deletecollection`, and for a create with `generateName`.
     pub name: Option<String>,
     pub subresource: Option<String>,
-    /// The resource version on which it is conditional.
+    /// The resource version on which the write is conditional.
     pub precondition: Option<String>,
     /// Whether the write cannot take an object out of a label selector: it is a create, a write of the
     /// status, or a merge patch that names no label.
@@ -140,7 +140,7 @@ pub(crate) struct WriteRequest {
 /// The parts of an object, a merge patch or `DeleteOptions` that matter here.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Sent {
+struct SentBody {
     metadata: Option<SentMeta>,
     preconditions: Option<SentMeta>,
     dry_run: Option<serde_json::Value>,
@@ -161,7 +161,7 @@ fn is_present<'de, D: Deserializer<'de>>(field: D) -> Result<bool, D::Error> {
 }
 
 impl WriteRequest {
-    /// False for a read, and for a path that is no stored resource.
+    /// False for a read, and for a path that is not a stored resource.
     pub(crate) fn is_write(method: &Method, uri: &Uri) -> bool {
         ResourcePath::of_write(method, uri).is_some()
     }
@@ -172,7 +172,7 @@ impl WriteRequest {
         let mut params = request.uri().query().unwrap_or_default().split('&');
         let mut write = Self {
             method: request.method().clone(),
-            collection: Collection {
+            collection: ResourceCollection {
                 group: path.group.to_owned(),
                 resource: decoded(path.resource),
                 namespace: decoded(path.namespace),
@@ -187,11 +187,11 @@ impl WriteRequest {
         Some(write)
     }
 
-    /// Adds what only the body says. A body that is no JSON object says nothing.
+    /// Adds what only the body says. A body that is not a JSON object adds nothing.
     fn read_body(&mut self, request: &Request<Bytes>) {
         let body = request.body();
         let is_object = body.trim_ascii_start().starts_with(b"{");
-        let sent = is_object.then(|| serde_json::from_slice::<Sent>(body).ok());
+        let sent = is_object.then(|| serde_json::from_slice::<SentBody>(body).ok());
         let sent = sent.flatten();
         let is_merge_patch = sent.is_some()
             && request
@@ -219,8 +219,8 @@ impl WriteRequest {
         self.method == Method::POST && self.subresource.is_none()
     }
 
-    pub(super) fn target(&self) -> Target {
-        Target {
+    pub(super) fn target(&self) -> WriteTarget {
+        WriteTarget {
             namespace: self.collection.namespace.clone(),
             name: self.name.clone(),
         }

@@ -50,16 +50,16 @@ fn a_write_is_known_by_its_url_and_its_body() {
 fn a_status_code_proves_nothing_unless_it_is_a_refusal() {
     for (method, uri, code, expected) in [
         ("PUT", POD, 200, None),
-        ("PUT", POD, 403, Some(Reply::Refused)),
-        ("PUT", POD, 404, Some(Reply::Refused)),
+        ("PUT", POD, 403, Some(Reply::Rejected)),
+        ("PUT", POD, 404, Some(Reply::Rejected)),
         ("PUT", POD, 409, Some(Reply::Conflict)),
         ("PUT", POD, 408, Some(Reply::Unknown)),
         ("PUT", POD, 504, Some(Reply::Unknown)),
-        ("POST", PODS, 409, Some(Reply::Refused)),
+        ("POST", PODS, 409, Some(Reply::Rejected)),
         ("DELETE", POD, 404, Some(Reply::NotFound)),
         ("DELETE", PODS, 200, Some(Reply::Unknown)),
         ("DELETE", PODS, 403, Some(Reply::Unknown)),
-        ("DELETE", PODS, 429, Some(Reply::Refused)),
+        ("DELETE", PODS, 429, Some(Reply::Rejected)),
     ] {
         let status = StatusCode::from_u16(code).unwrap();
         let reply = Reply::from_status(&request(method, uri, "").unwrap(), status);

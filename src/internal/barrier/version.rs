@@ -2,21 +2,21 @@
 
 use crate::internal::digest::digest;
 
-/// A resource version that is a number. Those of one resource are ordered, unless an extension
-/// server made them or etcd has been restored.
+/// A resource version that is a number. The versions of one resource are ordered, unless an extension API server
+/// made them or etcd has been restored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Version(u128);
 
 impl Version {
-    /// `None` for anything but plain digits. Whoever gets `None` falls back on a consistent list.
+    /// Returns `None` for anything but plain digits. The caller then falls back on a consistent list.
     pub(crate) fn parse(text: &str) -> Option<Self> {
         let is_plain = text.starts_with(|first| matches!(first, '1'..='9'));
         text.parse().ok().filter(|_| is_plain).map(Self)
     }
 }
 
-/// What a cache remembers of a resource version: the number itself if the version is one, and
-/// otherwise a digest, which can only be recognized.
+/// A resource version in eight bytes: the number itself if the version is numeric, and otherwise a digest, which
+/// can be compared only for equality.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Stamp(u64);
 

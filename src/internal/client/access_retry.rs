@@ -1,7 +1,15 @@
-//! When to believe a refusal.
+//! Retries a 401, a 403 or a "not served" before reporting it.
 //!
-//! For a second or two after it starts, an API server answers 403 to users who have the right, and
-//! nothing in the answer gives it away. Its `/readyz` fails all that time.
+//! For a second or two after it starts, an API server answers 403 to users who do have the permission, and nothing
+//! in the response shows that. Its `/readyz` fails all that time. So:
+//!
+//! 1. After a 403 or a "not served", ask `/readyz`.
+//! 2. If `/readyz` passes, send the request once more, and return that result.
+//! 3. Otherwise tell the caller, pause, and begin again, for [`MAX_ACCESS_RETRY`] at most.
+//! 4. When that time is up, return a transient error if the server has said that it is still loading. Otherwise
+//!    return the server's error, flagged as unconfirmed.
+//!
+//! A 401 is retried once, without `/readyz`.
 
 use std::time::Duration;
 
@@ -10,20 +18,20 @@ use tokio::time::Instant;
 use super::{Outgoing, ResourceClient, answer};
 use crate::{Error, ErrorKind, Result, error::Signal, internal::backoff::Backoff};
 
-/// A proxy or a hardened cluster may never let us read `/readyz`, so doubt has to end.
-pub(crate) const MAX_DOUBT: Duration = Duration::from_secs(6);
+/// A proxy or a hardened cluster may never let us read `/readyz`, so the retries have to end.
+pub(crate) const MAX_ACCESS_RETRY: Duration = Duration::from_secs(6);
 
 const READYZ_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// It is told of a refusal that is not believed yet.
-pub(crate) type Doubt<'a> = &'a (dyn Fn(&Error) + Sync);
+/// Called with each error that is about to be retried.
+pub(crate) type OnRetry<'a> = &'a (dyn Fn(&Error) + Sync);
 
 pub(crate) fn ignore(_: &Error) {}
 
-/// Runs `attempt`, and returns its refusal only if it is refused again after `/readyz` passed.
-pub(crate) async fn believe<T, F>(
+/// Runs `attempt`, with the retries that this module's documentation describes.
+pub(crate) async fn retry_before_reporting<T, F>(
     api: &ResourceClient,
-    doubt: Doubt<'_>,
+    on_retry: OnRetry<'_>,
     attempt: impl Fn() -> F,
 ) -> Result<T>
 where
@@ -33,7 +41,7 @@ where
     let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_millis(500));
     let mut loading = false;
     loop {
-        let refusal = match attempt().await {
+        let denial = match attempt().await {
             Err(error) if matches!(error.kind(), ErrorKind::Forbidden | ErrorKind::NotServed) => {
                 error
             }
@@ -42,33 +50,33 @@ where
             other => return other,
         };
         let server = ask_readyz(api).await;
-        if server == Server::Ready {
+        if server == ReadyzAnswer::Ready {
             return attempt().await;
         }
-        loading |= server == Server::Loading;
+        loading |= server == ReadyzAnswer::Loading;
         let pause = backoff.next_pause();
-        // Doubt ends before the request's own deadline, which would turn a true refusal into a timeout.
-        if started.elapsed() + pause >= MAX_DOUBT.min(api.timeout / 2) {
+        // The retries end before the request's own deadline, which would turn a real 403 into a timeout.
+        if started.elapsed() + pause >= MAX_ACCESS_RETRY.min(api.timeout / 2) {
             return Err(if loading {
-                refusal.recast(ErrorKind::Unavailable, "the API server is starting")
+                denial.recast(ErrorKind::Unavailable, "the API server is starting")
             } else {
-                refusal.with_signal(Signal::Unconfirmed)
+                denial.with_signal(Signal::Unconfirmed)
             });
         }
-        doubt(&refusal);
+        on_retry(&denial);
         tokio::time::sleep(pause).await;
     }
 }
 
 #[derive(PartialEq)]
-enum Server {
+enum ReadyzAnswer {
     Ready,
-    /// It says itself that it has not loaded its Roles yet. With many, that takes longer than we doubt.
+    /// The server says that it has not loaded its Roles yet. With many Roles, that takes longer than we retry.
     Loading,
     Unknown,
 }
 
-async fn ask_readyz(api: &ResourceClient) -> Server {
+async fn ask_readyz(api: &ResourceClient) -> ReadyzAnswer {
     let call = api.endpoint.call("get", None, None);
     let ask = async {
         let request = Outgoing::get(&call, "/readyz")?;
@@ -77,14 +85,14 @@ async fn ask_readyz(api: &ResourceClient) -> Server {
         // The body is read to its end in any case, so that the connection serves the retry.
         let body = answer::read(&call, response, answer::MAX_TEXT).await?;
         Ok(if passed {
-            Server::Ready
+            ReadyzAnswer::Ready
         } else if memchr::memmem::find(&body, b"[-]informer-sync failed").is_some() {
-            Server::Loading
+            ReadyzAnswer::Loading
         } else {
-            Server::Unknown
+            ReadyzAnswer::Unknown
         })
     };
     let timeout = READYZ_TIMEOUT.min(api.timeout / 4);
     let server = super::in_time(&call, timeout, ask).await;
-    server.unwrap_or(Server::Unknown)
+    server.unwrap_or(ReadyzAnswer::Unknown)
 }

@@ -19,14 +19,14 @@ use crate::{
 /// The limit on a body that holds no object.
 pub(super) const MAX_TEXT: usize = 1 << 20;
 
-/// The response if it is a success, and otherwise what its refusal means.
+/// The response if it is a success, and otherwise the classified error.
 pub(super) async fn success(call: &Call<'_>, response: Response<Body>) -> Result<Response<Body>> {
     if response.status().is_success() {
         return Ok(response);
     }
     let code = response.status().as_u16();
     let retry_after = retry_after(response.headers());
-    // Half a refusal is no refusal: without its body a 403 would look like a proxy's.
+    // If the body breaks off, that is the error. Without its body, the API server's 403 would look like a proxy's.
     let body = read(call, response, MAX_TEXT).await?;
     let error = classify(call, code, retry_after, &body);
     Scope::note_retry_after(error.retry_after());
@@ -52,7 +52,7 @@ pub(super) fn nonsense(call: &Call<'_>, why: &str) -> Error {
 pub(super) fn decode<T: DeserializeOwned>(call: &Call<'_>, body: &[u8]) -> Result<T> {
     serde_json::from_slice(body).map_err(|error| {
         let why = decode_failure_in::<T>(body, &error);
-        // JSON that does not fit the type needs a person. Broken JSON may be a passing fault.
+        // JSON that does not fit the type needs a person to act. Broken JSON may be a transient fault.
         if error.is_data() {
             call.error(ErrorKind::Invalid, &format!("it does not decode: {why}"))
         } else {

@@ -1,4 +1,4 @@
-//! The one place that turns an API server's refusal into an [`Error`].
+//! The one place that turns an API server's error response into an [`Error`].
 
 use std::time::Duration;
 
@@ -20,7 +20,8 @@ const RBAC: &str = "rbac.authorization.k8s.io";
 pub(super) const NO_STATUS: &str = "the body is no Kubernetes Status";
 
 impl Call<'_> {
-    /// RBAC refuses to let anyone hand out rights that they lack, short of one special verb.
+    /// The error for privilege escalation. RBAC lets a user grant only permissions that the user holds, unless the
+    /// user has the verb `bind` or `escalate`.
     fn escalation(&self, user: &str) -> Error {
         let (verb, resources): (&str, &[&str]) = match self.resource {
             "rolebindings" => ("bind", &["roles", "clusterroles"]),
@@ -28,7 +29,7 @@ impl Call<'_> {
             _ => ("escalate", &[self.resource]),
         };
         let why = format!(
-            "forbidden for {user}, who lacks the verb {verb:?} and does not hold every right that it grants"
+            "forbidden for {user}, who lacks the verb {verb:?} and does not hold every permission that it grants"
         );
         self.error(ErrorKind::Forbidden, &why)
             .denied(user, resources.iter().map(|it| self.access(verb, it)))
@@ -88,7 +89,7 @@ pub(super) fn from_api_server(call: &Call<'_>, code: u16, status: &Status) -> Er
         403 if has_cause("NamespaceTerminating") => {
             said(ErrorKind::Rejected).with_signal(Signal::NamespaceClosed)
         }
-        // A webhook picks its own status code. Only with a 429 does it ask us to come back.
+        // A webhook picks its own status code. Only a 429 from a webhook means that a retry may succeed.
         _ if code != 429 && is_admission(message) => said(ErrorKind::Rejected),
         403 => forbidden(call, message),
         404 if status.reason == "NotFound" => not_found(call, message, details),
@@ -97,7 +98,7 @@ pub(super) fn from_api_server(call: &Call<'_>, code: u16, status: &Status) -> Er
         }
         409 => said(ErrorKind::Conflict),
         422 if causes.is_empty() && is_failed_patch(message) => said(ErrorKind::Conflict),
-        // The write carried the UID of an object that a namesake has replaced.
+        // The write carried the UID of an object that has been replaced by another object with the same name.
         422 if causes.iter().any(|it| it.field == "metadata.uid") => said(ErrorKind::Conflict),
         422 => said(ErrorKind::Invalid).with_causes(
             causes
@@ -116,7 +117,7 @@ pub(super) fn from_api_server(call: &Call<'_>, code: u16, status: &Status) -> Er
                 message: "Duplicate value".into(),
             }])
         }
-        // The server calls these its own failures, but it has stored nothing and no retry can help.
+        // The server reports these as internal errors, but it has stored nothing and no retry can help.
         500 if message.starts_with(MALFORMED_APPLY) || is_too_large(message) => {
             said(ErrorKind::Invalid)
         }
@@ -181,7 +182,7 @@ fn is_admission(message: &str) -> bool {
 
 fn forbidden(call: &Call<'_>, message: &str) -> Error {
     if let Some((user, rest)) = quoted_after(message, " is forbidden: User ")
-        && let Some(verb) = refused_verb(call, rest)
+        && let Some(verb) = denied_verb(call, rest)
     {
         let mut why = format!("forbidden for {user}");
         // What the authorizer adds follows a colon, and no resource, group or namespace has one.
@@ -223,7 +224,7 @@ fn is_bare_denial(message: &str) -> bool {
 }
 
 /// The verb that the authorizer's words name, if the request needed it.
-fn refused_verb<'a>(call: &Call<'a>, words: &str) -> Option<&'a str> {
+fn denied_verb<'a>(call: &Call<'a>, words: &str) -> Option<&'a str> {
     // An apply that makes its object needs the verb `create` as well.
     let also = (call.verb == "patch").then_some("create");
     let mut needed = std::iter::once(call.verb).chain(also);

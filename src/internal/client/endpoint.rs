@@ -42,8 +42,7 @@ impl Endpoint {
         Access::new(&self.group, &self.resource, verbs.iter().copied())
     }
 
-    /// The permissions with which RBAC lets a user write a role or a binding that grants more than the
-    /// user holds.
+    /// The permissions that a user needs to write a role or a binding which grants more than the user holds.
     pub(crate) fn escalation(&self) -> Vec<Access> {
         let bind = |resource| Access::new(&self.group, resource, ["bind"]);
         match (&*self.group, &*self.resource) {
@@ -58,7 +57,7 @@ impl Endpoint {
         }
     }
 
-    /// Whether this is a kind of this group.
+    /// Whether the resource has this group and kind.
     pub(crate) fn is(&self, group: &str, kind: &str) -> bool {
         self.group == group && self.kind == kind
     }

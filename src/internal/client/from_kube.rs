@@ -13,14 +13,15 @@ use crate::{
     scope::Scope,
 };
 
-/// The reason of the `Status` in which kube wraps an answer that is none, such as a proxy's page.
+/// The reason of the `Status` in which kube wraps a body that is not a `Status`, such as a proxy's page.
 const NOT_A_STATUS: &str = "Failed to parse error data";
 
 impl Error {
-    /// Classifies the error of one of your own kube calls; `what` is what it did, as in `create pod`.
+    /// Classifies the error of one of your own kube calls. `what` says what the call did, as in `create pod`.
     ///
-    /// A single answer cannot show that a 403 is true rather than a starting server's, and it gives no
-    /// [`fix`](Self::fix). Only a `Status`'s words are passed on, since other errors may quote a body.
+    /// A single response cannot show whether a 403 is real or comes from an API server that is starting, and the
+    /// error carries no [RBAC manifest](Self::fix). Only the message of a `Status` is passed on, because other
+    /// errors may quote a body.
     pub fn from_kube(what: &str, error: kube_client::Error) -> Self {
         let failed = |kind: ErrorKind, why: &str| Self::new(kind, format!("cannot {what}: {why}"));
         let error = match error {
@@ -77,7 +78,7 @@ fn from_status(failed: impl Fn(ErrorKind, &str) -> Error, mut status: Status) ->
     let error = match meaning.signal() {
         // We do not know which object was asked for, so any that the server names will do.
         _ if status.code == 404 && names_an_object => failed(ErrorKind::NotFound, &why),
-        // Nothing says that the caller had observed the object, so this is no race.
+        // Nothing shows that the caller had read the object before, so this does not count as a lost race.
         Some(Signal::Race) => failed(meaning.kind(), &why),
         Some(signal) => failed(meaning.kind(), &why).with_signal(signal),
         None => failed(meaning.kind(), &why),

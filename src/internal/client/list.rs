@@ -6,10 +6,9 @@ use http_body_util::BodyExt;
 
 use super::{
     Call, Query, ResourceClient,
+    access_retry::{self, OnRetry},
     answer::{broken, nonsense},
-    in_time,
-    refusal::{self, Doubt},
-    timed_out,
+    in_time, timed_out,
     transport::Outgoing,
 };
 use crate::{
@@ -19,21 +18,22 @@ use crate::{
         deadline,
         json::{
             cursor::{Cursor, Stop},
-            page::{Limits, ListMeta, OnItem, Page},
+            page::{ListMeta, OnItem, Page, PageLimits},
         },
     },
 };
 
 const PAGE_SIZE: u32 = 500;
 
-/// A page may take this many request timeouts, so long as it never stalls for a whole one.
+/// A page may take this many request timeouts, as long as it never stalls for a whole timeout.
 const PAGE_TIMEOUTS: u32 = 4;
 
 /// Where the items of a list go.
 pub(crate) struct Items<'a> {
     pub on_item: &'a mut OnItem<'a>,
-    pub doubt: Doubt<'a>,
-    /// Whether a 429 for the first page is an error at once. Later pages are always worth a retry.
+    pub on_retry: OnRetry<'a>,
+    /// If true, a 429 for the first page is returned at once, because the caller backs off. Later pages are always
+    /// retried.
     pub own_backoff: bool,
 }
 
@@ -81,14 +81,14 @@ impl ResourceClient {
                 all.push(read(cursor)?);
                 Ok(())
             },
-            doubt: &refusal::ignore,
+            on_retry: &access_retry::ignore,
             own_backoff: false,
         };
         self.list(namespace.into(), query, items).await?;
         Ok(all)
     }
 
-    /// The bytes of each object, and nothing unless the list is whole.
+    /// The JSON of each object. It fails unless the list is complete.
     pub(crate) async fn list_json(
         &self,
         namespace: Option<&str>,
@@ -100,7 +100,7 @@ impl ResourceClient {
         Ok(all)
     }
 
-    /// Passes the bytes of each object to `on_object`. After an error, those were only a part.
+    /// Passes the JSON of each object to `on_object`. After an error, the objects seen so far are only a part.
     pub(crate) async fn list_each(
         &self,
         namespace: Option<&str>,
@@ -109,7 +109,7 @@ impl ResourceClient {
     ) -> Result<()> {
         let items = Items {
             on_item: &mut |cursor| cursor.object().map(|(_, json)| on_object(json)),
-            doubt: &refusal::ignore,
+            on_retry: &access_retry::ignore,
             own_backoff: false,
         };
         self.list(namespace, query, items).await.map(drop)
@@ -135,10 +135,12 @@ impl ResourceClient {
         request: &Outgoing,
         items: &mut Items<'_>,
     ) -> Result<ListMeta> {
-        let response = in_time(call, self.timeout, self.send(call, request, items.doubt)).await?;
+        let response =
+            in_time(call, self.timeout, self.send(call, request, items.on_retry)).await?;
         let mut body = response.into_body();
-        let mut page = Page::new(Limits::DEFAULT);
-        // One timer serves the page: setting one for each of its thousand frames is a cost that shows.
+        let mut page = Page::new(PageLimits::DEFAULT);
+        // One timer serves the whole page, because setting a timer for each of a thousand frames is measurably
+        // slower.
         let mut stalls_at = deadline::after(self.timeout);
         let mut alarm = pin!(tokio::time::sleep_until(stalls_at));
         loop {
@@ -161,7 +163,7 @@ impl ResourceClient {
             };
             let has_parsed = page.push(bytes, items.on_item);
             if has_parsed.map_err(|why| nonsense(call, &why))? {
-                // Decoding is the costly part of a sync. In pieces, it starves no other task.
+                // Decoding is the costly part of a sync, so other tasks get to run between batches.
                 tokio::task::yield_now().await;
             }
         }

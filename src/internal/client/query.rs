@@ -87,8 +87,8 @@ impl Query {
         self
     }
 
-    /// `access`, for the one name that the field selector requires, if it does. The authorizer
-    /// treats such a list or watch as a request for that object.
+    /// Narrows `access` to one name, if the field selector requires that name. The authorizer treats such a list or
+    /// watch as a request for that object.
     pub(crate) fn narrow(&self, access: Access) -> Access {
         match self.only_name() {
             Some(name) => access.named(name),
@@ -131,7 +131,7 @@ impl Query {
         }
     }
 
-    /// Adds the selectors to a complaint that may be about them. The server does not always quote them.
+    /// Adds the selectors to an `Invalid` error, which may be about them. The server does not always quote them.
     pub(super) fn blame(&self, error: Error) -> Error {
         if error.kind() != ErrorKind::Invalid || !self.has_selector() {
             return error;

@@ -4,11 +4,11 @@ use std::{collections::HashMap, hash::BuildHasher};
 
 use kube_client::core::{DynamicObject, ObjectMeta};
 
-use super::{Items, Query, ResourceClient, Shape, refusal};
+use super::{Items, Query, ResourceClient, Shape, access_retry};
 use crate::{
     Result,
     internal::{barrier::Stamp, key::Key},
-    scope::Comparison,
+    scope::LiveComparison,
 };
 
 /// The answer to some live reads.
@@ -52,14 +52,14 @@ impl LiveVersions {
         self.objects.keys()
     }
 
-    pub(crate) fn into_comparison(self, changed: Option<String>) -> Comparison {
+    pub(crate) fn into_comparison(self, changed: Option<String>) -> LiveComparison {
         // The digest is compared only within this process.
         let hasher = ahash::RandomState::with_seeds(0, 0, 0, 0);
         let digests = self
             .objects
             .iter()
             .map(|(key, object)| BuildHasher::hash_one(&hasher, (key, object.version)));
-        Comparison {
+        LiveComparison {
             changed,
             digest: digests.fold(0, u64::wrapping_add),
             versions: self.read_at,
@@ -137,7 +137,7 @@ impl ResourceClient {
                 objects.insert(Key::new(&meta.namespace, &meta.name), object);
                 Ok(())
             },
-            doubt: &refusal::ignore,
+            on_retry: &access_retry::ignore,
             own_backoff: false,
         };
         let version = self.list(namespace, &query, items).await?;

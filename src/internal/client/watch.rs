@@ -9,10 +9,10 @@ use tokio::time::{Instant, Sleep};
 
 use super::{
     Call, Query, ResourceClient,
+    access_retry::OnRetry,
     answer::{broken, nonsense},
     classify::classify_event,
     in_time,
-    refusal::Doubt,
     transport::Outgoing,
 };
 use crate::{
@@ -20,19 +20,19 @@ use crate::{
     context::Retry,
     internal::{
         deadline,
-        json::{MAX_OBJECT, event::Event, lines::Lines},
+        json::{MAX_OBJECT, event::WatchEvent, lines::Lines},
     },
 };
 
-/// Other tasks get a turn after this many bytes of events.
-const BYTES_PER_TURN: usize = 128 << 10;
+/// The watch yields to other tasks after this many bytes of events.
+const BYTES_PER_YIELD: usize = 128 << 10;
 
-/// How long one watch may take over each thing.
+/// The time limits of one watch request.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct WatchTimes {
     /// The server is to end the watch after this many seconds.
     pub seconds: u32,
-    /// A connection that is still silent this long after that is dead.
+    /// A connection that is still silent this long after the watch should have ended is dead.
     pub slack: Duration,
     pub headers: Duration,
     /// The watch is given up as [`WatchEnd::Idle`] after this long with no byte.
@@ -49,18 +49,18 @@ pub(crate) struct Watch<'a> {
     due: Instant,
     alarm: Pin<Box<Sleep>>,
     last_bytes: Instant,
-    bytes_since_turn: usize,
+    bytes_since_yield: usize,
 }
 
 /// How a watch ended.
 #[derive(Debug)]
 pub(crate) enum WatchEnd {
-    /// It ended as agreed.
+    /// The server ended the watch normally.
     Closed,
-    /// It still had time to run, but a list is needed: the watch has been quiet for too long, has not
-    /// delivered a write of ours, or is to fill one more cache.
+    /// The watch still had time to run, but a list is needed: the watch has been quiet for too long, has not
+    /// delivered a write of ours, or must fill one more cache.
     Idle,
-    /// It did not end when it should have, and nothing came.
+    /// The watch did not end when it should have, and no bytes came.
     Silent(Error),
     /// The connection failed. Another watch can carry on from the last event.
     Broken(Error),
@@ -76,18 +76,19 @@ impl ResourceClient {
         query: &Query,
         version: &str,
         times: WatchTimes,
-        doubt: Doubt<'_>,
+        on_retry: OnRetry<'_>,
     ) -> Result<Watch<'a>> {
         let call = self.endpoint.call("watch", namespace, None);
         let params = query.watch_params().timeout(times.seconds);
         let request = self.endpoint.requests(namespace)?.watch(&params, version);
         let request = Outgoing::new(&call, request)?
             .accepting(query.shape.accept_object())
-            // A compressed watch is one gzip member an event, and kube's decoder stops at the first.
+            // A compressed watch has one gzip member for each event, and kube's decoder stops after the first
+            // member.
             .with_header(header::ACCEPT_ENCODING, "identity")
             .retried_by(Retry::Caller);
 
-        let response = in_time(&call, times.headers, self.send(&call, &request, doubt)).await;
+        let response = in_time(&call, times.headers, self.send(&call, &request, on_retry)).await;
         let response = response.map_err(|error| query.blame(error))?;
         let lifetime = Duration::from_secs(times.seconds.into());
         let first_alarm = times.idle.min(lifetime + times.slack);
@@ -99,25 +100,27 @@ impl ResourceClient {
             due: deadline::after(lifetime),
             alarm: Box::pin(tokio::time::sleep(first_alarm)),
             last_bytes: Instant::now(),
-            bytes_since_turn: 0,
+            bytes_since_yield: 0,
         })
     }
 }
 
 impl Watch<'_> {
-    /// The next event; never [`Event::Error`]. It may be dropped at any await.
-    pub(crate) async fn next(&mut self) -> Result<Event<'_>, WatchEnd> {
-        if self.bytes_since_turn >= BYTES_PER_TURN {
-            self.bytes_since_turn = 0;
+    /// The next event, which is never [`WatchEvent::Error`]. This method is cancel safe.
+    pub(crate) async fn next(&mut self) -> Result<WatchEvent<'_>, WatchEnd> {
+        if self.bytes_since_yield >= BYTES_PER_YIELD {
+            self.bytes_since_yield = 0;
             tokio::task::yield_now().await;
         }
         while !self.lines.has_line() {
             self.receive().await?;
         }
         let line = self.lines.take().unwrap_or_default();
-        self.bytes_since_turn += line.len();
-        match Event::parse(line) {
-            Ok(Event::Error(status)) => Err(WatchEnd::Failed(classify_event(&self.call, status))),
+        self.bytes_since_yield += line.len();
+        match WatchEvent::parse(line) {
+            Ok(WatchEvent::Error(status)) => {
+                Err(WatchEnd::Failed(classify_event(&self.call, status)))
+            }
             Ok(event) => Ok(event),
             Err(why) => Err(WatchEnd::Failed(nonsense(&self.call, &why))),
         }

@@ -1,4 +1,4 @@
-//! The requests that write. Whoever builds a body puts its preconditions there.
+//! The requests that write. The caller that builds a body puts the preconditions into it.
 
 use bytes::Bytes;
 use http::{Request, header};
@@ -52,9 +52,9 @@ impl Operation<'_> {
 pub(crate) struct Write<'a> {
     pub operation: Operation<'a>,
     pub namespace: Option<&'a str>,
-    /// Only a create may lack it.
+    /// Only a create may have no name.
     pub name: Option<&'a str>,
-    /// Only a patch may have one.
+    /// Only a patch may have a subresource.
     pub subresource: Option<&'a str>,
     pub field_manager: Option<&'a str>,
     /// Whether the server is only asked what it would do.
@@ -130,9 +130,8 @@ impl<'a> Write<'a> {
 }
 
 impl ResourceClient {
-    /// Sends a write, and returns the body of its answer. Unless the server has said that it did
-    /// nothing, the write is never repeated: a second try could make a second object, or meet the
-    /// first as a conflict.
+    /// Sends a write, and returns the body of the response. The write is never repeated unless the server has said
+    /// that it did nothing. A second attempt could create a second object, or conflict with the first attempt.
     pub(crate) async fn write_once(&self, write: Write<'_>) -> Result<Bytes> {
         self.write(write, Retry::Throttled).await
     }
@@ -150,8 +149,8 @@ impl ResourceClient {
         decode(&call, answer)
     }
 
-    /// This and `replace` are for the Lease, on which every gate rests. All other writes go through
-    /// the write step.
+    /// This method and `replace` are only for the Lease, which cannot wait for the gates because they depend on it.
+    /// All other writes go through `write/step.rs`.
     pub(crate) async fn create<K: Resource + Serialize + DeserializeOwned>(
         &self,
         object: &K,
@@ -182,7 +181,7 @@ impl ResourceClient {
         decode(&self.call_for(write), &answer)
     }
 
-    /// `object` as JSON, with its type. A `DynamicObject` that came from a list does not know that.
+    /// `object` as JSON, with its `apiVersion` and `kind`. A `DynamicObject` that came from a list lacks both.
     pub(crate) fn typed(&self, object: &impl Serialize) -> Result<Value> {
         let Ok(Value::Object(mut fields)) = serde_json::to_value(object) else {
             return Err(Error::invalid(format!(
@@ -226,7 +225,7 @@ fn write_to<'a>(meta: &'a ObjectMeta, operation: Operation<'a>) -> Write<'a> {
     Write::new(operation, meta.namespace.as_deref(), meta.name.as_deref())
 }
 
-/// Without both, the server would take a write as unconditional.
+/// The UID and the resource version of an object. Without both, the server would take a write as unconditional.
 pub(crate) fn uid_and_version(meta: &ObjectMeta) -> Result<(&str, &str)> {
     let both = meta.uid.as_deref().zip(meta.resource_version.as_deref());
     both.filter(|(uid, version)| !uid.is_empty() && !version.is_empty())

@@ -1,4 +1,4 @@
-//! Tells subscribers what changed. A slow one has its changes merged, and never holds up the cache.
+//! Tells subscribers what changed. The changes for a slow subscriber are merged, so it never holds up the cache.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -12,11 +12,12 @@ use parking_lot::Mutex;
 
 use crate::internal::key::Key;
 
-/// An object that came and went unread may still have been seen through a read, so its delete is
-/// worth telling. Only this many wait, or churn would grow the queue of a stalled reader for ever.
+/// The limit on queued deletes of "fleeting" objects, which were created and deleted before the subscriber heard of
+/// them. The subscriber may have seen such an object through a read, so the delete is worth reporting. Without a
+/// limit, churn would grow the queue of a stalled subscriber for ever.
 const MAX_FLEETING: usize = 1024;
 
-/// The most versions of one object that wait for a reader who wants to see each.
+/// How many intermediate versions of one object are kept for a subscriber that has asked for them.
 const MAX_STEPS: usize = 16;
 
 /// One change, or several to one object, merged.
@@ -31,7 +32,7 @@ pub(crate) struct Delta<V> {
     /// Whether more has happened than those versions show: the reader has not heard of the object
     /// before, it was deleted in between, or there were too many steps.
     pub has_gap: bool,
-    /// Whether the object has only been found by a first list, or was there before the reader.
+    /// Whether the first list found the object, or the object was in the table before the reader subscribed.
     pub is_initial: bool,
 }
 
@@ -48,7 +49,7 @@ impl<V> Delta<V> {
         }
     }
 
-    /// Takes in the change that came just before this one.
+    /// Merges `earlier`, the previous change of the same object, into this change.
     fn merge(&mut self, earlier: Self, max_steps: usize) {
         let step = self.before.take();
         self.has_gap |= earlier.has_gap || earlier.steps.len() >= max_steps;
@@ -78,7 +79,7 @@ impl<V> Pending<V> {
     }
 }
 
-struct Queue<V> {
+struct PendingDeltas<V> {
     order: BTreeMap<u64, Key>,
     pending: HashMap<Key, Pending<V>>,
     next_position: u64,
@@ -88,7 +89,7 @@ struct Queue<V> {
     closed: bool,
 }
 
-impl<V> Queue<V> {
+impl<V> PendingDeltas<V> {
     fn push(&mut self, existed: bool, mut delta: Delta<V>) {
         self.next_position += 1;
         let mut position = self.next_position;
@@ -127,7 +128,7 @@ impl<V> Queue<V> {
 }
 
 pub(super) struct Subscribers<V> {
-    queues: Vec<Weak<Mutex<Queue<V>>>>,
+    queues: Vec<Weak<Mutex<PendingDeltas<V>>>>,
     closed: bool,
 }
 
@@ -142,7 +143,7 @@ impl<V> Default for Subscribers<V> {
 
 impl<V> Subscribers<V> {
     pub(super) fn subscribe(&mut self, present: impl Iterator<Item = Delta<V>>) -> DeltaQueue<V> {
-        let mut queue = Queue {
+        let mut queue = PendingDeltas {
             order: BTreeMap::new(),
             pending: HashMap::new(),
             next_position: 0,
@@ -181,11 +182,11 @@ impl<V> Subscribers<V> {
 }
 
 /// The changes that one subscriber has not read yet.
-pub(crate) struct DeltaQueue<V>(Arc<Mutex<Queue<V>>>);
+pub(crate) struct DeltaQueue<V>(Arc<Mutex<PendingDeltas<V>>>);
 
 impl<V> DeltaQueue<V> {
-    /// Keeps the [steps](Delta::steps) of merged changes. A reader who compares versions needs
-    /// them, since an edit and its undoing would otherwise look like no change.
+    /// Keeps the [intermediate versions](Delta::steps) of merged changes. A reader that compares versions needs
+    /// them, because an edit that is then undone would otherwise look like no change.
     pub(crate) fn keeping_steps(self) -> Self {
         self.0.lock().max_steps = MAX_STEPS;
         self
@@ -203,7 +204,7 @@ impl<V> Stream for DeltaQueue<V> {
         if queue.closed {
             return Poll::Ready(None);
         }
-        // A first sync queues every object. That room is not needed again.
+        // A first sync queues every object. That much capacity is not needed again.
         queue.pending.shrink_to(64);
         queue.waker = Some(cx.waker().clone());
         Poll::Pending

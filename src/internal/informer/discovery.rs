@@ -1,7 +1,7 @@
-//! Tells a kind that has no objects from one whose CRD is being deleted.
+//! Distinguishes a kind that has no objects from a kind whose CRD is being deleted.
 //!
-//! While a CRD is being deleted its objects go one by one, and lists answer "none" for a while. Only
-//! discovery shows it: the server withdraws the verb `create`.
+//! While a CRD is being deleted, its objects are removed one by one, and for a while lists succeed and are empty.
+//! Only discovery shows the deletion: the server withdraws the verb `create`.
 
 use std::time::Duration;
 

@@ -12,7 +12,7 @@ use crate::internal::barrier::Stamp;
 
 /// The shared state of the reflector of one namespace, or of the whole cluster.
 pub(crate) struct ReflectorHandle {
-    /// It is empty for the whole cluster.
+    /// The namespace, or the empty string for the whole cluster.
     pub(super) key: String,
     active: AtomicBool,
     synced: AtomicBool,
@@ -47,7 +47,8 @@ impl ReflectorHandle {
         Some(&*self.key).filter(|key| !key.is_empty())
     }
 
-    /// False once it has left the scope. That changes only under the table's write lock.
+    /// False once the informer no longer watches this namespace. The value changes only under the table's write
+    /// lock.
     pub(crate) fn is_active(&self) -> bool {
         self.active.load(Relaxed)
     }
@@ -60,7 +61,7 @@ impl ReflectorHandle {
         self.synced.load(Relaxed)
     }
 
-    /// True the first time.
+    /// Returns true on the first call.
     pub(super) fn mark_synced(&self) -> bool {
         !self.synced.swap(true, Relaxed)
     }
@@ -69,13 +70,13 @@ impl ReflectorHandle {
         self.served.load(Relaxed)
     }
 
-    /// It is true if that is news.
+    /// Returns true if the value has changed.
     pub(super) fn set_served(&self, is_served: bool) -> bool {
         self.served.swap(is_served, Relaxed) != is_served
     }
 
-    /// Notes proof that the server's changes reach the table: a list, an event, a bookmark, or the
-    /// clean end of a watch. The headers of a watch are none, since a proxy may hold its body.
+    /// Notes proof that the server's changes reach the table: a list, an event, a bookmark, or the clean end of a
+    /// watch. The headers of a watch are no proof, because a proxy may hold back the body.
     pub(super) fn note_contact(&self) {
         let now = Instant::now();
         let mut clock = self.clock.lock();
@@ -96,7 +97,7 @@ impl ReflectorHandle {
             .is_some_and(|it| it.is_at_least(version))
     }
 
-    /// Gives a reflector that goes back to syncing the whole staleness limit to do so.
+    /// Restarts the staleness clock, so that a reflector which goes back to syncing gets the whole staleness limit.
     pub(super) fn restart_clock(&self) {
         self.clock.lock().waiting_since = Instant::now();
     }

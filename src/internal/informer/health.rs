@@ -1,4 +1,4 @@
-//! The state of each namespace of a scope, and of the whole.
+//! The readiness of each namespace of an informer, and of the informer as a whole.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -9,7 +9,7 @@ use std::{
 use parking_lot::RwLock;
 use tokio::sync::watch;
 
-use super::ReflectorHandle;
+use super::handle::ReflectorHandle;
 use crate::{
     Access, Error, ErrorKind, Result,
     error::Signal,
@@ -17,10 +17,10 @@ use crate::{
     internal::telemetry,
 };
 
-/// It has a lock of its own, so that a probe never waits for the objects.
-pub(super) struct Health {
+/// The readiness has its own lock, so that a probe never waits for the table's lock.
+pub(super) struct InformerHealth {
     name: String,
-    /// The rights that each namespace of the scope needs.
+    /// The permissions that are needed in each watched namespace.
     needs: Access,
     inner: RwLock<Inner>,
     changes: watch::Sender<()>,
@@ -28,24 +28,24 @@ pub(super) struct Health {
 }
 
 struct Inner {
-    members: BTreeMap<String, Member>,
-    /// The state of the whole and since when it holds, without its cause.
+    members: BTreeMap<String, NamespaceHealth>,
+    /// The combined state of all namespaces and the time when it began, without its cause.
     overall: Readiness,
-    /// The whole with its cause, made when it is first asked for. Joining the fixes of a thousand
-    /// namespaces at each of their changes would take quadratic time.
+    /// The combined state with its cause, computed on demand. Merging the RBAC manifests of a thousand namespaces
+    /// at each of their changes would take quadratic time.
     summary: OnceLock<Readiness>,
     openings: u64,
-    /// Why the informer is over, or never began.
+    /// Why the informer has stopped, or never started.
     ended: Option<Readiness>,
 }
 
-struct Member {
+struct NamespaceHealth {
     reflector: Arc<ReflectorHandle>,
     needs: Arc<Access>,
     readiness: Readiness,
 }
 
-impl Member {
+impl NamespaceHealth {
     fn readiness(&self) -> Readiness {
         match self.readiness.state() {
             State::Syncing => self.readiness.clone().with_untested(self.needs.clone()),
@@ -55,20 +55,20 @@ impl Member {
 }
 
 impl Inner {
-    fn member_for(&self, namespace: &str) -> Option<&Member> {
+    fn member_for(&self, namespace: &str) -> Option<&NamespaceHealth> {
         self.members.get("").or_else(|| self.members.get(namespace))
     }
 
     fn summary(&self) -> &Readiness {
         self.ended.as_ref().unwrap_or_else(|| {
             self.summary.get_or_init(|| {
-                let all = Readiness::all(self.members.values().map(Member::readiness));
+                let all = Readiness::all(self.members.values().map(NamespaceHealth::readiness));
                 all.after(Some(&self.overall)).with_openings(self.openings)
             })
         })
     }
 
-    /// Takes in a change of the members, and says whether the state of the whole has changed.
+    /// Recomputes the combined state after a namespace has changed. Returns true if that state has changed.
     fn refresh(&mut self) -> bool {
         self.summary.take();
         let state = State::worst(self.members.values().map(|it| it.readiness.state()));
@@ -78,7 +78,7 @@ impl Inner {
     }
 }
 
-impl Health {
+impl InformerHealth {
     pub(super) fn new(name: String, needs: Access) -> Self {
         let inner = Inner {
             members: BTreeMap::new(),
@@ -204,7 +204,7 @@ impl Health {
         for key in scope {
             inner.members.entry(key).or_insert_with_key(|key| {
                 let reflector = Arc::new(ReflectorHandle::new(key.clone()));
-                Member {
+                NamespaceHealth {
                     needs: Arc::new(self.needs.clone().in_scope(reflector.namespace())),
                     readiness: Readiness::syncing().after(None),
                     reflector,
@@ -228,13 +228,13 @@ impl Health {
     /// Records a failed try.
     pub(super) fn note_failure(&self, reflector: &ReflectorHandle, error: &Error) {
         self.update(reflector, |now| {
-            let was_refused = now.cause().is_some_and(Error::is_fatal);
+            let was_fatal = now.cause().is_some_and(Error::is_fatal);
             let state = match now.state() {
                 _ if error.is_fatal() => State::Failed,
                 State::Ready => State::Degraded,
-                // A server says 429 while it fills the watch cache of a CRD that has just been
-                // installed. What a person had to do is done.
-                State::Failed if was_refused && error.signal() == Some(Signal::Throttled) => {
+                // A server answers 429 while it fills the watch cache of a CRD that has just been installed. So the
+                // fatal cause is gone, and the cache only has to sync.
+                State::Failed if was_fatal && error.signal() == Some(Signal::Throttled) => {
                     reflector.restart_clock();
                     State::Syncing
                 }
@@ -244,11 +244,12 @@ impl Health {
         });
     }
 
-    /// Shows a refusal that is not believed yet.
-    pub(super) fn note_doubt(&self, reflector: &ReflectorHandle, refusal: &Error) {
+    /// Reports a 403 or 404 that is still being retried as a transient fault, because the API server may be
+    /// starting.
+    pub(super) fn note_access_retry(&self, reflector: &ReflectorHandle, error: &Error) {
         if self.state_of(reflector) != Some(State::Failed) {
-            let doubted = refusal.recast(ErrorKind::Unavailable, "the API server may be starting");
-            self.note_failure(reflector, &doubted);
+            let transient = error.recast(ErrorKind::Unavailable, "the API server may be starting");
+            self.note_failure(reflector, &transient);
         }
     }
 
@@ -256,7 +257,8 @@ impl Health {
         self.update(reflector, |_| Some(readiness));
     }
 
-    /// Fails `reflector` if it is in trouble, and has been out of touch for too long.
+    /// Fails `reflector` if it has a transient fault and has had no contact with the server for longer than
+    /// `staleness`.
     pub(super) fn expire(&self, reflector: &ReflectorHandle, staleness: Duration) {
         if reflector.silence() <= staleness {
             return;
@@ -268,7 +270,7 @@ impl Health {
         });
     }
 
-    /// Fails the gate for good. The first cause stands.
+    /// Fails the gate permanently. If this is called twice, the first cause is kept.
     pub(super) fn end(&self, cause: Error, is_unexpected: bool) {
         let mut inner = self.inner.write();
         if inner.ended.is_some() {
@@ -292,7 +294,8 @@ impl Health {
         next: impl FnOnce(&Readiness) -> Option<Readiness>,
     ) {
         let mut inner = self.inner.write();
-        // A reflector that has left the scope may still be running, and must not speak for its successor.
+        // The reflector of a namespace that was removed may still be running. If the namespace has been added
+        // again, the old reflector must not set the state of the new one.
         if !reflector.is_active() {
             return;
         }
@@ -305,7 +308,8 @@ impl Health {
         let next = next.after(Some(&member.readiness));
         let previous = std::mem::replace(&mut member.readiness, next.clone());
         if next.same_as(&previous) {
-            // The wording of a transient fault is no news, but a reader should get the latest.
+            // A new message for a transient fault is not announced, but the next reader should get the latest
+            // message.
             if next.cause().is_some_and(|cause| !cause.is_fatal()) {
                 inner.summary.take();
             }

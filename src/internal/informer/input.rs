@@ -9,7 +9,10 @@ use futures::{
     stream::{self, BoxStream},
 };
 
-use super::{EventHandler, store::Shared, table::changed};
+use super::{
+    store::Shared,
+    table::{EventHandler, changed},
+};
 use crate::{
     ErrorKind, Result,
     internal::{
@@ -17,7 +20,9 @@ use crate::{
         client::{LiveVersions, ResourceClient},
         key::Key,
     },
-    scope::{Changed, Comparison, Expected, IndexKey, OwnWrites, Question, Read, Source},
+    scope::{
+        Changed, ExpectedVersion, IndexKey, LiveComparison, OwnWrites, Question, Read, Source,
+    },
 };
 
 /// How many namespaces of one cache are listed at once.
@@ -26,10 +31,10 @@ const CONCURRENCY: usize = 8;
 /// What a table says about one object of a list.
 #[derive(Default)]
 struct Known {
-    /// Its version when the read was made.
+    /// The object's version when the read was made.
     seen: Option<Stamp>,
     now: Option<Stamp>,
-    /// Whether an index that was read has filed it, then or since.
+    /// Whether the object was under the index key that was read, at the time of the read or since.
     is_filed: bool,
 }
 
@@ -72,7 +77,7 @@ impl<H: EventHandler> Source for Shared<H> {
         &'a self,
         read: &'a Read,
         own: &'a OwnWrites,
-    ) -> BoxFuture<'a, Result<Comparison>> {
+    ) -> BoxFuture<'a, Result<LiveComparison>> {
         async move {
             let live = match &self.api {
                 Some(api) => self.read_live(api, read).await?,
@@ -124,7 +129,8 @@ impl<H: EventHandler> Source for Shared<H> {
 }
 
 impl<H: EventHandler> Shared<H> {
-    /// The version of an object at `position`. The outer `None` means that this is no longer known.
+    /// The version of an object at `position`. The outer `None` means that the journal no longer reaches back that
+    /// far, and the inner `None` that the table had no such object.
     fn seen(&self, key: &Key, position: u64) -> Option<Option<Stamp>> {
         let table = self.table.read();
         table
@@ -190,14 +196,15 @@ impl<H: EventHandler> Shared<H> {
         own: &OwnWrites,
     ) -> bool {
         let expected = own.expected(self.resource(), key, seen);
-        // What we have written may lie outside the selectors.
-        let is_ours_and_unselected = expected != seen.map_or(Expected::Absent, Expected::At)
+        // An object that this reconcile has written may not match the selectors, and then the live list lacks it.
+        let is_ours_and_unselected = expected
+            != seen.map_or(ExpectedVersion::Absent, ExpectedVersion::At)
             && self.query.has_selector()
             && live.get(key).is_none();
         expected.is_met_by(live.get(key)) || is_ours_and_unselected
     }
 
-    /// An object by which a list or an index differs from what was read.
+    /// The name of an object whose live state differs from what a read of a list or an index returned.
     fn first_difference(
         &self,
         read: &Read,
@@ -212,7 +219,8 @@ impl<H: EventHandler> Shared<H> {
             known.entry(key.clone()).or_default();
         }
         let differences = known.into_iter().filter(|(key, known)| {
-            // Metadata does not show where an index would file an object, but a cache that is up to date does.
+            // Metadata does not show an object's index keys. But if the cache has the live version and the object
+            // is not under the key, the object cannot affect the read.
             let is_irrelevant = index_key.is_some()
                 && !known.is_filed
                 && live

@@ -1,7 +1,7 @@
 //! The changes of a table since the oldest read that a running reconcile has made.
 //!
-//! With it, recording a read costs the same however many objects the read returned: the read keeps
-//! only its position, and what it saw is the present table with the later changes undone.
+//! With this journal, recording a read costs the same however many objects the read returned. The read keeps only
+//! its position, and what the read saw is the present table with the later changes undone.
 
 use std::{
     collections::VecDeque,
@@ -13,7 +13,7 @@ use crate::{
     scope::Changed,
 };
 
-/// A read from before more changes than this counts as out of date.
+/// A read counts as out of date once this many changes have followed it.
 const MAX_CHANGES: usize = 100_000;
 
 #[derive(Default)]
@@ -21,8 +21,8 @@ pub(super) struct Journal {
     /// How many changes there have been.
     position: u64,
     /// The latest changes. The last has the number `position`.
-    changes: VecDeque<Change>,
-    /// A reader of the present position holds a clone of this.
+    changes: VecDeque<JournalEntry>,
+    /// Each read at the present position holds a clone of this, which keeps the later changes in the journal.
     pin: Arc<()>,
     /// The earlier positions that readers may still hold, oldest first.
     pinned: VecDeque<(u64, Weak<()>)>,
@@ -30,7 +30,7 @@ pub(super) struct Journal {
     last_list: Option<u64>,
 }
 
-pub(super) struct Change {
+pub(super) struct JournalEntry {
     pub changed: Changed,
     pub before: Option<Stamp>,
     /// The resource version of the change, if the server has named one.
@@ -47,7 +47,7 @@ impl Journal {
     }
 
     /// Counts a change, and keeps it if some reader is at an earlier position.
-    pub(super) fn push(&mut self, change: impl FnOnce() -> Change) {
+    pub(super) fn push(&mut self, change: impl FnOnce() -> JournalEntry) {
         if Arc::strong_count(&self.pin) > 1 {
             let pin = std::mem::take(&mut self.pin);
             self.pinned.push_back((self.position, Arc::downgrade(&pin)));
@@ -77,7 +77,10 @@ impl Journal {
     }
 
     /// The changes after `position`, each with its number. `None` if they are no longer known.
-    pub(super) fn since(&self, position: u64) -> Option<impl Iterator<Item = (u64, &Change)>> {
+    pub(super) fn since(
+        &self,
+        position: u64,
+    ) -> Option<impl Iterator<Item = (u64, &JournalEntry)>> {
         let count = usize::try_from(self.position.checked_sub(position)?).ok()?;
         let skipped = self.changes.len().checked_sub(count)?;
         Some((position + 1..).zip(self.changes.range(skipped..)))
@@ -102,7 +105,7 @@ mod tests {
     use super::*;
 
     fn change(journal: &mut Journal, before: &str) {
-        journal.push(|| Change {
+        journal.push(|| JournalEntry {
             changed: Changed {
                 key: Key::new("", "a"),
                 index_keys: Vec::new(),

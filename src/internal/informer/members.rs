@@ -1,4 +1,4 @@
-//! The informers that one reflector fills. They are called its members.
+//! The informers that share one reflector. They are called the reflector's members.
 
 use std::{
     panic::{AssertUnwindSafe, catch_unwind},
@@ -29,7 +29,7 @@ pub(super) struct Members {
 
 #[derive(Default)]
 struct Inner {
-    /// The oldest comes last, so that every member has a change by the time that the oldest has it.
+    /// The oldest member comes last, so that every member has a change by the time that the oldest member has it.
     admitted: Arc<[Member]>,
     /// The members that wait for the reflector's next list.
     joining: Vec<Member>,
@@ -37,7 +37,7 @@ struct Inner {
 }
 
 impl Members {
-    /// It is false if the reflector has stopped.
+    /// Returns false if the reflector has stopped.
     pub(super) fn join(&self, member: Member) -> bool {
         let mut inner = self.inner.lock();
         if !inner.has_stopped {
@@ -69,7 +69,7 @@ impl Members {
         }
     }
 
-    /// Admits the members that have joined. It is true if there were any, and they then need a list.
+    /// Admits the members that have joined. Returns true if there were any, in which case the reflector must list.
     pub(super) fn admit(&self) -> bool {
         let inner = &mut *self.inner.lock();
         let has_joiners = !inner.joining.is_empty();
@@ -123,7 +123,8 @@ impl Members {
     }
 }
 
-/// A number for a new list. Each object of the list is stamped with that number, so that the others can be removed.
+/// A number for a new list. Each listed object is stamped with that number, so that the objects which the list
+/// lacked can be removed afterwards.
 pub(super) fn next_epoch() -> u32 {
     static LAST: AtomicU32 = AtomicU32::new(0);
     LAST.fetch_add(1, Relaxed).wrapping_add(1)

@@ -1,6 +1,6 @@
 //! What an informer is called in messages and logs.
 
-use super::Settings;
+use super::settings::Settings;
 use crate::{
     Access, Error,
     internal::{client::ResourceClient, json::cursor::Meta, key::Key},

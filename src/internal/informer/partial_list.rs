@@ -1,38 +1,38 @@
-//! Lists of one object or one namespace, which settle writes that the watch has not delivered.
+//! Lists of one object or one namespace. They bring in this process's writes that the watch has not delivered.
 
 use std::collections::HashMap;
 
 use super::{
     members::{Members, next_epoch},
-    source::Source,
+    source::WatchSource,
 };
 use crate::{
     Result,
     internal::{
-        barrier::{Target, Version},
-        client::{Items, refusal},
+        barrier::{Version, WriteTarget},
+        client::{Items, access_retry},
         json::cursor::Meta,
     },
 };
 
-/// The parts of the table that a list has taken past the watch.
+/// The objects and namespaces for which a list has put the table ahead of the watch.
 ///
-/// The watch goes on from where it was. Its events for these parts would take them back in time,
-/// so they are skipped until it has caught up.
+/// The watch continues from where it was. Its events for these objects would replace newer versions by older ones,
+/// so they are skipped until the watch has caught up.
 #[derive(Default)]
 pub(super) struct PartialLists {
-    versions: HashMap<Target, Version>,
+    versions: HashMap<WriteTarget, Version>,
     newest: Option<Version>,
 }
 
 impl PartialLists {
-    /// Lists `target` and applies the result. It is false if only a whole list will do, because
-    /// this one cannot be ordered against the watch, which has reached `watched`.
+    /// Lists `target` and applies the result. `watched` is the resource version that the watch has reached. Returns
+    /// false if a full list is needed instead, for example because this list cannot be ordered against `watched`.
     pub(super) async fn list(
         &mut self,
-        source: &Source,
+        source: &WatchSource,
         members: &Members,
-        target: &Target,
+        target: &WriteTarget,
         watched: &str,
     ) -> Result<bool> {
         let query = match &target.name {
@@ -50,7 +50,7 @@ impl PartialLists {
                 is_empty = false;
                 Ok(())
             },
-            doubt: &refusal::ignore,
+            on_retry: &access_retry::ignore,
             own_backoff: true,
         };
         let namespace = Some(&*target.namespace).filter(|it| !it.is_empty());
@@ -59,7 +59,7 @@ impl PartialLists {
         else {
             return Ok(false);
         };
-        // A whole list also asks whether the CRD is going, before it lets the last object go.
+        // Only a full list may remove the last object, because it first checks whether the CRD is being deleted.
         let removes_last =
             is_empty && members.ask(|store, handle| store.holds_only(handle, target)) == Some(true);
         if version < watched || removes_last {
@@ -90,8 +90,8 @@ impl PartialLists {
             return false;
         }
         let targets = [
-            Target::object(&event.namespace, &event.name),
-            Target::namespace(&event.namespace),
+            WriteTarget::object(&event.namespace, &event.name),
+            WriteTarget::namespace(&event.namespace),
         ];
         let mut listed = targets.iter().filter_map(|it| self.versions.get(it));
         listed.any(|listed| version <= *listed)

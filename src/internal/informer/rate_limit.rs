@@ -1,4 +1,4 @@
-//! Paces the reflectors of one informer: their lists, and their tries after a fatal answer.
+//! Paces the reflectors of one informer: their lists, and their retries after a fatal error.
 
 use std::{pin::pin, time::Duration};
 
@@ -9,7 +9,7 @@ use tokio::{
 
 use crate::internal::deadline;
 
-/// However many namespaces are forbidden, the informer makes five tries a second.
+/// However many namespaces are forbidden, the informer retries only five times a second.
 const GAP: Duration = Duration::from_millis(200);
 
 /// How many tries may be let through at once after others have succeeded.
@@ -18,12 +18,12 @@ const MAX_EXTRA_TRIES: usize = 16;
 /// The API server answers 429 to most of a burst of many hundred lists from one user.
 const LISTS_AT_ONCE: usize = 16;
 
-/// A list that takes longer than this no longer counts, so that a namespace which hangs holds up no other.
+/// A list that takes longer than this releases its permit, so that a namespace which hangs holds up no other.
 const SLOW_LIST: Duration = Duration::from_millis(500);
 
 pub(super) struct RateLimit {
     lists: Semaphore,
-    /// When the next try is due. The lock is fair, so namespaces take turns.
+    /// When the next retry is due. The lock is fair, so the namespaces retry in rotation.
     next_try: Mutex<Instant>,
     extra_tries: Semaphore,
 }
@@ -48,7 +48,7 @@ impl RateLimit {
         list.await
     }
 
-    pub(super) async fn wait_for_turn(&self) {
+    pub(super) async fn wait_for_retry(&self) {
         let mut next_try = self.next_try.lock().await;
         tokio::select! {
             () = tokio::time::sleep_until(*next_try) => *next_try = deadline::after(GAP),
@@ -56,7 +56,8 @@ impl RateLimit {
         }
     }
 
-    /// One fix usually mends many namespaces, so each that heals lets two more try at once.
+    /// One RBAC change usually repairs many namespaces, so each namespace that recovers lets two more retry at
+    /// once.
     pub(super) fn note_recovery(&self) {
         if self.extra_tries.available_permits() < MAX_EXTRA_TRIES {
             self.extra_tries.add_permits(2);

@@ -3,11 +3,11 @@
 //! Each attempt takes these steps, in `attempt`:
 //!
 //! 1. Admit the informers that have joined (`members.rs`). A new member needs a list.
-//! 2. If the last watch was refused, test whether a watch opens, since a list is costly.
+//! 2. If the server rejected the last watch, test whether a watch opens, because a list is costly.
 //! 3. List, unless the last watch can be resumed, and apply the list as a diff.
 //! 4. Open a watch. The members' gates open with it.
-//! 5. Apply events until the watch ends. Meanwhile, list each write of this process that the watch
-//!    does not deliver (`partial_list.rs`).
+//! 5. Apply events until the watch ends. Meanwhile, if the watch does not deliver a write of this process, list the
+//!    written object (`partial_list.rs`).
 //!
 //! After a failed attempt, `back_off` tells the members and waits.
 
@@ -20,7 +20,7 @@ use super::{
     members::{Members, next_epoch},
     partial_list::PartialLists,
     settings::WatchStyle,
-    source::Source,
+    source::WatchSource,
     store::Store,
 };
 use crate::{
@@ -29,9 +29,9 @@ use crate::{
     gate::{Readiness, State, settle},
     internal::{
         backoff::Backoff,
-        barrier::{Collection, Due, PendingWrites, Selector, Target},
+        barrier::{NeededList, PendingWrites, ResourceCollection, Selector, WriteTarget},
         client::{Items, ResourceClient, Watch, WatchEnd},
-        json::event::Event,
+        json::event::WatchEvent,
         telemetry,
     },
 };
@@ -39,36 +39,36 @@ use crate::{
 /// A watch that ends sooner than this has not shown that it works.
 const HEALTHY_WATCH: Duration = Duration::from_millis(900);
 
-/// A server may accept a watch, and refuse it in its first event. A probe waits this long for that.
+/// A server may accept a watch, and then reject it in the first event. A probe waits this long for that event.
 const PROBE: Duration = Duration::from_millis(50);
 
-/// The pause after a list that was to settle a write has failed.
+/// The pause after a failed list that was meant to bring in a write of this process.
 const SETTLE_PAUSE: Duration = Duration::from_secs(1);
 
 /// How long the first list waits for the first attempt to take the operator's Lease.
 const FIRST_CAMPAIGN: Duration = Duration::from_secs(2);
-/// For how long a new leader waits for a cache whose lists fail, before that cache fails.
+/// How long a new leader waits for a cache whose lists fail. After that, the cache counts as failed.
 const TAKEOVER_PATIENCE: Duration = Duration::from_secs(3);
 
-/// How often an optional kind that is not served is looked for, at least.
+/// The longest pause between two checks for an optional kind that is not served.
 const LOOK_FOR_KIND: Duration = Duration::from_secs(10);
 
-/// How the next try begins.
+/// How the next attempt begins.
 #[derive(Clone, Copy, PartialEq)]
-enum Next {
+enum NextAttempt {
     List,
-    /// It watches from the version that the table has reached.
+    /// Watch from the version that the table has reached.
     Resume,
-    /// It tests whether a watch opens. A list is too costly to repeat until one does.
+    /// Test whether a watch opens. A list is too costly to repeat until a watch works.
     Probe,
 }
 
 pub(super) struct Reflector {
-    source: Arc<Source>,
+    source: Arc<WatchSource>,
     members: Arc<Members>,
-    /// It is empty for the whole cluster.
+    /// The empty string stands for the whole cluster.
     namespace: Arc<str>,
-    next: Next,
+    next: NextAttempt,
     /// The resource version that the table has reached.
     version: String,
     /// The number of the last list.
@@ -79,13 +79,13 @@ pub(super) struct Reflector {
     backoff: Backoff,
     /// Whether a watch has worked since the last list.
     has_watched: bool,
-    /// Whether the last watch ended at once or went silent, and nothing has shown since that one works.
+    /// Whether the last watch ended at once or went silent.
     last_watch_failed: bool,
     /// Whether the headers of a watch have ever been late. Some proxies hold them until the first event.
     headers_may_be_held: bool,
 }
 
-/// However the task ends, even before its first poll, the gates of the members that are left fail.
+/// However the task ends, even before its first poll, the gates of the remaining members fail.
 impl Drop for Reflector {
     fn drop(&mut self) {
         if std::thread::panicking() {
@@ -97,9 +97,9 @@ impl Drop for Reflector {
 }
 
 impl Reflector {
-    pub(super) fn new(source: Arc<Source>, members: Arc<Members>, namespace: String) -> Self {
+    pub(super) fn new(source: Arc<WatchSource>, members: Arc<Members>, namespace: String) -> Self {
         let backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(10));
-        let collection = Collection {
+        let collection = ResourceCollection {
             group: source.api.endpoint.group.clone(),
             resource: source.api.endpoint.resource.clone(),
             namespace: namespace.clone(),
@@ -119,7 +119,7 @@ impl Reflector {
             namespace: namespace.into(),
             writes: Arc::new(writes),
             partial_lists: PartialLists::default(),
-            next: Next::List,
+            next: NextAttempt::List,
             version: String::new(),
             epoch: 0,
             backoff: backoff.with_jitter(),
@@ -130,7 +130,7 @@ impl Reflector {
     }
 
     pub(super) async fn run(mut self) {
-        // A list from before a term of leadership would have to be made again in that term.
+        // Wait briefly for the Lease. A list made before this process became the leader would have to be repeated.
         let context = &self.source.api.context;
         settle(context, scope(&self.namespace), FIRST_CAMPAIGN).await;
         context.barrier().subscribe(&self.writes);
@@ -150,12 +150,12 @@ impl Reflector {
         let (began, epoch) = (self.writes.begin_list(), next_epoch());
         self.members.each(|store, handle| {
             store.note_served(handle, false);
-            store.end_list(handle, &Target::namespace(&self.namespace), epoch);
+            store.end_list(handle, &WriteTarget::namespace(&self.namespace), epoch);
             handle.note_contact();
         });
         self.writes.relisted(began, "");
         self.open_gates();
-        self.next = Next::List;
+        self.next = NextAttempt::List;
         let pause = self.backoff.next_pause().min(LOOK_FOR_KIND);
         self.rest(pause, true).await;
     }
@@ -183,7 +183,7 @@ impl Reflector {
 
         let mut pause = self.backoff.next_pause();
         if error.is_fatal() {
-            // Someone is waiting to see their fix work, and a refusal costs the server little.
+            // Someone may be waiting to see their RBAC change work, and a rejected request costs the server little.
             pause = pause.min(Duration::from_millis(fastrand::u64(2000..4000)));
         }
         let asked = error.retry_after().unwrap_or_default();
@@ -194,12 +194,12 @@ impl Reflector {
             .await;
     }
 
-    /// Waits before the next attempt. A new member ends the wait, since it has no answer yet.
+    /// Waits before the next attempt. A new member ends the wait, because that member has no state to report yet.
     async fn rest(&self, pause: Duration, is_rate_limited: bool) {
         let wait = async {
             tokio::time::sleep(pause).await;
             if is_rate_limited {
-                self.source.rate_limit.wait_for_turn().await;
+                self.source.rate_limit.wait_for_retry().await;
             }
         };
         tokio::select! {
@@ -208,7 +208,8 @@ impl Reflector {
         }
     }
 
-    /// A namespace that is being deleted takes the operator's Role with it, and then waits for the operator's finalizer.
+    /// Explains a 403 that is caused by the deletion of a namespace. The deletion removes the operator's Role, and
+    /// then waits for the operator's finalizer.
     fn explain_denial(&self, store: &dyn Store, error: Error) -> Error {
         let ResourceClient {
             endpoint, context, ..
@@ -241,27 +242,27 @@ what the manifest made, and stop watching the namespace"
     }
 
     async fn attempt(&mut self) -> Result<()> {
-        if self.members.admit() && self.next == Next::Resume {
-            self.next = Next::List;
+        if self.members.admit() && self.next == NextAttempt::Resume {
+            self.next = NextAttempt::List;
         }
         // After a failure, a resumed watch would be "ready" while it was still catching up.
-        if self.next == Next::Resume && self.state() == State::Failed {
-            self.next = Next::Probe;
+        if self.next == NextAttempt::Resume && self.state() == State::Failed {
+            self.next = NextAttempt::Probe;
         }
-        if self.next == Next::Probe {
+        if self.next == NextAttempt::Probe {
             self.probe().await?;
-            self.next = Next::List;
+            self.next = NextAttempt::List;
         }
-        if self.next == Next::List {
+        if self.next == NextAttempt::List {
             let source = self.source.clone();
             source.rate_limit.list(self.list()).await?;
-            self.next = Next::Resume;
+            self.next = NextAttempt::Resume;
         }
 
         let (source, namespace) = (self.source.clone(), self.namespace.clone());
         let sent = Instant::now();
         let opened = self.open(&source, &namespace).await;
-        let mut watch = opened.inspect_err(|error| self.next = self.after_refusal(error))?;
+        let mut watch = opened.inspect_err(|error| self.next = self.after_rejection(error))?;
         if self.state() == State::Failed {
             source.rate_limit.note_recovery();
         }
@@ -277,13 +278,13 @@ what the manifest made, and stop watching the namespace"
         });
     }
 
-    fn note_doubt(&self, error: &Error) {
+    fn note_access_retry(&self, error: &Error) {
         self.members
-            .each(|store, handle| store.health().note_doubt(handle, error));
+            .each(|store, handle| store.health().note_access_retry(handle, error));
     }
 
-    /// Applies a list as a diff, page by page. The list is consistent, so each of its objects is
-    /// at least as new as the one that it replaces, even if a later page fails.
+    /// Applies a list as a diff, page by page. The list is consistent, so each listed object is at least as new as
+    /// the cached version that it replaces, even if a later page fails.
     async fn list(&mut self) -> Result<()> {
         let Self {
             source,
@@ -305,7 +306,7 @@ what the manifest made, and stop watching the namespace"
                 is_empty = false;
                 Ok(())
             },
-            doubt: &|error| self.note_doubt(error),
+            on_retry: &|error| self.note_access_retry(error),
             own_backoff: true,
         };
         let version = source
@@ -316,7 +317,7 @@ what the manifest made, and stop watching the namespace"
             return Err(self.being_deleted());
         }
         members.each(|store, handle| {
-            store.end_list(handle, &Target::namespace(namespace), epoch);
+            store.end_list(handle, &WriteTarget::namespace(namespace), epoch);
             store.note_served(handle, true);
             handle.note_progress(&version);
         });
@@ -330,20 +331,20 @@ what the manifest made, and stop watching the namespace"
 
     /// `Ok` if a watch would work, given a version that has not expired.
     async fn probe(&mut self) -> Result<()> {
-        let refusal = match self.open(&self.source, &self.namespace).await {
+        let rejection = match self.open(&self.source, &self.namespace).await {
             Err(error) => error,
             Ok(mut watch) => match tokio::time::timeout(PROBE, watch.next()).await {
-                Ok(Err(WatchEnd::Failed(error))) if is_refusal(&error) => error,
+                Ok(Err(WatchEnd::Failed(error))) if is_rejection(&error) => error,
                 _ => return Ok(()),
             },
         };
-        match refusal.signal() {
+        match rejection.signal() {
             Some(Signal::Expired) => Ok(()),
-            _ => Err(refusal),
+            _ => Err(rejection),
         }
     }
 
-    async fn open<'a>(&self, source: &'a Source, namespace: &'a str) -> Result<Watch<'a>> {
+    async fn open<'a>(&self, source: &'a WatchSource, namespace: &'a str) -> Result<Watch<'a>> {
         let style = match self.state() {
             _ if !self.headers_may_be_held => WatchStyle::Plain,
             State::Ready => WatchStyle::Patient,
@@ -351,32 +352,33 @@ what the manifest made, and stop watching the namespace"
             _ => WatchStyle::Short,
         };
         let times = source.timeouts.of_watch(style);
-        let doubt = |error: &Error| self.note_doubt(error);
-        let Source { api, query, .. } = source;
-        api.watch(scope(namespace), query, &self.version, times, &doubt)
+        let on_retry = |error: &Error| self.note_access_retry(error);
+        let WatchSource { api, query, .. } = source;
+        api.watch(scope(namespace), query, &self.version, times, &on_retry)
             .await
     }
 
-    fn after_refusal(&mut self, error: &Error) -> Next {
+    fn after_rejection(&mut self, error: &Error) -> NextAttempt {
         match error.signal() {
-            Some(Signal::Expired) => return Next::List,
-            Some(Signal::Throttled) => return Next::Resume,
+            Some(Signal::Expired) => return NextAttempt::List,
+            Some(Signal::Throttled) => return NextAttempt::Resume,
             _ => {}
         }
         if error.kind() == ErrorKind::Timeout && !self.headers_may_be_held {
             self.headers_may_be_held = true;
-            return Next::Resume;
+            return NextAttempt::Resume;
         }
         // From here on the watch is not resumed: the server may be back from an older backup, and
         // would then accept our resource version and send nothing.
         if self.has_watched && !error.is_fatal() {
-            Next::List
+            NextAttempt::List
         } else {
-            Next::Probe
+            NextAttempt::Probe
         }
     }
 
-    /// Applies events until the watch ends, and lists what it does not deliver of our own writes.
+    /// Applies events until the watch ends. Meanwhile it lists the writes of this process that the watch does not
+    /// deliver.
     async fn follow(&mut self, watch: &mut Watch<'_>) -> WatchEnd {
         let writes = self.writes.clone();
         let due_after = |pause: Duration| {
@@ -417,14 +419,15 @@ what the manifest made, and stop watching the namespace"
         }
     }
 
-    async fn apply(&mut self, event: Event<'_>) -> Result<()> {
-        let is_delete = matches!(event, Event::Deleted(_));
-        let (Event::Applied(meta, _) | Event::Deleted(meta) | Event::Bookmark(meta)) = &event
+    async fn apply(&mut self, event: WatchEvent<'_>) -> Result<()> {
+        let is_delete = matches!(event, WatchEvent::Deleted(_));
+        let (WatchEvent::Applied(meta, _) | WatchEvent::Deleted(meta) | WatchEvent::Bookmark(meta)) =
+            &event
         else {
             return Ok(());
         };
         if !self.partial_lists.has_passed(meta) {
-            if let Event::Applied(_, json) = &event {
+            if let WatchEvent::Applied(_, json) = &event {
                 self.members
                     .each(|store, handle| store.apply(handle, self.epoch, meta, json));
             } else if is_delete {
@@ -444,9 +447,9 @@ what the manifest made, and stop watching the namespace"
         Ok(())
     }
 
-    /// Makes the lists that are due. It is false if the whole collection must be listed again.
-    async fn settle(&mut self, due: Due) -> Result<bool> {
-        let Due::Lists(targets) = due else {
+    /// Makes the partial lists that are due. Returns false if the whole collection must be listed again.
+    async fn settle(&mut self, due: NeededList) -> Result<bool> {
+        let NeededList::Lists(targets) = due else {
             return Ok(false);
         };
         for target in &targets {
@@ -462,7 +465,7 @@ what the manifest made, and stop watching the namespace"
         Ok(true)
     }
 
-    /// Before the last object goes, asks whether its CRD is going too.
+    /// Before the last object is removed from the table, checks whether the CRD is being deleted.
     async fn check_still_served(&self) -> Result<()> {
         if self.members.ask(|store, handle| store.holds_one(handle)) != Some(true) {
             return Ok(());
@@ -470,7 +473,7 @@ what the manifest made, and stop watching the namespace"
         match discovery::served(&self.source.api).await {
             Served::Presumably => Ok(()),
             Served::BeingDeleted => Err(self.being_deleted()),
-            // A list will tell whether it is gone, or only hidden from us.
+            // A list will show whether the resource is gone, or only hidden from discovery.
             Served::Unlisted => {
                 Err(self.error(ErrorKind::Unavailable, "discovery does not have it"))
             }
@@ -482,15 +485,15 @@ what the manifest made, and stop watching the namespace"
             self.backoff.reset();
             self.has_watched = true;
         }
-        // Two such watches in a row may never deliver anything. A list does.
+        // After two failed watches in a row, watches may never deliver anything, so the next attempt lists.
         let has_failed = !has_lasted || matches!(end, WatchEnd::Silent(_));
         let has_failed_twice = has_failed && self.last_watch_failed;
         self.last_watch_failed = has_failed;
         self.next = match &end {
-            WatchEnd::Failed(error) if is_refusal(error) => self.after_refusal(error),
-            WatchEnd::Failed(_) | WatchEnd::Idle => Next::List,
-            _ if has_failed_twice => Next::List,
-            _ => Next::Resume,
+            WatchEnd::Failed(error) if is_rejection(error) => self.after_rejection(error),
+            WatchEnd::Failed(_) | WatchEnd::Idle => NextAttempt::List,
+            _ if has_failed_twice => NextAttempt::List,
+            _ => NextAttempt::Resume,
         };
         match end {
             WatchEnd::Closed if has_failed_twice => {
@@ -529,7 +532,7 @@ fn scope(namespace: &str) -> Option<&str> {
     Some(namespace).filter(|it| !it.is_empty())
 }
 
-/// Whether an error in the body of a watch is one that a list would not cure.
-fn is_refusal(error: &Error) -> bool {
+/// Whether an error in the body of a watch is a rejection, which a new list would not cure.
+fn is_rejection(error: &Error) -> bool {
     error.is_fatal() || error.signal() == Some(Signal::Throttled)
 }

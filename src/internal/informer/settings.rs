@@ -10,7 +10,7 @@ use crate::{
     },
 };
 
-/// How long a cache waits before it calls something a fault.
+/// How long a cache waits before it treats a delay as a fault.
 ///
 /// ```
 /// # use std::time::Duration;
@@ -43,19 +43,18 @@ impl Timeouts {
         self
     }
 
-    /// The longest life of one watch request: 30 s by default, and from 1 s to an hour. A connection
-    /// that has gone silent is replaced a sixth later (2 s at least, 30 s at most), and rights that
-    /// were revoked are noticed at the next watch. Under a staleness limit of less than 90 s, a watch
-    /// lives for half that limit at most.
+    /// The longest life of one watch request: 30 s by default, and from 1 s to an hour. A connection that has gone
+    /// silent is replaced after a further sixth of that time (2 s at least, 30 s at most). A revoked permission is
+    /// noticed at the next watch. If the staleness limit is under 90 s, a watch lives for at most half that limit.
     #[must_use]
     pub fn watch(mut self, timeout: Duration) -> Self {
         self.watch = timeout;
         self
     }
 
-    /// How long after its last contact with the server a cache in trouble keeps answering, or
-    /// keeps its waiters waiting, before it fails: 2 minutes by default. A list, an event, a bookmark
-    /// and the clean end of a watch are contact. The headers of a watch are not.
+    /// How long a cache with a transient fault keeps answering, or keeps its waiters waiting, before it fails: 2
+    /// minutes by default. The time counts from the last contact with the server. A list, an event, a bookmark and
+    /// the clean end of a watch count as contact. The headers of a watch do not.
     #[must_use]
     pub fn staleness(mut self, limit: Duration) -> Self {
         self.staleness = limit;
@@ -65,7 +64,8 @@ impl Timeouts {
     pub(super) fn of_watch(&self, style: WatchStyle) -> WatchTimes {
         let lifetime = match style {
             WatchStyle::Short => Duration::ZERO,
-            // A quiet watch can prove itself in time only by ending.
+            // With such a short limit, a quiet watch gets no bookmark in time, so only its end can count as
+            // contact.
             _ if self.staleness < BOOKMARK_INTERVAL => self.watch.min(self.staleness / 2),
             _ => self.watch,
         };
@@ -90,14 +90,14 @@ impl Timeouts {
 /// An API server sends a quiet watch a bookmark about once a minute. This leaves room for its jitter.
 const BOOKMARK_INTERVAL: Duration = Duration::from_secs(90);
 
-/// What a watch expects of its headers.
+/// When the response headers of a watch are expected. Some proxies hold the headers back.
 #[derive(Clone, Copy)]
 pub(super) enum WatchStyle {
-    /// They come as promptly as those of any request.
+    /// The headers come as promptly as those of any request.
     Plain,
-    /// They may come as late as its end.
+    /// The headers may come as late as the end of the watch.
     Patient,
-    /// They may come as late as its end, which is after a second.
+    /// The headers may come as late as the end of the watch, so the watch lasts only a second.
     Short,
 }
 
@@ -109,7 +109,8 @@ pub(crate) struct Settings {
     pub name: Option<String>,
     /// Whether a kind that the server does not serve counts as having no objects.
     pub is_optional: bool,
-    /// Whether it stays out of the operator's probes and permissions, because a cache there stands for it.
+    /// Whether the informer is left out of the operator's probes and permissions, because another cache covers it
+    /// there.
     pub is_private: bool,
     /// Bad input that a builder has met. It fails the gate.
     pub invalid: Option<Error>,
@@ -131,8 +132,8 @@ impl Settings {
         self.namespaces = Some(namespaces.into_iter().map(Into::into).collect());
     }
 
-    /// A client with the request timeout of these settings. A request that is denied asks for all of
-    /// `verbs` in the scope.
+    /// A client with the request timeout of these settings. If a request is forbidden, the RBAC manifest in its
+    /// error grants all of `verbs` in the watched namespaces.
     pub(crate) fn client(
         &self,
         context: &Context,
@@ -145,7 +146,7 @@ impl Settings {
             .needing(needs, self.namespaces.is_none())
     }
 
-    /// The namespaces to watch. The empty name stands for the whole cluster, and cannot be input.
+    /// The namespaces to watch. The empty name stands for the whole cluster, and a user cannot pass that name.
     pub(super) fn scope(&self) -> Result<BTreeSet<String>> {
         if let Some(error) = &self.invalid {
             return Err(error.clone());

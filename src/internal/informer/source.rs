@@ -3,8 +3,8 @@
 use super::{rate_limit::RateLimit, settings::Timeouts};
 use crate::internal::client::{Query, ResourceClient};
 
-/// The reflectors that one informer has started share it.
-pub(super) struct Source {
+/// The reflectors that one informer has started share one value of this type.
+pub(super) struct WatchSource {
     pub api: ResourceClient,
     pub query: Query,
     pub timeouts: Timeouts,

@@ -2,11 +2,16 @@
 
 use parking_lot::RwLock;
 
-use super::{EventHandler, Names, ReflectorHandle, Table, health::Health};
+use super::{
+    handle::ReflectorHandle,
+    health::InformerHealth,
+    names::Names,
+    table::{EventHandler, Table},
+};
 use crate::{
     Error, ErrorKind, Result,
     internal::{
-        barrier::{Stamp, Target},
+        barrier::{Stamp, WriteTarget},
         client::{Query, ResourceClient},
         json::cursor::Meta,
         key::Key,
@@ -16,20 +21,21 @@ use crate::{
 /// Turns an object's bytes into what is kept of it. It runs outside every lock.
 pub(crate) type Decode<V> = Box<dyn Fn(&Meta<'_>, &[u8]) -> Result<V, String> + Send + Sync>;
 
-/// Stands for the kind itself in a record of reads. No object has an empty name.
+/// The key that records a read of "is this kind served?". It cannot collide, because no object has an empty name.
 pub(super) fn presence_key(namespace: Option<&str>) -> Key {
     Key::new(namespace.unwrap_or_default(), "")
 }
 
 /// What a reflector writes to. It is a trait object, so that the reflector is compiled only once.
 pub(super) trait Store: Send + Sync {
-    fn health(&self) -> &Health;
-    /// If the table has this very object, notes that the list `epoch` has it too.
+    fn health(&self) -> &InformerHealth;
+    /// Returns whether the table has this object with the same content. If so, notes that the list `epoch`
+    /// contained it.
     fn confirm(&self, epoch: u32, meta: &Meta<'_>, json: &[u8]) -> bool;
     fn apply(&self, reflector: &ReflectorHandle, epoch: u32, meta: &Meta<'_>, json: &[u8]);
     fn delete(&self, reflector: &ReflectorHandle, meta: &Meta<'_>);
-    /// The list of `target` is whole: what it lacked is gone.
-    fn end_list(&self, reflector: &ReflectorHandle, target: &Target, epoch: u32);
+    /// The list of `target` is complete, so the objects that it did not contain are removed.
+    fn end_list(&self, reflector: &ReflectorHandle, target: &WriteTarget, epoch: u32);
     /// A list has shown whether the server serves the kind.
     fn note_served(&self, reflector: &ReflectorHandle, is_served: bool);
     /// The reflector has listed, and is watching.
@@ -40,7 +46,7 @@ pub(super) trait Store: Send + Sync {
     /// Whether the next delete would leave the reflector with no object.
     fn holds_one(&self, reflector: &ReflectorHandle) -> bool;
     /// Whether `target` has objects, and the reflector has no others.
-    fn holds_only(&self, reflector: &ReflectorHandle, target: &Target) -> bool;
+    fn holds_only(&self, reflector: &ReflectorHandle, target: &WriteTarget) -> bool;
     fn version(&self, namespace: &str, name: &str) -> Option<Stamp>;
 
     /// The names of the objects in `namespace`, if every one of them is terminating.
@@ -52,7 +58,7 @@ pub(super) trait Store: Send + Sync {
 pub(super) struct Shared<H: EventHandler> {
     /// Where both are locked, this is locked before the health.
     pub table: RwLock<Table<H>>,
-    pub health: Health,
+    pub health: InformerHealth,
     pub decode: Decode<H::Value>,
     pub names: Names,
     /// `None` for a test double.
@@ -77,10 +83,10 @@ impl<H: EventHandler> Shared<H> {
     }
 }
 
-// A reflector that has left the scope may still be running, and must not touch the objects of its
-// successor. So each method checks that it is active, under the table's lock.
+// The reflector of a namespace that was removed may still be running, and must not touch the objects of a newer
+// reflector for that namespace. So each method checks under the table's lock that the reflector is active.
 impl<H: EventHandler> Store for Shared<H> {
-    fn health(&self) -> &Health {
+    fn health(&self) -> &InformerHealth {
         &self.health
     }
 
@@ -116,7 +122,7 @@ impl<H: EventHandler> Store for Shared<H> {
         }
     }
 
-    fn end_list(&self, reflector: &ReflectorHandle, target: &Target, epoch: u32) {
+    fn end_list(&self, reflector: &ReflectorHandle, target: &WriteTarget, epoch: u32) {
         let mut table = self.table.write();
         if reflector.is_active() {
             table.remove_older(target, epoch);
@@ -150,7 +156,7 @@ impl<H: EventHandler> Store for Shared<H> {
         table.values(reflector.namespace()).take(2).count() == 1
     }
 
-    fn holds_only(&self, reflector: &ReflectorHandle, target: &Target) -> bool {
+    fn holds_only(&self, reflector: &ReflectorHandle, target: &WriteTarget) -> bool {
         let table = self.table.read();
         let held = match &target.name {
             Some(name) => usize::from(table.get(&target.namespace, name).is_some()),

@@ -4,17 +4,17 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use tokio::time::MissedTickBehavior;
 
-use super::{members::Member, source::Source, store::Store, watches::Membership};
+use super::{members::Member, source::WatchSource, store::Store, watches::Membership};
 use crate::internal::telemetry;
 
 /// However the task ends, even before its first poll, the informer's gate fails.
-pub(super) struct Supervisor {
-    source: Arc<Source>,
+pub(super) struct InformerSupervisor {
+    source: Arc<WatchSource>,
     store: Arc<dyn Store>,
     memberships: HashMap<String, Membership>,
 }
 
-impl Drop for Supervisor {
+impl Drop for InformerSupervisor {
     fn drop(&mut self) {
         if std::thread::panicking() {
             self.store.stop("its task panicked", true);
@@ -24,9 +24,9 @@ impl Drop for Supervisor {
     }
 }
 
-impl Supervisor {
-    /// It joins the reflectors at once, so that the informers which are made together share their first list.
-    pub(super) fn new(source: Source, store: Arc<dyn Store>) -> Self {
+impl InformerSupervisor {
+    /// Joins the reflectors at once, so that informers which are created together share their first list.
+    pub(super) fn new(source: WatchSource, store: Arc<dyn Store>) -> Self {
         let mut supervisor = Self {
             source: Arc::new(source),
             store,

@@ -19,7 +19,7 @@ use super::{
 use crate::{
     Result,
     internal::{
-        barrier::{Stamp, Target},
+        barrier::{Stamp, WriteTarget},
         json::cursor::{Meta, after_type},
         key::Key,
     },
@@ -66,15 +66,15 @@ pub(crate) trait EventHandler: Send + Sync + Sized + 'static {
     fn closed(&mut self) {}
 }
 
-pub(crate) struct Entry<V> {
+pub(crate) struct TableEntry<V> {
     fingerprint: u64,
     pub(super) version: Stamp,
-    /// The latest list that had it.
+    /// The number of the latest list that contained the object.
     epoch: AtomicU32,
     pub value: Result<V>,
 }
 
-type Space<V> = HashMap<Arc<str>, Entry<V>, RandomState>;
+type Space<V> = HashMap<Arc<str>, TableEntry<V>, RandomState>;
 
 pub(crate) type Spaces<V> = HashMap<Arc<str>, Space<V>, RandomState>;
 
@@ -112,7 +112,7 @@ impl<S: EventHandler> Table<S> {
         Some(self.entry(namespace, name)?.version)
     }
 
-    fn entry(&self, namespace: &str, name: &str) -> Option<&Entry<S::Value>> {
+    fn entry(&self, namespace: &str, name: &str) -> Option<&TableEntry<S::Value>> {
         self.spaces.get(namespace)?.get(name)
     }
 
@@ -140,7 +140,7 @@ impl<S: EventHandler> Table<S> {
             .sum()
     }
 
-    /// Why each object in `namespace`, or in all, that does not decode does not.
+    /// The error of each object that does not decode, in `namespace` or in all namespaces.
     pub(crate) fn unreadable(&self, namespace: Option<&str>) -> Vec<crate::Error> {
         let keys = self
             .unreadable
@@ -154,7 +154,7 @@ impl<S: EventHandler> Table<S> {
         self.complete
     }
 
-    /// A hash of an object's content. Its resource version would not do: after etcd is restored
+    /// A hash of an object's content. The resource version cannot serve instead, because after etcd is restored
     /// from a backup, the same version can be given to other content.
     pub(super) fn fingerprint(&self, meta: &Meta<'_>, json: &[u8]) -> u64 {
         let content = after_type(json);
@@ -168,7 +168,8 @@ impl<S: EventHandler> Table<S> {
         hasher.finish()
     }
 
-    /// If this very content is held, notes that list `epoch` has it.
+    /// Returns whether the table has this object with the same content. If so, notes that the list `epoch`
+    /// contained it.
     pub(super) fn confirm(&self, meta: &Meta<'_>, fingerprint: u64, epoch: u32) -> bool {
         let Some(entry) = self.entry(&meta.namespace, &meta.name) else {
             return false;
@@ -210,7 +211,7 @@ impl<S: EventHandler> Table<S> {
         let before = before.and_then(Result::ok);
         self.handler
             .changed(&key, before.as_ref(), value.as_mut().ok());
-        self.journal.push(|| journal::Change {
+        self.journal.push(|| journal::JournalEntry {
             changed: changed::<S>(&key, before.iter().chain(&value)),
             before: version_before,
             version: Some(version),
@@ -221,7 +222,7 @@ impl<S: EventHandler> Table<S> {
         });
         space.insert(
             key.name,
-            Entry {
+            TableEntry {
                 fingerprint,
                 version,
                 epoch: AtomicU32::new(epoch),
@@ -245,7 +246,7 @@ impl<S: EventHandler> Table<S> {
         let before = entry.value.ok();
         self.unreadable.remove(&key);
         self.handler.changed(&key, before.as_ref(), None);
-        self.journal.push(|| journal::Change {
+        self.journal.push(|| journal::JournalEntry {
             changed: changed::<S>(&key, before.iter()),
             before: Some(entry.version),
             version,
@@ -256,9 +257,9 @@ impl<S: EventHandler> Table<S> {
         });
     }
 
-    /// Removes what list `epoch` of `target` did not have.
-    pub(super) fn remove_older(&mut self, target: &Target, epoch: u32) {
-        let is_older = |entry: &Entry<S::Value>| entry.epoch.load(Relaxed) != epoch;
+    /// Removes the objects of `target` that the list `epoch` did not contain.
+    pub(super) fn remove_older(&mut self, target: &WriteTarget, epoch: u32) {
+        let is_older = |entry: &TableEntry<S::Value>| entry.epoch.load(Relaxed) != epoch;
         match (&*target.namespace, &target.name) {
             (namespace, Some(name)) => {
                 if self.entry(namespace, name).is_some_and(is_older) {
@@ -279,7 +280,7 @@ impl<S: EventHandler> Table<S> {
         };
         self.presence_readers
             .retain(|reader| reader.unbounded_send(changed.clone()).is_ok());
-        self.journal.push(|| journal::Change {
+        self.journal.push(|| journal::JournalEntry {
             changed,
             before: None,
             version: None,
@@ -330,7 +331,7 @@ impl<S: EventHandler> Table<S> {
     fn remove_where(
         &mut self,
         namespace: Option<&str>,
-        should_go: impl Fn(&str, &Entry<S::Value>) -> bool,
+        should_go: impl Fn(&str, &TableEntry<S::Value>) -> bool,
     ) {
         let mut keys = Vec::new();
         for (namespace, space) in self.spaces_in(namespace) {
@@ -357,7 +358,7 @@ impl<S: EventHandler> Table<S> {
     }
 }
 
-/// The change of an object that had, or has, these values.
+/// Describes a change of an object, with the index keys of its old and new `values`.
 pub(super) fn changed<'a, S: EventHandler>(
     key: &Key,
     values: impl Iterator<Item = &'a S::Value>,

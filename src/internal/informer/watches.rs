@@ -13,16 +13,17 @@ use super::{
     members::{Member, Members},
     reflector::Reflector,
     settings::Timeouts,
-    source::Source,
+    source::WatchSource,
 };
 use crate::internal::client::Query;
 
 /// The running reflectors of the whole process.
-static REFLECTORS: LazyLock<Mutex<HashMap<Subject, Weak<Running>>>> = LazyLock::new(Mutex::default);
+static REFLECTORS: LazyLock<Mutex<HashMap<ReflectorKey, Weak<ReflectorTask>>>> =
+    LazyLock::new(Mutex::default);
 
-/// All that decides how a reflector behaves.
+/// Everything that decides how a reflector behaves. Informers with equal keys share a reflector.
 #[derive(PartialEq, Eq, Hash)]
-struct Subject {
+struct ReflectorKey {
     context: usize,
     api_version: String,
     resource: String,
@@ -33,22 +34,22 @@ struct Subject {
 }
 
 /// A reflector's task, which stops when its last member has left.
-struct Running {
+struct ReflectorTask {
     members: Arc<Members>,
     task: AbortHandle,
 }
 
-/// Dropping it takes a member from its reflector.
+/// Dropping a membership removes the member from its reflector.
 pub(super) struct Membership {
-    running: Arc<Running>,
+    running: Arc<ReflectorTask>,
     pub handle: Arc<ReflectorHandle>,
 }
 
 impl Membership {
     /// Adds `member` to the reflector of its namespace, and starts that reflector if there is none.
-    pub(super) fn new(source: &Arc<Source>, member: Member) -> Self {
+    pub(super) fn new(source: &Arc<WatchSource>, member: Member) -> Self {
         let handle = member.handle.clone();
-        let subject = Subject {
+        let subject = ReflectorKey {
             context: source.api.context.id(),
             api_version: source.api.endpoint.api_version(),
             resource: source.api.endpoint.resource.clone(),
@@ -67,8 +68,8 @@ impl Membership {
         members.join(member);
         let reflector = Reflector::new(source.clone(), members.clone(), handle.key.clone());
         let task = tokio::spawn(reflector.run()).abort_handle();
-        let running = Arc::new(Running { members, task });
-        // The reflectors that have stopped are swept out only when the map would otherwise grow.
+        let running = Arc::new(ReflectorTask { members, task });
+        // Stopped reflectors are removed from the map only when the map would otherwise grow.
         if all.len() == all.capacity() {
             all.retain(|_, it| it.strong_count() > 0);
         }
@@ -77,7 +78,7 @@ impl Membership {
     }
 }
 
-impl Drop for Running {
+impl Drop for ReflectorTask {
     fn drop(&mut self) {
         self.task.abort();
     }

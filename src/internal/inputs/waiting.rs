@@ -1,4 +1,4 @@
-//! The removals that an input has held up, with the live versions of their inputs at that time.
+//! The removals that a changed input has held up, with the live versions of their inputs at that time.
 
 use std::{collections::HashMap, sync::LazyLock, time::Duration};
 
@@ -6,19 +6,19 @@ use kube_client::core::ObjectMeta;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::{Input, InputId};
-use crate::{internal::barrier::Stamp, scope::Comparison};
+use super::{DecisionInput, InputId};
+use crate::{internal::barrier::Stamp, scope::LiveComparison};
 
-/// A removal waits this long for a moment at which its one changing input stands still.
+/// If one input keeps changing, a removal waits this long for a reconcile that finds the input unchanged.
 const WAIT_FOR_ONE: Duration = Duration::from_secs(2);
-/// Several changing inputs may never have been as they were read at the same instant, so a removal
-/// waits longer for them.
+/// If several inputs keep changing, the versions that a reconcile read may never have existed together. So a
+/// removal waits longer.
 const WAIT_FOR_SEVERAL: Duration = Duration::from_secs(5);
 /// A live read that is older than this justifies nothing, and the wait begins again.
 const LIFETIME: Duration = Duration::from_secs(15);
 
-/// The entries are by UID. They are not kept in the pieces, since a piece may be made anew in each
-/// reconcile.
+/// The waiting removals, by the UID of the object. They are kept here because a `Writer` or a reconciler may be
+/// created anew in each reconcile.
 static WAITING: LazyLock<Mutex<HashMap<String, Waiting>>> = LazyLock::new(Mutex::default);
 
 struct Waiting {
@@ -33,12 +33,12 @@ struct Waiting {
 
 /// The first live read of one input.
 struct FirstRead {
-    /// `None` if the input was not among the first ones.
+    /// `None` if the reconcile that began the wait did not have this input.
     digest: Option<u64>,
     versions: Vec<(Option<String>, Stamp)>,
 }
 
-/// Makes the wait of `object` that of its next `version`.
+/// Carries the wait of `object` over to its next `version`.
 pub(super) fn move_on(object: &ObjectMeta, version: &str) {
     let mut all = WAITING.lock();
     let waiting = object.uid.as_ref().and_then(|uid| all.get_mut(uid));
@@ -49,8 +49,11 @@ pub(super) fn move_on(object: &ObjectMeta, version: &str) {
     }
 }
 
-/// Whether `object` may go although some of `inputs` have changed. If not, its wait goes on or begins.
-pub(super) fn has_waited_enough(object: &ObjectMeta, inputs: &[(Input, Comparison)]) -> bool {
+/// Whether `object` may be removed although some of `inputs` have changed. If not, its wait begins or continues.
+pub(super) fn has_waited_enough(
+    object: &ObjectMeta,
+    inputs: &[(DecisionInput, LiveComparison)],
+) -> bool {
     let Some((uid, version)) = object.uid.as_ref().zip(object.resource_version.as_ref()) else {
         return false;
     };

@@ -2,8 +2,8 @@
 
 /// The length of the array that `json` starts with; `None` if it is cut off.
 ///
-/// `managedFields` is nine tenths of an object's metadata: thousands of tiny tokens, and next to no
-/// brackets. So this goes from bracket to bracket, and only asks whether each is inside a string.
+/// `managedFields` is nine tenths of an object's metadata. It has thousands of tiny tokens, and almost no square
+/// brackets. So this jumps from bracket to bracket, and checks only whether each bracket is inside a string.
 pub(super) fn array_length(json: &[u8]) -> Option<usize> {
     let mut depth = 0;
     let mut in_string = false;

@@ -14,7 +14,7 @@ pub(crate) struct Meta<'a> {
     pub namespace: Cow<'a, str>,
     pub uid: Cow<'a, str>,
     pub resource_version: Cow<'a, str>,
-    /// The bytes of that array. They have not been checked for being JSON.
+    /// The bytes of the `managedFields` array. They have not been checked to be valid JSON.
     pub managed_fields: &'a [u8],
 }
 
@@ -26,8 +26,8 @@ impl<'a> Meta<'a> {
             .map_err(|stop| stop.why("it is cut off"))
     }
 
-    /// `json`, which this was read from, with `null` for its `managedFields`. That saves building a
-    /// tree of several hundred maps only to drop it.
+    /// `json`, from which this metadata was read, with `null` for its `managedFields`. That saves building a tree
+    /// of several hundred maps only to drop it.
     pub(crate) fn without_managed_fields(&self, json: &'a [u8]) -> Cow<'a, [u8]> {
         match self.around_managed_fields(json) {
             Some([before, after]) => Cow::Owned([before, b"null", after].concat()),
@@ -35,7 +35,7 @@ impl<'a> Meta<'a> {
         }
     }
 
-    /// What comes before and after `managedFields` in `json`, which this was read from.
+    /// The bytes before and after `managedFields` in `json`, from which this metadata was read.
     pub(crate) fn around_managed_fields<'j>(&self, json: &'j [u8]) -> Option<[&'j [u8]; 2]> {
         let start = json.element_offset(self.managed_fields.first()?)?;
         let end = start + self.managed_fields.len();
@@ -43,8 +43,8 @@ impl<'a> Meta<'a> {
     }
 }
 
-/// An object from its first member that is not `kind` or `apiVersion`. A watch event begins with
-/// those two and an item of a list may not, so only this part is the same in both.
+/// The JSON of an object, starting at its first member that is not `kind` or `apiVersion`. An object in a watch
+/// event begins with those two members and an item of a list may not, so only the rest is the same in both.
 pub(crate) fn after_type(json: &[u8]) -> &[u8] {
     let mut cursor = Cursor::whole(json);
     if cursor.expect(b'{').is_err() {
@@ -84,12 +84,12 @@ pub(crate) fn decode_metadata<'a, T: Deserialize<'a>>(json: &'a [u8]) -> Result<
 pub(crate) enum Stop {
     /// More bytes are needed.
     Short,
-    /// No further byte can mend it.
+    /// The JSON is invalid, whatever bytes follow.
     Bad(String),
 }
 
 impl Stop {
-    /// The reason, where no more bytes will come.
+    /// The error message, for when no more bytes will come. `short` is the message for JSON that is cut off.
     pub(crate) fn why(self, short: &str) -> String {
         match self {
             Self::Short => short.into(),
@@ -109,7 +109,8 @@ impl<'a> Cursor<'a> {
     }
 
     pub(crate) fn partial(bytes: &'a [u8]) -> Self {
-        // A number at the very end may go on, and serde calls a cut one invalid rather than short.
+        // A number at the very end may continue in the next chunk, and serde would report it as invalid, not as cut
+        // off.
         let end = bytes
             .iter()
             .rposition(|byte| !matches!(byte, b'0'..=b'9' | b'-' | b'+' | b'.' | b'e' | b'E'));
@@ -123,7 +124,7 @@ impl<'a> Cursor<'a> {
         self.rest.len()
     }
 
-    /// The next object's head, and all its bytes.
+    /// The identifying metadata of the next object, and all the object's bytes.
     pub(crate) fn object(&mut self) -> Result<(Meta<'a>, &'a [u8]), Stop> {
         self.object_with(|cursor, _| cursor.skip())
     }
@@ -140,7 +141,7 @@ impl<'a> Cursor<'a> {
         Ok((meta, json))
     }
 
-    /// As [`object`](Self::object), which may have no name.
+    /// As [`object`](Self::object), but the object may have no name.
     pub(crate) fn head(&mut self) -> Result<(Meta<'a>, &'a [u8]), Stop> {
         self.head_with(|cursor, _| cursor.skip())
     }

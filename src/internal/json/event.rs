@@ -4,14 +4,14 @@ use super::cursor::{Cursor, Meta, Stop};
 
 /// One line of a watch.
 #[derive(Debug)]
-pub(crate) enum Event<'a> {
+pub(crate) enum WatchEvent<'a> {
     Applied(Meta<'a>, &'a [u8]),
     Deleted(Meta<'a>),
     Bookmark(Meta<'a>),
     Error(&'a [u8]),
 }
 
-impl<'a> Event<'a> {
+impl<'a> WatchEvent<'a> {
     pub(crate) fn parse(line: &'a [u8]) -> Result<Self, String> {
         Self::read(&mut Cursor::whole(line)).map_err(|stop| stop.why("a watch event is cut off"))
     }

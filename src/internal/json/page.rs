@@ -21,9 +21,9 @@ pub(crate) struct ListMeta {
     pub next: Option<String>,
 }
 
-/// Sizes past which a page is refused.
+/// The sizes above which a page is rejected.
 #[derive(Clone, Copy)]
-pub(crate) struct Limits {
+pub(crate) struct PageLimits {
     pub object: usize,
     pub page: u64,
     pub items: usize,
@@ -32,7 +32,7 @@ pub(crate) struct Limits {
     pub batch: usize,
 }
 
-impl Limits {
+impl PageLimits {
     /// We ask for 500 items, and the server accepts no write above 3 MiB. Some aggregated servers
     /// ignore the request for pages, hence the room in `items`.
     pub(crate) const DEFAULT: Self = Self {
@@ -57,9 +57,9 @@ enum Expect {
 
 /// One page of a list.
 pub(crate) struct Page {
-    limits: Limits,
+    limits: PageLimits,
     buffer: Vec<u8>,
-    /// The length at which parsing is worth another try. Doubling it keeps a large object linear.
+    /// The buffer length at which parsing is tried again. It doubles, so that a large object takes linear time.
     wanted: usize,
     received: u64,
     expect: Expect,
@@ -70,7 +70,7 @@ pub(crate) struct Page {
 }
 
 impl Page {
-    pub(crate) fn new(limits: Limits) -> Self {
+    pub(crate) fn new(limits: PageLimits) -> Self {
         Self {
             limits,
             buffer: Vec::new(),
@@ -110,7 +110,8 @@ impl Page {
         Ok(true)
     }
 
-    /// An answer that is not a whole list must never pass for an empty one.
+    /// Parses the rest of the page. It fails unless the page is complete, so that a bad response never looks like
+    /// an empty list.
     pub(crate) fn finish(mut self, on_item: &mut OnItem<'_>) -> Result<ListMeta, String> {
         self.parse(on_item)?;
         if self.expect != Expect::Nothing || Cursor::whole(&self.buffer).peek().is_ok() {

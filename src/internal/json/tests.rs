@@ -1,10 +1,10 @@
 use proptest::prelude::*;
 use serde_json::{Value, json};
 
-use super::{event::Event, lines::Lines, page::*};
+use super::{event::WatchEvent, lines::Lines, page::*};
 use crate::internal::properties::{check_page, check_watch, read_page, seeded};
 
-const SMALL: Limits = Limits {
+const SMALL: PageLimits = PageLimits {
     object: 200,
     page: 2000,
     items: 5,
@@ -101,7 +101,7 @@ fn knows_each_kind_of_event() {
     let parse = |kind: &str, object: Value| {
         format!(
             "{:?}",
-            Event::parse(
+            WatchEvent::parse(
                 json!({"type": kind, "object": object})
                     .to_string()
                     .as_bytes()
@@ -156,7 +156,7 @@ proptest! {
     #[test]
     fn a_page_reads_alike_however_it_is_cut(payloads in prop::collection::vec(any_json(), 0..4), chunk in 1..40usize, damage in any_damage()) {
         let page = list(payloads.iter().cloned().map(managed).collect::<Vec<_>>());
-        prop_assert_eq!(read_page(page.as_bytes(), chunk, Limits { batch: 1, ..Limits::DEFAULT }).unwrap().1.len(), payloads.len());
+        prop_assert_eq!(read_page(page.as_bytes(), chunk, PageLimits { batch: 1, ..PageLimits::DEFAULT }).unwrap().1.len(), payloads.len());
         check_page(&damaged(page, damage), chunk);
     }
 

@@ -26,19 +26,19 @@ pub(crate) struct DriverMetrics {
     #[cfg(feature = "metrics")]
     name: SharedString,
     #[cfg(feature = "metrics")]
-    keys: Keys,
+    keys: MetricKeys,
 }
 
 /// The metrics that every reconcile touches. The macros would build and hash each key anew.
 #[cfg(feature = "metrics")]
-struct Keys {
+struct MetricKeys {
     adds: Key,
     wait: Key,
     duration: Key,
 }
 
 #[cfg(feature = "metrics")]
-impl Keys {
+impl MetricKeys {
     fn new(driver: &Arc<str>) -> Self {
         let key = |metric| Key::from_parts(metric, vec![Label::new("driver", driver.clone())]);
         Self {
@@ -53,7 +53,7 @@ impl DriverMetrics {
     pub(crate) fn new(name: Arc<str>) -> Self {
         Self {
             #[cfg(feature = "metrics")]
-            keys: Keys::new(&name),
+            keys: MetricKeys::new(&name),
             #[cfg(feature = "metrics")]
             name: name.into(),
         }

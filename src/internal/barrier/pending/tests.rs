@@ -20,8 +20,8 @@ struct Reflector {
 /// A write that has been sent.
 struct Sent {
     log: Arc<WriteLog>,
-    entry: Arc<Entry>,
-    target: Target,
+    entry: Arc<LoggedWrite>,
+    target: WriteTarget,
 }
 
 impl Reflector {
@@ -80,24 +80,24 @@ impl Reflector {
 }
 
 impl Sent {
-    fn new(target: Target) -> Self {
+    fn new(target: WriteTarget) -> Self {
         let log = Arc::<WriteLog>::default();
-        let entry = Entry::new([log.clone(), log.clone()], String::new(), PATIENCE);
+        let entry = LoggedWrite::new([log.clone(), log.clone()], String::new(), PATIENCE);
         let entry = Arc::new(entry);
         Self { log, entry, target }
     }
 }
 
-fn pods(namespace: &str) -> Collection {
-    Collection {
+fn pods(namespace: &str) -> ResourceCollection {
+    ResourceCollection {
         group: String::new(),
         resource: "pods".into(),
         namespace: namespace.into(),
     }
 }
 
-fn pod(name: &str) -> Target {
-    Target::object("a", name)
+fn pod(name: &str) -> WriteTarget {
+    WriteTarget::object("a", name)
 }
 
 fn meta<'a>(name: &'a str, uid: &'a str, version: &'a str) -> Meta<'a> {
@@ -136,8 +136,8 @@ fn deleted() -> Reply {
     Reply::Deleted { uid: "uid".into() }
 }
 
-fn lists(targets: impl IntoIterator<Item = Target>) -> Option<Due> {
-    Some(Due::Lists(targets.into_iter().collect()))
+fn lists(targets: impl IntoIterator<Item = WriteTarget>) -> Option<NeededList> {
+    Some(NeededList::Lists(targets.into_iter().collect()))
 }
 
 #[tokio::test(start_paused = true)]
@@ -159,7 +159,7 @@ async fn a_stored_version_is_pending_until_any_event_reaches_it() {
 #[tokio::test(start_paused = true)]
 async fn a_refusal_a_write_that_changed_nothing_and_an_early_event_leave_nothing_pending() {
     let reflector = Reflector::plain();
-    assert!(reflector.write("p", Reply::Refused).is_empty());
+    assert!(reflector.write("p", Reply::Rejected).is_empty());
     assert!(reflector.write("q", Reply::NotFound).is_empty());
 
     let put = request(Method::PUT, None);
@@ -193,13 +193,13 @@ async fn only_a_list_of_the_target_that_began_after_the_reply_settles_a_lost_one
     pending.listed(early, &pod("p"));
     pending.relisted(early, "6");
     pending.listed(pending.begin_list(), &pod("o"));
-    pending.listed(pending.begin_list(), &Target::namespace("0"));
+    pending.listed(pending.begin_list(), &WriteTarget::namespace("0"));
     assert!(!log.is_empty());
     pending.listed(pending.begin_list(), &pod("p"));
     assert!(log.is_empty());
 
     let log = reflector.write("p", Reply::Unknown);
-    pending.listed(pending.begin_list(), &Target::namespace("a"));
+    pending.listed(pending.begin_list(), &WriteTarget::namespace("a"));
     assert!(log.is_empty());
 }
 
@@ -285,7 +285,7 @@ async fn a_watch_that_does_not_deliver_in_time_is_replaced_by_a_relist() {
     let reflector = Reflector::plain();
     let began = Instant::now();
     let log = reflector.write("p", stored("9"));
-    assert_eq!(reflector.pending.due().await, Due::Relist);
+    assert_eq!(reflector.pending.due().await, NeededList::Relist);
     assert!(began.elapsed() >= PATIENCE);
     let pending = &reflector.pending;
     pending.relisted(pending.begin_list(), "6");
@@ -295,7 +295,7 @@ async fn a_watch_that_does_not_deliver_in_time_is_replaced_by_a_relist() {
 #[tokio::test(start_paused = true)]
 async fn many_names_share_a_list_of_their_namespace_and_such_lists_are_spaced() {
     let names = |count: usize| (0..count).map(|n| pod(&n.to_string()));
-    let lose = |reflector: &Reflector, targets: Vec<Target>| {
+    let lose = |reflector: &Reflector, targets: Vec<WriteTarget>| {
         for target in targets {
             reflector.write(&target.name.unwrap(), Reply::Unknown);
         }
@@ -305,7 +305,7 @@ async fn many_names_share_a_list_of_their_namespace_and_such_lists_are_spaced() 
     lose(&reflector, names(MAX_NAMES).collect());
     assert_eq!(pending.due_now(), lists(names(MAX_NAMES)));
     lose(&reflector, vec![pod("z")]);
-    let whole = Target::namespace("a");
+    let whole = WriteTarget::namespace("a");
     assert_eq!(pending.due_now(), lists([whole.clone()]));
     pending.listed(pending.begin_list(), &whole);
     lose(&reflector, names(MAX_NAMES + 1).collect());
@@ -315,7 +315,7 @@ async fn many_names_share_a_list_of_their_namespace_and_such_lists_are_spaced() 
     let reflector = Reflector::plain();
     let post = request(Method::POST, None);
     reflector.answer(Sent::new(whole), &post, Reply::Unknown);
-    assert_eq!(reflector.pending.due_now(), Some(Due::Relist));
+    assert_eq!(reflector.pending.due_now(), Some(NeededList::Relist));
 }
 
 #[tokio::test(start_paused = true)]
@@ -331,11 +331,11 @@ async fn a_failed_cache_holds_nobody_back_until_it_lists_again() {
 #[tokio::test(start_paused = true)]
 async fn a_new_leader_waits_for_a_relist() {
     let reflector = Reflector::plain();
-    let Sent { log, entry, .. } = Sent::new(Target::default());
+    let Sent { log, entry, .. } = Sent::new(WriteTarget::default());
     reflector.pending.expect_relist(&entry);
     drop(entry);
     assert!(!log.is_empty());
-    assert_eq!(reflector.pending.due_now(), Some(Due::Relist));
+    assert_eq!(reflector.pending.due_now(), Some(NeededList::Relist));
 }
 
 #[test]
