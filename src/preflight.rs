@@ -1,4 +1,4 @@
-//! Checks all rights at once, before they are needed.
+//! Checks all permissions at once, before they are needed.
 
 mod rules;
 
@@ -12,7 +12,7 @@ use self::rules::Rules;
 use crate::{
     Access, Context, Error, ErrorKind, Result,
     internal::{
-        client::{Endpoint, ResourceClient, refusal},
+        client::{Endpoint, ResourceClient, access_retry},
         names,
         text::excerpt,
     },
@@ -22,9 +22,9 @@ const CONCURRENCY: usize = 8;
 
 /// Asks the API server whether the client's user has all of `access`.
 ///
-/// A cache or reconciler finds one missing permission at a time, when it needs that permission. This
-/// finds them all at start-up. It makes one `SelfSubjectRulesReview` for each namespace, and a
-/// `SelfSubjectAccessReview` for each verb that those rules leave open. Every user may create both.
+/// A cache or reconciler finds one missing permission at a time, when it needs that permission. This finds them all at
+/// start-up. It makes one `SelfSubjectRulesReview` for each namespace, and a `SelfSubjectAccessReview` for each verb
+/// that those rules do not settle. Every user may create both kinds of review.
 ///
 /// ```no_run
 /// # use kube_steady::{Cache, preflight};
@@ -38,8 +38,8 @@ const CONCURRENCY: usize = 8;
 ///
 /// # Errors
 ///
-/// One [`Forbidden`](ErrorKind::Forbidden) error with every missing right, whose
-/// [`fix`](Error::fix) grants them all. A server that is still starting is asked again.
+/// One [`Forbidden`](ErrorKind::Forbidden) error that lists every missing permission. Its [RBAC manifest](Error::fix)
+/// grants them all. A server that is still starting is asked again.
 #[doc(alias("SelfSubjectAccessReview", "can-i"))]
 pub async fn preflight(client: &Client, access: impl IntoIterator<Item = Access>) -> Result<()> {
     check_permissions(&client.clone().into(), access.into_iter().collect()).await
@@ -58,12 +58,15 @@ pub(crate) async fn check_permissions(context: &Context, access: Vec<Access>) ->
         "SelfSubjectAccessReview",
     );
     let reviews = ResourceClient::new(context, endpoint);
-    refusal::believe(&reviews, &refusal::ignore, || review_all(&reviews, &access)).await
+    access_retry::retry_before_reporting(&reviews, &access_retry::ignore, || {
+        review_all(&reviews, &access)
+    })
+    .await
 }
 
-/// A right that the authorizer does not grant, and the reason that it gave, if any.
-struct Refusal {
-    right: Access,
+/// A permission that the authorizer does not grant, and the reason that it gave, if any.
+struct DeniedPermission {
+    permission: Access,
     reason: String,
 }
 
@@ -85,16 +88,16 @@ async fn review_all(reviews: &ResourceClient, access: &[Access]) -> Result<()> {
     }
     let answers = stream::iter(by_namespace)
         .map(|(namespace, permissions)| review_namespace(reviews, namespace, permissions));
-    let refusals: Vec<Refusal> = answers.buffered(CONCURRENCY).try_concat().await?;
-    if refusals.is_empty() {
+    let denials: Vec<DeniedPermission> = answers.buffered(CONCURRENCY).try_concat().await?;
+    if denials.is_empty() {
         return Ok(());
     }
 
     let user = user_name(reviews).await?;
-    let missing = Access::merge(refusals.iter().map(|it| it.right.clone()));
+    let missing = Access::merge(denials.iter().map(|it| it.permission.clone()));
     let list: Vec<String> = missing.iter().map(Access::to_string).collect();
     let mut message = format!("{user} cannot {}", list.join("; "));
-    let reasons: BTreeSet<&str> = refusals.iter().map(|it| it.reason.as_str()).collect();
+    let reasons: BTreeSet<&str> = denials.iter().map(|it| it.reason.as_str()).collect();
     for reason in reasons.into_iter().filter(|it| !it.is_empty()) {
         message = format!("{message} ({reason})");
     }
@@ -105,16 +108,16 @@ async fn review_namespace(
     reviews: &ResourceClient,
     namespace: Option<String>,
     mut permissions: Vec<Access>,
-) -> Result<Vec<Refusal>> {
+) -> Result<Vec<DeniedPermission>> {
     if namespace.is_some() {
         let rules = Rules::of(reviews, namespace.as_deref()).await;
         permissions.retain(|it| !rules.grant(it));
-        // Complete rules are believed once the review of one verb agrees with them.
+        // If the rules are complete and the review of one verb agrees with them, the other verbs need no review.
         if let Some(first) = permissions.first().filter(|_| rules.are_complete)
-            && let Some(Refusal { reason, .. }) = review(reviews, first.clone()).await?
+            && let Some(DeniedPermission { reason, .. }) = review(reviews, first.clone()).await?
         {
-            let denied = |right| Refusal {
-                right,
+            let denied = |permission| DeniedPermission {
+                permission,
                 reason: reason.clone(),
             };
             return Ok(permissions.into_iter().map(denied).collect());
@@ -125,36 +128,36 @@ async fn review_namespace(
     Ok(answers.into_iter().flatten().collect())
 }
 
-async fn review(reviews: &ResourceClient, right: Access) -> Result<Option<Refusal>> {
-    let whole = (right.resource(), "");
-    let (resource, subresource) = right.resource().split_once('/').unwrap_or(whole);
+async fn review(reviews: &ResourceClient, permission: Access) -> Result<Option<DeniedPermission>> {
+    let whole = (permission.resource(), "");
+    let (resource, subresource) = permission.resource().split_once('/').unwrap_or(whole);
     let attributes = json!({
-        "verb": right.verbs().next(),
-        "group": right.group(),
+        "verb": permission.verbs().next(),
+        "group": permission.group(),
         "resource": resource,
         "subresource": subresource,
-        "namespace": right.namespace(),
-        "name": right.name(),
+        "namespace": permission.namespace(),
+        "name": permission.name(),
     });
     let question = json!({"spec": {"resourceAttributes": attributes}});
     let answer: Value = reviews.review(&question).await?;
     let status = &answer["status"];
     let words = |field: &str| excerpt(status[field].as_str().unwrap_or_default(), 300);
     let unanswered = |why: &str| {
-        let message = format!("the review of \"{right}\" has no verdict{why}");
+        let message = format!("the review of \"{permission}\" has no verdict{why}");
         Err(Error::new(ErrorKind::Unavailable, message))
     };
     let outage = words("evaluationError");
     match status["allowed"].as_bool() {
         None => unanswered(""),
         Some(true) => Ok(None),
-        // An authorizer that cannot be reached does not allow anything, and has not refused either.
+        // An authorizer that cannot be reached does not allow anything, and has not denied anything either.
         Some(false) if !outage.is_empty() && status["denied"] != true => {
             unanswered(&format!(": {outage}"))
         }
-        Some(false) => Ok(Some(Refusal {
+        Some(false) => Ok(Some(DeniedPermission {
             reason: words("reason"),
-            right,
+            permission,
         })),
     }
 }

@@ -1,5 +1,5 @@
-//! What the passes over one kind of child remember between them. All of it only saves requests or ends loops,
-//! so a restart may lose it.
+//! What is remembered about one kind of child from one pass to the next. This state only saves requests and stops write
+//! loops, so it is safe to lose at a restart.
 
 use std::{
     collections::{BTreeSet, HashMap},
@@ -10,36 +10,39 @@ use std::{
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::existing::Existing;
+use super::existing::{Existing, Findings};
 use crate::{
     internal::{key::Key, recent::Recent},
-    write::recreate::{Immutable, REFUSAL_HOLDS, Restored},
+    write::recreate::{Immutable, RETRY_RECREATE_AFTER, Restored},
 };
 
 const MINUTES: Duration = Duration::from_secs(60);
-/// The brake allows its budget of writes within this time.
+/// The *brake* limits how often the same write is repeated. Its budget of writes applies to a window of this length.
 const BRAKE_WINDOW: Duration = Duration::from_secs(60);
 
 /// A parent's UID, and the namespace and the `generateName` of its replicas.
-pub(super) type Template = (String, Key);
+pub(super) type ReplicaGroup = (String, Key);
 
-pub(super) struct Memory {
+pub(super) struct KindMemory {
     /// The children that did not look as desired even in the answer to our own apply, by UID, each with a digest
     /// of how they differed. Applying again would change nothing, or loop with a webhook.
     pub settled: Mutex<HashMap<String, u64>>,
-    /// The children whose update the server has refused, by UID. A refusal can depend on more than the
-    /// child, so it is not believed for ever.
-    pub immutable: Recent<String, Refusal>,
-    /// The names that another object had, each with when that was first seen.
+    /// What we have worked out about the answers to our writes, by UID. The cache soon gets the same versions.
+    pub written: Recent<String, Findings>,
+    /// The children whose update the server has rejected over an immutable field, by UID. A rejection can depend on
+    /// more than the child, so each entry expires.
+    pub immutable: Recent<String, RejectedUpdate>,
+    /// The desired names that another object occupies, each with the time when that was first seen.
     pub taken: Recent<Key, Instant>,
-    /// The children that are being recreated, for the values of their yielded fields.
+    /// The old versions of the children that are being recreated. The new child takes the values of its yielded fields
+    /// from here.
     pub replaced: Recent<Key, Arc<Existing>>,
-    /// The children that had to be put back.
+    /// The children that were put back because the server rejected their replacement.
     pub restored: Recent<Key, Restored<u64>>,
-    /// The templates for which the objects without our label have been searched.
-    pub searched: Recent<Template, ()>,
+    /// The groups of replicas for which we have already searched the objects that lack our label.
+    pub searched: Recent<ReplicaGroup, ()>,
     /// The names of replicas that may still exist although they are not in the cache.
-    pub unlabelled: Recent<Template, Arc<BTreeSet<String>>>,
+    pub unlabelled: Recent<ReplicaGroup, Arc<BTreeSet<String>>>,
     /// The UIDs that we have deleted.
     pub deleted: Recent<String, ()>,
     /// The parents for which a child has lately been deleted to make room for its successor.
@@ -51,9 +54,9 @@ pub(super) struct Memory {
     brakes: Recent<u64, Instant>,
 }
 
-/// The server's verdict on one update of one child.
+/// An update of a child that the server rejected because a field is immutable.
 #[derive(Clone)]
-pub(super) struct Refusal {
+pub(super) struct RejectedUpdate {
     /// A digest of the desired object.
     pub desired: u64,
     pub version: String,
@@ -62,14 +65,15 @@ pub(super) struct Refusal {
     pub immutable: Immutable,
 }
 
-impl Memory {
+impl KindMemory {
     pub(super) fn new() -> Self {
         Self {
             settled: Mutex::default(),
+            written: Recent::new(MINUTES),
             immutable: Recent::new(5 * MINUTES),
             taken: Recent::new(3 * MINUTES),
             replaced: Recent::new(60 * MINUTES),
-            restored: Recent::new(REFUSAL_HOLDS),
+            restored: Recent::new(RETRY_RECREATE_AFTER),
             searched: Recent::new(24 * 60 * MINUTES),
             unlabelled: Recent::new(60 * MINUTES),
             deleted: Recent::new(MINUTES),
@@ -81,7 +85,7 @@ impl Memory {
     }
 
     /// Notes a replica that the cache does not have.
-    pub(super) fn note_unlabelled(&self, template: Template, name: &str) {
+    pub(super) fn note_unlabelled(&self, template: ReplicaGroup, name: &str) {
         self.unlabelled.update(template, |names| {
             let mut names = names.unwrap_or_default();
             Arc::make_mut(&mut names).insert(name.into());
@@ -90,7 +94,7 @@ impl Memory {
     }
 
     /// Notes that a replica is in the cache again.
-    pub(super) fn forget_unlabelled(&self, template: Template, name: &str) {
+    pub(super) fn forget_unlabelled(&self, template: ReplicaGroup, name: &str) {
         let Some(mut names) = self.unlabelled.remove(&template) else {
             return;
         };
@@ -100,7 +104,7 @@ impl Memory {
         }
     }
 
-    /// How long the write with this digest must wait, because it has used up its budget.
+    /// How long the write with this digest must wait, or `None` if the write has not used up its budget.
     pub(super) fn brake(&self, write: u64) -> Option<Duration> {
         let pause = self
             .brakes
@@ -109,7 +113,7 @@ impl Memory {
         Some(pause)
     }
 
-    /// Counts one of the `budget` times that a write may be repeated within a minute.
+    /// Counts one repetition of a write that may be sent `budget` times a minute.
     pub(super) fn charge(&self, write: u64, budget: usize) {
         let cost = BRAKE_WINDOW.div_f64(budget as f64);
         self.brakes.update(write, |paid_until| {

@@ -5,110 +5,121 @@ use std::{borrow::Cow, cmp::Reverse, sync::Arc};
 use serde_json::{Value, json};
 
 use super::{
-    desired::{Body, Desired, Parent},
-    drift::{self, Comparison, Difference},
-    existing::{Content, Existing, Need},
+    annotation::{CHILD_ANNOTATION, ParsedAnnotation},
+    desired::{Body, DesiredChild, Parent},
+    drift::{self, Difference, DriftCheck},
+    existing::{ChildNeed, Content, Existing},
     fields,
     holders::Holders,
     kind::Kind,
-    marks::{MARKS_ANNOTATION, Marked},
-    ready::{self, Health, Verdict},
+    ready::{self, ChildHealth, ChildReadiness},
     record,
 };
 use crate::{
     Result,
-    internal::{barrier::Version, kinds, marks, yielded::carry_over},
+    internal::{annotations, barrier::Version, kinds, yielded::carry_over},
 };
 
-/// Whose an object is.
+/// Who owns an object that exists.
 #[derive(Debug, PartialEq, Eq)]
 pub(super) enum Ownership {
-    /// The parent controls it, and it has our label.
+    /// The parent controls the object, and the object has our label.
     Ours,
-    /// The parent controls it, and no operator has labelled it.
-    Unmarked,
-    /// It has our label and annotation, and no controller.
+    /// The parent controls the object, and no operator has labelled it.
+    Unlabelled,
+    /// The object has our label and annotation, and no controller.
     Orphaned,
-    /// It has no controller, and lacks our label or annotation.
+    /// The object has no controller, and lacks our label or annotation.
     Ownerless,
-    /// We may not touch it, for this reason.
+    /// We may not change the object, for this reason.
     Foreign(String),
 }
 
 pub(super) fn ownership(child: &Existing, parent: &Parent<'_>) -> Ownership {
     let ours = &parent.reference;
     if let Some(controller) = child.controller.as_ref().filter(|it| it.uid != ours.uid) {
-        let is_namesake = controller.kind == ours.kind && controller.name == ours.name;
-        let former = if is_namesake { ", of a former UID" } else { "" };
+        let has_same_name = controller.kind == ours.kind && controller.name == ours.name;
+        let former = if has_same_name {
+            ", of a former UID"
+        } else {
+            ""
+        };
         return Ownership::Foreign(format!(
             "it is controlled by {} {:?}{former}",
             controller.kind, controller.name
         ));
     }
-    match (&child.controller, child.owner.as_deref(), &child.marked) {
-        (_, _, Marked::OfAnotherFormat) => {
-            Ownership::Foreign(format!("its {MARKS_ANNOTATION} is of a later format"))
+    match (
+        &child.controller,
+        child.owner.as_deref(),
+        &child.parsed_annotation,
+    ) {
+        (_, _, ParsedAnnotation::OfAnotherFormat) => {
+            Ownership::Foreign(format!("its {CHILD_ANNOTATION} is of a later format"))
         }
-        (None, Some(owner), Marked::Valid(_)) if owner == parent.owner => Ownership::Orphaned,
+        (None, Some(owner), ParsedAnnotation::Valid(_)) if owner == parent.owner => {
+            Ownership::Orphaned
+        }
         (None, _, _) => Ownership::Ownerless,
         (Some(_), Some(owner), _) if owner == parent.owner => Ownership::Ours,
         (Some(_), Some(other), _) => Ownership::Foreign(format!("{other:?} manages it")),
-        (Some(_), None, _) => Ownership::Unmarked,
+        (Some(_), None, _) => Ownership::Unlabelled,
     }
 }
 
-/// Why `child` may not be deleted, if it may not.
+/// The reason why `child` may not be deleted, or `None` if it may be deleted.
 pub(super) fn protection(kind: &Kind, child: &Existing) -> Option<String> {
     let is_irreplaceable = kind.is_secret()
         && kind.prune.is_none()
-        && child.marks().is_some_and(|it| it.digest.is_none());
+        && child.annotation().is_some_and(|it| it.digest.is_none());
     let irreplaceable = || {
         is_irreplaceable
             .then(|| "it was create-only, so its content could not be made again".into())
     };
-    marks::protection(child.keep.as_deref(), kind.may_prune()).or_else(irreplaceable)
+    annotations::protection(child.keep.as_deref(), kind.may_prune()).or_else(irreplaceable)
 }
 
-/// What the child's metadata alone shows it to need. It is `None` if its content must be compared.
+/// What the child needs, if its metadata alone can tell. Returns `None` if its content must be compared.
 pub(super) fn need_by_metadata(
-    desired: &Desired<'_>,
+    desired: &DesiredChild<'_>,
     child: &Existing,
     parent: &Parent<'_>,
-) -> Option<Need> {
-    // Anyone who can create an object can give it our labels, and an apply would not replace forged content here.
+) -> Option<ChildNeed> {
+    // Anyone who can create an object can give it our labels. Forged content could survive in a create-only or
+    // protected child, so adopting such a child needs `Kind::adopt`.
     let needs_consent = || desired.is_create_only() || protection(desired.kind, child).is_some();
-    let is_marked = match ownership(child, parent) {
-        Ownership::Foreign(why) => return Some(Need::Person(why)),
+    let is_labelled = match ownership(child, parent) {
+        Ownership::Foreign(why) => return Some(ChildNeed::Blocked(why)),
         Ownership::Ownerless if !desired.kind.may_adopt => return Some(no_controller()),
         Ownership::Orphaned if !desired.kind.may_adopt && needs_consent() => {
             return Some(no_controller());
         }
-        _ if child.is_terminating => return Some(Need::Gone),
+        _ if child.is_terminating => return Some(ChildNeed::Gone),
         Ownership::Ours => child.parent_uid.as_deref() == Some(parent.uid()),
-        Ownership::Orphaned if !desired.is_create_only() => return Some(Need::Apply),
-        Ownership::Orphaned | Ownership::Ownerless | Ownership::Unmarked => false,
+        Ownership::Orphaned if !desired.is_create_only() => return Some(ChildNeed::Apply),
+        Ownership::Orphaned | Ownership::Ownerless | Ownership::Unlabelled => false,
     };
-    match (is_marked, desired.is_create_only()) {
+    match (is_labelled, desired.is_create_only()) {
         (true, true) => {
-            let has_marks = child.marks().is_some_and(|it| {
+            let has_annotation = child.annotation().is_some_and(|it| {
                 it.digest.is_none() && (it.run.is_some() || desired.run.is_none())
             });
-            (!has_marks).then_some(Need::Marks)
+            (!has_annotation).then_some(ChildNeed::Metadata)
         }
         (true, false) => None,
-        (false, true) => Some(Need::Marks),
+        (false, true) => Some(ChildNeed::Metadata),
         // Little of a pod can change, so a replica that is taken over is taken as it is.
-        (false, false) if desired.count.is_some() => Some(Need::Marks),
-        (false, false) => Some(Need::Apply),
+        (false, false) if desired.count.is_some() => Some(ChildNeed::Metadata),
+        (false, false) => Some(ChildNeed::Apply),
     }
 }
 
-fn no_controller() -> Need {
-    Need::Person("it has no controller, and adoption is off for its kind".into())
+fn no_controller() -> ChildNeed {
+    ChildNeed::Blocked("it has no controller, and adoption is off for its kind".into())
 }
 
-/// The merge patch that moves the child's owner reference, and our entry in its `managedFields`, to the API
-/// versions that we use now. An apply does both by itself, so this is for the children that get none.
+/// The merge patch that moves the child's owner reference, and our entry in its `managedFields`, to the API versions
+/// that we use now. An apply does both by itself, so this patch is for the children that are not applied.
 pub(super) fn version_patch(
     kind: &Kind,
     child: &Existing,
@@ -143,9 +154,9 @@ pub(super) fn version_patch(
     (!meta.is_empty()).then(|| json!({"metadata": meta}))
 }
 
-/// A desired child beside the object that has its name.
+/// A desired child, and the existing object that it is compared with.
 pub(super) struct Pair<'a> {
-    pub desired: &'a Desired<'a>,
+    pub desired: &'a DesiredChild<'a>,
     pub body: &'a Body,
     pub child: &'a Existing,
     pub content: Cow<'a, Content>,
@@ -154,7 +165,7 @@ pub(super) struct Pair<'a> {
 
 impl<'a> Pair<'a> {
     pub(super) fn new(
-        desired: &'a Desired<'a>,
+        desired: &'a DesiredChild<'a>,
         child: &'a Existing,
         parent: &'a Parent<'a>,
     ) -> Result<Self> {
@@ -180,26 +191,31 @@ impl<'a> Pair<'a> {
         }
     }
 
-    /// The set of the fields that we last wrote. After a restore only our record has it.
+    /// The set of the fields that we last wrote. After a restore from a backup has cleared `managedFields`, the set
+    /// comes from the record in our annotation.
     pub(super) fn our_fields(&self) -> Option<Cow<'_, Value>> {
-        let recorded =
-            || record::fields_of(self.child.marks()?.fields.as_ref()?, &self.content.json);
+        let recorded = || {
+            record::fields_of(
+                self.child.annotation()?.fields.as_ref()?,
+                &self.content.json,
+            )
+        };
         self.holders()
             .ours()
             .map(Cow::Borrowed)
             .or_else(|| recorded().map(Cow::Owned))
     }
 
-    /// Whether the desired object is another than the one that we last wrote.
+    /// Whether the desired object differs from the object that we last wrote.
     pub(super) fn is_outdated(&self) -> bool {
-        self.child.marks().map(|it| &it.digest) != Some(&self.body.digest)
+        self.child.annotation().map(|it| &it.digest) != Some(&self.body.digest)
     }
 
     pub(super) fn differences(&self) -> Vec<Difference> {
         let (desired, live) = (&self.body.managed, &self.content.json);
         let holders = self.holders();
         let drops_zeros = kinds::is_built_in(&self.desired.kind.endpoint.group);
-        let comparison = Comparison {
+        let comparison = DriftCheck {
             others: holders.others(),
             was_applied: holders.applied().is_some(),
             drops_zeros,
@@ -212,7 +228,7 @@ impl<'a> Pair<'a> {
         if self.is_outdated() {
             found.push(Difference {
                 path: ".metadata.annotations".into(),
-                live: live["metadata"]["annotations"][MARKS_ANNOTATION].clone(),
+                live: live["metadata"]["annotations"][CHILD_ANNOTATION].clone(),
             });
         }
         // The digest has only the keys of a Secret.
@@ -229,7 +245,7 @@ impl<'a> Pair<'a> {
         found
     }
 
-    /// Whether `clusterIP: None` has left the desired object of a Service that still has it.
+    /// Whether the live Service is headless although `clusterIP: None` has been removed from the desired object.
     pub(super) fn is_no_longer_headless(&self) -> bool {
         let was_ours = || {
             self.our_fields().is_some_and(|ours| {
@@ -301,7 +317,7 @@ impl<'a> Pair<'a> {
         if !kept.is_empty()
             && let Some(fields) = body.as_object_mut()
         {
-            // Once it is immutable, the kept keys could never go.
+            // If the object became immutable now, the kept keys could never be removed.
             fields.remove("immutable");
         }
         self.clear_service_account(&ours, &mut body);
@@ -332,7 +348,7 @@ impl<'a> Pair<'a> {
         let desired: Vec<&Value> = NAMES.iter().filter_map(|name| spec.get(*name)).collect();
         match desired[..] {
             [] if !was_ours => {}
-            // The newer field wins over the deprecated one, so a name that is given only there would not land.
+            // The newer field wins over the deprecated one, so a name that is given only there would have no effect.
             [name] if !spec.contains_key(NAMES[0]) && *name != "" => {
                 drop(spec.insert(NAMES[0].into(), name.clone()))
             }
@@ -346,7 +362,7 @@ impl<'a> Pair<'a> {
 
 const KEY_MAPS: [&str; 2] = ["data", "binaryData"];
 
-pub(super) fn health<'a>(kind: &Kind, child: &'a Existing) -> Result<&'a Health> {
+pub(super) fn health<'a>(kind: &Kind, child: &'a Existing) -> Result<&'a ChildHealth> {
     if let Some(health) = child.health.get() {
         return Ok(health);
     }
@@ -356,8 +372,8 @@ pub(super) fn health<'a>(kind: &Kind, child: &'a Existing) -> Result<&'a Health>
         .get_or_init(|| ready::health(&kind.endpoint, &content.json)))
 }
 
-/// The default verdict, unless the caller has a rule of their own.
-pub(super) fn verdict(desired: &Desired<'_>, child: &Existing) -> Result<Verdict> {
+/// Whether the child is ready, by the caller's `ready_when` rule or else by the default rule for its kind.
+pub(super) fn verdict(desired: &DesiredChild<'_>, child: &Existing) -> Result<ChildReadiness> {
     let by_default = health(desired.kind, child)?.verdict.clone();
     let Some(is_ready) = desired
         .child
@@ -369,31 +385,35 @@ pub(super) fn verdict(desired: &Desired<'_>, child: &Existing) -> Result<Verdict
     };
     let content = child.content()?;
     Ok(match by_default {
-        Verdict::Waiting(why) if why == ready::UNSEEN => Verdict::Waiting(why),
-        _ if is_ready(&content.json) => Verdict::Ready,
-        Verdict::Failed(why) => Verdict::Failed(why),
-        _ => Verdict::Waiting("its ready_when rule does not hold".into()),
+        ChildReadiness::Waiting(why) if why == ready::UNSEEN => ChildReadiness::Waiting(why),
+        _ if is_ready(&content.json) => ChildReadiness::Ready,
+        ChildReadiness::Failed(why) => ChildReadiness::Failed(why),
+        _ => ChildReadiness::Waiting("its ready_when rule does not hold".into()),
     })
 }
 
-/// Whether `child` is of the template `desired`, and is or may become the parent's.
-pub(super) fn is_replica_of(desired: &Desired<'_>, child: &Existing, parent: &Parent<'_>) -> bool {
+/// Whether `child` is a replica of the template `desired` that the parent owns or may adopt.
+pub(super) fn is_replica_of(
+    desired: &DesiredChild<'_>,
+    child: &Existing,
+    parent: &Parent<'_>,
+) -> bool {
     child.generate_name.as_ref() == Some(&desired.name)
         && child.namespace == desired.namespace
         && matches!(
             ownership(child, parent),
-            Ownership::Ours | Ownership::Unmarked | Ownership::Orphaned
+            Ownership::Ours | Ownership::Unlabelled | Ownership::Orphaned
         )
 }
 
-/// Puts first the replicas that should go first.
-pub(super) fn sort_for_removal(desired: &Desired<'_>, replicas: &mut [Arc<Existing>]) {
+/// Sorts the replicas so that those to delete first come first.
+pub(super) fn sort_for_removal(desired: &DesiredChild<'_>, replicas: &mut [Arc<Existing>]) {
     replicas.sort_by_cached_key(|child| {
         // A creation time has only seconds, and the version is the best guess within one.
         let age = Reverse((child.created.clone(), Version::parse(&child.version)));
         let state = match verdict(desired, child) {
-            Ok(Verdict::Ready) => 2,
-            Ok(Verdict::Failed(_)) => 0,
+            Ok(ChildReadiness::Ready) => 2,
+            Ok(ChildReadiness::Failed(_)) => 0,
             _ => 1,
         };
         let progress = health(desired.kind, child).map(|it| it.progress).ok();

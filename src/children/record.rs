@@ -1,5 +1,5 @@
-//! The record of which fields we last wrote to a child. It stands in for our entry in `managedFields` after a
-//! restore has cleared that.
+//! The record of which fields we last wrote to a child. The record replaces our entry in `managedFields` when a restore
+//! from a backup has cleared that entry.
 //!
 //! The record is part of the stored format. It is the base64 of three bytes for each field, map and item: the
 //! top bytes of a digest of its path. It holds no value, apart from the digests of the keys of items.
@@ -16,7 +16,8 @@ use crate::internal::digest::digest;
 /// An object with more fields than this gets no record, since annotations may take only 256 KiB.
 const MAX_FIELDS: usize = 8192;
 
-/// The fields by which Kubernetes tells the items of a list apart. The first that an item has counts.
+/// The fields by which Kubernetes tells the items of a list apart. An item is identified by the first of these that it
+/// has.
 const ITEM_KEYS: [&[&str]; 8] = [
     &["mountPath"],
     &["devicePath"],
@@ -28,37 +29,37 @@ const ITEM_KEYS: [&[&str]; 8] = [
     &["type"],
 ];
 
-type Mark = [u8; 3];
+type PathHash = [u8; 3];
 
 /// The record of `object`.
 pub(super) fn of(object: &Value) -> Option<String> {
-    fn add(value: &Value, path: u64, marks: &mut Vec<Mark>) {
+    fn add(value: &Value, path: u64, hashes: &mut Vec<PathHash>) {
         for (name, value) in entries(value) {
             let path = extend(path, &name);
-            marks.push(mark(path));
-            add(value, path, marks);
+            hashes.push(short_hash(path));
+            add(value, path, hashes);
         }
     }
-    let mut marks = Vec::new();
-    add(object, 0, &mut marks);
-    marks.sort_unstable();
-    let text = (marks.len() <= MAX_FIELDS).then(|| json!(ByteString(marks.concat())))?;
+    let mut hashes = Vec::new();
+    add(object, 0, &mut hashes);
+    hashes.sort_unstable();
+    let text = (hashes.len() <= MAX_FIELDS).then(|| json!(ByteString(hashes.concat())))?;
     text.as_str().map(str::to_owned)
 }
 
-/// The set of those fields of `live` that `record` has.
+/// The fields of `live` that are in `record`, as a field set.
 pub(super) fn fields_of(record: &str, live: &Value) -> Option<Value> {
-    fn set(value: &Value, path: u64, marks: &HashSet<&[u8]>) -> Value {
+    fn set(value: &Value, path: u64, hashes: &HashSet<&[u8]>) -> Value {
         let entries = entries(value).into_iter().filter_map(|(name, value)| {
             let path = extend(path, &name);
-            marks
-                .contains(&mark(path)[..])
-                .then(|| (name, set(value, path, marks)))
+            hashes
+                .contains(&short_hash(path)[..])
+                .then(|| (name, set(value, path, hashes)))
         });
         Value::Object(entries.collect())
     }
     let ByteString(bytes) = ByteString::deserialize(json!(record)).ok()?;
-    Some(set(live, 0, &bytes.chunks(size_of::<Mark>()).collect()))
+    Some(set(live, 0, &bytes.chunks(size_of::<PathHash>()).collect()))
 }
 
 /// What is within `value`, each under the name that a field set would give it.
@@ -92,7 +93,7 @@ fn extend(path: u64, name: &str) -> u64 {
     digest(&[name.as_bytes(), &path.to_be_bytes()].concat())
 }
 
-fn mark(path: u64) -> Mark {
+fn short_hash(path: u64) -> PathHash {
     let [a, b, c, ..] = path.to_be_bytes();
     [a, b, c]
 }

@@ -1,10 +1,15 @@
-//! One pass over the children of one parent.
+//! One pass over the children of one parent. The inputs are the parent, which may come from a stale cache, and the
+//! desired [`ChildSet`]. A *member* is one entry of that set: a named child, or a group of replicas.
 //!
-//! 1. Check the set, and observe the children in the caches (`run.rs`).
-//! 2. Stage by stage, bring each member to what is desired (`work.rs`). The members of one
-//!    [rank](super::Kind::rank) go side by side. The first write of a stage waits until live reads show every
-//!    earlier member ready.
-//! 3. Delete the children that are no longer desired, where that is current and harmless (`prune.rs`).
+//! 1. Validate the set (`desired.rs`), wait for the caches, and read the children from them (`pass.rs`). Stop here if
+//!    the parent is terminating.
+//! 2. Look for children of kinds that the operator no longer declares (`former.rs`).
+//! 3. Stage by stage, create or update each member (`work.rs`). The members of one [rank](super::Kind::rank) are
+//!    written concurrently. The first write of a stage is sent only if live reads show that every earlier member is
+//!    ready.
+//! 4. If a child of a new kind was created, record that kind on a child of another kind ([`record_new_kinds`]).
+//! 5. Delete the children that are no longer desired, once live reads show that this is still correct and harmless
+//!    (`prune.rs`).
 
 use std::collections::BTreeSet;
 
@@ -12,11 +17,12 @@ use futures::{StreamExt, stream};
 use kube_client::core::ObjectMeta;
 
 use super::{
-    former, prune,
-    run::Run,
+    former,
+    pass::ChildrenPass,
+    prune,
     set::ChildSet,
     shared::Shared,
-    work::{CONCURRENCY, Done, Earlier, Work},
+    work::{CONCURRENCY, EarlierStages, MemberResult, MemberWork},
 };
 use crate::{Reason, Report, Result};
 
@@ -26,26 +32,29 @@ pub(super) async fn reconcile(
     set: ChildSet,
     report: &mut Report,
 ) -> Result<()> {
-    let mut run = Run::begin(shared, parent, set).await?;
+    let mut pass = ChildrenPass::begin(shared, parent, set).await?;
     if parent.deletion_timestamp.is_some() {
         report.push(
             Reason::Waiting,
-            run.parent_subject(),
-            "it is terminating, and its children are the garbage collector's",
+            pass.parent_subject(),
+            "it is terminating, so its children are left to the garbage collector",
         );
         return Ok(());
     }
-    run.find_former_children().await;
-    for (cache, related) in shared.kinds.iter().zip(&run.related) {
+    pass.find_former_children().await;
+    for (cache, related) in shared.kinds.iter().zip(&pass.related) {
         if let Err(error) = related {
-            report.fail(cache.kind.subject(run.parent.namespace, "*"), error.clone());
+            report.fail(
+                cache.kind.subject(pass.parent.namespace, "*"),
+                error.clone(),
+            );
         }
     }
 
-    let mut earlier = Earlier::default();
-    let mut all: Vec<Done> = Vec::new();
-    for stage in 0..=run.last_stage {
-        let mut done = run_stage(&run, stage, &earlier).await;
+    let mut earlier = EarlierStages::default();
+    let mut all: Vec<MemberResult> = Vec::new();
+    for stage in 0..=pass.last_stage {
+        let mut done = run_stage(&pass, stage, &earlier).await;
         let mut stop = None;
         for done in &mut done {
             report.merge(std::mem::take(&mut done.report));
@@ -54,31 +63,35 @@ pub(super) async fn reconcile(
         if let Some(error) = stop {
             return Err(error);
         }
-        if stage < run.last_stage {
+        if stage < pass.last_stage {
             earlier.extend(&done);
         }
         all.extend(done);
     }
-    record_new_kinds(&run, &all, &earlier).await;
-    prune::prune(&run, all, &earlier, report).await
+    record_new_kinds(&pass, &all, &earlier).await;
+    prune::prune(&pass, all, &earlier, report).await
 }
 
 /// The outcomes of one stage, in the order of the set.
-async fn run_stage(run: &Run<'_>, stage: usize, earlier: &Earlier) -> Vec<Done> {
-    let first = run.desired.partition_point(|it| it.stage < stage);
-    let members = first..run.desired.partition_point(|it| it.stage <= stage);
-    let ranks: BTreeSet<u8> = run.desired[members.clone()]
+async fn run_stage(
+    pass: &ChildrenPass<'_>,
+    stage: usize,
+    earlier: &EarlierStages,
+) -> Vec<MemberResult> {
+    let first = pass.desired.partition_point(|it| it.stage < stage);
+    let members = first..pass.desired.partition_point(|it| it.stage <= stage);
+    let ranks: BTreeSet<u8> = pass.desired[members.clone()]
         .iter()
         .map(|it| it.kind.rank())
         .collect();
-    let mut done: Vec<Done> = Vec::with_capacity(members.len());
+    let mut done: Vec<MemberResult> = Vec::with_capacity(members.len());
     for rank in ranks {
         let mut pending = Vec::new();
         for at in members
             .clone()
-            .filter(|at| run.desired[*at].kind.rank() == rank)
+            .filter(|at| pass.desired[*at].kind.rank() == rank)
         {
-            match Work::new(run, at, earlier).if_current() {
+            match MemberWork::new(pass, at, earlier).if_current() {
                 Ok(current) => done.push(current),
                 Err(work) => pending.push(Box::pin(work.run())),
             }
@@ -97,16 +110,17 @@ async fn run_stage(run: &Run<'_>, stage: usize, earlier: &Earlier) -> Vec<Done> 
     done
 }
 
-/// When the first child of a new kind has been created, makes sure that a child of another kind records that kind.
-/// It is one write for the whole operator, and without it a release that drops the kind could not find its children.
-async fn record_new_kinds(run: &Run<'_>, all: &[Done], earlier: &Earlier) {
+/// When the first child of a new kind has been created, makes sure that a child of another kind records that kind. This
+/// costs one write for the whole operator. Without the record, a release that drops the kind could not find its
+/// children.
+async fn record_new_kinds(pass: &ChildrenPass<'_>, all: &[MemberResult], earlier: &EarlierStages) {
     for created in all
         .iter()
         .filter(|it| it.has_created)
-        .map(|it| &run.desired[it.member])
+        .map(|it| &pass.desired[it.member])
     {
         let entry = former::entry_of(created.kind);
-        let others = run
+        let others = pass
             .shared
             .kinds
             .iter()
@@ -122,10 +136,11 @@ async fn record_new_kinds(run: &Run<'_>, all: &[Done], earlier: &Earlier) {
         }) {
             continue;
         }
-        let is_sibling =
-            |done: &&Done| done.is_untouched && run.desired[done.member].kind_at != created.kind_at;
+        let is_sibling = |done: &&MemberResult| {
+            done.is_untouched && pass.desired[done.member].kind_at != created.kind_at
+        };
         if let Some(sibling) = all.iter().find(is_sibling) {
-            Box::pin(Work::new(run, sibling.member, earlier).record_kinds()).await;
+            Box::pin(MemberWork::new(pass, sibling.member, earlier).record_kinds()).await;
         }
     }
 }

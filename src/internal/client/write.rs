@@ -1,4 +1,4 @@
-//! The requests that write. Whoever builds a body puts its preconditions there.
+//! The requests that write. The caller that builds a body puts the preconditions into it.
 
 use bytes::Bytes;
 use http::{Request, header};
@@ -9,7 +9,7 @@ use kube_client::{
     core::request,
 };
 use serde::{Serialize, de::DeserializeOwned};
-use serde_json::{Value, value::RawValue};
+use serde_json::Value;
 
 use super::{
     Call, Outgoing, ResourceClient,
@@ -52,9 +52,9 @@ impl Operation<'_> {
 pub(crate) struct Write<'a> {
     pub operation: Operation<'a>,
     pub namespace: Option<&'a str>,
-    /// Only a create may lack it.
+    /// Only a create may have no name.
     pub name: Option<&'a str>,
-    /// Only a patch may have one.
+    /// Only a patch may have a subresource.
     pub subresource: Option<&'a str>,
     pub field_manager: Option<&'a str>,
     /// Whether the server is only asked what it would do.
@@ -86,15 +86,18 @@ impl<'a> Write<'a> {
         match self.operation {
             Operation::Create(body) => requests.create(&post, body.to_string().into()),
             Operation::Replace(body) => requests.replace(name, &post, body.to_string().into()),
-            Operation::MergePatch(body) => self.build_patch(requests, &Patch::Merge(body)),
+            Operation::MergePatch(body) => {
+                self.build_patch(requests, &Patch::Merge(()), body.to_string())
+            }
             Operation::Apply(body) => self.build_patch(
                 requests,
-                &Patch::Apply(raw(escape_for_yaml(body.to_string()))?),
+                &Patch::Apply(()),
+                escape_for_yaml(body.to_string()),
             ),
             Operation::JsonPatch(body) => {
                 // kube's own JSON patch would choose the spelling of our strings.
-                let body = raw(escape_like_go(body.to_string()))?;
-                let mut request = self.build_patch(requests, &Patch::Merge(body))?;
+                let body = escape_like_go(body.to_string());
+                let mut request = self.build_patch(requests, &Patch::Merge(()), body)?;
                 let json_patch = header::HeaderValue::from_static("application/json-patch+json");
                 request
                     .headers_mut()
@@ -108,30 +111,27 @@ impl<'a> Write<'a> {
     fn build_patch(
         &self,
         requests: &request::Request,
-        patch: &Patch<impl Serialize>,
+        kind: &Patch<()>,
+        body: String,
     ) -> Result<Request<Vec<u8>>, request::Error> {
         let name = self.name.unwrap_or_default();
         let params = PatchParams {
             dry_run: self.server_dry_run,
-            force: matches!(patch, Patch::Apply(_)),
+            force: matches!(kind, Patch::Apply(())),
             field_manager: self.field_manager.map(str::to_owned),
             field_validation: None,
         };
-        match self.subresource {
-            Some(subresource) => requests.patch_subresource(subresource, name, &params, patch),
-            None => requests.patch(name, &params, patch),
-        }
+        let request = match self.subresource {
+            Some(subresource) => requests.patch_subresource(subresource, name, &params, kind),
+            None => requests.patch(name, &params, kind),
+        };
+        Ok(request?.map(|_| body.into_bytes()))
     }
 }
 
-fn raw(json: String) -> Result<Box<RawValue>, request::Error> {
-    RawValue::from_string(json).map_err(request::Error::SerializeBody)
-}
-
 impl ResourceClient {
-    /// Sends a write, and returns the body of its answer. Unless the server has said that it did
-    /// nothing, the write is never repeated: a second try could make a second object, or meet the
-    /// first as a conflict.
+    /// Sends a write, and returns the body of the response. The write is never repeated unless the server has said
+    /// that it did nothing. A second attempt could create a second object, or conflict with the first attempt.
     pub(crate) async fn write_once(&self, write: Write<'_>) -> Result<Bytes> {
         self.write(write, Retry::Throttled).await
     }
@@ -149,8 +149,8 @@ impl ResourceClient {
         decode(&call, answer)
     }
 
-    /// This and `replace` are for the Lease, on which every gate rests. All other writes go through
-    /// the write step.
+    /// This method and `replace` are only for the Lease, which cannot wait for the gates because they depend on it.
+    /// All other writes go through `write/step.rs`.
     pub(crate) async fn create<K: Resource + Serialize + DeserializeOwned>(
         &self,
         object: &K,
@@ -181,7 +181,7 @@ impl ResourceClient {
         decode(&self.call_for(write), &answer)
     }
 
-    /// `object` as JSON, with its type. A `DynamicObject` that came from a list does not know that.
+    /// `object` as JSON, with its `apiVersion` and `kind`. A `DynamicObject` that came from a list lacks both.
     pub(crate) fn typed(&self, object: &impl Serialize) -> Result<Value> {
         let Ok(Value::Object(mut fields)) = serde_json::to_value(object) else {
             return Err(Error::invalid(format!(
@@ -225,7 +225,7 @@ fn write_to<'a>(meta: &'a ObjectMeta, operation: Operation<'a>) -> Write<'a> {
     Write::new(operation, meta.namespace.as_deref(), meta.name.as_deref())
 }
 
-/// Without both, the server would take a write as unconditional.
+/// The UID and the resource version of an object. Without both, the server would take a write as unconditional.
 pub(crate) fn uid_and_version(meta: &ObjectMeta) -> Result<(&str, &str)> {
     let both = meta.uid.as_deref().zip(meta.resource_version.as_deref());
     both.filter(|(uid, version)| !uid.is_empty() && !version.is_empty())

@@ -1,7 +1,7 @@
 //! Creates an Event, or raises the count of one that repeats.
 //!
-//! kube's `Recorder` puts the object's name into the Event's name. The server refuses that for a
-//! name with a `:`, as RBAC objects have, and for a very long name.
+//! kube's `Recorder` puts the object's name into the Event's name. The server rejects such an Event for a name with a
+//! `:`, as RBAC objects have, and for a very long name.
 
 use std::{sync::Arc, time::Duration};
 
@@ -22,10 +22,10 @@ use crate::{
         digest::digest,
         recent::Recent,
     },
-    write::step::Step,
+    write::step::WriteStep,
 };
 
-/// An Event is not worth holding a reconcile up for longer.
+/// The timeout is short, because an Event is not worth delaying a reconcile for.
 const TIMEOUT: Duration = Duration::from_secs(3);
 /// An Event that comes again within this time continues a series, as in client-go.
 const SERIES: Duration = Duration::from_secs(6 * 60);
@@ -49,7 +49,7 @@ pub(crate) struct Notice<'a> {
 #[derive(Clone)]
 pub(crate) struct Publisher {
     reporter: Arc<Reporter>,
-    /// The recent Events, by a digest of their object and their words.
+    /// The recent Events, by a digest of their object and their text.
     series: Arc<Recent<u64, Series>>,
 }
 
@@ -78,7 +78,12 @@ impl Publisher {
     }
 
     /// Publishes an Event about an object of the kind that `step` writes. A failure is only logged.
-    pub(crate) async fn publish(&self, step: &Step<'_>, object: &ObjectMeta, notice: Notice<'_>) {
+    pub(crate) async fn publish(
+        &self,
+        step: &WriteStep<'_>,
+        object: &ObjectMeta,
+        notice: Notice<'_>,
+    ) {
         let namespace = object.namespace.as_deref();
         let name = object.name.as_deref();
         let sent = step
@@ -103,7 +108,12 @@ impl Publisher {
         }
     }
 
-    async fn send(&self, step: &Step<'_>, object: &ObjectMeta, notice: Notice<'_>) -> Result<()> {
+    async fn send(
+        &self,
+        step: &WriteStep<'_>,
+        object: &ObjectMeta,
+        notice: Notice<'_>,
+    ) -> Result<()> {
         let api = step
             .api
             .sibling(endpoint())

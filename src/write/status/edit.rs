@@ -14,10 +14,11 @@ use crate::{
     internal::{json::without_nulls, text::decode_failure},
 };
 
-type Fields = Map<String, Value>;
+type StatusFields = Map<String, Value>;
 
-/// Gives a status as its type has it before the edit, and after it.
-type OnJson = dyn Fn(Fields) -> serde_json::Result<(Fields, Fields)> + Send + Sync;
+/// Takes a stored status, and returns it as its Rust type serializes it before the edit and after the edit.
+type OnJson =
+    dyn Fn(StatusFields) -> serde_json::Result<(StatusFields, StatusFields)> + Send + Sync;
 
 #[derive(Clone)]
 pub(super) struct Edit(Arc<OnJson>);
@@ -37,7 +38,8 @@ impl Edit {
         }))
     }
 
-    /// Adds to `wanted` what the edit changes in `stored`, as `wanted` has changed it so far. `null` removes a field.
+    /// Runs the edit on `stored` with the fields in `wanted` already applied, and adds the fields that it changes to
+    /// `wanted`. `null` removes a field.
     pub(super) fn apply(&self, stored: &Value, wanted: &mut BTreeMap<String, Value>) -> Result<()> {
         let mut current = stored.as_object().cloned().unwrap_or_default();
         current.extend(wanted.clone());
@@ -88,7 +90,7 @@ fn with_changes(
     Some(merged.into())
 }
 
-fn fields_of(status: &impl Serialize) -> serde_json::Result<Fields> {
+fn fields_of(status: &impl Serialize) -> serde_json::Result<StatusFields> {
     serde_json::from_value(without_nulls(serde_json::to_value(status)?))
 }
 

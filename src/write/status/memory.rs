@@ -12,23 +12,24 @@ use crate::{Error, Result, internal::barrier::Version};
 /// without contact, and kube's replace a silent watch after five.
 const RETENTION: Duration = Duration::from_secs(15 * 60);
 
-/// How long a fault of the CRD is answered from memory, before a write tries whether it is mended.
+/// How long an error about the CRD is returned from memory, before another write checks whether the CRD has been
+/// corrected.
 const FAULT_PAUSE: Duration = Duration::from_secs(60);
 
-/// A conflict is shown in a condition once it has ended this many passes in a row, over this time.
+/// A conflict is shown in a condition once it has ended this many passes in a row, and has lasted this long.
 const LASTING_CONFLICTS: u32 = 3;
 const LASTING_CONFLICT_TIME: Duration = Duration::from_secs(10);
 
 /// A status, and the version of the object that has it.
 #[derive(Clone)]
-pub(super) struct Snapshot {
+pub(super) struct StatusSnapshot {
     pub resource_version: String,
     /// The newest generation that the status may be about.
     pub generation: Option<i64>,
     pub status: Value,
 }
 
-impl Snapshot {
+impl StatusSnapshot {
     pub(super) fn of(mut object: Value) -> Self {
         let meta = &object["metadata"];
         Self {
@@ -53,26 +54,27 @@ pub(super) struct LastWrite {
 }
 
 impl LastWrite {
-    /// The result that writing `update` would have, if this was that very write.
+    /// The result of this write, if `update` is the same update and need not be sent again.
     pub(super) fn result_of(&self, update: &StatusUpdate) -> Option<Result<()>> {
         let is_due = self.result.is_err() && self.at.elapsed() >= FAULT_PAUSE;
         (self.update == *update && !is_due).then(|| self.result.clone())
     }
 }
 
-/// What to judge a status against.
+/// Which stored status to compare the wanted status with.
 pub(super) enum Basis {
     /// The caller's copy is the newest that we know of.
     Copy,
-    /// What we remember is at least as new, and our last write, if that gave it.
-    Remembered(Arc<Snapshot>, Option<Arc<LastWrite>>),
+    /// The remembered status is at least as new as the caller's copy. Our last write comes with it, if that write
+    /// produced the status.
+    Remembered(Arc<StatusSnapshot>, Option<Arc<LastWrite>>),
     /// Only a live read can tell.
     Unknown,
 }
 
-struct Entry {
+struct RememberedStatus {
     /// `None` while a write is under way, or after one whose outcome is unknown.
-    snapshot: Option<Arc<Snapshot>>,
+    snapshot: Option<Arc<StatusSnapshot>>,
     last_write: Option<Arc<LastWrite>>,
     touched: Instant,
 }
@@ -83,16 +85,16 @@ struct Conflicts {
     last: Instant,
 }
 
-/// The entries are by UID.
-pub(super) struct Memory {
-    entries: HashMap<String, Entry>,
+/// What one status writer remembers about each object, by UID.
+pub(super) struct StatusMemory {
+    entries: HashMap<String, RememberedStatus>,
     /// The conflicts in a row, by UID and type of condition.
     conflicts: HashMap<(String, String), Conflicts>,
     swept: Instant,
     no_subresource: Option<(Error, Instant)>,
 }
 
-impl Memory {
+impl StatusMemory {
     pub(super) fn new() -> Self {
         Self {
             entries: HashMap::new(),
@@ -126,7 +128,7 @@ impl Memory {
         });
     }
 
-    /// `version` is that of the caller's copy.
+    /// Chooses the status to compare with. `version` is the resource version of the caller's copy.
     pub(super) fn basis(&mut self, uid: &str, version: &str) -> Basis {
         self.sweep();
         let Some(entry) = self.entries.get(uid) else {
@@ -146,15 +148,16 @@ impl Memory {
         self.entries.get(uid)?.last_write.clone()
     }
 
-    /// Call it before a write, which may be cancelled or lose its answer.
-    pub(super) fn doubt(&mut self, uid: &str) {
+    /// Marks the stored status as unknown. Call this before a write, because the write may be cancelled or its answer
+    /// lost.
+    pub(super) fn mark_unknown(&mut self, uid: &str) {
         self.insert(uid, None, None);
     }
 
     pub(super) fn remember(
         &mut self,
         uid: &str,
-        snapshot: Arc<Snapshot>,
+        snapshot: Arc<StatusSnapshot>,
         write: Option<LastWrite>,
     ) {
         // Concurrent calls for one object may end in any order.
@@ -184,10 +187,10 @@ impl Memory {
     fn insert(
         &mut self,
         uid: &str,
-        snapshot: Option<Arc<Snapshot>>,
+        snapshot: Option<Arc<StatusSnapshot>>,
         write: Option<Arc<LastWrite>>,
     ) {
-        let entry = Entry {
+        let entry = RememberedStatus {
             snapshot,
             last_write: write,
             touched: Instant::now(),
@@ -207,7 +210,7 @@ impl Memory {
     }
 }
 
-/// The order of two resource versions. Those of an extension server may have none.
+/// The order of two resource versions. The versions of an extension API server may have no order.
 fn compare(a: &str, b: &str) -> Option<Ordering> {
     if a == b {
         return Some(Ordering::Equal);
@@ -221,13 +224,13 @@ mod tests {
 
     use super::*;
 
-    fn at_version(version: &str) -> Arc<Snapshot> {
-        Snapshot::of(json!({"metadata": {"resourceVersion": version}})).into()
+    fn at_version(version: &str) -> Arc<StatusSnapshot> {
+        StatusSnapshot::of(json!({"metadata": {"resourceVersion": version}})).into()
     }
 
     #[tokio::test]
     async fn only_a_newer_copy_is_believed() {
-        let mut memory = Memory::new();
+        let mut memory = StatusMemory::new();
         memory.remember("uid", at_version("10"), None);
         memory.remember("uid", at_version("8"), None);
         assert!(matches!(memory.basis("uid", "9"), Basis::Remembered(..)));
@@ -237,7 +240,7 @@ mod tests {
 
     #[tokio::test]
     async fn a_version_with_no_order_is_still_recognized() {
-        let mut memory = Memory::new();
+        let mut memory = StatusMemory::new();
         memory.remember("uid", at_version("opaque"), None);
         let basis = memory.basis("uid", "opaque");
         assert!(matches!(basis, Basis::Remembered(..)));
@@ -245,7 +248,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn objects_that_come_and_go_do_not_pile_up() {
-        let mut memory = Memory::new();
+        let mut memory = StatusMemory::new();
         for minute in 0..1000 {
             let uid = minute.to_string();
             memory.basis(&uid, "1");

@@ -1,4 +1,12 @@
-//! One call of a status writer: judge, write, and read again after a conflict.
+//! One call of `StatusWriter::set`. The inputs are the caller's copy of the object and the wanted update.
+//!
+//! 1. Choose the newest status that is known: the caller's copy, the remembered answer to our last write, or a live
+//!    read (`memory.rs`).
+//! 2. Stop if the object is gone, or if its status may be about a newer generation.
+//! 3. Run the caller's edits (`edit.rs`), and work out what differs (`plan.rs`). Stop if nothing does.
+//! 4. Send one conditional JSON patch. After a conflict, read the object live and go back to step 2.
+//! 5. Remember the answer, and check that the server has pruned no field.
+//! 6. Publish an Event for each condition that is new, or whose status or reason has changed.
 
 use std::{sync::Arc, time::Duration};
 
@@ -10,9 +18,9 @@ use serde_json::{Value, json};
 use tokio::time::Instant;
 
 use super::{
-    memory::{Basis, LastWrite, Memory, Snapshot},
+    memory::{Basis, LastWrite, StatusMemory, StatusSnapshot},
     plan::Plan,
-    update::{Source, StatusUpdate, WantedCondition},
+    update::{ConditionSource, StatusUpdate, WantedCondition},
 };
 use crate::{
     Error, ErrorKind, Result,
@@ -20,34 +28,34 @@ use crate::{
     write::{
         Outcome,
         events::{Notice, Publisher},
-        step::{Step, Target, test},
+        step::{WriteStep, WriteTarget, test},
     },
 };
 
 /// How often a write is tried again while others keep changing the object.
 const CONFLICT_RETRIES: usize = 3;
 
-/// An error may read differently each time, as one that quotes a generated name does. Each write
-/// of it would start another reconcile at once, so after this many the next must wait.
+/// The message of an error may differ each time, for example if it quotes a generated name. Each write of that message
+/// would start another reconcile at once, so after this many such writes the next must wait.
 const FREE_REWORDINGS: usize = 2;
 const REWORDING_PAUSE: Duration = Duration::from_secs(30);
 
-pub(super) struct Run<'a> {
-    pub step: Step<'a>,
-    pub memory: &'a Mutex<Memory>,
+pub(super) struct StatusPass<'a> {
+    pub step: WriteStep<'a>,
+    pub memory: &'a Mutex<StatusMemory>,
     pub publisher: Option<&'a Publisher>,
     /// The caller's copy of the object.
     pub object: &'a ObjectMeta,
-    pub target: Target<'a>,
+    pub target: WriteTarget<'a>,
     pub generation: Option<i64>,
     pub update: StatusUpdate,
 }
 
-impl Run<'_> {
+impl StatusPass<'_> {
     /// `copy` is the status of the caller's copy.
-    pub(super) async fn run(mut self, copy: Snapshot) -> Result<()> {
+    pub(super) async fn run(mut self, copy: StatusSnapshot) -> Result<()> {
         let wanted = std::mem::take(&mut self.update);
-        let Target {
+        let WriteTarget {
             uid,
             resource_version,
             ..
@@ -91,7 +99,8 @@ impl Run<'_> {
             if plan.is_empty() || must_wait(&plan, last_write.as_deref()) {
                 return Ok(());
             }
-            // Our copy of a value may never match the server's spelling, but a version does.
+            // The server may store a value in another form than we send, so a test of values could fail for ever. After
+            // a live read, test the resource version instead.
             let tests = if is_live {
                 vec![test("/metadata/resourceVersion", &*stored.resource_version)]
             } else {
@@ -116,7 +125,7 @@ impl Run<'_> {
 
     /// Whether `answer` differs from the object before the write only by `plan`. The write had no
     /// precondition on the version, so someone else's may have come in between.
-    fn is_only_change(&self, before: &Snapshot, plan: &Plan<'_>, answer: &Value) -> bool {
+    fn is_only_change(&self, before: &StatusSnapshot, plan: &Plan<'_>, answer: &Value) -> bool {
         let Ok(after) = ObjectMeta::deserialize(&answer["metadata"]) else {
             return false;
         };
@@ -135,9 +144,9 @@ impl Run<'_> {
     }
 
     /// `None` if the object is gone.
-    async fn read(&self) -> Result<Option<Arc<Snapshot>>> {
+    async fn read(&self) -> Result<Option<Arc<StatusSnapshot>>> {
         let found = self.step.read_again(self.target).await?;
-        let snapshot = found.map(Snapshot::of).map(Arc::new);
+        let snapshot = found.map(StatusSnapshot::of).map(Arc::new);
         let mut memory = self.memory.lock();
         match &snapshot {
             Some(snapshot) => memory.remember(self.target.uid, snapshot.clone(), None),
@@ -148,11 +157,11 @@ impl Run<'_> {
 
     async fn write(&self, mut patch: Vec<Value>, plan: &Plan<'_>) -> Result<Outcome<Value>> {
         self.memory.lock().check_subresource()?;
-        // A write that will not be sent leaves nothing in doubt.
+        // The stored status stays known if the write will not be sent.
         if !self.step.controls.is_dry_run()
             && self.step.controls.check(self.target.namespace).is_ok()
         {
-            self.memory.lock().doubt(self.target.uid);
+            self.memory.lock().mark_unknown(self.target.uid);
         }
         patch.extend(plan.operations());
         self.step
@@ -181,16 +190,16 @@ impl Run<'_> {
         plan: &Plan<'_>,
         earlier: Option<&LastWrite>,
     ) -> Result<()> {
-        let Target {
+        let WriteTarget {
             namespace, name, ..
         } = self.target;
         if self.step.controls.is_dry_run() {
             tracing::info!(namespace, name, dry_run = true, "the status would change");
             return Ok(());
         }
-        let snapshot = Arc::new(Snapshot {
+        let snapshot = Arc::new(StatusSnapshot {
             generation: self.generation,
-            ..Snapshot::of(answer)
+            ..StatusSnapshot::of(answer)
         });
         let result = self.check_pruned(plan, &snapshot.status);
         let rewordings = match earlier {
@@ -227,7 +236,7 @@ impl Run<'_> {
             note = format!("{note}: {}", condition.message);
         }
         // For a condition of the caller's own, such as `Degraded`, `False` may be the good news.
-        let is_bad = condition.source != Source::Caller && condition.status == "False";
+        let is_bad = condition.source != ConditionSource::Caller && condition.status == "False";
         let notice = Notice {
             type_: if is_bad {
                 EventType::Warning

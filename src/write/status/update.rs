@@ -37,7 +37,7 @@ pub struct StatusUpdate {
     pub(super) conditions: Vec<WantedCondition>,
     pub(super) fields: BTreeMap<String, Value>,
     pub(super) edits: Vec<Edit>,
-    /// The types of the conditions that are to go.
+    /// The types of the conditions to remove.
     pub(super) removed: BTreeSet<String>,
     /// The types of the conditions that get no Event.
     pub(super) quiet: BTreeSet<String>,
@@ -52,13 +52,13 @@ pub(super) struct WantedCondition {
     pub status: String,
     pub reason: String,
     pub message: String,
-    pub source: Source,
+    pub source: ConditionSource,
     /// Whether it reports a pass that lost a race with another writer, or with a cache's first sync.
     pub is_conflict: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Source {
+pub(super) enum ConditionSource {
     Caller,
     Report,
     Error,
@@ -91,7 +91,7 @@ impl StatusUpdate {
             status: status.into(),
             reason: reason.into(),
             message: message.into(),
-            source: Source::Caller,
+            source: ConditionSource::Caller,
             is_conflict: false,
         })
     }
@@ -100,9 +100,10 @@ impl StatusUpdate {
     /// [`Error::condition`] make it. An error of another type gives the reason `Failed`, with its
     /// text as the message.
     ///
-    /// [`NotLeader`](ErrorKind::NotLeader) says nothing about the object, and leaves the condition as
-    /// it is. So do a [`Conflict`](ErrorKind::Conflict) and a cache that is [`NotReady`](ErrorKind::NotReady),
-    /// until they have kept coming back for 10 s. All are recognized inside your own error type too, within a reconcile's [scope](crate::scope).
+    /// [`NotLeader`](ErrorKind::NotLeader) says nothing about the object, and leaves the condition as it is. So do a
+    /// [`Conflict`](ErrorKind::Conflict) and a cache that is [`NotReady`](ErrorKind::NotReady), until they have kept
+    /// coming back for 10 s. These three kinds are recognized inside your own error type too, within a reconcile's
+    /// [scope](crate::scope).
     pub fn outcome<E: fmt::Debug + fmt::Display + 'static>(
         self,
         type_: impl Into<String>,
@@ -113,7 +114,7 @@ impl StatusUpdate {
             Ok(report) => {
                 return self.with(WantedCondition::of(
                     report.condition(&type_, None, &[]),
-                    Source::Report,
+                    ConditionSource::Report,
                 ));
             }
             Err(error) => error,
@@ -141,7 +142,7 @@ impl StatusUpdate {
         };
         self.with(WantedCondition {
             is_conflict: ours.is_some_and(|it| it.is_race() || it.kind() == ErrorKind::NotReady),
-            ..WantedCondition::of(condition, Source::Error)
+            ..WantedCondition::of(condition, ConditionSource::Error)
         })
     }
 
@@ -214,7 +215,7 @@ impl StatusUpdate {
 }
 
 impl WantedCondition {
-    fn of(condition: Condition, source: Source) -> Self {
+    fn of(condition: Condition, source: ConditionSource) -> Self {
         Self {
             type_: condition.type_,
             status: condition.status,
