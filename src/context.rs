@@ -156,7 +156,7 @@ impl Context {
     /// The drivers of the context through which `request` was sent, if it was sent through one.
     #[cfg(feature = "testing")]
     pub(crate) fn drivers_behind<B>(request: &http::Request<B>) -> Option<Arc<Drivers>> {
-        let send::Sender(context) = request.extensions().get()?;
+        let send::SendingContext(context) = request.extensions().get()?;
         Some(context.shared.drivers.clone())
     }
 
