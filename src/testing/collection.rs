@@ -24,7 +24,7 @@ pub(super) struct Collection {
 }
 
 /// The resource version of each object in a list, by UID.
-pub(super) type Versions = BTreeMap<String, String>;
+pub(super) type VersionsByUid = BTreeMap<String, String>;
 
 #[derive(Deserialize)]
 pub(super) struct List {
@@ -34,7 +34,7 @@ pub(super) struct List {
 }
 
 impl List {
-    pub(super) fn versions(&self) -> Versions {
+    pub(super) fn versions(&self) -> VersionsByUid {
         let entry = |it| (object::uid(it).to_owned(), object::version(it).to_owned());
         self.items().iter().map(entry).collect()
     }

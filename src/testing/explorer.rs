@@ -30,7 +30,7 @@ mod supervisor;
 
 use std::time::Duration;
 
-use self::settings::{Accepted, Callback, Invariant, Progress, Sample, Settings};
+use self::settings::{Accepted, Callback, ExplorerSettings, Invariant, Progress, ScheduleSample};
 pub use self::{
     disruption::Disruption,
     report::{Counterexample, Exploration},
@@ -54,7 +54,7 @@ use super::WriteRecord;
 #[doc(alias("sieve", "chaos", "fault injection"))]
 pub struct Explorer<S> {
     scenario: S,
-    settings: Settings,
+    settings: ExplorerSettings,
 }
 
 impl<S> Explorer<S> {
@@ -62,7 +62,7 @@ impl<S> Explorer<S> {
     pub fn new(scenario: S) -> Self {
         Self {
             scenario,
-            settings: Settings::new(),
+            settings: ExplorerSettings::new(),
         }
     }
 
@@ -144,7 +144,7 @@ impl<S> Explorer<S> {
     /// Runs at most `budget` schedules, drawn by `seed`. Half of them pair two faults, and more if
     /// the single faults run out.
     pub fn sample(mut self, budget: usize, seed: u64) -> Self {
-        self.settings.sample = Some(Sample { budget, seed });
+        self.settings.sample = Some(ScheduleSample { budget, seed });
         self
     }
 

@@ -24,7 +24,7 @@ pub(super) use self::rule::Effect;
 use self::{
     activity::Activity,
     body::Flow,
-    rule::{HitOnDrop, Rule},
+    rule::{FaultRule, HitOnDrop},
     watches::Lag,
 };
 pub use self::{fault::Fault, request::Request, rule::Injection, service::FaultService};
@@ -35,7 +35,7 @@ use crate::{internal::idle::Drivers, tokens::TokenStore};
 /// their faults and their record. See the [module](super) for an example.
 #[derive(Clone, Default)]
 pub struct Faults {
-    state: Arc<Mutex<State>>,
+    state: Arc<Mutex<FaultsState>>,
     /// Where the answers to writes go. Only the explorer's faults have a recorder, and only they
     /// follow the watches, for which each event must be parsed.
     recorder: Option<Recorder>,
@@ -43,8 +43,8 @@ pub struct Faults {
 
 /// No matcher is called or dropped while this is locked, since it may call back into [`Faults`].
 #[derive(Default)]
-struct State {
-    rules: Vec<Arc<Rule>>,
+struct FaultsState {
+    rules: Vec<Arc<FaultRule>>,
     rules_made: usize,
     requests: Vec<Request>,
     /// The response bodies that are still being read, and must hear of a new fault.
@@ -251,7 +251,7 @@ impl Faults {
     }
 }
 
-impl State {
+impl FaultsState {
     fn open_bodies(&self) -> impl Iterator<Item = Arc<Mutex<Flow>>> {
         self.bodies.iter().filter_map(Weak::upgrade)
     }

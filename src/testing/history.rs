@@ -20,7 +20,7 @@ use super::{Request, collection::Collection, object, yaml::text};
 /// no record. `Debug` and `Display` never show the object's content.
 #[derive(Clone)]
 pub struct WriteRecord {
-    pub(super) change: Change,
+    pub(super) change: WriteKind,
     pub(super) collection: Collection,
     pub(super) name: String,
     pub(super) uid: String,
@@ -30,7 +30,7 @@ pub struct WriteRecord {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Change {
+pub(super) enum WriteKind {
     Create,
     Update,
     Delete,
@@ -44,7 +44,7 @@ pub(super) enum Author {
 }
 
 /// Something that a pod may need, which a write of the operator took away.
-pub(super) struct Removal {
+pub(super) struct ObservedRemoval {
     pub collection: Collection,
     pub name: String,
     /// The object before the write, if the run had written it.
@@ -57,10 +57,10 @@ pub(super) struct Removal {
 
 /// The writes of one run. Clones share them.
 #[derive(Clone, Default)]
-pub(super) struct History(Arc<Mutex<State>>);
+pub(super) struct History(Arc<Mutex<HistoryState>>);
 
 #[derive(Default)]
-struct State {
+struct HistoryState {
     records: Vec<WriteRecord>,
     /// Each object as it was last answered with, by UID.
     latest: HashMap<String, Arc<Value>>,
@@ -73,7 +73,7 @@ struct State {
     /// Each write that the operator sent, with its step and whether it was served and changed nothing.
     attempts: Vec<(usize, Request, bool)>,
     /// The removals that have not been checked for harm yet.
-    removals: Vec<Removal>,
+    removals: Vec<ObservedRemoval>,
     step: usize,
     last_change: Option<Instant>,
     client: Option<Client>,
@@ -91,9 +91,9 @@ impl WriteRecord {
     /// eviction is a delete.
     pub fn verb(&self) -> &str {
         match self.change {
-            Change::Create => "create",
-            Change::Update => "update",
-            Change::Delete => "delete",
+            WriteKind::Create => "create",
+            WriteKind::Update => "update",
+            WriteKind::Delete => "delete",
         }
     }
 
@@ -163,7 +163,7 @@ impl History {
             .collect()
     }
 
-    pub(super) fn take_removals(&self) -> Vec<Removal> {
+    pub(super) fn take_removals(&self) -> Vec<ObservedRemoval> {
         std::mem::take(&mut self.0.lock().removals)
     }
 
@@ -213,7 +213,7 @@ impl Recorder {
         }
     }
 
-    fn add(&self, request: &Request, status: StatusCode, body: &[u8]) -> Vec<Removal> {
+    fn add(&self, request: &Request, status: StatusCode, body: &[u8]) -> Vec<ObservedRemoval> {
         if request.param("dryRun").is_some() || request.collection().holds_events() {
             self.history
                 .0
@@ -223,11 +223,11 @@ impl Recorder {
         }
         let subresource = request.resource().split_once('/').map(|(_, it)| it);
         let change = match (request.verb(), subresource) {
-            ("delete" | "deletecollection", _) | ("create", Some("eviction")) => Change::Delete,
+            ("delete" | "deletecollection", _) | ("create", Some("eviction")) => WriteKind::Delete,
             // A token request or the like makes no object.
             ("create", Some(_)) => return Vec::new(),
-            _ if status == StatusCode::CREATED => Change::Create,
-            _ => Change::Update,
+            _ if status == StatusCode::CREATED => WriteKind::Create,
+            _ => WriteKind::Update,
         };
         let answer: Value = serde_json::from_slice(body).unwrap_or_default();
         let answers = match request.verb() {
@@ -246,7 +246,7 @@ impl Recorder {
     }
 }
 
-impl State {
+impl HistoryState {
     fn note_attempt(&mut self, request: &Request, author: Author, is_no_op: bool) {
         if author == Author::Operator && !request.is_housekeeping() {
             self.attempts.push((self.step, request.clone(), is_no_op));
@@ -254,9 +254,9 @@ impl State {
     }
 
     /// What the record at `index` took away, of the things that a pod may need.
-    fn removals_by(&self, index: usize) -> Vec<Removal> {
+    fn removals_by(&self, index: usize) -> Vec<ObservedRemoval> {
         let (earlier, write) = (&self.records[..index], &self.records[index]);
-        let removal = |of: &WriteRecord, before, after| Removal {
+        let removal = |of: &WriteRecord, before, after| ObservedRemoval {
             collection: of.collection.clone(),
             name: of.name.clone(),
             before,
@@ -266,16 +266,16 @@ impl State {
         let before = earlier.iter().rfind(|it| it.uid == write.uid);
         let before = before.map(|it| it.object.clone());
         let mut removals = Vec::new();
-        if write.change == Change::Delete {
+        if write.change == WriteKind::Delete {
             removals.push(removal(write, before, None));
             // The garbage collector goes on to delete what the object owned.
-            for created in earlier.iter().filter(|it| it.change == Change::Create) {
+            for created in earlier.iter().filter(|it| it.change == WriteKind::Create) {
                 let latest = &self.latest[&created.uid];
                 if object::is_owned_by(latest, &write.uid) {
                     removals.push(removal(created, Some(latest.clone()), None));
                 }
             }
-        } else if write.change == Change::Update
+        } else if write.change == WriteKind::Update
             && (write.collection.is_core("configmaps") || write.collection.is_core("secrets"))
             && before
                 .as_ref()
@@ -297,7 +297,7 @@ impl State {
         removals
     }
 
-    fn add(&mut self, request: &Request, change: Change, answer: Value, author: Author) {
+    fn add(&mut self, request: &Request, change: WriteKind, answer: Value, author: Author) {
         let collection = request.collection();
         let metadata = &answer["metadata"];
         let Some(name) = metadata["name"].as_str().or(request.name()) else {
@@ -328,10 +328,10 @@ impl State {
 
         let before = self.latest.get(&uid).cloned();
         let is_news = match (change, &before) {
-            (Change::Delete, _) => uid.is_empty() || self.deleted.insert(uid.clone()),
-            (Change::Update, Some(_)) if collection.holds_leases() => false,
-            (Change::Update, Some(before)) => differs(before, &answer),
-            (Change::Create, _) | (Change::Update, None) => true,
+            (WriteKind::Delete, _) => uid.is_empty() || self.deleted.insert(uid.clone()),
+            (WriteKind::Update, Some(_)) if collection.holds_leases() => false,
+            (WriteKind::Update, Some(before)) => differs(before, &answer),
+            (WriteKind::Create, _) | (WriteKind::Update, None) => true,
         };
         let object = if matches!(text(&answer["kind"]), "Status" | "Scale") {
             before.unwrap_or_default()

@@ -10,7 +10,7 @@ use super::{items, yaml::text};
 
 /// An object in the pod's namespace, or one key of that object.
 #[derive(Clone, Debug, PartialEq)]
-pub(super) struct Need {
+pub(super) struct PodNeed {
     pub resource: ApiResource,
     pub name: String,
     pub key: Option<String>,
@@ -30,7 +30,7 @@ pub(super) enum Purpose {
 ///
 /// That leaves out what a kubelet does without: an optional reference, an image pull secret, and a
 /// volume that no container mounts. The scheduler waits for every claim, mounted or not.
-pub(super) fn needs(pod_name: &str, spec: &Value) -> Vec<Need> {
+pub(super) fn needs(pod_name: &str, spec: &Value) -> Vec<PodNeed> {
     let containers = || {
         let lists = ["initContainers", "containers", "ephemeralContainers"];
         lists.into_iter().flat_map(|list| items(&spec[list]))
@@ -44,7 +44,7 @@ pub(super) fn needs(pod_name: &str, spec: &Value) -> Vec<Need> {
     let mut needs = Vec::new();
     // Kubernetes itself keeps an account named `default` in every namespace.
     if spec["serviceAccountName"] != "default" {
-        needs.extend(Need::of::<ServiceAccount>(&spec["serviceAccountName"]));
+        needs.extend(PodNeed::of::<ServiceAccount>(&spec["serviceAccountName"]));
     }
     for volume in items(&spec["volumes"]) {
         needs.extend(claim(pod_name, volume));
@@ -56,15 +56,15 @@ pub(super) fn needs(pod_name: &str, spec: &Value) -> Vec<Need> {
     needs
 }
 
-fn claim(pod_name: &str, volume: &Value) -> Option<Need> {
+fn claim(pod_name: &str, volume: &Value) -> Option<PodNeed> {
     if volume["ephemeral"].is_object() {
         let name = format!("{pod_name}-{}", text(&volume["name"]));
-        return Need::of::<PersistentVolumeClaim>(&name.into());
+        return PodNeed::of::<PersistentVolumeClaim>(&name.into());
     }
-    Need::of::<PersistentVolumeClaim>(&volume["persistentVolumeClaim"]["claimName"])
+    PodNeed::of::<PersistentVolumeClaim>(&volume["persistentVolumeClaim"]["claimName"])
 }
 
-fn volume_sources(volume: &Value) -> Vec<Need> {
+fn volume_sources(volume: &Value) -> Vec<PodNeed> {
     let mut needs = required::<ConfigMap>(&volume["configMap"], "name");
     needs.extend(required::<Secret>(&volume["secret"], "secretName"));
     for source in items(&volume["projected"]["sources"]) {
@@ -77,11 +77,11 @@ fn volume_sources(volume: &Value) -> Vec<Need> {
         &volume["csi"]["nodePublishSecretRef"]["name"],
         &volume["azureFile"]["secretName"],
     ]);
-    needs.extend(credentials.filter_map(Need::of::<Secret>));
+    needs.extend(credentials.filter_map(PodNeed::of::<Secret>));
     needs
 }
 
-fn environment(container: &Value) -> Vec<Need> {
+fn environment(container: &Value) -> Vec<PodNeed> {
     let mut needs = Vec::new();
     for source in items(&container["envFrom"]) {
         needs.extend(required::<ConfigMap>(&source["configMapRef"], "name"));
@@ -99,20 +99,20 @@ fn environment(container: &Value) -> Vec<Need> {
 }
 
 /// The object that a reference names in `name_field`, and the keys in its `key` or `items`.
-fn required<K: Resource<DynamicType = ()>>(reference: &Value, name_field: &str) -> Vec<Need> {
-    let object = Need::of::<K>(&reference[name_field]);
+fn required<K: Resource<DynamicType = ()>>(reference: &Value, name_field: &str) -> Vec<PodNeed> {
+    let object = PodNeed::of::<K>(&reference[name_field]);
     let Some(object) = object.filter(|_| reference["optional"] != true) else {
         return Vec::new();
     };
     let keys = items(&reference["items"]).iter().chain([reference]);
-    let keys = keys.filter_map(|it| it["key"].as_str()).map(|key| Need {
+    let keys = keys.filter_map(|it| it["key"].as_str()).map(|key| PodNeed {
         key: Some(key.to_owned()),
         ..object.clone()
     });
     [object.clone()].into_iter().chain(keys).collect()
 }
 
-impl Need {
+impl PodNeed {
     fn of<K: Resource<DynamicType = ()>>(name: &Value) -> Option<Self> {
         Some(Self {
             resource: ApiResource::erase::<K>(&()),

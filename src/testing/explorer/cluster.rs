@@ -6,7 +6,7 @@ use futures::future;
 use kube_client::Client;
 use serde_json::Value;
 
-use super::compare::{Object, Snapshot};
+use super::compare::{ListedObject, Snapshot};
 use crate::{
     Result,
     testing::{
@@ -48,7 +48,7 @@ impl ClusterState {
             dependents.extend(list(&client, history, "apps", "replicasets").await?);
         }
         let objects = || snapshot.objects.iter().chain(&dependents);
-        let present: HashSet<&str> = objects().map(Object::uid).collect();
+        let present: HashSet<&str> = objects().map(ListedObject::uid).collect();
         let written: HashSet<&str> = snapshot.records.iter().map(|it| &*it.uid).collect();
         // An owner that was not looked for counts as present.
         let is_gone = |owner: &Value| {
@@ -57,7 +57,7 @@ impl ClusterState {
                 written.contains(uid) || (owner["kind"] == "ReplicaSet" && !dependents.is_empty());
             was_listed && !present.contains(uid)
         };
-        let is_awaited = |it: &Object| match controllers {
+        let is_awaited = |it: &ListedObject| match controllers {
             None => false,
             Some(ControllerSet::GarbageCollector) => awaits_the_collector(it, is_gone),
             Some(ControllerSet::All) => {
@@ -65,7 +65,8 @@ impl ClusterState {
             }
         };
         let read_live = || objects().filter(|it| !it.collection.holds_leases());
-        let version = |it: &Object| (it.uid().to_owned(), object::version(&it.json).to_owned());
+        let version =
+            |it: &ListedObject| (it.uid().to_owned(), object::version(&it.json).to_owned());
         Ok(Self {
             is_busy: read_live().any(is_awaited),
             versions: read_live().map(version).collect(),
@@ -85,7 +86,7 @@ pub(super) async fn list(
     history: &History,
     group: &str,
     resource: &str,
-) -> Result<Vec<Object>> {
+) -> Result<Vec<ListedObject>> {
     let in_one = |namespace: String| async move {
         let collection = Collection {
             group: group.to_owned(),
@@ -94,7 +95,7 @@ pub(super) async fn list(
         let items = if_permitted(collection.list(client).await)?
             .into_iter()
             .flat_map(List::into_items);
-        let objects = items.map(|json| Object {
+        let objects = items.map(|json| ListedObject {
             collection: collection.clone(),
             json,
         });
@@ -108,7 +109,7 @@ pub(super) async fn list(
         .collect())
 }
 
-fn awaits_the_collector(object: &Object, is_gone: impl Fn(&Value) -> bool) -> bool {
+fn awaits_the_collector(object: &ListedObject, is_gone: impl Fn(&Value) -> bool) -> bool {
     if object.is_being_deleted() {
         let mut finalizers = items(&object.json["metadata"]["finalizers"]).iter();
         return finalizers.any(|it| it == "foregroundDeletion" || it == "orphan");
@@ -117,8 +118,8 @@ fn awaits_the_collector(object: &Object, is_gone: impl Fn(&Value) -> bool) -> bo
     !owners.is_empty() && owners.iter().all(is_gone)
 }
 
-fn awaits_a_controller(object: &Object) -> bool {
-    let Object { collection, json } = object;
+fn awaits_a_controller(object: &ListedObject) -> bool {
+    let ListedObject { collection, json } = object;
     let (metadata, status) = (&json["metadata"], &json["status"]);
     match (&*collection.group, &*collection.resource) {
         ("apps", resource) if WORKLOADS.contains(&resource) => {

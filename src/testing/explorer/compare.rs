@@ -15,5 +15,5 @@ mod snapshot;
 pub(super) use self::{
     aliases::{Aliases, NAMESPACE},
     baseline::{Baseline, CountRule},
-    snapshot::{Object, Snapshot},
+    snapshot::{ListedObject, Snapshot},
 };

@@ -3,10 +3,10 @@
 use kube_client::{Client, api::Patch};
 use serde_json::{Value, json};
 
-use super::compare::{Aliases, Object, Snapshot};
+use super::compare::{Aliases, ListedObject, Snapshot};
 use crate::{
     Result,
-    testing::{failed_to, history::Change, items},
+    testing::{failed_to, history::WriteKind, items},
 };
 
 /// Operators commonly write these only once, or they are a record and not a wish.
@@ -40,10 +40,10 @@ struct FieldEdit {
 }
 
 /// The objects that the operator created, and that have a field to edit.
-pub(super) fn children(snapshot: &Snapshot) -> impl Iterator<Item = &Object> {
+pub(super) fn children(snapshot: &Snapshot) -> impl Iterator<Item = &ListedObject> {
     snapshot.objects.iter().filter(|object| {
         let mut writes = snapshot.operator_writes_to(object);
-        writes.any(|it| it.change == Change::Create)
+        writes.any(|it| it.change == WriteKind::Create)
             && !object.is_being_deleted()
             && !LEFT_ALONE.contains(&&*object.collection.resource)
             && !edits(&object.json).is_empty()

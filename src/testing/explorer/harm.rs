@@ -18,15 +18,15 @@ use serde_json::Value;
 
 use super::{
     cluster,
-    compare::{Aliases, Object},
+    compare::{Aliases, ListedObject},
 };
 use crate::{
     Result,
     testing::{
         WriteRecord,
         collection::{Collection, List, if_permitted},
-        history::{Change, History, Removal},
-        needs::{Need, needs},
+        history::{History, ObservedRemoval, WriteKind},
+        needs::{PodNeed, needs},
         object,
         yaml::text,
     },
@@ -47,7 +47,7 @@ pub(super) struct HarmCheck<'a> {
 #[derive(Default)]
 struct Claims {
     /// Each claim in the last list, and how long the history was when the claim was first listed.
-    live: Vec<(Object, usize)>,
+    live: Vec<(ListedObject, usize)>,
     has_had_any: bool,
 }
 
@@ -55,10 +55,10 @@ struct Claims {
 pub(super) enum Suspicion {
     Needed {
         collection: Collection,
-        need: Need,
+        need: PodNeed,
         pod: Value,
     },
-    ClaimGone(Object),
+    ClaimGone(ListedObject),
 }
 
 impl<'a> HarmCheck<'a> {
@@ -151,7 +151,7 @@ impl<'a> HarmCheck<'a> {
         Ok(found.reduce(|first, second| format!("{first}\n{second}")))
     }
 
-    fn claims_gone(&self, mut now: Vec<Object>) -> Vec<Suspicion> {
+    fn claims_gone(&self, mut now: Vec<ListedObject>) -> Vec<Suspicion> {
         now.retain(|claim| !claim.is_being_deleted());
         let records = self.history.records();
         let mut claims = self.claims.lock();
@@ -196,8 +196,8 @@ impl Suspicion {
     }
 }
 
-fn needed_by_a_pod(removal: &Removal) -> Vec<Suspicion> {
-    let was_removed = |need: &Need| {
+fn needed_by_a_pod(removal: &ObservedRemoval) -> Vec<Suspicion> {
+    let was_removed = |need: &PodNeed| {
         let is_that_object =
             need.resource.plural == removal.collection.resource && need.name == removal.name;
         is_that_object
@@ -234,7 +234,7 @@ fn needed_by_a_pod(removal: &Removal) -> Vec<Suspicion> {
 
 /// Whether a write is a step's delete of `claim`, or of something that may be the claim's parent. The
 /// claims of a StatefulSet name no owner, so any custom resource, owner or namespace may be that.
-fn gives_up(write: &WriteRecord, claim: &Object, all: &[WriteRecord]) -> bool {
+fn gives_up(write: &WriteRecord, claim: &ListedObject, all: &[WriteRecord]) -> bool {
     let may_be_a_parent = || {
         write.collection.is_custom()
             || matches!(write.resource(), "namespaces" | "statefulsets")
@@ -244,7 +244,7 @@ fn gives_up(write: &WriteRecord, claim: &Object, all: &[WriteRecord]) -> bool {
                 .any(|it| object::is_owned_by(it.object(), &write.uid))
     };
     !write.by_operator()
-        && write.change == Change::Delete
+        && write.change == WriteKind::Delete
         && (write.uid == claim.uid() || may_be_a_parent())
 }
 
@@ -266,7 +266,7 @@ fn phase(pod: &Value) -> &str {
     text(&pod["status"]["phase"])
 }
 
-fn wants_claim(pod: &Object, claim: &str) -> bool {
+fn wants_claim(pod: &ListedObject, claim: &str) -> bool {
     let needs = needs(pod.name(), &pod.json["spec"]);
     needs
         .iter()

@@ -7,8 +7,8 @@ use super::{
     disruption::Disruption,
     drift,
     points::label,
-    schedule::{Child, PlannedFault, Point, Schedule, Span, Target},
-    settings::Sample,
+    schedule::{EditTarget, FaultTarget, PlannedFault, Point, Schedule, Span},
+    settings::ScheduleSample,
 };
 use crate::testing::Request;
 
@@ -35,7 +35,7 @@ pub(super) fn at_requests(
         };
         let count = counts.entry(label.clone()).or_default();
         *count += 1;
-        let target = Target::Request(Point {
+        let target = FaultTarget::Request(Point {
             step,
             label,
             number: *count,
@@ -51,7 +51,7 @@ pub(super) fn repeated_no_ops(
     attempts: &[(Request, bool)],
     step: usize,
     aliases: &Aliases,
-) -> BTreeSet<Target> {
+) -> BTreeSet<FaultTarget> {
     let mut counts: HashMap<String, (usize, usize)> = HashMap::new();
     let mut repeats = BTreeSet::new();
     for (request, is_no_op) in attempts {
@@ -62,7 +62,7 @@ pub(super) fn repeated_no_ops(
         *writes += 1;
         *no_ops += usize::from(*is_no_op);
         if *is_no_op && *no_ops > 1 {
-            repeats.insert(Target::Request(Point {
+            repeats.insert(FaultTarget::Request(Point {
                 step: Some(step),
                 label,
                 number: *writes,
@@ -87,7 +87,7 @@ pub(super) fn at_children(
     }
     let edit = |label| PlannedFault {
         disruption: Disruption::Edit,
-        target: Target::Object(Child { step, label }),
+        target: FaultTarget::Object(EditTarget { step, label }),
     };
     labels.into_iter().map(edit).collect()
 }
@@ -118,16 +118,19 @@ pub(super) fn at_watches(
             }
         }
     }
-    let targets = spans.into_iter().map(Target::Watch);
+    let targets = spans.into_iter().map(FaultTarget::Watch);
     targets
         .map(|target| PlannedFault { disruption, target })
         .collect()
 }
 
 /// A schedule for each fault, or a sample of the faults and of their pairs.
-pub(super) fn schedules(faults: Vec<PlannedFault>, sample: Option<Sample>) -> Vec<Schedule> {
+pub(super) fn schedules(
+    faults: Vec<PlannedFault>,
+    sample: Option<ScheduleSample>,
+) -> Vec<Schedule> {
     let alone = |fault: &PlannedFault| Schedule(vec![fault.clone()]);
-    let Some(Sample { budget, seed }) = sample else {
+    let Some(ScheduleSample { budget, seed }) = sample else {
         return faults.iter().map(alone).collect();
     };
     // The order of concurrent requests varies from run to run, and the draw must not.
@@ -175,7 +178,7 @@ mod tests {
     }
 
     fn ids(faults: Vec<PlannedFault>, budget: usize, seed: u64) -> Vec<String> {
-        let drawn = schedules(faults, Some(Sample { budget, seed }));
+        let drawn = schedules(faults, Some(ScheduleSample { budget, seed }));
         drawn.iter().map(Schedule::to_string).collect()
     }
 

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use super::{
-    schedule::{Schedule, Target},
+    schedule::{FaultTarget, Schedule},
     settings::{Accepted, REPLAY},
 };
 use crate::testing::{Request, WriteRecord};
@@ -157,7 +157,7 @@ impl fmt::Display for Counterexample {
         f.write_str(&self.problem)?;
         for fault in &self.schedule.0 {
             let heading = match fault.target {
-                Target::Object(_) => "object: ",
+                FaultTarget::Object(_) => "object: ",
                 _ => "request:",
             };
             write!(f, "\n  {heading} {}", fault.target.describe())?;

@@ -11,19 +11,19 @@ pub(super) struct Schedule(pub Vec<PlannedFault>);
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct PlannedFault {
     pub disruption: Disruption,
-    pub target: Target,
+    pub target: FaultTarget,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Target {
+pub(super) enum FaultTarget {
     Request(Point),
     Watch(Span),
-    Object(Child),
+    Object(EditTarget),
 }
 
 /// An object that the operator created, which is edited once a step is done.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Child {
+pub(super) struct EditTarget {
     /// A `Scenario` has no steps.
     pub step: Option<usize>,
     /// The resource and the name.
@@ -89,7 +89,7 @@ impl Span {
     }
 }
 
-impl Child {
+impl EditTarget {
     fn parse(text: &str) -> Option<Self> {
         let (label, step) = split_step(text)?;
         label.contains(' ').then(|| Self {
@@ -111,7 +111,7 @@ fn ordinal(text: &str) -> Option<usize> {
     text.parse().ok().filter(|number| *number > 0)
 }
 
-impl Target {
+impl FaultTarget {
     pub(super) fn describe(&self) -> String {
         let Self::Request(point) = self else {
             return self.to_string();
@@ -129,11 +129,11 @@ impl PlannedFault {
         let (name, target) = id.split_once(" at ")?;
         let disruption: Disruption = name.parse().ok()?;
         let target = if disruption.strikes_a_watch() {
-            Target::Watch(Span::parse(target)?)
+            FaultTarget::Watch(Span::parse(target)?)
         } else if disruption == Disruption::Edit {
-            Target::Object(Child::parse(target)?)
+            FaultTarget::Object(EditTarget::parse(target)?)
         } else {
-            Target::Request(Point::parse(target)?)
+            FaultTarget::Request(Point::parse(target)?)
         };
         Some(Self { disruption, target })
     }
@@ -166,7 +166,7 @@ impl Schedule {
     pub(super) fn points(&self) -> Vec<(Disruption, &Point)> {
         let mut points = Vec::new();
         for fault in &self.0 {
-            if let Target::Request(point) = &fault.target {
+            if let FaultTarget::Request(point) = &fault.target {
                 points.push((fault.disruption, point));
             }
         }
@@ -176,15 +176,15 @@ impl Schedule {
     /// The fault that strikes a watch.
     pub(super) fn span(&self) -> Option<(Disruption, &Span)> {
         self.0.iter().find_map(|fault| match &fault.target {
-            Target::Watch(span) => Some((fault.disruption, span)),
+            FaultTarget::Watch(span) => Some((fault.disruption, span)),
             _ => None,
         })
     }
 
     /// The objects that get an outside edit.
-    pub(super) fn edits(&self) -> impl Iterator<Item = &Child> {
+    pub(super) fn edits(&self) -> impl Iterator<Item = &EditTarget> {
         self.0.iter().filter_map(|fault| match &fault.target {
-            Target::Object(child) => Some(child),
+            FaultTarget::Object(child) => Some(child),
             _ => None,
         })
     }
@@ -194,7 +194,7 @@ impl Schedule {
     }
 }
 
-impl fmt::Display for Target {
+impl fmt::Display for FaultTarget {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Request(point) => {

@@ -9,13 +9,13 @@ use super::{
     plan,
     report::{Counterexample, Exploration},
     schedule::Schedule,
-    settings::{Accepted, Settings},
+    settings::{Accepted, ExplorerSettings},
     subject::{Knowledge, Subject},
 };
 
 pub(super) async fn explore<S: Subject>(
     subject: &S,
-    settings: &Settings,
+    settings: &ExplorerSettings,
 ) -> Result<Exploration, Counterexample> {
     let replay = settings.replay.as_deref().map(parse).transpose()?;
     let mut tally = Tally::new(settings)?;
@@ -106,7 +106,7 @@ struct Tally {
 }
 
 impl Tally {
-    fn new(settings: &Settings) -> Result<Self, Counterexample> {
+    fn new(settings: &ExplorerSettings) -> Result<Self, Counterexample> {
         let mut acceptable = Vec::new();
         for accepted in &settings.accepted {
             if accepted.reason.trim().is_empty() {
@@ -157,7 +157,7 @@ impl Tally {
     fn finish(
         mut self,
         schedules: &[Schedule],
-        settings: &Settings,
+        settings: &ExplorerSettings,
     ) -> Result<Exploration, Counterexample> {
         if !self.failures.is_empty() {
             let mut first = self.failures.remove(0);

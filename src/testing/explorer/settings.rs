@@ -10,7 +10,7 @@ pub(super) const REPLAY: &str = "KUBE_STEADY_REPLAY";
 
 /// The methods of `Explorer` describe the fields.
 #[derive(Debug)]
-pub(super) struct Settings {
+pub(super) struct ExplorerSettings {
     pub disruptions: Vec<Disruption>,
     pub concurrency: Option<usize>,
     pub patience: Duration,
@@ -21,7 +21,7 @@ pub(super) struct Settings {
     pub invariants: Vec<Callback<Invariant>>,
     pub keeps_going: bool,
     pub accepted: Vec<Accepted>,
-    pub sample: Option<Sample>,
+    pub sample: Option<ScheduleSample>,
     pub progress: Callback<Progress>,
 }
 
@@ -38,12 +38,12 @@ pub(super) struct Accepted {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Sample {
+pub(super) struct ScheduleSample {
     pub budget: usize,
     pub seed: u64,
 }
 
-impl Settings {
+impl ExplorerSettings {
     pub(super) fn new() -> Self {
         let to_stderr: Box<Progress> = Box::new(|line| eprintln!("{line}"));
         Self {

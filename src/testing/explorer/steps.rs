@@ -18,7 +18,7 @@ use kube_client::Client;
 use self::{
     launcher::Launcher,
     playback::PreparedSteps,
-    script::{Step, Verb},
+    script::{UserStep, Verb},
 };
 use crate::{Error, Result, testing::ControlPlane};
 
@@ -59,7 +59,7 @@ use crate::{Error, Result, testing::ControlPlane};
 pub struct Steps<'a> {
     plane: &'a ControlPlane,
     launcher: Launcher<'a>,
-    steps: Vec<Step>,
+    steps: Vec<UserStep>,
 }
 
 impl<'a> Steps<'a> {
@@ -120,7 +120,7 @@ impl<'a> Steps<'a> {
     }
 
     fn with(mut self, verb: Verb, yaml: String) -> Self {
-        self.steps.push(Step { verb, yaml });
+        self.steps.push(UserStep { verb, yaml });
         self
     }
 

@@ -9,7 +9,7 @@ use super::{
     disruption::Disruption,
     report::{Counterexample, Problem},
     schedule::{PlannedFault, Schedule},
-    settings::Settings,
+    settings::ExplorerSettings,
 };
 use crate::testing::Request;
 
@@ -29,7 +29,7 @@ pub(super) trait Subject {
 /// What a run knows from the user and from the clean runs before it.
 #[derive(Clone, Copy)]
 pub(super) struct Knowledge<'a> {
-    pub settings: &'a Settings,
+    pub settings: &'a ExplorerSettings,
     /// The first clean run, once it is over.
     pub clean: Option<&'a Trace>,
     /// It is there once both clean runs are over.
@@ -67,7 +67,7 @@ impl Trace {
 #[derive(Default)]
 pub(super) struct StepTrace {
     /// How the objects that the step names stood before it.
-    pub presence: Vec<Presence>,
+    pub presence: Vec<Existence>,
     pub requests: Vec<Request>,
     /// The operator's writes, each with whether it was served and changed nothing.
     pub attempts: Vec<(Request, bool)>,
@@ -79,7 +79,7 @@ pub(super) struct StepTrace {
 
 /// How an object stands in the cluster.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Presence {
+pub(super) enum Existence {
     Absent,
     Live,
     Terminating,

@@ -15,17 +15,17 @@ use kube_client::Client;
 use parking_lot::Mutex;
 use tower::BoxError;
 
-use super::{Fault, Faults, Incarnation, Request, watches::Watch};
+use super::{Fault, Faults, Incarnation, Request, watches::FollowedWatch};
 
 pub(super) type BoxBody = UnsyncBoxBody<Bytes, BoxError>;
 
-type Next = Option<Result<Frame<Bytes>, BoxError>>;
+type NextFrame = Option<Result<Frame<Bytes>, BoxError>>;
 
 /// The part of a body that [`Faults`] can reach. Its holder never locks the faults' state.
 pub(super) struct Flow {
     pub waker: Option<Waker>,
     /// It is set for a watch that the explorer follows.
-    pub watch: Option<Watch>,
+    pub watch: Option<FollowedWatch>,
 }
 
 pub(super) struct FaultyBody {
@@ -61,7 +61,7 @@ impl FaultyBody {
             watch: None,
         };
         if faults.recorder.is_some() && request.verb() == "watch" {
-            flow.watch = Some(Watch::new(request.clone(), direct));
+            flow.watch = Some(FollowedWatch::new(request.clone(), direct));
         }
         let flow = Arc::new(Mutex::new(flow));
         {
@@ -114,7 +114,7 @@ impl FaultyBody {
     }
 
     /// What is left to give once the server's body has ended.
-    fn finish(&mut self) -> Poll<Next> {
+    fn finish(&mut self) -> Poll<NextFrame> {
         let mut flow = self.flow.lock();
         if flow.watch.as_ref().is_some_and(|it| it.backlog() > 0) {
             return Poll::Pending;
@@ -147,7 +147,7 @@ impl Body for FaultyBody {
     type Data = Bytes;
     type Error = BoxError;
 
-    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Next> {
+    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<NextFrame> {
         // The waker is stored first, so that no change to the faults from here on is missed.
         self.flow.lock().waker = Some(cx.waker().clone());
         loop {

@@ -25,7 +25,7 @@ pub(in crate::testing) enum Effect {
     CrashAfter,
 }
 
-pub(super) struct Rule {
+pub(super) struct FaultRule {
     pub id: usize,
     pub effect: Effect,
     /// Whether its matcher is shown the requests that an older rule takes.
@@ -41,13 +41,13 @@ pub(super) struct Rule {
 #[must_use = "the fault ends when this is dropped"]
 pub struct Injection {
     faults: Faults,
-    rule: Arc<Rule>,
+    rule: Arc<FaultRule>,
 }
 
 /// Counts a hit once a request is over, even if its client gave up on it.
-pub(super) struct HitOnDrop(pub Arc<Rule>);
+pub(super) struct HitOnDrop(pub Arc<FaultRule>);
 
-struct Hanging<'a>(&'a Rule);
+struct Hanging<'a>(&'a FaultRule);
 
 impl Faults {
     pub(super) fn add_rule(
@@ -58,7 +58,7 @@ impl Faults {
     ) -> Injection {
         let mut state = self.state.lock();
         state.rules_made += 1;
-        let rule = Arc::new(Rule {
+        let rule = Arc::new(FaultRule {
             id: state.rules_made,
             effect,
             sees_all,
@@ -77,7 +77,10 @@ impl Faults {
 }
 
 /// The rule that applies to a request itself, and not to the body of its answer.
-pub(super) fn oldest_match(rules: Vec<Arc<Rule>>, request: &Request) -> Option<Arc<Rule>> {
+pub(super) fn oldest_match(
+    rules: Vec<Arc<FaultRule>>,
+    request: &Request,
+) -> Option<Arc<FaultRule>> {
     let mut oldest = None;
     for rule in rules {
         let is_asked = rule.body_fault().is_none() && (oldest.is_none() || rule.sees_all);
@@ -88,7 +91,7 @@ pub(super) fn oldest_match(rules: Vec<Arc<Rule>>, request: &Request) -> Option<A
     oldest
 }
 
-impl Rule {
+impl FaultRule {
     pub(super) fn matches(&self, request: &Request) -> bool {
         (self.matcher.lock())(request)
     }

@@ -17,32 +17,32 @@ use super::{Faults, Flow, Request};
 use crate::{
     internal::{backoff::Backoff, deadline},
     testing::{
-        collection::{Collection, Versions},
+        collection::{Collection, VersionsByUid},
         yaml::text,
     },
 };
 
 /// A watch that the explorer follows.
-pub(super) struct Watch {
+pub(super) struct FollowedWatch {
     request: Request,
     direct: Option<Client>,
     /// The resource version up to which events have arrived from the server.
     position: u64,
     /// The UID and version of each object, as of some earlier position. It is listed when first needed.
-    listed: Option<Versions>,
+    listed: Option<VersionsByUid>,
     /// Each object's version in its latest event. It is `None` after a delete.
     changes: HashMap<String, Option<String>>,
     /// The whole collection, selected or not, as of the last time that the watch had caught up with it.
-    caught_up_with: Versions,
+    caught_up_with: VersionsByUid,
     /// The events that have arrived, and that the operator has not been given yet.
-    queue: VecDeque<Event>,
+    queue: VecDeque<QueuedEvent>,
     /// How many changes the operator has been given since the count was last reset.
     delivered: usize,
     /// Whether a fault holds or drops its events, so that there is no use in waiting for them.
     pub has_fault: bool,
 }
 
-pub(super) struct Event {
+pub(super) struct QueuedEvent {
     pub line: Bytes,
     /// The changed object's UID. A bookmark or an error has none.
     uid: Option<String>,
@@ -56,15 +56,15 @@ pub(super) struct Lag {
     allowance: usize,
 }
 
-impl Watch {
+impl FollowedWatch {
     pub(super) fn new(request: Request, direct: Option<Client>) -> Self {
         let position = version(&request.param("resourceVersion").unwrap_or_default());
         Self {
             position,
             // A watch from no version begins with an event for each object.
-            listed: (position == 0).then(Versions::new),
+            listed: (position == 0).then(VersionsByUid::new),
             changes: HashMap::new(),
-            caught_up_with: Versions::new(),
+            caught_up_with: VersionsByUid::new(),
             request,
             direct,
             queue: VecDeque::new(),
@@ -88,7 +88,7 @@ impl Watch {
                 self.changes.insert(uid.clone(), version);
             }
             let is_renewal = collection.holds_leases() && event["type"] == "MODIFIED";
-            self.queue.push_back(Event {
+            self.queue.push_back(QueuedEvent {
                 line: lines.slice_ref(line),
                 is_news: uid.is_some() && !is_renewal && !collection.holds_events(),
                 uid,
@@ -96,7 +96,7 @@ impl Watch {
         }
     }
 
-    pub(super) fn pop(&mut self, lag: Option<&Lag>) -> Option<Event> {
+    pub(super) fn pop(&mut self, lag: Option<&Lag>) -> Option<QueuedEvent> {
         if !self.can_deliver(lag) {
             return None;
         }
@@ -110,7 +110,7 @@ impl Watch {
     }
 
     /// The objects, as the events that have arrived show them.
-    fn versions(&self) -> Option<Versions> {
+    fn versions(&self) -> Option<VersionsByUid> {
         let mut versions = self.listed.clone()?;
         for (uid, version) in &self.changes {
             match version {
@@ -123,7 +123,7 @@ impl Watch {
 
     /// Whether the events that have arrived account for every change up to `whole`, which is a list
     /// with no selector. A change of an object that the watch does not select is not accounted for.
-    fn accounts_for(&self, whole: &Versions) -> bool {
+    fn accounts_for(&self, whole: &VersionsByUid) -> bool {
         let has_arrived = |(uid, now): (&String, &String)| {
             version(now) <= self.position || self.caught_up_with.get(uid) == Some(now)
         };
@@ -216,7 +216,7 @@ impl Faults {
 
     /// Drops every event that is kept back, but for each object's last.
     pub(in crate::testing) fn coalesce_backlog(&self) {
-        self.each_lagging(Watch::coalesce);
+        self.each_lagging(FollowedWatch::coalesce);
     }
 
     pub(in crate::testing) fn end_lag(&self) {
@@ -247,7 +247,7 @@ impl Faults {
     pub(in crate::testing) async fn catch_up(
         &self,
         end: Instant,
-        listed: &BTreeMap<Collection, Versions>,
+        listed: &BTreeMap<Collection, VersionsByUid>,
     ) {
         let bodies = self.state.lock().bodies.clone();
         let waits = bodies
@@ -259,7 +259,7 @@ impl Faults {
     async fn catch_up_one(
         &self,
         flow: Weak<Mutex<Flow>>,
-        listed: &BTreeMap<Collection, Versions>,
+        listed: &BTreeMap<Collection, VersionsByUid>,
     ) -> Option<()> {
         let collection = with_watch(&flow, |it| it.request.collection())?;
         let whole = listed.get(&collection);
@@ -322,7 +322,7 @@ impl Faults {
         with_watch(flow, |watch| watch.can_deliver(state.lag.as_ref()))
     }
 
-    fn each_lagging(&self, mut visit: impl FnMut(&mut Watch)) {
+    fn each_lagging(&self, mut visit: impl FnMut(&mut FollowedWatch)) {
         let state = self.state.lock();
         let Some(lag) = &state.lag else {
             return;
@@ -336,7 +336,7 @@ impl Faults {
 }
 
 /// Reads from a watch that is still open, and that no fault holds.
-fn with_watch<T>(flow: &Weak<Mutex<Flow>>, read: impl FnOnce(&Watch) -> T) -> Option<T> {
+fn with_watch<T>(flow: &Weak<Mutex<Flow>>, read: impl FnOnce(&FollowedWatch) -> T) -> Option<T> {
     let flow: Arc<_> = flow.upgrade()?;
     let flow = flow.lock();
     flow.watch.as_ref().filter(|it| !it.has_fault).map(read)
@@ -356,7 +356,7 @@ mod tests {
     #[test]
     fn coalescing_leaves_a_stream_that_a_server_could_send() {
         let uri = "/api/v1/pods?watch=true".parse().unwrap();
-        let mut watch = Watch::new(Request::parse(&http::Method::GET, &uri), None);
+        let mut watch = FollowedWatch::new(Request::parse(&http::Method::GET, &uri), None);
         for (version, (kind, uid)) in [
             ("MODIFIED", "old"),
             ("ADDED", "new"),

@@ -17,11 +17,11 @@ use crate::testing::yaml::text;
 pub(super) const RETRY_DELAY: Duration = Duration::from_millis(250);
 
 /// A built-in kind.
-pub(super) trait Kind: Resource<DynamicType = ()> {}
-impl<K: Resource<DynamicType = ()>> Kind for K {}
+pub(super) trait BuiltInKind: Resource<DynamicType = ()> {}
+impl<K: Resource<DynamicType = ()>> BuiltInKind for K {}
 
 /// An empty `namespace` stands for the whole cluster.
-pub(super) fn of<K: Kind>(client: &Client, namespace: &str) -> Api<DynamicObject> {
+pub(super) fn of<K: BuiltInKind>(client: &Client, namespace: &str) -> Api<DynamicObject> {
     of_resource(client, namespace, &ApiResource::erase::<K>(&()))
 }
 
@@ -46,7 +46,7 @@ pub(super) async fn get(api: &Api<DynamicObject>, name: &str) -> Result<Option<V
 }
 
 /// Creates a cluster-scoped object.
-pub(super) async fn create<K: Kind>(client: &Client, mut object: Value) -> Result<()> {
+pub(super) async fn create<K: BuiltInKind>(client: &Client, mut object: Value) -> Result<()> {
     object["apiVersion"] = K::api_version(&()).into();
     object["kind"] = K::kind(&()).into();
     let object = serde_json::from_value(object).map_err(Error::SerdeError)?;
@@ -55,7 +55,7 @@ pub(super) async fn create<K: Kind>(client: &Client, mut object: Value) -> Resul
 }
 
 /// Merges `status` into the object's status, unless the object has changed since it was read.
-pub(super) async fn set_status<K: Kind>(
+pub(super) async fn set_status<K: BuiltInKind>(
     client: &Client,
     object: &Value,
     status: Value,
@@ -70,7 +70,7 @@ pub(super) async fn set_status<K: Kind>(
 
 /// Deletes the object with no grace period, unless it has changed since it was read.
 #[allow(clippy::disallowed_methods, reason = "the stand-in plays a kubelet")]
-pub(super) async fn delete<K: Kind>(client: &Client, object: &Value) -> Result<()> {
+pub(super) async fn delete<K: BuiltInKind>(client: &Client, object: &Value) -> Result<()> {
     let unchanged = Preconditions {
         resource_version: Some(text(&object["metadata"]["resourceVersion"]).to_owned()),
         uid: None,
@@ -82,7 +82,7 @@ pub(super) async fn delete<K: Kind>(client: &Client, object: &Value) -> Result<(
     api.delete(name(object), &params).await.map(drop)
 }
 
-pub(super) enum Change {
+pub(super) enum WatchChange {
     /// This kind was listed anew. Every object that still exists follows as `Stored`.
     Listed(String),
     Stored(Value),
@@ -90,7 +90,7 @@ pub(super) enum Change {
 }
 
 /// Reports every object of a kind, and then every change, for ever.
-pub(super) async fn watch<K: Kind>(client: &Client, mut report: impl FnMut(Change)) {
+pub(super) async fn watch<K: BuiltInKind>(client: &Client, mut report: impl FnMut(WatchChange)) {
     loop {
         if let Err(error) = list_and_watch::<K>(client, &mut report).await {
             tracing::debug!(%error, kind = %K::kind(&()), "a watch of the test nodes failed");
@@ -99,7 +99,10 @@ pub(super) async fn watch<K: Kind>(client: &Client, mut report: impl FnMut(Chang
     }
 }
 
-async fn list_and_watch<K: Kind>(client: &Client, report: &mut impl FnMut(Change)) -> Result<()> {
+async fn list_and_watch<K: BuiltInKind>(
+    client: &Client,
+    report: &mut impl FnMut(WatchChange),
+) -> Result<()> {
     let api = of::<K>(client, "");
     // The items of a list do not name their kind.
     let with_kind = |object: DynamicObject| {
@@ -108,18 +111,18 @@ async fn list_and_watch<K: Kind>(client: &Client, report: &mut impl FnMut(Change
         object
     };
     let list = api.list(&Default::default()).await?;
-    report(Change::Listed(K::kind(&()).into_owned()));
+    report(WatchChange::Listed(K::kind(&()).into_owned()));
     for object in list.items {
-        report(Change::Stored(with_kind(object)));
+        report(WatchChange::Stored(with_kind(object)));
     }
     let version = list.metadata.resource_version.unwrap_or_default();
     let mut events = pin!(api.watch(&Default::default(), &version).await?);
     while let Some(event) = events.try_next().await? {
         match event {
             WatchEvent::Added(object) | WatchEvent::Modified(object) => {
-                report(Change::Stored(with_kind(object)));
+                report(WatchChange::Stored(with_kind(object)));
             }
-            WatchEvent::Deleted(object) => report(Change::Deleted(with_kind(object))),
+            WatchEvent::Deleted(object) => report(WatchChange::Deleted(with_kind(object))),
             WatchEvent::Bookmark(_) => {}
             WatchEvent::Error(status) => return Err(Error::Api(status)),
         }

@@ -8,7 +8,7 @@ use k8s_openapi::{
 };
 use kube_client::Client;
 
-use super::api::{self, Change};
+use super::api::{self, WatchChange};
 use crate::{
     Result,
     testing::{Process, Sandbox, control_plane::controller_manager, items, wait_for},
@@ -70,7 +70,9 @@ impl Controllers {
     pub(super) async fn follow_crds(&mut self, client: &Client) {
         let mut known = HashSet::new();
         api::watch::<CustomResourceDefinition>(client, |change| {
-            let Change::Stored(crd) = change else { return };
+            let WatchChange::Stored(crd) = change else {
+                return;
+            };
             let is_established = items(&crd["status"]["conditions"])
                 .iter()
                 .any(|it| it["type"] == "Established" && it["status"] == "True");

@@ -12,7 +12,7 @@ use serde_json::Value;
 use tokio::sync::{Semaphore, mpsc};
 
 use super::{
-    api::{self, Change},
+    api::{self, WatchChange},
     pod, storage,
 };
 use crate::testing::yaml::text;
@@ -22,19 +22,19 @@ const CONCURRENCY: usize = 8;
 
 /// When an object gets its next step.
 #[derive(PartialEq)]
-pub(super) enum Next {
+pub(super) enum NextStep {
     OnChange,
     AfterDelay,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-struct Key {
+struct ObjectId {
     kind: String,
     namespace: String,
     name: String,
 }
 
-impl Key {
+impl ObjectId {
     fn of(object: &Value) -> Self {
         Self {
             kind: text(&object["kind"]).to_owned(),
@@ -45,11 +45,11 @@ impl Key {
 }
 
 #[derive(Default)]
-struct Queue {
+struct DueObjects {
     /// The latest version of every pod, claim and volume.
-    objects: HashMap<Key, Value>,
-    due: HashSet<Key>,
-    busy: HashSet<Key>,
+    objects: HashMap<ObjectId, Value>,
+    due: HashSet<ObjectId>,
+    busy: HashSet<ObjectId>,
 }
 
 /// Runs for ever.
@@ -68,9 +68,9 @@ pub(super) async fn run(client: &Client) {
     );
 }
 
-async fn work(client: &Client, mut changes: mpsc::UnboundedReceiver<Change>) {
+async fn work(client: &Client, mut changes: mpsc::UnboundedReceiver<WatchChange>) {
     let limit = Semaphore::new(CONCURRENCY);
-    let mut queue = Queue::default();
+    let mut queue = DueObjects::default();
     let mut steps = FuturesUnordered::new();
     loop {
         tokio::select! {
@@ -94,28 +94,28 @@ async fn work(client: &Client, mut changes: mpsc::UnboundedReceiver<Change>) {
     }
 }
 
-impl Queue {
-    fn record(&mut self, change: Change) {
+impl DueObjects {
+    fn record(&mut self, change: WatchChange) {
         match change {
-            Change::Listed(kind) => self.objects.retain(|key, _| key.kind != kind),
-            Change::Stored(object) => {
-                let key = Key::of(&object);
+            WatchChange::Listed(kind) => self.objects.retain(|key, _| key.kind != kind),
+            WatchChange::Stored(object) => {
+                let key = ObjectId::of(&object);
                 self.wake_dependents(&key);
                 if ["Pod", "PersistentVolumeClaim", "PersistentVolume"].contains(&&*key.kind) {
                     self.due.insert(key.clone());
                     self.objects.insert(key, object);
                 }
             }
-            Change::Deleted(object) => {
-                let key = Key::of(&object);
+            WatchChange::Deleted(object) => {
+                let key = ObjectId::of(&object);
                 self.objects.remove(&key);
                 self.wake_dependents(&key);
             }
         }
     }
 
-    fn wake_dependents(&mut self, changed: &Key) {
-        let is_dependent = |key: &Key, object: &Value| match &*changed.kind {
+    fn wake_dependents(&mut self, changed: &ObjectId) {
+        let is_dependent = |key: &ObjectId, object: &Value| match &*changed.kind {
             "Pod" | "PersistentVolume" => false,
             "StorageClass" => object["status"]["phase"] == "Pending",
             kind => {
@@ -131,15 +131,20 @@ impl Queue {
         self.due.extend(dependents.map(|(key, _)| key.clone()));
     }
 
-    fn finish(&mut self, key: Key, next: Next) {
+    fn finish(&mut self, key: ObjectId, next: NextStep) {
         self.busy.remove(&key);
-        if next == Next::AfterDelay {
+        if next == NextStep::AfterDelay {
             self.due.insert(key);
         }
     }
 }
 
-async fn step(client: &Client, limit: &Semaphore, key: Key, object: Value) -> (Key, Next) {
+async fn step(
+    client: &Client,
+    limit: &Semaphore,
+    key: ObjectId,
+    object: Value,
+) -> (ObjectId, NextStep) {
     let permit = limit.acquire().await;
     let result = match &*key.kind {
         "Pod" => pod::step(client, &object).await,
@@ -150,13 +155,13 @@ async fn step(client: &Client, limit: &Semaphore, key: Key, object: Value) -> (K
     let next = match result {
         Ok(next) => next,
         // The object has changed or gone, and a watch is about to say so.
-        Err(Error::Api(status)) if matches!(status.code, 404 | 409) => Next::OnChange,
+        Err(Error::Api(status)) if matches!(status.code, 404 | 409) => NextStep::OnChange,
         Err(error) => {
             tracing::warn!(%error, object = ?key, "the test nodes will try a request again");
-            Next::AfterDelay
+            NextStep::AfterDelay
         }
     };
-    if next == Next::AfterDelay {
+    if next == NextStep::AfterDelay {
         tokio::time::sleep(api::RETRY_DELAY).await;
     }
     (key, next)

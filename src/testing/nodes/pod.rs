@@ -13,13 +13,13 @@ use serde_json::{Value, json};
 
 use super::{
     NODES, PodBehavior, api,
-    dispatch::Next,
-    status::{self, State},
+    dispatch::NextStep,
+    status::{self, PodState},
     storage,
 };
 use crate::testing::{
     items,
-    needs::{Need, Purpose, needs},
+    needs::{PodNeed, Purpose, needs},
     yaml::text,
 };
 
@@ -35,7 +35,7 @@ pub(super) enum Action {
     Wait,
 }
 
-pub(super) async fn step(client: &Client, pod: &Value) -> Result<Next> {
+pub(super) async fn step(client: &Client, pod: &Value) -> Result<NextStep> {
     match plan(client, pod).await? {
         None => {}
         Some(Action::Bind) => bind(client, pod).await?,
@@ -44,9 +44,9 @@ pub(super) async fn step(client: &Client, pod: &Value) -> Result<Next> {
         }
         Some(Action::SetStatus(status)) => api::set_status::<Pod>(client, pod, status).await?,
         Some(Action::Remove) => api::delete::<Pod>(client, pod).await?,
-        Some(Action::Wait) => return Ok(Next::AfterDelay),
+        Some(Action::Wait) => return Ok(NextStep::AfterDelay),
     }
-    Ok(Next::OnChange)
+    Ok(NextStep::OnChange)
 }
 
 /// The next thing to do for a pod, if there is any. This only reads.
@@ -67,20 +67,20 @@ pub(super) async fn plan(client: &Client, pod: &Value) -> Result<Option<Action>>
 
 /// Whether a change to this object, in the pod's namespace, may decide whether the pod starts.
 pub(super) fn waits_for(pod: &Value, kind: &str, name: &str) -> bool {
-    let is_that_object = |need: &Need| need.resource.kind == kind && need.name == name;
+    let is_that_object = |need: &PodNeed| need.resource.kind == kind && need.name == name;
     !status::is_running(pod) && !status::has_ended(pod) && needs_of(pod).iter().any(is_that_object)
 }
 
-fn needs_of(pod: &Value) -> Vec<Need> {
+fn needs_of(pod: &Value) -> Vec<PodNeed> {
     needs(api::name(pod), &pod["spec"])
 }
 
-async fn read(client: &Client, pod: &Value, need: &Need) -> Result<Option<Value>> {
+async fn read(client: &Client, pod: &Value, need: &PodNeed) -> Result<Option<Value>> {
     let api = api::of_resource(client, api::namespace(pod), &need.resource);
     api::get(&api, &need.name).await
 }
 
-fn show(pod: &Value, state: &State) -> Option<Action> {
+fn show(pod: &Value, state: &PodState) -> Option<Action> {
     status::change(pod, state).map(Action::SetStatus)
 }
 
@@ -98,7 +98,7 @@ async fn schedule(client: &Client, pod: &Value) -> Result<Option<Action>> {
             Some(claim) if storage::awaits_consumer(client, &claim).await? => {
                 Some(Action::SelectNodeFor(claim))
             }
-            _ => show(pod, &State::Unschedulable(problem)),
+            _ => show(pod, &PodState::Unschedulable(problem)),
         });
     }
     Ok(Some(Action::Bind))
@@ -133,7 +133,7 @@ async fn bind(client: &Client, pod: &Value) -> Result<()> {
 async fn run(client: &Client, pod: &Value) -> Result<Option<Action>> {
     let behavior = match PodBehavior::of(pod) {
         Ok(behavior) => behavior,
-        Err(message) => return Ok(show(pod, &State::Misconfigured(message))),
+        Err(message) => return Ok(show(pod, &PodState::Misconfigured(message))),
     };
     if behavior != PodBehavior::Evict
         && !status::is_running(pod)
@@ -143,19 +143,19 @@ async fn run(client: &Client, pod: &Value) -> Result<Option<Action>> {
     }
     let has_started = status::has_started(pod);
     let state = match (behavior, text(&pod["spec"]["restartPolicy"])) {
-        (PodBehavior::Run, _) => State::Running { ready: true },
-        (PodBehavior::NeverReady, _) => State::Running { ready: false },
-        (PodBehavior::Succeed, "Always") => State::CrashLooping { exit_code: 0 },
-        (PodBehavior::Succeed, _) if has_started => State::Ended { exit_code: 0 },
-        (PodBehavior::Succeed, _) => State::Running { ready: true },
-        (PodBehavior::Fail, "Never") => State::Ended { exit_code: 1 },
-        (PodBehavior::Fail, _) => State::CrashLooping { exit_code: 1 },
+        (PodBehavior::Run, _) => PodState::Running { ready: true },
+        (PodBehavior::NeverReady, _) => PodState::Running { ready: false },
+        (PodBehavior::Succeed, "Always") => PodState::CrashLooping { exit_code: 0 },
+        (PodBehavior::Succeed, _) if has_started => PodState::Ended { exit_code: 0 },
+        (PodBehavior::Succeed, _) => PodState::Running { ready: true },
+        (PodBehavior::Fail, "Never") => PodState::Ended { exit_code: 1 },
+        (PodBehavior::Fail, _) => PodState::CrashLooping { exit_code: 1 },
         // A ReplicaSet replaces an evicted pod at once, so without this pause a template that
         // evicts would make pods as fast as the server can store them.
         (PodBehavior::Evict, _) if !has_started && was_created_this_second(pod) => {
             return Ok(Some(Action::Wait));
         }
-        (PodBehavior::Evict, _) => State::Evicted,
+        (PodBehavior::Evict, _) => PodState::Evicted,
     };
     Ok(show(pod, &state))
 }
@@ -165,15 +165,15 @@ fn was_created_this_second(pod: &Value) -> bool {
 }
 
 /// What keeps the pod's containers from starting, if anything does.
-async fn obstacle(client: &Client, pod: &Value) -> Result<Option<State>> {
+async fn obstacle(client: &Client, pod: &Value) -> Result<Option<PodState>> {
     for need in needs_of(pod) {
         if need.purpose == Purpose::Setup && status::has_started(pod) {
             continue;
         }
         if let Some(problem) = need.unmet_by(read(client, pod, &need).await?.as_ref()) {
             return Ok(Some(match need.purpose {
-                Purpose::Setup => State::Creating(problem),
-                Purpose::Environment => State::Misconfigured(problem),
+                Purpose::Setup => PodState::Creating(problem),
+                Purpose::Environment => PodState::Misconfigured(problem),
             }));
         }
     }
@@ -188,5 +188,5 @@ fn terminate(pod: &Value) -> Option<Action> {
     // A server shuts down cleanly. A Job must not count a pod that was cut short as a success.
     let is_clean = status::is_running(pod) && pod["spec"]["restartPolicy"] == "Always";
     let exit_code = if is_clean { 0 } else { TERMINATED };
-    show(pod, &State::Ended { exit_code })
+    show(pod, &PodState::Ended { exit_code })
 }

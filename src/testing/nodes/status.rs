@@ -15,7 +15,7 @@ const CRASH_LOOP_RESTARTS: u64 = 100;
 const KILLED: i32 = 137;
 
 /// The state of a pod. Its containers all share it. A string says what the pod is waiting for.
-pub(super) enum State {
+pub(super) enum PodState {
     Unschedulable(String),
     Creating(String),
     Misconfigured(String),
@@ -51,10 +51,10 @@ pub(super) fn now() -> String {
 }
 
 /// The merge patch that makes the pod's status show `state`, or `None` if the status does.
-pub(super) fn change(pod: &Value, state: &State) -> Option<Value> {
+pub(super) fn change(pod: &Value, state: &PodState) -> Option<Value> {
     let old = &pod["status"];
     let mut status = json!({"conditions": conditions(pod, state)});
-    if matches!(state, State::Unschedulable(_)) {
+    if matches!(state, PodState::Unschedulable(_)) {
         return (!contains(old, &status)).then_some(status);
     }
     status["phase"] = phase(pod, state).into();
@@ -74,7 +74,7 @@ pub(super) fn change(pod: &Value, state: &State) -> Option<Value> {
         status["podIP"] = json!(address);
         status["podIPs"] = json!([{"ip": address}]);
     }
-    if matches!(state, State::Evicted) {
+    if matches!(state, PodState::Evicted) {
         status["reason"] = "Evicted".into();
         status["message"] = "The node was low on resource: memory.".into();
     }
@@ -88,17 +88,17 @@ pub(super) fn change(pod: &Value, state: &State) -> Option<Value> {
     has_changed.then_some(status)
 }
 
-fn phase(pod: &Value, state: &State) -> &'static str {
+fn phase(pod: &Value, state: &PodState) -> &'static str {
     match state {
-        State::Ended { exit_code: 0 } => "Succeeded",
-        State::Ended { .. } | State::Evicted => "Failed",
+        PodState::Ended { exit_code: 0 } => "Succeeded",
+        PodState::Ended { .. } | PodState::Evicted => "Failed",
         _ if is_initialized(pod, state) => "Running",
         _ => "Pending",
     }
 }
 
-fn is_initialized(pod: &Value, state: &State) -> bool {
-    has_started(pod) || !matches!(state, State::Creating(_) | State::Misconfigured(_))
+fn is_initialized(pod: &Value, state: &PodState) -> bool {
+    has_started(pod) || !matches!(state, PodState::Creating(_) | PodState::Misconfigured(_))
 }
 
 /// An address in the reserved range 240.0.0.0/8, so that a program which dials a pod reaches no real
@@ -112,7 +112,7 @@ fn address(pod: &Value) -> Ipv4Addr {
 }
 
 /// All of the pod's conditions, including those that others have set.
-fn conditions(pod: &Value, state: &State) -> Vec<Value> {
+fn conditions(pod: &Value, state: &PodState) -> Vec<Value> {
     let old = &pod["status"]["conditions"];
     let mut all = items(old).to_vec();
     let mut set = |type_: &str, holds: bool, reason: Option<&str>, message: Option<&str>| {
@@ -131,16 +131,16 @@ fn conditions(pod: &Value, state: &State) -> Vec<Value> {
             None => all.push(condition),
         }
     };
-    if let State::Unschedulable(message) = state {
+    if let PodState::Unschedulable(message) = state {
         set("PodScheduled", false, Some("Unschedulable"), Some(message));
         return all;
     }
 
     let uninitialized = !is_initialized(pod, state) && pod["spec"]["initContainers"].is_array();
     let containers_unready = match state {
-        State::Running { ready: true } => None,
-        State::Ended { exit_code: 0 } => Some("PodCompleted"),
-        State::Ended { .. } | State::Evicted => Some("PodFailed"),
+        PodState::Running { ready: true } => None,
+        PodState::Ended { exit_code: 0 } => Some("PodCompleted"),
+        PodState::Ended { .. } | PodState::Evicted => Some("PodFailed"),
         _ => Some("ContainersNotReady"),
     };
     let gate_is_closed = items(&pod["spec"]["readinessGates"])
@@ -158,24 +158,24 @@ fn conditions(pod: &Value, state: &State) -> Vec<Value> {
     ] {
         set(type_, why_not.is_none(), why_not, None);
     }
-    if matches!(state, State::Evicted) {
+    if matches!(state, PodState::Evicted) {
         set("DisruptionTarget", true, Some("TerminationByKubelet"), None);
     }
     all
 }
 
 /// An init container has completed once the pod has started, unless it is a sidecar.
-fn init_container(pod: &Value, spec: &Value, state: &State) -> Value {
+fn init_container(pod: &Value, spec: &Value, state: &PodState) -> Value {
     let old = &pod["status"]["initContainerStatuses"];
     if spec["restartPolicy"] == "Always" || !is_initialized(pod, state) {
         return container(spec, old, state);
     }
-    let mut status = container(spec, old, &State::Ended { exit_code: 0 });
+    let mut status = container(spec, old, &PodState::Ended { exit_code: 0 });
     status["ready"] = true.into();
     status
 }
 
-fn container(spec: &Value, old_statuses: &Value, state: &State) -> Value {
+fn container(spec: &Value, old_statuses: &Value, state: &PodState) -> Value {
     let old = find(old_statuses, "name", &spec["name"]);
     let waiting =
         |reason, message: &str| json!({"waiting": {"reason": reason, "message": message}});
@@ -189,26 +189,26 @@ fn container(spec: &Value, old_statuses: &Value, state: &State) -> Value {
     let mut restarts = old["restartCount"].as_u64().unwrap_or_default();
     let mut last_state = old["lastState"].clone();
     let new_state = match state {
-        State::Unschedulable(message) | State::Creating(message) => {
+        PodState::Unschedulable(message) | PodState::Creating(message) => {
             waiting("ContainerCreating", message)
         }
-        State::Misconfigured(message) => waiting("CreateContainerConfigError", message),
-        State::Running { .. } => {
+        PodState::Misconfigured(message) => waiting("CreateContainerConfigError", message),
+        PodState::Running { .. } => {
             json!({"running": {"startedAt": or_now(&old["state"]["running"]["startedAt"])}})
         }
-        State::CrashLooping { exit_code } => {
+        PodState::CrashLooping { exit_code } => {
             restarts = restarts.max(CRASH_LOOP_RESTARTS);
             last_state = terminated(*exit_code, &last_state);
             waiting("CrashLoopBackOff", "back-off restarting the container")
         }
-        State::Ended { exit_code } => terminated(*exit_code, &old["state"]),
-        State::Evicted => terminated(KILLED, &old["state"]),
+        PodState::Ended { exit_code } => terminated(*exit_code, &old["state"]),
+        PodState::Evicted => terminated(KILLED, &old["state"]),
     };
     json!({
         "name": spec["name"],
         "image": spec["image"],
-        "ready": matches!(state, State::Running { ready: true }),
-        "started": matches!(state, State::Running { .. }),
+        "ready": matches!(state, PodState::Running { ready: true }),
+        "started": matches!(state, PodState::Running { .. }),
         "restartCount": restarts,
         "state": new_state,
         "lastState": last_state,

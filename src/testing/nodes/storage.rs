@@ -8,7 +8,7 @@ use k8s_openapi::api::{
 use kube_client::{Client, Result, api::Patch};
 use serde_json::{Value, json};
 
-use super::{api, dispatch::Next};
+use super::{api, dispatch::NextStep};
 use crate::testing::yaml::text;
 
 const DRIVER: &str = "kube-steady.test";
@@ -57,7 +57,7 @@ fn is_assigned(claim: &Value) -> bool {
     claim["spec"]["volumeName"].is_string()
 }
 
-pub(super) async fn step_claim(client: &Client, claim: &Value) -> Result<Next> {
+pub(super) async fn step_claim(client: &Client, claim: &Value) -> Result<NextStep> {
     let volume = format!("pvc-{}", text(&claim["metadata"]["uid"]));
     let size = json!({"storage": claim["spec"]["resources"]["requests"]["storage"]});
     let wants_volume = claim["metadata"]["annotations"][PROVISIONER].is_string()
@@ -77,7 +77,7 @@ pub(super) async fn step_claim(client: &Client, claim: &Value) -> Result<Next> {
             .await?;
         api::set_status::<PersistentVolumeClaim>(client, claim, json!({"capacity": size})).await?;
     }
-    Ok(Next::OnChange)
+    Ok(NextStep::OnChange)
 }
 
 /// Creates a volume that is reserved for the claim, whichever provisioner its class names.
@@ -107,7 +107,7 @@ async fn provision(client: &Client, claim: &Value, name: &str, size: Value) -> R
     api::create::<PersistentVolume>(client, volume).await
 }
 
-pub(super) async fn step_volume(client: &Client, volume: &Value) -> Result<Next> {
+pub(super) async fn step_volume(client: &Client, volume: &Value) -> Result<NextStep> {
     if volume["spec"]["csi"]["driver"] == DRIVER
         && volume["spec"]["persistentVolumeReclaimPolicy"] == "Delete"
         && volume["status"]["phase"] == "Released"
@@ -115,5 +115,5 @@ pub(super) async fn step_volume(client: &Client, volume: &Value) -> Result<Next>
     {
         api::delete::<PersistentVolume>(client, volume).await?;
     }
-    Ok(Next::OnChange)
+    Ok(NextStep::OnChange)
 }

@@ -7,11 +7,11 @@ use std::{
 
 use super::{
     aliases::{Aliases, MadeUpNames},
-    diff::{self, Objects},
+    diff::{self, FieldsByKey},
     fields::{self, Fields},
     snapshot::Snapshot,
 };
-use crate::testing::{WriteRecord, collection::Collection, history::Change, object, yaml::text};
+use crate::testing::{WriteRecord, collection::Collection, history::WriteKind, object, yaml::text};
 
 const LEGEND: &str = "(- clean, + this run)";
 
@@ -50,7 +50,7 @@ struct Mask {
 
 /// A snapshot in the terms in which runs are compared.
 struct View {
-    objects: Objects,
+    objects: FieldsByKey,
     counts: BTreeMap<String, Counts>,
 }
 
@@ -195,7 +195,7 @@ impl Expected {
 }
 
 impl Mask {
-    fn add_differences(&mut self, one: &Objects, other: &Objects) {
+    fn add_differences(&mut self, one: &FieldsByKey, other: &FieldsByKey) {
         for (key, ours) in one {
             let theirs = diff::under(other, key);
             // A difference in number is no field's fault, and must not mask them all.
@@ -245,7 +245,7 @@ impl View {
             Some(masked) => masked.to_owned(),
             None => replace(text),
         };
-        let mut objects = Objects::new();
+        let mut objects = FieldsByKey::new();
         for object in &snapshot.objects {
             let key = aliases.key(&object.collection, object.name());
             let fields = mask.apply(&key, &object.collection, fields::of(&object.json, &rewrite));
@@ -274,7 +274,7 @@ impl View {
             let count = Counts {
                 created: records
                     .iter()
-                    .filter(|it| it.change == Change::Create)
+                    .filter(|it| it.change == WriteKind::Create)
                     .count(),
                 // A delete is told from the cluster, so that it counts the same whoever made it.
                 deleted: uids.difference(&live).count(),
@@ -295,8 +295,8 @@ fn made_for_deleted_owners(records: &[WriteRecord]) -> HashSet<&str> {
     for record in records {
         let owners = object::owners(record.object());
         match record.change {
-            Change::Delete => _ = deleted.insert(&*record.uid),
-            Change::Create
+            WriteKind::Delete => _ = deleted.insert(&*record.uid),
+            WriteKind::Create
                 if !owners.is_empty()
                     && owners.iter().all(|it| deleted.contains(text(&it["uid"]))) =>
             {
@@ -331,11 +331,11 @@ fn count_remade(records: &[&WriteRecord], content: impl Fn(&WriteRecord) -> Fiel
         let mut deleted: Vec<Fields> = Vec::new();
         let mut successors = HashSet::new();
         for record in step.iter().filter(|it| it.by_operator()) {
-            if record.change == Change::Delete {
+            if record.change == WriteKind::Delete {
                 deleted.push(content(record));
                 continue;
             }
-            if record.change == Change::Create && !deleted.is_empty() {
+            if record.change == WriteKind::Create && !deleted.is_empty() {
                 successors.insert(&record.uid);
             }
             // A successor may take some updates to become what its predecessor was.

@@ -6,12 +6,12 @@ use super::fields::Fields;
 use crate::internal::text::excerpt;
 
 /// The objects under each key. There are several where names are generated.
-pub(super) type Objects = BTreeMap<String, Vec<Fields>>;
+pub(super) type FieldsByKey = BTreeMap<String, Vec<Fields>>;
 
 const LONGEST_VALUE: usize = 200;
 
 /// It is empty if the two sides are the same.
-pub(super) fn objects(expected: &Objects, found: &Objects) -> String {
+pub(super) fn objects(expected: &FieldsByKey, found: &FieldsByKey) -> String {
     let mut lines = String::new();
     let keys: BTreeSet<&String> = expected.keys().chain(found.keys()).collect();
     for key in keys {
@@ -52,6 +52,6 @@ pub(in crate::testing::explorer) fn object(key: &str, expected: &Fields, found: 
     lines
 }
 
-pub(super) fn under<'a>(objects: &'a Objects, key: &str) -> &'a [Fields] {
+pub(super) fn under<'a>(objects: &'a FieldsByKey, key: &str) -> &'a [Fields] {
     objects.get(key).map(Vec::as_slice).unwrap_or_default()
 }

@@ -10,8 +10,8 @@ use crate::{
     Result,
     testing::{
         WriteRecord,
-        collection::{Collection, List, Versions, if_permitted},
-        history::{Change, History},
+        collection::{Collection, List, VersionsByUid, if_permitted},
+        history::{History, WriteKind},
         object,
     },
 };
@@ -20,12 +20,12 @@ use crate::{
 pub(in crate::testing::explorer) struct Snapshot {
     /// The history, from just before the objects were read.
     pub records: Vec<WriteRecord>,
-    pub objects: Vec<Object>,
+    pub objects: Vec<ListedObject>,
     /// All that is in the collections which were read, whoever wrote it.
-    pub listed: BTreeMap<Collection, Versions>,
+    pub listed: BTreeMap<Collection, VersionsByUid>,
 }
 
-pub(in crate::testing::explorer) struct Object {
+pub(in crate::testing::explorer) struct ListedObject {
     pub collection: Collection,
     pub json: Value,
 }
@@ -62,7 +62,7 @@ impl Snapshot {
             listed.insert(collection.clone(), list.versions());
             for json in list.into_items() {
                 if writes.iter().any(|it| it.name == object::name(&json)) {
-                    objects.push(Object {
+                    objects.push(ListedObject {
                         collection: collection.clone(),
                         json,
                     });
@@ -78,7 +78,7 @@ impl Snapshot {
 
     pub(in crate::testing::explorer) fn operator_writes_to(
         &self,
-        object: &Object,
+        object: &ListedObject,
     ) -> impl Iterator<Item = &WriteRecord> {
         self.records
             .iter()
@@ -86,7 +86,7 @@ impl Snapshot {
     }
 }
 
-impl Object {
+impl ListedObject {
     pub(in crate::testing::explorer) fn name(&self) -> &str {
         object::name(&self.json)
     }
@@ -101,11 +101,12 @@ impl Object {
 }
 
 /// Each object as the answer to its last write showed it.
-fn from_answers<'a>(records: impl Iterator<Item = &'a WriteRecord>) -> Vec<Object> {
+fn from_answers<'a>(records: impl Iterator<Item = &'a WriteRecord>) -> Vec<ListedObject> {
     let latest: BTreeMap<_, _> = records.map(|it| (&it.uid, it)).collect();
-    let remains =
-        |it: &&WriteRecord| it.change != Change::Delete && !object::is_being_deleted(it.object());
-    let object = |it: &WriteRecord| Object {
+    let remains = |it: &&WriteRecord| {
+        it.change != WriteKind::Delete && !object::is_being_deleted(it.object())
+    };
+    let object = |it: &WriteRecord| ListedObject {
         collection: it.collection.clone(),
         json: it.object().clone(),
     };
@@ -139,7 +140,9 @@ async fn list_after(client: &Client, writes: &[&WriteRecord]) -> Result<List> {
     // cache may be behind if it still shows such an object.
     let may_be_gone = |json: &Value| {
         let last = writes.iter().rfind(|it| it.uid == object::uid(json));
-        last.is_some_and(|it| it.change == Change::Delete || object::is_being_deleted(it.object()))
+        last.is_some_and(|it| {
+            it.change == WriteKind::Delete || object::is_being_deleted(it.object())
+        })
     };
     if cached.items().iter().any(may_be_gone) {
         return collection.list(client).await;

@@ -15,10 +15,10 @@ use crate::{
         collection::delete,
         explorer::{
             cluster::ClusterState,
-            compare::{Object, Snapshot},
+            compare::{ListedObject, Snapshot},
         },
         failed_to,
-        history::{Change, History},
+        history::{History, WriteKind},
         nodes::ControllerSet,
         wait_for,
     },
@@ -46,7 +46,7 @@ pub(super) async fn remove_created(
 ) -> Result<()> {
     // Deleting a Namespace takes seconds, and never ends without its controller. So that is done only
     // if the next run will want the same name.
-    let is_spared = |it: &Object| {
+    let is_spared = |it: &ListedObject| {
         it.collection.is_core("namespaces")
             && (controllers != ControllerSet::All || it.name().contains(namespace))
     };
@@ -55,9 +55,9 @@ pub(super) async fn remove_created(
         let creates = snapshot
             .records
             .iter()
-            .filter(|it| it.change == Change::Create);
+            .filter(|it| it.change == WriteKind::Create);
         let created: HashSet<String> = creates.map(|it| it.uid.clone()).collect();
-        let is_to_go = |it: &&Object| created.contains(it.uid()) && !is_spared(it);
+        let is_to_go = |it: &&ListedObject| created.contains(it.uid()) && !is_spared(it);
         let mut is_done = true;
         for object in snapshot.objects.iter().filter(is_to_go) {
             // A snapshot shows a Lease as it was last written, even once it is gone.
@@ -75,7 +75,7 @@ pub(super) async fn remove_created(
     wait_for("the objects of a run to be deleted", attempt).await
 }
 
-async fn remove(object: &Object, client: &Client) -> Result<()> {
+async fn remove(object: &ListedObject, client: &Client) -> Result<()> {
     let api = object.collection.api(client);
     // The finalizers go second, because a controller may put its own back on a live object.
     delete(

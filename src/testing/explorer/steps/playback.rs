@@ -19,7 +19,7 @@ use super::{
     cleanup,
     launcher::Launcher,
     reviews::Reviews,
-    script::{Step, presence},
+    script::{UserStep, presence},
 };
 use crate::{
     Error,
@@ -36,7 +36,7 @@ use crate::{
             points::count_rule,
             report::{Counterexample, Problem, last_writes},
             schedule::{PlannedFault, Schedule},
-            subject::{CONCURRENCY, Knowledge, Presence, StepTrace, Subject, Trace, catch_panic},
+            subject::{CONCURRENCY, Existence, Knowledge, StepTrace, Subject, Trace, catch_panic},
         },
         history::Author,
         nodes::ControllerSet,
@@ -46,7 +46,7 @@ use crate::{
 
 /// What the runs of one exploration share.
 pub(in crate::testing::explorer) struct PreparedSteps<'a, 'operator> {
-    pub(super) steps: &'a [Step],
+    pub(super) steps: &'a [UserStep],
     pub(super) launcher: &'a Launcher<'operator>,
     pub(super) controllers: ControllerSet,
     /// A client whose writes are in no history. All runs share its connections.
@@ -209,7 +209,7 @@ impl<'a, 'operator> StepsRun<'a, 'operator> {
         Ok(traces)
     }
 
-    async fn play_step(&self, number: usize, step: &Step) -> Result<StepTrace, Problem> {
+    async fn play_step(&self, number: usize, step: &UserStep) -> Result<StepTrace, Problem> {
         let (supervisor, faults) = (&self.judge.supervisor, self.faults());
         let failed = |error: Error| Problem::Setup(format!("step {number} failed: {error}"));
         let documents = step
@@ -311,12 +311,12 @@ impl<'a, 'operator> StepsRun<'a, 'operator> {
     /// Whether a step needs work that the lagging operator has yet to do. A user would wait for a
     /// finalizer before making another object of the same name, and for a child to exist before
     /// changing it.
-    fn must_wait(&self, step: usize, presence: &[Presence]) -> bool {
+    fn must_wait(&self, step: usize, presence: &[Existence]) -> bool {
         let Some(clean) = self.known.clean else {
             return false;
         };
         let mut pairs = presence.iter().zip(&clean.steps[step - 1].presence);
-        pairs.any(|(now, clean)| now != clean && *now != Presence::Live)
+        pairs.any(|(now, clean)| now != clean && *now != Existence::Live)
     }
 
     async fn end_lag(&self) {

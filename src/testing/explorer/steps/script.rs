@@ -6,13 +6,13 @@ use crate::{
     Error, Result,
     testing::{
         collection::delete,
-        explorer::{compare::NAMESPACE, subject::Presence},
+        explorer::{compare::NAMESPACE, subject::Existence},
         failed_to,
         yaml::{self, Document, Kinds},
     },
 };
 
-pub(super) struct Step {
+pub(super) struct UserStep {
     pub verb: Verb,
     pub yaml: String,
 }
@@ -23,7 +23,7 @@ pub(super) enum Verb {
     Delete,
 }
 
-impl Step {
+impl UserStep {
     /// The step's objects, in the run whose namespace is the default of `client`.
     pub(super) async fn resolve(&self, client: &Client, kinds: &Kinds) -> Result<Vec<Document>> {
         let mut documents = Vec::new();
@@ -53,13 +53,13 @@ impl Step {
     }
 }
 
-pub(super) async fn presence(documents: &[Document]) -> Result<Vec<Presence>> {
+pub(super) async fn presence(documents: &[Document]) -> Result<Vec<Existence>> {
     let mut presence = Vec::new();
     for Document { api, name, .. } in documents {
         presence.push(match api.get_metadata(name).await {
-            Ok(it) if it.metadata.deletion_timestamp.is_some() => Presence::Terminating,
-            Ok(_) => Presence::Live,
-            Err(kube_client::Error::Api(status)) if status.code == 404 => Presence::Absent,
+            Ok(it) if it.metadata.deletion_timestamp.is_some() => Existence::Terminating,
+            Ok(_) => Existence::Live,
+            Err(kube_client::Error::Api(status)) if status.code == 404 => Existence::Absent,
             Err(error) => return Err(failed_to(&format!("read {name:?}"))(error)),
         });
     }
