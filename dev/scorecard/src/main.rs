@@ -1,7 +1,7 @@
 //! Re-enacts fourteen published operator bugs, and prints which of them the explorer finds with no
 //! invariant, and which this crate prevents. It fails if a row does not come out as recorded.
 //!
-//! Usage: `scripts/scorecard [--verbose] [--nodes] [--speed | ROW...]`
+//! Usage: `scripts/scorecard [--verbose] [ROW... | --speed [--nodes]]`
 //!
 //! Sieve (Sun et al., OSDI 2022) found the bugs. The operators here are our own, and share only the
 //! mechanism with the originals.
@@ -22,7 +22,7 @@ use kube::{Api, Client};
 use kube_steady::testing::{ControlPlane, Counterexample, Explorer, Process, Steps};
 use support::{cluster::crd, eventually};
 
-use crate::rows::{ROWS, Row};
+use crate::rows::{ACCEPTED, ACCEPTED_BECAUSE, ROWS, Row};
 
 /// These operators retry within a fraction of a second, so a wrong state that lasts this long stays.
 /// A version that should pass gets the explorer's longer default, which costs it no time.
@@ -35,9 +35,9 @@ const ROWS_AT_ONCE: usize = 3;
 async fn main() -> Result<()> {
     let mut arguments: Vec<String> = std::env::args().skip(1).collect();
     let mut flag = |name| arguments.extract_if(.., |it| it == name).count() > 0;
-    let (verbose, has_nodes) = (flag("--verbose"), flag("--nodes"));
+    let verbose = flag("--verbose");
     if flag("--speed") {
-        return speed::measure(has_nodes, verbose).await;
+        return speed::measure(flag("--nodes"), verbose).await;
     }
     let mut chosen = Vec::new();
     for argument in arguments {
@@ -48,13 +48,8 @@ async fn main() -> Result<()> {
         chosen.extend(&ROWS);
     }
 
-    let (plane, _controllers) = if has_nodes {
-        (ControlPlane::start_with_nodes().await?, None)
-    } else {
-        let plane = ControlPlane::start().await?;
-        let controllers = release_deleted_claims(&plane).await?;
-        (plane, Some(controllers))
-    };
+    let plane = ControlPlane::start().await?;
+    let _controllers = release_deleted_claims(&plane).await?;
     plane.apply(&crd(database::GROUP, "v1", "Database")).await?;
 
     println!("| # | Bug | Pattern | On stock kube-runtime | On kube-steady |");
@@ -127,11 +122,19 @@ async fn explore(plane: &ControlPlane, row: &Row, version: Version, verbose: boo
     if version == Version::Stock {
         explorer = explorer.disruptions(row.pattern.disruptions().iter().copied());
     }
-    if version == Version::Stock || !row.is_prevented {
+    let mut accepted = 0;
+    for (_, id) in ACCEPTED
+        .iter()
+        .filter(|it| version == Version::Steady && it.0 == row.number)
+    {
+        explorer = explorer.accept(*id, ACCEPTED_BECAUSE);
+        accepted += 1;
+    }
+    if version == Version::Stock || !row.is_prevented || accepted > 0 {
         explorer = explorer.patience(PATIENCE);
     }
     let failures = match explorer.run().await {
-        Ok(exploration) => return Score::Passed(exploration.schedules()),
+        Ok(exploration) => return Score::Passed(exploration.schedules() - accepted),
         Err(failures) => failures,
     };
     if verbose {
