@@ -150,8 +150,8 @@ fn plans(criterion: &mut Criterion) {
     let data: serde_json::Map<_, _> = (0..50)
         .map(|n| (format!("key-{n}"), "value".into()))
         .collect();
-    let marks = json!({"format": 1, "keys": data.keys().collect::<Vec<_>>()}).to_string();
-    let metadata = json!({"name": "config", "namespace": "ns", "uid": "u", "resourceVersion": "1", "labels": {"kube-steady/projector": "bench"}, "annotations": {"kube-steady/projection": marks}});
+    let annotation = json!({"format": 1, "keys": data.keys().collect::<Vec<_>>()}).to_string();
+    let metadata = json!({"name": "config", "namespace": "ns", "uid": "u", "resourceVersion": "1", "labels": {"kube-steady/projector": "bench"}, "annotations": {"kube-steady/projection": annotation}});
     let client = canned(vec![
         ("pods", pods()),
         (
@@ -178,13 +178,13 @@ fn plans(criterion: &mut Criterion) {
     });
 
     let role = |namespace: String| {
-        let marks =
+        let annotation =
             json!({"format": 1, "origin": "org", "copy": format!("{namespace}/r")}).to_string();
         let (labels, annotations) = (namespace != "org")
             .then(|| {
                 (
                     json!({"kube-steady/propagator": "bench"}),
-                    json!({"kube-steady/propagation": marks}),
+                    json!({"kube-steady/propagation": annotation}),
                 )
             })
             .unzip();

@@ -10,9 +10,9 @@ static PARSER: LazyLock<String> = LazyLock::new(|| std::env::var("PARSER").expec
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| match &**PARSER {
     "address" => check_address(bytes),
     "description" => check_description(bytes),
-    "refusal" => [403, 404, 504]
+    "error" => [403, 404, 504]
         .into_iter()
-        .for_each(|code| check_refusal(code, bytes)),
+        .for_each(|code| check_error_response(code, bytes)),
     "page" => check_page(bytes, 1 + bytes.len() % 17),
     "watch" => check_watch(bytes, 1 + bytes.len() % 17),
     "annotations" => check_annotations(bytes),

@@ -189,7 +189,7 @@ pub async fn rbac(fixture: &Fixture) {
         table.add(&format!("{row}, new client"), subject.ask(order).await);
         table.add(&format!("{row}, connected"), subject.ask(order).await);
     }
-    table.print("No right to list", &[WALL_MS, REQUESTS]);
+    table.print("No permission to list", &[WALL_MS, REQUESTS]);
     for client in ["new client", "connected"] {
         table.print_ratio(
             "wall",

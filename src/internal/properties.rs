@@ -78,7 +78,7 @@ pub fn check_description(bytes: &[u8]) {
 
 /// An object counts as absent only if a `Status` names it. An RBAC manifest is offered only for the authorizer's
 /// own message.
-pub fn check_refusal(code: u16, body: &[u8]) {
+pub fn check_error_response(code: u16, body: &[u8]) {
     let call = Call {
         verb: "get",
         group: "",
@@ -224,35 +224,35 @@ pub fn check_annotations(bytes: &[u8]) {
         return;
     };
     let format = || assert_eq!(members(bytes)["format"].get(), "1");
-    if let Ok(marks) = projection::annotation::ProjectionAnnotation::parse(text) {
+    if let Ok(annotation) = projection::annotation::ProjectionAnnotation::parse(text) {
         format();
         assert_eq!(
             serde_json::from_str(members(bytes)["keys"].get())
                 .ok()
                 .as_ref(),
-            Some(&marks.keys)
+            Some(&annotation.keys)
         );
         assert_eq!(
-            projection::annotation::ProjectionAnnotation::parse(&print(&marks)),
-            Ok(marks)
+            projection::annotation::ProjectionAnnotation::parse(&print(&annotation)),
+            Ok(annotation)
         );
     }
-    if let Ok(marks) = propagation::annotation::PropagationAnnotation::parse(text) {
+    if let Ok(annotation) = propagation::annotation::PropagationAnnotation::parse(text) {
         format();
         assert_eq!(
             string(&members(bytes), "origin").as_ref(),
-            Some(&marks.origin)
+            Some(&annotation.origin)
         );
         assert!(
-            !marks.origin.is_empty()
-                && marks
+            !annotation.origin.is_empty()
+                && annotation
                     .origin
                     .bytes()
                     .all(|it| it.is_ascii_alphanumeric() || it == b'-')
         );
         assert_eq!(
-            propagation::annotation::PropagationAnnotation::parse(&print(&marks)),
-            Ok(marks)
+            propagation::annotation::PropagationAnnotation::parse(&print(&annotation)),
+            Ok(annotation)
         );
     }
 }

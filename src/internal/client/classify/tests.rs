@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 use super::*;
 use crate::{
     Access,
-    internal::properties::{check_refusal, seeded},
+    internal::properties::{check_error_response, seeded},
 };
 
 const GET_POD: Call<'_> = Call {
@@ -431,6 +431,6 @@ proptest! {
         kind in "pods|namespaces|",
         name in "a|b|",
     ) {
-        check_refusal(code, &status(code, &reason, &message, json!({"kind": kind, "name": name})));
+        check_error_response(code, &status(code, &reason, &message, json!({"kind": kind, "name": name})));
     }
 }
