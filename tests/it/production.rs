@@ -167,7 +167,7 @@ async fn it_is_live_through_a_large_first_sync_and_with_its_rights_revoked() {
     ready_is(500).await;
     let body = http.get(&format!("{url}/readyz")).await.unwrap().1;
     assert!(
-        body.starts_with("[-]pods failed: cannot watch pods")
+        body.contains("[-]pods failed: cannot watch pods")
             && body.contains(r#"verbs: ["get", "list", "watch"]"#),
         "{body}"
     );

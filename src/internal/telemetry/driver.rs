@@ -76,8 +76,12 @@ impl DriverMetrics {
 
     pub(crate) fn waited_for_barrier(&self, waited: Duration) {
         #[cfg(feature = "metrics")]
+                self.barrier_waits().record(waited);
+    }
+
+    #[cfg(feature = "metrics")]
+    fn barrier_waits(&self) -> metrics::Histogram {
         metrics::histogram!("kube_steady_barrier_wait_seconds", "driver" => self.name.clone())
-            .record(waited);
     }
 
     pub(crate) fn finished(&self, result: &'static str, took: Duration) {
@@ -93,6 +97,8 @@ impl DriverMetrics {
     pub(crate) fn levels(&self, read: impl FnOnce() -> DriverGauges) {
         #[cfg(feature = "metrics")]
         {
+            // The series must exist before any key has had to wait.
+            drop(self.barrier_waits());
             let now = read();
             let name = || self.name.clone();
             let gauge = |metric: &'static str| gauge!(metric, "driver" => name());
