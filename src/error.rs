@@ -93,8 +93,8 @@ impl Inner {
     }
 }
 
-/// A shared cause. A bare `Arc` is an error itself, and `source()` would return it instead of the
-/// cause that callers downcast.
+/// A shared cause. `Arc` implements `Error` itself, so without this wrapper `source()` would return the `Arc`, and
+/// callers could not downcast the cause.
 #[derive(Clone, Debug)]
 struct SharedSource(Arc<dyn StdError + Send + Sync>);
 

@@ -26,7 +26,7 @@ pub(super) struct LiveRead {
 pub(super) struct LiveReads<'a>(HashMap<(&'a str, &'a str), LiveRead>);
 
 impl<'a> LiveReads<'a> {
-    /// Reads each name in `pods` once. Within a namespace, earlier pods are read first.
+    /// Reads each name in `pods` once. Within a namespace, the names are read in the order of the slice.
     pub(super) async fn read(
         &mut self,
         inventory: &impl PodInventory,

@@ -110,8 +110,8 @@ struct PendingWrite {
     held_before: Option<Stamp>,
     /// The UIDs under this name that the watch has reported deleted since the write was sent.
     deleted: Vec<String>,
-    /// Whether a full list has ended since the write was sent. That list may have taken the place of a delete
-    /// event.
+    /// Whether a full list has ended since the write was sent. If the write is a delete, that list may have
+    /// removed the object, and the delete event that the write waits for will then never come.
     saw_list: bool,
     /// `None` until the reply.
     wait: Option<Wait>,
