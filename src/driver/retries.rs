@@ -10,7 +10,8 @@ use crate::internal::{backoff::Backoff, deadline};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(200);
 
-/// The limit on remembered failed keys that may no longer exist. See `note_failure`.
+/// A key with no object behind it might be obsolete without our knowing. At most this many such failed keys are remembered.
+/// See `note_failure`.
 const MAX_MAYBE_GONE: usize = 1024;
 
 pub(super) struct Retries<Key> {

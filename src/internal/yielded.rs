@@ -120,9 +120,8 @@ fn remove(value: &mut Value, path: &[String], parents: EmptyParents) -> Result<(
     Ok(())
 }
 
-/// Copies the value at `path` from `from` to `to`. Missing parent objects are created, but a
-/// missing item of a list is not: when the source drops an item, the item's yielded fields are
-/// dropped too.
+/// Copies the value at `path` from `from` to `to`. Parent objects that `to` lacks are created. If the path leads
+/// through a list item that `to` lacks, nothing is copied, because that item is no longer wanted.
 pub(crate) fn carry_over(from: &Value, to: &mut Value, path: &[String]) {
     let Some((step, rest)) = path.split_first() else {
         to.clone_from(from);

@@ -83,8 +83,8 @@ impl Proof {
         trusts.retain(|id, _| is_listed(*id));
     }
 
-    /// Records the sources of `tokens`, whose owners are in the cache, as having a UID that was
-    /// seen here.
+        /// Takes tokens whose pods or other owners are in our cache. If such a token records its owner's UID, it shows
+    /// that its auth method or mount has issued tokens in this cluster, and that fact is remembered.
     pub(super) fn note_cached(&self, tokens: &[OwnedToken<'_>]) {
         let mut seen_here = self.seen_here.lock();
         for same_source in tokens.chunk_by(|a, b| source_of(a.token) == source_of(b.token)) {

@@ -93,7 +93,7 @@ struct PendingState {
     last_event: Option<Instant>,
     /// Whether the cache has failed. Reads then fail until a new list, which will contain every write.
     is_closed: bool,
-    /// Since when a list for a new term of leadership has been due.
+    /// When this replica became the leader, until the reflector has listed again to get the last leader's writes.
     takeover: Option<Instant>,
     wide_lists: Pace,
     writes: BTreeMap<Moment, PendingWrite>,

@@ -9,7 +9,8 @@ use tokio::time::Instant;
 use super::{DecisionInput, InputId};
 use crate::{internal::barrier::Stamp, scope::LiveComparison};
 
-/// If one input keeps changing, a removal waits this long for a reconcile that finds the input unchanged.
+/// A removal waits this long for one busy input to come to rest. After that, the removal goes ahead as soon as a
+/// reconcile's caches are no older than the first live read.
 const WAIT_FOR_ONE: Duration = Duration::from_secs(2);
 /// If several inputs keep changing, the versions that a reconcile read may never have existed together. So a
 /// removal waits longer.

@@ -140,8 +140,8 @@ impl<'r, S: TokenStore, P: PodInventory> ReaperPass<'r, S, P> {
         let reaper = self.reaper;
         let budget = reaper.budget;
         let longest_pause = match self.scope {
-            // The first sweep fills the store's own cache, if the store has a cache, so the
-            // duration of this list says nothing about the next list.
+                        // The pause after a list grows with the list's duration. The first list may be unusually slow,
+            // because it fills the store's own cache, so it is followed by no pause.
             Extent::All if self.too_old == 0 => Duration::ZERO,
             // The pause counts against the budget, so the pause must leave most of the budget for
             // work.
