@@ -93,7 +93,7 @@ struct PendingState {
     last_event: Option<Instant>,
     /// Whether the cache has failed. Reads then fail until a new list, which will contain every write.
     is_closed: bool,
-    /// Since when a list for a new term of leadership has been due.
+    /// When this replica became the leader, until the reflector has listed again to get the last leader's writes.
     takeover: Option<Instant>,
     wide_lists: Pace,
     writes: BTreeMap<Moment, PendingWrite>,
@@ -110,8 +110,8 @@ struct PendingWrite {
     held_before: Option<Stamp>,
     /// The UIDs under this name that the watch has reported deleted since the write was sent.
     deleted: Vec<String>,
-    /// Whether a full list has ended since the write was sent. That list may have taken the place of a delete
-    /// event.
+    /// Whether a full list has ended since the write was sent. If the write is a delete, that list may have
+    /// removed the object, and the delete event that the write waits for will then never come.
     saw_list: bool,
     /// `None` until the reply.
     wait: Option<Wait>,
