@@ -311,8 +311,8 @@ impl Error {
     /// If a permission is missing within a namespace, adds the advice that the Role may have been deleted with that
     /// namespace.
     pub(crate) fn with_namespace_advice(self) -> Self {
-        const ADVICE: &str = "If the namespace is being deleted, no Role can be created in it: grant the same \
-            verbs with a ClusterRole until the namespace has gone";
+        const ADVICE: &str = "If the namespace is being deleted, no Role can be created in it: \
+                              grant the same verbs with a ClusterRole until the namespace has gone";
         if !self
             .missing_access()
             .iter()

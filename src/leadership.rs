@@ -117,8 +117,8 @@ impl LeaseSettings {
             && renew_deadline > retry_period.saturating_add(retry_period / 5);
         if !ordered || retry_period.is_zero() || lease_duration > Duration::from_secs(86_400) {
             return Err(Error::invalid(format!(
-                "invalid Lease timing: expected 24h >= lease duration ({lease_duration:?}) > renew deadline \
-                 ({renew_deadline:?}) > 1.2 x retry period ({retry_period:?}) > 0"
+                "invalid Lease timing: expected 24h >= lease duration ({lease_duration:?}) > \
+                 renew deadline ({renew_deadline:?}) > 1.2 x retry period ({retry_period:?}) > 0"
             )));
         }
         Ok(())

@@ -81,7 +81,7 @@ pub(crate) fn with_dry_run<F: Future>(is_set: bool, work: F) -> impl Future<Outp
 /// ```
 pub fn carry<F: Future>(future: F) -> impl Future<Output = F::Output> {
     let scope = Scope::current();
-        // The new task inherits the caller's dry run. `false` only means that no further dry run is added.
+    // The new task inherits the caller's dry run. `false` only means that no further dry run is added.
     let future = with_dry_run(false, future);
     async move {
         match scope {

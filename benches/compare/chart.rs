@@ -39,8 +39,9 @@ pub fn svg(panels: &[(&str, Vec<(&str, f64)>)]) -> String {
     }
     let (width, height) = (PANEL * panels.len() as f64, 48 + 26 * panels[0].1.len());
     format!(
-        "<svg xmlns=\"http://www.w3.org/2000/svg\" width=\"{width}\" height=\"{height}\" font-family=\"sans-serif\" font-size=\"13\">\n\
-         <rect width=\"100%\" height=\"100%\" fill=\"white\"/>\n{}\n</svg>\n",
+        "<svg xmlns=\"http://www.w3.org/2000/svg\" width=\"{width}\" height=\"{height}\" \
+         font-family=\"sans-serif\" font-size=\"13\">\n<rect width=\"100%\" height=\"100%\" \
+         fill=\"white\"/>\n{}\n</svg>\n",
         lines.join("\n"),
     )
 }

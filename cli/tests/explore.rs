@@ -73,8 +73,8 @@ fn the_real_replica_set_controller_survives_being_killed_and_a_lagging_watch() {
         ("11-delete.yaml", &replica_set(1)),
         ("notes.txt", "not a step"),
     ]);
-    let manager = "kube-controller-manager --kubeconfig=$KUBECONFIG --secure-port=0 --leader-elect=false \
-                   --controllers=replicaset-controller";
+    let manager = "kube-controller-manager --kubeconfig=$KUBECONFIG --secure-port=0 \
+                   --leader-elect=false --controllers=replicaset-controller";
     let options = format!("--no-nodes --disruptions crashafter,lag --sample 6 -- {manager}");
     let output = Output::of(&mut explore(steps.path(), &options), 0);
     for line in [
@@ -102,7 +102,8 @@ fn a_finding_in_a_shell_script_exits_with_1_and_its_command_replays_it() {
             for name in first "$SECOND"; do send -d "{\"metadata\": {\"name\": \"$name\"}}" "$maps"; done
         fi"#;
     let steps = folder(&[("1.yaml", SETTINGS), ("operator.sh", script)]);
-    let options = "--no-nodes --disruptions crash --patience 4 --env SECOND=second -- sh operator.sh $NAMESPACE";
+    let options = "--no-nodes --disruptions crash --patience 4 --env SECOND=second -- sh \
+                   operator.sh $NAMESPACE";
     let found = Output::of(explore(steps.path(), options).current_dir(&steps), 1);
     let finding = "- configmaps second in $NAMESPACE\n  request: create configmaps (number 2 ";
     assert!(found.stdout.contains(finding), "{}", found.stdout);

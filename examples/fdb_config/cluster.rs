@@ -77,7 +77,8 @@ impl FoundationDBCluster {
             Some((class, _)) => Err(Error::new(
                 ErrorKind::Invalid,
                 format!(
-                    "processCounts.{class} is above {MAX_PROCESSES}; the running configuration stays"
+                    "processCounts.{class} is above {MAX_PROCESSES}; the running configuration \
+                     stays"
                 ),
             )),
             None => Ok(()),

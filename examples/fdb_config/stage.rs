@@ -149,12 +149,9 @@ impl Stage {
             addresses.push("$FDB_PUBLIC_IP:4501");
         }
         let mut conf = format!(
-            "[fdbserver.1]\n\
-             command = /usr/bin/fdbserver\n\
-             cluster_file = /var/fdb/data/fdb.cluster\n\
-             seed_cluster_file = /var/input-files/fdb.cluster\n\
-             public_address = {}\n\
-             class = {class}\n",
+            "[fdbserver.1]\ncommand = /usr/bin/fdbserver\ncluster_file = \
+             /var/fdb/data/fdb.cluster\nseed_cluster_file = \
+             /var/input-files/fdb.cluster\npublic_address = {}\nclass = {class}\n",
             addresses.join(","),
         );
         if self.has_certificates() {

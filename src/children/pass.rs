@@ -40,8 +40,10 @@ use crate::{
     write::step::WriteStep,
 };
 
-pub(super) const NO_SCOPE: &str = "nothing is removed, because this program reads a Cache outside any reconcile's scope, and \
-those reads cannot be confirmed; wrap the body of reconcile in Barrier::scope, or run it from a Driver";
+pub(super) const NO_SCOPE: &str = "nothing is removed, because this program reads a Cache outside \
+                                   any reconcile's scope, and those reads cannot be confirmed; \
+                                   wrap the body of reconcile in Barrier::scope, or run it from a \
+                                   Driver";
 
 /// A reading of the pass's logical clock, which orders its reads. The caches are read at moment 0.
 pub(super) type Moment = u64;

@@ -255,7 +255,8 @@ impl<'r> Prune<'r> {
     ) -> Option<Candidate<'r>> {
         for missing in all.iter().filter(|it| it.is_missing) {
             if let Some(at) = self.in_the_way_of(missing, unwanted).await {
-                let why = "it is no longer desired, and holds the port, the address or the quota that its successor needs";
+                let why = "it is no longer desired, and holds the port, the address or the quota \
+                           that its successor needs";
                 return Some(Candidate {
                     why,
                     ..unwanted.remove(at)

@@ -19,7 +19,8 @@ const CONVENTIONAL: [&str; 10] = [
 ];
 
 pub(super) const UNSEEN: &str = "its controller has not seen its latest generation";
-pub(super) const NO_RULE: &str = "its status has no condition Ready, nor another conventional one; say when it is ready with Child::ready_when";
+pub(super) const NO_RULE: &str = "its status has no condition Ready, nor another conventional \
+                                  one; say when it is ready with Child::ready_when";
 
 /// Whether a child is ready. The messages contain no counts, because they end up in the parent's status, where each
 /// change costs a write.

@@ -539,15 +539,23 @@ impl<'r> MemberWork<'r> {
         is_live: bool,
     ) -> MemberProgress {
         match verdict {
-ChildReadiness::Ready if is_live => MemberProgress::Ready,
-ChildReadiness::Ready => MemberProgress::SeemsReady,
-ChildReadiness::Waiting(why) => MemberProgress::Unready(why),
-ChildReadiness::NoStatus => MemberProgress::Unready("it has no status yet; if it never gets one, say when it is ready with Child::ready_when".into()),
-ChildReadiness::Failed(why) => {
-self.done.report.push(Reason::ChildFailed, self.member.kind.subject(self.member.namespace(), name), &why);
-MemberProgress::Unready(format!("it has failed: {why}"))
-}
-}
+            ChildReadiness::Ready if is_live => MemberProgress::Ready,
+            ChildReadiness::Ready => MemberProgress::SeemsReady,
+            ChildReadiness::Waiting(why) => MemberProgress::Unready(why),
+            ChildReadiness::NoStatus => MemberProgress::Unready(
+                "it has no status yet; if it never gets one, say when it is ready with \
+                 Child::ready_when"
+                    .into(),
+            ),
+            ChildReadiness::Failed(why) => {
+                self.done.report.push(
+                    Reason::ChildFailed,
+                    self.member.kind.subject(self.member.namespace(), name),
+                    &why,
+                );
+                MemberProgress::Unready(format!("it has failed: {why}"))
+            }
+        }
     }
 
     /// Whether anything depends on the member's readiness.

@@ -228,9 +228,9 @@ impl Consul {
             };
             if failure.error.is_fatal() {
                 return Err(failure.if_forbidden(&format!(
-                    "Consul denies a login when no binding rule matches the service account, or when \
-                     a rule names a role that does not exist; see \
-                     `consul acl binding-rule list -method {}`",
+                    "Consul denies a login when no binding rule matches the service account, or \
+                     when a rule names a role that does not exist; see `consul acl binding-rule \
+                     list -method {}`",
                     login.auth_method
                 )));
             }

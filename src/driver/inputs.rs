@@ -252,7 +252,12 @@ impl<Key: Clone + Eq + Hash> FollowedReads<Key> {
         {
             self.forget(&oldest);
             static WARNING: Once = Once::new();
-            WARNING.call_once(|| tracing::warn!("more than {limit} keys have read from a cache, so a change no longer runs the oldest of them again; declare their triggers with watches()"));
+            WARNING.call_once(|| {
+                tracing::warn!(
+                    "more than {limit} keys have read from a cache, so a change no longer runs \
+                     the oldest of them again; declare their triggers with watches()"
+                )
+            });
         }
     }
 }

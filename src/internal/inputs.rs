@@ -126,7 +126,8 @@ impl Inputs {
         }
         Scope::note_recheck(RECHECK);
         let message = format!(
-            "nothing is removed on an outdated view: {changed} has changed since the reconcile read it"
+            "nothing is removed on an outdated view: {changed} has changed since the reconcile \
+             read it"
         );
         Err(Error::new(ErrorKind::Conflict, message))
     }

@@ -10,7 +10,8 @@ pub(crate) fn namespace(name: &str) -> Result<()> {
 
 /// The name of a pod, ConfigMap, Secret or Lease: a DNS subdomain.
 pub(crate) fn subdomain(what: &str, name: &str) -> Result<()> {
-    let rule = "at most 253 lower-case letters, digits, '-' and '.', with a letter or digit at each end and around each '.'";
+    let rule = "at most 253 lower-case letters, digits, '-' and '.', with a letter or digit at \
+                each end and around each '.'";
     check(
         name.len() <= 253 && name.split('.').all(is_label),
         what,

@@ -274,8 +274,8 @@ impl Campaign {
             tracing::warn!(
                 gate = self.state.name,
                 leader,
-                "the leader works in other namespaces than this replica, so this replica's namespaces may \
-     be unattended; if the two are shards, give each a Lease of its own"
+                "the leader works in other namespaces than this replica, so this replica's \
+                 namespaces may be unattended; if the two are shards, give each a Lease of its own"
             );
         }
         self.reported_leader = leader;

@@ -32,8 +32,8 @@ impl ReadinessGate for OpenFiles {
             Err(error) if Errno::from_io_error(&error) == Some(Errno::MFILE) => {
                 let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
                 let message = format!(
-                    "the process has reached its limit of {limit} open files. Each kind needs a socket in each \
-                     namespace, so raise the hard limit, or watch the whole cluster"
+                    "the process has reached its limit of {limit} open files. Each kind needs a \
+                     socket in each namespace, so raise the hard limit, or watch the whole cluster"
                 );
                 Readiness::failed(Error::new(ErrorKind::Unavailable, message))
             }

@@ -91,7 +91,8 @@ impl Identity {
         let uid = self.uid.get((), |_| false, read).await?;
         if let Some(pinned) = self.pinned.as_ref().filter(|pinned| **pinned != uid) {
             let message = format!(
-                "this is not the pinned cluster: its {NAMESPACE} has the UID {uid:?}, not {pinned:?}"
+                "this is not the pinned cluster: its {NAMESPACE} has the UID {uid:?}, not \
+                 {pinned:?}"
             );
             return Err(Error::new(ErrorKind::Halted, message));
         }

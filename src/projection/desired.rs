@@ -123,7 +123,12 @@ impl<K: Projectable> Desired<K> {
         let reference = owner
             .controller_owner_ref(&())
             .filter(|_| owner.resource_version().is_some());
-        let reference = reference.ok_or_else(|| Error::invalid("invalid owner: it lacks a name, a UID or a resourceVersion; pass it as it was read from the cluster"))?;
+        let reference = reference.ok_or_else(|| {
+            Error::invalid(
+                "invalid owner: it lacks a name, a UID or a resourceVersion; pass it as it was \
+                 read from the cluster",
+            )
+        })?;
         // The server gives a namespace to every namespaced object, and to no other.
         let owner_namespace = owner.namespace().filter(|it| !it.is_empty());
         let namespace = self.object.namespace().unwrap_or_default();

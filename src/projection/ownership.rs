@@ -37,8 +37,8 @@ impl OwnershipPolicy {
         if let Some(text) = stored.annotations().get(PROJECTION_ANNOTATION) {
             annotation = ProjectionAnnotation::parse(text).map_err(|why| {
                 Error::invalid(format!(
-                    "cannot read the annotation {PROJECTION_ANNOTATION} of {source}: {why}; if you \
-                     remove the annotation, every key is kept"
+                    "cannot read the annotation {PROJECTION_ANNOTATION} of {source}: {why}; if \
+                     you remove the annotation, every key is kept"
                 ))
             })?;
         } else if let Some(wrote) = adopted_keys {

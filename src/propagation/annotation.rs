@@ -90,7 +90,8 @@ pub(super) fn why_unreadable(object: &impl Resource, owner: &str) -> Option<Stri
         None => "it is missing".into(),
     };
     Some(format!(
-        "left alone: it has our label, but its annotation {PROPAGATION_ANNOTATION} cannot be read: {why}"
+        "left alone: it has our label, but its annotation {PROPAGATION_ANNOTATION} cannot be \
+         read: {why}"
     ))
 }
 

@@ -17,8 +17,8 @@ fn sample() -> Report {
 
 #[test]
 fn prints_a_summary_and_a_line_an_entry() {
-    let expected = "dry run: 1 changed, 2 kept, 1 failed (1 removed, 2 current, 1 failed); come back in 9.0s\n  \
-                        removed t1: pod a/b is gone\n  failed t2: slow";
+    let expected = "dry run: 1 changed, 2 kept, 1 failed (1 removed, 2 current, 1 failed); come \
+                    back in 9.0s\n  removed t1: pod a/b is gone\n  failed t2: slow";
     assert_eq!(sample().to_string(), expected);
 }
 

@@ -83,7 +83,7 @@ impl Proof {
         trusts.retain(|id, _| is_listed(*id));
     }
 
-        /// Takes tokens whose pods or other owners are in our cache. If such a token records its owner's UID, it shows
+    /// Takes tokens whose pods or other owners are in our cache. If such a token records its owner's UID, it shows
     /// that its auth method or mount has issued tokens in this cluster, and that fact is remembered.
     pub(super) fn note_cached(&self, tokens: &[OwnedToken<'_>]) {
         let mut seen_here = self.seen_here.lock();
@@ -272,15 +272,15 @@ fn no_proof(source: &str, list: &TokenList, why: &Error) -> Error {
 
 fn another_cluster(source: &str, why: &str) -> Error {
     let message = format!(
-        "{source} trusts another cluster, so its tokens are kept: {why}. Check the kubeconfig, and \
-         give the reaper only the auth methods that this cluster's pods log in with"
+        "{source} trusts another cluster, so its tokens are kept: {why}. Check the kubeconfig, \
+         and give the reaper only the auth methods that this cluster's pods log in with"
     );
     Error::new(ErrorKind::Halted, message)
 }
 
 fn shared(source: &str, why: &str) -> String {
     format!(
-        "{source} may serve several clusters, because {why}, and the pods of these tokens were never \
-         seen in this cluster. To have the tokens revoked, make it trust this cluster alone"
+        "{source} may serve several clusters, because {why}, and the pods of these tokens were \
+         never seen in this cluster. To have the tokens revoked, make it trust this cluster alone"
     )
 }

@@ -96,7 +96,8 @@ impl VaultBuilder {
         if let Some(text) = vars.get("VAULT_CLIENT_TIMEOUT") {
             builder.timeout = parse_duration(text).ok_or_else(|| {
                 Error::invalid(format!(
-                    "invalid VAULT_CLIENT_TIMEOUT {text:?}: it must be above zero, as in 90 or 1m30s"
+                    "invalid VAULT_CLIENT_TIMEOUT {text:?}: it must be above zero, as in 90 or \
+                     1m30s"
                 ))
             })?;
         }

@@ -16,8 +16,9 @@ use crate::{
 };
 
 const NOT_KUBERNETES: &str = "the kubernetes auth method records only the service account in a \
-    token and never the pod, so nothing shows when a token's pod is gone. Let the pods log in through \
-    a jwt mount, whose role maps the pod's claims to metadata";
+                              token and never the pod, so nothing shows when a token's pod is \
+                              gone. Let the pods log in through a jwt mount, whose role maps the \
+                              pod's claims to metadata";
 
 #[derive(Clone)]
 pub(super) struct Mount {

@@ -189,8 +189,8 @@ impl<K: Object> Finalizer<K> {
         };
         if let Some(selector) = self.other_shard(&object) {
             let why = format!(
-                "the operator with the selector {selector:?} reconciled it last, and cleans up; if that operator no \
-                 longer runs, remove the annotation {}",
+                "the operator with the selector {selector:?} reconciled it last, and cleans up; \
+                 if that operator no longer runs, remove the annotation {}",
                 Selection::annotation(&self.name)
             );
             tracing::warn!(object = subject(&*object), "{why}");

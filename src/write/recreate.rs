@@ -142,8 +142,13 @@ impl WriteStep<'_> {
     pub(crate) fn harm_of_recreating(&self, old: &Value, new: &Value) -> Option<&'static str> {
         let deletes_claims =
             old["spec"]["persistentVolumeClaimRetentionPolicy"]["whenDeleted"] == "Delete";
-        (self.api.endpoint.is("apps", "StatefulSet") && deletes_claims && !selects_pods_of(new, old))
-.then_some("a new selector cannot adopt its pods, and its claims would be deleted with them; set whenDeleted to Retain first")
+        (self.api.endpoint.is("apps", "StatefulSet")
+            && deletes_claims
+            && !selects_pods_of(new, old))
+        .then_some(
+            "a new selector cannot adopt its pods, and its claims would be deleted with them; set \
+             whenDeleted to Retain first",
+        )
     }
 
     /// Deletes `old`, whose metadata is `meta`, and creates `new`.

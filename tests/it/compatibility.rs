@@ -75,7 +75,9 @@ async fn reads_a_projected_object_of_format_1() {
 #[tokio::test]
 async fn reads_a_copy_of_format_1() {
     let (cluster, origin) = stored(include_str!("../format-1/copy.json")).await;
-    origin.create::<ConfigMap>("copy", json!({"metadata": {"labels": {"team": "a"}, "annotations": {"note": "a"}}, "data": {"key": "value"}})).await;
+    origin
+        .create::<ConfigMap>("copy", json!({"metadata": {"labels": {"team": "a"}, "annotations": {"note": "a"}}, "data": {"key": "value"}}))
+        .await;
     let cache = || {
         Cache::<ConfigMap>::builder(cluster.client.clone()).namespaces([&cluster.ns, &origin.ns])
     };

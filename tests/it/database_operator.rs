@@ -98,11 +98,11 @@ async fn it_follows_a_database_through_its_life() {
     };
     let reaches = async |reason: &str| {
         eventually(reason, async || {
-let database = json!(databases.get("db").await.unwrap());
-let conditions = database["status"]["conditions"].as_array().cloned().unwrap_or_default();
-database["status"]["readyReplicas"] == 2
-&& matches!(&conditions[..], [only] if only["reason"] == reason && only["observedGeneration"] == database["metadata"]["generation"])
-}).await;
+            let database = json!(databases.get("db").await.unwrap());
+            let conditions = database["status"]["conditions"].as_array().cloned().unwrap_or_default();
+            database["status"]["readyReplicas"] == 2 && matches!(&conditions[..], [only] if only["reason"] == reason && only["observedGeneration"] == database["metadata"]["generation"])
+        })
+        .await;
     };
     edit(
         "db",

@@ -197,9 +197,9 @@ async fn an_image_or_an_annotation_in_yaml_decides_what_a_pod_does() {
             _ => format!("kube-steady.test/behavior: {behavior}"),
         };
         let yaml = format!(
-            "apiVersion: v1\nkind: Pod\n\
-             metadata: {{name: p{index}, namespace: {}, annotations: {{{annotation}}}}}\n\
-             spec: {{restartPolicy: {policy}, containers: [{{name: main, image: '{image}'}}]}}",
+            "apiVersion: v1\nkind: Pod\nmetadata: {{name: p{index}, namespace: {}, annotations: \
+             {{{annotation}}}}}\nspec: {{restartPolicy: {policy}, containers: [{{name: main, \
+             image: '{image}'}}]}}",
             cluster.ns
         );
         cluster.plane.apply(&yaml).await.unwrap();
@@ -515,9 +515,9 @@ async fn a_claim_follows_its_storage_class_even_if_that_comes_late() {
     cluster.pod_with("web", using_claim("used")).await;
     until_pod(&cluster, "web", UNSCHEDULABLE).await;
     let yaml = format!(
-        "apiVersion: storage.k8s.io/v1\nkind: StorageClass\nmetadata: {{name: {class}}}\n\
-         provisioner: example.com/disks\nvolumeBindingMode: WaitForFirstConsumer\n\
-         reclaimPolicy: Retain"
+        "apiVersion: storage.k8s.io/v1\nkind: StorageClass\nmetadata: {{name: \
+         {class}}}\nprovisioner: example.com/disks\nvolumeBindingMode: \
+         WaitForFirstConsumer\nreclaimPolicy: Retain"
     );
     cluster.plane.apply(&yaml).await.unwrap();
     until_pod(&cluster, "web", READY).await;

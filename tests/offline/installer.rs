@@ -29,7 +29,8 @@ hashicorp() { it=$1_$2_${os}_$arch.zip; program $1; python3 -m zipfile -c $it $1
 (cd VAULT/2.0.1; hashicorp vault 2.0.1)
 "#;
 
-const TOOLS: &str = "bash env awk cut tr uname mkdir mktemp rm mv cp chmod ln date find tar gzip curl sha256sum unzip";
+const TOOLS: &str = "bash env awk cut tr uname mkdir mktemp rm mv cp chmod ln date find tar gzip \
+                     curl sha256sum unzip";
 
 const OWN_FOLDER: &str = ".cache/kube-steady/bin";
 

@@ -179,7 +179,8 @@ async fn main() {
     fdb.settle().await;
     let handovers = apps.settle().await;
     println!(
-        "\n{round} pods started, {} orphans revoked, {restarts} restarts, {handovers} changes of leader; nothing was wrongly removed",
+        "\n{round} pods started, {} orphans revoked, {restarts} restarts, {handovers} changes of \
+         leader; nothing was wrongly removed",
         gone.len()
     );
     println!(

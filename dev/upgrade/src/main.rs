@@ -72,7 +72,8 @@ async fn main() {
         let kept = before.len() - removed;
         let made = after.len() - kept;
         println!(
-            "{version:?}: kept {kept} objects, removed the {removed} that were no longer wanted, and made {made}"
+            "{version:?}: kept {kept} objects, removed the {removed} that were no longer wanted, \
+             and made {made}"
         );
         last_name = Some(name);
     }

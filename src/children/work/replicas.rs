@@ -296,7 +296,8 @@ impl MemberWork<'_> {
         Err(Error::new(
             ErrorKind::Halted,
             format!(
-                "no more replicas are created: {} was stored with the generateName {:?} in place of {:?}; an admission webhook may be rewriting it",
+                "no more replicas are created: {} was stored with the generateName {:?} in place \
+                 of {:?}; an admission webhook may be rewriting it",
                 self.subject_of(renamed),
                 renamed.generate_name.as_deref().unwrap_or_default(),
                 self.member.name,

@@ -209,7 +209,12 @@ impl MemberWork<'_> {
             return Ok(None);
         };
         let write = self.hash((&pair.child.uid, self.desired_digest()?, &paths));
-        self.check_brake(write, || format!("something keeps changing {first}; stop that, or leave the field to it with yield_fields"))?;
+        self.check_brake(write, || {
+            format!(
+                "something keeps changing {first}; stop that, or leave the field to it with \
+                 yield_fields"
+            )
+        })?;
         Ok(Some(write))
     }
 

@@ -29,7 +29,8 @@ impl Call<'_> {
             _ => ("escalate", &[self.resource]),
         };
         let why = format!(
-            "forbidden for {user}, who lacks the verb {verb:?} and does not hold every permission that it grants"
+            "forbidden for {user}, who lacks the verb {verb:?} and does not hold every permission \
+             that it grants"
         );
         self.error(ErrorKind::Forbidden, &why)
             .denied(user, resources.iter().map(|it| self.access(verb, it)))

@@ -98,8 +98,8 @@ impl Tls {
         let Some(ca) = &self.ca else {
             roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
             if roots.is_empty() {
-                let message = "the system has no CA certificates: name the server's CA, \
-                               as CONSUL_CACERT and VAULT_CACERT do";
+                let message = "the system has no CA certificates: name the server's CA, as \
+                               CONSUL_CACERT and VAULT_CACERT do";
                 return Err(Error::invalid(message));
             }
             return Ok(roots);

@@ -224,9 +224,10 @@ impl Reflector {
             return error.with_namespace_advice();
         };
         let why = format!(
-            "the namespace {namespace:?} seems to be being deleted, and the operator's Role has gone with it while its {endpoint} wait \
-for a finalizer. No Role can be created there, so the manifest is for the whole cluster. Once the namespace has gone, delete \
-what the manifest made, and stop watching the namespace"
+            "the namespace {namespace:?} seems to be being deleted, and the operator's Role has \
+             gone with it while its {endpoint} wait for a finalizer. No Role can be created \
+             there, so the manifest is for the whole cluster. Once the namespace has gone, delete \
+             what the manifest made, and stop watching the namespace"
         );
         let mut least = vec![endpoint.access(&["list", "watch"])];
         let finalize = endpoint.access(&["get", "patch"]);

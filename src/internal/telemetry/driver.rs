@@ -76,7 +76,7 @@ impl DriverMetrics {
 
     pub(crate) fn waited_for_barrier(&self, waited: Duration) {
         #[cfg(feature = "metrics")]
-                self.barrier_waits().record(waited);
+        self.barrier_waits().record(waited);
     }
 
     #[cfg(feature = "metrics")]

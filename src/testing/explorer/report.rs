@@ -75,7 +75,10 @@ impl fmt::Display for Exploration {
             write!(f, "\n  is accepted, but did not fail: {id}")?;
         }
         if self.lacks_nodes {
-            f.write_str("\n  no pod ran, so harm to pods was not checked: use ControlPlane::start_with_nodes")?;
+            f.write_str(
+                "\n  no pod ran, so harm to pods was not checked: use \
+                 ControlPlane::start_with_nodes",
+            )?;
         }
         Ok(())
     }

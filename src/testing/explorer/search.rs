@@ -167,7 +167,9 @@ impl Tally {
         if self.exploration.schedules == 0 {
             let cause = match &settings.replay {
                 Some(id) => format!("the run never came to {id:?}"),
-                None => "no request of the operator reached the explorer, or no chosen disruption applies".to_owned(),
+                None => "no request of the operator reached the explorer, or no chosen disruption \
+                         applies"
+                    .to_owned(),
             };
             return Err(Counterexample::in_setup(format!(
                 "no fault was injected: {cause}"

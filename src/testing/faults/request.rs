@@ -171,8 +171,8 @@ impl Request {
             None => "at the cluster scope".to_owned(),
         };
         format!(
-            "{resource} is forbidden: User \"injected\" cannot {verb} resource {resource:?} \
-             in API group {group:?} {place}"
+            "{resource} is forbidden: User \"injected\" cannot {verb} resource {resource:?} in \
+             API group {group:?} {place}"
         )
     }
 }

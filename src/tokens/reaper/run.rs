@@ -140,7 +140,7 @@ impl<'r, S: TokenStore, P: PodInventory> ReaperPass<'r, S, P> {
         let reaper = self.reaper;
         let budget = reaper.budget;
         let longest_pause = match self.scope {
-                        // The pause after a list grows with the list's duration. The first list may be unusually slow,
+            // The pause after a list grows with the list's duration. The first list may be unusually slow,
             // because it fills the store's own cache, so it is followed by no pause.
             Extent::All if self.too_old == 0 => Duration::ZERO,
             // The pause counts against the budget, so the pause must leave most of the budget for

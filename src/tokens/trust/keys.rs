@@ -99,8 +99,9 @@ pub(crate) async fn compare_keys(
         _ => None,
     };
     if only_url.is_some_and(Url::is_in_cluster_api_server) {
-        let why = "it takes its keys from the in-cluster name of the API server, which is the same in \
-                   every cluster; put the keys themselves in its configuration to identify the cluster";
+        let why = "it takes its keys from the in-cluster name of the API server, which is the \
+                   same in every cluster; put the keys themselves in its configuration to \
+                   identify the cluster";
         return Ok(Trusts::OneCluster(Error::new(ErrorKind::Halted, why)));
     }
     let mut theirs = Vec::new();
@@ -137,8 +138,8 @@ pub(crate) async fn compare_keys(
     } else if urls.all(Url::is_the_same_server_everywhere) {
         Trusts::OnlyThisCluster
     } else {
-        let why = "the URL of its keys is not a public HTTPS URL, so the auth method may reach another \
-                   server there than this process does";
+        let why = "the URL of its keys is not a public HTTPS URL, so the auth method may reach \
+                   another server there than this process does";
         Trusts::OneCluster(Error::new(ErrorKind::Halted, why))
     })
 }

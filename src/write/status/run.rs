@@ -175,8 +175,8 @@ impl StatusPass<'_> {
             return Ok(());
         }
         let message = format!(
-            "cannot write the status of {}: its CRD has no status subresource; \
-             add `subresources: {{status: {{}}}}` to version {}",
+            "cannot write the status of {}: its CRD has no status subresource; add `subresources: \
+             {{status: {{}}}}` to version {}",
             self.step.api.endpoint, self.step.api.endpoint.version
         );
         let error = Error::new(ErrorKind::NotServed, message);

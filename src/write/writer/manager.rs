@@ -73,8 +73,9 @@ impl FieldManager {
         match inventory.other_writer(site) {
             None => Ok(()),
             Some(other) => Err(Error::invalid(format!(
-                "cannot apply {}: the writers made at {} and at {other} both have the field manager \
-     {name:?}, and would remove each other's fields; name one of them with field_manager()",
+                "cannot apply {}: the writers made at {} and at {other} both have the field \
+                 manager {name:?}, and would remove each other's fields; name one of them with \
+                 field_manager()",
                 site.resource, site.location
             ))),
         }

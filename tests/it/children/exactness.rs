@@ -229,7 +229,11 @@ async fn a_field_that_leaves_right_after_a_restore_goes_and_others_stay() {
         family.assert_converged(desired(&["a"])).await;
 
         family.pass(desired(&[])).await.unwrap();
-        assert!(family.json::<Deployment>("web").await["spec"]["template"]["spec"]["containers"][0]["env"].is_null());
+        assert!(
+            family.json::<Deployment>("web").await["spec"]["template"]["spec"]["containers"][0]
+                ["env"]
+                .is_null()
+        );
     }
 }
 
@@ -317,7 +321,12 @@ async fn a_copied_revision_is_not_fought_over() {
     web.annotations_mut()
         .insert("deployment.kubernetes.io/revision".into(), "7".into());
     family.pass(one(web.clone())).await.unwrap();
-    eventually("the controller has set its own", async || family.json::<Deployment>("web").await["metadata"]["annotations"]["deployment.kubernetes.io/revision"] == "1").await;
+    eventually("the controller has set its own", async || {
+        family.json::<Deployment>("web").await["metadata"]["annotations"]
+            ["deployment.kubernetes.io/revision"]
+            == "1"
+    })
+    .await;
     family.assert_converged(one(web)).await;
 }
 

@@ -416,7 +416,8 @@ async fn a_server_that_guards_owner_references_is_answered_with_the_permission_t
         Sandbox::program("kube-apiserver").unwrap(),
     );
     let script = format!(
-        "#!/bin/sh\nexec {server:?} --enable-admission-plugins=OwnerReferencesPermissionEnforcement \"$@\"\n"
+        "#!/bin/sh\nexec {server:?} \
+         --enable-admission-plugins=OwnerReferencesPermissionEnforcement \"$@\"\n"
     );
     std::fs::write(&wrapper, script).unwrap();
     std::fs::set_permissions(&wrapper, PermissionsExt::from_mode(0o755)).unwrap();

@@ -85,7 +85,10 @@ async fn a_named_port_that_someone_changed_goes_and_their_other_port_stays() {
         json!({"spec": {"ports": [{"name": "http", "port": 80}]}}),
     );
     family.pass(one(service.clone())).await.unwrap();
-    family.cluster.patch::<Service>("web", json!({"spec": {"ports": [{"name": "debug", "port": 9}, {"name": "http", "port": 81}]}})).await;
+    family
+        .cluster
+        .patch::<Service>("web", json!({"spec": {"ports": [{"name": "debug", "port": 9}, {"name": "http", "port": 81}]}}))
+        .await;
     let (_, stored) = updated(&family, service).await;
     let mut ports = Vec::from_iter(
         stored["spec"]["ports"]
@@ -119,7 +122,9 @@ async fn the_other_of_two_exclusive_fields_goes() {
             json!({"name": "v", "configMap": {"name": "x"}}),
         ),
     ] {
-        family.edit::<Deployment>("web", json!([{"op": "replace", "path": format!("/spec/template/spec/{path}"), "value": value}])).await;
+        family
+            .edit::<Deployment>("web", json!([{"op": "replace", "path": format!("/spec/template/spec/{path}"), "value": value}]))
+            .await;
         assert_eq!(
             updated(&family, web.clone()).await.1["spec"],
             before["spec"],
@@ -296,7 +301,12 @@ async fn a_rule_against_some_changes_does_not_make_a_field_immutable() {
     let cluster = Cluster::shared().await;
     let rule =
         json!({"rule": "self >= oldSelf", "message": "size cannot be changed to a smaller value"});
-    let (kind, disk) = custom_kind(&cluster, "Disk", json!({"type": "object", "properties": {"size": {"type": "integer", "x-kubernetes-validations": [rule]}}})).await;
+    let (kind, disk) = custom_kind(
+        &cluster,
+        "Disk",
+        json!({"type": "object", "properties": {"size": {"type": "integer", "x-kubernetes-validations": [rule]}}}),
+    )
+    .await;
     let family = Family::with(cluster, |it| it.kind_with(kind.recreate(true))).await;
     family.pass(one(disk(json!({"size": 5})))).await.unwrap();
     failure(

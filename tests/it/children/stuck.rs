@@ -243,7 +243,11 @@ async fn a_child_that_lost_its_label_is_found_again_also_after_a_restart() {
 }
 
 fn on_node_ports(name: &str, node_ports: &[Value]) -> Service {
-    let ports: Vec<_> = node_ports.iter().zip(80..).map(|(node_port, port)| json!({"name": format!("p{port}"), "port": port, "nodePort": node_port})).collect();
+    let ports: Vec<_> = node_ports
+        .iter()
+        .zip(80..)
+        .map(|(node_port, port)| json!({"name": format!("p{port}"), "port": port, "nodePort": node_port}))
+        .collect();
     object(name, json!({"spec": {"type": "NodePort", "ports": ports}}))
 }
 

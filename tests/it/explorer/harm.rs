@@ -183,7 +183,8 @@ async fn an_operator_on_this_crate_does_none_of_that_harm() {
     const SECRET: &str = "{apiVersion: v1, kind: Secret, metadata: {name: ann}}";
     let store = |spec| {
         format!(
-            "{{apiVersion: harm.example.com/v1, kind: Store, metadata: {{name: shop}}, spec: {spec}}}"
+            "{{apiVersion: harm.example.com/v1, kind: Store, metadata: {{name: shop}}, spec: \
+             {spec}}}"
         )
     };
     let plane = plane().await;

@@ -95,8 +95,8 @@ impl Baseline {
             let lines = diff::objects(&one.objects, &other.objects);
             if !lines.is_empty() {
                 return Err(format!(
-                    "two clean runs differ after step {}; if the operator was not done yet, make the \
-                     quiet period longer (- first, + second):{lines}",
+                    "two clean runs differ after step {}; if the operator was not done yet, make \
+                     the quiet period longer (- first, + second):{lines}",
                     steps.len() + 1
                 ));
             }

@@ -90,8 +90,8 @@ async fn watch(
             (Some(_), _) => return Ok(()),
             (None, Some(limit)) if is_silent && started.elapsed() >= limit => {
                 return fail(format!(
-                    "sent no request in {limit:?}; if it does not read the variable KUBECONFIG, give it \
-                     '{KUBECONFIG}' as an argument"
+                    "sent no request in {limit:?}; if it does not read the variable KUBECONFIG, \
+                     give it '{KUBECONFIG}' as an argument"
                 ));
             }
             (None, _) => sleep(Duration::from_millis(20)).await,
