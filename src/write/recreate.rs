@@ -56,17 +56,39 @@ pub(crate) struct Immutable {
 /// A recreate after which the old object was put back. `D` identifies the desired object.
 #[derive(Clone)]
 pub(crate) struct Restored<D> {
-    pub desired: D,
-    pub was_proven_valid: bool,
+    desired: D,
+    was_proven_valid: bool,
+    /// Whether this was the first attempt, and it failed only for lack of a permission. The next attempt begins with a
+    /// dry run, which shows whether the permission is back.
+    may_try_again: bool,
     /// The error with which the server rejected the new object.
-    pub error: Error,
+    error: Error,
 }
 
 impl<D: PartialEq> Restored<D> {
+    /// `earlier` is what was remembered about the same object before this attempt.
+    pub(crate) fn new(
+        desired: D,
+        immutable: &Immutable,
+        error: Error,
+        earlier: Option<Self>,
+    ) -> Self {
+        Self {
+            was_proven_valid: immutable.is_proven_valid,
+            may_try_again: matches!(
+                error.kind(),
+                ErrorKind::Forbidden | ErrorKind::Unauthenticated
+            ) && earlier.is_none_or(|it| it.desired != desired),
+            desired,
+            error,
+        }
+    }
+
     /// Returns the earlier error again, unless a new attempt may end differently.
     pub(crate) fn check(self, desired: D, immutable: &Immutable) -> Result<()> {
-        let has_new_chance =
-            desired != self.desired || (immutable.is_proven_valid && !self.was_proven_valid);
+        let has_new_chance = self.may_try_again
+            || desired != self.desired
+            || (immutable.is_proven_valid && !self.was_proven_valid);
         if has_new_chance {
             Ok(())
         } else {

@@ -22,7 +22,7 @@ use kube::{Api, Client};
 use kube_steady::testing::{ControlPlane, Counterexample, Explorer, Process, Steps};
 use support::{cluster::crd, eventually};
 
-use crate::rows::{ACCEPTED, ACCEPTED_BECAUSE, ROWS, Row};
+use crate::rows::{ROWS, Row};
 
 /// These operators retry within a fraction of a second, so a wrong state that lasts this long stays.
 /// A version that should pass gets the explorer's longer default, which costs it no time.
@@ -122,19 +122,11 @@ async fn explore(plane: &ControlPlane, row: &Row, version: Version, verbose: boo
     if version == Version::Stock {
         explorer = explorer.disruptions(row.pattern.disruptions().iter().copied());
     }
-    let mut accepted = 0;
-    for (_, id) in ACCEPTED
-        .iter()
-        .filter(|it| version == Version::Steady && it.0 == row.number)
-    {
-        explorer = explorer.accept(*id, ACCEPTED_BECAUSE);
-        accepted += 1;
-    }
-    if version == Version::Stock || !row.is_prevented || accepted > 0 {
+    if version == Version::Stock || !row.is_prevented {
         explorer = explorer.patience(PATIENCE);
     }
     let failures = match explorer.run().await {
-        Ok(exploration) => return Score::Passed(exploration.schedules() - accepted),
+        Ok(exploration) => return Score::Passed(exploration.schedules()),
         Err(failures) => failures,
     };
     if verbose {

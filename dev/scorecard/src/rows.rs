@@ -49,17 +49,6 @@ impl Pattern {
     }
 }
 
-/// The schedules that fail on this crate for another cause than the row's bug: the row, and the id.
-pub const ACCEPTED: [(usize, &str); 4] = [
-    (5, "Forbidden at patch statefulsets db #2 in step 2"),
-    (5, "Forbidden at patch statefulsets db #2 in step 3"),
-    (8, "Forbidden at patch statefulsets db #2 in step 2"),
-    (8, "Forbidden at patch statefulsets db #3 in step 2"),
-];
-
-pub const ACCEPTED_BECAUSE: &str =
-    "a child whose replacement gets a 403 is put back, and is not replaced again for a day";
-
 const REMADE: &str = "deleted, then made again";
 
 pub static ROWS: [Row; 14] = [

@@ -197,13 +197,10 @@ impl MemberWork<'_> {
                         "its replacement was rejected, so it has been put back",
                     );
                     memory.replaced.remove(&key);
+                    let earlier = memory.restored.get(&key);
                     memory.restored.set(
                         key,
-                        Restored {
-                            desired,
-                            was_proven_valid: immutable.is_proven_valid,
-                            error: error.clone(),
-                        },
+                        Restored::new(desired, &immutable, error.clone(), earlier),
                     );
                 }
                 Err(error.into())

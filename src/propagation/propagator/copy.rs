@@ -316,14 +316,10 @@ impl<'a, K: Object<Scope: NamespaceScope> + Serialize, R: Rule<K>> CopyRun<'a, K
                     "it was deleted, and its replacement could not be created",
                 );
                 if is_restored {
-                    propagator.restored.set(
-                        self.key.clone(),
-                        Restored {
-                            desired: desired.clone(),
-                            was_proven_valid: immutable.is_proven_valid,
-                            error: error.clone(),
-                        },
-                    );
+                    let earlier = propagator.restored.get(self.key);
+                    let restored =
+                        Restored::new(desired.clone(), &immutable, error.clone(), earlier);
+                    propagator.restored.set(self.key.clone(), restored);
                 }
                 Err(error)
             }

@@ -1,5 +1,7 @@
 //! A child that is deleted and made again loses nothing.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
 use k8s_openapi::api::{
     apps::v1::StatefulSet,
     core::v1::{PersistentVolumeClaim, ResourceQuota},
@@ -373,5 +375,43 @@ async fn a_service_that_is_no_longer_headless_is_reported_or_recreated() {
             family.json::<Service>("s").await["spec"]["clusterIP"] != "None",
             may_recreate
         );
+    }
+}
+
+#[tokio::test]
+async fn a_replacement_that_was_forbidden_is_tried_once_more() {
+    for is_granted_again in [true, false] {
+        let family = Family::with(Cluster::shared().await, |it| {
+            it.kind_with(Kind::of::<ConfigMap>().recreate(true))
+        })
+        .await;
+        let frozen = |value: &str| {
+            let fields = json!({"immutable": true, "data": {"key": value}});
+            one(object::<ConfigMap>("frozen", fields))
+        };
+        family.pass(frozen("old")).await.unwrap();
+
+        // Only the apply that follows a delete is forbidden.
+        let is_deleted = AtomicBool::new(false);
+        let forbidden = family.faults.inject(Fault::Forbidden, move |it| {
+            match it.verb() {
+                "delete" => is_deleted.store(true, Relaxed),
+                "create" => is_deleted.store(false, Relaxed),
+                _ => {}
+            }
+            it.verb() == "patch" && is_deleted.load(Relaxed)
+        });
+        failure(family.pass(frozen("new")).await, ErrorKind::Forbidden);
+        if is_granted_again {
+            drop(forbidden);
+            let report = family.pass(frozen("new")).await.unwrap();
+            assert_eq!(family.lines(&report), ["recreated ConfigMap frozen"]);
+            continue;
+        }
+        failure(family.pass(frozen("new")).await, ErrorKind::Forbidden);
+        let restored = family.json::<ConfigMap>("frozen").await;
+        assert_eq!(restored["data"]["key"], "old");
+        failure(family.pass(frozen("new")).await, ErrorKind::Forbidden);
+        assert_eq!(family.json::<ConfigMap>("frozen").await, restored);
     }
 }
