@@ -6,7 +6,7 @@ use anyhow::Result;
 use kube_steady::testing::{ControlPlane, Disruption, Explorer};
 use support::apps;
 
-/// The defaults of 0.2.0, which the figures in the documentation are for.
+/// The disruptions that the figures in the documentation are for.
 const DISRUPTIONS: [Disruption; 6] = [
     Disruption::Lag,
     Disruption::Coalesce,

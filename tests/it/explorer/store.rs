@@ -1,5 +1,4 @@
-//! An operator that has three ways to do harm, none of which is its own fault. It uses only what
-//! 0.2.0 had too.
+//! An operator that has three ways to do harm, none of which is its own fault.
 //!
 //! A Store has a Deployment that mounts a ConfigMap, whose name has the config's version. It has a
 //! StatefulSet that is recreated when its service's name changes, and whose claims go with it. It also
