@@ -30,12 +30,12 @@ pub enum ErrorKind {
     Timeout,
     /// Transient: the object changed in the meantime.
     Conflict,
+    /// Transient: the server is down, overloaded, or sent an answer that cannot be read.
+    Unavailable,
     /// Transient: the API server says that the object does not exist.
     NotFound,
     /// Transient: a create found that the name is taken.
     AlreadyExists,
-    /// Transient: the server is down, overloaded, or sent an answer that cannot be read.
-    Unavailable,
     /// Transient: your own code waits for something. See [`Error::blocked`](crate::Error::blocked).
     Blocked,
 }
