@@ -52,6 +52,15 @@ impl<K> IntoIterator for Readable<K> {
     }
 }
 
+impl<'a, K> IntoIterator for &'a Readable<K> {
+    type Item = &'a Arc<K>;
+    type IntoIter = std::slice::Iter<'a, Arc<K>>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        self.objects.iter()
+    }
+}
+
 /// Leaves out the objects, which may be Secrets.
 impl<K> fmt::Debug for Readable<K> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -58,20 +58,22 @@ impl<'a> Program<'a> {
         }
     }
 
-    /// Starts a replica as a rolling update does: `old` is stopped once the new one is ready.
-    pub async fn replace(&self, old: Option<Replica>, version: Version, host: &str) -> Replica {
-        let example = match version {
-            Version::Released => &self.released,
-            Version::Current => &self.current,
-        };
-        // The upgrade step is to apply the manifest that the new version prints. It gets a name of its own, because
-        // the old version is still running.
+    fn example(&self, version: Version) -> Example {
+        match version {
+            Version::Released => self.released.clone(),
+            Version::Current => self.current.clone(),
+        }
+    }
+
+    /// Applies the manifest that a version prints. Each host's manifest gets a name of its own, because the old
+    /// version is still running.
+    pub async fn grant(&self, version: Version, host: &str) {
         let subject = self
             .account
             .user()
             .replace("system:serviceaccount:default:", "default/");
-        let print = example
-            .clone()
+        let print = self
+            .example(version)
             .args(&["--print-rbac", "--service-account", &subject]);
         let manifest = print.output().await.expect_code(0).stdout;
         let name = format!("default-{}", subject.trim_start_matches("default/"));
@@ -80,15 +82,45 @@ impl<'a> Program<'a> {
             &manifest.replace(&name, &format!("{name}-{host}")),
         )
         .await;
+    }
 
-        let process = example.clone().var("HOSTNAME", host).spawn();
-        let url = format!("{}/readyz?verbose", process.probes().await);
-        let ready = async || Http::new().get(&url).await.filter(|(code, _)| *code == 200);
+    /// Starts a replica as a rolling update does: `old` is stopped once the new one is ready.
+    pub async fn replace(&self, old: Option<Replica>, version: Version, host: &str) -> Replica {
+        self.grant(version, host).await;
+        let new = self.start(version, host);
         eventually(&format!("{} is ready", self.name), async || {
-            ready().await.is_some()
+            new.is_ready().await
         })
         .await;
+        self.hand_over(old, host).await;
+        new
+    }
 
+    /// Replaces `old` with the current version, which gets only the Roles that the release prints.
+    pub async fn replace_without_new_roles(&self, old: Option<Replica>, host: &str) -> Replica {
+        self.grant(Version::Released, "released").await;
+        let new = self.start(Version::Current, host);
+        let what = format!("{} is ready, or says what to grant", self.name);
+        eventually(&what, async || {
+            new.has_asked_for_a_role() || new.is_ready().await
+        })
+        .await;
+        if new.has_asked_for_a_role() {
+            println!(
+                "Under the release's Roles, {} says what to grant.",
+                self.name
+            );
+        }
+        self.hand_over(old, host).await;
+        new
+    }
+
+    fn start(&self, version: Version, host: &str) -> Replica {
+        let process = self.example(version).var("HOSTNAME", host).spawn();
+        Replica { process }
+    }
+
+    async fn hand_over(&self, old: Option<Replica>, host: &str) {
         if let Some(old) = old {
             assert!(
                 !self.is_led_by(host).await,
@@ -101,7 +133,6 @@ impl<'a> Program<'a> {
             self.is_led_by(host).await
         })
         .await;
-        Replica { process }
     }
 
     async fn is_led_by(&self, host: &str) -> bool {
@@ -116,13 +147,22 @@ pub struct Replica {
 }
 
 impl Replica {
-    /// Ends it with SIGTERM, and fails if it has ever missed a right.
-    pub async fn stop(self) {
+    pub async fn is_ready(&self) -> bool {
+        let url = format!("{}/readyz", self.process.probes().await);
+        Http::new()
+            .get(&url)
+            .await
+            .is_some_and(|(code, _)| code == 200)
+    }
+
+    /// Each 403, and each warning of preflight, is logged with a Role.
+    fn has_asked_for_a_role(&self) -> bool {
+        self.process.0.log().contains("verbs:")
+    }
+
+    /// Ends the replica with SIGTERM, and fails if it has ever lacked a permission.
+    async fn stop(self) {
         self.process.terminate().await;
-        // Each refusal, and each warning of preflight, comes with a Role.
-        assert!(
-            !self.process.0.log().contains("verbs:"),
-            "it has missed a right"
-        );
+        assert!(!self.has_asked_for_a_role(), "it has lacked a permission");
     }
 }
