@@ -18,6 +18,7 @@ mod api;
 mod behavior;
 mod controllers;
 mod dispatch;
+mod hold;
 mod pod;
 mod status;
 mod storage;
@@ -30,7 +31,7 @@ use serde_json::json;
 use tokio::sync::oneshot;
 
 pub use self::behavior::PodBehavior;
-pub(super) use self::controllers::ControllerSet;
+pub(super) use self::{controllers::ControllerSet, hold::StartHold};
 use super::{Sandbox, control_plane::client_from, failed_to};
 use crate::Result;
 

@@ -7,6 +7,7 @@ use std::{
     env,
     ffi::OsStr,
     fs,
+    io::{Read, Seek, SeekFrom},
     net::TcpListener,
     path::{Path, PathBuf},
     process::{Child, Command, Stdio},
@@ -24,8 +25,17 @@ use crate::{Error, ErrorKind, Result};
 /// This shell forks a watchdog and then becomes the program, which so keeps the pid. When the pipe
 /// closes, the watchdog kills the program's process group, and so whatever the program has started.
 /// The watchdog is in that group, so the group's id cannot have passed to another process.
-const SUPERVISOR: &str =
-    r#"exec 3<&0; (read -r _ <&3; kill -s KILL -- -$$) & exec "$@" </dev/null 3<&-"#;
+///
+/// Some programs, such as `timeout`, leave the group. On Linux the watchdog finds those by a variable
+/// that they have inherited, whose value is this shell's first argument.
+const SUPERVISOR: &str = r#"exec 3<&0; id=$1; shift
+(trap '' TERM INT HUP; read -r _ <&3
+kill -s KILL $(grep -lzxF "KUBE_STEADY_PROCESS=$id" /proc/[0-9]*/environ | cut -d/ -f3)
+kill -s KILL -- -$$) 2>/dev/null &
+KUBE_STEADY_PROCESS=$id exec "$@" </dev/null 3<&-"#;
+
+/// How much of a program's output an error shows, in bytes.
+const END_OF_LOG: u64 = 3000;
 
 /// This shell removes the folder when the pipe closes. It tries more than once, since a server that
 /// is being killed may still write a file.
@@ -154,6 +164,7 @@ impl Sandbox {
         };
         let mut command = shell(SUPERVISOR);
         command
+            .arg(&log)
             .arg(wanted.get_program())
             .args(wanted.get_args())
             .stdout(output()?)
@@ -252,6 +263,8 @@ fn variable(name: &str) -> Option<PathBuf> {
 fn shell(script: &str) -> Command {
     let mut command = Command::new("/bin/sh");
     command.args(["-c", script, "sh"]).stdin(Stdio::piped());
+    // If this process runs in a sandbox itself, that sandbox's watchdog must not kill ours.
+    command.env_remove("KUBE_STEADY_PROCESS");
     // Ctrl-C goes to our whole process group, and must not take the watchdogs with it.
     #[cfg(unix)]
     std::os::unix::process::CommandExt::process_group(&mut command, 0);
@@ -298,8 +311,15 @@ impl Process {
     }
 
     pub(super) fn end_of_log(&self) -> String {
-        let mut log = self.log();
-        log.split_off(log.ceil_char_boundary(log.len().saturating_sub(3000)))
+        let read = || {
+            let mut file = fs::File::open(&self.log)?;
+            file.seek(SeekFrom::Start(
+                file.metadata()?.len().saturating_sub(END_OF_LOG),
+            ))?;
+            let mut end = Vec::new();
+            file.take(END_OF_LOG).read_to_end(&mut end).map(|_| end)
+        };
+        String::from_utf8_lossy(&read().unwrap_or_default()).into_owned()
     }
 }
 

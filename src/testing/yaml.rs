@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use serde_json::Value;
 
 use super::{failed_to, items, wait_for};
-use crate::{Error, Result};
+use crate::{Error, Result, internal::redact};
 
 /// One object of a YAML text, and the API that serves it.
 pub(super) struct Document {
@@ -33,16 +33,33 @@ pub(super) async fn apply(client: &Client, yaml: &str) -> Result<()> {
     Ok(())
 }
 
-/// The objects in a text. A `List`, as `kubectl get` prints, stands for its items.
+/// The objects in a text. A list, as `kubectl get` prints, stands for its items.
 pub(super) fn parse(yaml: &str) -> Result<Vec<Value>> {
-    let documents: Vec<Value> = serde_saphyr::from_multiple(yaml.trim_start_matches('\u{feff}'))
-        .map_err(|error| Error::invalid("invalid YAML").with_source(error))?;
+    let options = serde_saphyr::options! {
+        // kubectl reads `0644` as octal.
+        legacy_octal_numbers: true,
+        // The lines around an error may hold the values of a Secret.
+        with_snippet: false,
+    };
+    let documents: Vec<Value> =
+        serde_saphyr::from_multiple_with_options(yaml.trim_start_matches('\u{feff}'), options)
+            .map_err(|error| Error::invalid("invalid YAML").with_source(error))?;
     let mut objects = Vec::new();
     for document in documents {
-        if document["kind"] == "List" {
+        if text(&document["kind"]).ends_with("List") && document["items"].is_array() {
             objects.extend_from_slice(items(&document["items"]));
         } else if !document.is_null() {
             objects.push(document);
+        }
+    }
+    for object in &mut objects {
+        if text(&object["apiVersion"]).is_empty() || text(&object["kind"]).is_empty() {
+            return Err(Error::invalid("a document has no apiVersion or no kind"));
+        }
+        // An object that was saved from another cluster has these fields, and this server would reject them.
+        if let Some(metadata) = object.get_mut("metadata").and_then(Value::as_object_mut) {
+            metadata
+                .retain(|name, _| !matches!(&**name, "uid" | "resourceVersion" | "managedFields"));
         }
     }
     Ok(objects)
@@ -78,9 +95,20 @@ impl Kinds {
         if let Some(known) = self.0.lock().get(&kind) {
             return Ok(known.clone());
         }
-        let what = format!("find the kind {:?} in {:?}", kind.kind, kind.api_version());
+        let name = format!("the kind {:?} of {:?}", kind.kind, kind.api_version());
+        let not_served = || {
+            Error::invalid(format!(
+                "the server does not serve {name}; is its CRD applied?"
+            ))
+        };
         let (resource, capabilities) =
-            pinned_kind(client, &kind).await.map_err(failed_to(&what))?;
+            pinned_kind(client, &kind)
+                .await
+                .map_err(|error| match error {
+                    kube_client::Error::Discovery(_) => not_served(),
+                    kube_client::Error::Api(status) if status.code == 404 => not_served(),
+                    error => failed_to(&format!("find {name}"))(error),
+                })?;
         let found = (resource, capabilities.scope);
         self.0.lock().insert(kind, found.clone());
         Ok(found)
@@ -91,10 +119,19 @@ impl Document {
     /// Creates or updates the object. For a CRD, it also waits until the new kind is served.
     pub(super) async fn apply(&self) -> Result<()> {
         let params = PatchParams::apply("kube-steady-testing").force();
-        self.api
+        let what = format!("apply {:?}", self.name);
+        match self
+            .api
             .patch(&self.name, &params, &Patch::Apply(&self.object))
             .await
-            .map_err(failed_to(&format!("apply {:?}", self.name)))?;
+        {
+            Ok(_) => {}
+            Err(kube_client::Error::Api(mut status)) => {
+                redact::status(&mut status, self.object["kind"] == "Secret");
+                return Err(Error::invalid(format!("cannot {what}: {}", status.message)));
+            }
+            Err(error) => return Err(failed_to(&what)(error)),
+        }
         if self.object["kind"] == "CustomResourceDefinition" {
             self.wait_until_served().await?;
         }

@@ -333,3 +333,54 @@ async fn nothing_outlives_a_test_process_that_is_killed() {
     })
     .await;
 }
+
+#[tokio::test]
+async fn yaml_is_read_as_kubectl_reads_it() {
+    let cluster = support::Cluster::shared().await;
+    let saved = format!(
+        "kind: PodList
+items:
+- apiVersion: v1
+  kind: Pod
+  metadata: {{name: saved, namespace: {}, uid: 0f1e2d3c, resourceVersion: '7', managedFields: [{{}}]}}
+  spec:
+    containers: [{{name: main, image: main}}]
+    volumes: [{{name: files, secret: {{secretName: files, defaultMode: 0644}}}}]",
+        cluster.ns
+    );
+    cluster.plane.apply(&saved).await.unwrap();
+    let pod = serde_json::json!(
+        cluster
+            .get::<k8s_openapi::api::core::v1::Pod>("saved")
+            .await
+    );
+    assert_eq!(pod["spec"]["volumes"][0]["secret"]["defaultMode"], 0o644);
+}
+
+#[tokio::test]
+async fn an_error_about_yaml_names_the_cause_and_no_value_of_a_secret() {
+    let plane = support::Cluster::shared().await.plane;
+    let secret = "apiVersion: v1\nkind: Secret\nmetadata: {name: a}\nstringData:";
+    for (yaml, cause) in [
+        (
+            format!("{secret}\n  user: ann\n   password: 918273645"),
+            "line 6",
+        ),
+        (format!("{secret}\n  password: 918273645"), "cannot apply"),
+        (
+            "resources: [crd.yaml]".into(),
+            "has no apiVersion or no kind",
+        ),
+        (
+            "{apiVersion: v1, kind: Pud}".into(),
+            "does not serve the kind \"Pud\"",
+        ),
+    ] {
+        let error = plane.apply(&yaml).await.unwrap_err();
+        let text = format!("{error} {error:?}");
+        assert!(
+            text.contains(cause) && !text.contains("918273645"),
+            "{text}"
+        );
+    }
+}

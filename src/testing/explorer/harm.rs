@@ -232,20 +232,55 @@ fn needed_by_a_pod(removal: &ObservedRemoval) -> Vec<Suspicion> {
     suspicions
 }
 
-/// Whether a write is a step's delete of `claim`, or of something that may be the claim's parent. The
-/// claims of a StatefulSet name no owner, so any custom resource, owner or namespace may be that.
+/// Whether a write is a step's delete of `claim`, of its namespace, or of one of its parents. If no step has
+/// written any parent of the claim, its real parent is unknown, and may be any custom resource or owner.
 fn gives_up(write: &WriteRecord, claim: &ListedObject, all: &[WriteRecord]) -> bool {
+    if write.by_operator() || write.change != WriteKind::Delete {
+        return false;
+    }
+    let parents = parents_of(claim, all);
+    let is_parent_known = all
+        .iter()
+        .any(|it| !it.by_operator() && parents.contains(&*it.uid));
     let may_be_a_parent = || {
         write.collection.is_custom()
-            || matches!(write.resource(), "namespaces" | "statefulsets")
-            || object::is_owned_by(&claim.json, &write.uid)
             || all
                 .iter()
                 .any(|it| object::is_owned_by(it.object(), &write.uid))
     };
-    !write.by_operator()
-        && write.change == WriteKind::Delete
-        && (write.uid == claim.uid() || may_be_a_parent())
+    write.uid == claim.uid()
+        || parents.contains(&*write.uid)
+        || (write.resource() == "namespaces"
+            && claim.collection.namespace.as_ref() == Some(&write.name))
+        || (!is_parent_known && may_be_a_parent())
+}
+
+/// The UIDs of a claim's owners, of the StatefulSet that its name points to, and of all their owners.
+fn parents_of<'a>(claim: &'a ListedObject, all: &'a [WriteRecord]) -> BTreeSet<&'a str> {
+    let owners = |json: &'a Value| object::owners(json).iter().map(|it| text(&it["uid"]));
+    let without_ordinal = claim.name().rsplit_once('-').unwrap_or_default().0;
+    let is_its_set = |it: &&WriteRecord| {
+        it.resource() == "statefulsets"
+            && it.collection.namespace == claim.collection.namespace
+            && without_ordinal.ends_with(&format!("-{}", it.name))
+    };
+    let mut unvisited: Vec<&str> = all
+        .iter()
+        .filter(is_its_set)
+        .map(|it| &*it.uid)
+        .chain(owners(&claim.json))
+        .collect();
+    let mut parents = BTreeSet::new();
+    while let Some(uid) = unvisited.pop() {
+        if parents.insert(uid) {
+            unvisited.extend(
+                all.iter()
+                    .filter(|it| it.uid == uid)
+                    .flat_map(|it| owners(it.object())),
+            );
+        }
+    }
+    parents
 }
 
 /// A name that a pod shares with its successors: `web-0` in a StatefulSet, `web-*` in a Deployment.

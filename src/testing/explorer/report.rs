@@ -23,6 +23,8 @@ pub struct Exploration {
     pub(super) needless: Vec<String>,
     /// Whether the scenario has pods or workloads, on a control plane where no pod runs.
     pub(super) lacks_nodes: bool,
+    /// Whether the operator wrote nothing in a clean run.
+    pub(super) lacks_writes: bool,
 }
 
 /// A schedule under which the scenario fails. It prints the request, the fault, the requests that
@@ -74,6 +76,9 @@ impl fmt::Display for Exploration {
         for id in &self.needless {
             write!(f, "\n  is accepted, but did not fail: {id}")?;
         }
+        if self.lacks_writes {
+            f.write_str("\n  the operator wrote nothing in a clean run: check that it watches the namespace of the objects")?;
+        }
         if self.lacks_nodes {
             f.write_str(
                 "\n  no pod ran, so harm to pods was not checked: use \
@@ -86,8 +91,7 @@ impl fmt::Display for Exploration {
 
 impl Counterexample {
     pub(super) fn new(schedule: &Schedule, problem: Problem, trail: String) -> Self {
-        // What goes wrong only under a fault is no mistake in the set-up.
-        let is_setup_error = matches!(problem, Problem::Setup(_)) && schedule.is_clean();
+        let is_setup_error = matches!(problem, Problem::Setup(_));
         let (Problem::Finding(problem) | Problem::Setup(problem)) = problem;
         Self {
             is_setup_error,
@@ -96,6 +100,11 @@ impl Counterexample {
             trail,
             later: Vec::new(),
         }
+    }
+
+    pub(super) fn with_slow_pods(mut self) -> Self {
+        self.problem += "\n  in a run whose new pods were slow to start";
+        self
     }
 
     /// A failure of the exploration itself, and not of one run.

@@ -159,6 +159,7 @@ impl<S: Scenario> ScenarioRun<'_, S> {
             has_other_tasks: supervisor.faults.activity().has_other_tasks,
             has_claims: false,
             lacks_nodes: false,
+            has_rollouts: false,
             aliases: aliases.clone(),
             steps: vec![step],
         })

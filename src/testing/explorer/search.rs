@@ -1,4 +1,4 @@
-//! One exploration: the clean runs, and then a run for each schedule.
+//! One exploration: two clean runs, a run with slow pods, and then a run for each schedule.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -25,6 +25,7 @@ pub(super) async fn explore<S: Subject>(
         settings,
         clean: None,
         baseline: None,
+        has_slow_pods: false,
     };
     let mut clean = Box::pin(subject.play(&no_fault, nothing)).await?;
     let known = Knowledge {
@@ -34,6 +35,24 @@ pub(super) async fn explore<S: Subject>(
     let mut second = Box::pin(subject.play(&no_fault, known)).await?;
     clean.has_other_tasks |= second.has_other_tasks;
     tally.exploration.lacks_nodes = clean.lacks_nodes;
+    let mut last_records = clean
+        .steps
+        .last()
+        .into_iter()
+        .flat_map(|it| &it.snapshot.records);
+    tally.exploration.lacks_writes = !last_records.any(|it| it.by_operator());
+
+    // The stand-in's pods start at once, so an operator that does not wait for a rollout could win the race.
+    if clean.has_rollouts && replay.is_none() {
+        let slow = Knowledge {
+            clean: Some(&clean),
+            has_slow_pods: true,
+            ..nothing
+        };
+        Box::pin(subject.play(&no_fault, slow))
+            .await
+            .map_err(Counterexample::with_slow_pods)?;
+    }
 
     let runs = [&mut clean, &mut second].map(|run| {
         let snapshots = run.steps.iter().map(|step| &step.snapshot);
@@ -53,9 +72,9 @@ pub(super) async fn explore<S: Subject>(
         }
     };
     let known = Knowledge {
-        settings,
         clean: Some(&clean),
         baseline: Some(&baseline),
+        ..nothing
     };
     play_all(subject, &schedules, known, clean.concurrency, &mut tally).await;
     tally.finish(&schedules, settings)

@@ -20,7 +20,10 @@ use self::{
     playback::PreparedSteps,
     script::{UserStep, Verb},
 };
-use crate::{Error, Result, testing::ControlPlane};
+use crate::{
+    Error, Result,
+    testing::{ControlPlane, yaml},
+};
 
 /// A scenario that needs no invariant: an operator, and YAML to apply or delete, step by step.
 ///
@@ -129,6 +132,11 @@ impl<'a> Steps<'a> {
             return Err(Error::invalid(
                 "there are no steps: add one with Steps::apply",
             ));
+        }
+        // A mistake in a late step shows at once, and not after the earlier steps have run.
+        for (number, step) in (1..).zip(&self.steps) {
+            yaml::parse(&step.yaml)
+                .map_err(|error| error.prefixed(&format!("step {number} failed")))?;
         }
         Ok(PreparedSteps {
             steps: &self.steps,

@@ -34,6 +34,8 @@ pub(super) struct Knowledge<'a> {
     pub clean: Option<&'a Trace>,
     /// It is there once both clean runs are over.
     pub baseline: Option<&'a Baseline>,
+    /// Whether new pods start only once the operator has done all that it will do without them.
+    pub has_slow_pods: bool,
 }
 
 /// What happened in a run.
@@ -48,6 +50,8 @@ pub(super) struct Trace {
     pub has_claims: bool,
     /// Whether it has pods or workloads, on a control plane where no pod runs.
     pub lacks_nodes: bool,
+    /// Whether it has pods or workloads that a later step could roll out.
+    pub has_rollouts: bool,
     pub aliases: Aliases,
     pub steps: Vec<StepTrace>,
 }

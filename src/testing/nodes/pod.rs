@@ -14,6 +14,7 @@ use serde_json::{Value, json};
 use super::{
     NODES, PodBehavior, api,
     dispatch::NextStep,
+    hold::StartHold,
     status::{self, PodState},
     storage,
 };
@@ -60,6 +61,8 @@ pub(super) async fn plan(client: &Client, pod: &Value) -> Result<Option<Action>>
         Ok(terminate(pod))
     } else if status::has_ended(pod) {
         Ok(None)
+    } else if !status::has_started(pod) && StartHold::covers(api::namespace(pod)) {
+        Ok(Some(Action::Wait))
     } else {
         run(client, pod).await
     }

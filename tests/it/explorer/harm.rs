@@ -53,8 +53,21 @@ async fn plane() -> &'static ControlPlane {
     ControlPlane::shared_with_nodes().await.unwrap()
 }
 
+const GO: &str = "{apiVersion: v1, kind: ConfigMap, metadata: {name: go}}";
+
 /// Step 1 applies `yaml`. In step 2 the operator calls `act`. The first clean run always fails.
 async fn acting(yaml: &str, act: impl AsyncFn(Client) + 'static) -> Explorer<Steps<'static>> {
+    failing(steps_of(yaml, act).await.apply(GO))
+}
+
+fn failing(steps: Steps<'_>) -> Explorer<Steps<'_>> {
+    Explorer::new(steps)
+        .patience(LONG)
+        .invariant(|_| Err(HARMLESS.into()))
+}
+
+/// One step, which applies `yaml`. The operator calls `act` once a later step has applied [`GO`].
+async fn steps_of(yaml: &str, act: impl AsyncFn(Client) + 'static) -> Steps<'static> {
     let operator = async move |client: Client, _| {
         let maps = Api::<ConfigMap>::default_namespaced(client.clone());
         await_condition(maps, "go", |it: Option<&ConfigMap>| it.is_some())
@@ -63,11 +76,7 @@ async fn acting(yaml: &str, act: impl AsyncFn(Client) + 'static) -> Explorer<Ste
         act(client).await;
         pending().await
     };
-    let go = "{apiVersion: v1, kind: ConfigMap, metadata: {name: go}}";
-    let steps = Steps::new(plane().await, operator).apply(yaml).apply(go);
-    Explorer::new(steps)
-        .patience(LONG)
-        .invariant(|_| Err(HARMLESS.into()))
+    Steps::new(plane().await, operator).apply(yaml)
 }
 
 async fn problem(explorer: Explorer<Steps<'_>>) -> String {
@@ -110,6 +119,28 @@ async fn a_config_map_that_goes_before_its_rollout_is_harm_unless_it_is_expendab
 }
 
 #[tokio::test]
+async fn a_config_map_that_goes_after_a_pause_is_harm_however_fast_the_rollout_is() {
+    let act = async |client: Client| {
+        let spec = json!({"containers": [{"name": "web", "image": "web"}]});
+        patch::<Deployment>(
+            &client,
+            "web",
+            json!({"spec": {"template": {"spec": spec}}}),
+        )
+        .await;
+        // This is the bug: the operator guesses how long a rollout takes.
+        tokio::time::sleep(Duration::from_secs(2)).await;
+        delete::<ConfigMap>(&client, "old").await;
+    };
+    let explorer = Explorer::new(steps_of(WEB, act).await.apply(GO)).quiet(Duration::from_secs(3));
+    let problem = problem(explorer.patience(LONG).disruptions([Disruption::Lag])).await;
+    assert!(
+        problem.starts_with("the operator removed what a running pod needed"),
+        "{problem}"
+    );
+}
+
+#[tokio::test]
 async fn only_the_removal_of_a_key_that_a_pod_reads_is_harm() {
     let act = async |client: Client| {
         for key in ["spare", "mode"] {
@@ -146,8 +177,11 @@ async fn claims_that_go_with_a_recreated_stateful_set_are_harm() {
         delete::<StatefulSet>(&client, "db").await;
         sets.create(&Default::default(), &again).await.unwrap();
     };
-    let problem = problem(acting(DB, act).await).await;
-    let expected = "a claim was lost while its parent lived on, in step 2:
+    // The delete of another workload excuses nothing.
+    let other = DB.replace("db", "other");
+    let steps = steps_of(&format!("{DB}\n---{other}"), act).await;
+    let problem = problem(failing(steps.delete(other).apply(GO))).await;
+    let expected = "a claim was lost while its parent lived on, in step 3:
     persistentvolumeclaims data-db-0 in $NAMESPACE";
     assert!(problem.starts_with(expected), "{problem}");
 }

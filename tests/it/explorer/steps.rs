@@ -345,7 +345,10 @@ async fn bad_input_is_refused_with_its_cause() {
         (with(""), "step 1 failed: it has no objects"),
         (with("{a: ["), "step 1 failed: invalid YAML"),
         (with("{apiVersion: v1, kind: Pod}"), "no metadata.name"),
-        (with("{apiVersion: v1, kind: Pud}"), "cannot find the kind"),
+        (
+            with("{apiVersion: v1, kind: Pud}"),
+            "does not serve the kind",
+        ),
         (with(CONFIG_MAP).accept("Crash", "why"), "is not the id"),
         (with(CONFIG_MAP).accept("Hang at x #1", " "), "no reason"),
     ] {

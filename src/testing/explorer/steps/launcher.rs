@@ -1,6 +1,7 @@
 //! Starts the operator of a run: a closure, or a program.
 
 use std::{
+    cell::RefCell,
     env,
     ffi::{OsStr, OsString},
     path::{Path, PathBuf},
@@ -17,7 +18,10 @@ use crate::{
     Error, Result,
     internal::redact,
     testing::{
-        Faults, Process, Sandbox, explorer::compare::NAMESPACE, failed_to, sandbox::is_executable,
+        Faults, Process, Sandbox,
+        explorer::{compare::NAMESPACE, report::Problem, rest::until},
+        failed_to,
+        sandbox::is_executable,
     },
 };
 
@@ -27,6 +31,51 @@ const KUBECONFIG: &str = "$KUBECONFIG";
 pub(super) enum Launcher<'a> {
     Closure(Box<dyn Fn(Client, String) -> LocalBoxFuture<'a, ()> + 'a>),
     Program(Command),
+}
+
+/// A program that fails this many more times, once every fault has been lifted, is taken never to recover.
+const HOPELESS: usize = 3;
+
+/// The last time that the program of a run exited with an error, unless it has exited with success since.
+#[derive(Default)]
+pub(super) struct Exits(RefCell<Option<FailedExit>>);
+
+#[derive(Clone)]
+struct FailedExit {
+    at: Instant,
+    lifetime: Duration,
+    description: String,
+}
+
+impl Exits {
+    /// Fails if the program keeps exiting with an error. Call this when no fault is left.
+    pub(super) async fn check_recovery(&self, quiet: Duration) -> Result<(), Problem> {
+        for _ in 0..HOPELESS {
+            let Some(last) = self.0.borrow().clone() else {
+                return Ok(());
+            };
+            let has_exited_again = || self.0.borrow().as_ref().is_none_or(|it| it.at != last.at);
+            let limit = quiet.saturating_add(2 * last.lifetime);
+            until(limit.saturating_sub(last.at.elapsed()), has_exited_again).await;
+            if !has_exited_again() {
+                return Ok(());
+            }
+        }
+        match *self.0.borrow() {
+            Some(_) => Err("the operator keeps exiting after the fault is over"
+                .to_owned()
+                .into()),
+            None => Ok(()),
+        }
+    }
+
+    /// Adds the last failed exit to a finding, which that exit may explain.
+    pub(super) fn add_to(&self, problem: Problem) -> Problem {
+        match (problem, &*self.0.borrow()) {
+            (Problem::Finding(text), Some(exit)) => format!("{text}\n{}", exit.description).into(),
+            (problem, _) => problem,
+        }
+    }
 }
 
 impl Launcher<'_> {
@@ -43,6 +92,7 @@ impl Launcher<'_> {
         client: Client,
         faults: &Faults,
         start_limit: Option<Duration>,
+        exits: &Exits,
     ) -> Result<()> {
         let namespace = client.default_namespace().to_owned();
         let template = match self {
@@ -59,7 +109,7 @@ impl Launcher<'_> {
         let name = template.get_program().to_string_lossy();
         let process = sandbox.spawn_command(&name, &command)?;
         tokio::select! {
-            ended = watch(&process, &name, faults, start_limit) => ended,
+            ended = watch(&process, &name, faults, start_limit, exits) => ended,
             error = proxy.serve() => Err(error),
         }
     }
@@ -70,14 +120,14 @@ async fn watch(
     name: &str,
     faults: &Faults,
     start_limit: Option<Duration>,
+    exits: &Exits,
 ) -> Result<()> {
     let started = Instant::now();
-    let fail = |what: String| {
+    let describe = |what: String| {
         let output = redact::text(process.end_of_log().trim_end());
-        Err(Error::invalid(format!(
-            "{name} {what}. The end of its output:\n{output}"
-        )))
+        format!("{name} {what}. The end of its output:\n{output}")
     };
+    let fail = |what: String| Err(Error::invalid(describe(what)));
     loop {
         let is_silent = faults.activity().first_request.is_none();
         match (process.status(), start_limit) {
@@ -87,7 +137,14 @@ async fn watch(
             (Some(_), Some(_)) if is_silent => {
                 return fail("ended without sending a request".to_owned());
             }
-            (Some(_), _) => return Ok(()),
+            (Some(status), _) => {
+                exits.0.replace((!status.success()).then(|| FailedExit {
+                    at: Instant::now(),
+                    lifetime: started.elapsed(),
+                    description: describe(format!("ended with {status}")),
+                }));
+                return Ok(());
+            }
             (None, Some(limit)) if is_silent && started.elapsed() >= limit => {
                 return fail(format!(
                     "sent no request in {limit:?}; if it does not read the variable KUBECONFIG, \

@@ -4,7 +4,8 @@
 //! 2. The faults of this step are armed, and a lag that begins here starts.
 //! 3. The step's objects are applied or deleted. After the first step the operator starts.
 //! 4. Each fault strikes and is lifted, and a lag that ends here lets its events through.
-//! 5. The judge waits until the step's work is done. While a watch lags, nothing is compared.
+//! 5. The judge waits until the step's work is done. While a watch lags, nothing is compared. In the run with slow
+//!    pods, the judge first waits while no new pod may start.
 //! 6. If the schedule has an outside edit in this step, that is made, and step 5 is repeated.
 //!
 //! A run that did not keep to its own namespace then removes what it made.
@@ -17,12 +18,12 @@ use tokio::sync::Notify;
 
 use super::{
     cleanup,
-    launcher::Launcher,
+    launcher::{Exits, Launcher},
     reviews::Reviews,
     script::{UserStep, presence},
 };
 use crate::{
-    Error,
+    Error, ErrorKind,
     testing::{
         Fault, Faults,
         control_plane::create_namespace,
@@ -39,10 +40,13 @@ use crate::{
             subject::{CONCURRENCY, Existence, Knowledge, StepTrace, Subject, Trace, catch_panic},
         },
         history::Author,
-        nodes::ControllerSet,
+        nodes::{ControllerSet, StartHold},
         yaml::Kinds,
     },
 };
+
+/// How the paths of discovery begin.
+const DISCOVERY: [&str; 3] = ["/api", "/openapi", "/version"];
 
 /// What the runs of one exploration share.
 pub(in crate::testing::explorer) struct PreparedSteps<'a, 'operator> {
@@ -64,6 +68,7 @@ struct StepsRun<'a, 'operator> {
     user: Client,
     judge: Judge<'a>,
     first_step_made: Notify,
+    exits: Exits,
     /// How many of the schedule's faults have struck.
     struck: Cell<usize>,
     counts: Cell<CountRule>,
@@ -113,13 +118,18 @@ impl Subject for PreparedSteps<'_, '_> {
             None if is_confined && !self.launcher.is_a_program() => CONCURRENCY,
             _ => 1,
         };
+        let has_nodes = self.controllers == ControllerSet::All;
+        let has_pods = |steps: &[StepTrace]| steps.iter().any(|it| has_workloads(&it.snapshot));
         Ok(Trace {
             reached: run.struck.get() == schedule.0.len(),
             concurrency,
             has_other_tasks: supervisor.faults.activity().has_other_tasks,
             has_claims: run.judge.harm.has_seen_claims(),
-            lacks_nodes: self.controllers != ControllerSet::All
-                && steps.iter().any(|it| has_workloads(&it.snapshot)),
+            lacks_nodes: !has_nodes && has_pods(&steps),
+            has_rollouts: has_nodes
+                && steps
+                    .split_last()
+                    .is_some_and(|(_, earlier)| has_pods(earlier)),
             aliases: run.judge.aliases.clone(),
             steps,
         })
@@ -135,8 +145,11 @@ impl Subject for PreparedSteps<'_, '_> {
             _ if disruption.needs_a_rival() => Vec::new(),
             _ => {
                 let repeats = plan::repeated_no_ops(&step.attempts, number, &clean.aliases);
+                let mut requests = step.requests.clone();
+                // kubectl and most clients repeat their discovery often, which would use up a sample.
+                requests.retain(|it| !DISCOVERY.iter().any(|path| it.resource().starts_with(path)));
                 let mut faults =
-                    plan::at_requests(disruption, &step.requests, Some(number), &clean.aliases);
+                    plan::at_requests(disruption, &requests, Some(number), &clean.aliases);
                 faults.retain(|fault| !repeats.contains(&fault.target));
                 faults
             }
@@ -173,6 +186,7 @@ impl<'a, 'operator> StepsRun<'a, 'operator> {
             namespace,
             judge,
             first_step_made: Notify::new(),
+            exits: Exits::default(),
             struck: Cell::new(0),
             counts: Cell::new(count_rule(schedule)),
         }
@@ -187,7 +201,11 @@ impl<'a, 'operator> StepsRun<'a, 'operator> {
                 move |admin, request| reviews.clone().send(admin, namespace.clone(), request);
             let client = faults.client_with(self.shared.admin.clone(), &self.namespace, send);
             let start_limit = self.schedule.is_clean().then_some(settings.patience);
-            let ended = self.shared.launcher.run(client, faults, start_limit).await;
+            let ended = self
+                .shared
+                .launcher
+                .run(client, faults, start_limit, &self.exits)
+                .await;
             ended.map_err(|error| Problem::Setup(error.to_string()))
         };
         let operate = async {
@@ -199,10 +217,11 @@ impl<'a, 'operator> StepsRun<'a, 'operator> {
             for (number, step) in (1..).zip(self.shared.steps) {
                 traces.push(self.play_step(number, step).await?);
             }
+            self.exits.check_recovery(settings.quiet).await?;
             Ok::<_, Problem>(traces)
         };
         let traces = tokio::select! {
-            played = direct => played?,
+            played = direct => played.map_err(|problem| self.exits.add_to(problem))?,
             problem = operate => return Err(problem),
         };
         settings.check_invariants(&self.judge.history.records())?;
@@ -211,7 +230,14 @@ impl<'a, 'operator> StepsRun<'a, 'operator> {
 
     async fn play_step(&self, number: usize, step: &UserStep) -> Result<StepTrace, Problem> {
         let (supervisor, faults) = (&self.judge.supervisor, self.faults());
-        let failed = |error: Error| Problem::Setup(format!("step {number} failed: {error}"));
+        let failed = |error: Error| {
+            let text = format!("step {number} failed: {error}");
+            // A step that the server rejects only under a fault is no mistake in the set-up.
+            match error.kind() == ErrorKind::Invalid && !self.schedule.is_clean() {
+                true => Problem::Finding(text),
+                false => Problem::Setup(text),
+            }
+        };
         let documents = step
             .resolve(&self.user, &self.shared.kinds)
             .await
@@ -240,6 +266,8 @@ impl<'a, 'operator> StepsRun<'a, 'operator> {
             }
         }
 
+        let slow_pods =
+            (self.known.has_slow_pods && number > 1).then(|| StartHold::new(&self.namespace));
         // The operator hears of a step only once all of it is made, or how much of it the operator
         // had seen would vary from run to run.
         let hold = faults.inject(Fault::HoldEvents, |request| request.verb() == "watch");
@@ -247,6 +275,11 @@ impl<'a, 'operator> StepsRun<'a, 'operator> {
         drop(hold);
         self.first_step_made.notify_one();
         supervisor.rest.expect_events().await;
+
+        if let Some(_hold) = slow_pods {
+            // An operator may keep writing while it waits. What it removes meanwhile is judged with the step.
+            drop(self.converge(number, false).await);
+        }
 
         let mut disrupting = Vec::new();
         for fault in armed {
