@@ -139,7 +139,8 @@ impl<P: Object> Children<P> {
     }
 
     /// The child of this name, including one that the calling reconcile has just stored. It waits until the
-    /// cache has applied the reconcile's writes, and sends no request.
+    /// cache has applied the reconcile's writes. If the cache has no such child, the API server is asked, because the
+    /// cache lacks a child that has not been taken over yet.
     ///
     /// # Errors
     ///
@@ -163,13 +164,22 @@ impl<P: Object> Children<P> {
                 .into_iter()
                 .find(|it| it.name == name),
         };
+        let child = match child {
+            Some(cached) => Some(cached),
+            None => {
+                cache
+                    .find_live(&uid, parent.meta().namespace.as_deref(), name)
+                    .await?
+            }
+        };
         child
             .filter(|it| it.is_controlled_by(&uid))
             .map(|it| decode(&it))
             .transpose()
     }
 
-    /// The cached children of one kind that `parent` controls, for instance to sum up their status.
+    /// The cached children of one kind that `parent` controls, for instance to sum up their status. A child that
+    /// lacks our label is listed only after a pass has taken it over.
     ///
     /// # Errors
     ///

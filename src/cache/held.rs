@@ -5,7 +5,7 @@
 //!    that reads every object once never has many objects decoded.
 //! 3. An object is "hot" if it has to be decoded a second time within about a minute, or if a list has decoded it.
 //!    The copy of a hot object stays.
-//! 4. Every 30 s, a sweep drops the hot copies that have not been read since the previous sweep.
+//! 4. Every 30 s, a sweep drops the copies that have not been read since the previous sweep.
 
 use std::{
     collections::VecDeque,
@@ -192,10 +192,11 @@ impl<K: Object> Pool<K> {
         }
         copies.last_sweep = Instant::now();
         let mut hot = std::mem::take(&mut copies.hot);
+        let mut recent = std::mem::take(&mut copies.recent);
         drop(copies);
 
         let ended = self.sweeps.fetch_add(1, Relaxed);
-        hot.retain(|slot| {
+        let stays = |slot: &Weak<Slot<K>>| {
             let Some(slot) = slot.upgrade() else {
                 return false;
             };
@@ -204,8 +205,12 @@ impl<K: Object> Pool<K> {
                 slot.copy.lock().take();
             }
             is_in_use
-        });
-        self.copies.lock().hot.extend(hot);
+        };
+        hot.retain(stays);
+        recent.retain(stays);
+        let mut copies = self.copies.lock();
+        copies.hot.extend(hot);
+        copies.hot.extend(recent);
     }
 
     /// Gives a slot its copy. If another reader was faster, that reader's copy is returned.

@@ -16,7 +16,7 @@ use super::{
 use crate::{
     Access, Context, Error, ErrorKind, ReadinessGate, Result,
     internal::{
-        client::{Endpoint, ResourceClient},
+        client::{Endpoint, Query, ResourceClient},
         informer::{EventHandler, Informer, Key, Settings, Table},
         json::cursor::Meta,
         owners,
@@ -204,6 +204,34 @@ impl KindCache {
             |table, _| get(table, key),
             Ok,
         )
+    }
+
+    /// Asks the API server for the child of this name that the parent `uid` controls, whatever its labels are.
+    /// `namespace` is the parent's.
+    pub(super) async fn find_live(
+        &self,
+        uid: &str,
+        namespace: Option<&str>,
+        name: &str,
+    ) -> Result<Option<Arc<Existing>>> {
+        let namespaces = match namespace {
+            Some(_) if !self.kind.is_namespaced => Vec::new(),
+            Some(namespace) => vec![Some(namespace.to_owned())],
+            None => self.informer.namespaces(),
+        };
+        let query = Query::default().with_name(name);
+        for namespace in namespaces.iter().map(Option::as_deref) {
+            if !self.is_served(namespace)? {
+                continue;
+            }
+            for json in self.api.list_json(namespace, &query).await? {
+                let child = Existing::parse(&json)?;
+                if child.is_controlled_by(uid) {
+                    return Ok(Some(child));
+                }
+            }
+        }
+        Ok(None)
     }
 
     /// The objects that name a parent as their controller, or in their label. With an `answer`, the read is

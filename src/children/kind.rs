@@ -10,7 +10,7 @@ use crate::{
 };
 
 /// The [rank](Kind::rank) of pods, workloads and custom kinds, which are written after the objects that they refer to.
-const WORKLOAD_RANK: u8 = 3;
+const WORKLOAD_RANK: u8 = 4;
 
 /// A kind of child with its options, for [`kind_with`](super::ChildrenBuilder::kind_with).
 ///
@@ -137,12 +137,14 @@ impl Kind {
         match &**kind {
             _ if !kinds::is_built_in(group) => WORKLOAD_RANK,
             "Namespace" | "CustomResourceDefinition" => 0,
-            "RoleBinding" | "ClusterRoleBinding" => 2,
+            // Kubernetes deletes a token Secret whose ServiceAccount does not exist.
+            "ServiceAccount" => 1,
+            "RoleBinding" | "ClusterRoleBinding" => 3,
             "Pod" | "APIService" => WORKLOAD_RANK,
             _ if kinds::pod_template(group, kind).is_some() => WORKLOAD_RANK,
             // Admission webhooks and policies can reject or change every later write.
-            _ if group == "admissionregistration.k8s.io" => 4,
-            _ => 1,
+            _ if group == "admissionregistration.k8s.io" => 5,
+            _ => 2,
         }
     }
 

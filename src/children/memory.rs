@@ -39,9 +39,10 @@ pub(super) struct KindMemory {
     pub replaced: Recent<Key, Arc<Existing>>,
     /// The children that were put back because the server rejected their replacement.
     pub restored: Recent<Key, Restored<u64>>,
-    /// The groups of replicas for which we have already searched the objects that lack our label.
+    /// The groups of replicas for which a search has found no replica that lacks our label.
     pub searched: Recent<ReplicaGroup, ()>,
-    /// The names of replicas that may still exist although they are not in the cache.
+    /// The names of replicas that may still exist although they are not in the cache. An entry, even with no name,
+    /// makes the next pass count live.
     pub unlabelled: Recent<ReplicaGroup, Arc<BTreeSet<String>>>,
     /// The UIDs that we have deleted.
     pub deleted: Recent<String, ()>,

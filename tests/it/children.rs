@@ -16,6 +16,7 @@ mod refusals;
 mod replicas;
 mod stages;
 mod stuck;
+mod unlabelled;
 
 use futures::StreamExt;
 use k8s_openapi::api::{

@@ -2,10 +2,13 @@
 
 use std::sync::Arc;
 
+use serde_json::json;
+
 use super::{EarlyExit, MemberWork, Written};
 use crate::{
     Error, Reason, Result,
     children::{
+        annotation::{OWNER_LABEL, PARENT_LABEL},
         existing::{ChildNeed, Existing},
         memory::RejectedUpdate,
         plan::{self, Ownership, Pair},
@@ -80,7 +83,9 @@ impl MemberWork<'_> {
     ) -> Result<Written, EarlyExit> {
         let kind = self.member.kind;
         let why = format!("{} differs, and cannot be changed", immutable.field);
-        let is_ours = plan::ownership(child, &self.pass.parent) == Ownership::Ours;
+        // A child that we have only labelled, and never written, is not recreated.
+        let is_ours = plan::ownership(child, &self.pass.parent) == Ownership::Ours
+            && child.annotation().is_some();
         if !kind.may_recreate || !is_ours || plan::protection(kind, child).is_some() {
             return self.leave(child, why).await;
         }
@@ -121,7 +126,8 @@ impl MemberWork<'_> {
         Ok(self.pass.confirm_inputs().await?.allow(&child.meta())?)
     }
 
-    /// Reports a child that stays as it is. Its owner reference is still updated to the parent's API version.
+    /// Reports a child that stays as it is. Its owner reference is still updated to the parent's API version. It also
+    /// gets our labels, so that the cache follows it.
     async fn leave(&mut self, child: &Existing, why: String) -> Result<Written, EarlyExit> {
         self.done
             .report
@@ -132,10 +138,15 @@ impl MemberWork<'_> {
             .controller
             .as_ref()
             .is_some_and(|it| it.api_version != parent.reference.api_version);
-        if is_behind
-            && let Some(patch) =
-                plan::version_patch(self.member.kind, child, &*child.content()?, parent)
-        {
+        let mut patch = None;
+        if is_behind {
+            patch = plan::version_patch(self.member.kind, child, &*child.content()?, parent);
+        }
+        if plan::ownership(child, parent) == Ownership::Unlabelled {
+            patch.get_or_insert_default()["metadata"]["labels"] =
+                json!({OWNER_LABEL: parent.owner, PARENT_LABEL: parent.uid()});
+        }
+        if let Some(patch) = patch {
             let step = self.step();
             step.merge_patch(step.target(&child.meta())?, patch)
                 .await?

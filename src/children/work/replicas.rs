@@ -5,6 +5,7 @@
 //!
 //! 1. Count the replicas in the cache.
 //! 2. If the number is wrong, or a replica has ended, lost its label or needs replacing, count again with a live list.
+//!    The first such count also searches for replicas that lack our label.
 //! 3. Hand the surplus replicas and the pods that have ended to `prune.rs`, which deletes them.
 //! 4. Update each remaining replica (`work.rs`).
 //! 5. Create the missing replicas, in batches that double in size.
@@ -50,7 +51,16 @@ impl MemberWork<'_> {
             self.pass.named[self.done.member].clone()?;
         }
         let (mut replicas, mut dead) = self.split_off_dead(cached.clone())?;
-        let has_unlabelled = self.cache.memory.unlabelled.get(&self.template()).is_some();
+        let memory = &self.cache.memory;
+        // A parent with no labelled child may be new to us, and have replicas even if it wants none.
+        if self.pass.related.iter().flatten().all(Vec::is_empty)
+            && memory.searched.get(&self.template()).is_none()
+        {
+            memory
+                .unlabelled
+                .update(self.template(), Option::unwrap_or_default);
+        }
+        let has_unlabelled = memory.unlabelled.get(&self.template()).is_some();
         let is_live = replicas.len() != count
             || !dead.is_empty()
             || has_unlabelled
@@ -76,6 +86,12 @@ impl MemberWork<'_> {
         if too_many > 0 || !dead.is_empty() {
             self.confirm_stages().await?;
         }
+        // The kept replicas get our labels only once the unlabelled surplus has gone. After a restart, the right number
+        // of labelled replicas would hide that surplus.
+        let is_hidden = |it: &Arc<Existing>| {
+            it.owner.is_none() && plan::protection(self.member.kind, it).is_none()
+        };
+        let delays_labels = replicas[..too_many].iter().any(is_hidden) && !self.pass.is_dry_run();
         self.done.surplus.extend(
             replicas
                 .drain(..too_many)
@@ -96,6 +112,11 @@ impl MemberWork<'_> {
         };
         let observed = self.observed;
         for child in &replicas {
+            if delays_labels && child.owner.is_none() {
+                self.done.report.due_soon();
+                progress = MemberProgress::unmet();
+                continue;
+            }
             self.observed = observed;
             progress = progress.min(self.converge(Some(child.clone()), is_live).await?.0);
         }
@@ -151,8 +172,8 @@ impl MemberWork<'_> {
         let (memory, template) = (&self.cache.memory, self.template());
         // The list cannot find a replica that lacks one of our labels, or has the label of a former parent.
         let mut unlisted: BTreeSet<String> = cached.iter().map(|it| it.name.clone()).collect();
+        self.search_unlabelled().await?;
         if live.len() < count {
-            self.search_unlabelled().await?;
             let orphans = self.those_that_count(self.cache.orphans(self.member.namespace())?);
             unlisted.extend(orphans.iter().map(|it| it.name.clone()));
         }
@@ -177,10 +198,11 @@ impl MemberWork<'_> {
         Ok(live)
     }
 
-    /// Looks once for the replicas that an earlier operator made for this parent, or that lost their label while we
-    /// were not running.
+    /// Looks for the replicas that an earlier operator made for this parent, or that lost their label while we were not
+    /// running. The search is not repeated once it has found nothing.
     async fn search_unlabelled(&self) -> Result<()> {
         let (memory, template) = (&self.cache.memory, self.template());
+        let mut has_found = false;
         if memory.searched.get(&template).is_none() {
             let query = Query {
                 labels: format!("!{OWNER_LABEL}"),
@@ -192,6 +214,7 @@ impl MemberWork<'_> {
                     && plan::is_replica_of(self.member, &child, &self.pass.parent)
                 {
                     memory.note_unlabelled(template.clone(), &child.name);
+                    has_found = true;
                 }
             };
             self.cache
@@ -199,7 +222,9 @@ impl MemberWork<'_> {
                 .list_each(self.member.namespace(), &query, note)
                 .await?;
         }
-        memory.searched.set(template, ());
+        if !has_found {
+            memory.searched.set(template, ());
+        }
         Ok(())
     }
 

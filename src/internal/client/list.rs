@@ -5,7 +5,7 @@ use std::pin::pin;
 use http_body_util::BodyExt;
 
 use super::{
-    Call, Query, ResourceClient,
+    Call, Query, ResourceClient, Shape,
     access_retry::{self, OnRetry},
     answer::{broken, nonsense},
     in_time, timed_out,
@@ -66,6 +66,26 @@ impl ResourceClient {
             }
             params.continue_token = next;
         }
+    }
+
+    /// Lists the metadata of one object, to learn whether lists work.
+    pub(crate) async fn try_list(&self, namespace: Option<&str>, query: &Query) -> Result<()> {
+        let call = self.endpoint.call("list", namespace, None);
+        let built = self
+            .endpoint
+            .requests(namespace)?
+            .list(&query.list_params().limit(1));
+        let request = Outgoing::new(&call, built)?
+            .accepting(Shape::Metadata.accept_list())
+            .retried_by(Retry::Caller);
+        let mut items = Items {
+            on_item: &mut |cursor| cursor.object().map(drop),
+            on_retry: &access_retry::ignore,
+            own_backoff: true,
+        };
+        self.page_in_time(&call, &request, &mut items)
+            .await
+            .map(drop)
     }
 
     /// Lists a namespace, or all, and gives what `read` makes of each object.

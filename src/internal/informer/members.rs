@@ -6,13 +6,17 @@ use std::{
         Arc,
         atomic::{AtomicU32, Ordering::Relaxed},
     },
+    time::Duration,
 };
 
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use super::{handle::ReflectorHandle, store::Store};
-use crate::{gate::State, internal::barrier::Stamp};
+use super::{handle::ReflectorHandle, source::WatchSource, store::Store};
+use crate::{
+    gate::State,
+    internal::{backoff::Backoff, barrier::Stamp},
+};
 
 /// One namespace of one informer.
 #[derive(Clone)]
@@ -69,17 +73,40 @@ impl Members {
         }
     }
 
-    /// Admits the members that have joined. Returns true if there were any, in which case the reflector must list.
-    pub(super) fn admit(&self) -> bool {
+    /// Completes when some member waits to be admitted, and lists work. The other members have a working watch, which
+    /// must not be closed for a list that will fail. So until then only the waiting members hear of each failure.
+    pub(super) async fn admissible(&self, source: &WatchSource, namespace: Option<&str>) {
+        let mut backoff =
+            Backoff::new(Duration::from_millis(100), Duration::from_secs(10)).with_jitter();
+        loop {
+            self.joining().await;
+            let Err(error) = source.api.try_list(namespace, &source.query).await else {
+                return;
+            };
+            let joining = self.inner.lock().joining.clone();
+            for Member { store, handle } in joining {
+                let health = store.health();
+                let needs = health.needs().clone().in_scope(namespace);
+                health.note_failure(&handle, &error.clone().only_missing(vec![needs]));
+            }
+            tokio::time::sleep(
+                backoff
+                    .next_pause()
+                    .max(error.retry_after().unwrap_or_default()),
+            )
+            .await;
+        }
+    }
+
+    /// Admits the members that have joined. The reflector must then list.
+    pub(super) fn admit(&self) {
         let inner = &mut *self.inner.lock();
-        let has_joiners = !inner.joining.is_empty();
         let newest_first = inner
             .joining
             .drain(..)
             .rev()
             .chain(inner.admitted.iter().cloned());
         inner.admitted = newest_first.collect();
-        has_joiners
     }
 
     /// Calls `visit` for each member. A panic in a user's index or transform stops only that user's cache.

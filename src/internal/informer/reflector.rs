@@ -2,7 +2,7 @@
 //!
 //! Each attempt takes these steps, in `attempt`:
 //!
-//! 1. Admit the informers that have joined (`members.rs`). A new member needs a list.
+//! 1. Unless the last watch is resumed, admit the informers that have joined (`members.rs`). They need a list.
 //! 2. If the server rejected the last watch, test whether a watch opens, because a list is costly.
 //! 3. List, unless the last watch can be resumed, and apply the list as a diff.
 //! 4. Open a watch. The members' gates open with it.
@@ -195,7 +195,7 @@ impl Reflector {
     }
 
     /// Waits before the next attempt. A new member ends the wait, because that member has no state to report yet.
-    async fn rest(&self, pause: Duration, is_rate_limited: bool) {
+    async fn rest(&mut self, pause: Duration, is_rate_limited: bool) {
         let wait = async {
             tokio::time::sleep(pause).await;
             if is_rate_limited {
@@ -204,7 +204,9 @@ impl Reflector {
         };
         tokio::select! {
             () = wait => {}
-            () = self.members.joining() => {}
+            () = self.members.joining() => if self.next == NextAttempt::Resume {
+                self.next = NextAttempt::List;
+            }
         }
     }
 
@@ -243,12 +245,12 @@ impl Reflector {
     }
 
     async fn attempt(&mut self) -> Result<()> {
-        if self.members.admit() && self.next == NextAttempt::Resume {
-            self.next = NextAttempt::List;
-        }
         // After a failure, a resumed watch would be "ready" while it was still catching up.
         if self.next == NextAttempt::Resume && self.state() == State::Failed {
             self.next = NextAttempt::Probe;
+        }
+        if self.next != NextAttempt::Resume {
+            self.members.admit();
         }
         if self.next == NextAttempt::Probe {
             self.probe().await?;
@@ -390,11 +392,15 @@ impl Reflector {
             }
         };
         let mut next_due = pin!(due_after(Duration::ZERO));
-        let members = self.members.clone();
-        let mut joining = pin!(members.joining());
+        let (members, source, namespace) = (
+            self.members.clone(),
+            self.source.clone(),
+            self.namespace.clone(),
+        );
+        let mut joining = pin!(members.admissible(&source, scope(&namespace)));
         loop {
             let due = tokio::select! {
-                                biased;
+                biased;
                 () = &mut joining => return WatchEnd::Idle,
                 event = watch.next() => {
                     let applied = match event {

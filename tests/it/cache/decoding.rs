@@ -158,7 +158,7 @@ fn one_pass_keeps_few_copies_and_a_second_keeps_them_all() {
 #[tokio::test]
 async fn a_copy_goes_when_it_is_no_longer_read() {
     let cluster = Cluster::shared().await;
-    for name in ["read", "forgotten"] {
+    for name in ["read", "forgotten", "once"] {
         cluster.config_map(name, json!({})).await;
     }
     let cache = synced(
@@ -166,6 +166,8 @@ async fn a_copy_goes_when_it_is_no_longer_read() {
             .timeouts(Timeouts::default().staleness(Duration::MAX)),
     )
     .await;
+    // A copy that only one `get` has made is held in another way than those of a list.
+    let once = Arc::downgrade(&cache.get(&cluster.reference("once")).unwrap().unwrap());
     let copies: Vec<_> = cache
         .list()
         .unwrap()
@@ -180,6 +182,7 @@ async fn a_copy_goes_when_it_is_no_longer_read() {
     for (name, copy) in copies {
         assert_eq!(copy.strong_count() > 0, name == "read", "{name}");
     }
+    assert_eq!(once.strong_count(), 0);
 }
 
 #[tokio::test(start_paused = true)]

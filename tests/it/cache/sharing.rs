@@ -78,7 +78,8 @@ async fn a_cache_that_comes_later_is_whole_and_outlives_the_first() {
     drop((lag, first));
     cluster.config_map("after", json!({})).await;
     holds(&second, &["after", "before"]).await;
-    assert_eq!(count(&faults, "list"), 2);
+    // One of these lists has a single object, and only shows that lists work.
+    assert_eq!(count(&faults, "list"), 3);
 }
 
 #[tokio::test]
@@ -172,4 +173,24 @@ async fn a_write_outside_the_selector_costs_no_list_unless_it_may_have_removed_a
             (lists, 0)
         );
     }
+}
+
+#[tokio::test]
+async fn a_cache_that_comes_later_and_cannot_list_leaves_the_first_one_working() {
+    let cluster = Cluster::shared().await;
+    let (faults, client) = cluster.faulty();
+    let barrier = Barrier::new(client);
+    let first = synced(shared(&barrier, &cluster)).await;
+    let outage = faults.inject(Fault::Status(500), |it| it.verb() == "list");
+    let second = shared(&barrier, &cluster).start();
+    support::eventually("the second cache has a cause", async || {
+        second.readiness().cause().is_some()
+    })
+    .await;
+
+    cluster.config_map("new", json!({})).await;
+    holds(&first, &["new"]).await;
+    assert!(first.readiness().cause().is_none());
+    drop(outage);
+    holds(&second, &["new"]).await;
 }

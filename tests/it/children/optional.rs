@@ -85,14 +85,6 @@ async fn a_child_that_was_just_stored_can_be_read_with_no_request() {
     assert!(futures::poll!(&mut get).is_pending());
     drop(held);
     assert_eq!(get.await.unwrap().unwrap().data.unwrap()["k"].0, b"v");
-    assert!(
-        family
-            .children
-            .get::<Secret>(&family.parent, "other")
-            .await
-            .unwrap()
-            .is_none()
-    );
     assert_eq!(family.requests(), NOTHING);
 }
 

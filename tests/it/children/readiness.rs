@@ -125,17 +125,20 @@ async fn the_children_of_a_stage_go_side_by_side_in_an_order_that_works() {
     ))
     .with(object::<RoleBinding>("x", binding))
     .with(object::<Role>("x", json!({})))
+    .with(map("x", json!({})))
     .with(object::<ServiceAccount>("x", json!({})));
-    let paused = family.faults.inject(Fault::Pause, |it| it.is_write());
+    let paused = family.faults.inject(Fault::Pause, |it| {
+        it.is_write() && it.resource() != "serviceaccounts"
+    });
     let resume = async {
         eventually("two writes are under way", async || {
-            family.faults.writes().len() == 2
+            family.faults.writes().len() == 3
         })
         .await;
         drop(paused);
     };
     tokio::join!(family.pass(desired), resume).0.unwrap();
-    assert_eq!(family.requests()[3..], ["patch rolebindings", "patch pods"]);
+    assert_eq!(family.requests()[4..], ["patch rolebindings", "patch pods"]);
 }
 
 #[tokio::test]

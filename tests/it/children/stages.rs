@@ -117,3 +117,29 @@ async fn what_is_ready_at_once_costs_no_second_pass_and_a_rule_of_ones_own_count
         .unwrap();
     assert_eq!(family.outcome(desired()).await, ["created ConfigMap last"]);
 }
+
+#[tokio::test]
+async fn a_service_account_is_stored_before_its_token_is_sent() {
+    use k8s_openapi::api::core::v1::ServiceAccount;
+    let family = Family::with(Cluster::shared().await, |it| {
+        it.kind::<Secret>().kind::<ServiceAccount>()
+    })
+    .await;
+    let token = json!({
+        "type": "kubernetes.io/service-account-token",
+        "metadata": {"annotations": {"kubernetes.io/service-account.name": "web"}},
+    });
+    let desired =
+        one(object::<Secret>("token", token)).with(object::<ServiceAccount>("web", json!({})));
+    let paused = family
+        .faults
+        .inject(Fault::Pause, |it| it.is("patch", "serviceaccounts"));
+    let check = async {
+        paused.reached().await;
+        assert_eq!(family.names::<Secret>().await, NOTHING);
+        assert!(!family.requests().contains(&"patch secrets".into()));
+        drop(paused);
+    };
+    let (report, ()) = tokio::join!(family.pass(desired), check);
+    assert_eq!(report.unwrap().count(Reason::Created), 2);
+}
