@@ -10,7 +10,7 @@
 use std::{collections::HashSet, sync::Arc};
 
 use kube_runtime::events::EventType;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::{EarlyExit, MemberWork, Written};
 use crate::{
@@ -22,7 +22,7 @@ use crate::{
         users::{Removable, recheck},
     },
     internal::inputs::Inputs,
-    write::events::Notice,
+    write::{Outcome, events::Notice},
 };
 
 /// How often the same fields of one child may be restored within a minute.
@@ -82,7 +82,9 @@ impl MemberWork<'_> {
             }
             outcome => outcome?,
         };
-        let written = self.written(outcome, Some(ChildNeed::Apply))?;
+        // An apply that removes a map's last key leaves `null`, if the schema allows that. The next apply stores `{}`.
+        let needs_another = matches!(&outcome, Outcome::Done(stored) if has_nulled_a_map(&pair.content.json, stored));
+        let written = self.written(outcome, (!needs_another).then_some(ChildNeed::Apply))?;
         if let Written::Stored(stored) = &written {
             if !kept.is_empty() {
                 Inputs::keep_waiting(&meta, &stored.version);
@@ -246,5 +248,20 @@ impl MemberWork<'_> {
             ),
         };
         self.done.report.push(reason, subject, why);
+    }
+}
+
+/// Whether a field that was a map in `before` is `null` in `after`.
+fn has_nulled_a_map(before: &Value, after: &Value) -> bool {
+    match after {
+        Value::Null => before.is_object(),
+        Value::Object(fields) => fields
+            .iter()
+            .any(|(name, it)| has_nulled_a_map(&before[name], it)),
+        Value::Array(items) => items
+            .iter()
+            .enumerate()
+            .any(|(at, it)| has_nulled_a_map(&before[at], it)),
+        _ => false,
     }
 }

@@ -304,7 +304,20 @@ impl Subject {
                     .await
             }
         };
-        stored.is_ok_and(|it| content(&it) != content(&live))
+        let has_changed = stored.is_ok_and(|it| content(&it) != content(&live));
+        if matches!(edit, Edit::Apply) && !has_changed {
+            // Otherwise that manager would share our fields, and rightly keep them when we drop them.
+            let nothing = json!({"apiVersion": live["apiVersion"], "kind": live["kind"]});
+            self.api
+                .patch(
+                    &self.name,
+                    &PatchParams::apply("someone"),
+                    &Patch::Apply(nothing),
+                )
+                .await
+                .ok();
+        }
+        has_changed
     }
 
     /// What the server would store for a new object, if it is valid.

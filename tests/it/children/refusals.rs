@@ -334,3 +334,28 @@ async fn an_edited_port_that_keeps_our_fixed_node_port_is_restored() {
     assert_eq!(stored["spec"]["ports"].as_array().unwrap().len(), 1);
     assert_eq!(stored["spec"]["ports"][0]["port"], 80);
 }
+
+#[tokio::test]
+async fn a_nullable_map_whose_last_key_leaves_is_empty_and_not_null() {
+    let cluster = Cluster::shared().await;
+    let monitoring =
+        json!({"type": "object", "nullable": true, "properties": {"enabled": {"type": "boolean"}}});
+    let schema = json!({"type": "object", "properties": {"monitoring": monitoring}});
+    let (kind, new) = custom_kind(&cluster, "Nullable", schema).await;
+    let family = Family::with(cluster, |it| it.kind_with(kind)).await;
+    let (full, empty) = (
+        json!({"monitoring": {"enabled": false}}),
+        json!({"monitoring": {}}),
+    );
+    family.pass(one(new(full))).await.unwrap();
+    assert_eq!(
+        family.outcome(one(new(empty.clone()))).await,
+        ["updated Nullable c"]
+    );
+    let stored = api_of(&family.cluster, &new(json!({})))
+        .get("c")
+        .await
+        .unwrap();
+    assert_eq!(stored.data["spec"], empty);
+    family.assert_converged(one(new(empty))).await;
+}
