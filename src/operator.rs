@@ -51,6 +51,7 @@ use crate::{
     gate::Gates,
     internal::redact,
     leadership::Leadership,
+    probes::Listener,
     scope::Scope,
 };
 
@@ -71,7 +72,7 @@ pub struct Operator {
     leadership: Option<Leadership>,
     /// Whether the Lease is in whichever namespace the operator runs in.
     has_default_lease: bool,
-    probes: Option<String>,
+    probes: Result<Option<Listener>>,
     inventory: Arc<Inventory>,
     drivers: Mutex<Vec<BoxFuture<'static, ()>>>,
     /// Becomes true when the drivers must finish their running reconciles and stop.

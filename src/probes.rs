@@ -80,7 +80,7 @@ impl Probes {
     ///
     /// [`Invalid`](ErrorKind::Invalid) if the address cannot be bound.
     pub fn listen(self, address: impl ToSocketAddrs + fmt::Debug) -> Result<Listener> {
-        Listener::start(self, address)
+        Listener::bind(address).inspect(|listener| listener.serve(self))
     }
 
     fn respond<B>(&self, request: &Request<B>) -> Response<String> {

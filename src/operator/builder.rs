@@ -12,6 +12,7 @@ use crate::{
     gate::Readiness,
     internal::{informer::namespace_set, names},
     leadership::{Leadership, LeadershipBuilder},
+    probes::Listener,
 };
 
 /// Sets up an [`Operator`].
@@ -73,7 +74,8 @@ impl OperatorBuilder {
         self
     }
 
-    /// Serves `/readyz` and `/livez` on this address, such as `0.0.0.0:8081`.
+    /// Serves `/readyz` and `/livez` on this address, such as `0.0.0.0:8081`. [`build`](Self::build) binds the address,
+    /// and [`run`](Operator::run) answers.
     ///
     /// With the feature `metrics` it serves `/metrics` too, and [`build`](Self::build) installs a Prometheus recorder
     /// for the whole process. To keep a recorder of your own, install it before that.
@@ -133,6 +135,8 @@ impl OperatorBuilder {
             super::open_files::raise_limit();
             inventory.check("open-files", super::open_files::OpenFiles);
         }
+        // Once the caches have started, their watches may take the last file descriptor.
+        let probes = self.probes.map(Listener::bind).transpose();
         let settings = ContextSettings {
             name: Some(self.name.clone()),
             namespaces: self.namespaces,
@@ -155,7 +159,7 @@ impl OperatorBuilder {
             context,
             leadership,
             has_default_lease,
-            probes: self.probes,
+            probes,
             inventory,
             drivers: Default::default(),
             shutdown: watch::Sender::new(false),

@@ -11,12 +11,7 @@ use std::time::Duration;
 use tokio::task::JoinSet;
 
 use super::{Operator, permissions::PermissionCheck};
-use crate::{
-    Access, Error, ErrorKind, Result,
-    gate::settle,
-    internal::deadline,
-    probes::{Listener, Probes},
-};
+use crate::{Access, Error, ErrorKind, Result, gate::settle, internal::deadline, probes::Probes};
 
 /// After this long the drivers start, so that one slow cache does not hold up all of them.
 const FIRST_SYNC_WAIT: Duration = Duration::from_secs(2);
@@ -27,7 +22,7 @@ impl Operator {
         self.check_input()?;
         let check = PermissionCheck::new();
         self.check("rbac", check.clone());
-        let _listener = self.listen()?;
+        self.serve_probes()?;
 
         // The Lease's own gate fails for a permission that it lacks.
         let permissions = self.inventory.permissions();
@@ -37,8 +32,8 @@ impl Operator {
 
         let mut shutdown = std::pin::pin!(shutdown);
         tokio::select! {
-        () = &mut shutdown => return Ok(()),
-        () = self.wait_for_first_syncs() => {}
+            () = &mut shutdown => return Ok(()),
+            () = self.wait_for_first_syncs() => {}
         }
         let drivers = std::mem::take(&mut *self.drivers.lock());
         let mut drivers = JoinSet::from_iter(drivers);
@@ -63,17 +58,17 @@ impl Operator {
         }
     }
 
-    fn listen(&self) -> Result<Option<Listener>> {
-        let Some(address) = &self.probes else {
-            return Ok(None);
+    fn serve_probes(&self) -> Result<()> {
+        let Some(listener) = self.probes.as_ref().map_err(Error::clone)? else {
+            return Ok(());
         };
         let mut probes = Probes::new();
         for (name, gate) in self.inventory.checks() {
             probes = probes.gate(name, gate);
         }
-        let listener = probes.listen(address)?;
+        listener.serve(probes);
         tracing::info!(address = %listener.local_addr(), "serving probes");
-        Ok(Some(listener))
+        Ok(())
     }
 
     /// A dry run needs only the verbs that read.

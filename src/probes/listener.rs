@@ -16,7 +16,7 @@ use parking_lot::Mutex;
 use tokio::{
     net::{TcpListener, TcpStream},
     runtime::Runtime,
-    sync::oneshot,
+    sync::watch,
     task::AbortHandle,
 };
 
@@ -38,28 +38,42 @@ const SPARE_DESCRIPTORS: usize = 8;
 #[must_use = "the probes stop when this is dropped"]
 pub struct Listener {
     address: SocketAddr,
-    _stop: oneshot::Sender<()>,
+    probes: watch::Sender<Option<Arc<Probes>>>,
 }
 
 impl Listener {
-    pub(super) fn start(probes: Probes, address: impl ToSocketAddrs + fmt::Debug) -> Result<Self> {
-        Self::spawn(probes, &address).map_err(|error| {
+    /// Takes every file descriptor that the server needs. Connections wait until [`serve`](Self::serve) is called.
+    pub(crate) fn bind(address: impl ToSocketAddrs + fmt::Debug) -> Result<Self> {
+        Self::spawn(&address).map_err(|error| {
             Error::invalid(format!("cannot serve probes on {address:?}")).with_source(error)
         })
     }
 
-    fn spawn(probes: Probes, address: impl ToSocketAddrs) -> io::Result<Self> {
+    pub(crate) fn serve(&self, probes: Probes) {
+        self.probes.send_replace(Some(Arc::new(probes)));
+    }
+
+    fn spawn(address: impl ToSocketAddrs) -> io::Result<Self> {
         let socket = std::net::TcpListener::bind(address)?;
         socket.set_nonblocking(true)?;
         let address = socket.local_addr()?;
-        let (stop, stopped) = oneshot::channel();
+        let (probes, mut given) = watch::channel(None);
         let (report, started) = mpsc::channel();
         // The runtime is made on its thread, since a runtime must not be dropped inside another runtime.
-        let serve = move || match ProbeServer::new(socket, probes) {
+        let serve = move || match ProbeServer::new(socket) {
             Ok((runtime, server)) => {
                 let _ = report.send(Ok(()));
-                let serving = Box::pin(server.run());
-                runtime.block_on(futures::future::select(stopped, serving));
+                runtime.block_on(async {
+                    // `changed` fails when the `Listener` is dropped.
+                    let _ = given.changed().await;
+                    let Some(probes) = given.borrow().clone() else {
+                        return;
+                    };
+                    tokio::select! {
+                        _ = given.changed() => {}
+                        _ = server.run(probes) => {}
+                    }
+                });
             }
             Err(error) => {
                 let _ = report.send(Err(error));
@@ -69,10 +83,7 @@ impl Listener {
             .name("probes".into())
             .spawn(serve)?;
         started.recv().map_err(io::Error::other)??;
-        Ok(Self {
-            address,
-            _stop: stop,
-        })
+        Ok(Self { address, probes })
     }
 
     /// The address that it is bound to, with the port that the system chose if 0 was asked for.
@@ -83,14 +94,13 @@ impl Listener {
 
 struct ProbeServer {
     socket: TcpListener,
-    probes: Arc<Probes>,
     spares: Arc<Spares>,
     /// The oldest comes first.
     connections: VecDeque<AbortHandle>,
 }
 
 impl ProbeServer {
-    fn new(socket: std::net::TcpListener, probes: Probes) -> io::Result<(Runtime, Self)> {
+    fn new(socket: std::net::TcpListener) -> io::Result<(Runtime, Self)> {
         let spares = Arc::new(Spares {
             original: socket.try_clone()?,
             held: Mutex::default(),
@@ -102,7 +112,6 @@ impl ProbeServer {
         let entered = runtime.enter();
         let server = Self {
             socket: TcpListener::from_std(socket)?,
-            probes: Arc::new(probes),
             spares,
             connections: VecDeque::new(),
         };
@@ -110,12 +119,12 @@ impl ProbeServer {
         Ok((runtime, server))
     }
 
-    async fn run(mut self) -> Infallible {
+    async fn run(mut self, probes: Arc<Probes>) -> Infallible {
         loop {
             let accepted = self.accept().await;
             self.connections.retain(|it| !it.is_finished());
             match accepted {
-                Some(Ok(stream)) => self.serve(stream),
+                Some(Ok(stream)) => self.serve(stream, probes.clone()),
                 Some(Err(_)) => {
                     // Even the spare descriptors are in use.
                     tokio::time::sleep(Duration::from_millis(20)).await;
@@ -140,11 +149,10 @@ impl ProbeServer {
         accepted.map(|accepted| accepted.map(|(stream, _)| stream))
     }
 
-    fn serve(&mut self, stream: TcpStream) {
+    fn serve(&mut self, stream: TcpStream, probes: Arc<Probes>) {
         if self.connections.len() == MAX_CONNECTIONS {
             self.close_oldest();
         }
-        let probes = self.probes.clone();
         let respond =
             move |request| std::future::ready(Ok::<_, Infallible>(probes.respond(&request)));
         let connection = http1::Builder::new()

@@ -257,3 +257,25 @@ async fn a_start_in_many_namespaces_makes_one_list_for_each_watch() {
         200
     );
 }
+
+#[tokio::test]
+async fn its_probes_have_their_socket_before_any_watch_can_take_the_last_one() {
+    let address = std::net::TcpListener::bind("127.0.0.1:0")
+        .and_then(|it| it.local_addr())
+        .unwrap();
+    let build = || {
+        Operator::builder(kube_steady::offline_client(), "test")
+            .without_lease()
+            .probes(address.to_string())
+            .build()
+    };
+    let first = build();
+    std::net::TcpStream::connect(address).unwrap();
+
+    // A manifest can be printed while the real operator has the port.
+    let second = build();
+    second.manifest("ops", "test").unwrap();
+    let error = second.run_until(async {}).await.unwrap_err();
+    assert!(error.to_string().contains("cannot serve probes"), "{error}");
+    first.run_until(async {}).await.unwrap();
+}
