@@ -14,6 +14,7 @@ pub(crate) mod idle;
 pub(crate) mod informer;
 pub(crate) mod inputs;
 pub(crate) mod json;
+pub(crate) mod kept_log;
 pub(crate) mod key;
 pub(crate) mod kinds;
 pub(crate) mod labels;

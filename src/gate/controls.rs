@@ -1,12 +1,13 @@
 //! Whether a reconciler or a writer may write now.
 
 use super::{Gates, ReadinessGate, readiness_of, term::while_open};
-use crate::{Context, Result, scope};
+use crate::{Context, Result, internal::kept_log::KeptLog, scope};
 
-/// The gates and the dry-run setting of a reconciler or a writer.
+/// What every reconciler or writer has: its gates, its dry-run setting, and a memory of what it has logged.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Controls {
     pub gate: Gates,
+    pub kept_log: KeptLog,
     /// The contexts behind the gates.
     contexts: Vec<Context>,
     /// The reconciler's or writer's own setting. `false` does not override a context's dry run.

@@ -97,6 +97,7 @@ impl<'a> Pass<'a> {
             span.record(outcome, report.total(outcome));
         }
         span.record("result", result);
+        span.in_scope(|| controls.kept_log.write(&report));
         match &error {
             // A fatal error is logged here, so that a caller which drops the result does not hide it.
             Some(error) if error.is_fatal() => {

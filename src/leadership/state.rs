@@ -9,7 +9,7 @@ use futures::future::BoxFuture;
 use tokio::sync::watch;
 
 use crate::{
-    Context, Error, ErrorKind,
+    Context, ErrorKind,
     gate::{Readiness, State, next_change},
     internal::telemetry,
 };
@@ -65,7 +65,8 @@ impl LeaderState {
     pub(super) fn set(&self, mut next: Readiness) {
         let gate = &self.name;
         let state = next.state().as_str();
-        let error = next.cause().map(Error::to_string);
+        // A string would be logged with escapes, and its manifest could not be copied.
+        let error = next.cause().cloned().map(tracing::field::display);
         let is_shutdown = next
             .cause()
             .is_some_and(|it| it.kind() == ErrorKind::Stopped);

@@ -8,7 +8,6 @@
 //!    so such a failure only queues a sweep, and only the sweep's error is logged.
 
 use std::{
-    collections::HashSet,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
@@ -18,11 +17,10 @@ use std::{
 
 use futures::{StreamExt, channel::mpsc, future, stream};
 use kube_runtime::controller::Action;
-use parking_lot::Mutex;
 
 use super::Operator;
 use crate::{
-    Driver, Entry, Error, ReadinessGate, Reason, Report, Result,
+    Driver, ReadinessGate, Report, Result,
     cache::Object,
     gate::delegate_gate,
     pods::{ClusterHandle, Owners, PodInventory, PodRef},
@@ -47,24 +45,6 @@ struct Reaping<S, P> {
     queue: mpsc::UnboundedSender<ReaperKey>,
     /// Whether a sweep is already queued, or being tried again, because something failed.
     sweep_is_retrying: AtomicBool,
-    /// The reasons for keeping tokens that the last sweep gave.
-    logged: Mutex<HashSet<String>>,
-}
-
-impl<S, P> Reaping<S, P> {
-    /// Logs why tokens were kept, since no user code sees the report. Each reason is logged once, and not at every
-    /// sweep.
-    fn log_what_was_kept(&self, report: &Report) {
-        let is_notable =
-            |it: &&Entry| matches!(it.reason(), Reason::CannotTell | Reason::OutOfScope);
-        let mut logged = self.logged.lock();
-        let before = std::mem::take(&mut *logged);
-        for entry in report.entries().iter().filter(is_notable) {
-            if logged.insert(entry.detail().to_owned()) && !before.contains(entry.detail()) {
-                tracing::warn!("kept {}: {}", entry.subject(), entry.detail());
-            }
-        }
-    }
 }
 
 impl Operator {
@@ -114,7 +94,6 @@ impl Operator {
             reaper,
             queue,
             sweep_is_retrying: AtomicBool::new(false),
-            logged: Mutex::default(),
         });
         let driver = Driver::for_keys(stream::iter([ReaperKey::Sweep]))
             .name(name)
@@ -137,14 +116,10 @@ async fn reconcile<S: TokenStore, P: PodInventory>(
         reaper,
         queue,
         sweep_is_retrying,
-        ..
     } = &*reaping;
     let ReaperKey::Owner(owner) = key else {
         let result = reaper.sweep().await;
         sweep_is_retrying.store(result.is_err(), Relaxed);
-        if let Some(report) = result.as_ref().map_or_else(Error::report, Some) {
-            reaping.log_what_was_kept(report);
-        }
         return Ok(result?.action());
     };
     match reaper.reconcile(owner.namespace(), owner.name()).await {

@@ -323,3 +323,14 @@ async fn guarded_work_lasts_while_the_term_does() {
     let ended = support::soon(guarded(&leadership, releasing)).await;
     assert_eq!(ended.unwrap_err().kind(), ErrorKind::NotLeader);
 }
+
+#[tokio::test]
+async fn the_manifest_for_the_lease_can_be_copied_from_the_log() {
+    let cluster = Cluster::shared().await;
+    let account = cluster.account::<Lease>(&["get"]).await;
+    let (logs, _capturing) = support::logs::Logs::capture("kube_steady=error");
+    let leadership = candidate(&account.client().unwrap(), &cluster).start();
+    let manifest = failure(&leadership).await.fix().unwrap().to_string();
+    let text = logs.text();
+    assert!(text.contains(manifest.trim_end()), "{text}");
+}

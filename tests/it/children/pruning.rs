@@ -361,3 +361,27 @@ async fn a_key_goes_although_the_input_and_the_child_both_keep_changing() {
         assert!(!family.cluster.data("a").await.contains_key("old"));
     }
 }
+
+#[tokio::test]
+async fn what_is_left_undone_is_logged_once_for_an_operator_that_writes_no_status() {
+    let family = Family::new().await;
+    family.pass(maps(&["pinned"])).await.unwrap();
+    let keep = json!({"metadata": {"annotations": {"kube-steady/keep": "true"}}});
+    family.cluster.patch::<ConfigMap>("pinned", keep).await;
+    family.cluster.config_map("taken", json!({})).await;
+
+    let (logs, _capturing) = support::logs::Logs::capture("kube_steady=info");
+    for _ in 0..3 {
+        family.pass(maps(&["taken"])).await.unwrap();
+    }
+    let text = logs.text();
+    let lines_with = |words: &[&str]| {
+        let lines = text.lines();
+        lines
+            .filter(|line| words.iter().all(|it| line.contains(it)))
+            .count()
+    };
+    let taken = ["WARN", "name_taken", "/taken", "adoption is off"];
+    assert_eq!(lines_with(&taken), 1, "{text}");
+    assert_eq!(lines_with(&["INFO", "protected", "/pinned"]), 1, "{text}");
+}
