@@ -68,7 +68,8 @@ pub struct Options {
     #[arg(long, value_name = "COUNT")]
     concurrency: Option<NonZeroUsize>,
 
-    /// Run no controller but the garbage collector. Pods stay Pending, so harm to them is not seen
+    /// Run only the garbage collector and the controller that protects claims. Pods stay Pending, so
+    /// harm to them is not seen
     #[arg(long)]
     pub no_nodes: bool,
 

@@ -17,10 +17,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use futures::{StreamExt, future, stream};
-use k8s_openapi::api::core::v1::PersistentVolumeClaim;
-use kube::{Api, Client};
-use kube_steady::testing::{ControlPlane, Counterexample, Explorer, Process, Steps};
-use support::{cluster::crd, eventually};
+use kube_steady::testing::{ControlPlane, Counterexample, Explorer, Steps};
+use support::cluster::crd;
 
 use crate::rows::{ROWS, Row};
 
@@ -49,7 +47,6 @@ async fn main() -> Result<()> {
     }
 
     let plane = ControlPlane::start().await?;
-    let _controllers = release_deleted_claims(&plane).await?;
     plane.apply(&crd(database::GROUP, "v1", "Database")).await?;
 
     println!("| # | Bug | Pattern | On stock kube-runtime | On kube-steady |");
@@ -141,21 +138,6 @@ async fn explore(plane: &ControlPlane, row: &Row, version: Version, verbose: boo
         Some(id) => Score::Found(id),
         None => Score::OtherFailure(failures.problem().replace('\n', " ")),
     }
-}
-
-/// The API server gives each claim a finalizer, which only this controller removes.
-async fn release_deleted_claims(plane: &ControlPlane) -> Result<Process> {
-    let only = "--controllers=persistentvolumeclaim-protection-controller";
-    let controllers = plane.controller_manager(&[only])?;
-
-    // The controller is known to run once it has let a claim go.
-    let client: Client = plane.client()?;
-    let claims = Api::<PersistentVolumeClaim>::default_namespaced(client);
-    plane.apply(&database::claim(0).to_string()).await?;
-    claims.delete("data-0", &Default::default()).await?;
-    let is_gone = async || matches!(claims.get_opt("data-0").await, Ok(None));
-    eventually("kube-controller-manager runs", is_gone).await;
-    Ok(controllers)
 }
 
 impl std::fmt::Display for Score {

@@ -13,6 +13,7 @@ use crate::{
         collection::{Collection, List, if_permitted},
         history::History,
         items,
+        needs::{PodNeed, needs},
         nodes::ControllerSet,
         object,
         yaml::text,
@@ -57,12 +58,12 @@ impl ClusterState {
                 written.contains(uid) || (owner["kind"] == "ReplicaSet" && !dependents.is_empty());
             was_listed && !present.contains(uid)
         };
-        let is_awaited = |it: &ListedObject| match controllers {
+        let is_going =
+            |it| awaits_the_collector(it, is_gone) || is_unused_deleted_claim(it, objects());
+        let is_awaited = |it| match controllers {
             None => false,
-            Some(ControllerSet::GarbageCollector) => awaits_the_collector(it, is_gone),
-            Some(ControllerSet::All) => {
-                awaits_the_collector(it, is_gone) || awaits_a_controller(it)
-            }
+            Some(ControllerSet::GarbageCollector) => is_going(it),
+            Some(ControllerSet::All) => is_going(it) || awaits_a_controller(it),
         };
         let read_live = || objects().filter(|it| !it.collection.holds_leases());
         let version =
@@ -118,6 +119,26 @@ fn awaits_the_collector(object: &ListedObject, is_gone: impl Fn(&Value) -> bool)
     !owners.is_empty() && owners.iter().all(is_gone)
 }
 
+/// Whether `object` is a deleted claim that is about to lose the finalizer which the API server gave
+/// it. That finalizer stays for as long as a pod that has a node uses the claim.
+fn is_unused_deleted_claim<'a>(
+    object: &ListedObject,
+    mut others: impl Iterator<Item = &'a ListedObject>,
+) -> bool {
+    let holds_the_claim = |pod: &ListedObject| {
+        let spec = &pod.json["spec"];
+        let is_the_claim = |need: &PodNeed| need.is_claim() && need.name == object.name();
+        pod.collection.is_core("pods")
+            && pod.collection.namespace == object.collection.namespace
+            && spec["nodeName"].is_string()
+            && needs(pod.name(), spec).iter().any(is_the_claim)
+    };
+    let mut finalizers = items(&object.json["metadata"]["finalizers"]).iter();
+    object.is_being_deleted()
+        && finalizers.any(|it| it == "kubernetes.io/pvc-protection")
+        && !others.any(holds_the_claim)
+}
+
 fn awaits_a_controller(object: &ListedObject) -> bool {
     let ListedObject { collection, json } = object;
     let (metadata, status) = (&json["metadata"], &json["status"]);
@@ -131,5 +152,41 @@ fn awaits_a_controller(object: &ListedObject) -> bool {
         // A pod gets a condition when it is bound, gated or found to be unschedulable.
         ("", "pods") => items(&status["conditions"]).is_empty(),
         _ => false,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    /// Whether the cluster is busy with a deleted claim, beside one pod.
+    async fn is_busy(finalizer: &str, pod_namespace: &str, node: Option<&str>, uses: &str) -> bool {
+        let metadata =
+            json!({"name": "data", "deletionTimestamp": "now", "finalizers": [finalizer]});
+        let volumes = json!([{"name": "v", "persistentVolumeClaim": {"claimName": uses}}]);
+        let mut snapshot = Snapshot::default();
+        snapshot.objects.push(ListedObject {
+            collection: Collection::core("persistentvolumeclaims", "a"),
+            json: json!({"metadata": metadata}),
+        });
+        snapshot.objects.push(ListedObject {
+            collection: Collection::core("pods", pod_namespace),
+            json: json!({"metadata": {"name": "p"}, "spec": {"nodeName": node, "volumes": volumes}}),
+        });
+        let controllers = Some(ControllerSet::GarbageCollector);
+        let state = ClusterState::read(&snapshot, &History::default(), controllers).await;
+        state.unwrap().is_busy
+    }
+
+    #[tokio::test]
+    async fn a_deleted_claim_is_waited_for_unless_a_scheduled_pod_holds_it() {
+        let protection = "kubernetes.io/pvc-protection";
+        assert!(is_busy(protection, "a", Some("node"), "other").await);
+        assert!(is_busy(protection, "b", Some("node"), "data").await);
+        assert!(is_busy(protection, "a", None, "data").await);
+        assert!(!is_busy(protection, "a", Some("node"), "data").await);
+        assert!(!is_busy("example.com/backup", "a", None, "other").await);
     }
 }

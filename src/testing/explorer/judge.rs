@@ -209,7 +209,7 @@ impl<'a> Judge<'a> {
             let (_, changed_at) = previous.insert(unchanged.unwrap_or((cluster, Instant::now())));
             let calm_for = unwritten_for.min(changed_at.elapsed());
 
-            // Only the garbage collector's work can all be seen on the objects.
+            // Without the controllers of workloads, all the work that is left can be seen on the objects.
             let is_foreseeable = self.controllers == Some(ControllerSet::GarbageCollector);
             let is_known = is_foreseeable && rest.is_known_to_rest(quiet).await;
             let reads_pause = faults.activity().idle_for() >= quiet

@@ -56,8 +56,8 @@ use crate::{
 /// that control plane.
 ///
 /// Use a control plane [with nodes](ControlPlane::start_with_nodes), so that workloads roll out and
-/// harm to pods can be seen. On one without, the explorer starts the real garbage collector, which
-/// then runs for as long as that control plane does.
+/// harm to pods can be seen. On one without, the explorer starts the real garbage collector and the
+/// controller that lets a deleted claim go. Both then run for as long as that control plane does.
 #[must_use]
 pub struct Steps<'a> {
     plane: &'a ControlPlane,

@@ -16,9 +16,9 @@ use crate::{
 
 const FLAGS: [&str; 2] = [
     // Without the node lifecycle controller, Nodes stay Ready and need no heartbeats. Volumes need
-    // no attaching. The garbage collector has a process of its own.
+    // no attaching. The controllers that finish deletions have a process of their own.
     "--controllers=*,-node-lifecycle-controller,-persistentvolume-attach-detach-controller,\
-     -garbage-collector-controller",
+     -garbage-collector-controller,-persistentvolumeclaim-protection-controller",
     // After a conflict, or when a StorageClass comes late, a claim waits this long. It is 15 s by
     // default.
     "--pvclaimbinder-sync-period=1s",
@@ -27,6 +27,7 @@ const FLAGS: [&str; 2] = [
 /// Which controllers run on a control plane.
 #[derive(Clone, Copy, PartialEq)]
 pub(in crate::testing) enum ControllerSet {
+    /// The garbage collector, and the controller that removes the finalizer of a deleted claim.
     GarbageCollector,
     /// Those of workloads too, with the stand-in for nodes.
     All,
@@ -89,5 +90,7 @@ impl Controllers {
 }
 
 fn start_garbage_collector(sandbox: &Sandbox) -> Result<Process> {
-    controller_manager(sandbox, &["--controllers=garbage-collector-controller"])
+    let only =
+        "--controllers=garbage-collector-controller,persistentvolumeclaim-protection-controller";
+    controller_manager(sandbox, &[only])
 }

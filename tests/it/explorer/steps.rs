@@ -178,6 +178,21 @@ async fn an_invariant_sees_each_write_that_changed_something() {
 }
 
 #[tokio::test]
+async fn a_deleted_claim_goes_on_a_control_plane_with_no_nodes() {
+    const CLAIM: &str = "{apiVersion: v1, kind: PersistentVolumeClaim, metadata: {name: data},
+        spec: {accessModes: [ReadWriteOnce], resources: {requests: {storage: 1Gi}}}}";
+    let plane = plane_for_steps().await;
+    let steps = Steps::new(plane, async |_, _| std::future::pending().await);
+    let explorer =
+        Explorer::new(steps.apply(CLAIM).delete(CLAIM).apply(CLAIM)).invariant(|history| {
+            let writes = history.iter().map(|it| format!("{} ", it.verb()));
+            Err(writes.collect())
+        });
+    let found = explorer.run().await.unwrap_err();
+    assert_eq!(found.problem(), "create delete create ");
+}
+
+#[tokio::test]
 async fn a_longer_quiet_waits_for_a_late_write() {
     async fn operator(client: Client, _: String) {
         // The operator waits out a grace period that is longer than the default quiet.
