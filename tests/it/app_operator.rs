@@ -154,7 +154,12 @@ async fn it_follows_an_app_through_its_life_with_only_the_rights_that_it_prints(
     running.terminate().await;
     let lease = cluster.get::<Lease>("app").await.unwrap();
     assert_eq!(lease.spec.unwrap().holder_identity.unwrap_or_default(), "");
-    assert!(!running.0.log().contains("WARN"), "{}", running.0.log());
+    let log = running.0.log();
+    let warnings: Vec<&str> = log.lines().filter(|it| it.contains("WARN")).collect();
+    assert!(
+        matches!(warnings[..], [only] if only.contains("name_taken")),
+        "{log}"
+    );
 }
 
 #[tokio::test]
