@@ -13,6 +13,7 @@ use support::{
     Cluster,
     apps::{self, App},
     eventually,
+    logs::lines_with,
     net::Http,
     programs::{Example, kubectl_apply},
 };
@@ -155,11 +156,9 @@ async fn it_follows_an_app_through_its_life_with_only_the_rights_that_it_prints(
     let lease = cluster.get::<Lease>("app").await.unwrap();
     assert_eq!(lease.spec.unwrap().holder_identity.unwrap_or_default(), "");
     let log = running.0.log();
-    let warnings: Vec<&str> = log.lines().filter(|it| it.contains("WARN")).collect();
-    assert!(
-        matches!(warnings[..], [only] if only.contains("name_taken")),
-        "{log}"
-    );
+    // The only warning is about the ConfigMap that this test created under the child's name.
+    assert_eq!(lines_with(&log, &["WARN"]), 1, "{log}");
+    assert_eq!(lines_with(&log, &["WARN", "name_taken"]), 1, "{log}");
 }
 
 #[tokio::test]

@@ -168,8 +168,7 @@ async fn a_reconcile_has_a_timeout_and_its_failure_is_logged_with_its_key() {
         ("fails", "the context: the cause"),
     ] {
         assert!(
-            text.lines()
-                .any(|it| it.contains(key) && it.contains(message)),
+            support::logs::lines_with(&text, &[key, message]) > 0,
             "{text}"
         );
     }

@@ -4,6 +4,13 @@ use std::sync::{Arc, Mutex};
 
 use tracing::subscriber::DefaultGuard;
 
+/// Counts the lines of a log that contain all of the words.
+pub fn lines_with(log: &str, words: &[&str]) -> usize {
+    log.lines()
+        .filter(|line| words.iter().all(|word| line.contains(word)))
+        .count()
+}
+
 #[derive(Clone, Default)]
 pub struct Logs(Arc<Mutex<Vec<u8>>>);
 

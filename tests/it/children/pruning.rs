@@ -1,6 +1,7 @@
 //! When a child goes, and when it must not.
 
 use k8s_openapi::api::core::v1::PersistentVolumeClaim;
+use support::logs::lines_with;
 
 use super::*;
 
@@ -375,13 +376,8 @@ async fn what_is_left_undone_is_logged_once_for_an_operator_that_writes_no_statu
         family.pass(maps(&["taken"])).await.unwrap();
     }
     let text = logs.text();
-    let lines_with = |words: &[&str]| {
-        let lines = text.lines();
-        lines
-            .filter(|line| words.iter().all(|it| line.contains(it)))
-            .count()
-    };
     let taken = ["WARN", "name_taken", "/taken", "adoption is off"];
-    assert_eq!(lines_with(&taken), 1, "{text}");
-    assert_eq!(lines_with(&["INFO", "protected", "/pinned"]), 1, "{text}");
+    assert_eq!(lines_with(&text, &taken), 1, "{text}");
+    let protected = ["INFO", "protected", "/pinned"];
+    assert_eq!(lines_with(&text, &protected), 1, "{text}");
 }

@@ -122,11 +122,7 @@ async fn while_consul_is_down_only_the_sweep_tries_again() {
         .var("RUST_LOG", "info,kube_steady::internal::pass=debug")
         .args(&["--grace", "0"])
         .spawn();
-    let lines_with = |words: &[&str]| {
-        let log = running.0.log();
-        let matches = |line: &&str| words.iter().all(|word| line.contains(word));
-        log.lines().filter(matches).count()
-    };
+    let lines_with = |words: &[&str]| support::logs::lines_with(&running.0.log(), words);
     running.logs("pass ended").await;
 
     down.store(true, SeqCst);
