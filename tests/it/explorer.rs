@@ -5,6 +5,7 @@ mod controller;
 mod harm;
 mod inputs;
 mod keys;
+mod lag;
 mod pool;
 mod roles;
 mod scenarios;

@@ -134,6 +134,13 @@ impl RestDetector {
         }
     }
 
+    /// Waits until the operator has been idle for `delay`, which is its longest delay before a retry.
+    /// The drivers are not asked, because they do not know when a failed watch is opened again.
+    pub(super) async fn wait_for_retries(&self, delay: Duration) {
+        let limit = delay.saturating_add(REST_LIMIT);
+        until(limit, || self.faults.activity().idle_for() >= delay).await;
+    }
+
     /// Whether there are drivers, and each says that it has no reconcile due within `period`.
     pub(super) async fn drivers_are_done(&self, period: Duration) -> bool {
         let before = self.faults.activity();

@@ -2,8 +2,10 @@
 //!
 //! 1. If a watch lags, and the step needs work that the operator has yet to do, the lag ends first.
 //! 2. The faults of this step are armed, and a lag that begins here starts.
-//! 3. The step's objects are applied or deleted. After the first step the operator starts.
-//! 4. Each fault strikes and is lifted, and a lag that ends here lets its events through.
+//! 3. The step's objects are applied or deleted, while the operator's requests and events are held.
+//!    After the first step the operator starts.
+//! 4. Each fault strikes and is lifted. A lag that ends here lets its events through. If the lag goes
+//!    on, the operator is given time to retry what failed.
 //! 5. The judge waits until the step's work is done. While a watch lags, nothing is compared. In the run with slow
 //!    pods, the judge first waits while no new pod may start.
 //! 6. If the schedule has an outside edit in this step, that is made, and step 5 is repeated.
@@ -250,6 +252,11 @@ impl<'a, 'operator> StepsRun<'a, 'operator> {
             self.end_lag().await;
             self.finish(number - 1, true).await?;
         }
+        if faults.is_lagging() {
+            // The operator has work left, which a timer may just have resumed. A step that landed
+            // between its last read and its delete would be a race that no client can close.
+            supervisor.rest.rest().await;
+        }
 
         self.judge.history.start_step(number);
         let earlier_requests = faults.requests().len();
@@ -271,8 +278,9 @@ impl<'a, 'operator> StepsRun<'a, 'operator> {
         // The operator hears of a step only once all of it is made, or how much of it the operator
         // had seen would vary from run to run.
         let hold = faults.inject(Fault::HoldEvents, |request| request.verb() == "watch");
+        let pause = faults.inject(Fault::Pause, |request| !request.is_heartbeat());
         step.make(&documents).await.map_err(failed)?;
-        drop(hold);
+        drop((hold, pause));
         self.first_step_made.notify_one();
         supervisor.rest.expect_events().await;
 
@@ -292,6 +300,12 @@ impl<'a, 'operator> StepsRun<'a, 'operator> {
         if faults.is_lagging() && (is_last || span.is_some_and(|span| span.last == number)) {
             self.judge.pause().await?;
             self.end_lag().await;
+        }
+        if faults.is_lagging() && self.struck.get() > struck_before {
+            supervisor
+                .rest
+                .wait_for_retries(self.known.settings.quiet)
+                .await;
         }
         let mut snapshot = self
             .finish(number, self.struck.get() > struck_before)

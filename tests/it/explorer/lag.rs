@@ -1,0 +1,72 @@
+//! While a watch lags, no state tells the explorer that a step's work is done. The next step must
+//! still not race the operator, or a sound operator would fail now and then.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use futures::StreamExt;
+use k8s_openapi::api::core::v1::{ConfigMap, Secret};
+use kube::{Api, Client, runtime::watcher};
+use kube_steady::testing::{Explorer, Steps};
+use parking_lot::Mutex;
+use serde_json::json;
+use support::cluster::plane_for_steps;
+use tokio::time::sleep;
+
+fn config_map(name: &str) -> String {
+    format!("apiVersion: v1\nkind: ConfigMap\nmetadata: {{name: {name}}}\n")
+}
+
+/// Gives the explorer a watch that can lag.
+async fn watch(config_maps: &Api<ConfigMap>) {
+    let events = watcher(config_maps.clone(), Default::default());
+    events.for_each(async |_| {}).await;
+}
+
+#[tokio::test]
+async fn the_next_step_waits_for_the_retry_of_a_request_that_failed() {
+    const RETRY_DELAY: Duration = Duration::from_millis(1500);
+    // It creates a Secret, provided that the ConfigMap is still there.
+    let operator = async |client: Client, _| {
+        let config_maps = Api::<ConfigMap>::default_namespaced(client.clone());
+        let secrets = Api::<Secret>::default_namespaced(client);
+        let secret = serde_json::from_value(json!({"metadata": {"name": "a"}})).unwrap();
+        let work = async {
+            while config_maps.get("a").await.is_ok()
+                && secrets.create(&Default::default(), &secret).await.is_err()
+            {
+                sleep(RETRY_DELAY).await;
+            }
+        };
+        tokio::join!(watch(&config_maps), work);
+    };
+    let steps = Steps::new(plane_for_steps().await, operator)
+        .apply(config_map("a"))
+        .delete(config_map("a"));
+    let id = "ServerError at create secrets #1 in step 1 + Lag at watch configmaps in steps 1 to 2";
+    let explorer = Explorer::new(steps).quiet(2 * RETRY_DELAY).replay(id);
+    assert_eq!(explorer.run().await.unwrap().schedules(), 1);
+}
+
+#[tokio::test]
+async fn a_timer_of_the_operator_sends_no_request_in_the_middle_of_a_step() {
+    // The numbers of ConfigMaps that the latest run has listed.
+    let counts = Mutex::new(BTreeSet::new());
+    let operator = async |client: Client, _| {
+        counts.lock().clear();
+        let config_maps = Api::<ConfigMap>::default_namespaced(client);
+        let poll = async {
+            while let Ok(list) = config_maps.list_metadata(&Default::default()).await {
+                counts.lock().insert(list.items.len());
+                sleep(Duration::from_millis(300)).await;
+            }
+        };
+        tokio::join!(watch(&config_maps), poll);
+    };
+    let many = Vec::from_iter((0..200).map(|number| config_map(&format!("b{number}"))));
+    let steps = Steps::new(plane_for_steps().await, operator)
+        .apply(config_map("a"))
+        .apply(many.join("---\n"));
+    let explorer = Explorer::new(steps).replay("Coalesce at watch configmaps in steps 1 to 2");
+    explorer.run().await.unwrap();
+    assert_eq!(*counts.lock(), BTreeSet::from([1, 201]));
+}
