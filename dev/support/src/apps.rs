@@ -25,12 +25,21 @@ pub async fn steps<'a>(
     plane: &'a ControlPlane,
     operator: impl AsyncFn(Client, String) + 'a,
 ) -> Steps<'a> {
+    steps_beside("", plane, operator).await
+}
+
+/// The same, with more YAML in the first step.
+pub async fn steps_beside<'a>(
+    others: &str,
+    plane: &'a ControlPlane,
+    operator: impl AsyncFn(Client, String) + 'a,
+) -> Steps<'a> {
     install(plane).await;
     let head = "apiVersion: steady.example.com/v1\nkind: App\nmetadata: {name: web}";
     let large = format!("{head}\nspec: {{image: web, port: 80, config: {{mode: a}}, workers: 2}}");
     let small = format!("{head}\nspec: {{image: web, config: {{mode: b}}, workers: 1}}");
-    let steps = Steps::new(plane, operator).apply(&large).apply(small);
-    steps.apply(&large).delete(large)
+    let steps = Steps::new(plane, operator).apply(format!("{others}\n---\n{large}"));
+    steps.apply(small).apply(&large).delete(large)
 }
 
 /// Runs the operator in one namespace, until it is dropped.

@@ -10,14 +10,18 @@ use support::{
     cluster::plane_for_steps,
 };
 
-async fn explorer() -> Explorer<Steps<'static>> {
+/// The directory outlives its last App. Two faults together can hold the operator up for the App's
+/// whole life, and such a run would end with no directory unless one was there from the start.
+const DIRECTORY: &str = "{apiVersion: v1, kind: ConfigMap, metadata: {name: app-directory}}";
+
+async fn explorer(others: &str) -> Explorer<Steps<'static>> {
     let plane = ControlPlane::shared_with_nodes().await.unwrap();
-    Explorer::new(apps::steps(plane, apps::run).await).patience(LONG)
+    Explorer::new(apps::steps_beside(others, plane, apps::run).await).patience(LONG)
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn it_passes_a_sample_that_spends_nothing_on_its_lease_or_access_reviews() {
-    let explorer = explorer().await.sample(24, 1).progress(|line| {
+    let explorer = explorer(DIRECTORY).await.sample(24, 1).progress(|line| {
         assert!(
             !line.contains("leases") && !line.contains("reviews"),
             "{line}"
@@ -30,7 +34,7 @@ async fn it_passes_a_sample_that_spends_nothing_on_its_lease_or_access_reviews()
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "it takes minutes"]
 async fn it_passes_every_schedule() {
-    eprintln!("{}", explorer().await.keep_going().run().await.unwrap());
+    eprintln!("{}", explorer("").await.keep_going().run().await.unwrap());
 }
 
 #[tokio::test(flavor = "multi_thread")]
