@@ -4,7 +4,7 @@
 use std::{collections::BTreeSet, time::Duration};
 
 use futures::StreamExt;
-use k8s_openapi::api::core::v1::{ConfigMap, Secret};
+use k8s_openapi::api::core::v1::{ConfigMap, PersistentVolumeClaim, Secret};
 use kube::{Api, Client, runtime::watcher};
 use kube_steady::testing::{Explorer, Steps};
 use parking_lot::Mutex;
@@ -69,4 +69,47 @@ async fn a_timer_of_the_operator_sends_no_request_in_the_middle_of_a_step() {
     let explorer = Explorer::new(steps).replay("Coalesce at watch configmaps in steps 1 to 2");
     explorer.run().await.unwrap();
     assert_eq!(*counts.lock(), BTreeSet::from([1, 201]));
+}
+
+#[tokio::test]
+async fn a_claim_that_is_deleted_just_before_a_step_is_not_lost_when_that_step_wants_a_new_one() {
+    // It keeps a claim while the ConfigMap exists, and hesitates before it deletes the claim.
+    let operator = async |client: Client, _| {
+        let config_maps = Api::<ConfigMap>::default_namespaced(client.clone());
+        let claims = Api::<PersistentVolumeClaim>::default_namespaced(client.clone());
+        let size = json!({"requests": {"storage": "1Gi"}});
+        let spec = json!({"accessModes": ["ReadWriteOnce"], "resources": size});
+        let claim = json!({"metadata": {"name": "a"}, "spec": spec});
+        let claim = serde_json::from_value(claim).unwrap();
+        let is_wanted = async || config_maps.get_opt("a").await.unwrap().is_some();
+        let is_terminating = async || {
+            let claim = claims.get_opt("a").await.unwrap();
+            claim.is_some_and(|it| it.metadata.deletion_timestamp.is_some())
+        };
+        let work = watcher(config_maps.clone(), Default::default()).for_each(async |_| {
+            while is_terminating().await {
+                sleep(Duration::from_millis(50)).await;
+            }
+            if !is_wanted().await {
+                sleep(Duration::from_millis(500)).await;
+            }
+            match is_wanted().await {
+                true => drop(claims.create(&Default::default(), &claim).await),
+                false => drop(claims.delete("a", &Default::default()).await),
+            }
+        });
+        let secrets = watcher(
+            Api::<Secret>::default_namespaced(client),
+            Default::default(),
+        );
+        tokio::join!(secrets.for_each(async |_| {}), work);
+    };
+    // The explorer reads each document of the last step first. The delete lands while it does so.
+    let steps = Steps::new(plane_for_steps().await, operator)
+        .apply(config_map("a"))
+        .apply("{apiVersion: v1, kind: Secret, metadata: {name: late}}")
+        .delete(config_map("a"))
+        .apply(vec![config_map("a"); 600].join("---\n"));
+    let explorer = Explorer::new(steps).replay("Lag at watch secrets in steps 2 to 4");
+    assert_eq!(explorer.run().await.unwrap().schedules(), 1);
 }

@@ -2,8 +2,9 @@
 //!
 //! 1. If a watch lags, and the step needs work that the operator has yet to do, the lag ends first.
 //! 2. The faults of this step are armed, and a lag that begins here starts.
-//! 3. The step's objects are applied or deleted, while the operator's requests and events are held.
-//!    After the first step the operator starts.
+//! 3. The operator's requests and events are held. If the previous step ended under a lag, the judge
+//!    looks for harm in it once more. Then the step's objects are applied or deleted. After the first
+//!    step the operator starts.
 //! 4. Each fault strikes and is lifted. A lag that ends here lets its events through. If the lag goes
 //!    on, the operator is given time to retry what failed.
 //! 5. The judge waits until the step's work is done. While a watch lags, nothing is compared. In the run with slow
@@ -252,7 +253,8 @@ impl<'a, 'operator> StepsRun<'a, 'operator> {
             self.end_lag().await;
             self.finish(number - 1, true).await?;
         }
-        if faults.is_lagging() {
+        let follows_a_lagging_step = faults.is_lagging();
+        if follows_a_lagging_step {
             // The operator has work left, which a timer may just have resumed. A step that landed
             // between its last read and its delete would be a race that no client can close.
             supervisor.rest.rest().await;
@@ -279,6 +281,11 @@ impl<'a, 'operator> StepsRun<'a, 'operator> {
         // had seen would vary from run to run.
         let hold = faults.inject(Fault::HoldEvents, |request| request.verb() == "watch");
         let pause = faults.inject(Fault::Pause, |request| !request.is_heartbeat());
+        if follows_a_lagging_step {
+            // The operator may have removed something since the previous step was judged. After this
+            // step, a claim that was rightly deleted and is wanted anew would look as if it were lost.
+            self.judge.with_harm(number - 1, Ok(())).await?;
+        }
         step.make(&documents).await.map_err(failed)?;
         drop((hold, pause));
         self.first_step_made.notify_one();
