@@ -148,7 +148,8 @@ async fn watch(
             (None, Some(limit)) if is_silent && started.elapsed() >= limit => {
                 return fail(format!(
                     "sent no request in {limit:?}; if it does not read the variable KUBECONFIG, \
-                     give it '{KUBECONFIG}' as an argument"
+                     give it '{KUBECONFIG}' as an argument. It must also trust that file's \
+                     certificate authority"
                 ));
             }
             (None, _) => sleep(Duration::from_millis(20)).await,
