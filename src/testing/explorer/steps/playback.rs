@@ -5,7 +5,8 @@
 //! 3. The operator's requests and events are held. If the previous step ended under a lag, the judge
 //!    looks for harm in it once more. Then the step's objects are applied or deleted. After the first
 //!    step the operator starts.
-//! 4. Each fault strikes and is lifted. A lag that ends here lets its events through. If the lag goes
+//! 4. Each fault strikes and is lifted. While a watch lags, the operator has the quiet period in which
+//!    to act on its stale cache. A lag that ends here then lets its events through. If the lag goes
 //!    on, the operator is given time to retry what failed.
 //! 5. The judge waits until the step's work is done. While a watch lags, nothing is compared. In the run with slow
 //!    pods, the judge first waits while no new pod may start.
@@ -303,16 +304,18 @@ impl<'a, 'operator> StepsRun<'a, 'operator> {
         for struck in future::join_all(disrupting).await {
             self.count_strike(struck);
         }
+        let quiet = self.known.settings.quiet;
+        if faults.is_lagging() {
+            // No state shows that the step's work is done, so the operator's timers get their time.
+            supervisor.rest.rest_for(quiet, quiet).await;
+        }
         let is_last = number == self.shared.steps.len();
         if faults.is_lagging() && (is_last || span.is_some_and(|span| span.last == number)) {
             self.judge.pause().await?;
             self.end_lag().await;
         }
         if faults.is_lagging() && self.struck.get() > struck_before {
-            supervisor
-                .rest
-                .wait_for_retries(self.known.settings.quiet)
-                .await;
+            supervisor.rest.wait_for_retries(quiet).await;
         }
         let mut snapshot = self
             .finish(number, self.struck.get() > struck_before)
