@@ -134,6 +134,12 @@ impl RestDetector {
         }
     }
 
+    /// Lets the operator's timers fire while a watch lags, so that they act on the stale cache.
+    /// The wait lasts for `quiet`, unless the operator has been or will be idle for that long.
+    pub(super) async fn wait_for_timers(&self, quiet: Duration) {
+        self.rest_for(quiet, quiet).await;
+    }
+
     /// Waits until the operator has been idle for `delay`, which is its longest delay before a retry.
     /// The drivers are not asked, because they do not know when a failed watch is opened again.
     pub(super) async fn wait_for_retries(&self, delay: Duration) {

@@ -190,9 +190,8 @@ impl<S: Scenario> ScenarioRun<'_, S> {
             supervisor.rest.settle().await;
             self.scenario.rival(&self.world).await;
             supervisor.rest.settle().await;
-            // The operator's timers get their time to act on the stale cache.
             let quiet = self.known.settings.quiet;
-            supervisor.rest.rest_for(quiet, quiet).await;
+            supervisor.rest.wait_for_timers(quiet).await;
             supervisor.end_lag(disruption).await
         };
         let (struck, lagged) = future::join(future::join_all(at_requests), at_watch).await;

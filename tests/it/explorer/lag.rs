@@ -15,7 +15,10 @@ use kube_steady::{
 };
 use parking_lot::Mutex;
 use serde_json::json;
-use support::cluster::{Cluster, plane_for_steps};
+use support::{
+    cluster::{Cluster, Kind, plane_for_steps},
+    eventually,
+};
 use tokio::time::sleep;
 
 fn config_map(name: &str) -> String {
@@ -23,15 +26,15 @@ fn config_map(name: &str) -> String {
 }
 
 /// Gives the explorer a watch that can lag.
-async fn watch(config_maps: &Api<ConfigMap>) {
-    let events = watcher(config_maps.clone(), Default::default());
+async fn watch<K: Kind + Send + 'static>(api: &Api<K>) {
+    let events = watcher(api.clone(), Default::default());
     events.for_each(async |_| {}).await;
 }
 
 #[tokio::test]
 async fn the_next_step_waits_for_the_retry_of_a_request_that_failed() {
     const RETRY_DELAY: Duration = Duration::from_millis(1500);
-    // It creates a Secret, provided that the ConfigMap is still there.
+    // The operator creates a Secret, provided that the ConfigMap is still there.
     let operator = async |client: Client, _| {
         let config_maps = Api::<ConfigMap>::default_namespaced(client.clone());
         let secrets = Api::<Secret>::default_namespaced(client);
@@ -79,8 +82,8 @@ async fn a_timer_of_the_operator_sends_no_request_in_the_middle_of_a_step() {
 
 #[tokio::test]
 async fn a_claim_that_is_deleted_just_before_a_step_is_not_lost_when_that_step_wants_a_new_one() {
-    // It keeps a claim while the ConfigMap exists. After the two clean runs, it hesitates for longer
-    // than the quiet period before it deletes the claim.
+    // The operator keeps a claim while the ConfigMap exists. After the two clean runs, the operator
+    // waits for longer than the quiet period before it deletes the claim.
     let runs = Cell::new(0);
     let operator = async |client: Client, _| {
         let is_clean_run = runs.replace(runs.get() + 1) < 2;
@@ -96,9 +99,7 @@ async fn a_claim_that_is_deleted_just_before_a_step_is_not_lost_when_that_step_w
             claim.is_some_and(|it| it.metadata.deletion_timestamp.is_some())
         };
         let work = watcher(config_maps.clone(), Default::default()).for_each(async |_| {
-            while is_terminating().await {
-                sleep(Duration::from_millis(50)).await;
-            }
+            eventually("no claim is terminating", async || !is_terminating().await).await;
             if !is_clean_run && !is_wanted().await {
                 sleep(Duration::from_millis(1500)).await;
             }
@@ -107,13 +108,11 @@ async fn a_claim_that_is_deleted_just_before_a_step_is_not_lost_when_that_step_w
                 false => drop(claims.delete("a", &Default::default()).await),
             }
         });
-        let secrets = watcher(
-            Api::<Secret>::default_namespaced(client),
-            Default::default(),
-        );
-        tokio::join!(secrets.for_each(async |_| {}), work);
+        let secrets = Api::<Secret>::default_namespaced(client);
+        tokio::join!(watch(&secrets), work);
     };
-    // The explorer reads each document of the last step first. The delete lands while it does so.
+    // The explorer reads each object of a step before it applies the step. The last step has 600
+    // documents, so that the operator's delete lands during those reads.
     let steps = Steps::new(plane_for_steps().await, operator)
         .apply(config_map("a"))
         .apply("{apiVersion: v1, kind: Secret, metadata: {name: late}}")
@@ -123,7 +122,8 @@ async fn a_claim_that_is_deleted_just_before_a_step_is_not_lost_when_that_step_w
     assert_eq!(explorer.run().await.unwrap().schedules(), 1);
 }
 
-/// It creates a Secret once a live read finds the ConfigMap `b`, and deletes it if its cache has no `b`.
+/// An operator that creates a Secret once a live read finds the ConfigMap `b`, and deletes that Secret
+/// if its cache has no `b`.
 async fn trusts_its_cache_on_a_timer(client: Client, namespace: String) {
     let config_maps = Api::<ConfigMap>::namespaced(client.clone(), &namespace);
     let secrets = Api::<Secret>::namespaced(client, &namespace);
@@ -172,12 +172,7 @@ impl Scenario for LateConfigMap {
     }
 
     async fn rival(&self, world: &Self::World) {
-        let config_maps = Api::<ConfigMap>::namespaced(world.client.clone(), &world.ns);
-        let late = serde_json::from_value(json!({"metadata": {"name": "b"}})).unwrap();
-        config_maps
-            .create(&Default::default(), &late)
-            .await
-            .unwrap();
+        world.config_map("b", json!({})).await;
     }
 
     async fn converged(&self, _: &Self::World) -> bool {
@@ -206,7 +201,7 @@ async fn a_lag_in_a_scenario_also_lasts_until_a_timer_has_acted() {
 
 #[tokio::test]
 async fn the_next_step_waits_for_a_delete_that_follows_its_live_read_after_a_pause() {
-    // It keeps a Secret while the ConfigMap exists. Another watch lags.
+    // The operator keeps a Secret while the ConfigMap exists. Only its watch of service accounts lags.
     let operator = async |client: Client, _| {
         let config_maps = Api::<ConfigMap>::default_namespaced(client.clone());
         let secrets = Api::<Secret>::default_namespaced(client.clone());
@@ -220,8 +215,7 @@ async fn the_next_step_waits_for_a_delete_that_follows_its_live_read_after_a_pau
             }
         });
         let accounts = Api::<ServiceAccount>::default_namespaced(client);
-        let accounts = watcher(accounts, Default::default()).for_each(async |_| {});
-        tokio::join!(accounts, work);
+        tokio::join!(watch(&accounts), work);
     };
     let steps = Steps::new(plane_for_steps().await, operator)
         .apply(config_map("a"))

@@ -148,8 +148,8 @@ async fn watch(
             (None, Some(limit)) if is_silent && started.elapsed() >= limit => {
                 return fail(format!(
                     "sent no request in {limit:?}; if it does not read the variable KUBECONFIG, \
-                     give it '{KUBECONFIG}' as an argument. It must also trust that file's \
-                     certificate authority"
+                     give it '{KUBECONFIG}' as an argument. The operator must also trust the \
+                     certificate authority in that kubeconfig"
                 ));
             }
             (None, _) => sleep(Duration::from_millis(20)).await,

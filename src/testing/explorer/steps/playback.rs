@@ -3,8 +3,8 @@
 //! 1. If a watch lags, and the step needs work that the operator has yet to do, the lag ends first.
 //! 2. The faults of this step are armed, and a lag that begins here starts.
 //! 3. The operator's requests and events are held. If the previous step ended under a lag, the judge
-//!    looks for harm in it once more. Then the step's objects are applied or deleted. After the first
-//!    step the operator starts.
+//!    checks that step for harm once more. Then this step's objects are applied or deleted. After
+//!    the first step the operator starts.
 //! 4. Each fault strikes and is lifted. While a watch lags, the operator has the quiet period in which
 //!    to act on its stale cache. A lag that ends here then lets its events through. If the lag goes
 //!    on, the operator is given time to retry what failed.
@@ -283,8 +283,8 @@ impl<'a, 'operator> StepsRun<'a, 'operator> {
         let hold = faults.inject(Fault::HoldEvents, |request| request.verb() == "watch");
         let pause = faults.inject(Fault::Pause, |request| !request.is_heartbeat());
         if follows_a_lagging_step {
-            // The operator may have removed something since the previous step was judged. After this
-            // step, a claim that was rightly deleted and is wanted anew would look as if it were lost.
+            // The operator may have removed something since the previous step was judged. Judge that
+            // now: if this step asks for a deleted claim again, a correct delete would look like a loss.
             self.judge.with_harm(number - 1, Ok(())).await?;
         }
         step.make(&documents).await.map_err(failed)?;
@@ -306,8 +306,7 @@ impl<'a, 'operator> StepsRun<'a, 'operator> {
         }
         let quiet = self.known.settings.quiet;
         if faults.is_lagging() {
-            // No state shows that the step's work is done, so the operator's timers get their time.
-            supervisor.rest.rest_for(quiet, quiet).await;
+            supervisor.rest.wait_for_timers(quiet).await;
         }
         let is_last = number == self.shared.steps.len();
         if faults.is_lagging() && (is_last || span.is_some_and(|span| span.last == number)) {
